@@ -1,0 +1,1 @@
+"""Runs TensorFlow models as native code, without TensorFlow."""

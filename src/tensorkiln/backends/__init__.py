@@ -1,0 +1,1 @@
+"""What turns HLO into machine code. Each backend has the interface of `base`."""

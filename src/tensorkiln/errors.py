@@ -1,0 +1,111 @@
+"""The errors that tensorkiln raises. They have TensorFlow's class names."""
+
+from __future__ import annotations
+
+from typing import Protocol, Self
+
+__all__ = [
+    "AbortedError",
+    "AlreadyExistsError",
+    "CancelledError",
+    "DataLossError",
+    "DeadlineExceededError",
+    "FailedPreconditionError",
+    "InternalError",
+    "InvalidArgumentError",
+    "NotFoundError",
+    "OpError",
+    "OutOfRangeError",
+    "PermissionDeniedError",
+    "ResourceExhaustedError",
+    "UnavailableError",
+    "UnimplementedError",
+    "UnknownError",
+]
+
+
+class _Node(Protocol):
+    @property
+    def name(self) -> str: ...
+    @property
+    def op(self) -> str: ...
+
+
+class OpError(Exception):
+    """The base of every error. `node_name` and `node_op` identify the node at fault, if there is one."""
+
+    def __init__(self, message: str, *, node: _Node | None = None, hint: str | None = None) -> None:
+        super().__init__(message)
+        self.message, self.hint = message, hint
+        self.node_name = node.name if node else None
+        self.node_op = node.op if node else None
+
+    def _at(self, node: _Node | None) -> Self:
+        """Blames `node`, unless a node nearer to the fault is already named."""
+        if node and self.node_name is None:
+            self.node_name, self.node_op = node.name, node.op
+        return self
+
+    def __str__(self) -> str:
+        place = "" if self.node_name is None else f"node {self.node_name!r} ({self.node_op}): "
+        return place + self.message + (f"; {self.hint}" if self.hint else "")
+
+
+class AbortedError(OpError):
+    """The graph ran an Abort op."""
+
+
+class AlreadyExistsError(OpError):
+    """Something that was to be created exists."""
+
+
+class CancelledError(OpError):
+    """The request was stopped before it ended."""
+
+
+class DataLossError(OpError):
+    """A file is damaged, or is not what it should be."""
+
+
+class DeadlineExceededError(OpError):
+    """The request ran past its timeout."""
+
+
+class FailedPreconditionError(OpError):
+    """The model is not in the state that the request needs, such as a variable with no value."""
+
+
+class InternalError(OpError):
+    """An invariant of the graph or of tensorkiln does not hold."""
+
+
+class InvalidArgumentError(OpError):
+    """An input, an attribute or an option has a wrong value, shape or dtype."""
+
+
+class NotFoundError(OpError):
+    """A file, tensor, signature or resource does not exist."""
+
+
+class OutOfRangeError(OpError):
+    """An op went past the end of its valid range."""
+
+
+class PermissionDeniedError(OpError):
+    """A file may not be read or written."""
+
+
+class ResourceExhaustedError(OpError):
+    """The request needs more memory than it may use, or passes a stated limit."""
+
+
+class UnavailableError(OpError):
+    """A device or a library that the request needs is missing."""
+
+
+class UnimplementedError(OpError):
+    """The op, attribute or dtype is not supported, or cannot be compiled."""
+
+
+class UnknownError(OpError):
+    """A failure of no other kind, such as an exception in a custom op."""

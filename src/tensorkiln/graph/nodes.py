@@ -1,0 +1,79 @@
+"""TensorFlow graphs and functions as plain, immutable data."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple, Protocol
+
+# The op of the nodes that stand for a function's arguments and for a request's feeds.
+ARGUMENT = "_Arg"
+
+
+class Endpoint(NamedTuple):
+    """One output of a node: what TensorFlow calls a tensor name."""
+
+    node: str
+    port: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.node}:{self.port}"
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Node:
+    """An op in a graph. `attrs` has the registry's defaults filled in, and holds Python values:
+
+    bool, int, float, `str` (UTF-8 with surrogateescape), a NumPy dtype, a read-only array for a tensor, a tuple
+    for a shape (-1 is an unknown size, None an unknown rank), a `Callee` for a function, or a list of these.
+    """
+
+    name: str
+    op: str
+    inputs: tuple[Endpoint, ...] = ()
+    controls: tuple[str, ...] = ()
+    attrs: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
+class Function:
+    """A graph with arguments and results: a library function, a pruned request, a cluster or a loop's body."""
+
+    name: str
+    nodes: Mapping[str, Node]
+    arguments: tuple[str, ...] = ()  # names of ARGUMENT nodes
+    results: tuple[Endpoint, ...] = ()
+    targets: tuple[str, ...] = ()  # nodes that must run even if no result needs them
+
+
+@dataclass(eq=False)
+class Callee:
+    """The value of a function attribute. Saved libraries are mostly unused, so a body is read when it is needed."""
+
+    name: str
+    read: Callable[[], Function]
+
+    @cached_property
+    def function(self) -> Function:
+        return self.read()
+
+    @classmethod
+    def of(cls, function: Function) -> Callee:
+        return cls(function.name, lambda: function)
+
+
+class OpSignature(Protocol):
+    """What graph analyses need to know of an op."""
+
+    @property
+    def defaults(self) -> Mapping[str, Any]: ...
+
+    @property
+    def stateful(self) -> bool: ...
+
+    def output_ports(self, attrs: Mapping[str, Any]) -> dict[str, range]:
+        """The ports of each named output."""
+
+
+SignatureLookup = Callable[[str], OpSignature | None]

@@ -1,0 +1,86 @@
+"""Common idioms, built from the primitives."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from tensorkiln import dtypes
+from tensorkiln.dtypes import DType
+from tensorkiln.hlo import builder as b
+from tensorkiln.hlo.ir import Operand, Value, constant
+
+Axes = Iterable[int] | None
+
+
+def full(shape: Iterable[int], fill: Operand, dtype: DType) -> Value:
+    return b.broadcast(b.as_value(fill, dtype), shape, ())
+
+
+def zeros(shape: Iterable[int], dtype: DType) -> Value:
+    return full(shape, constant(dtypes.zeros((), dtype)), dtype)
+
+
+def full_like(x: Value, fill: Operand) -> Value:
+    return full(x.shape, fill, x.dtype)
+
+
+def clamp(x: Value, low: Operand, high: Operand) -> Value:
+    return b.minimum(b.maximum(x, low), high)
+
+
+def is_nan(x: Value) -> Value:
+    return b.not_equal(x, x)
+
+
+def expand_dims(x: Value, axis: int) -> Value:
+    return b.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
+
+
+def move_axis(x: Value, source: int, destination: int) -> Value:
+    order = [axis for axis in range(x.rank) if axis != source]
+    order.insert(destination, source)
+    return b.transpose(x, order)
+
+
+def slice_axis(x: Value, axis: int, start: int, stop: int, step: int = 1) -> Value:
+    def along(value: int, others: Sequence[int]) -> list[int]:
+        return [*others[:axis], value, *others[axis + 1 :]]
+
+    return b.slice(x, along(start, [0] * x.rank), along(stop, x.shape), along(step, [1] * x.rank))
+
+
+def index_axis(x: Value, axis: int, position: int) -> Value:
+    """The slice at `position`, without that axis."""
+    return b.reshape(slice_axis(x, axis, position, position + 1), x.shape[:axis] + x.shape[axis + 1 :])
+
+
+def stack(pieces: Sequence[Value], axis: int = 0) -> Value:
+    return b.concatenate([expand_dims(piece, axis) for piece in pieces], axis)
+
+
+def _reduce(x: Value, axes: Axes, identity: Operand, reducer: b.ScalarFunction) -> Value:
+    return b.reduce([x], [identity], range(x.rank) if axes is None else axes, reducer)[0]
+
+
+def reduce_sum(x: Value, axes: Axes = None) -> Value:
+    return _reduce(x, axes, 0, b.add)
+
+
+def reduce_product(x: Value, axes: Axes = None) -> Value:
+    return _reduce(x, axes, 1, b.multiply)
+
+
+def reduce_max(x: Value, axes: Axes = None) -> Value:
+    return _reduce(x, axes, dtypes.lowest(x.dtype), b.maximum)
+
+
+def reduce_min(x: Value, axes: Axes = None) -> Value:
+    return _reduce(x, axes, dtypes.highest(x.dtype), b.minimum)
+
+
+def reduce_all(x: Value, axes: Axes = None) -> Value:
+    return _reduce(x, axes, True, b.logical_and)
+
+
+def reduce_any(x: Value, axes: Axes = None) -> Value:
+    return _reduce(x, axes, False, b.logical_or)

@@ -1,0 +1,165 @@
+"""Builds computations by running Python functions, and threads the token through their effects.
+
+A traced function may use any value of the functions around it. Such values become extra parameters.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+from tensorkiln import dtypes
+from tensorkiln.dtypes import DType
+from tensorkiln.errors import InvalidArgumentError, OpError, UnimplementedError
+from tensorkiln.hlo.ir import Computation, Instruction, Operand, Value, next_serial, parameter, post_order, unify
+from tensorkiln.hlo.opcodes import Opcode
+from tensorkiln.hlo.types import TOKEN, TensorType, Type
+
+Traceable = Callable[..., Value | Sequence[Value]]
+
+
+@dataclass
+class Scope:
+    """A computation that is being built. `token` follows its last effect so far."""
+
+    start: int = field(default_factory=next_serial)
+    token: Value = field(default_factory=lambda: Instruction(Opcode.TOKEN))
+
+
+_scope: ContextVar[Scope] = ContextVar("scope")
+
+
+@contextmanager
+def scope() -> Iterator[Scope]:
+    """Collects effects, for a caller that learns its parameters as it goes and builds the Computation itself."""
+    previous = _scope.set(Scope())
+    try:
+        yield _scope.get()
+    finally:
+        _scope.reset(previous)
+
+
+@dataclass
+class _Trace:
+    parameters: list[Value]
+    results: list[Value]
+    scope: Scope
+
+    def is_outer(self, value: Value) -> bool:
+        if value.opcode is Opcode.PARAMETER:
+            return value not in self.own_parameters
+        return value.serial < self.scope.start and not _is_free(value)
+
+    def __post_init__(self) -> None:
+        self.own_parameters = set(self.parameters)
+        roots = [self.scope.token, *self.results]
+        self.order = post_order(roots, lambda value: () if self.is_outer(value) else value.operands)
+
+    def close(self, captures: Sequence[Value]) -> Computation:
+        inner = {value: parameter(value.type) for value in captures}
+        extra = list(inner.values())
+        for value in self.order:
+            if value not in inner and any(operand in inner for operand in value.operands):
+                inner[value] = value.replace(inner.get(operand, operand) for operand in value.operands)
+        token, *results = (inner.get(value, value) for value in (self.scope.token, *self.results))
+        return Computation([*self.parameters, *extra], results, token)
+
+
+def _is_free(value: Value) -> bool:
+    """Whether `value` costs nothing to compute again."""
+    if value.opcode is Opcode.BROADCAST:
+        (value,) = value.operands
+    return value.opcode in (Opcode.CONSTANT, Opcode.IOTA)
+
+
+def _trace(function: Traceable, types: Sequence[Type]) -> _Trace:
+    with scope() as effects:
+        parameters = [parameter(type) for type in types]
+        results = function(*parameters)
+    return _Trace(parameters, [results] if isinstance(results, Instruction) else list(results), effects)
+
+
+def _close(*traces: _Trace) -> tuple[list[Computation], list[Value]]:
+    """Computations with the same extra parameters, and the values to pass for those."""
+    captures = list(dict.fromkeys(value for trace in traces for value in trace.order if trace.is_outer(value)))
+    return [trace.close(captures) for trace in traces], captures
+
+
+def trace(function: Traceable, *types: Type) -> Computation:
+    """The computation of a function that uses only its arguments and constants."""
+    (computation,), captures = _close(_trace(function, types))
+    if captures:
+        raise UnimplementedError("this function must use nothing but its arguments and constants")
+    return computation
+
+
+def scalar_function(function: Traceable | Computation, scalars: Sequence[DType]) -> Computation:
+    """A reducer, combiner or comparator. Its checks are dropped, as XLA has none there."""
+    if isinstance(function, Computation):
+        return function
+    traced = trace(function, *map(TensorType, scalars))
+    return Computation(traced.parameters, traced.results)
+
+
+def _effect(opcode: Opcode, *operands: Value, **attrs: Any) -> list[Value]:
+    current = _scope.get()
+    current.token, *results = Instruction(opcode, [current.token, *operands], **attrs).unpack()
+    assert current.token.type == TOKEN
+    return results
+
+
+def while_loop(condition: Traceable, body: Traceable, state: Sequence[Value]) -> list[Value]:
+    """Runs `state = body(*state)` while `condition(*state)`, and returns the last state."""
+    types = [value.type for value in state]
+    (test, step), captures = _close(_trace(condition, types), _trace(body, types))
+    return _effect(Opcode.WHILE, *state, *captures, condition=test, body=step)
+
+
+def for_loop(count: Operand, body: Traceable, state: Sequence[Value]) -> list[Value]:
+    """Runs `state = body(i, *state)` for the s32 scalars i from 0 up to `count`."""
+
+    def step(i: Value, *values: Value) -> list[Value]:
+        results = body(i, *values)
+        return [i + 1, *([results] if isinstance(results, Instruction) else results)]
+
+    (zero,) = unify(dtypes.I32.type(0))
+    return while_loop(lambda i, *_: i < count, step, [zero, *state])[1:]
+
+
+def switch(index: Value, branches: Sequence[Traceable]) -> list[Value]:
+    """Runs `branches[index]()`, or the last branch if there is no such one."""
+    computations, captures = _close(*(_trace(branch, ()) for branch in branches))
+    return _effect(Opcode.CONDITIONAL, index, *captures, branches=tuple(computations))
+
+
+def cond(predicate: Value, then: Traceable, otherwise: Traceable) -> list[Value]:
+    """Runs `then()` or `otherwise()`, in that order when tracing."""
+    return switch(Instruction(Opcode.CONVERT, [~predicate], to=dtypes.I32), [then, otherwise])
+
+
+def check(holds: Value, *message: str | Value, error: type[OpError] = InvalidArgumentError) -> None:
+    """Fails at run time unless the scalar `holds` is true. The message is pieces of text and scalar values."""
+    texts, shown = [""], []
+    for piece in message:
+        if isinstance(piece, str):
+            texts[-1] += piece
+        else:
+            shown.append(piece)
+            texts.append("")
+    _effect(Opcode.CHECK, holds, *shown, error=error.__name__, message=tuple(texts))
+
+
+def new_ref(value: Value) -> Value:
+    """A cell that holds `value`. Nested computations may use it, but it cannot be a result."""
+    return _effect(Opcode.NEW_REF, value)[0]
+
+
+def load(ref: Value) -> Value:
+    return Instruction(Opcode.LOAD, [_scope.get().token, ref])
+
+
+def store(ref: Value, value: Value) -> None:
+    _effect(Opcode.STORE, ref, value)

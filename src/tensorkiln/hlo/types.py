@@ -1,0 +1,80 @@
+"""The types of HLO values. Every shape is static."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from tensorkiln import dtypes
+from tensorkiln.dtypes import DType
+
+Shape: TypeAlias = tuple[int, ...]
+
+DTYPE_NAMES: dict[DType, str] = {
+    dtypes.BOOL: "pred",
+    dtypes.BF16: "bf16",
+    dtypes.STRING: "string",
+    **{d: f"{d.kind.replace('i', 's')}{8 * d.itemsize}" for d in dtypes.NUMBERS - {dtypes.BF16}},
+}
+
+
+@dataclass(frozen=True, slots=True)
+class TensorType:
+    """A dense, row-major array. Only the evaluator can hold strings."""
+
+    dtype: DType
+    shape: Shape = ()
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        return f"{DTYPE_NAMES.get(self.dtype) or dtypes.name(self.dtype)}[{','.join(map(str, self.shape))}]"
+
+
+@dataclass(frozen=True, slots=True)
+class ListType:
+    """A sequence of tensors of one type, whose length is known only at run time. It is a value."""
+
+    element: TensorType
+
+    def __str__(self) -> str:
+        return f"list<{self.element}>"
+
+
+@dataclass(frozen=True, slots=True)
+class RefType:
+    """A mutable cell. Two different refs never share storage."""
+
+    content: TensorType | ListType
+
+    def __str__(self) -> str:
+        return f"ref<{self.content}>"
+
+
+@dataclass(frozen=True, slots=True)
+class TokenType:
+    """A point in the sequence of a computation's effects."""
+
+    def __str__(self) -> str:
+        return "token"
+
+
+@dataclass(frozen=True, slots=True)
+class TupleType:
+    """The type of an instruction with several results. Only `get` may use it."""
+
+    elements: tuple[Type, ...]
+
+    def __str__(self) -> str:
+        return f"({', '.join(map(str, self.elements))})"
+
+
+Type: TypeAlias = TensorType | ListType | RefType | TokenType | TupleType
+TOKEN = TokenType()

@@ -1,0 +1,59 @@
+"""State that lasts between requests. In the executor, a resource or Ref tensor is the resource object itself."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from tensorkiln.dtypes import Array, DType
+from tensorkiln.errors import InvalidArgumentError
+from tensorkiln.graph.nodes import Node
+
+Resource = TypeVar("Resource")
+
+
+@dataclass(eq=False)
+class Variable:
+    """A resource variable or a TF1 reference variable."""
+
+    name: str
+    dtype: DType
+    # C-contiguous and owned by the variable, since compiled code updates it in place. None until it is assigned.
+    value: Array | None = None
+    version: int = 0  # grows with every write, so that what was prepared from the value can be redone
+
+    def assign(self, value: Array | None) -> None:
+        """Takes `value` over: nobody else may keep it."""
+        self.value = value
+        self.version += 1
+
+
+class Resources:
+    """A model's variables, tables and per-node state."""
+
+    def __init__(self) -> None:
+        self.items: dict[Hashable, Any] = {}
+        self.lock = threading.RLock()
+
+    def get(self, key: Hashable, create: Callable[[], Resource]) -> Resource:
+        with self.lock:
+            if key not in self.items:
+                self.items[key] = create()
+            return self.items[key]
+
+    def named_by(self, node: Node, kind: type[Resource], create: Callable[[], Resource]) -> Resource:
+        """The resource of a node such as VarHandleOp or HashTableV2, which its container and shared_name identify."""
+        resource = self.get((node.attrs.get("container", ""), resource_name(node)), create)
+        if not isinstance(resource, kind):
+            raise InvalidArgumentError(f"{resource_name(node)!r} is already another kind of resource", node=node)
+        return resource
+
+    def variable(self, node: Node) -> Variable:
+        """The variable of a VarHandleOp, VariableV2 or Variable node."""
+        return self.named_by(node, Variable, lambda: Variable(resource_name(node), node.attrs["dtype"]))
+
+
+def resource_name(node: Node) -> str:
+    return node.attrs.get("shared_name") or node.name
