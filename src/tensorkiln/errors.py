@@ -52,7 +52,9 @@ class OpError(Exception):
 
 
 class AbortedError(OpError):
-    """The graph ran an Abort op."""
+    """The graph ran an Abort op. `exit_without_error` is that op's attribute."""
+
+    exit_without_error = False
 
 
 class AlreadyExistsError(OpError):

@@ -1,0 +1,60 @@
+"""TF1's dataflow primitives. The executor gives meaning to those that have no kernel here."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tensorkiln.dtypes import Array
+from tensorkiln.errors import AbortedError, InvalidArgumentError
+from tensorkiln.hlo import Value
+from tensorkiln.ops.registry import declare, host_op, op
+
+for _prefix, _type in (("", "T"), ("Ref", "Ref(T)")):
+    declare(
+        f"{_prefix}Switch",
+        inputs=[f"data: {_type}", "pred: bool"],
+        outputs=[f"output_false: {_type}", f"output_true: {_type}"],
+        host_memory=["pred"],
+    )
+    declare(
+        f"{_prefix}Merge",
+        inputs=[f"inputs: N * {_type}"],
+        outputs=[f"output: {_type}", "value_index: int32"],
+        host_memory=["value_index"],
+    )
+    declare(
+        f"{_prefix}Enter",
+        inputs=[f"data: {_type}"],
+        outputs=[f"output: {_type}"],
+        attrs={"is_constant": False, "parallel_iterations": 10},
+    )
+    declare(f"{_prefix}Exit", inputs=[f"data: {_type}"], outputs=[f"output: {_type}"])
+    declare(f"{_prefix}NextIteration", inputs=[f"data: {_type}"], outputs=[f"output: {_type}"])
+
+
+@host_op("LoopCond")
+@op("LoopCond", inputs=["input: bool"], outputs=["output: bool"], host_memory=["input", "output"])
+def loop_cond(predicate: Value | Array) -> Value | Array:
+    return predicate
+
+
+@host_op("ControlTrigger")
+@op("ControlTrigger", inputs=[])
+def control_trigger() -> None:
+    """Does nothing, but is live even when the nodes it waits for are dead."""
+
+
+@host_op("RefSelect", inputs=["index: int32", "inputs: N * Ref(T)"], outputs=["output: Ref(T)"], host_memory=["index"])
+def ref_select(index: Array, variables: list[Any]) -> Any:
+    if index.ndim:
+        raise InvalidArgumentError(f"the index must be a scalar, but has shape {list(index.shape)}")
+    if not 0 <= index < len(variables):
+        raise InvalidArgumentError(f"the index must be in [0, {len(variables)}), but is {index}")
+    return variables[int(index)]
+
+
+@host_op("Abort", attrs={"error_msg": "", "exit_without_error": False}, stateful=True)
+def abort(*, error_msg: str, exit_without_error: bool) -> None:
+    error = AbortedError(error_msg or "the graph aborted")
+    error.exit_without_error = exit_without_error
+    raise error
