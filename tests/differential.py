@@ -1,0 +1,252 @@
+"""Compares single ops with TensorFlow's CPU kernels.
+
+    test_reductions = table(
+        Row("Sum", floats(2, 3), [-1], keep_dims=True),
+        rejected("Sum", floats(2, 3), [2]),
+    )
+
+A row runs through the op's lowering and the evaluator, and through its host kernel if it has one. One row in
+`NATIVE_SHARE` also runs as native code; all do when TENSORKILN_TEST_ALL_NATIVE is set.
+"""
+
+import importlib
+import importlib.util
+import os
+import zlib
+from functools import cache
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from tensorkiln import dtypes, errors, hlo, ops
+from tensorkiln.graph.nodes import Node
+from tensorkiln.ops.resources import Resources
+
+os.environ["TF_ENABLE_ONEDNN_OPTS"] = "0"
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
+NATIVE_SHARE = 1 if os.environ.get("TENSORKILN_TEST_ALL_NATIVE") else 12
+TOLERANCES = {dtypes.F16: 4e-3, dtypes.BF16: 3e-2, dtypes.F32: 1e-5, dtypes.F64: 1e-12}
+
+
+def _generator(*key):
+    return np.random.default_rng(zlib.crc32(repr(key).encode()))
+
+
+def floats(*shape, dtype=dtypes.F32, low=-2.0, high=2.0, seed=0):
+    """Uniform real or complex values. Equal arguments give equal values."""
+    real, imag = _generator(shape, seed).uniform(low, high, (2, *shape))
+    return np.asarray(real + 1j * imag if np.dtype(dtype) in dtypes.COMPLEX else real).astype(dtype)
+
+
+def integers(*shape, dtype=dtypes.I32, low=-9, high=10, seed=0):
+    """Whole numbers from `low` up to `high`, and not below 0 for an unsigned type."""
+    low = max(low, 0) if np.dtype(dtype) in dtypes.UNSIGNED else low
+    return np.asarray(_generator(shape, seed).integers(low, high, shape)).astype(dtype)
+
+
+def values(*shape, dtype=dtypes.F32, seed=0):
+    """Ordinary values of any dtype."""
+    dtype = np.dtype(dtype)
+    if dtype in dtypes.INEXACT:
+        return floats(*shape, dtype=dtype, seed=seed)
+    numbers = integers(*shape, seed=seed)
+    if dtype == dtypes.STRING:
+        return np.array([b"s%d" % n for n in numbers.flat], object).reshape(shape)
+    return np.asarray(numbers > 0) if dtype == dtypes.BOOL else integers(*shape, dtype=dtype, seed=seed)
+
+
+def extremes(dtype):
+    """A vector of the values at which arithmetic goes wrong."""
+    dtype = np.dtype(dtype)
+    if dtype in dtypes.INTEGERS:
+        limits = np.iinfo(dtype)
+        return np.array([limits.min, limits.max, 0, 1, 2, 7, *([-1, -7] if limits.min else [])], dtype)
+    limits = dtypes.finfo(dtype)
+    magnitudes = [0, float(limits.tiny) * 4, 1e-4, 0.5, 1, 1.5, 2.5, 30, 100, float(limits.max), np.inf]
+    return np.array([np.nan, *magnitudes, *(-float(x) for x in magnitudes)]).astype(dtype)
+
+
+def ordered(types):
+    """A set of dtypes in an order that is the same in every process."""
+    return sorted(types, key=dtypes.name)
+
+
+class Row:
+    """An op, one input for each of its arguments (a list for a list argument), and attributes.
+
+    Python numbers become int32 or float32, unless the op or another input fixes the type. Type and length attributes
+    are inferred from the inputs. `tolerance` is both relative and absolute; `compare` lists the outputs to compare,
+    where TensorFlow leaves some undefined.
+    """
+
+    def __init__(self, op, /, *inputs, tolerance=None, compare=None, **attrs):
+        self.op, self.inputs, self.attrs = op, inputs, attrs
+        self.tolerance, self.compare, self.is_rejected = tolerance, compare, False
+
+
+def rejected(op, /, *inputs, **attrs):
+    """A row for which TensorFlow must fail, and we must raise an OpError."""
+    row = Row(op, *inputs, **attrs)
+    row.is_rejected = True
+    return row
+
+
+def table(*rows):
+    """A test function with one case for each row."""
+
+    @pytest.mark.parametrize("row", rows, ids=[row.op for row in rows])
+    def test(row):
+        assert_matches(row)
+
+    return test
+
+
+@cache
+def tensorflow():
+    tf = importlib.import_module("tensorflow")
+    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
+    return tf
+
+
+def _array(value, dtype):
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "SU":
+        return np.array(value, order="C")
+    array = np.array(value)
+    if array.dtype.kind in "SUO":
+        items = [x.encode() if isinstance(x, str) else x for x in np.array(value, object).flat]
+        return np.array(items, object).reshape(array.shape)
+    default = {"i": dtypes.I32, "f": dtypes.F32 if array.size else dtypes.I32, "c": dtypes.C64}.get(array.dtype.kind)
+    return np.array(value, default if dtype is None else dtype)
+
+
+def _is_dtype(value):
+    return isinstance(value, np.dtype | type)
+
+
+def _node_and_inputs(row):
+    definition = ops.lookup(row.op)
+    assert definition, f"{row.op} is not registered"
+    attrs = {name: np.dtype(value) if _is_dtype(value) else value for name, value in row.attrs.items()}
+    inputs = []
+    for argument, given in zip(definition.inputs, row.inputs, strict=True):
+        if argument.count_attr:
+            attrs[argument.count_attr] = len(given)
+        dtype = None if argument.is_type_list else next(iter(argument.dtypes(attrs)), None)
+        arrays = [_array(x, dtype) for x in (given if argument.is_list else [given])]
+        if argument.is_type_list:
+            attrs[argument.type] = [x.dtype for x in arrays]
+        elif dtype is None and arrays:
+            attrs[argument.type] = arrays[0].dtype
+        inputs += arrays
+    for x in inputs:
+        x.flags.writeable = False
+    return Node("tested", row.op, attrs={**definition.defaults, **attrs}), inputs
+
+
+def _tensorflow_attribute(value, kind):
+    tf = tensorflow()
+    if kind.startswith("list("):
+        return [_tensorflow_attribute(item, kind[5:-1]) for item in value]
+    if kind == "type":
+        return (tf.string if value == dtypes.STRING else tf.as_dtype(value)).as_datatype_enum
+    if kind == "shape":
+        return tf.TensorShape(value if value is None else [None if size < 0 else size for size in value])
+    return value.encode(errors="surrogateescape") if isinstance(value, str) else value
+
+
+def _reference(node, inputs):
+    """Runs the kernel itself, past the checks and conversions of TensorFlow's Python wrappers."""
+    tf = tensorflow()
+    from tensorflow.python.eager import context, execute
+    from tensorflow.python.framework import op_def_registry
+
+    kinds = {attr.name: attr.type for attr in op_def_registry.get(node.op).attr}
+    attrs = [x for name, value in node.attrs.items() for x in (name, _tensorflow_attribute(value, kinds[name]))]
+    tensors = [tf.constant(x, tf.string if x.dtype == dtypes.STRING else None) for x in inputs]
+    count = len(ops.lookup(node.op).output_dtypes(node.attrs))
+    results = execute.execute(node.op.encode(), count, tensors, tuple(attrs), context.context())
+    return [np.asarray(x.numpy(), object if x.dtype == tf.string else None) for x in results]
+
+
+def _known(value):
+    computation = hlo.Computation([], [value])
+    if any(instruction.opcode is hlo.Opcode.PARAMETER for instruction in computation.instructions):
+        return None
+    return hlo.evaluate(computation, [])[0]
+
+
+def lower(node, inputs):
+    """The node as a computation, and its arguments: the inputs that are not compile-time constants."""
+    definition = ops.lookup(node.op)
+    constants = definition.constant_ports(node.attrs)
+    arguments = {port: x for port, x in enumerate(inputs) if port not in constants}
+    with hlo.scope() as effects, hlo.origin(hlo.Origin(node.name, node.op)):
+        parameters = {port: hlo.parameter(hlo.TensorType(x.dtype, x.shape)) for port, x in arguments.items()}
+        operands = [parameters.get(port, x) for port, x in enumerate(inputs)]
+        results = definition.invoke(definition.lower, node, operands, SimpleNamespace(node=node, known=_known))
+    return hlo.Computation(parameters.values(), results, effects.token), list(arguments.values())
+
+
+def _evaluated(node, inputs):
+    return hlo.evaluate(*lower(node, inputs))
+
+
+@cache
+def _backend():
+    return importlib.import_module("tensorkiln.backends.cpu").CpuBackend(threads=2)
+
+
+def _native(node, inputs):
+    computation, arguments = lower(node, inputs)
+    return _backend().compile(computation).bind([], [])(arguments, None)
+
+
+def _hosted(node, inputs):
+    definition = ops.lookup(node.op)
+    return definition.invoke(definition.host, node, inputs, SimpleNamespace(node=node, resources=Resources()))
+
+
+def _runners(node, inputs):
+    definition = ops.lookup(node.op)
+    runners = [_hosted] if definition.host else []
+    if definition.lower:
+        runners.append(_evaluated)
+        types = [*(x.dtype for x in inputs), *definition.output_dtypes(node.attrs)]
+        drawn = zlib.crc32(repr((node.op, node.attrs, [x.shape for x in inputs])).encode()) % NATIVE_SHARE == 0
+        if drawn and dtypes.STRING not in types and importlib.util.find_spec("tensorkiln.backends.cpu"):
+            runners.append(_native)
+    assert runners, f"{node.op} has neither a lowering nor a host kernel"
+    return runners
+
+
+def assert_same(found, expected, tolerance=None, label=""):
+    """Equal dtypes and shapes, and values that are equal or, for floats, equal to rounding."""
+    assert (found.dtype, found.shape) == (expected.dtype, expected.shape), label
+    if expected.dtype not in dtypes.INEXACT:
+        np.testing.assert_array_equal(found, expected, label)
+        return
+    tolerance = TOLERANCES[dtypes.real_part(expected.dtype)] if tolerance is None else tolerance
+    wide = dtypes.C128 if expected.dtype in dtypes.COMPLEX else dtypes.F64
+    np.testing.assert_allclose(found.astype(wide), expected.astype(wide), tolerance, tolerance, err_msg=label)
+
+
+def assert_matches(row):
+    node, inputs = _node_and_inputs(row)
+    described = f"{node.op} of {[f'{dtypes.name(x.dtype)}{list(x.shape)}' for x in inputs]} with {row.attrs}"
+    if row.is_rejected:
+        with pytest.raises(tensorflow().errors.OpError):
+            _reference(node, inputs)
+        for runner in _runners(node, inputs):
+            with pytest.raises(errors.OpError):
+                runner(node, inputs)
+        return
+    expected = _reference(node, inputs)
+    for runner in _runners(node, inputs):
+        found = runner(node, inputs)
+        assert len(found) == len(expected), described
+        for port in range(len(expected)) if row.compare is None else row.compare:
+            label = f"output {port} of {described}, {runner.__name__[1:]}"
+            assert isinstance(found[port], np.ndarray), label
+            assert_same(found[port], expected[port], row.tolerance, label)

@@ -1,0 +1,65 @@
+"""Every registered signature agrees with TensorFlow's op registry."""
+
+import pytest
+from differential import tensorflow
+
+from tensorkiln import dtypes, ops
+
+
+def declared(argument):
+    return argument.name, argument.type, argument.count_attr or "", argument.is_ref, argument.is_type_list
+
+
+def plain_type(number):
+    """The name of a dtype. A quantized type counts as its plain integer type."""
+    return tensorflow().as_dtype(number).name.removeprefix("q")
+
+
+def defined(argument):
+    type = argument.type_attr or argument.type_list_attr or plain_type(argument.type)
+    return argument.name, type, argument.number_attr, argument.is_ref, bool(argument.type_list_attr)
+
+
+def converted(value, kind):
+    if kind == "type":
+        return plain_type(value)
+    if kind == "shape":
+        return None if value.unknown_rank else tuple(dim.size for dim in value.dim)
+    if kind == "float":
+        return pytest.approx(value)
+    return value.decode() if kind == "string" else value
+
+
+def default(attr):
+    kind = attr.type.removeprefix("list(").removesuffix(")")
+    field = {"string": "s", "int": "i", "float": "f", "bool": "b"}.get(kind, kind)
+    if kind != attr.type:
+        return [converted(value, kind) for value in getattr(attr.default_value.list, field)]
+    return converted(getattr(attr.default_value, field), kind)
+
+
+def comparable(value, kind):
+    if kind.startswith("list("):
+        return [comparable(item, kind[5:-1]) for item in value]
+    return dtypes.name(value) if kind == "type" else value
+
+
+@pytest.mark.parametrize("name", sorted(name for name in ops.all_ops() if not name.startswith("_")))
+def test_signature_is_tensorflows(name):
+    tensorflow()
+    import tensorflow.compiler.tf2xla.ops.gen_xla_ops  # noqa: F401
+    from tensorflow.python.framework import op_def_registry
+
+    ours, theirs = ops.lookup(name), op_def_registry.get(name)
+    assert list(map(declared, ours.inputs)) == list(map(defined, theirs.input_arg))
+    assert list(map(declared, ours.outputs)) == list(map(defined, theirs.output_arg))
+    assert ours.stateful == theirs.is_stateful
+
+    # Old graphs lack some attributes that are required today, so we may have more defaults.
+    attrs = {attr.name: attr for attr in theirs.attr if attr.type not in ("tensor", "func")}
+    expected = {name: default(attr) for name, attr in attrs.items() if attr.HasField("default_value")}
+    assert {
+        name: comparable(value, attrs[name].type) for name, value in ours.defaults.items() if name in expected
+    } == expected
+    assert {*ours.defaults, *ours.constraints} <= {attr.name for attr in theirs.attr}
+    assert ours.host_memory | ours.shape_only <= {argument.name for argument in ours.inputs + ours.outputs}
