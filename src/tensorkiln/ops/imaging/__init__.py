@@ -1,0 +1,1 @@
+"""Arithmetic on images: resizing, warping and colours."""

@@ -1,0 +1,30 @@
+"""Checks of shapes and attributes that a lowering makes before it builds anything."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from tensorkiln.dtypes import Array
+from tensorkiln.errors import InvalidArgumentError
+from tensorkiln.hlo import Value
+
+
+def require(holds: object, message: str) -> None:
+    if not holds:
+        raise InvalidArgumentError(message)
+
+
+def require_rank(name: str, x: Value | Array, rank: int) -> None:
+    require(len(x.shape) == rank, f"{name} must have rank {rank}, but has shape {list(x.shape)}")
+
+
+def require_min_rank(name: str, x: Value | Array, rank: int) -> None:
+    require(len(x.shape) >= rank, f"{name} must have rank {rank} or more, but has shape {list(x.shape)}")
+
+
+def require_shape(name: str, x: Value | Array, shape: tuple[int, ...]) -> None:
+    require(x.shape == shape, f"{name} must have shape {list(shape)}, but has shape {list(x.shape)}")
+
+
+def require_choice(name: str, found: str, choices: Collection[str]) -> None:
+    require(found in choices, f"{name} is {found!r}, but must be one of {', '.join(choices)}")
