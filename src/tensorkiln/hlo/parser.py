@@ -1,0 +1,213 @@
+"""Reads the text that `printer` writes. Any names will do, and `//` starts a comment."""
+
+from __future__ import annotations
+
+import inspect
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, TypeVar
+
+import numpy as np
+
+from tensorkiln import dtypes
+from tensorkiln.dtypes import Array
+from tensorkiln.errors import InvalidArgumentError, OpError
+from tensorkiln.hlo import shapes
+from tensorkiln.hlo.ir import Computation, Instruction, Origin, Value, origin
+from tensorkiln.hlo.opcodes import Opcode
+from tensorkiln.hlo.printer import IMPLIED
+from tensorkiln.hlo.types import DTYPE_NAMES, TOKEN, ListType, RefType, TensorType, TupleType, Type
+
+Item = TypeVar("Item")
+
+_WORD = re.compile(r'//.*|"(?:[^"\\]|\\.)*"|[\w.+#-]+|\S')
+_INTEGER = re.compile(r"0|-?[1-9]\d*")  # "-0" is a float
+_OPCODES = {str(opcode): opcode for opcode in Opcode}
+_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+_KEYWORDS = {"true": True, "false": False, "null": None}
+_WRAPPERS: dict[str, Callable[[Any], Type]] = {"list": ListType, "ref": RefType}
+
+
+def parse(text: str) -> Computation:
+    """The entry computation of `text`. Raises InvalidArgumentError, with the line, for text that is no HLO."""
+    module = _Module()
+    number = 0
+    try:
+        for line in text.split("\n"):
+            number += 1
+            if words := [word for word in _WORD.findall(line) if not word.startswith("//")]:
+                module.read(_Line(words, module.computations))
+        return module.finish()
+    except OpError as error:
+        raise InvalidArgumentError(f"line {number}: {error.message}") from None
+    except (
+        ArithmeticError,
+        AssertionError,
+        AttributeError,
+        LookupError,
+        RecursionError,
+        TypeError,
+        ValueError,
+    ) as error:
+        # The shape rules trust their callers to pass the right kinds of operands and attributes.
+        raise InvalidArgumentError(f"line {number}: malformed instruction ({error})") from None
+
+
+def _look_up(table: dict[str, Item], name: str, kind: str) -> Item:
+    if name not in table:
+        raise InvalidArgumentError(f"unknown {kind} {name!r}")
+    return table[name]
+
+
+class _Line:
+    """The words of one line, and the parts of the grammar that they can form."""
+
+    def __init__(self, words: list[str], computations: dict[str, Computation]) -> None:
+        self.pending = words[::-1]
+        self.computations = computations
+
+    def peek(self, ahead: int = 0) -> str:
+        return self.pending[-1 - ahead] if ahead < len(self.pending) else ""
+
+    def take(self) -> str:
+        if not self.pending:
+            raise InvalidArgumentError("the line ends too soon")
+        return self.pending.pop()
+
+    def accept(self, word: str) -> bool:
+        return self.peek() == word and bool(self.take())
+
+    def expect(self, word: str) -> None:
+        if not self.accept(word):
+            raise InvalidArgumentError(f"expected {word!r}, but found {self.peek()!r}")
+
+    def separated(self, read: Callable[[], Item]) -> tuple[Item, ...]:
+        items = [read()]
+        while self.accept(","):
+            items.append(read())
+        return tuple(items)
+
+    def enclosed(self, brackets: str, read: Callable[[], Item]) -> tuple[Item, ...]:
+        self.expect(brackets[0])
+        items = () if self.peek() == brackets[1] else self.separated(read)
+        self.expect(brackets[1])
+        return items
+
+    def type(self) -> Type:
+        if self.peek() == "(":
+            return TupleType(self.enclosed("()", self.type))
+        if (word := self.take()) in _WRAPPERS:
+            return _WRAPPERS[word](*self.enclosed("<>", self.type))
+        if word == "token":
+            return TOKEN
+        return TensorType(_look_up(_DTYPES, word, "type"), self.enclosed("[]", lambda: int(self.take())))
+
+    def attribute(self) -> Any:
+        if self.peek() == "[":
+            return self.enclosed("[]", self.attribute)
+        if self.accept("@"):
+            return _look_up(self.computations, self.take(), "computation")
+        if self.peek() in ("(", "token") or self.peek(1) in ("[", "<"):
+            return self.type()
+        word = self.take()
+        if word in _DTYPES:
+            return _DTYPES[word]
+        if word in _KEYWORDS:
+            return _KEYWORDS[word]
+        if word.startswith('"'):
+            return json.loads(word)
+        return int(word) if _INTEGER.fullmatch(word) else float(word)
+
+    def literal(self, type: Any) -> Array:
+        if self.peek().startswith("#"):
+            return np.frombuffer(bytes.fromhex(self.take()[1:]), type.dtype).reshape(type.shape)
+        with np.errstate(over="ignore"):
+            elements = np.array(self.attribute(), type.dtype).ravel()
+        if type.dtype == dtypes.STRING:
+            elements = np.array([text.encode("latin-1") for text in elements], object)
+        return elements.reshape(type.shape)
+
+
+@cache
+def _implied_attributes(opcode: Opcode) -> list[str]:
+    accepted = inspect.getfullargspec(shapes.RULES[opcode]).kwonlyargs
+    return [name for name in IMPLIED if name in accepted]
+
+
+@dataclass
+class _Body:
+    """A computation that is being read."""
+
+    name: str = ""
+    values: dict[str, Value] = field(default_factory=dict)
+    parameters: dict[int, Value] = field(default_factory=dict)
+    results: list[Value] = field(default_factory=list)
+    token: Value | None = None
+
+    def read(self, line: _Line) -> None:
+        def value() -> Value:
+            return _look_up(self.values, line.take(), "value")
+
+        if line.accept("EFFECTS"):
+            self.token = value()
+        elif line.accept("ROOT"):
+            self.results += [self.define(line, value)] if line.peek(1) == "=" else line.separated(value)
+        else:
+            self.define(line, value)
+
+    def define(self, line: _Line, value: Callable[[], Value]) -> Value:
+        if (name := line.take()) in self.values:
+            raise InvalidArgumentError(f"{name!r} is defined twice")
+        line.expect("=")
+        type, opcode = line.type(), _look_up(_OPCODES, line.take(), "opcode")
+        attrs = {name: IMPLIED[name](type) for name in _implied_attributes(opcode)}
+        operands: tuple[Value, ...] = ()
+        if opcode is Opcode.CONSTANT:
+            (attrs["value"],) = line.enclosed("()", lambda: line.literal(type))
+        elif opcode is Opcode.PARAMETER:
+            (position,) = line.enclosed("()", lambda: int(line.take()))
+        else:
+            operands = line.enclosed("()", value)
+        while line.accept(","):
+            key = line.take()
+            line.expect("=")
+            attrs[key] = line.attribute()
+        with origin(Origin(*attrs.pop("origin")) if "origin" in attrs else None):
+            self.values[name] = instruction = Instruction(opcode, operands, **attrs)
+        if instruction.type != type:
+            raise InvalidArgumentError(f"{name!r} is declared as {type}, but is {instruction.type}")
+        if opcode is Opcode.PARAMETER and self.parameters.setdefault(position, instruction) is not instruction:
+            raise InvalidArgumentError(f"parameter {position} is defined twice")
+        return instruction
+
+    def finish(self) -> Computation:
+        positions = sorted(self.parameters)
+        if positions != list(range(len(positions))):
+            raise InvalidArgumentError(f"parameters must be numbered from 0 without gaps, but are {positions}")
+        return Computation([self.parameters[position] for position in positions], self.results, self.token)
+
+
+class _Module:
+    def __init__(self) -> None:
+        self.computations: dict[str, Computation] = {}
+        self.open = [_Body()]
+
+    def read(self, line: _Line) -> None:
+        if line.peek(1) == "{":
+            self.open.append(_Body(line.take()))
+            line.take()
+        elif len(self.open) > 1 and line.accept("}"):
+            body = self.open.pop()
+            self.computations[body.name] = body.finish()
+        else:
+            self.open[-1].read(line)
+        if line.pending:
+            raise InvalidArgumentError(f"unexpected {line.peek()!r}")
+
+    def finish(self) -> Computation:
+        if len(self.open) > 1:
+            raise InvalidArgumentError(f"the computation {self.open[-1].name!r} is not closed")
+        return self.open[0].finish()
