@@ -1,0 +1,53 @@
+"""The loop-level IR and its builder. Kernels import it as `k`.
+
+Python code that runs inside `k.function` appends statements to that function:
+
+    with k.function("scale", [k.pointer_to(F32), I64]) as scale:
+        data, count = scale.parameters
+        for i in k.loop(count):
+            data.store(8 * i, data.load(8 * i, lanes=8) * 2)
+"""
+
+from tensorkiln.kernels.loops.control import (
+    Variable,
+    call,
+    forever,
+    function,
+    function_address,
+    leave_if,
+    loop,
+    otherwise,
+    return_,
+    when,
+)
+from tensorkiln.kernels.loops.ir import ADDRESS, Function, Kind, Op, Statement, pointer_to
+from tensorkiln.kernels.loops.values import (
+    Number,
+    Operand,
+    Pointer,
+    absolute,
+    any_lane,
+    bitcast,
+    ceil,
+    concatenate,
+    constant,
+    convert,
+    floor,
+    flush_denormals,
+    fma,
+    from_lanes,
+    lane_bits,
+    lane_ids,
+    maximum,
+    minimum,
+    popcount,
+    restore_float_mode,
+    round_even,
+    select,
+    shuffle,
+    spin_hint,
+    splat,
+    sqrt,
+    stack_array,
+    trailing_zeros,
+)

@@ -1,0 +1,110 @@
+"""Functions, loops, branches and mutable locals. A value may be used only in the block that made it, or inside."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+from tensorkiln.dtypes import I64, U8, DType
+from tensorkiln.kernels.loops.ir import Function, Kind, Op, Statement, current_block, pointer_to
+from tensorkiln.kernels.loops.values import Number, Operand, Pointer, as_number, splat
+
+
+def _as_kind(kind: Kind | DType) -> Kind:
+    return kind if isinstance(kind, Kind) else Kind(kind)
+
+
+def _value(op: Op, kind: Kind, operands: tuple[Statement, ...] = (), detail: Any = None) -> Any:
+    return (Pointer if kind.is_pointer else Number)(op, kind, operands, detail)
+
+
+@contextmanager
+def _inside(block: list[Statement]) -> Iterator[None]:
+    previous = current_block.set(block)
+    try:
+        yield
+    finally:
+        current_block.reset(previous)
+
+
+def _new_block(statement: Statement) -> AbstractContextManager[None]:
+    statement.blocks += ([],)
+    return _inside(statement.blocks[-1])
+
+
+@contextmanager
+def function(name: str, parameters: Sequence[Kind | DType], returns: Kind | DType | None = None) -> Iterator[Function]:
+    arguments = [_value(Op.PARAMETER, _as_kind(kind)) for kind in parameters]
+    result = Function(name, arguments, None if returns is None else _as_kind(returns))
+    with _inside(result.body):
+        yield result
+
+
+def loop(start: Operand, stop: Operand = None, step: int = 1) -> Iterator[Number]:
+    """Like `range`, at run time: the Python body runs once, with the s64 counter. `step` is positive."""
+    if stop is None:
+        start, stop = 0, start
+    if isinstance(start, int) and isinstance(stop, int) and stop <= start:
+        return
+    counter = Number(Op.FOR, Kind(I64), (as_number(start), as_number(stop)), step)
+    with _new_block(counter):
+        yield counter
+
+
+def forever() -> AbstractContextManager[None]:
+    return _new_block(Statement(Op.FOREVER, None))
+
+
+def leave_if(condition: Number) -> None:
+    Statement(Op.LEAVE_IF, None, (condition,))
+
+
+def when(condition: Number, likely: bool | None = None) -> AbstractContextManager[None]:
+    return _new_block(Statement(Op.IF, None, (condition,), likely))
+
+
+def otherwise() -> AbstractContextManager[None]:
+    """The other branch of the `when` that has just ended."""
+    branch = current_block.get()[-1]
+    assert branch.op is Op.IF and len(branch.blocks) == 1
+    return _new_block(branch)
+
+
+class Variable:
+    """A mutable number or pointer, which ends up in a register. A Python int starts an s64."""
+
+    def __init__(self, initial: Operand) -> None:
+        initial = initial if isinstance(initial, Pointer) else as_number(initial)
+        self._local = Statement(Op.LOCAL, initial.kind)
+        self.value = initial
+
+    @property
+    def value(self) -> Any:
+        return _value(Op.READ, self._local.kind, (self._local,))
+
+    @value.setter
+    def value(self, new: Operand) -> None:
+        kind = self._local.kind
+        if not kind.is_pointer:
+            new = splat(as_number(new, kind.dtype), kind.lanes)
+            assert new.kind == kind, (new.kind, kind)
+        Statement(Op.WRITE, None, (self._local, new))
+
+
+def function_address(name: str) -> Pointer:
+    return Pointer(Op.FUNCTION_ADDRESS, pointer_to(U8), (), name)
+
+
+def call(callee: str | Pointer, *arguments: Operand, returns: Kind | DType | None = None) -> Any:
+    """Calls a function by name or address. Python ints are passed as s64."""
+    operands = tuple(x if isinstance(x, Pointer) else as_number(x) for x in arguments)
+    name, operands = (callee, operands) if isinstance(callee, str) else (None, (callee, *operands))
+    if returns is None:
+        return Statement(Op.CALL, None, operands, name)
+    return _value(Op.CALL, _as_kind(returns), operands, name)
+
+
+def return_(value: Operand = None) -> None:
+    """Leaves the function. A Python int is an s64."""
+    Statement(Op.RETURN, None, () if value is None else (value if isinstance(value, Pointer) else as_number(value),))

@@ -1,0 +1,113 @@
+"""The statements of the loop-level IR: typed SSA values, mutable locals and structured control flow."""
+
+from __future__ import annotations
+
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorkiln.dtypes import DType
+
+# The dtype of an address that is itself stored in memory. Loading one gives a Pointer to bytes.
+ADDRESS: DType = np.dtype([("address", np.uint64)])
+
+
+class Kind(NamedTuple):
+    """The type of a value: a scalar, a vector of any number of lanes, or a pointer."""
+
+    dtype: DType
+    lanes: int = 1
+    is_pointer: bool = False
+
+
+def pointer_to(dtype: DType) -> Kind:
+    return Kind(dtype, is_pointer=True)
+
+
+class Op(Enum):
+    PARAMETER = auto()
+    CONSTANT = auto()  # detail: a number, or a tuple with one for each lane
+    FUNCTION_ADDRESS = auto()  # detail: its name
+
+    # Integers wrap, and are signed or not by their dtype. Dividing by zero or shifting too far is undefined.
+    ADD = auto()
+    SUBTRACT = auto()
+    MULTIPLY = auto()
+    DIVIDE = auto()
+    REMAINDER = auto()
+    AND = auto()
+    OR = auto()
+    XOR = auto()
+    SHIFT_LEFT = auto()
+    SHIFT_RIGHT = auto()
+    NEGATE = auto()
+    COMPARE = auto()  # detail: eq, ne, lt, le, gt or ge; only ne holds for NaN
+    SELECT = auto()
+    CONVERT = auto()  # a float out of an integer type's range gives some value of that type
+    BITCAST = auto()
+    FMA = auto()  # rounded once where the target can, else twice
+    ABS = auto()
+    SQRT = auto()
+    FLOOR = auto()
+    CEIL = auto()
+    ROUND = auto()
+    POPCOUNT = auto()
+    TRAILING_ZEROS = auto()
+
+    SPLAT = auto()
+    SHUFFLE = auto()  # detail: for each lane, a position in the two operands laid end to end
+    EXTRACT = auto()  # detail: the lane
+    FROM_LANES = auto()
+    LANE_BITS = auto()
+
+    STACK_ARRAY = auto()  # detail: its length
+    OFFSET = auto()
+    CAST = auto()
+    LOAD = auto()  # (pointer, [mask])
+    STORE = auto()  # (pointer, value, [mask])
+    GATHER = auto()  # (pointer, indices, [mask])
+    PREFETCH = auto()  # detail: the cache level
+    ATOMIC = auto()  # (pointer, [value]); detail: load, store, add or exchange; sequentially consistent
+
+    LOCAL = auto()
+    READ = auto()
+    WRITE = auto()
+    FOR = auto()  # (start, stop); detail: the step; its value is the counter
+    IF = auto()
+    FOREVER = auto()
+    LEAVE_IF = auto()  # leaves the innermost FOR or FOREVER
+    CALL = auto()  # detail: the function's name, or None if its address is the first operand
+    RETURN = auto()
+
+    SPIN_HINT = auto()
+    FLUSH_DENORMALS = auto()  # gives the mode that was in force
+    RESTORE_FLOAT_MODE = auto()
+
+    __hash__ = object.__hash__
+
+
+class Statement:
+    """One operation, and the value that it gives if `kind` is not None."""
+
+    __slots__ = ("blocks", "detail", "kind", "op", "operands")
+
+    def __init__(self, op: Op, kind: Kind | None, operands: tuple[Statement, ...] = (), detail: Any = None) -> None:
+        self.op, self.operands, self.detail = op, operands, detail
+        self.kind: Any = kind
+        self.blocks: tuple[list[Statement], ...] = ()
+        if op not in (Op.PARAMETER, Op.CONSTANT, Op.FUNCTION_ADDRESS):
+            current_block.get().append(self)
+
+
+current_block: ContextVar[list[Statement]] = ContextVar("block")
+
+
+@dataclass
+class Function:
+    name: str
+    parameters: list[Any]
+    returns: Kind | None
+    body: list[Statement] = field(default_factory=list)
