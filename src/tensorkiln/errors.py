@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Protocol, Self
 
 __all__ = [
@@ -111,3 +112,13 @@ class UnimplementedError(OpError):
 
 class UnknownError(OpError):
     """A failure of no other kind, such as an exception in a custom op."""
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    """A hint for a name that does not exist: the most similar one, or else some that do."""
+    import difflib
+
+    names = list(known)
+    if similar := difflib.get_close_matches(name, names, n=1):
+        return f"did you mean {similar[0]!r}?"
+    return f"there are {', '.join(map(repr, names[:10])) or 'none'}{', ...' if len(names) > 10 else ''}"

@@ -1,0 +1,1 @@
+"""Bytes to and from plain data: protobuf messages, tensors, model files and checkpoints."""

@@ -1,0 +1,99 @@
+"""Reading and writing files, with failures as OpErrors that name the file."""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from io import BufferedReader
+from pathlib import Path
+from typing import BinaryIO
+
+from tensorkiln import errors
+from tensorkiln.errors import DataLossError, InvalidArgumentError, OpError
+
+_ERRORS = {
+    errno.ENOENT: errors.NotFoundError,
+    errno.ENOTDIR: errors.NotFoundError,
+    errno.EACCES: errors.PermissionDeniedError,
+    errno.EPERM: errors.PermissionDeniedError,
+    errno.EROFS: errors.PermissionDeniedError,
+    errno.ENOSPC: errors.ResourceExhaustedError,
+    errno.EDQUOT: errors.ResourceExhaustedError,
+    errno.EFBIG: errors.ResourceExhaustedError,
+}
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def quoted(path: Path) -> str:
+    return repr(str(path))
+
+
+@contextmanager
+def accessing(path: Path, verb: str = "read") -> Iterator[None]:
+    """Turns the operating system's errors into ours."""
+    if "\0" in str(path):
+        raise InvalidArgumentError(f"{quoted(path)} is not a valid path")
+    try:
+        yield
+    except OSError as error:
+        kind = _ERRORS.get(error.errno or 0, errors.FailedPreconditionError)
+        raise kind(f"cannot {verb} {quoted(path)}: {error.strerror or error}") from None
+
+
+@contextmanager
+def decoding(path: Path) -> Iterator[None]:
+    """Blames the file for whatever is found to be malformed inside."""
+    try:
+        yield
+    except (DataLossError, InvalidArgumentError) as error:
+        raise DataLossError(f"{quoted(path)} is damaged: {error}") from None
+    except OpError as error:
+        error.message = f"{quoted(path)}: {error.message}"
+        raise
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[BufferedReader]:
+    with accessing(path):
+        if not stat.S_ISREG(path.stat().st_mode):  # Reading a pipe or a device might never end.
+            raise InvalidArgumentError(f"{quoted(path)} is not a regular file")
+        with open(path, "rb") as file:
+            if file.peek(len(_LFS_POINTER)).startswith(_LFS_POINTER):
+                message = f"{quoted(path)} is a Git LFS pointer, not the file that it stands for"
+                raise DataLossError(message, hint="fetch it with `git lfs pull`")
+            yield file
+
+
+@contextmanager
+def temporary_beside(path: Path) -> Iterator[Path]:
+    """A fresh name in `path`'s folder. Whatever has that name afterwards is removed."""
+    temporary = path.parent / f".{os.urandom(8).hex()}.tmp"
+    try:
+        yield temporary
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def durable(path: Path) -> Iterator[BinaryIO]:
+    """A new file, whose bytes are on the disk when the block ends."""
+    with open(path, "xb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes `path`'s place once it is whole."""
+    with accessing(path, "write"):
+        if path.exists() and not path.is_file():
+            raise InvalidArgumentError(f"cannot write {quoted(path)}, which is not a regular file")
+        target = path.resolve()
+        with temporary_beside(target) as temporary:
+            with durable(temporary) as file:
+                yield file
+            temporary.replace(target)

@@ -1,0 +1,99 @@
+"""The message classes of schema.proto, made when this module is imported, so that nothing needs protoc."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf.message import DecodeError
+
+from tensorkiln.errors import DataLossError
+
+Message: TypeAlias = Any  # classes that are made at run time have no static type
+
+_Field = descriptor_pb2.FieldDescriptorProto
+_DEFINITION = re.compile(r"(enum|message) (\w+) \{((?:[^{}]+|\{[^{}]*\})*)\}")
+_ONEOF = re.compile(r"oneof (\w+) \{([^}]*)\}")
+_FIELD = re.compile(r"(repeated |map<string, )?(\w+)>? (\w+) = (\d+);")
+
+
+def _add_field(message: Message, name: str, number: int, kind: str, repeated: bool = False) -> Message:
+    field = message.field.add(name=name, number=number, label=_Field.LABEL_REPEATED if repeated else None)
+    if kind.islower():
+        field.type = getattr(_Field, f"TYPE_{kind.upper()}")
+    else:
+        field.type_name = kind
+    return field
+
+
+def _add_message(message: Message, body: str) -> None:
+    fields = {}
+    for label, kind, name, number in _FIELD.findall(body):
+        if label.startswith("map"):
+            entry = message.nested_type.add(name=f"{name.title().replace('_', '')}Entry", options={"map_entry": True})
+            _add_field(entry, "key", 1, "string")
+            _add_field(entry, "value", 2, kind)
+            kind = entry.name
+        fields[name] = _add_field(message, name, int(number), kind, repeated=bool(label))
+    for index, (oneof, members) in enumerate(_ONEOF.findall(body)):
+        message.oneof_decl.add(name=oneof)
+        for _, _, name, _ in _FIELD.findall(members):
+            fields[name].oneof_index = index
+
+
+def _read_schema() -> descriptor_pool.DescriptorPool:
+    text = re.sub("//.*", "", Path(__file__).with_name("schema.proto").read_text("utf-8"))
+    file = descriptor_pb2.FileDescriptorProto(name="tensorkiln/schema.proto", package="tensorkiln", syntax="proto3")
+    for keyword, name, body in _DEFINITION.findall(text):
+        if keyword == "enum":
+            values = [{"name": key, "number": int(number)} for key, number in re.findall(r"(\w+) = (\d+);", body)]
+            file.enum_type.add(name=name, value=values)
+        else:
+            _add_message(file.message_type.add(name=name), body)
+    pool = descriptor_pool.DescriptorPool()
+    pool.AddSerializedFile(file.SerializeToString())
+    return pool
+
+
+_POOL = _read_schema()
+
+
+def _class(name: str) -> Any:
+    return message_factory.GetMessageClass(_POOL.FindMessageTypeByName(f"tensorkiln.{name}"))
+
+
+AssetFileDef = _class("AssetFileDef")
+BundleEntryProto = _class("BundleEntryProto")
+BundleHeaderProto = _class("BundleHeaderProto")
+CheckpointState = _class("CheckpointState")
+Example = _class("Example")
+FunctionDef = _class("FunctionDef")
+GraphDef = _class("GraphDef")
+MetaGraphDef = _class("MetaGraphDef")
+NodeDef = _class("NodeDef")
+OpDef = _class("OpDef")
+SavedModel = _class("SavedModel")
+SavedTensorSlices = _class("SavedTensorSlices")
+SequenceExample = _class("SequenceExample")
+TensorProto = _class("TensorProto")
+
+
+def parse(kind: Any, data: bytes | memoryview) -> Message:
+    try:
+        return kind.FromString(data)
+    except DecodeError:
+        raise DataLossError(f"the bytes are not a valid {kind.DESCRIPTOR.name}") from None
+
+
+def parse_text(kind: Any, data: bytes) -> Message:
+    """Reads protobuf's text format, passing over the fields that our schema leaves out."""
+    from google.protobuf import text_format
+
+    try:
+        # The parser would look for a spelled-out Any's type under TensorFlow's package name.
+        text = re.sub(r"(?m)^([ \t]*)\[type\.googleapis\.com/(?:\w+\.)*(\w+)\]", r"\1\2", data.decode("utf-8-sig"))
+        return text_format.Merge(text, kind(), allow_unknown_field=True)
+    except (text_format.ParseError, ValueError, TypeError, RecursionError) as error:
+        raise DataLossError(f"the text is not a valid {kind.DESCRIPTOR.name}: {str(error)[:300]!r}") from None

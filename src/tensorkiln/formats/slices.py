@@ -1,0 +1,74 @@
+"""The parts of a partitioned variable, and the three ways in which TensorFlow spells where a part lies."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from tensorkiln.dtypes import Array
+from tensorkiln.errors import InvalidArgumentError
+from tensorkiln.formats.messages import Message
+from tensorkiln.formats.tensors import Shape, aligned_empty
+
+Region = tuple[slice, ...]
+Extents = Sequence[tuple[int, int]]  # a start and a length on each axis
+_WHOLE_AXIS = (0, -1)
+
+
+def extents_of(proto: Message) -> Extents:
+    return [(extent.start, extent.length) if extent.HasField("length") else _WHOLE_AXIS for extent in proto.extent]
+
+
+def region_of(extents: Extents, shape: Shape) -> Region:
+    region = tuple(
+        slice(start, size if length == -1 else start + length) for (start, length), size in zip(extents, shape)
+    )
+    if len(extents) != len(shape) or not all(0 <= s.start <= s.stop <= size for s, size in zip(region, shape)):
+        raise InvalidArgumentError(f"the slice {list(extents)} does not lie in a tensor of shape {shape}")
+    return region
+
+
+def shape_of(region: Region) -> Shape:
+    return tuple(axis.stop - axis.start for axis in region)
+
+
+def parse_spec(spec: bytes) -> tuple[Shape, Region]:
+    """Reads a saver's "6 4 2,2:-": rows 2 and 3 of a tensor of shape (6, 4)."""
+    try:
+        *sizes, axes = spec.split()
+        shape = tuple(map(int, sizes))
+        pairs = [_WHOLE_AXIS if axis == b"-" else axis.split(b",") for axis in axes.split(b":")]
+        return shape, region_of([(int(start), int(length)) for start, length in pairs], shape)
+    except ValueError:
+        raise InvalidArgumentError(f"{spec!r} is not a shape and a slice") from None
+
+
+def slice_key(name: bytes, extents: Extents) -> bytes:
+    """The key of a part in a V2 checkpoint's index, in TensorFlow's order-preserving code."""
+    escaped = b"\0\xff".join(piece.replace(b"\xff", b"\xff\0") for piece in name.split(b"\0"))
+    rank = bytes([1, len(extents)]) if extents else b"\0"
+    return b"\0" + escaped + b"\0\1" + rank + b"".join(_ordered(number) for extent in extents for number in extent)
+
+
+def _ordered(number: int) -> bytes:
+    size = (~number if number < 0 else number).bit_length() // 7 + 1
+    marker = ((1 << size) - 1) << 7 * size  # as many leading ones as there are bytes
+    return ((number % (1 << 8 * size)) ^ marker).to_bytes(size, "big")
+
+
+def assemble(shape: Shape, parts: Sequence[tuple[Region, Array]]) -> Array:
+    """The whole tensor, from parts that must cover each element once."""
+    if not parts or sum(part.size for _, part in parts) != math.prod(shape):
+        raise InvalidArgumentError(f"the slices do not add up to a tensor of shape {shape}")
+    whole, covered = aligned_empty(shape, parts[0][1].dtype), np.zeros(shape, bool)
+    for region, part in parts:
+        if part.shape != shape_of(region) or part.dtype != whole.dtype:
+            raise InvalidArgumentError(
+                f"a part of shape {part.shape} does not fit its slice of shape {shape_of(region)}"
+            )
+        whole[*region, ...], covered[region] = part, True
+    if not covered.all():
+        raise InvalidArgumentError("the slices overlap")
+    return whole

@@ -1,0 +1,183 @@
+"""TensorFlow's dtypes, shapes and TensorProtos as NumPy's."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+import ml_dtypes
+import numpy as np
+
+from tensorkiln import dtypes
+from tensorkiln.dtypes import Array, DType
+from tensorkiln.errors import InvalidArgumentError, ResourceExhaustedError, UnimplementedError
+from tensorkiln.formats.encoding import read_varints
+from tensorkiln.formats.messages import Message, TensorProto
+
+Shape = tuple[int, ...]
+Contents = Mapping[int, Array]  # large tensors' bytes, by their `content_key`
+
+ALIGNMENT = 64
+MAX_RANK = 64
+# A few bytes in a file can ask for one value to be repeated any number of times.
+MAX_REPEATED_BYTES = 4 << 30
+
+_REF = 100  # what a reference type adds to its element type's number
+NUMBER_OF_DTYPE = {
+    dtypes.F32: 1,
+    dtypes.F64: 2,
+    dtypes.I32: 3,
+    dtypes.U8: 4,
+    dtypes.I16: 5,
+    dtypes.I8: 6,
+    dtypes.STRING: 7,
+    dtypes.C64: 8,
+    dtypes.I64: 9,
+    dtypes.BOOL: 10,
+    dtypes.BF16: 14,
+    dtypes.U16: 17,
+    dtypes.C128: 18,
+    dtypes.F16: 19,
+    dtypes.RESOURCE: 20,
+    dtypes.VARIANT: 21,
+    dtypes.U32: 22,
+    dtypes.U64: 23,
+    np.dtype(ml_dtypes.float8_e5m2): 24,
+    np.dtype(ml_dtypes.float8_e4m3fn): 25,
+    np.dtype(ml_dtypes.int4): 29,
+    np.dtype(ml_dtypes.uint4): 30,
+}
+_QUANTIZED = {11: dtypes.I8, 12: dtypes.U8, 13: dtypes.I32, 15: dtypes.I16, 16: dtypes.U16}
+_DTYPES = {number: dtype for dtype, number in NUMBER_OF_DTYPE.items()} | _QUANTIZED
+
+# The field that lists a dtype's values, and the dtype of that field's items.
+_VALUE_FIELDS = {
+    dtypes.F32: ("float_val", dtypes.F32),
+    dtypes.F64: ("double_val", dtypes.F64),
+    dtypes.C64: ("scomplex_val", dtypes.F32),
+    dtypes.C128: ("dcomplex_val", dtypes.F64),
+    dtypes.I64: ("int64_val", dtypes.I64),
+    dtypes.U32: ("uint32_val", dtypes.U32),
+    dtypes.U64: ("uint64_val", dtypes.U64),
+    dtypes.BOOL: ("bool_val", dtypes.BOOL),
+    dtypes.STRING: ("string_val", dtypes.STRING),
+    **dict.fromkeys(dtypes.NARROW_FLOATS, ("half_val", dtypes.I32)),
+    **dict.fromkeys([dtypes.I8, dtypes.U8, dtypes.I16, dtypes.U16, dtypes.I32], ("int_val", dtypes.I32)),
+}
+
+
+def to_dtype(number: int) -> DType:
+    """A reference type is its element type, and a quantized type its plain integer type."""
+    dtype = _DTYPES.get(number - _REF if number > _REF else number)
+    if dtype is None:
+        raise UnimplementedError(f"TensorFlow's dtype number {number} is not supported")
+    return dtype
+
+
+def to_element_dtype(number: int) -> DType:
+    """As `to_dtype`, for a tensor whose values are stored."""
+    if (dtype := to_dtype(number)) not in dtypes.ALL:
+        raise UnimplementedError(f"stored values of dtype {dtypes.name(dtype)} are not supported")
+    return dtype
+
+
+def to_shape(proto: Message) -> Shape | None:
+    """-1 is an unknown size, and None an unknown rank."""
+    return None if proto.unknown_rank else tuple([max(dim.size, -1) for dim in proto.dim])
+
+
+def to_known_shape(proto: Message) -> Shape:
+    shape = to_shape(proto)
+    if shape is None or -1 in shape:
+        raise InvalidArgumentError(f"a stored tensor needs a fully known shape, but has {shape}")
+    if len(shape) > MAX_RANK or math.prod(filter(None, shape)) >= 1 << 58:
+        raise ResourceExhaustedError(f"a tensor of shape {shape} is too large")
+    return shape
+
+
+def aligned_empty(shape: Shape, dtype: DType) -> Array:
+    """An uninitialised array that starts on a cache line, unless it is smaller than one."""
+    size = math.prod(shape) * dtype.itemsize
+    try:
+        if dtype == dtypes.STRING or size < ALIGNMENT:
+            return np.empty(shape, dtype)
+        memory = np.empty(size + ALIGNMENT, np.uint8)
+    except MemoryError:
+        raise ResourceExhaustedError(f"there is no memory for a tensor of shape {shape} ({size} bytes)") from None
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % ALIGNMENT)
+
+
+def aligned_copy(array: Array) -> Array:
+    copy = aligned_empty(array.shape, array.dtype)
+    copy[...] = array
+    return copy
+
+
+def to_array(proto: Message, contents: Contents | None = None) -> Array:
+    """The value of a TensorProto, read-only."""
+    dtype, shape = to_element_dtype(proto.dtype), to_known_shape(proto.tensor_shape)
+    if contents and proto.content_key in contents:
+        array = from_content(contents[proto.content_key], dtype, shape)
+    elif content := proto.tensor_content:
+        array = aligned_copy(from_content(np.frombuffer(content, np.uint8), dtype, shape))
+    else:
+        array = _repeat_last(listed_values(proto, dtype), shape)
+    array.flags.writeable = False
+    return array
+
+
+def listed_values(proto: Message, dtype: DType) -> Array:
+    """What a TensorProto holds in its field for `dtype`, as a vector."""
+    field, listed = _VALUE_FIELDS[dtype]
+    items = getattr(proto, field)
+    values = np.fromiter(items, listed, len(items))
+    if dtype in dtypes.COMPLEX:
+        return values[: len(values) // 2 * 2].view(dtype)
+    return values.astype(np.uint16).view(dtype) if dtype in dtypes.NARROW_FLOATS else values.astype(dtype, copy=False)
+
+
+def _repeat_last(values: Array, shape: Shape) -> Array:
+    count = math.prod(shape)
+    if count > len(values) and count * values.itemsize > MAX_REPEATED_BYTES:
+        raise ResourceExhaustedError(f"a constant of shape {shape} passes the limit of {MAX_REPEATED_BYTES >> 30} GiB")
+    array = aligned_empty((count,), values.dtype)
+    array[: len(values)] = values[:count]
+    if count > len(values):
+        array[len(values) :] = values[-1:] if len(values) else dtypes.zeros((1,), values.dtype)
+    return array.reshape(shape)
+
+
+def from_content(content: Array, dtype: DType, shape: Shape) -> Array:
+    count = math.prod(shape)
+    if dtype == dtypes.STRING:
+        lengths, start = read_varints(content.data, count)
+        return split_strings(content.data[start:], lengths).reshape(shape)
+    if len(content) != count * dtype.itemsize:
+        raise InvalidArgumentError(
+            f"a {dtypes.name(dtype)} tensor of shape {shape} needs {count * dtype.itemsize} bytes, not {len(content)}"
+        )
+    return (content != 0 if dtype == dtypes.BOOL else content.view(dtype)).reshape(shape)
+
+
+def from_array(array: Array) -> Message:
+    """A TensorProto as SerializeTensor writes it."""
+    proto = TensorProto(dtype=NUMBER_OF_DTYPE[array.dtype], tensor_shape=shape_fields(array.shape))
+    if array.dtype == dtypes.STRING:
+        proto.string_val.extend(array.flat)
+    else:
+        proto.tensor_content = array.tobytes()
+    return proto
+
+
+def shape_fields(shape: Shape) -> dict[str, list[dict[str, int]]]:
+    return {"dim": [{"size": size} for size in shape]}
+
+
+def split_strings(data: memoryview, lengths: Sequence[int]) -> Array:
+    if sum(lengths) != len(data):
+        raise InvalidArgumentError(f"strings of {sum(lengths)} bytes in all are stored in {len(data)}")
+    strings, start = np.empty(len(lengths), object), 0
+    for index, length in enumerate(lengths):
+        strings[index] = bytes(data[start : start + length])
+        start += length
+    return strings

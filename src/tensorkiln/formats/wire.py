@@ -1,0 +1,79 @@
+"""Reads a binary message so that its large tensors go from the file straight into arrays.
+
+The protobuf parser would copy each of them three more times. So large fields are walked here, and the parser gets
+what is left: the same message with a `content_key` for each large `tensor_content`.
+"""
+
+from __future__ import annotations
+
+from io import BufferedReader
+from typing import Any
+
+from tensorkiln import dtypes
+from tensorkiln.dtypes import Array
+from tensorkiln.errors import DataLossError
+from tensorkiln.formats import messages
+from tensorkiln.formats.encoding import MAX_VARINT_BYTES, read_varint, varints
+from tensorkiln.formats.messages import Message
+from tensorkiln.formats.tensors import Contents, aligned_empty
+
+LARGE_BYTES = 128 << 10
+_MAX_DEPTH = 12  # deeper than any constant lies; the parser refuses what nests without end
+
+_VARINT, _DELIMITED = 0, 2
+_FIXED_SIZES = {1: 8, 5: 4}
+_TENSOR_FIELDS = messages.TensorProto.DESCRIPTOR.fields_by_name
+
+
+def read_message(kind: Any, file: BufferedReader) -> tuple[Message, Contents]:
+    size = file.seek(0, 2)
+    file.seek(0)
+    contents: dict[int, Array] = {}
+    return messages.parse(kind, _without_contents(file, size, kind.DESCRIPTOR, contents, 0)), contents
+
+
+def _without_contents(file: BufferedReader, size: int, kind: Any, contents: dict[int, Array], depth: int) -> bytes:
+    """Reads a message of `size` bytes, and moves its large tensors to `contents`."""
+    if size < LARGE_BYTES or depth > _MAX_DEPTH:
+        return file.read(size)
+    kept = []
+    position = file.tell()
+    end = position + size
+    while position < end:
+        tag, header_size, length = _field_header(file.read(2 * MAX_VARINT_BYTES))
+        start, position = position, position + header_size + length
+        if position > end:
+            raise DataLossError(f"a field at byte {start} ends after its {kind.name} does")
+        field = kind.fields_by_number.get(tag >> 3)
+        file.seek(start + header_size)
+        if field is None:
+            file.seek(position)
+        elif length >= LARGE_BYTES and field is _TENSOR_FIELDS["tensor_content"]:
+            contents[start] = read_bytes(file, length)
+            kept.append(varints(_TENSOR_FIELDS["content_key"].number << 3 | _VARINT, start))
+        elif length >= LARGE_BYTES and field.message_type:
+            inner = _without_contents(file, length, field.message_type, contents, depth + 1)
+            kept += [varints(tag, len(inner)), inner]
+        else:
+            file.seek(start)
+            kept.append(file.read(position - start))
+    return b"".join(kept)
+
+
+def _field_header(data: bytes) -> tuple[int, int, int]:
+    """A field's tag, the size of its header, and the size of what follows that."""
+    tag, position = read_varint(data, 0)
+    if tag & 7 in _FIXED_SIZES:
+        return tag, position, _FIXED_SIZES[tag & 7]
+    if tag < 8 or tag & 7 not in (_VARINT, _DELIMITED):
+        raise DataLossError("the bytes are not a protobuf message")
+    number, position = read_varint(data, position)
+    return tag, position, number if tag & 7 == _DELIMITED else 0
+
+
+def read_bytes(file: BufferedReader, size: int) -> Array:
+    """The next `size` bytes, in an aligned array."""
+    data = aligned_empty((size,), dtypes.U8)
+    if file.readinto(data.data) != size:
+        raise DataLossError("the file is cut short")
+    return data

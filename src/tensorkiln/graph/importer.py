@@ -1,0 +1,267 @@
+"""Turns a GraphDef into a `Function`. Most of a saved graph is never run, so a node is converted when first needed."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from tensorkiln.errors import InvalidArgumentError, NotFoundError, OpError, ResourceExhaustedError
+from tensorkiln.formats import messages, tensors
+from tensorkiln.formats.messages import Message
+from tensorkiln.graph.nodes import ARGUMENT, Callee, Endpoint, Function, Node, SignatureLookup
+
+MAX_NODES = 5_000_000
+
+_CALL = "StatefulPartitionedCall"
+# Up to this version of the format, a Placeholder's empty shape meant an unknown one.
+_LAST_PRODUCER_WITHOUT_SCALAR_PLACEHOLDERS = 21
+
+Bindings = Mapping[str, Any]  # what a generic function's attributes stand for in one use of it
+
+
+def parse_endpoint(name: str) -> Endpoint:
+    """Reads "node:1", or "node" for its first output."""
+    node, colon, port = name.rpartition(":")
+    return Endpoint(node, int(port)) if colon and port.isdecimal() and len(port) < 10 else Endpoint(name)
+
+
+class SavedNodes(Mapping[str, Node]):
+    """A graph's nodes. `ops` tells each one's op without converting it."""
+
+    def __init__(self, node_defs: Iterable[Message], convert: Callable[[Message], Node]) -> None:
+        self.ops: dict[str, str] = {}
+        # Bytes, because any one message would keep the memory of the whole parsed file.
+        self._nodes: dict[str, Node | bytes] = {}
+        self._convert, self._lock = convert, threading.Lock()
+        for node_def in node_defs:
+            if (name := node_def.name) in self.ops:
+                raise InvalidArgumentError(f"two nodes are named {name!r}")
+            self.ops[name], self._nodes[name] = node_def.op, node_def.SerializeToString()
+
+    def __getitem__(self, name: str) -> Node:
+        if isinstance(node := self._nodes[name], Node):
+            return node
+        with self._lock:
+            if isinstance(node := self._nodes[name], bytes):
+                node = self._nodes[name] = self._convert(messages.NodeDef.FromString(node))
+            return node
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.ops
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.ops)
+
+    def __len__(self) -> int:
+        return len(self.ops)
+
+
+def import_graph(
+    graph_def: Message,
+    lookup: SignatureLookup,
+    contents: tensors.Contents | None = None,
+    op_defs: Iterable[Message] = (),
+) -> Function:
+    """`op_defs` are the file's own descriptions of its ops, which serve for those that `lookup` does not know."""
+    return Function("graph", import_nodes(graph_def, lookup, contents, op_defs))
+
+
+def import_nodes(
+    graph_def: Message, lookup: SignatureLookup, contents: tensors.Contents | None, op_defs: Iterable[Message]
+) -> SavedNodes:
+    count = len(graph_def.node) + sum(len(function.node_def) for function in graph_def.library.function)
+    if count > MAX_NODES:
+        raise ResourceExhaustedError(f"the graph has {count} nodes, which passes the limit of {MAX_NODES}")
+    return SavedNodes(graph_def.node, _Importer(graph_def, lookup, contents, op_defs).graph_node)
+
+
+def _control_inputs(node_def: Message) -> tuple[str, ...]:
+    return tuple([name[1:] for name in node_def.input if name.startswith("^")])
+
+
+def _data_inputs(node_def: Message) -> list[str]:
+    return [name for name in node_def.input if not name.startswith("^")]
+
+
+class _Importer:
+    def __init__(
+        self, graph_def: Message, lookup: SignatureLookup, contents: tensors.Contents | None, op_defs: Iterable[Message]
+    ) -> None:
+        functions = graph_def.library.function
+        self._lookup, self._contents, self._producer = lookup, contents, graph_def.versions.producer
+        self._functions = {function.signature.name: function.SerializeToString() for function in functions}
+        self._op_defs = {op.name: op.SerializeToString() for op in [*op_defs, *(f.signature for f in functions)]}
+        self._callees: dict[tuple[str, str], Callee] = {}
+
+    def graph_node(self, node_def: Message) -> Node:
+        return self._node(node_def, tuple(map(parse_endpoint, _data_inputs(node_def))), {})
+
+    def _node(self, node_def: Message, inputs: tuple[Endpoint, ...], bindings: Bindings) -> Node:
+        op = node_def.op
+        try:
+            attrs = self._defaults(op) | self._attrs(node_def.attr, bindings)
+            if op in self._functions:
+                op, attrs = _CALL, self._defaults(_CALL) | self._call_attrs(op, attrs)
+        except OpError as error:
+            raise error._at(node_def) from None
+        if op == "Placeholder" and self._producer <= _LAST_PRODUCER_WITHOUT_SCALAR_PLACEHOLDERS:
+            attrs["shape"] = attrs.get("shape") or None
+        return Node(node_def.name, op, inputs, _control_inputs(node_def), attrs)
+
+    def _op_def(self, op: str) -> Message:
+        return messages.OpDef.FromString(self._op_defs.get(op, b""))
+
+    def _defaults(self, op: str) -> dict[str, Any]:
+        if signature := self._lookup(op):
+            return dict(signature.defaults)
+        attrs = self._op_def(op).attr
+        return {attr.name: self._value(attr.default_value, {}) for attr in attrs if attr.HasField("default_value")}
+
+    def _call_attrs(self, function: str, bindings: Bindings) -> dict[str, Any]:
+        signature = self._op_def(function)
+        return {
+            "f": self._callee(function, bindings),
+            "Tin": [dtype for argument in signature.input_arg for dtype in _dtypes(argument, bindings)],
+            "Tout": [dtype for argument in signature.output_arg for dtype in _dtypes(argument, bindings)],
+        }
+
+    def _attrs(self, attrs: Iterable[Message], bindings: Bindings) -> dict[str, Any]:
+        # Those that start with "_" are hints to TensorFlow's runtime, and some are stale.
+        return {key: self._value(attr.value, bindings) for attr in attrs if not (key := attr.key).startswith("_")}
+
+    def _value(self, value: Message, bindings: Bindings) -> Any:
+        kind = value.WhichOneof("value")
+        if kind is None:  # Old writers left an empty list unset.
+            return []
+        if kind == "list":
+            return [
+                self._item(field.name, item, bindings) for field, items in value.list.ListFields() for item in items
+            ]
+        return self._item(kind, getattr(value, kind), bindings)
+
+    def _item(self, kind: str, item: Any, bindings: Bindings) -> Any:
+        match kind:
+            case "type":
+                return tensors.to_dtype(item) if item else None
+            case "s":
+                return item.decode(errors="surrogateescape")
+            case "tensor":
+                return tensors.to_array(item, self._contents)
+            case "shape":
+                return tensors.to_shape(item)
+            case "func":
+                return self._callee(item.name, self._attrs(item.attr, bindings))
+            case "placeholder":
+                return _bound(bindings, item)
+        return item
+
+    def _callee(self, name: str, bindings: Bindings) -> Callee:
+        callee = Callee(name, partial(self._read_function, name, bindings))
+        return self._callees.setdefault((name, repr(sorted(bindings.items()))), callee)
+
+    def _read_function(self, name: str, bindings: Bindings) -> Function:
+        if name not in self._functions:
+            raise NotFoundError(f"the graph's library has no function {name!r}")
+        function = messages.FunctionDef.FromString(self._functions[name])
+        bindings = self._defaults(name) | dict(bindings)
+        scope = _FunctionScope(name, self._output_ports)
+        for argument in function.signature.input_arg:
+            scope.add_argument(argument.name, _dtypes(argument, bindings))
+        arguments = tuple(scope.nodes)
+        # Inputs name outputs, whose ports depend on attributes. So all nodes come first, and then their inputs.
+        for node_def in function.node_def:
+            scope.add_node(self._node(node_def, (), bindings), node_def.op)
+        for node_def in function.node_def:
+            if inputs := scope.endpoints(_data_inputs(node_def)):
+                scope.nodes[node_def.name] = replace(scope.nodes[node_def.name], inputs=inputs)
+        results = scope.endpoints(function.ret.get(output.name, "") for output in function.signature.output_arg)
+        # A function from before control outputs existed runs all of its stateful ops.
+        targets = sorted(function.control_ret.values()) or [
+            node.name
+            for node in scope.nodes.values()
+            if node.op != ARGUMENT and (signature := self._lookup(node.op)) and signature.stateful
+        ]
+        return Function(name, scope.nodes, arguments, results, tuple(targets))
+
+    def _output_ports(self, node: Node, saved_op: str) -> dict[str, range] | None:
+        if saved_op not in self._functions and (signature := self._lookup(saved_op)):
+            return signature.output_ports(node.attrs)
+        if saved_op not in self._op_defs:
+            return None
+        ports, start = {}, 0
+        for output in self._op_def(saved_op).output_arg:
+            ports[output.name] = range(start, start + _count(output, node.attrs))
+            start = ports[output.name].stop
+        return ports
+
+
+class _FunctionScope:
+    """Resolves the names that a function's body uses: "argument", "argument:1", "node:output" and "node:output:1"."""
+
+    def __init__(self, function: str, output_ports: Callable[[Node, str], dict[str, range] | None]) -> None:
+        self.nodes: dict[str, Node] = {}
+        self._function, self._output_ports = function, output_ports
+        self._arguments: dict[str, list[Endpoint]] = {}
+        self._saved_ops: dict[str, str] = {}
+        self._ports: dict[str, dict[str, range] | None] = {}
+
+    def add_node(self, node: Node, saved_op: str) -> None:
+        if node.name in self.nodes:
+            raise InvalidArgumentError(f"two nodes of the function {self._function!r} are named {node.name!r}")
+        self.nodes[node.name], self._saved_ops[node.name] = node, saved_op
+
+    def add_argument(self, name: str, dtypes: list[Any]) -> None:
+        names = [name] if len(dtypes) == 1 else [f"{name}/{index}" for index in range(len(dtypes))]
+        self._arguments[name] = [Endpoint(each) for each in names]
+        for each, dtype in zip(names, dtypes):
+            self.add_node(Node(each, ARGUMENT, attrs={"T": dtype}), ARGUMENT)
+
+    def endpoints(self, names: Iterable[str]) -> tuple[Endpoint, ...]:
+        return tuple([endpoint for name in names for endpoint in self._resolve(name)])
+
+    def _resolve(self, name: str) -> list[Endpoint]:
+        if name in self._arguments:
+            return self._arguments[name]
+        group, index = parse_endpoint(name)
+        if group in self._arguments and index < len(self._arguments[group]):
+            return [self._arguments[group][index]]
+        node, _, output = group.partition(":")
+        if node in self.nodes:
+            if (outputs := self._outputs(self.nodes[node])) is None:
+                return [Endpoint(node, index)]  # Nothing describes the op: take it to have one list of outputs.
+            if output in outputs and group == name and len(outputs[output]) <= MAX_NODES:
+                return [Endpoint(node, port) for port in outputs[output]]
+            if output in outputs and index < len(outputs[output]):
+                return [Endpoint(node, outputs[output][index])]
+        raise InvalidArgumentError(f"the function {self._function!r} uses {name!r}, which it does not define")
+
+    def _outputs(self, node: Node) -> dict[str, range] | None:
+        if node.name not in self._ports:
+            try:
+                self._ports[node.name] = self._output_ports(node, self._saved_ops[node.name])
+            except OpError as error:
+                raise error._at(node) from None
+        return self._ports[node.name]
+
+
+def _bound(bindings: Bindings, name: str, kind: type = object) -> Any:
+    if name not in bindings or not isinstance(bindings[name], kind):
+        raise InvalidArgumentError(f"the attribute {name!r} is missing, or of the wrong kind")
+    return bindings[name]
+
+
+def _count(argument: Message, attrs: Bindings) -> int:
+    if argument.type_list_attr:
+        return len(_bound(attrs, argument.type_list_attr, list))
+    return min(_bound(attrs, argument.number_attr, int), MAX_NODES) if argument.number_attr else 1
+
+
+def _dtypes(argument: Message, attrs: Bindings) -> list[Any]:
+    """The dtype of each tensor that an input or output of a function stands for."""
+    if argument.type_list_attr:
+        return _bound(attrs, argument.type_list_attr, list)
+    dtype = _bound(attrs, argument.type_attr) if argument.type_attr else tensors.to_dtype(argument.type)
+    return [dtype] * _count(argument, attrs)
