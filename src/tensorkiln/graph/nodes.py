@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
+from tensorkiln.dtypes import DType
+
 # The op of the nodes that stand for a function's arguments and for a request's feeds.
 ARGUMENT = "_Arg"
 
@@ -74,6 +76,9 @@ class OpSignature(Protocol):
 
     def output_ports(self, attrs: Mapping[str, Any]) -> dict[str, range]:
         """The ports of each named output."""
+
+    def carried_dtypes(self, attrs: Mapping[str, Any]) -> list[DType | None]:
+        """The dtype of each output, with RESOURCE for a Ref."""
 
 
 SignatureLookup = Callable[[str], OpSignature | None]

@@ -91,6 +91,9 @@ class OpDef:
     def output_dtypes(self, attrs: Mapping[str, Any]) -> list[DType | None]:
         return [dtype for argument in self.outputs for dtype in argument.dtypes(attrs)]
 
+    def carried_dtypes(self, attrs: Mapping[str, Any]) -> list[DType | None]:
+        return [dtypes.RESOURCE if a.is_ref else dtype for a in self.outputs for dtype in a.dtypes(attrs)]
+
     def constant_ports(self, attrs: Mapping[str, Any]) -> list[int]:
         if not self.constants:
             return []
