@@ -1,0 +1,109 @@
+"""What host kernels share: checks of their arguments, arrays of strings, and rows of uneven length."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain, pairwise
+from typing import Any
+
+import numpy as np
+
+from tensorkiln.dtypes import I64, STRING, Array, DType
+from tensorkiln.errors import InvalidArgumentError
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise InvalidArgumentError(message)
+
+
+def require_rank(rank: int, **arrays: Array) -> None:
+    for name, array in arrays.items():
+        if array.ndim != rank:
+            raise InvalidArgumentError(f"{name} has shape {list(array.shape)}, but must have rank {rank}")
+
+
+def require_shape(shape: Sequence[int], **arrays: Array) -> None:
+    for name, array in arrays.items():
+        if array.shape != tuple(shape):
+            raise InvalidArgumentError(f"{name} has shape {list(array.shape)}, but must have shape {list(shape)}")
+
+
+def require_below(limit: int | Array, **arrays: Array) -> None:
+    """Every element is in [0, limit), where `limit` broadcasts."""
+    for name, array in arrays.items():
+        outside = (array < 0) | (array >= limit)
+        if outside.any():
+            place = tuple(np.argwhere(outside)[0].tolist())
+            bound = np.broadcast_to(limit, array.shape)[place]
+            raise InvalidArgumentError(f"{name}{list(place)} is {array[place]}, which is not in [0, {bound})")
+
+
+def require_splits(splits: Array, total: int, name: str) -> None:
+    """`splits` cuts `total` values into rows."""
+    require_rank(1, **{name: splits})
+    require(splits.size and splits[0] == 0, f"{name} must start with 0")
+    require((splits[1:] >= splits[:-1]).all(), f"{name} must not decrease")
+    require(splits[-1] == total, f"{name} ends with {splits[-1]}, but must end with the number of values, {total}")
+
+
+def scalar(array: Array, name: str) -> Any:
+    require_rank(0, **{name: array})
+    return array.item()
+
+
+def count(array: Array, name: str) -> int:
+    value = scalar(array, name)
+    require(value >= 0, f"{name} is {value}, but must not be negative")
+    return value
+
+
+def raw(attribute: str) -> bytes:
+    """The bytes of a string attribute."""
+    return attribute.encode(errors="surrogateescape")
+
+
+def elements(array: Array) -> list[Any]:
+    return array.ravel().tolist()
+
+
+def vector(items: Iterable[Any], dtype: DType = STRING) -> Array:
+    return np.fromiter(items, dtype)
+
+
+def each(function: Callable[..., Any], *arrays: Array, dtype: DType = STRING) -> Array:
+    """Applies `function` to the elements of arrays of one shape."""
+    return vector(map(function, *map(elements, arrays)), dtype).reshape(arrays[0].shape)
+
+
+def splits_of(lengths: Array | Sequence[int], dtype: DType = I64) -> Array:
+    splits = np.zeros(len(lengths) + 1, dtype)
+    splits[1:] = np.cumsum(lengths)
+    return splits
+
+
+def row_ids(lengths: Array) -> Array:
+    """The row of each value."""
+    return np.repeat(np.arange(len(lengths)), lengths)
+
+
+def column_ids(lengths: Array) -> Array:
+    """The place of each value within its row."""
+    splits = splits_of(lengths)
+    return np.arange(splits[-1]) - np.repeat(splits[:-1], lengths)
+
+
+def rows_of(values: Array, splits: Array) -> list[list[Any]]:
+    items = values.tolist()
+    return [items[start:stop] for start, stop in pairwise(splits.tolist())]
+
+
+def flatten_rows(rows: Sequence[Sequence[Any]], dtype: DType) -> tuple[Array, Array]:
+    """All the values, and the length of each row."""
+    return vector(chain.from_iterable(rows), dtype), vector(map(len, rows), I64)
+
+
+def as_sparse(values: Array, lengths: Array) -> tuple[Array, Array, Array]:
+    """The indices, values and shape of the sparse matrix whose rows start with the given numbers of values."""
+    indices = np.stack([row_ids(lengths), column_ids(lengths)], axis=1)
+    return indices, values, np.array([len(lengths), lengths.max(initial=0)], I64)

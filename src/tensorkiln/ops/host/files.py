@@ -1,0 +1,23 @@
+"""Reading a model's own files."""
+
+from __future__ import annotations
+
+from tensorkiln.dtypes import Array
+from tensorkiln.errors import FailedPreconditionError, NotFoundError
+from tensorkiln.ops.context import HostContext
+from tensorkiln.ops.host.arrays import each, require_rank
+from tensorkiln.ops.registry import host_op
+
+
+def read_asset(name: bytes, context: HostContext) -> bytes:
+    try:
+        return context.asset(name).read_bytes()
+    except OSError as error:
+        kind = NotFoundError if isinstance(error, FileNotFoundError) else FailedPreconditionError
+        raise kind(f"cannot read {name!r}: {error.strerror}") from None
+
+
+@host_op("ReadFile", inputs=["filename: string"], outputs=["contents: string"], stateful=True)
+def read_file(filename: Array, *, context: HostContext) -> Array:
+    require_rank(0, filename=filename)
+    return each(lambda name: read_asset(name, context), filename)

@@ -1,0 +1,164 @@
+"""Reductions over sorted segments, of which the last id gives the number, and counts by row."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tensorkiln.dtypes import F32, FLOATS, I32, I64, INDICES, INTEGERS, NARROW_FLOATS, NUMBERS, REALS, Array
+from tensorkiln.ops.host.arrays import (
+    count,
+    require,
+    require_below,
+    require_rank,
+    require_shape,
+    require_splits,
+    row_ids,
+)
+from tensorkiln.ops.registry import host_op
+
+# What a segment's sum is divided by, given its size.
+Divisor = Callable[[Array], Array]
+
+
+def widened(values: Array) -> Array:
+    """`values` in a type that is fit to accumulate in."""
+    return values.astype(F32) if values.dtype in NARROW_FLOATS else values
+
+
+def divide(dividend: Array, divisor: Array) -> Array:
+    """Division as C does it."""
+    if dividend.dtype in INTEGERS:
+        return (dividend - np.fmod(dividend, divisor)) // divisor
+    return dividend / divisor
+
+
+def _per_row(values: Array, rows: Array) -> Array:
+    return values.astype(rows.dtype).reshape(-1, *[1] * (rows.ndim - 1))
+
+
+def reduce_segments(
+    combine: np.ufunc, rows: Array, ids: Array, segments: int | None = None, divisor: Divisor | None = None
+) -> Array:
+    require(rows.ndim, "data must have at least one dimension")
+    require_shape(rows.shape[:1], segment_ids=ids)
+    require((ids[1:] >= ids[:-1]).all(), "segment_ids must not decrease")
+    if segments is None:
+        segments = int(ids.max(initial=-1)) + 1
+    require_below(segments, segment_ids=ids)
+    result = np.full((segments, *rows.shape[1:]), combine.identity or 0, rows.dtype)
+    starts, wide = np.flatnonzero(np.diff(ids, prepend=-1)), widened(rows)
+    totals = combine.reduceat(wide, starts, dtype=wide.dtype)
+    if divisor:
+        totals = divide(totals, _per_row(divisor(np.diff(starts, append=len(ids))), totals))
+    result[ids[starts]] = totals
+    return result
+
+
+def _register_segment(name: str, combine: np.ufunc, types: Any, divisor: Divisor | None = None) -> None:
+    @host_op(name, inputs=["data: T", "segment_ids: Tindices"], outputs=["output: T"], T=types, Tindices=INDICES)
+    def segment(data: Array, segment_ids: Array) -> Array:
+        return reduce_segments(combine, data, segment_ids, divisor=divisor)
+
+
+_register_segment("SegmentSum", np.add, NUMBERS)
+_register_segment("SegmentMean", np.add, NUMBERS, np.positive)
+_register_segment("SegmentProd", np.multiply, NUMBERS)
+_register_segment("SegmentMax", np.maximum, REALS)
+_register_segment("SegmentMin", np.minimum, REALS)
+
+
+def _register_sparse_segment(name: str, types: Any, divisor: Divisor | None) -> None:
+    selection = ["indices: Tidx", "segment_ids: Tsegmentids"]
+    index_types = {"Tidx": I32, "Tsegmentids": I32}
+    attrs = {**index_types, "sparse_gradient": False}
+
+    @host_op(name, inputs=["data: T", *selection], outputs=["output: T"], attrs=attrs, T=types)
+    @host_op(
+        f"{name}WithNumSegments",
+        inputs=["data: T", *selection, "num_segments: Tnumsegments"],
+        outputs=["output: T"],
+        attrs={**attrs, "Tnumsegments": I32},
+        T=types,
+    )
+    def forward(data: Array, indices: Array, segment_ids: Array, num_segments: Array | None = None) -> Array:
+        require(data.ndim, "data must have at least one dimension")
+        require_rank(1, indices=indices)
+        require_below(len(data), indices=indices)
+        segments = None if num_segments is None else count(num_segments, "num_segments")
+        return reduce_segments(np.add, data.take(indices, axis=0), segment_ids, segments, divisor)
+
+    @host_op(
+        f"{name}GradV2",
+        inputs=["grad: T", *selection, "dense_output_dim0: int32"],
+        outputs=["output: T", "sorted_unique_indices: Tidx"],
+        attrs=index_types,
+        T=FLOATS,
+    )
+    def sparse_gradient(grad: Array, indices: Array, segment_ids: Array, rows: Array) -> tuple[Array, Array]:
+        require(grad.ndim, "grad must have at least one dimension")
+        require_shape([indices.size], indices=indices, segment_ids=segment_ids)
+        require_below(count(rows, "output_dim0"), indices=indices)
+        require_below(len(grad), segment_ids=segment_ids)
+        shares = widened(grad)[segment_ids]
+        if divisor:
+            shares /= _per_row(divisor(np.bincount(segment_ids)[segment_ids]), shares)
+        used, places = np.unique(indices, return_inverse=True)
+        order = np.argsort(places, kind="stable")
+        return reduce_segments(np.add, shares[order], places[order]).astype(grad.dtype), used
+
+    @host_op(
+        f"{name}Grad",
+        inputs=["grad: T", *selection, "output_dim0: int32"],
+        outputs=["output: T"],
+        attrs=index_types,
+        T=FLOATS,
+    )
+    def dense_gradient(grad: Array, indices: Array, segment_ids: Array, rows: Array) -> Array:
+        values, used = sparse_gradient(grad, indices, segment_ids, rows)
+        return reduce_segments(np.add, values, used, rows.item())
+
+
+_register_sparse_segment("SparseSegmentSum", REALS, None)
+_register_sparse_segment("SparseSegmentMean", FLOATS, np.positive)
+_register_sparse_segment("SparseSegmentSqrtN", FLOATS, np.sqrt)
+
+_BINCOUNT: dict[str, Any] = {"outputs": ["output: T"], "attrs": {"binary_output": False}, "T": NUMBERS, "Tidx": INDICES}
+
+
+def _count_by_row(rows: Array, height: int, values: Array, size: Array, weights: Array, binary: bool) -> Array:
+    require((values >= 0).all(), "values must not be negative")
+    if weights.size:
+        require_shape(values.shape, weights=weights)
+    counts = np.zeros((height, count(size, "size")), weights.dtype)
+    kept = values.ravel() < size
+    places = rows[kept], values.ravel()[kept]
+    if binary:
+        counts[places] = 1
+    else:
+        np.add.at(counts, places, weights.ravel()[kept] if weights.size else counts.dtype.type(1))
+    return counts
+
+
+@host_op("RaggedBincount", inputs=["splits: int64", "values: Tidx", "size: Tidx", "weights: T"], **_BINCOUNT)
+def ragged_bincount(splits: Array, values: Array, size: Array, weights: Array, *, binary_output: bool) -> Array:
+    require_splits(splits, values.size, "splits")
+    return _count_by_row(row_ids(np.diff(splits)), len(splits) - 1, values, size, weights, binary_output)
+
+
+@host_op(
+    "SparseBincount",
+    inputs=["indices: int64", "values: Tidx", "dense_shape: int64", "size: Tidx", "weights: T"],
+    **_BINCOUNT,
+)
+def sparse_bincount(
+    indices: Array, values: Array, dense_shape: Array, size: Array, weights: Array, *, binary_output: bool
+) -> Array:
+    require(dense_shape.shape in ((1,), (2,)), "the sparse tensor must have rank 1 or 2")
+    require_shape([values.size, dense_shape.size], indices=indices)
+    require_below(dense_shape, indices=indices)
+    if dense_shape.size == 1:
+        return _count_by_row(np.zeros(values.size, I64), 1, values, size, weights, binary_output)[0]
+    return _count_by_row(indices[:, 0], dense_shape[0], values, size, weights, binary_output)

@@ -1,0 +1,366 @@
+"""Lookup tables and their initialisers. Each op has a V2 form on resources and an older one on references."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from itertools import repeat
+from typing import Any
+
+import numpy as np
+
+from tensorkiln import dtypes
+from tensorkiln.dtypes import I64, STRING, Array, DType
+from tensorkiln.errors import AbortedError, FailedPreconditionError, InvalidArgumentError, UnimplementedError
+from tensorkiln.ops.context import HostContext
+from tensorkiln.ops.host.arrays import elements, require, require_rank, require_shape, scalar
+from tensorkiln.ops.host.files import read_asset
+from tensorkiln.ops.host.fingerprints import MASK, murmur
+from tensorkiln.ops.host.numerals import parse_numbers
+from tensorkiln.ops.registry import Implementation, host_op
+
+Shape = tuple[int, ...]
+
+_LINE_NUMBER, _WHOLE_LINE = -1, -2
+
+
+class Table:
+    """A mutable table. A key is a Python scalar or a tuple of them; a value is a Python scalar or an array."""
+
+    def __init__(self, key_dtype: DType, value_dtype: DType, value_shape: Shape = (), key_shape: Shape = ()) -> None:
+        self.key_dtype, self.value_dtype = key_dtype, value_dtype
+        self.key_shape, self.value_shape = key_shape, value_shape
+        self.entries: dict[Any, Any] = {}
+        self.lock = threading.RLock()
+
+    def find(self, keys: Array, default: Array) -> Array:
+        self.require_dtypes(keys.dtype, default.dtype)
+        shape = self._shape_of_values(keys)
+        if default.shape == self.value_shape:
+            defaults: Iterable[Any] = repeat(self._values(default)[0])
+        else:
+            require_shape(shape, default_value=default)
+            defaults = self._values(default)
+        with self.lock:
+            found = list(map(self.entries.get, self._keys(keys), defaults))
+        return np.array(found, self.value_dtype).reshape(shape)
+
+    def insert(self, keys: Array, values: Array) -> None:
+        pairs = self._pairs(keys, values)
+        with self.lock:
+            self.entries.update(pairs)
+
+    def remove(self, keys: Array) -> None:
+        self.require_dtypes(keys.dtype, self.value_dtype)
+        self._shape_of_values(keys)
+        with self.lock:
+            for key in self._keys(keys):
+                self.entries.pop(key, None)
+
+    def load(self, keys: Array, values: Array) -> None:
+        """Replaces the entries with what `export` gave."""
+        with self.lock:
+            self.entries = dict(self._pairs(keys, values))
+
+    def export(self) -> tuple[Array, Array]:
+        with self.lock:
+            keys, values = list(self.entries), list(self.entries.values())
+        return (
+            np.array(keys, self.key_dtype).reshape(len(keys), *self.key_shape),
+            np.array(values, self.value_dtype).reshape(len(keys), *self.value_shape),
+        )
+
+    def require_dtypes(self, key_dtype: DType, value_dtype: DType) -> None:
+        if (key_dtype, value_dtype) != (self.key_dtype, self.value_dtype):
+            raise InvalidArgumentError(
+                f"the table maps {dtypes.name(self.key_dtype)} to {dtypes.name(self.value_dtype)}, "
+                f"not {dtypes.name(key_dtype)} to {dtypes.name(value_dtype)}"
+            )
+
+    def _shape_of_values(self, keys: Array) -> Shape:
+        batch = keys.shape[: keys.ndim - len(self.key_shape)]
+        require_shape(batch + self.key_shape, keys=keys)
+        return batch + self.value_shape
+
+    def _keys(self, keys: Array) -> list[Any]:
+        return list(map(tuple, keys.reshape(-1, *self.key_shape).tolist())) if self.key_shape else elements(keys)
+
+    def _values(self, values: Array) -> list[Any]:
+        if not self.value_shape:
+            return elements(values)
+        # Each row is copied, lest one live entry keep a whole batch in memory.
+        return [row.copy() for row in values.reshape(math.prod(values.shape[:-1]), *self.value_shape)]
+
+    def _pairs(self, keys: Array, values: Array) -> Iterable[tuple[Any, Any]]:
+        self.require_dtypes(keys.dtype, values.dtype)
+        require_shape(self._shape_of_values(keys), values=values)
+        return zip(self._keys(keys), self._values(values))
+
+
+class StaticTable(Table):
+    """A table that is filled once."""
+
+    is_initialized = False
+
+    def find(self, keys: Array, default: Array) -> Array:
+        if not self.is_initialized:
+            raise FailedPreconditionError("the table is not initialized", hint="run its initializer first")
+        # A default for each key is accepted, but TensorFlow reads only the first.
+        if default.size and default.shape == keys.shape:
+            default = default.reshape(-1)[:1].reshape(())
+        return super().find(keys, default)
+
+    def insert(self, keys: Array, values: Array) -> None:
+        raise UnimplementedError("cannot insert into an immutable table")
+
+    def remove(self, keys: Array) -> None:
+        raise UnimplementedError("cannot remove from an immutable table")
+
+    def load(self, keys: Array, values: Array) -> None:
+        pairs = self._pairs(keys, values)
+        with self.lock:
+            if self.is_initialized:
+                # Like TensorFlow, we take a second initialisation of the same size to be a repeat of the first.
+                if keys.size != len(self.entries):
+                    raise FailedPreconditionError("the table was already initialized with different data")
+                return
+            entries: dict[Any, Any] = {}
+            for key, value in pairs:
+                if (first := entries.setdefault(key, value)) is not value and first != value:
+                    raise FailedPreconditionError(f"the key {key!r} has two values, {first!r} and {value!r}")
+            self.entries, self.is_initialized = entries, True
+
+    def export(self) -> tuple[Array, Array]:
+        if not self.is_initialized:
+            raise AbortedError("the table is not initialized")
+        return super().export()
+
+
+class DenseTable(Table):
+    """A table that checkpoints hold as the buckets of an open-addressed hash table, unused ones included."""
+
+    def __init__(
+        self, empty_key: Array, deleted_key: Array, value_dtype: DType, value_shape: Shape, buckets: int, load: float
+    ) -> None:
+        super().__init__(empty_key.dtype, value_dtype, value_shape, empty_key.shape)
+        require(empty_key.ndim <= 1 and empty_key.size, "empty_key must be a scalar or a vector with elements")
+        require_shape(empty_key.shape, deleted_key=deleted_key)
+        require(0 < load < 1, f"max_load_factor is {load}, but must be between 0 and 1")
+        self.empty_key, self.max_load = empty_key.copy(), load
+        self.reserved = {*super()._keys(empty_key), *super()._keys(deleted_key)}
+        require(len(self.reserved) == 2, "empty_key and deleted_key must differ")
+        self._resize(buckets)
+
+    def insert(self, keys: Array, values: Array) -> None:
+        with self.lock:
+            needed = len(self.entries) + keys.size // self.empty_key.size
+            super().insert(keys, values)
+            while needed > self.buckets * self.max_load:
+                self.buckets *= 2
+
+    def load(self, keys: Array, values: Array) -> None:
+        self.require_dtypes(keys.dtype, values.dtype)
+        buckets = len(keys) if keys.ndim else 1
+        require_shape((buckets, self.empty_key.size), keys=keys)
+        require_shape((buckets, math.prod(self.value_shape)), values=values)
+        used = np.array([key not in self.reserved for key in super()._keys(keys)], bool)
+        with self.lock:
+            self._resize(buckets)
+            super().load(keys[used].reshape(-1, *self.key_shape), values[used].reshape(used.sum(), *self.value_shape))
+
+    def export(self) -> tuple[Array, Array]:
+        with self.lock:
+            (keys, values), buckets = super().export(), self.buckets
+        keys = keys.reshape(len(keys), self.empty_key.size)
+        places = _probe(map(_hash_key, keys.tolist()), buckets)
+        key_buckets = np.tile(self.empty_key.reshape(1, -1), (buckets, 1))
+        value_buckets = dtypes.zeros((buckets, math.prod(self.value_shape)), self.value_dtype)
+        key_buckets[places], value_buckets[places] = keys, values.reshape(len(keys), value_buckets.shape[1])
+        return key_buckets, value_buckets
+
+    def _resize(self, buckets: int) -> None:
+        require(buckets >= 4 and buckets.bit_count() == 1, f"{buckets} buckets is not a power of 2 that is at least 4")
+        self.buckets = buckets
+
+    def _keys(self, keys: Array) -> list[Any]:
+        found = super()._keys(keys)
+        require(self.reserved.isdisjoint(found), "the empty key and the deleted key cannot be used as keys")
+        return found
+
+
+def _hash_key(parts: Sequence[int | bytes]) -> int:
+    hashes = [murmur(part) if isinstance(part, bytes) else part & MASK for part in parts]
+    if len(hashes) == 1:
+        return hashes[0]
+    state = 0
+    for value in hashes:
+        state ^= (value + 0x9E3779B97F4A7800 + (state << 10) + (state >> 4)) & MASK
+    return state
+
+
+def _probe(hashes: Iterable[int], buckets: int) -> list[int]:
+    """The bucket in which TensorFlow's quadratic probing will look for each key."""
+    taken: dict[int, None] = {}
+    for value in hashes:
+        place, step = value % buckets, 0
+        while place in taken:
+            step += 1
+            place = (place + step) % buckets
+        taken[place] = None
+    return list(taken)
+
+
+def _creator(name: str, inputs: Sequence[str] = (), **attrs: Any) -> Callable[[Callable[..., Table]], None]:
+    """Registers the ops that hand out a table made by a function of the node's inputs and attributes."""
+
+    def register(create: Callable[..., Table]) -> None:
+        def anonymous(*arrays: Array, context: HostContext) -> Table:
+            return create(*arrays, **context.node.attrs)
+
+        def shared(*arrays: Array, key_dtype: DType, value_dtype: DType, context: HostContext) -> Table:
+            table = context.resources.named_by(context.node, Table, lambda: anonymous(*arrays, context=context))
+            table.require_dtypes(key_dtype, value_dtype)
+            return table
+
+        types = {"key_dtype": dtypes.INDICES | {STRING}, "value_dtype": dtypes.ALL}
+        sharing = {"container": "", "shared_name": "", "use_node_name_sharing": False, **attrs}
+        forms = [(f"{name}V2", "resource", sharing, shared), (f"Anonymous{name}", "resource", attrs, anonymous)]
+        if not inputs:  # The old dense table has no deleted key, and TensorFlow can no longer make one.
+            forms.append((name, "Ref(string)", sharing, shared))
+        for form, handle, defaults, kernel in forms:
+            outputs = [f"table_handle: {handle}"]
+            host_op(form, inputs=inputs, outputs=outputs, attrs=defaults, stateful=True, **types)(kernel)
+
+    return register
+
+
+def _value_shape(shape: Shape | None, ranks: Sequence[int]) -> Shape:
+    if shape is None or len(shape) not in ranks or -1 in shape:
+        raise InvalidArgumentError(f"value_shape is {shape}, but must be known and have a rank in {list(ranks)}")
+    return shape
+
+
+@_creator("HashTable")
+def static_table(**attrs: Any) -> Table:
+    return StaticTable(attrs["key_dtype"], attrs["value_dtype"])
+
+
+@_creator("MutableHashTable")
+def mutable_table(**attrs: Any) -> Table:
+    return Table(attrs["key_dtype"], attrs["value_dtype"])
+
+
+@_creator("MutableHashTableOfTensors", value_shape=())
+def mutable_table_of_tensors(**attrs: Any) -> Table:
+    return Table(attrs["key_dtype"], attrs["value_dtype"], _value_shape(attrs["value_shape"], [1]))
+
+
+@_creator(
+    "MutableDenseHashTable",
+    ["empty_key: key_dtype", "deleted_key: key_dtype"],
+    value_shape=(),
+    initial_num_buckets=131072,
+    max_load_factor=float(np.float32(0.8)),
+)
+def dense_table(empty_key: Array, deleted_key: Array, **attrs: Any) -> Table:
+    shape, buckets = _value_shape(attrs["value_shape"], [0, 1]), attrs["initial_num_buckets"]
+    return DenseTable(empty_key, deleted_key, attrs["value_dtype"], shape, buckets, attrs["max_load_factor"])
+
+
+def _table_op(name: str, inputs: Sequence[str] = (), **signature: Any) -> Callable[[Implementation], Implementation]:
+    def register(kernel: Implementation) -> Implementation:
+        for form, handle in [(name, "Ref(string)"), (f"{name}V2", "resource")]:
+            host_op(form, inputs=[f"table_handle: {handle}", *inputs], stateful=True, **signature)(kernel)
+        return kernel
+
+    return register
+
+
+def _table(handle: object) -> Table:
+    if not isinstance(handle, Table):
+        raise InvalidArgumentError("table_handle is not a lookup table")
+    return handle
+
+
+def _static_table(handle: object) -> StaticTable:
+    if not isinstance(handle, StaticTable):
+        raise InvalidArgumentError("table_handle is not a table that takes an initializer")
+    return handle
+
+
+@_table_op("LookupTableFind", ["keys: Tin", "default_value: Tout"], outputs=["values: Tout"])
+def find(handle: object, keys: Array, default_value: Array) -> Array:
+    return _table(handle).find(keys, default_value)
+
+
+@_table_op("LookupTableInsert", ["keys: Tin", "values: Tout"])
+def insert(handle: object, keys: Array, values: Array) -> None:
+    _table(handle).insert(keys, values)
+
+
+@host_op("LookupTableRemoveV2", inputs=["table_handle: resource", "keys: Tin"], stateful=True)
+def remove(handle: object, keys: Array) -> None:
+    _table(handle).remove(keys)
+
+
+@_table_op("LookupTableSize", outputs=["size: int64"])
+def size(handle: object) -> Array:
+    return np.array(len(_table(handle).entries), I64)
+
+
+@_table_op("LookupTableImport", ["keys: Tin", "values: Tout"])
+def load(handle: object, keys: Array, values: Array) -> None:
+    _table(handle).load(keys, values)
+
+
+@_table_op("LookupTableExport", outputs=["keys: Tkeys", "values: Tvalues"])
+def export(handle: object, *, Tkeys: DType, Tvalues: DType) -> tuple[Array, Array]:
+    table = _table(handle)
+    table.require_dtypes(Tkeys, Tvalues)
+    return table.export()
+
+
+@_table_op("InitializeTable", ["keys: Tkey", "values: Tval"])
+def initialize(handle: object, keys: Array, values: Array) -> None:
+    require_rank(1, keys=keys, values=values)
+    _static_table(handle).load(keys, values)
+
+
+@_table_op(
+    "InitializeTableFromTextFile", ["filename: string"], attrs={"vocab_size": -1, "delimiter": "\t", "offset": 0}
+)
+def initialize_from_text_file(
+    handle: object,
+    filename: Array,
+    *,
+    key_index: int,
+    value_index: int,
+    vocab_size: int,
+    delimiter: str,
+    offset: int,
+    context: HostContext,
+) -> None:
+    table, name = _static_table(handle), scalar(filename, "filename")
+    require(len(delimiter) == 1 and delimiter.isascii(), f"the delimiter is {delimiter!r}, but must be one byte")
+    lines = read_asset(name, context).replace(b"\r", b"").removesuffix(b"\n").split(b"\n")
+    if vocab_size != -1:
+        require(len(lines) >= vocab_size, f"{name!r} has {len(lines)} lines, but vocab_size is {vocab_size}")
+        lines = lines[:vocab_size]
+    if b"" in lines:
+        raise InvalidArgumentError(f"line {lines.index(b'') + 1} of {name!r} is empty")
+
+    def column(index: int, dtype: DType) -> Array:
+        if index == _LINE_NUMBER:
+            require(dtype == I64, f"line numbers are int64, but the table holds {dtypes.name(dtype)}")
+            return np.arange(len(lines)) + offset
+        if index == _WHOLE_LINE:
+            return parse_numbers(lines, dtype)
+        rows = [line.split(delimiter.encode()) for line in lines]
+        require(0 <= index < min(map(len, rows), default=index + 1), f"a line of {name!r} has no column {index}")
+        return parse_numbers((row[index] for row in rows), dtype)
+
+    keys, values = column(key_index, table.key_dtype), column(value_index, table.value_dtype)
+    with table.lock:
+        if not table.is_initialized:  # Tables that share a name are initialised once for each user.
+            table.load(keys, values)
