@@ -16,6 +16,7 @@ from tensorkiln.kernels.loops.control import (
     function_address,
     leave_if,
     loop,
+    once_per_block,
     otherwise,
     return_,
     when,

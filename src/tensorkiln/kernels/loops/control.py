@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import wraps
 from typing import Any
 
 from tensorkiln.dtypes import I64, U8, DType
-from tensorkiln.kernels.loops.ir import Function, Kind, Op, Statement, current_block, pointer_to
+from tensorkiln.kernels.loops.ir import Block, Function, Kind, Op, Statement, current_block, pointer_to
 from tensorkiln.kernels.loops.values import Number, Operand, Pointer, as_number, splat
 
 
@@ -20,7 +21,7 @@ def _value(op: Op, kind: Kind, operands: tuple[Statement, ...] = (), detail: Any
 
 
 @contextmanager
-def _inside(block: list[Statement]) -> Iterator[None]:
+def _inside(block: Block) -> Iterator[None]:
     previous = current_block.set(block)
     try:
         yield
@@ -29,7 +30,7 @@ def _inside(block: list[Statement]) -> Iterator[None]:
 
 
 def _new_block(statement: Statement) -> AbstractContextManager[None]:
-    statement.blocks += ([],)
+    statement.blocks += (Block(),)
     return _inside(statement.blocks[-1])
 
 
@@ -69,6 +70,19 @@ def otherwise() -> AbstractContextManager[None]:
     branch = current_block.get()[-1]
     assert branch.op is Op.IF and len(branch.blocks) == 1
     return _new_block(branch)
+
+
+def once_per_block(emit: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes calls with the same values share their code. LLVM would not merge code that has branches."""
+
+    @wraps(emit)
+    def shared(*values: Statement) -> Any:
+        results = current_block.get().results
+        if (emit, values) not in results:
+            results[emit, values] = emit(*values)
+        return results[emit, values]
+
+    return shared
 
 
 class Variable:

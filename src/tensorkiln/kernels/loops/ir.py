@@ -97,12 +97,17 @@ class Statement:
     def __init__(self, op: Op, kind: Kind | None, operands: tuple[Statement, ...] = (), detail: Any = None) -> None:
         self.op, self.operands, self.detail = op, operands, detail
         self.kind: Any = kind
-        self.blocks: tuple[list[Statement], ...] = ()
+        self.blocks: tuple[Block, ...] = ()
         if op not in (Op.PARAMETER, Op.CONSTANT, Op.FUNCTION_ADDRESS):
             current_block.get().append(self)
 
 
-current_block: ContextVar[list[Statement]] = ContextVar("block")
+class Block(list[Statement]):
+    def __init__(self) -> None:
+        self.results: dict[Any, Any] = {}  # of the functions marked `once_per_block`
+
+
+current_block: ContextVar[Block] = ContextVar("block")
 
 
 @dataclass
@@ -110,4 +115,4 @@ class Function:
     name: str
     parameters: list[Any]
     returns: Kind | None
-    body: list[Statement] = field(default_factory=list)
+    body: Block = field(default_factory=Block)
