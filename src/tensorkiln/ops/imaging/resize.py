@@ -111,6 +111,8 @@ def keys_cubic(distance: Array, a: float) -> Array:
 
 
 def _area_taps(axis: _Axis) -> Taps:
+    if not axis.scale:
+        return _nearest_taps(axis)
     edges = np.arange(axis.outputs + 1, dtype=F32)[:, None] * axis.scale
     starts, stops = edges[:-1], edges[1:]
     positions = np.floor(starts) + np.arange((np.ceil(stops) - np.floor(starts)).max(), dtype=F32)
@@ -169,10 +171,7 @@ def resize_bicubic(images: Value, size: Array, *, align_corners: bool, half_pixe
 
 @op("ResizeArea", outputs=["resized_images: float32"], attrs={"align_corners": False}, **_RESIZE)
 def resize_area(images: Value, size: Array, *, align_corners: bool) -> Value:
-    axes = _resized_axes(images, size, align_corners, False)
-    if not all(axis.scale for axis in axes):  # the mean over no area
-        return hlo.full((images.shape[0], *size, images.shape[3]), np.nan, F32)
-    return _resample(images, axes, _area_taps)
+    return _resample(images, _resized_axes(images, size, align_corners, False), _area_taps)
 
 
 @op(

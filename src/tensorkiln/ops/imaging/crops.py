@@ -1,0 +1,168 @@
+"""CropAndResize and its gradients."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorkiln import dtypes, hlo
+from tensorkiln.dtypes import F32, I32, REALS, Array, DType
+from tensorkiln.errors import OutOfRangeError
+from tensorkiln.hlo import Shape, Value
+from tensorkiln.ops.preconditions import require, require_choice, require_rank, require_shape
+from tensorkiln.ops.registry import op
+from tensorkiln.ops.rounding import round_half_away, unfused
+
+_BOXES = ["boxes: float32", "box_ind: int32"]
+
+
+@dataclass(frozen=True)
+class _Samples:
+    """Where the crops sample one axis of the image. Values broadcast to [boxes, height, width]."""
+
+    at: Value
+    last: int
+
+    @property
+    def outside(self) -> Value:
+        return (self.at < 0) | (self.at > self.last)
+
+    @property
+    def nearest(self) -> Value:
+        return hlo.convert(round_half_away(self.at), I32)
+
+    @property
+    def neighbours(self) -> list[Value]:
+        return [hlo.convert(hlo.floor(self.at), I32), hlo.convert(hlo.ceil(self.at), I32)]
+
+    @property
+    def fraction(self) -> Value:
+        return hlo.expand_dims(self.at - hlo.floor(self.at), 3)
+
+    def shares(self, method: str) -> list[tuple[Value, hlo.Operand]]:
+        """The pixels that a sample is made of, and their weights."""
+        if method == "nearest":
+            return [(self.nearest, 1.0)]
+        return list(zip(self.neighbours, [1 - self.fraction, self.fraction]))
+
+
+def _steps(axis: int, count: int) -> Value:
+    return hlo.iota(F32, (1, count, 1) if axis == 0 else (1, 1, count), axis + 1)
+
+
+def _samples(boxes: Value, axis: int, pixels: int, count: int) -> _Samples:
+    start, stop = (hlo.reshape(hlo.index_axis(boxes, 1, k), (boxes.shape[0], 1, 1)) for k in (axis, axis + 2))
+    last = pixels - 1
+    if count == 1:
+        return _Samples(unfused((start + stop) * (0.5 * last)), last)
+    step = (stop - start) * last / (count - 1)
+    return _Samples(unfused(start * last) + unfused(_steps(axis, count) * step), last)
+
+
+class _Crops:
+    """The sample points of all crops."""
+
+    def __init__(self, image_shape: Shape, boxes: Value, indices: Value, size: Shape, method: str) -> None:
+        require_choice("method", method, ("bilinear", "nearest"))
+        valid = len(image_shape) == 4 and min(image_shape[1:3]) > 0 and min(image_shape) >= 0
+        require(valid, f"the image must have rank 4 and pixels, but has shape {list(image_shape)}")
+        require(min(size) > 0, f"the crop size must be positive, but is {list(size)}")
+        require_rank("box_ind", indices, 1)
+        require_shape("boxes", boxes, (indices.size, 4))
+        batch = image_shape[0]
+        known_images = hlo.reduce_all((indices >= 0) & (indices < batch))
+        hlo.check(known_images, f"box_ind has values outside [0, {batch})", error=OutOfRangeError)
+        self.shape = (indices.size, *size, image_shape[3])
+        self.images = hlo.reshape(indices, (indices.size, 1, 1))
+        self.rows, self.columns = (_samples(boxes, axis, image_shape[axis + 1], size[axis]) for axis in (0, 1))
+        self.outside = hlo.expand_dims(self.rows.outside | self.columns.outside, 3)
+
+    def pixels(self, image: Value, row: Value, column: Value) -> Value:
+        return hlo.convert(hlo.gather(image, [self.images, row, column]), F32)
+
+    def corners(self, image: Value) -> list[Value]:
+        """Top left, top right, bottom left and bottom right of each sample."""
+        return [self.pixels(image, *at) for at in itertools.product(self.rows.neighbours, self.columns.neighbours)]
+
+
+def _lerp(start: Value, stop: Value, fraction: Value) -> Value:
+    return start + (stop - start) * fraction
+
+
+@op(
+    "CropAndResize",
+    inputs=["image: T", *_BOXES, "crop_size: int32"],
+    outputs=["crops: float32"],
+    attrs={"method": "bilinear", "extrapolation_value": 0.0},
+    constants=["crop_size"],
+    T=REALS,
+)
+def crop_and_resize(
+    image: Value, boxes: Value, indices: Value, size: Array, *, method: str, extrapolation_value: float
+) -> Value:
+    require_shape("crop_size", size, (2,))
+    crops = _Crops(image.shape, boxes, indices, tuple(size.tolist()), method)
+    hlo.check(hlo.reduce_all(abs(boxes) < np.inf), "boxes holds a value that is not finite")
+    if method == "nearest":
+        values = crops.pixels(image, crops.rows.nearest, crops.columns.nearest)
+    else:
+        top_left, top_right, bottom_left, bottom_right = crops.corners(image)
+        across = crops.columns.fraction
+        values = _lerp(
+            _lerp(top_left, top_right, across), _lerp(bottom_left, bottom_right, across), crops.rows.fraction
+        )
+    return hlo.select(crops.outside, extrapolation_value, values)
+
+
+def _crops_of_gradient(grads: Value, image_shape: Shape, boxes: Value, indices: Value, method: str) -> _Crops:
+    require_rank("grads", grads, 4)
+    crops = _Crops(image_shape, boxes, indices, grads.shape[1:3], method)
+    require_shape("grads", grads, crops.shape)
+    return crops
+
+
+@op(
+    "CropAndResizeGradImage",
+    inputs=["grads: float32", *_BOXES, "image_size: int32"],
+    outputs=["output: T"],
+    attrs={"method": "bilinear"},
+    constants=["image_size"],
+    T={dtypes.F16, F32, dtypes.F64},
+)
+def crop_and_resize_grad_image(
+    grads: Value, boxes: Value, indices: Value, size: Array, *, method: str, T: DType
+) -> Value:
+    require_shape("image_size", size, (4,))
+    crops = _crops_of_gradient(grads, tuple(size.tolist()), boxes, indices, method)
+    total = hlo.zeros(size, T)
+    for (row, down), (column, across) in itertools.product(crops.rows.shares(method), crops.columns.shares(method)):
+        shares = hlo.convert(hlo.select(crops.outside, 0, grads * down * across), T)
+        total = hlo.scatter(total, [crops.images, row, column], shares, hlo.add)
+    return total
+
+
+@op(
+    "CropAndResizeGradBoxes",
+    inputs=["grads: float32", "image: T", *_BOXES],
+    outputs=["output: float32"],
+    attrs={"method": "bilinear"},
+    T=REALS,
+)
+def crop_and_resize_grad_boxes(grads: Value, image: Value, boxes: Value, indices: Value, *, method: str) -> Value:
+    require_choice("method", method, ("bilinear",))
+    crops = _crops_of_gradient(grads, image.shape, boxes, indices, method)
+    top_left, top_right, bottom_left, bottom_right = crops.corners(image)
+    slopes = [
+        _lerp(bottom_left - top_left, bottom_right - top_right, crops.columns.fraction),
+        _lerp(top_right - top_left, bottom_right - bottom_left, crops.rows.fraction),
+    ]
+    starts, stops = [], []
+    for axis, slope in enumerate(slopes):
+        count = grads.shape[axis + 1]
+        pull = hlo.reduce_sum(hlo.select(crops.outside, 0, grads * slope), [3]) * (image.shape[axis + 1] - 1)
+        progress = _steps(axis, count) / (count - 1) if count > 1 else 0.5
+        starts.append(hlo.reduce_sum(pull * (1 - progress), [1, 2]))
+        stops.append(hlo.reduce_sum(pull * progress, [1, 2]))
+    return hlo.stack(starts + stops, 1)

@@ -1,0 +1,1 @@
+"""Quantisation, both real and simulated in floats."""
