@@ -21,6 +21,7 @@ import pytest
 
 from tensorkiln import dtypes, errors, hlo, ops
 from tensorkiln.graph.nodes import Node
+from tensorkiln.hlo.ir import post_order
 from tensorkiln.ops.resources import Resources
 
 os.environ["TF_ENABLE_ONEDNN_OPTS"] = "0"
@@ -78,7 +79,7 @@ class Row:
 
     Python numbers become int32 or float32, unless the op or another input fixes the type. Type and length attributes
     are inferred from the inputs. `tolerance` is both relative and absolute; `compare` lists the outputs to compare,
-    where TensorFlow leaves some undefined.
+    where TensorFlow leaves some undefined. `_literals` lists the inputs that come as constants, not as parameters.
     """
 
     def __init__(self, op, /, *inputs, tolerance=None, compare=None, **attrs):
@@ -163,30 +164,43 @@ def _reference(node, inputs):
     from tensorflow.python.framework import op_def_registry
 
     kinds = {attr.name: attr.type for attr in op_def_registry.get(node.op).attr}
-    attrs = [x for name, value in node.attrs.items() for x in (name, _tensorflow_attribute(value, kinds[name]))]
+    given = {name: value for name, value in node.attrs.items() if name != "_literals"}
+    attrs = [x for name, value in given.items() for x in (name, _tensorflow_attribute(value, kinds[name]))]
     tensors = [tf.constant(x, tf.string if x.dtype == dtypes.STRING else None) for x in inputs]
     count = len(ops.lookup(node.op).output_dtypes(node.attrs))
     results = execute.execute(node.op.encode(), count, tensors, tuple(attrs), context.context())
     return [np.asarray(x.numpy(), object if x.dtype == tf.string else None) for x in results]
 
 
-def _known(value):
-    computation = hlo.Computation([], [value])
-    if any(instruction.opcode is hlo.Opcode.PARAMETER for instruction in computation.instructions):
-        return None
-    return hlo.evaluate(computation, [])[0]
+class _Context:
+    """A lowering's context, for a graph of one node."""
+
+    def __init__(self, node, arguments):
+        self.node, self.arguments = node, arguments
+
+    def constant(self, value):
+        return hlo.evaluate(hlo.Computation(self.arguments, [value]), list(self.arguments.values()))[0]
+
+    def known(self, value):
+        return None if self.arguments.keys() & post_order([value]) else self.constant(value)
 
 
 def lower(node, inputs):
-    """The node as a computation, and its arguments: the inputs that are not compile-time constants."""
+    """The node as a computation, and its arguments: the inputs that are not constants."""
     definition = ops.lookup(node.op)
     constants = definition.constant_ports(node.attrs)
-    arguments = {port: x for port, x in enumerate(inputs) if port not in constants}
+    operands, arguments = [], {}
     with hlo.scope() as effects, hlo.origin(hlo.Origin(node.name, node.op)):
-        parameters = {port: hlo.parameter(hlo.TensorType(x.dtype, x.shape)) for port, x in arguments.items()}
-        operands = [parameters.get(port, x) for port, x in enumerate(inputs)]
-        results = definition.invoke(definition.lower, node, operands, SimpleNamespace(node=node, known=_known))
-    return hlo.Computation(parameters.values(), results, effects.token), list(arguments.values())
+        for port, x in enumerate(inputs):
+            if port in constants:
+                operands.append(x)
+            elif port in node.attrs.get("_literals", ()):
+                operands.append(hlo.constant(x))
+            else:
+                operands.append(hlo.parameter(hlo.TensorType(x.dtype, x.shape)))
+                arguments[operands[-1]] = x
+        results = definition.invoke(definition.lower, node, operands, _Context(node, arguments))
+    return hlo.Computation(arguments, results, effects.token), list(arguments.values())
 
 
 def _evaluated(node, inputs):
@@ -219,6 +233,16 @@ def _runners(node, inputs):
             runners.append(_native)
     assert runners, f"{node.op} has neither a lowering nor a host kernel"
     return runners
+
+
+def reference(row):
+    """TensorFlow's outputs."""
+    return _reference(*_node_and_inputs(row))
+
+
+def evaluated(row):
+    """Our outputs, for what TensorFlow's CPU kernels cannot run."""
+    return _evaluated(*_node_and_inputs(row))
 
 
 def assert_same(found, expected, tolerance=None, label=""):

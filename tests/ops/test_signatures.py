@@ -47,7 +47,7 @@ def comparable(value, kind):
 @pytest.mark.parametrize("name", sorted(name for name in ops.all_ops() if not name.startswith("_")))
 def test_signature_is_tensorflows(name):
     tensorflow()
-    import tensorflow.compiler.tf2xla.ops.gen_xla_ops  # noqa: F401
+    from tensorflow.compiler.tf2xla.ops import gen_xla_ops  # noqa: F401
     from tensorflow.python.framework import op_def_registry
 
     ours, theirs = ops.lookup(name), op_def_registry.get(name)

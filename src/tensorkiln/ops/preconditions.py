@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InvalidArgumentError
@@ -14,16 +14,17 @@ def require(holds: object, message: str) -> None:
         raise InvalidArgumentError(message)
 
 
-def require_rank(name: str, x: Value | Array, rank: int) -> None:
-    require(len(x.shape) == rank, f"{name} must have rank {rank}, but has shape {list(x.shape)}")
+def require_rank(name: str, x: Value | Array, *ranks: int) -> None:
+    needed = " or ".join(map(str, ranks))
+    require(len(x.shape) in ranks, f"{name} must have rank {needed}, but has shape {list(x.shape)}")
 
 
 def require_min_rank(name: str, x: Value | Array, rank: int) -> None:
     require(len(x.shape) >= rank, f"{name} must have rank {rank} or more, but has shape {list(x.shape)}")
 
 
-def require_shape(name: str, x: Value | Array, shape: tuple[int, ...]) -> None:
-    require(x.shape == shape, f"{name} must have shape {list(shape)}, but has shape {list(x.shape)}")
+def require_shape(name: str, x: Value | Array, shape: Sequence[int]) -> None:
+    require(x.shape == tuple(shape), f"{name} must have shape {list(shape)}, but has shape {list(x.shape)}")
 
 
 def require_choice(name: str, found: str, choices: Collection[str]) -> None:

@@ -1,0 +1,255 @@
+"""Ops that join, split, pad, repeat or reorder tensors."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+from tensorkiln import dtypes, hlo
+from tensorkiln.dtypes import I32, I64, INDICES, NUMBERS, Array
+from tensorkiln.hlo import Operand, Value
+from tensorkiln.ops.context import LoweringContext
+from tensorkiln.ops.operands import (
+    check_indices,
+    distinct_axes,
+    int_scalar,
+    int_vector,
+    normalize_axis,
+    replaced,
+    valid_shape,
+)
+from tensorkiln.ops.preconditions import require, require_choice, require_min_rank, require_rank, require_shape
+from tensorkiln.ops.registry import op
+
+
+@op(
+    "ConcatV2",
+    inputs=["values: N * T", "axis: Tidx"],
+    outputs=["output: T"],
+    attrs={"Tidx": I32},
+    constants=["axis"],
+    Tidx=INDICES,
+)
+def concat_v2(pieces: list[Value], axis: Array) -> Value:
+    require(pieces, "needs at least one tensor")
+    if not pieces[0].rank and int_scalar("axis", axis) == 0:  # as old graphs do
+        return pack(pieces, axis=0)
+    return hlo.concatenate(pieces, normalize_axis(int_scalar("axis", axis), pieces[0].rank))
+
+
+@op("Concat", inputs=["concat_dim: int32", "values: N * T"], outputs=["output: T"], constants=["concat_dim"])
+def concat(axis: Array, pieces: list[Value]) -> Value:
+    return concat_v2(pieces, axis)
+
+
+@op(
+    "ConcatOffset",
+    inputs=["concat_dim: int32", "shape: N * shape_type"],
+    outputs=["offset: N * shape_type"],
+    attrs={"shape_type": I32},
+    constants=["concat_dim", "shape"],
+    host_memory=["offset"],
+    shape_type=INDICES,
+)
+def concat_offset(concat_dim: Array, given: list[Array]) -> list[Value]:
+    require(given, "needs at least one shape")
+    shapes = [int_vector("each shape", shape, given[0].size) for shape in given]
+    axis = normalize_axis(int_scalar("concat_dim", concat_dim), given[0].size)
+    require(len({replaced(shape, axis) for shape in shapes}) == 1, f"cannot join shapes {shapes} along axis {axis}")
+    starts = itertools.accumulate((shape[axis] for shape in shapes[:-1]), initial=0)
+    return [hlo.constant(replaced([0] * given[0].size, axis, start), given[0].dtype) for start in starts]
+
+
+def _split(x: Value, axis: int, sizes: Sequence[int]) -> list[Value]:
+    bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    return [hlo.slice_axis(x, axis, start, stop) for start, stop in bounds]
+
+
+@op("Split", inputs=["split_dim: int32", "value: T"], outputs=["output: num_split * T"], constants=["split_dim"])
+def split(split_dim: Array, x: Value, *, num_split: int) -> list[Value]:
+    axis = normalize_axis(int_scalar("split_dim", split_dim), x.rank, "split_dim")
+    fits = num_split > 0 and x.shape[axis] % num_split == 0
+    require(fits, f"cannot split axis {axis} of shape {list(x.shape)} into {num_split} equal parts")
+    return _split(x, axis, [x.shape[axis] // num_split] * num_split)
+
+
+@op(
+    "SplitV",
+    inputs=["value: T", "size_splits: Tlen", "split_dim: int32"],
+    outputs=["output: num_split * T"],
+    attrs={"Tlen": I64},
+    constants=["size_splits", "split_dim"],
+    Tlen=INDICES | {dtypes.I8},
+)
+def split_v(x: Value, size_splits: Array, split_dim: Array, *, num_split: int) -> list[Value]:
+    axis = normalize_axis(int_scalar("split_dim", split_dim), x.rank, "split_dim")
+    sizes = int_vector("size_splits", size_splits, num_split)
+    if -1 in sizes:
+        sizes[sizes.index(-1)] = x.shape[axis] - sum(sizes) - 1
+    fits = min(sizes, default=0) >= 0 and sum(sizes) == x.shape[axis]
+    require(fits, f"cannot split axis {axis} of shape {list(x.shape)} into sizes {size_splits.tolist()}")
+    return _split(x, axis, sizes)
+
+
+@op("Pack", inputs=["values: N * T"], outputs=["output: T"], attrs={"axis": 0})
+def pack(pieces: list[Value], *, axis: int) -> Value:
+    require(pieces, "needs at least one tensor")
+    for piece in pieces:
+        require_shape("each input", piece, pieces[0].shape)
+    return hlo.stack(pieces, normalize_axis(axis, pieces[0].rank + 1))
+
+
+@op("Unpack", inputs=["value: T"], outputs=["output: num * T"], attrs={"axis": 0})
+def unpack(x: Value, *, num: int, axis: int) -> list[Value]:
+    axis = normalize_axis(axis, x.rank)
+    require(x.shape[axis] == num, f"axis {axis} of shape {list(x.shape)} must have size {num}")
+    return [hlo.index_axis(x, axis, position) for position in range(num)]
+
+
+def read_paddings(name: str, paddings: Array, rank: int) -> tuple[list[int], list[int]]:
+    """The amounts before each axis, and those after."""
+    require_shape(name, paddings, (rank, 2))
+    require((paddings >= 0).all(), f"{name} must not be negative, but is {paddings.tolist()}")
+    return paddings[:, 0].tolist(), paddings[:, 1].tolist()
+
+
+_PADDED = ["input: T", "paddings: Tpaddings"]
+_PAD = {"outputs": ["output: T"], "attrs": {"Tpaddings": I32}, "constants": ["paddings"], "Tpaddings": INDICES}
+
+
+@op("PadV2", inputs=[*_PADDED, "constant_values: T"], **_PAD)
+def pad_v2(x: Value, paddings: Array, fill: Value) -> Value:
+    require_rank("constant_values", fill, 0)
+    result = hlo.pad(x, fill, *read_paddings("paddings", paddings, x.rank))
+    valid_shape("the padded shape", result.shape)
+    return result
+
+
+@op("Pad", inputs=_PADDED, **_PAD)
+def pad(x: Value, paddings: Array) -> Value:
+    return pad_v2(x, paddings, hlo.zeros((), x.dtype))
+
+
+def _mirrored_ranges(size: int, before: int, after: int, mode: str) -> tuple[range, range]:
+    """The positions that are mirrored before the axis, and after it."""
+    require_choice("mode", mode, ("REFLECT", "SYMMETRIC"))
+    edge = int(mode == "REFLECT")
+    require(max(before, after) <= max(size - edge, 0), f"cannot {mode} {before} and {after} elements of only {size}")
+    return range(edge, edge + before), range(size - edge - after, size - edge)
+
+
+def _flipped(x: Value, axis: int, positions: range) -> Value:
+    return hlo.reverse(hlo.slice_axis(x, axis, positions.start, positions.stop), [axis])
+
+
+@op("MirrorPad", inputs=_PADDED, **_PAD)
+def mirror_pad(x: Value, paddings: Array, *, mode: str) -> Value:
+    for axis, amounts in enumerate(zip(*read_paddings("paddings", paddings, x.rank))):
+        ranges = _mirrored_ranges(x.shape[axis], *amounts, mode)
+        before, after = ([_flipped(x, axis, positions)] if positions else [] for positions in ranges)
+        x = hlo.concatenate([*before, x, *after], axis)
+    return x
+
+
+@op("MirrorPadGrad", inputs=_PADDED, **_PAD, T=NUMBERS)
+def mirror_pad_grad(x: Value, paddings: Array, *, mode: str) -> Value:
+    none = [0] * x.rank
+    for axis, (before, after) in enumerate(zip(*read_paddings("paddings", paddings, x.rank))):
+        size = x.shape[axis] - before - after
+        head, total, tail = _split(x, axis, [before, size, after])
+        for margin, positions in zip((head, tail), _mirrored_ranges(size, before, after, mode)):
+            if positions:
+                low, high = replaced(none, axis, positions.start), replaced(none, axis, size - positions.stop)
+                total = total + hlo.pad(hlo.reverse(margin, [axis]), 0, low, high)
+        x = total
+    return x
+
+
+@op(
+    "Tile",
+    inputs=["input: T", "multiples: Tmultiples"],
+    outputs=["output: T"],
+    attrs={"Tmultiples": I32},
+    constants=["multiples"],
+    Tmultiples=INDICES,
+)
+def tile(x: Value, multiples: Array) -> Value:
+    counts = valid_shape("multiples", int_vector("multiples", multiples, x.rank))
+    shape = valid_shape("the tiled shape", [count * size for count, size in zip(counts, x.shape)])
+    split_shape: list[int] = []
+    axes = []
+    for count, size in zip(counts, x.shape):
+        if count != 1:
+            split_shape.append(count)
+        if size != 1 or count == 1:
+            axes.append(len(split_shape))
+            split_shape.append(size)
+    source = hlo.reshape(x, [split_shape[axis] for axis in axes])
+    return hlo.reshape(hlo.broadcast(source, split_shape, axes), shape)
+
+
+@op(
+    "ReverseV2",
+    inputs=["tensor: T", "axis: Tidx"],
+    outputs=["output: T"],
+    attrs={"Tidx": I32},
+    constants=["axis"],
+    Tidx=INDICES,
+)
+def reverse_v2(x: Value, axes: Array) -> Value:
+    return hlo.reverse(x, distinct_axes(int_vector("axis", axes), x.rank)) if x.rank and x.size else x
+
+
+@op("Reverse", inputs=["tensor: T", "dims: bool"], outputs=["output: T"], constants=["dims"])
+def reverse(x: Value, dims: Array) -> Value:
+    return hlo.reverse(x, itertools.compress(range(x.rank), int_vector("dims", dims, x.rank))) if x.rank else x
+
+
+@op(
+    "ReverseSequence",
+    inputs=["input: T", "seq_lengths: Tlen"],
+    outputs=["output: T"],
+    attrs={"batch_dim": 0, "Tlen": I64},
+    Tlen=INDICES,
+)
+def reverse_sequence(x: Value, lengths: Value, *, seq_dim: int, batch_dim: int) -> Value:
+    valid = seq_dim != batch_dim and min(seq_dim, batch_dim) >= 0 and max(seq_dim, batch_dim) < x.rank
+    require(valid, f"seq_dim {seq_dim} and batch_dim {batch_dim} must be different axes of shape {list(x.shape)}")
+    require_shape("seq_lengths", lengths, [x.shape[batch_dim]])
+    check_indices(lengths, x.shape[seq_dim] + 1, "the sequence length")
+    first = min(seq_dim, batch_dim)
+    shape = x.shape[first : max(seq_dim, batch_dim) + 1]
+    indices = [hlo.iota(lengths.dtype, shape, axis) for axis in range(len(shape))]
+    step, lengths = indices[seq_dim - first], hlo.broadcast(lengths, shape, [batch_dim - first])
+    indices[seq_dim - first] = hlo.select(step < lengths, lengths - 1 - step, step)
+    return hlo.gather(x, indices, first)
+
+
+def _rolled(x: Value, axis: int, shift: Operand) -> Value:
+    size = x.shape[axis]
+    if isinstance(shift, int):
+        cut = -shift % size
+        return hlo.concatenate(_split(x, axis, [cut, size - cut])[::-1], axis) if cut else x
+    start = size - hlo.remainder(hlo.convert(shift, I64), size)
+    return hlo.gather(x, [hlo.remainder(hlo.iota(I64, [size]) + start, size)], axis)
+
+
+@op(
+    "Roll",
+    inputs=["input: T", "shift: Tshift", "axis: Taxis"],
+    outputs=["output: T"],
+    constants=["axis"],
+    Tshift=INDICES,
+    Taxis=INDICES,
+)
+def roll(x: Value, shift: Value, axes: Array, *, context: LoweringContext) -> Value:
+    require_min_rank("the input", x, 1)
+    require_rank("axis", axes, 0, 1)
+    require_shape("shift", shift, axes.shape)
+    shift = hlo.reshape(shift, [shift.size])
+    known = context.known(shift)
+    for position, given in enumerate(axes.ravel().tolist()):
+        axis = normalize_axis(given, x.rank)
+        if x.size:
+            x = _rolled(x, axis, hlo.index_axis(shift, 0, position) if known is None else int(known[position]))
+    return x

@@ -1,0 +1,94 @@
+"""Conversions between element types, and the parts of complex numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from tensorkiln import dtypes, hlo
+from tensorkiln.dtypes import C64, COMPLEX, F32, F64, INEXACT, NUMBERS, DType
+from tensorkiln.errors import UnimplementedError
+from tensorkiln.hlo import Value
+from tensorkiln.ops.operands import conjugate
+from tensorkiln.ops.preconditions import require
+from tensorkiln.ops.registry import op
+
+
+def _drop_low_bits(x: Value, target: DType) -> Value:
+    """Clears the bits of the significand that `target` has no room for."""
+    if x.dtype in COMPLEX:
+        return hlo.make_complex(_drop_low_bits(hlo.real(x), target), _drop_low_bits(hlo.imag(x), target))
+    excess = int(dtypes.finfo(x.dtype).nmant - dtypes.finfo(target).nmant)
+    if excess <= 0:
+        return x
+    kept = hlo.bitcast(x, dtypes.signed(x.dtype)) & -(1 << excess)
+    return hlo.select(hlo.is_nan(x), x, hlo.bitcast(kept, x.dtype))
+
+
+@op("Cast", inputs=["x: SrcT"], outputs=["y: DstT"], attrs={"Truncate": False})
+def cast(x: Value, *, SrcT: DType, DstT: DType, Truncate: bool) -> Value:
+    if SrcT == DstT:
+        return x
+    if not {SrcT, DstT} <= dtypes.PLAIN:
+        raise UnimplementedError(f"cannot cast {dtypes.name(SrcT)} to {dtypes.name(DstT)}")
+    if Truncate and {SrcT, DstT} <= INEXACT:
+        x = _drop_low_bits(x, dtypes.real_part(DstT))
+    return hlo.convert(x, DstT)
+
+
+def _as_words(x: Value) -> Value:
+    """The bits of `x` as unsigned integers. A complex number gives two, along a new last axis."""
+    if x.dtype in COMPLEX:
+        x = hlo.stack([hlo.real(x), hlo.imag(x)], x.rank)
+    return hlo.convert(x, dtypes.U8) if x.dtype == dtypes.BOOL else hlo.bitcast(x, dtypes.unsigned(x.dtype))
+
+
+def _regroup(words: Value, target: DType) -> Value:
+    """The same little-endian bytes in words of another size, in no particular shape."""
+    narrow, wide = sorted([words.dtype, target], key=lambda dtype: dtype.itemsize)
+    count, bits = wide.itemsize // narrow.itemsize, 8 * narrow.itemsize
+    if count == 1:
+        return words
+    if target == narrow:
+        shifts = hlo.iota(wide, [count]) * bits
+        return hlo.convert(hlo.expand_dims(words, words.rank) >> shifts, target)
+    pieces = hlo.convert(hlo.reshape(words, [words.size // count, count]), wide)
+    return hlo.reduce_sum(pieces << hlo.iota(wide, [count]) * bits, [1])
+
+
+@op("Bitcast", inputs=["input: T"], outputs=["output: type"], T=dtypes.PLAIN, type=NUMBERS)
+def bitcast(x: Value, *, type: DType) -> Value:
+    shape = x.shape
+    if x.dtype.itemsize > type.itemsize:
+        shape = (*shape, x.dtype.itemsize // type.itemsize)
+    elif x.dtype.itemsize < type.itemsize:
+        count = type.itemsize // x.dtype.itemsize
+        require(shape[-1:] == (count,), f"one {type} needs a last axis of size {count}, but the input is {x.type}")
+        shape = shape[:-1]
+    part = dtypes.real_part(type)
+    parts = hlo.bitcast(_regroup(_as_words(x), dtypes.unsigned(part)), part)
+    if type not in COMPLEX:
+        return hlo.reshape(parts, shape)
+    pairs = hlo.reshape(parts, (*shape, 2))
+    return hlo.make_complex(hlo.index_axis(pairs, len(shape), 0), hlo.index_axis(pairs, len(shape), 1))
+
+
+@op("Complex", inputs=["real: T", "imag: T"], outputs=["out: Tout"], attrs={"T": F32, "Tout": C64}, T={F32, F64})
+def complex_(real: Value, imag: Value, *, Tout: DType) -> Value:
+    result = hlo.make_complex(real, imag)
+    require(result.dtype == Tout, f"Tout is {dtypes.name(Tout)}, but must be {result.dtype} for {real.dtype} parts")
+    return result
+
+
+def _real_valued(name: str, function: Callable[[Value], Value], source: str = "input", result: str = "output") -> None:
+    @op(name, inputs=[f"{source}: T"], outputs=[f"{result}: Tout"], attrs={"T": C64, "Tout": F32}, T=COMPLEX)
+    def lower(z: Value, *, Tout: DType) -> Value:
+        part = dtypes.real_part(z.dtype)
+        require(part == Tout, f"Tout is {dtypes.name(Tout)}, but must be {part} for {z.dtype}")
+        return function(z)
+
+
+_real_valued("Real", hlo.real)
+_real_valued("Imag", hlo.imag)
+_real_valued("Angle", lambda z: hlo.atan2(hlo.imag(z), hlo.real(z)))
+_real_valued("ComplexAbs", hlo.absolute, "x", "y")
+op("Conj", inputs=["input: T"], outputs=["output: T"], attrs={"T": C64}, T=COMPLEX)(conjugate)

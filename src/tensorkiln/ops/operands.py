@@ -1,0 +1,97 @@
+"""Reads the inputs of ops as sizes and axes, and prepares them for arithmetic."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+
+from tensorkiln import dtypes, hlo
+from tensorkiln.dtypes import Array, DType
+from tensorkiln.hlo import Shape, Value
+from tensorkiln.ops.preconditions import require, require_rank, require_shape
+
+MAX_RANK = 254
+
+
+def require_one_element(name: str, x: Value | Array) -> None:
+    """Old graphs pass a vector of one element where a scalar is meant."""
+    require(x.shape in ((), (1,)), f"{name} must be a scalar, but has shape {list(x.shape)}")
+
+
+def int_scalar(name: str, x: Array) -> int:
+    require_one_element(name, x)
+    return int(x.item())
+
+
+def int_vector(name: str, x: Array, length: int | None = None) -> list[int]:
+    require_rank(name, x, 1)
+    if length is not None:
+        require_shape(name, x, [length])
+    return x.tolist()
+
+
+def valid_shape(name: str, sizes: Iterable[int]) -> Shape:
+    shape = tuple(sizes)
+    require(len(shape) <= MAX_RANK, f"{name} has {len(shape)} axes, but the limit is {MAX_RANK}")
+    require(min(shape, default=0) >= 0, f"{name} must not be negative, but is {list(shape)}")
+    require(math.prod(shape) < 2**63, f"{name} is {list(shape)}, which has too many elements")
+    return shape
+
+
+def shape_from(name: str, x: Array) -> Shape:
+    """The shape that a vector of sizes describes."""
+    return valid_shape(name, int_vector(name, x))
+
+
+def normalize_axis(axis: int, rank: int, name: str = "axis") -> int:
+    require(-rank <= axis < rank, f"{name} is {axis}, but must be in [{-rank}, {rank})")
+    return axis % rank
+
+
+def distinct_axes(axes: Iterable[int], rank: int) -> list[int]:
+    normalized = [normalize_axis(axis, rank) for axis in axes]
+    require(len(set(normalized)) == len(normalized), f"the axes {normalized} name one axis twice")
+    return normalized
+
+
+def replaced(sizes: Iterable[int], axis: int, *new: int) -> Shape:
+    """`sizes` with any number of others in place of the one at `axis`."""
+    shape = tuple(sizes)
+    return (*shape[:axis], *new, *shape[axis + 1 :])
+
+
+def accumulator(dtype: DType) -> DType:
+    """The type in which the steps of one op are computed, so that f16 and bf16 round only once."""
+    return dtypes.F32 if dtype in dtypes.NARROW_FLOATS else dtype
+
+
+def widen(x: Value) -> Value:
+    return hlo.convert(x, accumulator(x.dtype))
+
+
+def widened(function: Callable[..., Value]) -> Callable[..., Value]:
+    """`function`, computed in the accumulator's type and rounded to that of its first operand."""
+    return lambda *operands: hlo.convert(function(*map(widen, operands)), operands[0].dtype)
+
+
+def conjugate(x: Value) -> Value:
+    return hlo.make_complex(hlo.real(x), -hlo.imag(x)) if x.dtype in dtypes.COMPLEX else x
+
+
+def lowest_finite(dtype: DType) -> int | float:
+    return float(dtypes.finfo(dtype).min) if dtype in dtypes.FLOATS else dtypes.lowest(dtype)
+
+
+def highest_finite(dtype: DType) -> int | float:
+    return float(dtypes.finfo(dtype).max) if dtype in dtypes.FLOATS else dtypes.highest(dtype)
+
+
+def check_indices(indices: Value, limit: int, name: str = "index") -> None:
+    """Fails at run time unless every index is in [0, limit)."""
+    if not indices.size:
+        return
+    # Read as unsigned, a negative index is larger than any other.
+    bits = hlo.bitcast(indices, dtypes.unsigned(indices.dtype))
+    worst = hlo.reduce_max(bits) if bits.rank else bits
+    holds = worst <= min(limit - 1, dtypes.highest(indices.dtype)) if limit else hlo.constant(False)
+    hlo.check(holds, f"{name} ", hlo.bitcast(worst, indices.dtype), f" is not in [0, {limit})")

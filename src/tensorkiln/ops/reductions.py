@@ -1,0 +1,126 @@
+"""Reductions and cumulative ops."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Collection, Sequence
+
+from tensorkiln import dtypes, hlo
+from tensorkiln.dtypes import BOOL, FLOATS, I32, I64, INDICES, INTEGERS, NUMBERS, REALS, Array, DType
+from tensorkiln.hlo import Operand, Value
+from tensorkiln.ops.operands import (
+    conjugate,
+    distinct_axes,
+    highest_finite,
+    lowest_finite,
+    normalize_axis,
+    replaced,
+    widen,
+)
+from tensorkiln.ops.preconditions import require, require_rank
+from tensorkiln.ops.registry import op
+
+Reduction = Callable[[Value, Sequence[int]], Value]
+
+
+def _reduction(name: str, function: Reduction, types: Collection[DType] | None = None) -> None:
+    element = "T" if types else "bool"
+
+    @op(
+        name,
+        inputs=[f"input: {element}", "reduction_indices: Tidx"],
+        outputs=[f"output: {element}"],
+        attrs={"keep_dims": False, "Tidx": I32},
+        constants=["reduction_indices"],
+        Tidx=INDICES,
+        **({"T": types} if types else {}),
+    )
+    def lower(x: Value, indices: Array, *, keep_dims: bool) -> Value:
+        axes = distinct_axes(indices.ravel().tolist(), x.rank)
+        result = hlo.convert(function(widen(x), axes), x.dtype)
+        if keep_dims:
+            return hlo.reshape(result, [1 if axis in axes else size for axis, size in enumerate(x.shape)])
+        return result
+
+
+def mean(x: Value, axes: Sequence[int]) -> Value:
+    if x.dtype in INTEGERS:
+        x = hlo.convert(x, I64 if x.dtype in dtypes.SIGNED else dtypes.U64)
+    return hlo.reduce_sum(x, axes) / math.prod(x.shape[axis] for axis in axes)
+
+
+def _euclidean_norm(x: Value, axes: Sequence[int]) -> Value:
+    total = hlo.reduce_sum(x * conjugate(x), axes)
+    return hlo.sqrt(hlo.convert(total, dtypes.F64) if x.dtype in INTEGERS else total)
+
+
+_reduction("Sum", hlo.reduce_sum, NUMBERS)
+_reduction("Prod", hlo.reduce_product, NUMBERS)
+_reduction("Max", hlo.reduce_max, REALS)
+_reduction("Min", hlo.reduce_min, REALS)
+_reduction("Mean", mean, NUMBERS)
+_reduction("EuclideanNorm", _euclidean_norm, NUMBERS)
+_reduction("All", hlo.reduce_all)
+_reduction("Any", hlo.reduce_any)
+
+
+def _scalar_axis(axis: Array, rank: int) -> int:
+    require_rank("the axis", axis, 0)
+    return normalize_axis(axis.item(), rank)
+
+
+def _arg_reduction(name: str, beats: Callable[[Value, Operand], Value], worst: Callable[[DType], Operand]) -> None:
+    def keep_better(best: Value, best_at: Value, other: Value, other_at: Value) -> list[Value]:
+        wins = beats(other, best) | (hlo.equal(other, best) & (other_at < best_at))
+        return [hlo.select(wins, other, best), hlo.select(wins, other_at, best_at)]
+
+    @op(
+        name,
+        inputs=["input: T", "dimension: Tidx"],
+        outputs=["output: output_type"],
+        attrs={"Tidx": I32, "output_type": I64},
+        constants=["dimension"],
+        T=REALS | {BOOL},
+        output_type={dtypes.I16, dtypes.U16, I32, I64},
+    )
+    def lower(x: Value, dimension: Array, *, output_type: DType) -> Value:
+        axis = _scalar_axis(dimension, x.rank)
+        require(x.shape[axis], f"axis {axis} is empty in shape {list(x.shape)}")
+        x, start = hlo.convert(x, dtypes.U8) if x.dtype == BOOL else x, worst(x.dtype)
+        if x.dtype in FLOATS:
+            x = hlo.select(beats(x, start), x, start)  # NaN never wins
+        positions = hlo.iota(I32 if x.shape[axis] < 2**31 else I64, x.shape, axis)
+        return hlo.convert(hlo.reduce([x, positions], [start, 0], [axis], keep_better)[1], output_type)
+
+
+_arg_reduction("ArgMax", operator.gt, lowest_finite)
+_arg_reduction("ArgMin", operator.lt, highest_finite)
+
+
+def _cumulative(name: str, combine: Callable[[Value, Value], Value], identity: float, types: Collection[DType]) -> None:
+    @op(
+        name,
+        inputs=["x: T", "axis: Tidx"],
+        outputs=["out: T"],
+        attrs={"exclusive": False, "reverse": False, "Tidx": I32},
+        constants=["axis"],
+        T=types,
+        Tidx=INDICES,
+    )
+    def lower(x: Value, given_axis: Array, *, exclusive: bool, reverse: bool) -> Value:
+        axis = _scalar_axis(given_axis, x.rank)
+        if exclusive and x.size:
+            shift, none = -1 if reverse else 1, [0] * x.rank
+            x = hlo.pad(x, identity, replaced(none, axis, shift), replaced(none, axis, -shift))
+        return hlo.convert(hlo.scan(widen(x), axis, combine, reverse), x.dtype)
+
+
+def _log_add_exp(a: Value, b: Value) -> Value:
+    low, high = hlo.minimum(a, b), hlo.maximum(a, b)
+    return hlo.select(hlo.equal(high, -math.inf), high, high + hlo.log1p(hlo.exp(low - high)))
+
+
+_cumulative("Cumsum", hlo.add, 0, NUMBERS)
+_cumulative("Cumprod", hlo.multiply, 1, NUMBERS)
+_cumulative("CumulativeLogsumexp", _log_add_exp, -math.inf, FLOATS)

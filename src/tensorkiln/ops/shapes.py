@@ -1,0 +1,269 @@
+"""Ops that read a shape, give a tensor another, or make a tensor from one."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from tensorkiln import dtypes, hlo
+from tensorkiln.dtypes import ALL, F32, F64, I32, I64, INDICES, INTEGERS, PLAIN, VARIANT, Array, DType
+from tensorkiln.hlo import Shape, Value
+from tensorkiln.ops.operands import (
+    conjugate,
+    int_scalar,
+    int_vector,
+    normalize_axis,
+    require_one_element,
+    shape_from,
+    valid_shape,
+)
+from tensorkiln.ops.preconditions import require, require_rank
+from tensorkiln.ops.registry import op
+
+_OF_SHAPE = {"attrs": {"out_type": I32}, "shape_only": ["input"], "host_memory": ["output"], "out_type": INDICES}
+
+
+def _sizes(sizes: int | Shape, dtype: DType) -> Value:
+    require(np.max(sizes, initial=0) <= dtypes.highest(dtype), f"the size {sizes} does not fit in {dtype}")
+    return hlo.constant(sizes, dtype)
+
+
+@op("Shape", inputs=["input: T"], outputs=["output: out_type"], **_OF_SHAPE)
+def shape_of(x: Value, *, out_type: DType) -> Value:
+    return _sizes(x.shape, out_type)
+
+
+@op("ShapeN", inputs=["input: N * T"], outputs=["output: N * out_type"], **_OF_SHAPE)
+def shapes_of(xs: list[Value], *, out_type: DType) -> list[Value]:
+    return [_sizes(x.shape, out_type) for x in xs]
+
+
+@op("Size", inputs=["input: T"], outputs=["output: out_type"], **_OF_SHAPE)
+def size_of(x: Value, *, out_type: DType) -> Value:
+    return _sizes(x.size, out_type)
+
+
+@op("Rank", inputs=["input: T"], outputs=["output: int32"], shape_only=["input"], host_memory=["output"])
+def rank_of(x: Value) -> Value:
+    return hlo.constant(x.rank, I32)
+
+
+@op("EnsureShape", inputs=["input: T"], outputs=["output: T"])
+def ensure_shape(x: Value, *, shape: Shape | None) -> Value:
+    if shape is not None:
+        fits = len(shape) == x.rank and all(needed in (-1, size) for needed, size in zip(shape, x.shape))
+        require(fits, f"the shape {list(x.shape)} is not compatible with the expected shape {list(shape)}")
+    return x
+
+
+@op(
+    "Reshape",
+    inputs=["tensor: T", "shape: Tshape"],
+    outputs=["output: T"],
+    attrs={"Tshape": I32},
+    constants=["shape"],
+    Tshape=INDICES,
+)
+def reshape(x: Value, shape: Array) -> Value:
+    require_rank("shape", shape, 0, 1)
+    sizes = shape.ravel().tolist()
+    require(sizes.count(-1) <= 1, f"only one size may be -1, but the shape is {sizes}")
+    if -1 in sizes:
+        # If the other sizes already make the tensor empty, the axes that are not empty decide.
+        available = math.prod(size for size in x.shape if size) if 0 in sizes else x.size
+        missing, left_over = divmod(available, math.prod(size for size in sizes if size > 0))
+        require(0 in sizes or not left_over, f"cannot reshape {x.size} values of shape {list(x.shape)} to {sizes}")
+        sizes[sizes.index(-1)] = missing
+    return hlo.reshape(x, valid_shape("shape", sizes))
+
+
+@op(
+    "ExpandDims",
+    inputs=["input: T", "dim: Tdim"],
+    outputs=["output: T"],
+    attrs={"Tdim": I32},
+    constants=["dim"],
+    Tdim=INDICES,
+)
+def expand_dims(x: Value, dim: Array) -> Value:
+    return hlo.expand_dims(x, normalize_axis(int_scalar("dim", dim.ravel()), x.rank + 1, "dim"))
+
+
+@op("Squeeze", inputs=["input: T"], outputs=["output: T"], attrs={"squeeze_dims": []})
+def squeeze(x: Value, *, squeeze_dims: list[int]) -> Value:
+    units = {axis for axis, size in enumerate(x.shape) if size == 1}
+    axes = {normalize_axis(axis, x.rank) for axis in squeeze_dims} or units
+    require(axes <= units, f"cannot squeeze axes {squeeze_dims} of shape {list(x.shape)}, as not all have size 1")
+    return hlo.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in axes])
+
+
+_TRANSPOSE = {"inputs": ["x: T", "perm: Tperm"], "outputs": ["y: T"], "attrs": {"Tperm": I32}, "constants": ["perm"]}
+
+
+@op("Transpose", **_TRANSPOSE, Tperm=INDICES)
+def transpose(x: Value, perm: Array) -> Value:
+    return hlo.transpose(x, [normalize_axis(axis, x.rank) for axis in int_vector("perm", perm, x.rank)])
+
+
+@op("ConjugateTranspose", **_TRANSPOSE, Tperm=INDICES)
+def conjugate_transpose(x: Value, perm: Array) -> Value:
+    return conjugate(transpose(x, perm))
+
+
+@op(
+    "BroadcastTo",
+    inputs=["input: T", "shape: Tidx"],
+    outputs=["output: T"],
+    attrs={"Tidx": I32},
+    constants=["shape"],
+    Tidx=INDICES,
+)
+def broadcast_to(x: Value, shape: Array) -> Value:
+    return hlo.broadcast_to(x, shape_from("shape", shape))
+
+
+_TWO_SHAPES = {"inputs": ["s0: T", "s1: T"], "attrs": {"T": I32}, "constants": ["s0", "s1"], "T": INDICES}
+
+
+@op("BroadcastArgs", outputs=["r0: T"], host_memory=["r0"], **_TWO_SHAPES)
+def broadcast_args(first: Array, second: Array) -> Value:
+    return hlo.constant(
+        hlo.broadcast_shapes(tuple(int_vector("s0", first)), tuple(int_vector("s1", second))), first.dtype
+    )
+
+
+@op("BroadcastGradientArgs", outputs=["r0: T", "r1: T"], host_memory=["r0", "r1"], **_TWO_SHAPES)
+def broadcast_gradient_args(first: Array, second: Array) -> list[Value]:
+    """The axes over which each operand's gradient must be summed."""
+    shapes = tuple(int_vector("s0", first)), tuple(int_vector("s1", second))
+    rank = len(hlo.broadcast_shapes(*shapes))
+    if shapes[0] == shapes[1]:
+        return [hlo.constant([], first.dtype)] * 2
+    aligned = [(1,) * (rank - len(shape)) + shape for shape in shapes]
+    return [hlo.constant([axis for axis, size in enumerate(shape) if size == 1], first.dtype) for shape in aligned]
+
+
+@op(
+    "Fill",
+    inputs=["dims: index_type", "value: T"],
+    outputs=["output: T"],
+    attrs={"index_type": I32},
+    constants=["dims"],
+    index_type=INDICES,
+)
+def fill(dims: Array, value: Value) -> Value:
+    require_one_element("value", value)
+    return hlo.broadcast(hlo.reshape(value, ()), shape_from("dims", np.atleast_1d(dims)), ())
+
+
+@op(
+    "Empty",
+    inputs=["shape: int32"],
+    outputs=["output: dtype"],
+    attrs={"init": False},
+    constants=["shape"],
+    stateful=True,
+    dtype=ALL,
+)
+def empty(shape: Array, *, dtype: DType) -> Value:
+    return hlo.zeros(shape_from("shape", shape), dtype)
+
+
+@op("ZerosLike", inputs=["x: T"], outputs=["y: T"], shape_only=["x"], T=ALL | {VARIANT})
+def zeros_like(x: Value) -> Value:
+    return hlo.zeros(x.shape, x.dtype)
+
+
+@op("OnesLike", inputs=["x: T"], outputs=["y: T"], shape_only=["x"], T=PLAIN)
+def ones_like(x: Value) -> Value:
+    return hlo.full_like(x, 1)
+
+
+@op(
+    "Range",
+    inputs=["start: Tidx", "limit: Tidx", "delta: Tidx"],
+    outputs=["output: Tidx"],
+    attrs={"Tidx": I32},
+    constants=["start", "limit", "delta"],
+    Tidx=dtypes.REALS,
+)
+def range_(start: Array, limit: Array, delta: Array) -> Value:
+    for name, x in (("start", start), ("limit", limit), ("delta", delta)):
+        require_one_element(name, x)
+    first, last, step = (x.ravel()[0] for x in (start, limit, delta))
+    require(first <= last if step > 0 else step < 0 and first >= last, f"cannot count from {first} to {last} by {step}")
+    if start.dtype in INTEGERS:
+        count = -((int(first) - int(last)) // int(step))
+    else:
+        with np.errstate(all="ignore"):
+            count = float(np.ceil(abs((last - first) / step)))
+    require(count < 2**63, f"there are too many numbers from {first} to {last} by {step}")
+    return hlo.iota(start.dtype, [count]) * step + first
+
+
+@op(
+    "LinSpace",
+    inputs=["start: T", "stop: T", "num: Tidx"],
+    outputs=["output: T"],
+    attrs={"Tidx": I32},
+    constants=["num"],
+    T={F32, F64},
+    Tidx=INDICES,
+)
+def lin_space(start: Value, stop: Value, num: Array) -> Value:
+    require_rank("start", start, 0)
+    require_rank("stop", stop, 0)
+    count = int_scalar("num", num)
+    require(count > 0, f"num must be positive, but is {count}")
+    if count == 1:
+        return hlo.reshape(start, [1])
+    inner = start + (stop - start) / (count - 1) * (hlo.iota(start.dtype, [count - 2]) + 1)
+    return hlo.concatenate([hlo.reshape(start, [1]), inner, hlo.reshape(stop, [1])], 0)
+
+
+@op(
+    "OneHot",
+    inputs=["indices: TI", "depth: int32", "on_value: T", "off_value: T"],
+    outputs=["output: T"],
+    attrs={"axis": -1, "TI": I64},
+    constants=["depth"],
+    TI={dtypes.U8, dtypes.I8, I32, I64},
+)
+def one_hot(indices: Value, depth: Array, on: Value, off: Value, *, axis: int) -> Value:
+    for name, x in (("depth", depth), ("on_value", on), ("off_value", off)):
+        require_rank(name, x, 0)
+    require(-1 <= axis <= indices.rank, f"axis is {axis}, but must be in [-1, {indices.rank}]")
+    axis %= indices.rank + 1
+    shape = valid_shape("the result's shape", [*indices.shape[:axis], depth.item(), *indices.shape[axis:]])
+    indices = indices if indices.dtype in INDICES else hlo.convert(indices, I32)
+    wanted = hlo.broadcast(indices, shape, [other for other in range(len(shape)) if other != axis])
+    return hlo.select(hlo.equal(wanted, hlo.iota(indices.dtype, shape, axis)), on, off)
+
+
+_FORMATS = {"inputs": ["x: T"], "outputs": ["y: T"], "attrs": {"T": I32, "src_format": "NHWC", "dst_format": "NCHW"}}
+
+
+def _require_formats(source: str, destination: str) -> None:
+    valid = len(set(source)) == len(source) in (4, 5) and sorted(source) == sorted(destination)
+    require(valid, f"{source!r} and {destination!r} must be orders of the same four or five letters")
+
+
+@op("DataFormatDimMap", **_FORMATS, T=INDICES)
+def data_format_dim_map(x: Value, *, src_format: str, dst_format: str) -> Value:
+    _require_formats(src_format, dst_format)
+    rank = len(src_format)
+    table = hlo.constant([dst_format.index(letter) for letter in src_format], x.dtype)
+    return hlo.gather(table, [hlo.remainder(x + rank, rank)])
+
+
+@op("DataFormatVecPermute", **_FORMATS, T=INDICES)
+def data_format_vec_permute(x: Value, *, src_format: str, dst_format: str) -> Value:
+    _require_formats(src_format, dst_format)
+    require_rank("x", x, 1, 2)
+    source, destination = src_format, dst_format
+    if x.shape[0] == len(source) - 2:
+        source, destination = ("".join(letter for letter in text if letter in "DHW") for text in (source, destination))
+    fits = x.shape in ((len(source),), (len(source), 2))
+    require(fits, f"x must have one entry or pair for each letter of {source!r}, but has shape {list(x.shape)}")
+    return hlo.gather(x, [hlo.constant([source.index(letter) for letter in destination], I32)])

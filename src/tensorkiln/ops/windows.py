@@ -1,0 +1,133 @@
+"""The geometry of a window that slides over an image, which convolution, pooling and patch extraction share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from tensorkiln import dtypes, hlo
+from tensorkiln.hlo import Operand, Shape, Value
+from tensorkiln.ops.preconditions import require, require_choice, require_rank
+
+Item = TypeVar("Item")
+
+_CHANNELS_FIRST = ("NCHW", "NCDHW", "CHANNELS_FIRST")
+_CHANNELS_LAST = ("NHWC", "NDHWC", "CHANNELS_LAST")
+
+
+def is_channels_first(data_format: str) -> bool:
+    require_choice("data_format", data_format, _CHANNELS_LAST + _CHANNELS_FIRST)
+    return data_format in _CHANNELS_FIRST
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Translates between an op's data format and the order that HLO uses: batch, space, channels."""
+
+    data_format: str
+    rank: int
+
+    @property
+    def channel_axis(self) -> int:
+        return 1 if is_channels_first(self.data_format) else self.rank - 1
+
+    def to_channels_last(self, name: str, x: Value) -> Value:
+        require_rank(name, x, self.rank)
+        return hlo.move_axis(x, self.channel_axis, self.rank - 1)
+
+    def restore(self, x: Value) -> Value:
+        return hlo.move_axis(x, self.rank - 1, self.channel_axis)
+
+    def reorder(self, name: str, items: Sequence[Item]) -> tuple[Item, ...]:
+        """One item for each axis, with that of the channels last."""
+        require(len(items) == self.rank, f"{name} must have {self.rank} entries, but is {list(items)}")
+        axis = self.channel_axis
+        return (*items[:axis], *items[axis + 1 :], items[axis])
+
+    def spatial(self, name: str, items: Sequence[int]) -> Shape:
+        batch, *spatial, channels = self.reorder(name, items)
+        require(batch == channels == 1, f"{name} must be 1 for the batch and the channels, but is {list(items)}")
+        return tuple(spatial)
+
+    def padding(self, padding: str, explicit: Sequence[int] = ()) -> str | list[tuple[int, int]]:
+        """SAME, VALID, or the amounts before and after each spatial axis."""
+        require_choice("padding", padding, ("SAME", "VALID", "EXPLICIT"))
+        if padding != "EXPLICIT":
+            require(not explicit, f"explicit_paddings must be empty when padding is {padding}")
+            return padding
+        valid = len(explicit) == 2 * self.rank and min(explicit) >= 0
+        require(valid, f"explicit_paddings must be {2 * self.rank} sizes, but is {list(explicit)}")
+        batch, *spatial, channels = self.reorder("explicit_paddings", list(zip(explicit[::2], explicit[1::2])))
+        require(batch == channels == (0, 0), f"explicit_paddings {list(explicit)} pads the batch or the channels")
+        return spatial
+
+
+@dataclass(frozen=True)
+class Window:
+    """Each field has one entry for each axis that the window slides along."""
+
+    input: Shape
+    sizes: Shape
+    strides: Shape
+    dilation: Shape
+    padding: tuple[tuple[int, int], ...]
+    output: Shape
+
+    @classmethod
+    def over(
+        cls,
+        input: Shape,
+        sizes: Shape,
+        strides: Shape,
+        padding: str | Sequence[tuple[int, int]],
+        dilation: Shape | None = None,
+    ) -> Window:
+        dilation = dilation or (1,) * len(input)
+        for name, entries in (("the window", sizes), ("the strides", strides), ("the dilations", dilation)):
+            require(min(entries) > 0, f"{name} must be positive, but found {list(entries)}")
+        spans = [(size - 1) * gap + 1 for size, gap in zip(sizes, dilation)]
+        if not isinstance(padding, str):
+            amounts = tuple(padding)
+        else:
+            amounts = tuple(
+                _same_padding(*axis) if padding == "SAME" else (0, 0) for axis in zip(input, spans, strides)
+            )
+        slack = [size + sum(pair) - span for size, pair, span in zip(input, amounts, spans)]
+        # TensorFlow rounds towards zero, so it allows a window that is a little too large.
+        fits = all(room > -2 * stride for room, stride in zip(slack, strides))
+        require(fits, f"a window that spans {spans} is too large for an input of size {list(input)}")
+        output = tuple(max(room // stride + 1, 0) for room, stride in zip(slack, strides))
+        return cls(input, sizes, strides, dilation, amounts, output)
+
+    def transposed_padding(self) -> list[tuple[int, int]]:
+        """The padding of the output, spread by the strides, under which the mirrored window gives the input's size."""
+        amounts = []
+        for axis, (before, _) in enumerate(self.padding):
+            spread = max((self.output[axis] - 1) * self.strides[axis] + 1, 0)
+            amounts.append(((self.sizes[axis] - 1) * self.dilation[axis] - before, self.input[axis] + before - spread))
+        return amounts
+
+    def used_padding(self) -> list[tuple[int, int]]:
+        """The padding that ends exactly where the last window does. It is negative where input is left over."""
+        return [
+            (before, (count - 1) * stride + (taps - 1) * gap + 1 - size - before)
+            for (before, _), count, stride, taps, gap, size in zip(
+                self.padding, self.output, self.strides, self.sizes, self.dilation, self.input
+            )
+        ]
+
+    def taps(self, x: Value, fill: Operand) -> Value:
+        """Every window of x [batch, *input, channels], as [batch, *output, *sizes, channels]."""
+        low, high = zip((0, 0), *self.padding, (0, 0))
+        shape, count = self.output + self.sizes, len(self.sizes)
+        positions = [
+            hlo.iota(dtypes.I32, shape, axis) * stride + hlo.iota(dtypes.I32, shape, count + axis) * gap
+            for axis, (stride, gap) in enumerate(zip(self.strides, self.dilation))
+        ]
+        return hlo.gather(hlo.pad(x, fill, low, high), positions, 1)
+
+
+def _same_padding(size: int, span: int, stride: int) -> tuple[int, int]:
+    total = max((-(-size // stride) - 1) * stride + span - size, 0)
+    return total // 2, total - total // 2
