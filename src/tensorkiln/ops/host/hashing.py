@@ -1,0 +1,231 @@
+"""Hash buckets, fingerprints and feature crosses."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorkiln import dtypes
+from tensorkiln.dtypes import I64, INDICES, STRING, U8, U64, Array, DType
+from tensorkiln.ops.host.arrays import (
+    as_sparse,
+    column_ids,
+    each,
+    require,
+    require_rank,
+    require_shape,
+    require_splits,
+    row_ids,
+    scalar,
+    splits_of,
+    vector,
+)
+from tensorkiln.ops.host.fingerprints import MASK, concatenate_fingerprints, farmhash, murmur, siphash
+from tensorkiln.ops.host.sparse import Sparse
+from tensorkiln.ops.registry import host_op
+
+_FEATURE_TYPES = {I64, STRING}
+_SPARSE_FEATURES = [
+    "indices: N * int64",
+    "values: list(sparse_types)",
+    "shapes: N * int64",
+    "dense_inputs: list(dense_types)",
+]
+
+
+def _bucket(hashes: Array, num_buckets: int) -> Array:
+    require(num_buckets > 0, f"num_buckets is {num_buckets}, but must be positive")
+    return np.asarray(hashes % num_buckets).astype(I64)
+
+
+@host_op("StringToHashBucket", inputs=["string_tensor: string"], outputs=["output: int64"])
+def string_to_hash_bucket(strings: Array, *, num_buckets: int) -> Array:
+    return _bucket(each(murmur, strings, dtype=U64), num_buckets)
+
+
+@host_op("StringToHashBucketFast", inputs=["input: string"], outputs=["output: int64"])
+def string_to_hash_bucket_fast(strings: Array, *, num_buckets: int) -> Array:
+    return _bucket(farmhash(strings), num_buckets)
+
+
+@host_op("StringToHashBucketStrong", inputs=["input: string"], outputs=["output: int64"])
+def string_to_hash_bucket_strong(strings: Array, *, num_buckets: int, key: list[int]) -> Array:
+    return _bucket(siphash(strings, key), num_buckets)
+
+
+@host_op("Fingerprint", inputs=["data: T", "method: string"], outputs=["fingerprint: uint8"], T=dtypes.ALL)
+def fingerprint(data: Array, method: Array) -> Array:
+    require(scalar(method, "method") == b"farmhash64", "method must be 'farmhash64'")
+    require(data.ndim, "data must have at least one dimension")
+    rows = data.reshape(len(data), math.prod(data.shape[1:]))
+    hashes = farmhash(rows) if data.dtype == STRING else rows
+    if data.dtype != STRING or rows.shape[1] != 1:
+        hashes = farmhash(vector(row.tobytes() for row in hashes))
+    return hashes.reshape(-1, 1).view(U8)
+
+
+class _Column(NamedTuple):
+    """The values of one feature, and how many of them each example has."""
+
+    values: Array
+    lengths: Array
+
+
+def _sparse_columns(indices: list[Array], values: list[Array], shapes: list[Array]) -> Iterator[_Column]:
+    require(len(values) == len(indices), f"there are {len(values)} values for {len(indices)} sparse inputs")
+    for sparse in map(Sparse.checked, indices, values, shapes):
+        require_shape([2], shape=sparse.shape)
+        rows = sparse.indices[:, 0]
+        yield _Column(sparse.values, np.diff(np.searchsorted(rows, np.arange(sparse.shape[0] + 1))))
+
+
+def _dense_column(dense: Array) -> _Column:
+    require_rank(2, dense_input=dense)
+    return _Column(dense.ravel(), np.full(len(dense), dense.shape[1]))
+
+
+def _ragged_column(values: Array, splits: Array) -> _Column:
+    require_rank(1, ragged_values=values)
+    require_splits(splits, len(values), "ragged_row_splits")
+    return _Column(values, np.diff(splits).astype(I64))
+
+
+def _cross(columns: Sequence[_Column], encode: Callable[[Array], Array]) -> tuple[list[Array], Array]:
+    """Each column's part of every combination, the last column varying fastest, and how many each example has."""
+    sizes = {len(column.lengths) for column in columns}
+    require(len(sizes) == 1, f"the inputs must have one batch size, but have {sorted(sizes)}")
+    for column in columns:
+        require(column.values.dtype in _FEATURE_TYPES, f"cannot cross {dtypes.name(column.values.dtype)} features")
+    lengths = np.prod([column.lengths for column in columns], axis=0)
+    rows, remaining, parts = row_ids(lengths), column_ids(lengths), []
+    for column in reversed(columns):
+        remaining, place = np.divmod(remaining, column.lengths[rows])
+        parts.append(encode(column.values)[splits_of(column.lengths)[rows] + place])
+    return parts[::-1], lengths
+
+
+def _cross_as_text(columns: Sequence[_Column], separator: bytes = b"_X_") -> tuple[Array, Array]:
+    parts, lengths = _cross(columns, lambda values: values if values.dtype == STRING else each(b"%d".__mod__, values))
+    return each(lambda *texts: separator.join(texts), *parts), lengths
+
+
+def _cross_bucket(hashes: Array, num_buckets: int) -> Array:
+    return _bucket(hashes, num_buckets if num_buckets > 0 else dtypes.highest(I64))
+
+
+def _cross_as_hash(columns: Sequence[_Column], hash_key: int, num_buckets: int) -> tuple[Array, Array]:
+    parts, lengths = _cross(columns, lambda values: farmhash(values) if values.dtype == STRING else values.astype(U64))
+    hashes = reduce(concatenate_fingerprints, parts, np.array([hash_key & MASK], U64))
+    return _cross_bucket(hashes, num_buckets), lengths
+
+
+def _sparse_outputs(values_type: str) -> list[str]:
+    return ["output_indices: int64", f"output_values: {values_type}", "output_shape: int64"]
+
+
+@host_op("SparseCross", inputs=_SPARSE_FEATURES, outputs=_sparse_outputs("out_type"), out_type=_FEATURE_TYPES)
+def sparse_cross(
+    indices: list[Array],
+    values: list[Array],
+    shapes: list[Array],
+    dense: list[Array],
+    *,
+    num_buckets: int,
+    hash_key: int,
+    out_type: DType,
+) -> tuple[Array, Array, Array]:
+    columns = [*_sparse_columns(indices, values, shapes), *map(_dense_column, dense)]
+    return as_sparse(*_cross_as_text(columns) if out_type == STRING else _cross_as_hash(columns, hash_key, num_buckets))
+
+
+@host_op("SparseCrossV2", inputs=[*_SPARSE_FEATURES, "sep: string"], outputs=_sparse_outputs("string"))
+def sparse_cross_v2(
+    indices: list[Array], values: list[Array], shapes: list[Array], dense: list[Array], sep: Array
+) -> tuple[Array, Array, Array]:
+    columns = [*_sparse_columns(indices, values, shapes), *map(_dense_column, dense)]
+    return as_sparse(*_cross_as_text(columns, scalar(sep, "sep")))
+
+
+@host_op(
+    "SparseCrossHashed",
+    inputs=[*_SPARSE_FEATURES, "num_buckets: int64", "strong_hash: bool", "salt: int64"],
+    outputs=_sparse_outputs("int64"),
+)
+def sparse_cross_hashed(
+    indices: list[Array],
+    values: list[Array],
+    shapes: list[Array],
+    dense: list[Array],
+    num_buckets: Array,
+    strong_hash: Array,
+    salt: Array,
+) -> tuple[Array, Array, Array]:
+    require_shape([2], salt=salt)
+    is_strong = scalar(strong_hash, "strong_hash")
+
+    def as_bytes(column: _Column) -> _Column:
+        """TensorFlow hashes only the low four bytes of an integer."""
+        if column.values.dtype != I64:
+            return column
+        return column._replace(values=each(lambda number: (number & 0xFFFFFFFF).to_bytes(4, "little"), column.values))
+
+    def encode(features: Array) -> Array:
+        if features.dtype != STRING:
+            return features.astype(U64)
+        return siphash(features, salt.tolist()) if is_strong else farmhash(features)
+
+    dense_columns = map(_dense_column, dense)
+    columns = [
+        *map(as_bytes, _sparse_columns(indices, values, shapes)),
+        *(map(as_bytes, dense_columns) if is_strong else dense_columns),
+    ]
+    parts, lengths = _cross(columns, encode)
+    return as_sparse(
+        _cross_bucket(reduce(concatenate_fingerprints, parts), scalar(num_buckets, "num_buckets")), lengths
+    )
+
+
+@host_op(
+    "RaggedCross",
+    inputs=[
+        "ragged_values: list(ragged_values_types)",
+        "ragged_row_splits: list(ragged_splits_types)",
+        "sparse_indices: Nsparse * int64",
+        "sparse_values: list(sparse_values_types)",
+        "sparse_shape: Nsparse * int64",
+        "dense_inputs: list(dense_types)",
+    ],
+    outputs=["output_values: out_values_type", "output_row_splits: out_row_splits_type"],
+    out_values_type=_FEATURE_TYPES,
+    out_row_splits_type=INDICES,
+)
+def ragged_cross(
+    ragged_values: list[Array],
+    ragged_splits: list[Array],
+    indices: list[Array],
+    values: list[Array],
+    shapes: list[Array],
+    dense: list[Array],
+    *,
+    input_order: str,
+    num_buckets: int,
+    hash_key: int,
+    out_values_type: DType,
+    out_row_splits_type: DType,
+) -> tuple[Array, Array]:
+    require(len(ragged_values) == len(ragged_splits), "each ragged input needs values and row splits")
+    kinds = "D" * len(dense) + "R" * len(ragged_values) + "S" * len(indices)
+    require(sorted(input_order) == list(kinds), f"input_order is {input_order!r}, but the inputs are {kinds!r}")
+    sources = {
+        "D": map(_dense_column, dense),
+        "R": map(_ragged_column, ragged_values, ragged_splits),
+        "S": _sparse_columns(indices, values, shapes),
+    }
+    columns = [next(sources[kind]) for kind in input_order]
+    is_text = out_values_type == STRING
+    crosses, lengths = _cross_as_text(columns) if is_text else _cross_as_hash(columns, hash_key, num_buckets)
+    return crosses, splits_of(lengths, out_row_splits_type)

@@ -1,0 +1,131 @@
+"""Tensors as text."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import math
+import sys
+from typing import Any
+
+from tensorkiln import dtypes
+from tensorkiln.dtypes import ALL, BOOL, COMPLEX, F64, FLOATS, INEXACT, STRING, Array, DType
+from tensorkiln.errors import PermissionDeniedError
+from tensorkiln.ops.context import HostContext
+from tensorkiln.ops.host.arrays import each, elements, raw, require, scalar, vector
+from tensorkiln.ops.registry import host_op
+
+_LOG_LEVELS = {"log(info)": logging.INFO, "log(warning)": logging.WARNING, "log(error)": logging.ERROR}
+_ESCAPES = {code: f"\\{code:03o}" for code in [*range(32), 127]} | str.maketrans(
+    {"\n": r"\n", "\r": r"\r", "\t": r"\t", '"': r"\"", "'": r"\'", "\\": r"\\"}
+)
+
+
+@host_op(
+    "AsString",
+    inputs=["input: T"],
+    outputs=["output: string"],
+    attrs={"precision": -1, "scientific": False, "shortest": False, "width": -1, "fill": ""},
+    T=ALL,
+)
+def as_string(x: Array, *, precision: int, scientific: bool, shortest: bool, width: int, fill: str) -> Array:
+    if x.dtype not in INEXACT:
+        require(
+            not scientific and not shortest and precision < 0, f"{dtypes.name(x.dtype)} has no precision or exponent"
+        )
+    require(not (scientific and shortest), "scientific and shortest exclude each other")
+    require(fill in ("", *" +-0#"), f"fill is {fill!r}, but must be empty or one of ' +-0#'")
+    if x.dtype == BOOL:
+        return each(lambda flag: b"true" if flag else b"false", x)
+    if x.dtype == STRING:
+        return each(lambda text: text.ljust(width) if fill == "-" else text.rjust(width), x)
+    field = f"%{fill}{width if width > 0 else ''}"
+    if x.dtype not in INEXACT:
+        is_signless = x.dtype in dtypes.UNSIGNED and fill in "+ "
+        return each(f"{field.replace(fill, '', is_signless)}d".encode().__mod__, x)
+    layout = (
+        f"{field}{f'.{precision}' if precision >= 0 else ''}{'g' if shortest else 'e' if scientific else 'f'}".encode()
+    )
+
+    def real(number: float) -> bytes:
+        text = layout % number
+        # C does not pad infinities and NaN with zeros.
+        return text if math.isfinite(number) or fill != "0" else (b"%f" % number).rjust(width)
+
+    return each((lambda z: b"(%s,%s)" % (real(z.real), real(z.imag))) if x.dtype in COMPLEX else real, x)
+
+
+def _element(value: Any, dtype: DType, quote: str) -> str:
+    if dtype == STRING:
+        return quote + value.decode(errors="surrogateescape").translate(_ESCAPES) + quote
+    if dtype in COMPLEX:
+        return f"({value.real:g},{value.imag:g})"
+    if dtype not in FLOATS:
+        return str(int(value))
+    short, exact = (15, 17) if dtype == F64 else (6, 9)
+    text = f"{value:.{short}g}"
+    return text if (F64 if dtype == F64 else dtypes.F32).type(text) == value else f"{value:.{exact}g}"
+
+
+def _nested(x: Array, edge: int, depth: int = 0) -> str:
+    """`x` in brackets, as NumPy would print it, with `edge` entries from each end of each axis."""
+    if not x.ndim:
+        return _element(x.item(), x.dtype, '"' if depth else "")
+
+    def entries(places: range) -> list[str]:
+        return [_nested(x[place, ...], edge, depth + 1) for place in places]
+
+    size = len(x)
+    is_cut = edge >= 0 and size > 2 * edge
+    shown = [*entries(range(edge)), "...", *entries(range(size - edge, size))] if is_cut else entries(range(size))
+    gap = "\n" * (x.ndim - 1) + " " * (depth + 1) if x.ndim > 1 else " "
+    return f"[{gap.join(shown)}]"
+
+
+@host_op(
+    "StringFormat",
+    inputs=["inputs: list(T)"],
+    outputs=["output: string"],
+    attrs={"template": "%s", "placeholder": "%s", "summarize": 3},
+)
+def string_format(inputs: list[Array], *, template: str, placeholder: str, summarize: int) -> Array:
+    first, *rest = template.split(placeholder) if placeholder else template or [""]
+    require(len(rest) == len(inputs), f"the template has {len(rest)} placeholders for {len(inputs)} inputs")
+    shown = [_nested(x, summarize) if x.size else "[]" for x in inputs]
+    return vector([raw(first + "".join(value + text for value, text in zip(shown, rest)))]).reshape(())
+
+
+def _printable(text: bytes) -> str:
+    return text.decode(errors="backslashreplace")
+
+
+@host_op(
+    "Print",
+    inputs=["input: T", "data: list(U)"],
+    outputs=["output: T"],
+    attrs={"message": "", "first_n": -1, "summarize": 3},
+    stateful=True,
+)
+def print_tensors(
+    passed: Array, data: list[Array], *, message: str, first_n: int, summarize: int, context: HostContext
+) -> Array:
+    def summary(x: Array) -> str:
+        shown = x.ravel()[:summarize] if summarize >= 0 else x
+        rest = "..." if shown.size < x.size else ""
+        return f"[{' '.join(_element(value, x.dtype, '') for value in elements(shown))}{rest}]"
+
+    if first_n < 0 or next(context.resources.get(("Print", context.node.name), itertools.count)) < first_n:
+        print(_printable(raw(message + "".join(map(summary, data)))), file=sys.stderr)
+    return passed
+
+
+@host_op("PrintV2", inputs=["input: string"], attrs={"output_stream": "stderr", "end": "\n"}, stateful=True)
+def print_string(string: Array, *, output_stream: str, end: str) -> None:
+    text = scalar(string, "input")
+    if output_stream.startswith("file://"):
+        raise PermissionDeniedError(f"a model may not write to {output_stream!r}")
+    if output_stream in _LOG_LEVELS:
+        logging.getLogger("tensorkiln").log(_LOG_LEVELS[output_stream], "%s", _printable(text))
+        return
+    require(output_stream in ("stdout", "stderr"), f"output_stream is {output_stream!r}, but must be stdout or stderr")
+    print(_printable(text + raw(end)), end="", file=sys.stdout if output_stream == "stdout" else sys.stderr, flush=True)

@@ -1,0 +1,98 @@
+"""Regular expressions. They run on RE2, as in TensorFlow, so that matching takes linear time."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import islice
+from typing import Any
+
+from tensorkiln.dtypes import BOOL, Array
+from tensorkiln.errors import InvalidArgumentError
+from tensorkiln.ops.host.arrays import each, raw, scalar
+from tensorkiln.ops.registry import host_op
+
+_REWRITE_PIECE = re.compile(rb"\\(\d)|\\(\\)|([^\\]+)|\\")
+_CHARACTER = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3}")
+
+
+@lru_cache(maxsize=256)
+def _compile(pattern: bytes) -> Any:
+    import re2
+
+    options = re2.Options()
+    options.log_errors = False
+    try:
+        return re2.compile(pattern, options)
+    except re2.error as error:
+        raise InvalidArgumentError(f"the pattern {pattern!r} is invalid: {error}") from None
+
+
+def _full_match(strings: Array, pattern: bytes) -> Array:
+    matches = _compile(pattern).fullmatch
+    return each(lambda text: matches(text) is not None, strings, dtype=BOOL)
+
+
+def _matches(regex: Any, text: bytes) -> Iterator[Any]:
+    """Where RE2's GlobalReplace replaces. Unlike Python, it skips an empty match that touches the match before it."""
+    start, last_end = 0, -1
+    while start <= len(text) and (match := regex.search(text, start)):
+        if match.end() == last_end:
+            character = _CHARACTER.match(text, start)
+            start = character.end() if character else start + 1
+        else:
+            start = last_end = match.end()
+            yield match
+
+
+def _parse_rewrite(rewrite: bytes) -> tuple[list[bytes | int], bool]:
+    """The text and the group numbers up to the first bad escape, and whether there is none."""
+    pieces: list[bytes | int] = []
+    for group, backslash, text in _REWRITE_PIECE.findall(rewrite):
+        if not (group or backslash or text):
+            return pieces, False
+        pieces.append(int(group) if group else backslash or text)
+    return pieces, True
+
+
+def _replace(strings: Array, pattern: bytes, rewrite: bytes, everywhere: bool) -> Array:
+    regex = _compile(pattern)
+    pieces, is_valid = _parse_rewrite(rewrite)
+    if any(isinstance(piece, int) and piece > regex.groups for piece in pieces) or not (is_valid or everywhere):
+        return strings  # TensorFlow ignores RE2's refusal.
+
+    def replace(text: bytes) -> bytes:
+        parts, end = [], 0
+        for match in islice(_matches(regex, text), None if everywhere else 1):
+            parts.append(text[end : match.start()])
+            parts += (match.group(piece) or b"" if isinstance(piece, int) else piece for piece in pieces)
+            end = match.end()
+        return b"".join([*parts, text[end:]])
+
+    return each(replace, strings)
+
+
+@host_op("RegexFullMatch", inputs=["input: string", "pattern: string"], outputs=["output: bool"])
+def regex_full_match(strings: Array, pattern: Array) -> Array:
+    return _full_match(strings, scalar(pattern, "pattern"))
+
+
+@host_op("StaticRegexFullMatch", inputs=["input: string"], outputs=["output: bool"])
+def static_regex_full_match(strings: Array, *, pattern: str) -> Array:
+    return _full_match(strings, raw(pattern))
+
+
+@host_op(
+    "RegexReplace",
+    inputs=["input: string", "pattern: string", "rewrite: string"],
+    outputs=["output: string"],
+    attrs={"replace_global": True},
+)
+def regex_replace(strings: Array, pattern: Array, rewrite: Array, *, replace_global: bool) -> Array:
+    return _replace(strings, scalar(pattern, "pattern"), scalar(rewrite, "rewrite"), replace_global)
+
+
+@host_op("StaticRegexReplace", inputs=["input: string"], outputs=["output: string"], attrs={"replace_global": True})
+def static_regex_replace(strings: Array, *, pattern: str, rewrite: str, replace_global: bool) -> Array:
+    return _replace(strings, raw(pattern), raw(rewrite), replace_global)
