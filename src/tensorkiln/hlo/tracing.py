@@ -135,6 +135,12 @@ def switch(index: Value, branches: Sequence[Traceable]) -> list[Value]:
     return _effect(Opcode.CONDITIONAL, index, *captures, branches=tuple(computations))
 
 
+def switch_traced(index: Value, branches: Sequence[tuple[Scope, Sequence[Value]]]) -> list[Value]:
+    """As `switch`, for branches built in scopes of their own, whose results may depend on what the others give."""
+    computations, captures = _close(*(_Trace([], list(results), effects) for effects, results in branches))
+    return _effect(Opcode.CONDITIONAL, index, *captures, branches=tuple(computations))
+
+
 def cond(predicate: Value, then: Traceable, otherwise: Traceable) -> list[Value]:
     """Runs `then()` or `otherwise()`, in that order when tracing."""
     return switch(Instruction(Opcode.CONVERT, [~predicate], to=dtypes.I32), [then, otherwise])

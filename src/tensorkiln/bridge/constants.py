@@ -1,0 +1,91 @@
+"""Compile-time constants, found by evaluating the HLO that computes them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from tensorkiln import dtypes, hlo
+from tensorkiln.dtypes import Array
+from tensorkiln.hlo import Opcode, TensorType, Value
+from tensorkiln.hlo.evaluator import evaluate_instruction
+from tensorkiln.hlo.ir import post_order
+from tensorkiln.hlo.opcodes import EFFECTS
+from tensorkiln.ops.symbolic import DataDependentError
+
+# The most elements of a tensor that is taken for a shape, a list of axes or the like, and not for data.
+SMALL = 16
+# The most elements that are computed for a constant that would only be nice to know.
+_CHEAP = 1 << 14
+
+_RUN_TIME = EFFECTS | {Opcode.PARAMETER, Opcode.LOAD}
+
+
+def is_shape_like(x: Array | Value) -> bool:
+    return x.size <= SMALL and (x.dtype in dtypes.INTEGERS or x.dtype == dtypes.BOOL)
+
+
+class Constants:
+    """The values that one trace has worked out, and the inputs that it has assumed not to change."""
+
+    def __init__(self) -> None:
+        self.pinned: set[Value] = set()
+        self._values: dict[Value, Any] = {}
+        self._samples: dict[Value, Array] = {}
+        self._unknown: set[Value] = set()
+        self._shared: dict[tuple[TensorType, bytes], Value] = {}
+
+    def define(self, parameter: Value, contents: Array) -> None:
+        self._values[parameter] = contents
+
+    def offer(self, value: Value, contents: Array) -> None:
+        """Allows the program to be specialised on what the input `value` holds in this call."""
+        self._samples[value] = contents
+
+    def known(self, value: Value) -> Array | None:
+        """What `value` holds, if that is cheap to tell without assuming anything new."""
+        for step in post_order([value], lambda x: () if x in self._unknown else self._missing_operands(x)):
+            if step in self._values:
+                continue
+            is_costly = step.opcode is not Opcode.CONSTANT and isinstance(step.type, TensorType) and step.size > _CHEAP
+            if step.opcode in _RUN_TIME or is_costly or not all(x in self._values for x in step.operands):
+                self._unknown.add(step)
+            else:
+                self._evaluate(step)
+        return self._values.get(value)
+
+    def require(self, value: Value) -> Array:
+        """What `value` holds. Pins the inputs that it depends on."""
+        steps = [step for step in post_order([value], self._missing_operands) if step not in self._values]
+        for step in steps:
+            if step.opcode in _RUN_TIME and step not in self._samples:
+                raise _depends_on(step)
+        for step in steps:
+            if step in self._samples:
+                self.pinned.add(step)
+                self._values[step] = self._samples[step].copy()
+            else:
+                self._evaluate(step)
+        return self._values[value]
+
+    def shared(self, value: Any) -> Value | None:
+        """If `value` is a known shape or index, a constant that is the same object for equal contents."""
+        if not (isinstance(value, Value) and isinstance(value.type, TensorType) and is_shape_like(value)):
+            return None
+        contents = self.known(value)
+        if contents is None:
+            return None
+        return self._shared.setdefault((value.type, contents.tobytes()), hlo.constant(contents))
+
+    def _missing_operands(self, value: Value) -> Sequence[Value]:
+        return () if value in self._values or value.opcode in _RUN_TIME else value.operands
+
+    def _evaluate(self, value: Value) -> None:
+        self._values[value] = evaluate_instruction(value, [self._values[x] for x in value.operands])
+
+
+def _depends_on(value: Value) -> DataDependentError:
+    source = value.origin.name if value.origin else None
+    error = DataDependentError(f"needs at compile time a value that depends on the data in {source!r}")
+    error.source = source
+    return error

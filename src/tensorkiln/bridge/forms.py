@@ -1,0 +1,118 @@
+"""Takes lists, optionals and resources through branches and loops, which carry only HLO values.
+
+A form says what is known of a value on every path. It looks like the value, with an HLO type in place of each part
+that varies at run time. Only those parts are carried.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+from tensorkiln import hlo
+from tensorkiln.bridge.constants import Constants
+from tensorkiln.bridge.variables import ModelVariable
+from tensorkiln.hlo import ListType, TensorType, Value
+from tensorkiln.hlo.ir import next_serial
+from tensorkiln.ops.symbolic import UNSET, NotCompilableError, OptionalValue, PartialShape, TensorList, common_element
+
+Form: TypeAlias = Any
+
+
+class Forms:
+    """The forms of what leaves one branch or loop, which has these `arguments`."""
+
+    def __init__(self, constants: Constants, arguments: Sequence[Any]) -> None:
+        self._constants, self._arguments = constants, arguments
+        self._start = next_serial()
+
+    def of(self, x: Any) -> Form:
+        if isinstance(x, Value):
+            return x if x.serial < self._start else self._constants.shared(x) or x.type
+        if isinstance(x, TensorList):
+            return replace(x, length=self.of(x.length), limit=self.of(x.limit), items=varying(x.items))
+        if isinstance(x, OptionalValue):
+            components = UNSET if x.components is UNSET else tuple(map(self.of, x.components))
+            return OptionalValue(self.of(x.present), components)
+        if x is UNSET or isinstance(x, ModelVariable) or any(x is argument for argument in self._arguments):
+            return x
+        raise NotCompilableError("cannot compile a resource that leaves the branch or loop which made it")
+
+    def join(self, a: Form, b: Form) -> Form:
+        """The form that covers both. It is `a` itself if that covers `b`."""
+        if a is UNSET or b is UNSET or a is b:
+            return b if a is UNSET else a
+        if isinstance(a, TensorList) and isinstance(b, TensorList) and a.dtype == b.dtype:
+            return _updated(
+                a,
+                declared_shape=_common_shape(a.declared_shape, b.declared_shape),
+                length=self.join(a.length, b.length),
+                limit=self.join(a.limit, b.limit),
+                items=self.join(a.items, b.items),
+                repeated=common_element(a.repeated, b.repeated),
+            )
+        if isinstance(a, OptionalValue) and isinstance(b, OptionalValue):
+            return _updated(
+                a, present=self.join(a.present, b.present), components=self.join(a.components, b.components)
+            )
+        if isinstance(a, tuple) and isinstance(b, tuple) and len(a) == len(b):
+            joined = tuple(map(self.join, a, b))
+            return a if joined == a else joined
+        shared = self._constants.shared(a)
+        if shared is not None and shared is self._constants.shared(b):
+            return a
+        if varying(a) != varying(b):
+            raise NotCompilableError(f"cannot compile a value that may be {_described(a)} or {_described(b)}")
+        return varying(a)
+
+
+def varying(form: Form) -> Form:
+    return form.type if isinstance(form, Value) else form
+
+
+def _updated(form: Form, **fields: Any) -> Form:
+    return form if all(getattr(form, name) == value for name, value in fields.items()) else replace(form, **fields)
+
+
+def _common_shape(a: PartialShape, b: PartialShape) -> PartialShape:
+    if a is None or b is None or len(a) != len(b):
+        return None
+    return tuple(size if size == other else -1 for size, other in zip(a, b))
+
+
+def _described(form: Form) -> str:
+    if isinstance(form, Value | TensorType | ListType):
+        return str(varying(form))
+    return {TensorList: "a list", OptionalValue: "an optional"}.get(type(form), "one of several resources")
+
+
+def flatten(x: Any, form: Form) -> list[Value]:
+    """The parts of `x` that vary."""
+    if isinstance(form, TensorType):
+        return [hlo.zeros(form.shape, form.dtype) if x is UNSET else x]
+    if isinstance(form, TensorList):
+        length, limit, items = (UNSET,) * 3 if x is UNSET else (x.length, x.limit, x.items)
+        parts = [*flatten(length, form.length), *flatten(limit, form.limit)]
+        if isinstance(form.items, ListType):
+            parts.append(hlo.list_new(form.items.element, 0 if x is UNSET else length) if items is UNSET else items)
+        return parts
+    if isinstance(form, OptionalValue):
+        present, components = (UNSET, UNSET) if x is UNSET else (x.present, x.components)
+        return [*flatten(present, form.present), *flatten(components, form.components)]
+    if isinstance(form, tuple):
+        return [part for pair in zip([UNSET] * len(form) if x is UNSET else x, form) for part in flatten(*pair)]
+    return []
+
+
+def unflatten(form: Form, parts: Iterator[Value]) -> Any:
+    if isinstance(form, TensorType | ListType):
+        return next(parts)
+    if isinstance(form, TensorList):
+        length, limit, items = (unflatten(field, parts) for field in (form.length, form.limit, form.items))
+        return replace(form, length=length, limit=limit, items=items)
+    if isinstance(form, OptionalValue):
+        return OptionalValue(unflatten(form.present, parts), unflatten(form.components, parts))
+    if isinstance(form, tuple):
+        return tuple(unflatten(item, parts) for item in form)
+    return form

@@ -1,0 +1,217 @@
+"""Lowers a function's nodes one by one. The tracer is the context that their lowerings receive."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from tensorkiln import dtypes, hlo, ops
+from tensorkiln.bridge import control_flow
+from tensorkiln.bridge.constants import Constants
+from tensorkiln.bridge.plans import MAX_NESTING, plan
+from tensorkiln.bridge.variables import ModelVariable, TemporaryVariable, TracedVariable, Variables
+from tensorkiln.dtypes import Array, DType
+from tensorkiln.errors import InvalidArgumentError, OpError, UnimplementedError
+from tensorkiln.graph.nodes import Callee, Endpoint, Function, Node
+from tensorkiln.hlo import Origin, TensorType, Value
+from tensorkiln.ops.functional import BRANCHES, CALLS, LOOPS
+from tensorkiln.ops.lists import VARIANT_LOWERINGS
+from tensorkiln.ops.registry import Argument, OpDef
+from tensorkiln.ops.resources import Resources, Variable
+from tensorkiln.ops.symbolic import (
+    UNSET,
+    Facts,
+    NotCompilableError,
+    OptionalValue,
+    RequestResource,
+    Stacked,
+    TensorList,
+)
+
+# A constant with more elements than this is a weight.
+_LARGEST_LITERAL = 64
+# Inlining can make a small file into a program of any size.
+_MAX_NODES = 2_000_000
+# These hand on whatever they get, so a list need not become a tensor for them.
+_FORWARDING = {"Identity", "IdentityN", "OptionalFromValue", *CALLS, *BRANCHES, *LOOPS}
+_LIST_RESOURCE_OPS = ("TensorArray", "_TensorArray", "Stack")
+
+
+@dataclass
+class Lessons:
+    """What one trace of a request tells the next."""
+
+    written: set[Variable] = field(default_factory=set)
+    facts: dict[Hashable, Any] = field(default_factory=dict)
+
+
+class Tracer:
+    def __init__(self, resources: Resources, lessons: Lessons) -> None:
+        self.resources, self.lessons = resources, lessons
+        self.constants = Constants()
+        self.variables = Variables(self.constants, lessons.written)
+        self.weights: dict[Node, tuple[Value, Array]] = {}
+        self.has_xla_op = False
+        self._nodes: list[Node] = []  # the node being lowered, after the calls that lead to it
+        self._functions: list[Function] = []
+        self._count = 0
+        self._is_stale = False
+
+    @property
+    def is_stale(self) -> bool:
+        return self._is_stale or self.variables.is_stale
+
+    def inline(self, function: Function, arguments: Sequence[Any]) -> list[Any]:
+        """Lowers the function's nodes. Raises the error of the first that is sure to fail."""
+        if len(arguments) != len(function.arguments):
+            needed = len(function.arguments)
+            raise InvalidArgumentError(f"passes {len(arguments)} arguments to {function.name!r}, which takes {needed}")
+        if function in self._functions or len(self._functions) > MAX_NESTING:
+            raise NotCompilableError(f"cannot compile {function.name!r}, which is recursive or nested too deeply")
+        outputs = {name: [value] for name, value in zip(function.arguments, arguments)}
+
+        def output(source: Endpoint, user: Node | None = None) -> Any:
+            if source.port >= len(outputs.get(source.node, ())):
+                raise InvalidArgumentError(f"there is no tensor {str(source)!r}", node=user)
+            return outputs[source.node][source.port]
+
+        self._functions.append(function)
+        try:
+            for node in plan(function).nodes:
+                outputs[node.name] = self._lower(node, [output(source, node) for source in node.inputs])
+        finally:
+            self._functions.pop()
+        return [output(result) for result in function.results]
+
+    def _lower(self, node: Node, inputs: list[Any]) -> list[Any]:
+        self._nodes.append(node)
+        try:
+            with hlo.origin(Origin(node.name, node.op)):
+                return self._invoke(node, inputs)
+        except UnimplementedError as error:
+            refusal = error if isinstance(error, NotCompilableError) else _as_refusal(error)
+            refusal.path = refusal.path or tuple(step.name for step in self._nodes)
+            raise refusal._at(node) from None
+        except OpError as error:
+            raise error._at(node) from None
+        finally:
+            self._nodes.pop()
+
+    def _invoke(self, node: Node, inputs: list[Any]) -> list[Any]:
+        definition = ops.lookup(node.op)
+        if definition is None or definition.lower is None:
+            raise NotCompilableError("this op runs only in the executor" if definition else "this op is not supported")
+        self._count += 1
+        if self._count > _MAX_NODES:
+            raise NotCompilableError(f"cannot compile more than {_MAX_NODES} nodes as one program")
+        self.has_xla_op |= node.op.startswith("Xla")
+        ports = [(argument, dtype) for argument in definition.inputs for dtype in argument.dtypes(node.attrs)]
+        if len(ports) != len(inputs):
+            raise InvalidArgumentError(f"has {len(inputs)} inputs, but needs {len(ports)}")
+        if node.op in VARIANT_LOWERINGS and node.attrs.get("T") == dtypes.VARIANT:
+            return [VARIANT_LOWERINGS[node.op](self, *inputs)]
+        operands = [self._operand(definition, argument, dtype, x) for (argument, dtype), x in zip(ports, inputs)]
+        return definition.invoke(definition.lower, node, operands, self)
+
+    def _operand(self, definition: OpDef, argument: Argument, dtype: DType | None, x: Any) -> Any:
+        """`x` in the form that the lowering takes for this input."""
+        if definition.name in _FORWARDING:
+            return x.read() if isinstance(x, TracedVariable) and dtype != dtypes.RESOURCE else x
+        if x is UNSET:
+            raise InvalidArgumentError(f"{argument.name} comes from a branch that did not run")
+        if argument.is_ref or dtype == dtypes.RESOURCE:
+            if not isinstance(x, RequestResource if definition.name.startswith(_LIST_RESOURCE_OPS) else TracedVariable):
+                raise NotCompilableError(f"cannot tell at compile time what {argument.name} refers to")
+            return x
+        if dtype == dtypes.VARIANT and isinstance(x, TensorList | OptionalValue):
+            if argument.type != "variant":
+                raise NotCompilableError("cannot compile this op for lists or optionals")
+            return x
+        value = self.tensor(x)
+        if dtype is not None and value.dtype != dtype:
+            found, needed = dtypes.name(value.dtype), dtypes.name(dtype)
+            raise InvalidArgumentError(f"{argument.name} is {found}, but must be {needed}")
+        return self.constant(value) if argument.name in definition.constants else value
+
+    def tensor(self, x: Any) -> Value:
+        if isinstance(x, TracedVariable):
+            return x.read()
+        if isinstance(x, Stacked):
+            return hlo.list_to_tensor(x.items, int(self.constant(x.length)))
+        if not isinstance(x, Value):
+            raise NotCompilableError("cannot compile this use of a list, an optional or a resource")
+        return x
+
+    @property
+    def node(self) -> Node:
+        return self._nodes[-1]
+
+    @property
+    def depth(self) -> int:
+        return len(self.variables.regions) - 1
+
+    def known(self, value: Value) -> Array | None:
+        return self.constants.known(value)
+
+    def constant(self, value: Value) -> Array:
+        return self.constants.require(value)
+
+    def shared_constant(self, value: Any) -> Value | None:
+        return self.constants.shared(value)
+
+    def embed(self, array: Array) -> Value:
+        if array.size <= _LARGEST_LITERAL or array.dtype == dtypes.STRING:
+            return hlo.constant(array)
+        if _is_splat(array):
+            return hlo.full(array.shape, array.flat[0], array.dtype)
+        if self.node not in self.weights:
+            weight = hlo.parameter(TensorType(array.dtype, array.shape), weight=True)
+            self.weights[self.node] = weight, np.require(array, requirements="CA")
+            self.constants.define(weight, array)
+        return self.weights[self.node][0]
+
+    def variable(self) -> ModelVariable:
+        return self.variables.handle(self.resources.variable(self.node))
+
+    def temporary(self, value: Value) -> TemporaryVariable:
+        return TemporaryVariable(self.variables, value)
+
+    def node_state(self, initial: Callable[[], Array]) -> ModelVariable:
+        def create() -> Variable:
+            value = np.array(initial(), order="C")
+            return Variable(self.node.name, value.dtype, value)
+
+        # Pruning and clustering copy a node, but every copy shares its attributes.
+        return self.variables.handle(self.resources.get(("state", self.node.name, id(self.node.attrs)), create))
+
+    def call(self, callee: Callee, arguments: Sequence[Any]) -> list[Any]:
+        return self.inline(callee.function, arguments)
+
+    def branch(self, index: Value, branches: Sequence[Callee], arguments: Sequence[Any]) -> list[Any]:
+        return control_flow.branch(self, index, branches, arguments)
+
+    def loop(self, condition: Callable[[Sequence[Any]], Value], body: Callee, state: Sequence[Any]) -> list[Any]:
+        return control_flow.loop(self, condition, body, state)
+
+    def facts(self, create: Callable[[], Facts]) -> Facts:
+        key = tuple(self._nodes)
+        if key not in self.lessons.facts:
+            self.lessons.facts[key] = create()
+        return self.lessons.facts[key]
+
+    def trace_again(self) -> None:
+        self._is_stale = True
+
+
+def _as_refusal(error: UnimplementedError) -> NotCompilableError:
+    return NotCompilableError(error.message, hint=error.hint)
+
+
+def _is_splat(array: Array) -> bool:
+    if not any(array.strides):
+        return True
+    first = array.flat[:1].tobytes()
+    return array.flat[:_LARGEST_LITERAL].tobytes() == first * _LARGEST_LITERAL and array.tobytes() == first * array.size

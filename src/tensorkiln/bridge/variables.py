@@ -1,0 +1,153 @@
+"""Variables while a graph is lowered: a weight if the request only reads one, and a ref if it writes it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tensorkiln import dtypes, hlo
+from tensorkiln.bridge.constants import Constants, is_shape_like
+from tensorkiln.dtypes import DType
+from tensorkiln.hlo import RefType, TensorType, Value
+from tensorkiln.ops.resources import Variable
+from tensorkiln.ops.symbolic import NotCompilableError
+from tensorkiln.ops.variables import uninitialized
+
+
+class Replacement(NamedTuple):
+    """New storage for a variable that the request initialises or gives another shape."""
+
+    variable: Variable
+    ref: Value
+    flag: Value  # a ref to a boolean, which is set once `ref` holds the variable's value
+
+
+@dataclass
+class Region:
+    """One computation's view of the refs, so that each is loaded once, and not at all after a store."""
+
+    contents: dict[Value, Value] = field(default_factory=dict)
+    stored: set[Value] = field(default_factory=set)
+
+
+class Variables:
+    """The variables of one trace. `written` holds those that earlier traces have seen a write to."""
+
+    def __init__(self, constants: Constants, written: set[Variable]) -> None:
+        self.constants, self.written = constants, written
+        self.traced: dict[Variable, ModelVariable] = {}
+        self.replacements: list[Replacement] = []
+        self.regions = [Region()]
+        self.is_stale = False
+
+    def handle(self, variable: Variable) -> ModelVariable:
+        if variable not in self.traced:
+            self.traced[variable] = ModelVariable(self, variable)
+        return self.traced[variable]
+
+    def enter_region(self) -> None:
+        self.regions.append(Region())
+
+    def leave_region(self) -> Region:
+        return self.regions.pop()
+
+    def forget(self, refs: set[Value]) -> None:
+        """Notes that a branch or a loop may have written to `refs`."""
+        region = self.regions[-1]
+        region.stored |= refs
+        for ref in refs:
+            region.contents.pop(ref, None)
+
+    def load(self, ref: Value) -> Value:
+        contents = self.regions[-1].contents
+        if ref not in contents:
+            contents[ref] = hlo.load(ref)
+        return contents[ref]
+
+    def store(self, ref: Value, value: Value) -> None:
+        hlo.store(ref, value)
+        self.regions[-1].contents[ref] = value
+        self.regions[-1].stored.add(ref)
+
+
+class TemporaryVariable:
+    """A variable that lives in the program's own memory."""
+
+    is_initialized = True
+
+    def __init__(self, variables: Variables, value: Value) -> None:
+        self._variables, self._ref = variables, hlo.new_ref(value)
+        self.dtype: DType = value.dtype
+
+    def read(self) -> Value:
+        return self._variables.load(self._ref)
+
+    def write(self, value: Value) -> None:
+        if value.type != self._ref.type.content:
+            raise NotCompilableError("cannot compile a change to the shape of a temporary variable")
+        self._variables.store(self._ref, value)
+
+
+class ModelVariable:
+    """A variable of the model. `parameter` stands for the array that it holds when the request starts."""
+
+    def __init__(self, variables: Variables, variable: Variable) -> None:
+        self._variables, self.variable = variables, variable
+        self.dtype = variable.dtype
+        self.initial = variable.value
+        self.parameter: Value | None = None
+        self.initial_read: Value | None = None
+        self._ref: Value | None = None
+        self._is_changed = False
+
+    @property
+    def is_initialized(self) -> bool:
+        return self.initial is not None or self._ref is not None
+
+    def read(self) -> Value:
+        storage = self._storage()
+        if storage is None:
+            raise uninitialized(self.variable)
+        if not isinstance(storage.type, RefType):
+            return self._offered(storage)
+        value = self._variables.load(storage)
+        # Inside a loop, a write further on in the body may already have happened.
+        return value if self._is_changed or len(self._variables.regions) > 1 else self._offered(value)
+
+    def write(self, value: Value) -> None:
+        variables = self._variables
+        if self.variable not in variables.written:
+            variables.written.add(self.variable)
+            variables.is_stale |= self.parameter is not None
+            self.parameter = None
+        self._is_changed = True
+        ref = self._storage()
+        if ref is not None and ref.type.content == value.type:
+            variables.store(ref, value)
+            return
+        if len(variables.regions) > 1:
+            action = "initialises" if ref is None else "changes the shape of"
+            raise NotCompilableError(f"cannot compile a branch or loop that {action} {self.variable.name!r}")
+        self._ref, flag = hlo.parameter(RefType(value.type)), hlo.parameter(RefType(TensorType(dtypes.BOOL)))
+        variables.replacements.append(Replacement(self.variable, self._ref, flag))
+        variables.store(self._ref, value)
+        hlo.store(flag, hlo.constant(True))
+
+    def _storage(self) -> Value | None:
+        if self._ref is not None or self.initial is None:
+            return self._ref
+        if self.parameter is None:
+            type = TensorType(self.initial.dtype, self.initial.shape)
+            is_written = self.variable in self._variables.written
+            self.parameter = hlo.parameter(RefType(type)) if is_written else hlo.parameter(type, weight=True)
+        return self.parameter
+
+    def _offered(self, value: Value) -> Value:
+        assert self.initial is not None
+        if is_shape_like(self.initial) or (not self.initial.ndim and self.dtype != dtypes.STRING):
+            self._variables.constants.offer(value, self.initial)
+            self.initial_read = value
+        return value
+
+
+TracedVariable = ModelVariable | TemporaryVariable

@@ -1,0 +1,91 @@
+"""Cuts a graph down to what one request needs, and orders what is left."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from tensorkiln.errors import InvalidArgumentError, NotFoundError
+from tensorkiln.graph.nodes import ARGUMENT, Endpoint, Function, Node
+
+_PLACEHOLDERS = ("Placeholder", "PlaceholderV2", "PlaceholderWithDefault")
+
+
+def prune(
+    graph: Function, feeds: Sequence[Endpoint], fetches: Sequence[Endpoint], targets: Sequence[str] = ()
+) -> Function:
+    """The function from the feeds to the fetches. What lies only behind a feed is left out."""
+    for name in (*(endpoint.node for endpoint in (*feeds, *fetches)), *targets):
+        if name not in graph.nodes:
+            raise NotFoundError(f"the graph has no node {name!r}")
+    arguments: dict[Endpoint, Endpoint] = {}
+    for feed in feeds:
+        if feed in arguments:
+            raise InvalidArgumentError(f"{str(feed)!r} is fed twice")
+        arguments[feed] = Endpoint(_unused_name(str(feed), graph))
+    # A fed placeholder must not run, even for those that only wait for it.
+    replaced = {feed.node: x.node for feed, x in arguments.items() if graph.nodes[feed.node].op in _PLACEHOLDERS}
+
+    def rewired(node: Node) -> Node:
+        if arguments.keys().isdisjoint(node.inputs) and replaced.keys().isdisjoint(node.controls):
+            return node
+        inputs = tuple(arguments.get(source, source) for source in node.inputs)
+        return replace(node, inputs=inputs, controls=tuple(replaced.get(name, name) for name in node.controls))
+
+    nodes = {name: rewired(node) for name, node in graph.nodes.items()}
+    names = tuple(argument.node for argument in arguments.values())
+    nodes |= {name: Node(name, ARGUMENT) for name in names}
+    results = tuple(arguments.get(fetch, fetch) for fetch in fetches)
+    whole = Function(graph.name, nodes, names, results, tuple(replaced.get(name, name) for name in targets))
+    return replace(whole, nodes=needed_nodes(whole))
+
+
+def _unused_name(name: str, graph: Function) -> str:
+    while name in graph.nodes:
+        name += "'"
+    return name
+
+
+def predecessors(node: Node) -> Iterable[str]:
+    return dict.fromkeys([*(source.node for source in node.inputs), *node.controls])
+
+
+def needed_nodes(function: Function) -> Mapping[str, Node]:
+    """The arguments, and the nodes that the results and targets depend on, in the graph's order."""
+    needed: set[str] = set()
+    roots = (*function.arguments, *(result.node for result in function.results), *function.targets)
+    pending: list[tuple[str, Node | None]] = [(name, None) for name in roots]
+    while pending:
+        name, user = pending.pop()
+        if name in needed:
+            continue
+        if name not in function.nodes:
+            raise InvalidArgumentError(f"needs the node {name!r}, which {function.name!r} does not have", node=user)
+        needed.add(name)
+        node = function.nodes[name]
+        pending += [(source, node) for source in predecessors(node)]
+    return {name: node for name, node in function.nodes.items() if name in needed}
+
+
+def execution_order(function: Function) -> list[Node]:
+    """The needed nodes of a function without cycles, each as soon as it is ready.
+
+    Where the graph leaves the order of a read and a write open, that is nearly always what TensorFlow does too.
+    """
+    nodes = needed_nodes(function)
+    waiting = dict.fromkeys(nodes, 0)
+    users: dict[str, list[Node]] = {name: [] for name in nodes}
+    for node in nodes.values():
+        for source in predecessors(node):
+            waiting[node.name] += 1
+            users[source].append(node)
+    order = [node for node in nodes.values() if not waiting[node.name]]
+    for node in order:
+        for user in users[node.name]:
+            waiting[user.name] -= 1
+            if not waiting[user.name]:
+                order.append(user)
+    if len(order) < len(nodes):
+        stuck = next(node for node in nodes.values() if waiting[node.name])
+        raise InvalidArgumentError("depends on a cycle that is no loop", node=stuck)
+    return order

@@ -1,0 +1,95 @@
+"""Constants, placeholders, assertions, and the ops that pass a value on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from tensorkiln import dtypes, hlo
+from tensorkiln.dtypes import Array, DType
+from tensorkiln.errors import InvalidArgumentError
+from tensorkiln.hlo import Value
+from tensorkiln.ops.context import LoweringContext
+from tensorkiln.ops.preconditions import require
+from tensorkiln.ops.registry import host_op, op
+from tensorkiln.ops.symbolic import UNSET, PartialShape, TracingContext, Unset
+
+# The most elements of one tensor that a failed assertion shows, whatever it asks for.
+_MOST_SHOWN = 32
+
+
+@op("Const", outputs=["output: dtype"])
+def const(*, value: Array, context: TracingContext) -> Value:
+    return context.embed(value)
+
+
+@host_op("Const")
+def const_on_host(*, value: Array) -> Array:
+    return value
+
+
+def placeholder(*, dtype: DType) -> None:
+    raise InvalidArgumentError(f"this {dtypes.name(dtype)} placeholder must be fed")
+
+
+def identity(x: Any) -> Any:
+    return x
+
+
+def _everywhere(name: str, function: Any, **signature: Any) -> None:
+    """Registers a function that is a lowering and a host kernel alike."""
+    host_op(name)(op(name, **signature)(function))
+
+
+_everywhere("Placeholder", placeholder, outputs=["output: dtype"], attrs={"shape": None})
+_everywhere("PlaceholderV2", placeholder, outputs=["output: dtype"])
+_everywhere("PlaceholderWithDefault", identity, inputs=["input: dtype"], outputs=["output: dtype"])
+for _name in ("Identity", "Snapshot", "StopGradient"):
+    _everywhere(_name, identity, inputs=["input: T"], outputs=["output: T"])
+_everywhere("PreventGradient", identity, inputs=["input: T"], outputs=["output: T"], attrs={"message": ""})
+_everywhere("IdentityN", identity, inputs=["input: list(T)"], outputs=["output: list(T)"])
+_everywhere("RefIdentity", identity, inputs=["input: Ref(T)"], outputs=["output: Ref(T)"])
+_everywhere("DeepCopy", identity, inputs=["x: T"], outputs=["y: T"], stateful=True)
+_everywhere("NoOp", lambda: None, inputs=[])
+_everywhere("DisableCopyOnRead", lambda variable: None, inputs=["resource: resource"], stateful=True)
+
+
+@op("FakeParam", outputs=["output: dtype"])
+def fake_param() -> Unset:
+    """Fills the place of a result that only another branch gives."""
+    return UNSET
+
+
+@host_op("FakeParam")
+def fake_param_on_host(*, dtype: DType, shape: PartialShape) -> Array:
+    return dtypes.zeros(tuple(max(size, 0) for size in shape or ()), dtype)
+
+
+@op("ToBool", inputs=["input: T"], outputs=["output: bool"])
+def to_bool(x: Value) -> Value:
+    """A scalar is true unless it is zero or empty; any other tensor is true if it has elements."""
+    if x.rank:
+        return hlo.constant(x.size > 0)
+    return x if x.dtype == dtypes.BOOL else hlo.not_equal(x, hlo.zeros((), x.dtype))
+
+
+@op("Assert", inputs=["condition: bool", "data: list(T)"], attrs={"summarize": 3}, stateful=True)
+def assert_(condition: Value, data: list[Value], *, summarize: int, context: LoweringContext) -> None:
+    require(condition.shape in ((), (1,)), f"the condition must be a scalar, but has shape {list(condition.shape)}")
+    holds = hlo.reshape(condition, ())
+    if not context.known(holds):
+        count = min(summarize, _MOST_SHOWN) if summarize >= 0 else _MOST_SHOWN
+        hlo.check(holds, "assertion failed:", *(piece for x in data for piece in _summary(x, count, context)))
+
+
+def _summary(x: Value, count: int, context: LoweringContext) -> Iterator[str | Value]:
+    # Text is nearly always a constant, and must not keep the graph from being compiled.
+    text = context.known(x) if x.dtype == dtypes.STRING else None
+    yield " ["
+    for index in range(min(count, x.size)):
+        yield " " if index else ""
+        if text is None:
+            yield hlo.index_axis(hlo.reshape(x, [x.size]), 0, index)
+        else:
+            yield text.flat[index].decode(errors="replace")
+    yield "...]" if x.size > count else "]"

@@ -1,0 +1,110 @@
+"""Reads and writes the elements of HLO lists, for TensorList and TensorArray ops alike."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from tensorkiln import dtypes, hlo
+from tensorkiln.dtypes import Array
+from tensorkiln.hlo import TensorType, Value
+from tensorkiln.ops.context import LoweringContext
+from tensorkiln.ops.preconditions import require, require_min_rank, require_rank, require_shape
+from tensorkiln.ops.symbolic import NotCompilableError, Stacked
+
+
+def require_uniform(element: TensorType, other: TensorType) -> None:
+    if element != other:
+        raise NotCompilableError(f"cannot compile a list that holds both {element} and {other}")
+
+
+def check_index(index: Value, length: Value) -> None:
+    require_rank("index", index, 0)
+    hlo.check((index >= 0) & (index < length), "index ", index, " is outside a list of ", length, " elements")
+
+
+def row_type(rows: Value, indices: Value) -> TensorType:
+    """The type of the elements that a scatter writes."""
+    require_min_rank("the tensor", rows, 1)
+    require_shape("indices", indices, rows.shape[:1])
+    return TensorType(rows.dtype, rows.shape[1:])
+
+
+def repeat(count: Value | int, action: Callable[[Value], object]) -> None:
+    """Does `action` for each s32 position below `count`."""
+
+    def step(position: Value) -> list[Value]:
+        action(position)
+        return []
+
+    hlo.for_loop(count, step, [])
+
+
+def for_each(indices: Value, action: Callable[[Value], object]) -> None:
+    if indices.size:
+        repeat(indices.size, lambda position: action(hlo.gather(indices, [position])))
+
+
+def _counts_up(indices: Value, context: LoweringContext) -> bool:
+    known = context.known(indices)
+    return known is not None and np.array_equal(known, np.arange(indices.size))
+
+
+def gather(items: Value, indices: Value, context: LoweringContext) -> Value:
+    """The elements at a vector of indices, stacked."""
+    if not _counts_up(indices, context):
+        source, empty = items, hlo.list_new(items.type.element, indices.size)
+
+        def pick(i: Value, picked: Value) -> Value:
+            return hlo.list_set(picked, i, hlo.list_get(source, hlo.gather(indices, [i])))
+
+        (items,) = hlo.for_loop(indices.size, pick, [empty])
+    return hlo.list_to_tensor(items, indices.size)
+
+
+def accumulate(items: Value, index: Value, x: Value) -> Value:
+    return hlo.list_set(items, index, hlo.list_get(items, index) + x)
+
+
+def scatter(
+    items: Value,
+    length: Value,
+    indices: Value,
+    rows: Value,
+    context: LoweringContext,
+    put: Callable[[Value, Value, Value], Value] = hlo.list_set,
+) -> Value:
+    """Puts each row at its index, in a list of that length."""
+    if put is hlo.list_set and _counts_up(indices, context) and context.known(length) == indices.size:
+        return hlo.list_from_tensor(rows)
+    if not indices.size:
+        return items
+
+    def step(i: Value, updated: Value) -> Value:
+        return put(updated, hlo.gather(indices, [i]), hlo.gather(rows, [i]))
+
+    return hlo.for_loop(indices.size, step, [items])[0]
+
+
+def stacked(items: Value, length: Value, context: LoweringContext) -> Value | Stacked:
+    known = context.known(length)
+    return Stacked(items, length) if known is None else hlo.list_to_tensor(items, max(int(known), 0))
+
+
+def concatenated(rows: Value) -> tuple[Value, Value]:
+    """Stacked elements joined along their first axis, and the length of each."""
+    require(rows.rank > 1, "cannot concatenate scalars")
+    count, size, *rest = rows.shape
+    return hlo.reshape(rows, (count * size, *rest)), hlo.full([count], size, dtypes.I64)
+
+
+def split_evenly(x: Value, lengths: Array) -> Value:
+    """The pieces of these lengths, stacked."""
+    require_min_rank("the tensor", x, 1)
+    require_rank("lengths", lengths, 1)
+    sizes = lengths.tolist()
+    require(min(sizes, default=0) >= 0 and sum(sizes) == x.shape[0], f"cannot split {x.shape[0]} rows into {sizes}")
+    if len(set(sizes)) != 1:
+        raise NotCompilableError("cannot compile a list of pieces whose lengths differ")
+    return hlo.reshape(x, (len(sizes), sizes[0], *x.shape[1:]))

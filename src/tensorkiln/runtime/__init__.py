@@ -1,0 +1,1 @@
+"""Runs requests: as one program, as clusters, or node by node."""
