@@ -109,6 +109,8 @@ class _Importer:
             raise error._at(node_def) from None
         if op == "Placeholder" and self._producer <= _LAST_PRODUCER_WITHOUT_SCALAR_PLACEHOLDERS:
             attrs["shape"] = attrs.get("shape") or None
+        if op == "XlaVariadicSort" and "dimension" in attrs:
+            op = "XlaVariadicSortLegacy"
         return Node(node_def.name, op, inputs, _control_inputs(node_def), attrs)
 
     def _op_def(self, op: str) -> Message:

@@ -1,0 +1,98 @@
+"""Reductions whose reducer is a function of the graph's library."""
+
+from __future__ import annotations
+
+from tensorkiln import hlo
+from tensorkiln.dtypes import I64, INDICES, PLAIN, Array
+from tensorkiln.graph.nodes import Callee
+from tensorkiln.hlo import Value
+from tensorkiln.ops.context import LoweringContext
+from tensorkiln.ops.operands import int_vector
+from tensorkiln.ops.preconditions import require, require_rank, require_shape
+from tensorkiln.ops.registry import op
+from tensorkiln.ops.xla.dimensions import padding_pairs
+
+
+@op("XlaVariadicReduce", inputs=["input: N * T", "init_value: N * T"], outputs=["output: N * T"], T=PLAIN)
+@op("XlaVariadicReduceV2", inputs=["inputs: list(T)", "init_values: list(T)"], outputs=["outputs: list(T)"], T=PLAIN)
+def variadic_reduce(
+    xs: list[Value], initial: list[Value], *, dimensions_to_reduce: list[int], reducer: Callee, context: LoweringContext
+) -> list[Value]:
+    require(xs, "needs at least one operand")
+    return hlo.reduce(xs, initial, dimensions_to_reduce, lambda *scalars: context.call(reducer, scalars))
+
+
+@op("XlaReduce", inputs=["input: T", "init_value: T"], outputs=["output: T"], T=PLAIN)
+def reduce(
+    x: Value, initial: Value, *, dimensions_to_reduce: list[int], reducer: Callee, context: LoweringContext
+) -> Value:
+    return variadic_reduce([x], [initial], dimensions_to_reduce=dimensions_to_reduce, reducer=reducer, context=context)[
+        0
+    ]
+
+
+_WINDOW = ["window_dimensions", "window_strides"]
+_DILATED_WINDOW = [*_WINDOW, "base_dilations", "window_dilations"]
+
+
+@op(
+    "XlaReduceWindow",
+    inputs=["input: T", "init_value: T", *(f"{name}: Tindices" for name in _DILATED_WINDOW), "padding: Tindices"],
+    outputs=["output: T"],
+    constants=[*_DILATED_WINDOW, "padding"],
+    T=PLAIN,
+    Tindices=INDICES,
+)
+def reduce_window(x: Value, initial: Value, *geometry: Array, computation: Callee, context: LoweringContext) -> Value:
+    window, strides, spacing, dilation = (int_vector(name, v, x.rank) for name, v in zip(_DILATED_WINDOW, geometry))
+    padding = padding_pairs(geometry[-1], x.rank)
+    spread = hlo.pad(x, initial, [0] * x.rank, [0] * x.rank, [gap - 1 for gap in spacing])
+    return hlo.reduce_window(
+        [spread], [initial], lambda *pair: context.call(computation, pair), window, strides, padding, dilation
+    )[0]
+
+
+@op(
+    "XlaSelectAndScatter",
+    inputs=[
+        "operand: T",
+        *(f"{name}: Tindices" for name in _WINDOW),
+        "padding: Tindices",
+        "source: T",
+        "init_value: T",
+    ],
+    outputs=["output: T"],
+    constants=[*_WINDOW, "padding"],
+    T=PLAIN,
+    Tindices=INDICES,
+)
+def select_and_scatter(
+    x: Value,
+    window: Array,
+    strides: Array,
+    padding: Array,
+    source: Value,
+    initial: Value,
+    *,
+    select: Callee,
+    scatter: Callee,
+    context: LoweringContext,
+) -> Value:
+    def choose(best: Value, best_place: Value, other: Value, place: Value) -> list[Value]:
+        verdicts = context.call(select, [best, other])
+        types = [str(verdict.type) for verdict in verdicts]
+        require(types == ["pred[]"], f"select must return [pred[]], but returns [{', '.join(types)}]")
+        keep = (place < 0) | ((best_place >= 0) & verdicts[0])  # padding has place -1
+        return [hlo.select(keep, best, other), hlo.select(keep, best_place, place)]
+
+    require_rank("init_value", initial, 0)
+    geometry = [int_vector(name, vector, x.rank) for name, vector in zip(_WINDOW, (window, strides))]
+    places = hlo.reshape(hlo.iota(I64, [x.size]), x.shape)
+    _, chosen = hlo.reduce_window(
+        [x, places], [0, -1], choose, geometry[0], geometry[1], padding_pairs(padding, x.rank)
+    )
+    require_shape("source", source, chosen.shape)
+    result = hlo.scatter(
+        hlo.full([x.size], initial, x.dtype), [chosen], source, lambda *pair: context.call(scatter, pair)
+    )
+    return hlo.reshape(result, x.shape)
