@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
 from tensorkiln.graph.nodes import ARGUMENT, Callee, Endpoint, Function, Node
-from tensorkiln.graph.pruning import execution_order
+from tensorkiln.graph.pruning import execution_order, needed_nodes
 from tensorkiln.ops.functional import BRANCHES, CALLS, LOOPS, branches_of
 
 _IDENTITIES = ("Identity", "IdentityN", "RefIdentity", "StopGradient", "Snapshot")
@@ -23,7 +23,7 @@ _plans: WeakKeyDictionary[Function, Plan] = WeakKeyDictionary()
 
 def plan(function: Function, callers: tuple[Function, ...] = ()) -> Plan:
     if function not in _plans:
-        nodes = {name: _whole_array_gather(node, function) or node for name, node in function.nodes.items()}
+        nodes = {name: _whole_array_gather(node, function) or node for name, node in needed_nodes(function).items()}
         order = [node for node in execution_order(replace(function, nodes=nodes)) if node.op != ARGUMENT]
         arguments = {Endpoint(name): index for index, name in enumerate(function.arguments)}
         for node in order:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from tensorkiln.errors import InvalidArgumentError, NotFoundError
@@ -25,19 +25,19 @@ def prune(
         arguments[feed] = Endpoint(_unused_name(str(feed), graph))
     # A fed placeholder must not run, even for those that only wait for it.
     replaced = {feed.node: x.node for feed, x in arguments.items() if graph.nodes[feed.node].op in _PLACEHOLDERS}
+    fed = {x.node: Node(x.node, ARGUMENT) for x in arguments.values()}
 
-    def rewired(node: Node) -> Node:
-        if arguments.keys().isdisjoint(node.inputs) and replaced.keys().isdisjoint(node.controls):
+    def rewired(name: str) -> Node | None:
+        node = fed.get(name) or graph.nodes.get(name)
+        if node is None or (arguments.keys().isdisjoint(node.inputs) and replaced.keys().isdisjoint(node.controls)):
             return node
         inputs = tuple(arguments.get(source, source) for source in node.inputs)
         return replace(node, inputs=inputs, controls=tuple(replaced.get(name, name) for name in node.controls))
 
-    nodes = {name: rewired(node) for name, node in graph.nodes.items()}
-    names = tuple(argument.node for argument in arguments.values())
-    nodes |= {name: Node(name, ARGUMENT) for name in names}
     results = tuple(arguments.get(fetch, fetch) for fetch in fetches)
-    whole = Function(graph.name, nodes, names, results, tuple(replaced.get(name, name) for name in targets))
-    return replace(whole, nodes=needed_nodes(whole))
+    request = Function(graph.name, {}, tuple(fed), results, tuple(replaced.get(name, name) for name in targets))
+    needed = _reachable(request, rewired)
+    return replace(request, nodes={name: needed[name] for name in (*fed, *graph.nodes) if name in needed})
 
 
 def _unused_name(name: str, graph: Function) -> str:
@@ -50,21 +50,27 @@ def predecessors(node: Node) -> Iterable[str]:
     return dict.fromkeys([*(source.node for source in node.inputs), *node.controls])
 
 
-def needed_nodes(function: Function) -> Mapping[str, Node]:
-    """The arguments, and the nodes that the results and targets depend on, in the graph's order."""
-    needed: set[str] = set()
+def _reachable(function: Function, find: Callable[[str], Node | None]) -> dict[str, Node]:
+    """Asks for no node that is not needed: a saved graph reads each only then."""
+    needed: dict[str, Node] = {}
     roots = (*function.arguments, *(result.node for result in function.results), *function.targets)
     pending: list[tuple[str, Node | None]] = [(name, None) for name in roots]
     while pending:
         name, user = pending.pop()
         if name in needed:
             continue
-        if name not in function.nodes:
+        node = find(name)
+        if node is None:
             raise InvalidArgumentError(f"needs the node {name!r}, which {function.name!r} does not have", node=user)
-        needed.add(name)
-        node = function.nodes[name]
-        pending += [(source, node) for source in predecessors(node)]
-    return {name: node for name, node in function.nodes.items() if name in needed}
+        needed[name] = node
+        pending += [(source, node) for source in _predecessors(node)]
+    return needed
+
+
+def needed_nodes(function: Function) -> Mapping[str, Node]:
+    """The arguments, and the nodes that the results and targets depend on, in the graph's order."""
+    needed = _reachable(function, function.nodes.get)
+    return {name: needed[name] for name in function.nodes if name in needed}
 
 
 def execution_order(function: Function) -> list[Node]:

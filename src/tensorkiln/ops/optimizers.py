@@ -1,4 +1,4 @@
-"""The optimisers' update ops. Each rule takes the values of its variables and its other inputs, and returns new values."""
+"""The optimisers' update ops. A rule takes the values of its variables and its other inputs, and returns new ones."""
 
 from __future__ import annotations
 
