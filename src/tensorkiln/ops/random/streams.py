@@ -1,0 +1,131 @@
+"""Where an op's stream comes from: its node, a pair of seeds, a key and a counter, or a variable."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from tensorkiln import dtypes, hlo
+from tensorkiln.dtypes import I32, I64, INDICES, U64, Array
+from tensorkiln.hlo import Value, rng
+from tensorkiln.hlo.rng import Stream
+from tensorkiln.ops.context import LoweringContext, VariableHandle
+from tensorkiln.ops.preconditions import require, require_rank, require_shape
+from tensorkiln.ops.random.samplers import BLOCKS_PER_ELEMENT, Philox, Sampler, ThreeFry
+from tensorkiln.ops.registry import op
+
+SEEDS = {"seed": 0, "seed2": 0}
+_ALGORITHMS = {1: "philox", 2: "threefry", 3: "default"}
+_SCRAMBLING_KEY = 0x02461E29_3EC8F720
+
+
+def algorithm_name(identifier: Array) -> str:
+    require_rank("the algorithm", identifier, 0)
+    require(int(identifier) in _ALGORITHMS, f"the algorithm is {identifier}, not 1 (Philox), 2 (ThreeFry) or 3 (auto)")
+    return _ALGORITHMS[int(identifier)]
+
+
+def _counter_size(algorithm: Array) -> int:
+    return 1 if algorithm_name(algorithm) == "threefry" else 2
+
+
+def _sampler(key: Value, counter: list[Value]) -> Sampler:
+    return Philox(Stream(key, *counter)) if len(counter) == 2 else ThreeFry(Stream(key, *counter, hlo.constant(0, U64)))
+
+
+@contextmanager
+def node_sampler(context: LoweringContext) -> Iterator[Sampler]:
+    """The stream of a stateful op, which goes on from where it is left."""
+    seed, seed2 = (context.node.attrs[name] % 2**64 for name in SEEDS)
+
+    def initial() -> Array:
+        key, high = (seed, seed2) if seed or seed2 else (secrets.randbits(64), secrets.randbits(64))
+        return np.array([key, 0, high], U64)
+
+    state = context.node_state(initial)
+    sampler = Philox(Stream(*rng.elements(state.read())))
+    yield sampler
+    state.write(hlo.stack(sampler.stream))
+
+
+def reserve(context: LoweringContext, blocks: int) -> Stream:
+    """The start of the next `blocks` blocks of a stateful op's stream."""
+    with node_sampler(context) as sampler:
+        start, sampler.stream = sampler.stream, sampler.stream.skip(blocks % 2**64)
+    return start
+
+
+def seeded_stream(seed: Value) -> Stream:
+    """Scrambles a pair of seeds, so that near ones give unrelated streams."""
+    require_shape("seed", seed, (2,))
+    mixed = Stream(hlo.constant(_SCRAMBLING_KEY, U64), *rng.elements(hlo.convert(seed, U64)))
+    words = rng.philox(mixed.key, mixed.counter())
+    return Stream(rng.join_words(*words[:2]), hlo.constant(0, U64), rng.join_words(*words[2:]))
+
+
+def keyed_sampler(key: Value, counter: Value, algorithm: Array) -> Sampler:
+    size = _counter_size(algorithm)
+    require_shape("key", key, (1,))
+    require(
+        counter.rank == 1 and counter.size >= size,
+        f"counter must hold {size} words, but has shape {list(counter.shape)}",
+    )
+    return _sampler(hlo.reshape(key, ()), rng.elements(hlo.slice(counter, [0], [size])))
+
+
+@contextmanager
+def variable_sampler(variable: VariableHandle, algorithm: Array) -> Iterator[Sampler]:
+    """The stream of a variable that holds the counter, then the key."""
+    size, state = _counter_size(algorithm), variable.read()
+    valid = state.dtype == I64 and state.rank == 1 and state.size > size
+    found = f"{dtypes.name(state.dtype)}{list(state.shape)}"
+    require(valid, f"the RNG state must be a vector of at least {size + 1} int64, not {found}")
+    *counter, key = rng.elements(hlo.bitcast(hlo.slice(state, [0], [size + 1]), U64))
+    sampler = _sampler(key, counter)
+    yield sampler
+    counted = hlo.bitcast(hlo.stack(sampler.stream[1 : size + 1]), I64)
+    variable.write(hlo.concatenate([counted, hlo.slice(state, [size], state.shape)], 0))
+
+
+@op(
+    "RngSkip", inputs=["resource: resource", "algorithm: int64", "delta: int64"], constants=["algorithm"], stateful=True
+)
+def skip(variable: VariableHandle, algorithm: Array, delta: Value) -> None:
+    require_rank("delta", delta, 0)
+    with variable_sampler(variable, algorithm) as sampler:
+        sampler.stream = sampler.stream.skip(hlo.bitcast(delta, U64) * BLOCKS_PER_ELEMENT)
+
+
+@op(
+    "RngReadAndSkip",
+    inputs=["resource: resource", "alg: int32", "delta: uint64"],
+    outputs=["value: int64"],
+    constants=["alg"],
+    stateful=True,
+)
+def read_and_skip(variable: VariableHandle, algorithm: Array, delta: Value) -> Value:
+    before, size = variable.read(), _counter_size(algorithm) + 1
+    skip(variable, algorithm, delta)
+    return hlo.pad(hlo.slice(before, [0], [size]), 0, [0], [3 - size])
+
+
+@op("StatelessRandomGetAlg", outputs=["alg: int32"])
+def get_algorithm() -> Value:
+    return hlo.constant(1, I32)
+
+
+_FROM_SEED = {"inputs": ["seed: Tseed"], "attrs": {"Tseed": I64}, "Tseed": INDICES}
+
+
+@op("StatelessRandomGetKeyCounter", outputs=["key: uint64", "counter: uint64"], **_FROM_SEED)
+def get_key_counter(seed: Value) -> tuple[Value, Value]:
+    key, *counter = seeded_stream(seed)
+    return hlo.stack([key]), hlo.stack(counter)
+
+
+@op("StatelessRandomGetKeyCounterAlg", outputs=["key: uint64", "counter: uint64", "alg: int32"], **_FROM_SEED)
+def get_key_counter_algorithm(seed: Value) -> tuple[Value, ...]:
+    return *get_key_counter(seed), get_algorithm()
