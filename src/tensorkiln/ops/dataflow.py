@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from tensorkiln import dtypes
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import AbortedError, InvalidArgumentError
 from tensorkiln.hlo import Value
@@ -30,6 +31,7 @@ for _prefix, _type in (("", "T"), ("Ref", "Ref(T)")):
     )
     declare(f"{_prefix}Exit", inputs=[f"data: {_type}"], outputs=[f"output: {_type}"])
     declare(f"{_prefix}NextIteration", inputs=[f"data: {_type}"], outputs=[f"output: {_type}"])
+declare("ControlTrigger")
 
 
 @host_op("LoopCond")
@@ -38,10 +40,15 @@ def loop_cond(predicate: Value | Array) -> Value | Array:
     return predicate
 
 
-@host_op("ControlTrigger")
-@op("ControlTrigger", inputs=[])
-def control_trigger() -> None:
-    """Does nothing, but is live even when the nodes it waits for are dead."""
+@host_op("_ScalarPredicate")
+@op("_ScalarPredicate", inputs=["pred: bool"], outputs=["output: bool"], host_memory=["pred", "output"])
+def scalar_predicate(predicate: Any) -> Any:
+    """What is left of a Switch once it is part of an If or a While, which would take any tensor."""
+    if getattr(predicate, "dtype", None) != dtypes.BOOL:
+        raise InvalidArgumentError("the predicate must be a boolean")
+    if predicate.shape:
+        raise InvalidArgumentError(f"the predicate must be a scalar, but has shape {list(predicate.shape)}")
+    return predicate
 
 
 @host_op("RefSelect", inputs=["index: int32", "inputs: N * Ref(T)"], outputs=["output: Ref(T)"], host_memory=["index"])

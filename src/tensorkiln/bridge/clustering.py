@@ -1,0 +1,296 @@
+"""Groups the compilable nodes of a function into clusters, which the executor runs as one program each.
+
+Nodes get levels: even for what is compiled, odd for what is not, and never lower than their inputs'. The nodes of one
+frame, level and guard are a cluster. So clusters make no cycle, are live or dead as a whole, and keep every data and
+control edge, which are all that orders the reads and writes of variables.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+from tensorkiln import dtypes, ops
+from tensorkiln.bridge.survey import Survey
+from tensorkiln.graph.components import strong_components
+from tensorkiln.graph.deadness import Deadness, Guard
+from tensorkiln.graph.frames import EXITS, NEXT_ITERATIONS, Frame, find_frames
+from tensorkiln.graph.nodes import ARGUMENT, Callee, Endpoint, Function, Node
+from tensorkiln.graph.pruning import needed_nodes, predecessors
+from tensorkiln.graph.structuring import callees_of
+from tensorkiln.graph.subgraphs import TensorTypes, extract, outside_inputs
+
+# The op of a node that stands for a cluster. Its attribute "f" is the cluster's function.
+CLUSTER = "_Cluster"
+# Each cluster gets its own copy of these, so that it sees constants and weights as such.
+SOURCES = frozenset({"Const", "VarHandleOp", "Variable", "VariableV2"})
+
+_READERS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"}
+# The resources of these ops, like lists and strings, cannot pass into or out of a program.
+_LOCAL_RESOURCE_OPS = ("TensorArray", "Stack", "TemporaryVariable", "DestroyTemporaryVariable")
+
+
+@dataclass(frozen=True)
+class Rules:
+    min_size: int
+    max_size: int
+    excluded: Mapping[str, str] = field(default_factory=dict)  # nodes that failed to compile, and why
+    cut_after: frozenset[str] = frozenset()  # nodes whose results others must know before they are compiled
+
+
+@dataclass(frozen=True)
+class Clustering:
+    function: Function  # with a CLUSTER node for each cluster
+    reasons: Mapping[str, str]  # why each node that does some work is in no cluster
+
+
+def cluster(function: Function, survey: Survey, rules: Rules) -> Clustering:
+    function = replace(function, nodes=needed_nodes(function))
+    types = TensorTypes(function.nodes, ops.lookup)
+    clusters: list[list[Node]] = []
+    reasons: dict[str, str] = {}
+    for frame in find_frames(function):
+        partition = _Partition(function, frame, types, survey, rules)
+        clusters += partition.clusters()
+        reasons |= partition.reasons
+    result = _encapsulate(function, clusters, types)
+    idle = {ARGUMENT, CLUSTER, *SOURCES}
+    return Clustering(result, {name: reasons[name] for name, node in result.nodes.items() if node.op not in idle})
+
+
+class _Partition:
+    """The clusters of one frame."""
+
+    def __init__(self, function: Function, frame: Frame, types: TensorTypes, survey: Survey, rules: Rules) -> None:
+        self.types, self.rules = types, rules
+        self.nodes = {node.name: node for node in map(_as_node, frame.steps)}
+        plain = [step for step in frame.steps if isinstance(step, Node)]
+        self.deadness = Deadness(plain, types)
+        self.sources = _sources(frame, self.nodes)
+        self.sizes: dict[str, int] = {}
+        self.reasons = {enter.name: survey.of_node(enter).obstacle.reason for enter in frame.enters}  # type: ignore
+        for node in self.nodes.values():
+            self.sizes[node.name], obstacle, _ = survey.of_node(node)
+            if node.op == ARGUMENT or node.name in rules.excluded:
+                self.reasons[node.name] = rules.excluded.get(node.name, "it is an input")
+            elif obstacle:
+                inner = f"it calls {obstacle.node.name!r} ({obstacle.node.op}), and "
+                self.reasons[node.name] = ("" if obstacle.node is node else inner) + obstacle.reason
+            elif self.sizes[node.name] > rules.max_size:
+                self.reasons[node.name] = "it has more ops than --tf_xla_max_cluster_size"
+        self.ties = self._find_ties(plain, function.results)
+
+    def clusters(self) -> list[list[Node]]:
+        units = self._units()
+        levels = self._levels(units)
+        groups: defaultdict[tuple[int, Guard], list[list[str]]] = defaultdict(list)
+        for unit in units:
+            if self._is_member(unit[0]):
+                groups[levels[unit[0]], self.deadness.guards[unit[0]]].append(unit)
+        clusters = []
+        for names in (piece for group in groups.values() for piece in self._pieces(group)):
+            copies = {x for name in names for x in self.sources[name] if self._is_copied(x)}
+            if sum(self.sizes[name] for name in (*names, *copies)) >= self.rules.min_size:
+                clusters.append([self.nodes[name] for name in names])
+            else:
+                self.reasons |= dict.fromkeys(names, "it is in fewer ops than --tf_xla_min_cluster_size")
+        return clusters
+
+    def _is_copied(self, name: str) -> bool:
+        return name in self.nodes and self.nodes[name].op in SOURCES
+
+    def _is_member(self, name: str) -> bool:
+        return name not in self.reasons and not self._is_copied(name)
+
+    def _find_ties(self, nodes: list[Node], results: tuple[Endpoint, ...]) -> dict[str, list[str]]:
+        """For each node, those that share a list, an optional or a string with it, and so must share its program."""
+        ties = defaultdict(list)
+        has_local_resources: set[str] = set()
+
+        def is_local(tensor: Endpoint, taken_as: dtypes.DType | None = None) -> bool:
+            if self.types.is_handle(tensor):
+                return tensor.node in has_local_resources
+            return not {self.types[tensor], taken_as}.isdisjoint((dtypes.STRING, dtypes.VARIANT))
+
+        for node in nodes:
+            definition = ops.lookup(node.op)
+            takes_local_resources = node.op.startswith(_LOCAL_RESOURCE_OPS)
+            if takes_local_resources:
+                has_local_resources.add(node.name)
+            for source, dtype in zip(node.inputs, definition.input_dtypes(node.attrs) if definition else []):
+                is_handle = self.types.is_handle(source)
+                if not self._is_copied(source.node) and (
+                    is_local(source, dtype) or (is_handle and takes_local_resources)
+                ):
+                    ties[node.name].append(source.node)
+                    ties[source.node].append(node.name)
+                    if is_handle:
+                        has_local_resources.add(node.name)
+        for step in self.nodes.values():
+            if step.name not in self.deadness.guards or ops.lookup(step.op) is None:
+                results += step.inputs
+        for tensor in results:
+            if tensor.node in self.nodes and self._is_member(tensor.node) and is_local(tensor):
+                self.reasons[tensor.node] = "its list, optional or string leaves the program"
+        return dict(ties)
+
+    def _units(self) -> list[list[str]]:
+        """The nodes in order, in groups that no cluster may split: tied nodes, and all that lies between them."""
+        while True:
+            self._spread_reasons()
+            tied = {name: others for name, others in self.ties.items() if name in self.nodes and self._is_member(name)}
+            if not tied:
+                return [[name] for name in self.nodes]
+            units = strong_components({name: [*x, *tied.get(name, ())] for name, x in self.sources.items()})
+            broken = [name for unit in units if not self._fits_a_cluster(unit) for name in unit if name in tied]
+            if not broken:
+                return units
+            self.reasons |= dict.fromkeys(broken, "its list, optional or string would cross between programs")
+
+    def _spread_reasons(self) -> None:
+        pending = [name for name in self.ties if name in self.reasons or name not in self.nodes]
+        while pending:
+            name = pending.pop()
+            for other in self.ties[name]:
+                if other in self.nodes and other not in self.reasons:
+                    self.reasons[other] = f"it shares a list, optional or string with {name!r}, which is not compiled"
+                    pending.append(other)
+
+    def _fits_a_cluster(self, unit: list[str]) -> bool:
+        return (
+            all(name not in self.reasons for name in unit)
+            and len({self.deadness.guards[name] for name in unit}) == 1
+            and sum(self.sizes[name] for name in unit) <= self.rules.max_size
+        )
+
+    def _levels(self, units: list[list[str]]) -> dict[str, int]:
+        """Each unit goes as early as it can, but what only prepares weights goes as late as it can."""
+        late_constants = self._late_constants()
+
+        def gap(source: str, user: str) -> int:
+            if (source in self.reasons) != (user in self.reasons):
+                return 1
+            if source in self.reasons or self._is_copied(source):
+                return 0
+            is_cut = source in self.rules.cut_after or (source, user) in late_constants
+            return 2 if is_cut or self.deadness.guards[source] != self.deadness.guards[user] else 0
+
+        levels: dict[str, int] = {}
+        for unit in units:
+            earliest = [levels[x] + gap(x, name) for name in unit for x in self.sources[name] if x in levels]
+            levels |= dict.fromkeys(unit, max(earliest, default=-1 if unit[0] in self.reasons else 0))
+        weights = self._weights()
+        latest = dict.fromkeys(self.nodes, max(levels.values(), default=0) // 2 * 2)
+        for name in (name for unit in reversed(units) for name in unit):
+            if name in weights:
+                levels[name] = latest[name]
+            for source in self.sources[name]:
+                latest[source] = min(latest[source], levels[name] - gap(source, name))
+        return levels
+
+    def _late_constants(self) -> set[tuple[str, str]]:
+        """The edges that bring a compile-time constant which does not follow from constants and shapes alone."""
+        static: set[str] = set()
+        edges = set()
+        for name, node in self.nodes.items():
+            definition = ops.lookup(node.op)
+            if definition is None or name in self.reasons:
+                continue
+            ports = definition.input_ports(node.attrs)
+            shapes = {port for argument in definition.shape_only for port in ports[argument]}
+            late = {port: x.node for port, x in enumerate(node.inputs) if port not in shapes and x.node not in static}
+            edges |= {(late[port], name) for port in definition.constant_ports(node.attrs) if port in late}
+            if not late and not definition.stateful:
+                static.add(name)
+        return edges
+
+    def _weights(self) -> set[str]:
+        """The nodes that depend only on constants and on variables that nothing here writes."""
+        handles = [(node, x) for node in self.nodes.values() for x in node.inputs if self.types.is_handle(x)]
+        written = {x for node, x in handles if node.op not in _READERS and _takes_handles(node)}
+        weights: set[str] = set()
+
+        def is_fixed(name: str) -> bool:
+            return name in weights or (self.nodes[name].op == ARGUMENT and self.types.is_handle(Endpoint(name)))
+
+        for name, node in self.nodes.items():
+            if name in self.reasons or name in self.ties or not written.isdisjoint(node.inputs):
+                continue
+            is_pure = node.op in _READERS or node.op in SOURCES or not ops.all_ops()[node.op].stateful
+            if is_pure and all(x in self.nodes and is_fixed(x) for x in predecessors(node)):
+                weights.add(name)
+        return weights
+
+    def _pieces(self, units: list[list[str]]) -> Iterator[list[str]]:
+        piece: list[str] = []
+        size = 0
+        for unit in units:
+            extra = sum(self.sizes[name] for name in unit)
+            if piece and size + extra > self.rules.max_size:
+                yield piece
+                piece, size = [], 0
+            piece += unit
+            size += extra
+        yield piece
+
+
+def _takes_handles(node: Node) -> bool:
+    definition = ops.lookup(node.op)
+    return (
+        definition is None or bool(callees_of(node)) or definition.stateful or any(x.is_ref for x in definition.inputs)
+    )
+
+
+def _as_node(step: Node | Frame) -> Node:
+    """A loop that runs on the executor is, to the frame around it, one Enter with the inputs of all."""
+    if isinstance(step, Node):
+        return step
+    inputs = tuple(source for enter in step.enters for source in enter.inputs)
+    return replace(step.enters[0], inputs=inputs, controls=tuple(x for enter in step.enters for x in enter.controls))
+
+
+def _sources(frame: Frame, nodes: Mapping[str, Node]) -> dict[str, list[str]]:
+    """The steps that each step waits for within one iteration."""
+    steps = {name: name for name, node in nodes.items() if node.op not in NEXT_ITERATIONS}
+    for loop in frame.steps:
+        if isinstance(loop, Frame):
+            steps |= {x.name: loop.enters[0].name for x in loop.steps if isinstance(x, Node) and x.op in EXITS}
+    return {name: [steps[x] for x in predecessors(node) if x in steps] for name, node in nodes.items()}
+
+
+def _encapsulate(function: Function, clusters: list[list[Node]], types: TensorTypes) -> Function:
+    """Puts a CLUSTER node in the place of each cluster."""
+    homes = {node.name: f"{members[0].name}:cluster" for members in clusters for node in members}
+    position = {name: index for index, name in enumerate(function.nodes)}
+    exports: defaultdict[str, dict[Endpoint, int]] = defaultdict(dict)
+
+    def moved(tensor: Endpoint) -> Endpoint:
+        if tensor.node not in homes:
+            return tensor
+        ports = exports[homes[tensor.node]]
+        return Endpoint(homes[tensor.node], ports.setdefault(tensor, len(ports)))
+
+    def rewired(node: Node) -> Node:
+        controls = tuple(dict.fromkeys(homes.get(name, name) for name in node.controls))
+        return replace(node, inputs=tuple(map(moved, node.inputs)), controls=controls)
+
+    nodes = {name: rewired(node) for name, node in function.nodes.items() if name not in homes}
+    results = tuple(map(moved, function.results))
+    bodies = []
+    for members in clusters:
+        copies = (function.nodes[x] for node in members for x in predecessors(node))
+        body = {node.name: node for node in (*members, *(copy for copy in copies if copy.op in SOURCES))}
+        arguments = outside_inputs(body.values(), body)
+        controls = tuple(x for node in body.values() for x in node.controls if x not in body)
+        name = homes[members[0].name]
+        nodes[name] = rewired(Node(name, CLUSTER, tuple(arguments), controls))
+        bodies.append((name, sorted(body.values(), key=lambda node: position[node.name]), arguments))
+    for name, body_nodes, arguments in bodies:
+        targets = [node.name for node in body_nodes]
+        inner = extract(name, body_nodes, {x: types[x] for x in arguments}, list(exports[name]), targets)
+        nodes[name] = replace(nodes[name], attrs={"f": Callee.of(inner)})
+    whole = Function(
+        function.name, nodes, function.arguments, results, tuple(homes.get(x, x) for x in function.targets)
+    )
+    return replace(whole, nodes=needed_nodes(whole))

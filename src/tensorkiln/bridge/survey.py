@@ -1,0 +1,79 @@
+"""What can be told about compiling a node before its inputs are known."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+from tensorkiln import dtypes, ops
+from tensorkiln.bridge.plans import MAX_NESTING
+from tensorkiln.graph.frames import PRIMITIVES
+from tensorkiln.graph.nodes import ARGUMENT, Function, Node
+from tensorkiln.graph.structuring import callees_of
+
+# These compile with constant strings, which are only ever the text of an error.
+_STRING_CARRIERS = {"Assert", "Const", "Identity", "IdentityN"}
+
+
+class Obstacle(NamedTuple):
+    node: Node
+    reason: str
+
+
+class Findings(NamedTuple):
+    """About a node or a function, and all that it calls."""
+
+    size: int = 0
+    obstacle: Obstacle | None = None
+    custom_op: Node | None = None
+
+
+class Survey:
+    def __init__(self, custom_ops: Collection[str]) -> None:
+        self._custom_ops = custom_ops
+        self._functions: dict[Function, Findings] = {}
+        self._depth = 0
+
+    def of_node(self, node: Node) -> Findings:
+        if node.op == ARGUMENT:
+            return Findings()
+        if node.op in self._custom_ops:
+            return Findings(1, Obstacle(node, "it is a custom op"), node)
+        reason = _own_obstacle(node)
+        own = Findings(1, Obstacle(node, reason) if reason else None)
+        return _sum([own, *(self._of_callee(node, callee.function) for callee in callees_of(node))])
+
+    def of_function(self, function: Function) -> Findings:
+        return _sum(map(self.of_node, function.nodes.values()))
+
+    def _of_callee(self, caller: Node, function: Function) -> Findings:
+        if function not in self._functions:
+            self._functions[function] = Findings(1, Obstacle(caller, "its function is recursive or nested too deeply"))
+            if self._depth < MAX_NESTING:
+                self._depth += 1
+                try:
+                    self._functions[function] = self.of_function(function)
+                finally:
+                    self._depth -= 1
+        return self._functions[function]
+
+
+def _own_obstacle(node: Node) -> str | None:
+    definition = ops.lookup(node.op)
+    if definition is None:
+        return "its op is not supported"
+    if node.op in PRIMITIVES:
+        return "its control flow does not form branches and loops"
+    if definition.lower is None:
+        return "its op runs only on the host"
+    if node.op in _STRING_CARRIERS or callees_of(node):
+        return None
+    types = [x for a in (*definition.inputs, *definition.outputs) if not a.is_ref for x in a.dtypes(node.attrs)]
+    return "it works on strings" if any(dtype is not None and dtype == dtypes.STRING for dtype in types) else None
+
+
+def _sum(parts: Iterable[Findings]) -> Findings:
+    size, obstacle, custom_op = Findings()
+    for part in parts:
+        size, obstacle, custom_op = size + part.size, obstacle or part.obstacle, custom_op or part.custom_op
+    return Findings(size, obstacle, custom_op)

@@ -1,0 +1,85 @@
+"""Turns TF1's control flow into If and While nodes, as far as that can be done."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from tensorkiln.graph.branches import UnstructuredError, structure_branches
+from tensorkiln.graph.frames import PRIMITIVES, Frame, find_frames
+from tensorkiln.graph.loops import structure_loop
+from tensorkiln.graph.nodes import Callee, Function, Node, SignatureLookup
+from tensorkiln.graph.pruning import needed_nodes
+from tensorkiln.graph.subgraphs import TensorTypes
+
+
+class Structurer:
+    """Structures functions and those that they call. What has no structure stays, and is told to `on_failure`."""
+
+    def __init__(self, lookup: SignatureLookup, on_failure: Callable[[UnstructuredError], None]) -> None:
+        self._lookup, self._on_failure = lookup, on_failure
+        self._callees: dict[Callee, Callee] = {}
+
+    def structure(self, function: Function) -> Function:
+        nodes = {name: self._with_structured_callees(node) for name, node in needed_nodes(function).items()}
+        function = replace(function, nodes=nodes)
+        if not any(node.op in PRIMITIVES for node in nodes.values()):
+            return function
+        function, has_frames = self._structure_loops(function)
+        if not has_frames:
+            try:
+                return structure_branches(function, self._lookup)
+            except UnstructuredError as error:
+                self._on_failure(error)
+        return function
+
+    def _with_structured_callees(self, node: Node) -> Node:
+        changed = {name: self._structured(value) for name, value in node.attrs.items() if _callees_in(value)}
+        return replace(node, attrs={**node.attrs, **changed}) if changed else node
+
+    def _structured(self, callee: Any) -> Any:
+        if isinstance(callee, list):
+            return list(map(self._structured, callee))
+        if callee not in self._callees:
+            self._callees[callee] = Callee(callee.name, lambda: self.structure(callee.function))
+        return self._callees[callee]
+
+    def _structure_loops(self, function: Function) -> tuple[Function, bool]:
+        """The function with a While for each loop that can be one, and whether any frame is left."""
+        _, *frames = find_frames(function)
+        nodes = dict(function.nodes)
+        types = TensorTypes(nodes, self._lookup)
+        loops: dict[Frame, list[Node]] = {}
+        moved: dict[str, str] = {}  # the While that now holds each node
+        for frame in reversed(frames):
+            if any(isinstance(step, Frame) and step not in loops for step in frame.steps):
+                continue
+            inner = [node for step in frame.steps for node in (loops[step] if isinstance(step, Frame) else [step])]
+            try:
+                loops[frame] = structure_loop(frame, inner, types, self._lookup)
+            except UnstructuredError as error:
+                self._on_failure(error)
+                continue
+            moved |= dict.fromkeys((node.name for node in (*frame.enters, *inner)), loops[frame][0].name)
+            for node in loops[frame]:
+                nodes[node.name] = node
+                moved.pop(node.name, None)
+
+        def outermost(name: str) -> str:
+            while name in moved:
+                name = moved[name]
+            return name
+
+        remaining = {name: node for name, node in nodes.items() if name not in moved}
+        targets = tuple(map(outermost, function.targets))
+        return replace(function, nodes=remaining, targets=targets), len(loops) < len(frames)
+
+
+def callees_of(node: Node) -> list[Callee]:
+    return [callee for attribute in node.attrs.values() for callee in _callees_in(attribute)]
+
+
+def _callees_in(attribute: Any) -> list[Callee]:
+    items = attribute if isinstance(attribute, list) else [attribute]
+    return items if items and isinstance(items[0], Callee) else []

@@ -1,0 +1,60 @@
+"""Calls, branches and loops in the executor."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from tensorkiln.dtypes import Array
+from tensorkiln.graph.nodes import Callee
+from tensorkiln.ops import functional
+from tensorkiln.ops.context import HostContext
+from tensorkiln.ops.preconditions import require, require_rank
+from tensorkiln.ops.registry import host_op
+from tensorkiln.ops.resources import Variable
+from tensorkiln.ops.variables import snapshot
+
+for _name in functional.CALLS:
+    host_op(_name)(functional.call)
+
+
+def _is_true(x: Any) -> bool:
+    require(isinstance(x, np.ndarray), "the condition must be a tensor")
+    return x.size > 0 if x.ndim else bool(x[()])
+
+
+@host_op("If")
+@host_op("StatelessIf")
+@host_op("XlaIf")
+def if_(
+    condition: Array, arguments: list[Any], *, then_branch: Callee, else_branch: Callee, context: HostContext
+) -> list[Any]:
+    return context.call(then_branch if _is_true(condition) else else_branch, arguments)
+
+
+@host_op("Case")
+@host_op("StatelessCase")
+def case(index: Array, arguments: list[Any], *, branches: list[Callee], context: HostContext) -> list[Any]:
+    require_rank("branch_index", index, 0)
+    require(branches, "there must be at least one branch")
+    return context.call(branches[int(index) if 0 <= index < len(branches) else -1], arguments)
+
+
+@host_op("While")
+@host_op("StatelessWhile")
+@host_op("XlaWhile")
+def while_(state: list[Any], *, cond: Callee, body: Callee, context: HostContext) -> list[Any]:
+    holds_tensor = [type(x) is not Variable for x in state]
+
+    def read(x: Any) -> Any:
+        return snapshot(x, context.resources) if type(x) is Variable else x
+
+    while True:
+        results = context.call(cond, state)
+        require(len(results) == 1, f"the loop's condition must return one value, but returns {len(results)}")
+        if not _is_true(read(results[0])):
+            return state
+        results = context.call(body, state)
+        require(len(results) == len(state), f"has {len(state)} loop variables, but its body returns {len(results)}")
+        state = [read(x) if is_tensor else x for x, is_tensor in zip(results, holds_tensor)]

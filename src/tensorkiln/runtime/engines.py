@@ -1,0 +1,120 @@
+"""Decides how a request runs: as one program, as clusters, or node by node."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tensorkiln import flags, ops
+from tensorkiln.bridge.clustering import Rules, cluster
+from tensorkiln.bridge.survey import Obstacle, Survey
+from tensorkiln.errors import UnimplementedError
+from tensorkiln.graph.branches import UnstructuredError
+from tensorkiln.graph.nodes import ARGUMENT, Function, Node
+from tensorkiln.graph.structuring import Structurer, callees_of
+from tensorkiln.ops.symbolic import NotCompilableError
+from tensorkiln.runtime.executor import Executor
+from tensorkiln.runtime.node_kernels import CustomOp
+from tensorkiln.runtime.programs import Programs
+
+# Takes the feeds and a `time.monotonic()` deadline. Returns arrays, and the resource itself for a reference or handle.
+Run = Callable[[Sequence[Any], float | None], list[Any]]
+
+_HINT = 'load with engine="auto" to run this node uncompiled'
+
+
+def prepare(
+    request: Function, engine: str, programs: Programs, custom_ops: Mapping[str, CustomOp], folder: Path | None
+) -> Run:
+    """How `engine` runs a pruned request."""
+    if engine == "compiled":
+        return _compiled(request, programs, custom_ops)
+    rules = _rules() if engine == "auto" else None
+    executor = Executor(programs, custom_ops, folder, rules)
+    if rules:
+        request = Structurer(ops.lookup, lambda error: None).structure(request)
+        if _may_be_one_program(request, executor.survey, rules):
+            return _one_program_if_possible(request, executor)
+    executor.prepare(request)
+    return partial(executor.run, request)
+
+
+def _rules() -> Rules | None:
+    current = flags.current()
+    if current.tf_xla_auto_jit < 0:
+        return None
+    return Rules(current.tf_xla_min_cluster_size, current.tf_xla_max_cluster_size)
+
+
+def _compiled(request: Function, programs: Programs, custom_ops: Collection[str]) -> Run:
+    def refuse(error: UnstructuredError) -> None:
+        error.message, error.hint = f"cannot be compiled: it {error.message}", _HINT
+        raise error
+
+    request = Structurer(ops.lookup, refuse).structure(request)
+    if custom_ops and (node := Survey(custom_ops).of_function(request).custom_op):
+        raise UnimplementedError("a custom op cannot be compiled", node=node, hint=_HINT)
+    runner = programs.runner(request)
+
+    def run(arguments: Sequence[Any], deadline: float | None) -> list[Any]:
+        try:
+            return runner(arguments, deadline)
+        except NotCompilableError as refusal:
+            refusal.hint = refusal.hint or _HINT
+            raise
+
+    return run
+
+
+def _may_be_one_program(request: Function, survey: Survey, rules: Rules) -> bool:
+    """Only lowering can tell for sure, since what cannot be compiled may lie in a branch that is never taken."""
+
+    def has_lowering(node: Node) -> bool:
+        definition = ops.lookup(node.op)
+        return node.op == ARGUMENT or (definition is not None and definition.lower is not None)
+
+    size, _, custom_op = survey.of_function(request)
+    if custom_op or size > rules.max_size or size + len(request.arguments) < rules.min_size:
+        return False
+    return all(map(has_lowering, request.nodes.values()))
+
+
+def _one_program_if_possible(request: Function, executor: Executor) -> Run:
+    runner: Run | None = executor.programs.runner(request)
+
+    def run(arguments: Sequence[Any], deadline: float | None) -> list[Any]:
+        nonlocal runner
+        if (whole := runner) is not None:
+            try:
+                return whole(arguments, deadline)
+            except NotCompilableError as refusal:
+                executor.prepare(request, refusal)
+                runner = None
+        return executor.run(request, arguments, deadline)
+
+    return run
+
+
+def uncompiled(request: Function, custom_ops: Collection[str] = ()) -> list[Obstacle]:
+    """The nodes of a pruned request that `auto` leaves to the executor whatever it is fed, and why."""
+    failures: list[UnstructuredError] = []
+    request = Structurer(ops.lookup, failures.append).structure(request)
+    obstacles = list(_left_out(request, Survey(custom_ops), _rules()))
+    explained = {failure.node_name: f"it {failure.message}" for failure in failures}
+    return [Obstacle(node, explained.get(node.name, reason)) for node, reason in obstacles]
+
+
+def _left_out(request: Function, survey: Survey, rules: Rules | None) -> Iterator[Obstacle]:
+    functions, seen = [request], {request}
+    for function in functions:
+        if rules:
+            reasons = cluster(function, survey, rules).reasons
+        else:
+            reasons = {name: "clustering is turned off" for name, x in function.nodes.items() if x.op != ARGUMENT}
+        for name, reason in reasons.items():
+            yield Obstacle(function.nodes[name], reason)
+            called = {callee.function: None for callee in callees_of(function.nodes[name])}
+            functions += [inner for inner in called if inner not in seen]
+            seen.update(called)

@@ -1,0 +1,101 @@
+"""The dataflow executor: runs any function, node by node or cluster by cluster."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tensorkiln.bridge.clustering import CLUSTER, SOURCES, Rules, cluster
+from tensorkiln.bridge.survey import Survey
+from tensorkiln.errors import OpError
+from tensorkiln.graph.nodes import ARGUMENT, Function, Node
+from tensorkiln.ops.symbolic import DataDependentError, NotCompilableError
+from tensorkiln.runtime.node_kernels import CustomOp, builtin_kernel, custom_kernel
+from tensorkiln.runtime.programs import Programs
+from tensorkiln.runtime.steps import Kernel, Request, Steps
+from tensorkiln.target import flushing_denormals
+
+# A cluster that has been split this often is halved from then on, so that many bad nodes do not take quadratic time.
+_CAREFUL_SPLITS = 4
+
+
+class Executor:
+    """With `rules`, it clusters every function that it runs. Several threads may use it at once."""
+
+    def __init__(
+        self, programs: Programs, custom_ops: Mapping[str, CustomOp], folder: Path | None, rules: Rules | None = None
+    ) -> None:
+        self.programs, self.folder = programs, folder
+        self.survey = Survey(custom_ops)
+        self._custom_ops, self._rules = custom_ops, rules
+        self._steps: dict[Function, Steps] = {}
+
+    def run(self, function: Function, arguments: Sequence[Any], deadline: float | None) -> list[Any]:
+        """Takes and returns arrays and live resources. The arrays that it returns are the caller's own."""
+        with flushing_denormals(), np.errstate(all="ignore"):
+            results = self.call(function, arguments, Request(deadline))
+        return [np.array(x, order="C") if isinstance(x, np.ndarray) else x for x in results]
+
+    def call(self, function: Function, arguments: Sequence[Any], request: Request) -> list[Any]:
+        return (self._steps.get(function) or self.prepare(function))(arguments, request)
+
+    def prepare(self, function: Function, refusal: NotCompilableError | None = None) -> Steps:
+        """Plans how to run `function`. `refusal` says why it is not one program, if that has been tried."""
+        rules = self._rules and refusal and _wiser(self._rules, function, refusal)
+        self._steps[function] = self.plan(function, rules or self._rules, 0)
+        return self._steps[function]
+
+    def plan(self, function: Function, rules: Rules | None, splits: int) -> Steps:
+        def kernel(node: Node) -> Kernel:
+            if node.op in self._custom_ops:
+                return custom_kernel(node, self._custom_ops[node.op], self.programs.resources)
+            if node.op == CLUSTER and rules:
+                return _Cluster(self, node.attrs["f"].function, rules, splits)
+            try:
+                return builtin_kernel(node, self)
+            except OpError as error:
+                raise error._at(node) from None
+
+        with self.programs.resources.lock:
+            return Steps(cluster(function, self.survey, rules).function if rules else function, kernel)
+
+
+class _Cluster:
+    """One program, until that turns out not to compile. Then it is clustered again, around the node at fault."""
+
+    def __init__(self, executor: Executor, function: Function, rules: Rules, splits: int) -> None:
+        self._executor, self._function, self._rules, self._splits = executor, function, rules, splits
+        self._runner = executor.programs.runner(function, lazy=True)
+        self._parts: Steps | None = None
+
+    def __call__(self, inputs: list[Any], request: Request) -> list[Any]:
+        if self._parts is None:
+            try:
+                return self._runner(inputs, request.deadline)
+            except NotCompilableError as refusal:
+                self._parts = self._split(refusal)
+        return self._parts(inputs, request)
+
+    def _split(self, refusal: NotCompilableError) -> Steps:
+        function = self._function
+        rules = _wiser(self._rules, function, refusal)
+        if rules is None or self._splits >= _CAREFUL_SPLITS:
+            size = min(self._executor.survey.of_function(function).size, self._rules.max_size)
+            rules = replace(rules or self._rules, max_size=size // 2)
+        return self._executor.plan(function, rules, self._splits + 1)
+
+
+def _wiser(rules: Rules, function: Function, refusal: NotCompilableError) -> Rules | None:
+    """Rules under which clusters avoid this refusal, or None if it is not known which node is at fault."""
+    node = function.nodes.get(refusal.path[0] if refusal.path else refusal.node_name or "")
+    if node is None or node.op == ARGUMENT or node.name in rules.excluded:
+        return None
+    producers = {x.node for x in node.inputs if function.nodes[x.node].op not in (ARGUMENT, *SOURCES)}
+    if isinstance(refusal, DataDependentError) and not producers <= rules.cut_after:
+        # In a later program the value is an input, on which that can be specialised.
+        return replace(rules, cut_after=rules.cut_after | producers)
+    return replace(rules, excluded={**rules.excluded, node.name: refusal.message})
