@@ -63,7 +63,7 @@ def _reachable(function: Function, find: Callable[[str], Node | None]) -> dict[s
         if node is None:
             raise InvalidArgumentError(f"needs the node {name!r}, which {function.name!r} does not have", node=user)
         needed[name] = node
-        pending += [(source, node) for source in _predecessors(node)]
+        pending += [(source, node) for source in predecessors(node)]
     return needed
 
 
