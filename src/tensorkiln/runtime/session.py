@@ -14,6 +14,7 @@ from tensorkiln.errors import InvalidArgumentError, UnavailableError
 from tensorkiln.graph.nodes import Endpoint, Function
 from tensorkiln.graph.pruning import prune
 from tensorkiln.ops.resources import Resources
+from tensorkiln.runtime import engines
 from tensorkiln.runtime.programs import Programs
 
 ENGINES = ("auto", "compiled", "dataflow")
@@ -45,7 +46,8 @@ class Session:
 
     def prepare(self, feeds: Sequence[Endpoint], fetches: Sequence[Endpoint], targets: Sequence[str]) -> Request:
         """The feeds' arrays must have the right dtypes, and be native, aligned and C-contiguous."""
-        return self.programs.runner(prune(self.graph, feeds, fetches, targets))
+        request = prune(self.graph, feeds, fetches, targets)
+        return engines.prepare(request, self.engine, self.programs, self.custom_ops, self.folder)
 
     def close(self) -> None:
         with self.resources.lock:
