@@ -32,8 +32,7 @@ test_resize = table(
 test_resize_gradients = table(
     *(
         Row(op, floats(2, *size, 3), original, **alignment)
-        for op, original in [("ResizeBilinearGrad", IMAGE), ("ResizeBicubicGrad", IMAGE)]
-        + [("ResizeNearestNeighborGrad", [5, 7])]
+        for op, original in zip([f"{op}Grad" for op in RESIZES], [IMAGE, [5, 7], IMAGE])
         for size in ([30, 9], [2, 3], [5, 7])
         for alignment in ALIGNMENTS
     ),

@@ -1,0 +1,128 @@
+"""Eigenvalues of self-adjoint matrices, by the implicit QR algorithm (Golub and Van Loan, section 8.3).
+
+The signs of the eigenvectors follow from the exact sequence of reflections and rotations, so that is TensorFlow's.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tensorkiln import dtypes, hlo
+from tensorkiln.hlo import Value
+from tensorkiln.ops.diagonals import diagonal_numbers
+from tensorkiln.ops.linalg import stacks
+from tensorkiln.ops.linalg.householder import Reflection
+from tensorkiln.ops.linalg.stacks import COLUMNS, ROWS, TYPES, adjoint_of, largest, line, on_stacks, pick
+from tensorkiln.ops.registry import op
+
+_MOST_STEPS_A_ROW = 30
+_SIGNATURE: dict[str, Any] = {"inputs": ["input: T"], "outputs": ["e: T", "v: T"], "attrs": {"compute_v": True}}
+
+
+def _next(vector: Value) -> Value:
+    """Each entry's successor in a row vector, and zero after the last."""
+    return hlo.pad(vector, 0, [0, 0, -1], [0, 0, 1])
+
+
+def _tridiagonalize(a: Value, basis: Value) -> tuple[Value, Value, Value]:
+    """The real diagonal, the subdiagonal followed by a zero, and the basis in which `a` has them."""
+
+    def clear(k: Value, a: Value, basis: Value) -> list[Value]:
+        reflection = Reflection.clearing(line(a, COLUMNS, k), k + 1)
+        return [reflection.undo_on_right(reflection.times(a)), reflection.undo_on_right(basis)]
+
+    reduced, basis = stacks.repeat(a.shape[ROWS] - 1, clear, [a, basis])
+    reduced = stacks.real_part(reduced)
+    main, below = stacks.diagonal(reduced), stacks.diagonal(hlo.pad(reduced, 0, [0, -1, 0], [0, 1, 0]))
+    if a.shape[ROWS] == 3 and a.dtype in dtypes.FLOATS:
+        # TensorFlow has a closed form for this size, whose first subdiagonal entry is positive.
+        flipped = (line(below, COLUMNS, 0) < 0) & hlo.not_equal(line(line(a, ROWS, 2), COLUMNS, 0), 0)
+        later = stacks.positions(a, COLUMNS) > 0
+        below, basis = hlo.select(flipped & ~later, -below, below), hlo.select(flipped & later, -basis, basis)
+    return main, below, basis
+
+
+def _deflated(main: Value, below: Value) -> Value:
+    relative = below / dtypes.finfo(below.dtype).eps
+    return hlo.select(relative * relative > abs(main) + abs(_next(main)), below, 0)
+
+
+def _wilkinson_shift(main: Value, below: Value, end: Value) -> Value:
+    corner, coupling = pick(main, COLUMNS, end), pick(below, COLUMNS, end - 1)
+    half_gap = (pick(main, COLUMNS, end - 1) - corner) * 0.5
+    radius = hlo.sqrt(half_gap * half_gap + coupling * coupling)
+    return corner - coupling * coupling / (half_gap + hlo.select(half_gap < 0, -radius, radius))
+
+
+def _qr_step(main: Value, below: Value, vectors: Value) -> list[Value]:
+    """Chases a bulge down the last unreduced block of each matrix. The eigenvectors are the rows of `vectors`."""
+    at, coupled = stacks.positions(main, COLUMNS), hlo.not_equal(below, 0)
+    end = largest(hlo.select(coupled, at + 1, 0))
+    start = largest(hlo.select(~coupled & (at < end), at + 1, 0))
+
+    def rotate(k: Value, x: Value, bulge: Value, main: Value, below: Value, vectors: Value) -> list[Value]:
+        active = (k >= start) & (k < end) & hlo.not_equal(bulge, 0)
+        size = hlo.maximum(abs(x), abs(bulge))
+        length = size * hlo.sqrt(stacks.squared(x / size) + stacks.squared(bulge / size))
+        cos, sin = hlo.select(active, x / length, 1), hlo.select(active, -bulge / length, 0)
+
+        def turned(first: Value, second: Value) -> tuple[Value, Value]:
+            c, s = hlo.convert(cos, first.dtype), hlo.convert(sin, first.dtype)
+            return c * first - s * second, s * first + c * second
+
+        coupling, following = line(below, COLUMNS, k), line(below, COLUMNS, k + 1)
+        left, right = turned(line(main, COLUMNS, k), coupling), turned(coupling, line(main, COLUMNS, k + 1))
+        (first, _), (coupling, second) = turned(left[0], right[0]), turned(left[1], right[1])
+        below = hlo.select(active & (k > start) & hlo.equal(at, k - 1), length, below)
+        rows = turned(line(vectors, ROWS, k), line(vectors, ROWS, k + 1))
+        return [
+            k + 1,
+            hlo.select(active, coupling, x),
+            hlo.select(active, -sin * following, bulge),
+            stacks.with_line(main, COLUMNS, k, hlo.concatenate([first, second], COLUMNS)),
+            stacks.with_line(below, COLUMNS, k, hlo.concatenate([coupling, cos * following], COLUMNS)),
+            stacks.with_line(vectors, ROWS, k, hlo.concatenate(rows, ROWS)),
+        ]
+
+    x = pick(main, COLUMNS, start) - _wilkinson_shift(main, below, end)
+    first, last = hlo.reduce_min(hlo.select(end > 0, start, main.shape[COLUMNS])), hlo.reduce_max(end)
+    state = [first, x, pick(below, COLUMNS, start), main, below, vectors]
+    *_, main, below, vectors = hlo.while_loop(lambda k, *_: k < last, rotate, state)
+    return [main, _deflated(main, below), vectors]
+
+
+def _decompose(a: Value, with_vectors: bool) -> list[Value]:
+    """Ascending eigenvalues and their vectors, from the lower triangle of `a`."""
+    stacks.require_square(a)
+    count, size, _ = a.shape
+    basis = stacks.identity(count, size if with_vectors else 0, size, a.dtype)
+    if size <= 1:
+        return [hlo.reshape(stacks.real_part(a), (count, size)), basis]
+    a, scale = stacks.normalized(hlo.select(diagonal_numbers(size, size) <= 0, a, adjoint_of(a)))
+    main, below, basis = _tridiagonalize(a, basis)
+
+    def unfinished(steps: Value, main: Value, below: Value, vectors: Value) -> Value:
+        return hlo.reduce_any(hlo.not_equal(below, 0))
+
+    def step(steps: Value, *state: Value) -> list[Value]:
+        hlo.check(steps < _MOST_STEPS_A_ROW * size, "the eigenvalues did not converge")
+        return [steps + 1, *_qr_step(*state)]
+
+    start = [hlo.constant(0, dtypes.I32), main, _deflated(main, below), stacks.transposed(basis)]
+    _, main, _, vectors = hlo.while_loop(unfinished, step, start)
+    order = stacks.sorting_order(main)
+    values = hlo.reshape(pick(main, COLUMNS, order) * scale, (count, size))
+    return [values, pick(stacks.transposed(vectors), COLUMNS, order)]
+
+
+@op("BatchSelfAdjointEigV2", T=TYPES, **_SIGNATURE)
+@op("SelfAdjointEigV2", T=TYPES, **_SIGNATURE)
+def self_adjoint_eig(matrices: Value, *, compute_v: bool) -> list[Value]:
+    values, vectors = on_stacks(lambda a: _decompose(a, compute_v), matrices)
+    return [values, vectors if compute_v else hlo.zeros((), matrices.dtype)]
+
+
+@op("XlaSelfAdjointEig", inputs=["a: T"], outputs=["w: T", "v: T"], T=dtypes.INEXACT)
+def xla_self_adjoint_eig(matrices: Value, *, lower: bool) -> list[Value]:
+    """Always runs to full precision, whatever `max_iter` and `epsilon` allow."""
+    return on_stacks(lambda a: _decompose(a if lower else adjoint_of(a), with_vectors=True), matrices)

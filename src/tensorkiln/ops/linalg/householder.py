@@ -1,0 +1,75 @@
+"""Householder reflections, and the QR factorisation."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tensorkiln import dtypes, hlo
+from tensorkiln.dtypes import I32
+from tensorkiln.hlo import Operand, Value
+from tensorkiln.ops.linalg import stacks
+from tensorkiln.ops.linalg.stacks import COLUMNS, ROWS, TYPES, adjoint_of, line, squared, total, with_line
+from tensorkiln.ops.operands import conjugate
+from tensorkiln.ops.registry import op
+
+
+@dataclass(frozen=True)
+class Reflection:
+    """I - factor * vector * vector^H."""
+
+    vector: Value
+    factor: Value
+
+    @classmethod
+    def clearing(cls, column: Value, k: Operand) -> Reflection:
+        """Clears `column` below row k, and makes that entry real and of the opposite sign, as TensorFlow does."""
+        row, head = stacks.positions(column, ROWS), line(column, ROWS, k)
+        tail = hlo.select(row > k, column, 0)
+        unwanted = total(squared(tail), ROWS) + squared(head - hlo.convert(stacks.real_part(head), head.dtype))
+        length = hlo.sqrt(squared(stacks.real_part(head)) + unwanted)
+        image = hlo.convert(hlo.select(stacks.real_part(head) >= 0, -length, length), head.dtype)
+        is_clear = unwanted <= dtypes.finfo(unwanted.dtype).tiny
+        vector = hlo.select(hlo.equal(row, k), 1, hlo.select(is_clear, 0, tail / (head - image)))
+        return cls(vector, hlo.select(is_clear, 0, conjugate((image - head) / image)))
+
+    def times(self, a: Value) -> Value:
+        return a - self.vector * (self.factor * hlo.dot(adjoint_of(self.vector), a))
+
+    def undo_on_right(self, a: Value) -> Value:
+        """`a` times the adjoint."""
+        return a - total(a * stacks.transposed(self.vector), COLUMNS) * adjoint_of(self.vector * self.factor)
+
+
+def qr_factors(a: Value, full: bool, pivoting: bool = False) -> tuple[Value, Value, Value]:
+    """Q, R, and the order of the columns of `a` in their product. Pivoting takes the longest remaining one first."""
+    count, rows, columns = a.shape
+    steps = min(rows, columns)
+
+    def clear(k: Value, a: Value, order: Value, vectors: Value, factors: Value) -> list[Value]:
+        if pivoting:
+            lengths = total(hlo.select(stacks.positions(a, ROWS) >= k, squared(a), 0), ROWS)
+            chosen = stacks.first_largest(lengths, COLUMNS, k)
+            a, order = stacks.swap(a, COLUMNS, k, chosen), stacks.swap(order, COLUMNS, k, chosen)
+        reflection = Reflection.clearing(line(a, COLUMNS, k), k)
+        kept = with_line(vectors, COLUMNS, k, reflection.vector), with_line(factors, COLUMNS, k, reflection.factor)
+        return [reflection.times(a), order, *kept]
+
+    start = [
+        a,
+        hlo.iota(I32, (count, 1, columns), COLUMNS),
+        *(hlo.zeros((count, n, steps), a.dtype) for n in (rows, 1)),
+    ]
+    r, order, vectors, factors = stacks.repeat(steps, clear, start)
+
+    def accumulate(done: Value, q: Value) -> Value:
+        k = steps - 1 - done
+        return Reflection(line(vectors, COLUMNS, k), conjugate(line(factors, COLUMNS, k))).times(q)
+
+    inner = rows if full else steps
+    (q,) = stacks.repeat(steps, accumulate, [stacks.identity(count, rows, inner, a.dtype)])
+    return q, stacks.upper_triangle(hlo.slice_axis(r, ROWS, 0, inner)), order
+
+
+@op("Qr", inputs=["input: T"], outputs=["q: T", "r: T"], attrs={"full_matrices": False}, T=TYPES | {dtypes.F16})
+def qr(matrices: Value, *, full_matrices: bool) -> list[Value]:
+    return stacks.on_stacks(lambda a: qr_factors(a, full_matrices)[:2], matrices)

@@ -1,0 +1,113 @@
+"""Gaussian elimination with partial pivoting, and the ops that rest on it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tensorkiln import dtypes, hlo
+from tensorkiln.dtypes import I32, DType
+from tensorkiln.hlo import Value
+from tensorkiln.ops.diagonals import diagonal_numbers, matrix_diag_part
+from tensorkiln.ops.linalg import stacks
+from tensorkiln.ops.linalg.stacks import COLUMNS, ROWS, TYPES, adjoint_of, line, on_stacks
+from tensorkiln.ops.linalg.triangular import solve_lower, solve_upper
+from tensorkiln.ops.registry import op
+from tensorkiln.ops.rounding import unfused
+
+_UNARY: dict[str, Any] = {"inputs": ["input: T"], "outputs": ["output: T"]}
+_SOLVE: dict[str, Any] = {"inputs": ["matrix: T", "rhs: T"], "outputs": ["output: T"], "attrs": {"adjoint": False}}
+
+
+class Elimination:
+    """`factors` holds L below its diagonal and U in the rest. L times U is the rows of the matrix in `order`."""
+
+    def __init__(self, a: Value) -> None:
+        stacks.require_square(a)
+        count, size, _ = a.shape
+        row, column = stacks.positions(a, ROWS), stacks.positions(a, COLUMNS)
+
+        def eliminate(k: Value, a: Value, order: Value, sign: Value) -> list[Value]:
+            chosen = stacks.first_largest(abs(line(a, COLUMNS, k)), ROWS, k)
+            a, order = stacks.swap(a, ROWS, k, chosen), stacks.swap(order, ROWS, k, chosen)
+            pivot_row = line(a, ROWS, k)
+            pivot = line(pivot_row, COLUMNS, k)
+            multipliers = line(a, COLUMNS, k) / hlo.select(hlo.equal(pivot, 0), 1, pivot)
+            # An FMA would leave a residue where TensorFlow finds the zero that marks a singular matrix.
+            reduced = hlo.select(column > k, a - unfused(multipliers * pivot_row), multipliers)
+            return [hlo.select((row > k) & (column >= k), reduced, a), order, hlo.select(chosen > k, -sign, sign)]
+
+        start = [a, hlo.iota(I32, (count, size, 1), ROWS), hlo.full((count, 1, 1), 1, a.dtype)]
+        self.factors, self.order, sign = stacks.repeat(size - 1, eliminate, start)
+        self.sign, self.pivots = hlo.reshape(sign, [count]), matrix_diag_part(self.factors)
+
+    def check_invertible(self) -> None:
+        hlo.check(hlo.reduce_all(hlo.not_equal(self.pivots, 0)), "the matrix is not invertible")
+
+    def solve(self, rhs: Value) -> Value:
+        lower = hlo.select(diagonal_numbers(*self.factors.shape[1:]) < 0, self.factors, 1)
+        return solve_upper(self.factors, solve_lower(lower, stacks.pick(rhs, ROWS, self.order)))
+
+    def inverse(self) -> Value:
+        return self.solve(stacks.identity(*self.factors.shape, self.factors.dtype))
+
+
+@op(
+    "Lu",
+    inputs=["input: T"],
+    outputs=["lu: T", "p: output_idx_type"],
+    attrs={"output_idx_type": I32},
+    T=TYPES,
+    output_idx_type=dtypes.INDICES,
+)
+def lu(matrices: Value, *, output_idx_type: DType) -> list[Value]:
+    def factorize(a: Value) -> list[Value]:
+        elimination = Elimination(a)
+        elimination.check_invertible()
+        return [elimination.factors, hlo.convert(hlo.reshape(elimination.order, a.shape[:2]), output_idx_type)]
+
+    return on_stacks(factorize, matrices)
+
+
+@op("BatchMatrixSolve", T=TYPES, **_SOLVE)
+@op("MatrixSolve", T=TYPES, **_SOLVE)
+def matrix_solve(matrix: Value, rhs: Value, *, adjoint: bool) -> Value:
+    def solve(a: Value, b: Value) -> Value:
+        stacks.require_same_rows(a, b)
+        elimination = Elimination(adjoint_of(a) if adjoint else a)
+        if b.size:
+            elimination.check_invertible()
+        return elimination.solve(b)
+
+    return on_stacks(solve, matrix, rhs)[0]
+
+
+@op("BatchMatrixInverse", attrs={"adjoint": False}, T=TYPES, **_UNARY)
+@op("MatrixInverse", attrs={"adjoint": False}, T=TYPES | {dtypes.F16}, **_UNARY)
+def matrix_inverse(matrices: Value, *, adjoint: bool) -> Value:
+    def invert(a: Value) -> Value:
+        elimination = Elimination(adjoint_of(a) if adjoint else a)
+        elimination.check_invertible()
+        return elimination.inverse()
+
+    return on_stacks(invert, matrices)[0]
+
+
+@op("BatchMatrixDeterminant", T=TYPES, **_UNARY)
+@op("MatrixDeterminant", T=TYPES, **_UNARY)
+def matrix_determinant(matrices: Value) -> Value:
+    def determinant(a: Value) -> Value:
+        elimination = Elimination(a)
+        return elimination.sign * hlo.reduce_product(elimination.pivots, [1])
+
+    return on_stacks(determinant, matrices)[0]
+
+
+@op("LogMatrixDeterminant", inputs=["input: T"], outputs=["sign: T", "log_abs_determinant: T"], T=TYPES)
+def log_matrix_determinant(matrices: Value) -> list[Value]:
+    def sign_and_logarithm(a: Value) -> list[Value]:
+        elimination = Elimination(a)
+        sizes = abs(elimination.pivots)
+        signs = hlo.select(sizes > 0, stacks.phase(elimination.pivots), elimination.pivots)
+        return [elimination.sign * hlo.reduce_product(signs, [1]), hlo.reduce_sum(hlo.log(sizes), [1])]
+
+    return on_stacks(sign_and_logarithm, matrices)

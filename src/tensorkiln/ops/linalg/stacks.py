@@ -1,0 +1,143 @@
+"""Idioms for a stack of matrices, [count, rows, columns]. Its vectors keep all three axes, so that they broadcast."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from tensorkiln import dtypes, hlo
+from tensorkiln.dtypes import F32, F64, I32, DType
+from tensorkiln.hlo import Operand, Value
+from tensorkiln.ops.diagonals import diagonal_numbers, matrix_diag_part
+from tensorkiln.ops.operands import conjugate, replaced, widen
+from tensorkiln.ops.preconditions import require, require_min_rank
+
+TYPES = dtypes.COMPLEX | {F32, F64}
+ROWS, COLUMNS = 1, 2
+
+
+def on_stacks(function: Callable[..., Value | Sequence[Value]], *operands: Value) -> list[Value]:
+    """Runs `function` with the operands' common batch axes flattened into one, and f16 widened."""
+    for x in operands:
+        require_min_rank("each input", x, 2)
+    batch, shapes = operands[0].shape[:-2], [list(x.shape) for x in operands]
+    require(all(x.shape[:-2] == batch for x in operands), f"the inputs must have one batch shape, but are {shapes}")
+    returned = function(*(hlo.reshape(widen(x), (math.prod(batch), *x.shape[-2:])) for x in operands))
+    results = [returned] if isinstance(returned, Value) else returned
+    restored = [hlo.reshape(x, batch + x.shape[1:]) for x in results]
+    return [x if x.dtype in dtypes.INTEGERS else hlo.convert(x, operands[0].dtype) for x in restored]
+
+
+def require_square(a: Value) -> None:
+    require(a.shape[ROWS] == a.shape[COLUMNS], f"the matrix must be square, but is {a.shape[1]} by {a.shape[2]}")
+
+
+def require_same_rows(a: Value, rhs: Value) -> None:
+    require(a.shape[ROWS] == rhs.shape[ROWS], f"the matrix has {a.shape[ROWS]} rows, but rhs has {rhs.shape[ROWS]}")
+
+
+def repeat(count: int, step: Callable[..., Value | Sequence[Value]], state: Sequence[Value]) -> list[Value]:
+    """As `hlo.for_loop`, but never traces `step` on empty matrices, which have no line to take."""
+    return hlo.for_loop(count, step, state) if count > 0 else list(state)
+
+
+def positions(x: Value, axis: int) -> Value:
+    return hlo.iota(I32, replaced((1, 1, 1), axis, x.shape[axis]), axis)
+
+
+def line(x: Value, axis: int, index: Operand, count: int = 1) -> Value:
+    """The same row or column of each matrix."""
+    return hlo.dynamic_slice(x, [index if k == axis else 0 for k in range(3)], replaced(x.shape, axis, count))
+
+
+def with_line(x: Value, axis: int, index: Operand, new: Value) -> Value:
+    return hlo.dynamic_update_slice(x, new, [index if k == axis else 0 for k in range(3)])
+
+
+def pick(x: Value, axis: int, indices: Value) -> Value:
+    """Rows or columns that differ from one matrix to the next. `indices` is a vector along `axis`."""
+    grid = (x.shape[0], indices.shape[axis])
+    picked = hlo.gather(hlo.move_axis(x, axis, ROWS), [hlo.iota(I32, grid), hlo.reshape(indices, grid)])
+    return hlo.move_axis(picked, ROWS, axis)
+
+
+def swap(x: Value, axis: int, index: Value, others: Value) -> Value:
+    """Exchanges line `index` of each matrix with that matrix's line in `others`."""
+    at = positions(x, axis)
+    return hlo.select(
+        hlo.equal(at, index), pick(x, axis, others), hlo.select(hlo.equal(at, others), line(x, axis, index), x)
+    )
+
+
+def total(x: Value, axis: int) -> Value:
+    return hlo.expand_dims(hlo.reduce_sum(x, [axis]), axis)
+
+
+def largest(x: Value) -> Value:
+    """The largest element of each matrix."""
+    return hlo.reshape(hlo.reduce_max(x, [ROWS, COLUMNS]), (x.shape[0], 1, 1))
+
+
+def first_largest(scores: Value, axis: int, start: Value) -> Value:
+    """The position of the largest score of each vector from `start` on. NaN never wins."""
+    at = positions(scores, axis)
+    scores = hlo.select((at >= start) & (scores > 0), scores, 0)
+    return -largest(-hlo.select((at >= start) & (scores >= largest(scores)), at, scores.shape[axis]))
+
+
+def sorting_order(keys: Value) -> Value:
+    """The positions that put each row vector in ascending order."""
+    return hlo.sort([keys, hlo.iota(I32, keys.shape, COLUMNS)], lambda left, right, *_: left < right)[1]
+
+
+def transposed(x: Value) -> Value:
+    return hlo.transpose(x, (0, COLUMNS, ROWS))
+
+
+def adjoint_of(x: Value) -> Value:
+    return conjugate(transposed(x))
+
+
+def identity(count: int, rows: int, columns: int, dtype: DType) -> Value:
+    return hlo.broadcast_to(hlo.convert(hlo.equal(diagonal_numbers(rows, columns), 0), dtype), (count, rows, columns))
+
+
+def diagonal(x: Value) -> Value:
+    """As a row vector."""
+    return hlo.expand_dims(matrix_diag_part(x), ROWS)
+
+
+def lower_triangle(x: Value) -> Value:
+    return hlo.select(diagonal_numbers(*x.shape[1:]) <= 0, x, 0)
+
+
+def upper_triangle(x: Value) -> Value:
+    return hlo.select(diagonal_numbers(*x.shape[1:]) >= 0, x, 0)
+
+
+def real_part(x: Value) -> Value:
+    return hlo.convert(x, dtypes.real_part(x.dtype))
+
+
+def squared(x: Value) -> Value:
+    """The square of the magnitude."""
+    return real_part(x * conjugate(x))
+
+
+def over(x: Value, real: Value) -> Value:
+    """Divides by a real number."""
+    return hlo.make_complex(hlo.real(x) / real, hlo.imag(x) / real) if x.dtype in dtypes.COMPLEX else x / real
+
+
+def phase(x: Value) -> Value:
+    """The sign, of magnitude 1 even at zero."""
+    if x.dtype in dtypes.COMPLEX:
+        return hlo.select(hlo.equal(x, 0), 1, over(x, abs(x)))
+    return hlo.select(x < 0, -1, hlo.full_like(x, 1))
+
+
+def normalized(x: Value) -> tuple[Value, Value]:
+    """Each matrix over its largest magnitude, so that squares neither overflow nor vanish, and that divisor."""
+    scale = largest(abs(x))
+    scale = hlo.select(scale <= 0, 1, scale)
+    return over(x, scale), scale

@@ -1,0 +1,152 @@
+"""The singular value decomposition, by Jacobi rotations from both sides."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorkiln import dtypes, hlo
+from tensorkiln.dtypes import I32
+from tensorkiln.hlo import Value
+from tensorkiln.ops.linalg import stacks
+from tensorkiln.ops.linalg.householder import qr_factors
+from tensorkiln.ops.linalg.stacks import COLUMNS, ROWS, TYPES, adjoint_of, on_stacks, over, pick, squared, transposed
+from tensorkiln.ops.operands import conjugate
+from tensorkiln.ops.registry import op
+
+_MOST_SWEEPS = 60
+# Up to this size, rotating the pairs in TensorFlow's order gives its signs. Beyond, it has another algorithm.
+_LARGEST_SEQUENTIAL = 15
+_SIGNATURE: dict[str, Any] = {
+    "inputs": ["input: T"],
+    "outputs": ["s: T", "u: T", "v: T"],
+    "attrs": {"compute_uv": True, "full_matrices": False},
+}
+
+
+def _round_count(size: int) -> int:
+    return size * (size - 1) // 2 if size <= _LARGEST_SEQUENTIAL else size
+
+
+def _partners(size: int, turn: Value) -> Value:
+    """The index that each index is rotated with in one round of a sweep: itself, if it rests."""
+    own = hlo.iota(I32, [size])
+    if size > _LARGEST_SEQUENTIAL:
+        return hlo.remainder(turn + size - own, size)
+    later, earlier = (hlo.gather(hlo.constant(side, I32), [turn]) for side in np.tril_indices(size, -1))
+    return hlo.select(hlo.equal(own, later), earlier, hlo.select(hlo.equal(own, earlier), later, own))
+
+
+class _Rotations(NamedTuple):
+    """A unitary matrix whose column j has `own[j]` in row j and `other[j]` in the row of j's partner."""
+
+    own: Value
+    other: Value
+
+    def on_right(self, a: Value, partners: Value) -> Value:
+        own, other = (hlo.expand_dims(part, ROWS) for part in self)
+        return a * own + hlo.gather(a, [partners], COLUMNS) * other
+
+    def transposed_on_left(self, a: Value, partners: Value) -> Value:
+        own, other = (hlo.expand_dims(part, COLUMNS) for part in self)
+        return a * own + hlo.gather(a, [partners], ROWS) * other
+
+
+def _diagonalizing(a: Value, partners: Value, threshold: Value) -> tuple[_Rotations, _Rotations, Value]:
+    """Left and right rotations that make each pair's 2 by 2 block diagonal, and which indices need them."""
+    own = hlo.iota(I32, partners.shape)
+    is_later = own > partners
+    p, q = hlo.maximum(own, partners), hlo.minimum(own, partners)
+    pp, pq, qp, qq = (hlo.gather(a, [row, column], ROWS) for row in (p, q) for column in (p, q))
+    needed = (p > q) & (hlo.maximum(abs(pq), abs(qp)) > threshold)
+
+    def rotations(cos: Value, sin: Value, turning: Value) -> _Rotations:
+        """Those whose column p is (cos, sin)."""
+        diagonal, off_diagonal = hlo.select(is_later, cos, conjugate(cos)), hlo.select(is_later, sin, -conjugate(sin))
+        return _Rotations(hlo.select(turning, diagonal, 1), hlo.select(turning, off_diagonal, 0))
+
+    # The smaller of the two right rotations that make the block's columns orthogonal.
+    overlap = conjugate(pq) * pp + conjugate(qq) * qp
+    half_gap = (squared(pp) + squared(qp) - squared(pq) - squared(qq)) * 0.5
+    spread = abs(half_gap) + hlo.sqrt(half_gap * half_gap + squared(overlap))
+    tan = hlo.select(spread > 0, over(overlap, hlo.select(half_gap > 0, spread, -spread)), 0)
+    cos = hlo.convert(1 / hlo.sqrt(1 + squared(tan)), a.dtype)
+    sin = tan * cos
+    # The left one then follows from the longer column.
+    top = hlo.select(half_gap > 0, pp * cos + pq * sin, conjugate(qq) * cos - conjugate(qp) * sin)
+    bottom = hlo.select(half_gap > 0, qp * cos + qq * sin, conjugate(pp) * sin - conjugate(pq) * cos)
+    length = hlo.sqrt(squared(top) + squared(bottom))
+    return rotations(over(top, length), over(bottom, length), needed), rotations(cos, sin, needed), needed
+
+
+def _jacobi(a: Value, with_vectors: bool) -> list[Value]:
+    """The descending singular values of square matrices, as a row vector, then U and V."""
+    count, size, _ = a.shape
+    precision = 2 * float(dtypes.finfo(a.dtype).eps)
+
+    def sweep(sweeps: Value, _: Value, a: Value, *bases: Value) -> list[Value]:
+        threshold = hlo.reshape(stacks.largest(abs(a)), (count, 1)) * precision
+
+        def rotate(turn: Value, changed: Value, a: Value, *bases: Value) -> list[Value]:
+            partners = _partners(size, turn)
+            left, right, needed = _diagonalizing(a, partners, threshold)
+            a = _Rotations(*map(conjugate, left)).transposed_on_left(right.on_right(a, partners), partners)
+            cleared = hlo.expand_dims(needed, ROWS) & hlo.equal(stacks.positions(a, ROWS), partners)
+            bases = tuple(side.transposed_on_left(basis, partners) for side, basis in zip((left, right), bases))
+            return [changed | hlo.reduce_any(needed), hlo.select(cleared, 0, a), *bases]
+
+        return [sweeps + 1, *stacks.repeat(_round_count(size), rotate, [hlo.constant(False), a, *bases])]
+
+    # The bases are kept transposed, so that a rotation mixes whole rows.
+    basis = stacks.identity(count, size, size if with_vectors else 0, a.dtype)
+    start = [hlo.constant(0, I32), hlo.constant(True), a, basis, basis]
+    *_, a, u, v = hlo.while_loop(lambda sweeps, changed, *_: changed & (sweeps < _MOST_SWEEPS), sweep, start)
+    values = stacks.diagonal(a)
+    order = stacks.sorting_order(-abs(values))
+    return [pick(x, COLUMNS, order) for x in (abs(values), transposed(u) * stacks.phase(values), transposed(v))]
+
+
+def _of_tall(a: Value, with_vectors: bool, full: bool, was_wide: bool) -> list[Value]:
+    """A pivoted QR factorisation makes the problem square."""
+    _, rows, columns = a.shape
+    q, r, order = qr_factors(a, full, pivoting=True)
+    r = hlo.slice_axis(r, ROWS, 0, columns)
+    values, u, v = _jacobi(adjoint_of(r) if was_wide else r, with_vectors)
+    if not with_vectors:
+        return [values, u, v]
+    u, v = (v, u) if was_wide else (u, v)
+    spanning, rest = (
+        hlo.slice_axis(q, COLUMNS, 0, columns),
+        hlo.slice_axis(q, COLUMNS, columns, rows if full else columns),
+    )
+    u, v = (
+        hlo.concatenate([hlo.dot(spanning, u), rest], COLUMNS),
+        pick(v, ROWS, transposed(stacks.sorting_order(order))),
+    )
+    return [values, v, u] if was_wide else [values, u, v]
+
+
+def decompose(a: Value, with_vectors: bool = True, full: bool = False) -> list[Value]:
+    """The singular values, [count, the smaller size], then U and V. A matrix that is not finite gives only NaN."""
+    count, rows, columns = a.shape
+    a, scale = stacks.normalized(a)
+    if rows == columns:
+        values, u, v = _jacobi(a, with_vectors)
+    else:
+        values, u, v = _of_tall(a if rows > columns else adjoint_of(a), with_vectors, full, was_wide=rows < columns)
+    values, u, v = (hlo.select(scale < np.inf, x, np.nan) for x in (values * scale, u, v))
+    return [hlo.reshape(values, (count, min(rows, columns))), u, v]
+
+
+@op("BatchSvd", T=TYPES, **_SIGNATURE)
+@op("Svd", T=TYPES, **_SIGNATURE)
+def svd(matrices: Value, *, compute_uv: bool, full_matrices: bool) -> list[Value]:
+    values, *vectors = on_stacks(lambda a: decompose(a, compute_uv, full_matrices and compute_uv), matrices)
+    return [values, *(x if compute_uv else hlo.zeros((), x.dtype) for x in vectors)]
+
+
+@op("XlaSvd", inputs=["a: T"], outputs=["s: T", "u: T", "v: T"], T=dtypes.INEXACT)
+def xla_svd(matrices: Value) -> list[Value]:
+    """Always runs to full precision, whatever `max_iter` and `epsilon` allow."""
+    return svd(matrices, compute_uv=True, full_matrices=True)

@@ -1,0 +1,116 @@
+"""Triangular systems and Cholesky's factorisation. Large ones are halved, so that most work is matrix products."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tensorkiln import hlo
+from tensorkiln.dtypes import BOOL, I32
+from tensorkiln.hlo import Value
+from tensorkiln.ops.diagonals import diagonal_numbers
+from tensorkiln.ops.linalg import stacks
+from tensorkiln.ops.linalg.stacks import COLUMNS, ROWS, TYPES, adjoint_of, line, on_stacks, with_line
+from tensorkiln.ops.operands import conjugate
+from tensorkiln.ops.preconditions import require, require_min_rank
+from tensorkiln.ops.registry import op
+
+_LARGEST_UNSPLIT = 64
+_SYSTEM = ["matrix: T", "rhs: T"]
+_ATTRS = {"lower": True, "adjoint": False}
+
+
+def _halves(x: Value, axis: int) -> tuple[Value, Value]:
+    size = x.shape[axis]
+    return hlo.slice_axis(x, axis, 0, size // 2), hlo.slice_axis(x, axis, size // 2, size)
+
+
+def _lower_blocks(a: Value) -> tuple[Value, Value, Value]:
+    top, bottom = _halves(a, ROWS)
+    return _halves(top, COLUMNS)[0], *_halves(bottom, COLUMNS)
+
+
+def solve_lower(a: Value, rhs: Value) -> Value:
+    """Reads only the lower triangle of `a`."""
+    if a.shape[ROWS] > _LARGEST_UNSPLIT:
+        (first, coupling, second), (top, bottom) = _lower_blocks(a), _halves(rhs, ROWS)
+        top = solve_lower(first, top)
+        return hlo.concatenate([top, solve_lower(second, bottom - hlo.dot(coupling, top))], ROWS)
+
+    def substitute(k: Value, x: Value) -> Value:
+        row = line(a, ROWS, k)
+        known = hlo.dot(hlo.select(stacks.positions(a, COLUMNS) < k, row, 0), x)
+        return with_line(x, ROWS, k, (line(rhs, ROWS, k) - known) / line(row, COLUMNS, k))
+
+    return stacks.repeat(a.shape[ROWS], substitute, [hlo.full_like(rhs, 0)])[0]
+
+
+def solve_upper(a: Value, rhs: Value) -> Value:
+    return hlo.reverse(solve_lower(hlo.reverse(a, [ROWS, COLUMNS]), hlo.reverse(rhs, [ROWS])), [ROWS])
+
+
+def _solve(a: Value, rhs: Value, lower: bool, adjoint: bool) -> Value:
+    stacks.require_square(a)
+    stacks.require_same_rows(a, rhs)
+    return (solve_lower if lower != adjoint else solve_upper)(adjoint_of(a) if adjoint else a, rhs)
+
+
+def _with_one_batch(*operands: Value) -> list[Value]:
+    for x in operands:
+        require_min_rank("each input", x, 2)
+    batch = hlo.broadcast_shapes(*(x.shape[:-2] for x in operands))
+    return [hlo.broadcast_to(x, batch + x.shape[-2:]) for x in operands]
+
+
+@op("BatchMatrixTriangularSolve", inputs=_SYSTEM, outputs=["output: T"], attrs=_ATTRS, T=TYPES)
+@op("MatrixTriangularSolve", inputs=_SYSTEM, outputs=["output: T"], attrs=_ATTRS, T=TYPES)
+def triangular_solve(matrix: Value, rhs: Value, *, lower: bool, adjoint: bool) -> Value:
+    return on_stacks(lambda a, b: _solve(a, b, lower, adjoint), *_with_one_batch(matrix, rhs))[0]
+
+
+@op("BandedTriangularSolve", inputs=_SYSTEM, outputs=["output: T"], attrs=_ATTRS, T=TYPES)
+def banded_triangular_solve(matrix: Value, rhs: Value, *, lower: bool, adjoint: bool) -> Value:
+    def solve(bands: Value, b: Value) -> Value:
+        _, count, size = bands.shape
+        require(0 < count <= size, f"the matrix has {count} bands, but must have from 1 to its size, {size}")
+        band = (0 if lower else count - 1) - diagonal_numbers(size, size)
+        dense = hlo.gather(bands, [band, hlo.iota(I32, band.shape, 0)], ROWS)
+        return _solve(hlo.select((band >= 0) & (band < count), dense, 0), b, lower, adjoint)
+
+    return on_stacks(solve, *_with_one_batch(matrix, rhs))[0]
+
+
+def cholesky_factor(a: Value) -> tuple[Value, Value]:
+    """The lower factor, from the lower triangle of `a`, and whether each matrix is not positive definite."""
+    if a.shape[ROWS] > _LARGEST_UNSPLIT:
+        first, coupling, second = _lower_blocks(a)
+        first, first_failed = cholesky_factor(first)
+        beside = solve_lower(first, adjoint_of(coupling))
+        second, second_failed = cholesky_factor(second - hlo.dot(adjoint_of(beside), beside))
+        top = hlo.concatenate([first, hlo.full_like(beside, 0)], COLUMNS)
+        bottom = hlo.concatenate([adjoint_of(beside), second], COLUMNS)
+        return hlo.concatenate([top, bottom], ROWS), first_failed | second_failed
+
+    def add_column(k: Value, factor: Value, failed: Value) -> list[Value]:
+        rest = line(a, COLUMNS, k) - stacks.total(factor * conjugate(line(factor, ROWS, k)), COLUMNS)
+        pivot, row = stacks.real_part(line(rest, ROWS, k)), stacks.positions(a, ROWS)
+        root = hlo.sqrt(pivot)
+        above = hlo.select(row < k, 0, hlo.convert(root, a.dtype))
+        return [
+            with_line(factor, COLUMNS, k, hlo.select(row > k, stacks.over(rest, root), above)),
+            failed | (pivot <= 0),
+        ]
+
+    start = [hlo.full_like(a, 0), hlo.zeros((a.shape[0], 1, 1), BOOL)]
+    factor, failed = stacks.repeat(a.shape[ROWS], add_column, start)
+    return factor, failed
+
+
+@op("BatchCholesky", inputs=["input: T"], outputs=["output: T"], T=TYPES)
+@op("Cholesky", inputs=["input: T"], outputs=["output: T"], T=TYPES)
+def cholesky(matrices: Value) -> Value:
+    def factor_or_nan(a: Value) -> Value:
+        stacks.require_square(a)
+        factor, failed = cholesky_factor(a)
+        return stacks.lower_triangle(hlo.select(failed, np.nan, factor))
+
+    return on_stacks(factor_or_nan, matrices)[0]

@@ -1,0 +1,81 @@
+"""The FFT ops, over the last one, two or three axes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+from tensorkiln import dtypes, hlo
+from tensorkiln.dtypes import C64, COMPLEX, F32, F64, Array, DType
+from tensorkiln.hlo import Shape, Value
+from tensorkiln.ops.preconditions import require, require_min_rank, require_shape
+from tensorkiln.ops.registry import op
+from tensorkiln.ops.signal.fourier import BACKWARD, FORWARD, along_axis, complex_dft, inverse_real_dft, real_dft
+
+_COMPLEX: dict[str, Any] = {
+    "inputs": ["input: Tcomplex"],
+    "outputs": ["output: Tcomplex"],
+    "attrs": {"Tcomplex": C64},
+    "Tcomplex": COMPLEX,
+}
+_REAL: dict[str, Any] = {
+    "attrs": {"Treal": F32, "Tcomplex": C64},
+    "constants": ["fft_length"],
+    "Treal": {F32, F64},
+    "Tcomplex": COMPLEX,
+}
+
+
+def _transform(x: Value, axes: Iterable[int], sign: int) -> Value:
+    for axis in axes:
+        x = along_axis(x, axis, partial(complex_dft, sign=sign))
+        if sign == BACKWARD:
+            x = hlo.make_complex(hlo.real(x) / x.shape[axis], hlo.imag(x) / x.shape[axis])
+    return x
+
+
+def _shapes(x: Value, rank: int, lengths: Array, real: DType, complex: DType) -> tuple[Shape, Shape]:
+    """The shapes of the real signal and of its spectrum."""
+    require(dtypes.real_part(complex) == real, f"Treal is {real}, which does not go with Tcomplex {complex}")
+    require_min_rank("the input", x, rank)
+    require_shape("fft_length", lengths, (rank,))
+    require(lengths.min() >= 0, f"fft_length must not be negative, but is {lengths.tolist()}")
+    signal = (*x.shape[:-rank], *lengths.tolist())
+    return signal, (*signal[:-1], signal[-1] and signal[-1] // 2 + 1)
+
+
+def _cropped(x: Value, shape: Shape) -> Value:
+    fits = all(found == 0 or found >= needed for found, needed in zip(x.shape, shape))
+    require(fits, f"fft_length needs an input of at least shape {list(shape)}, but it has shape {list(x.shape)}")
+    return hlo.slice(x, [0] * x.rank, map(min, x.shape, shape))
+
+
+def _register(suffix: str, rank: int) -> None:
+    def complex_transform(x: Value, sign: int) -> Value:
+        require_min_rank("the input", x, rank)
+        return _transform(x, range(x.rank - rank, x.rank), sign) if x.size else x
+
+    op(f"FFT{suffix}", **_COMPLEX)(lambda x: complex_transform(x, FORWARD))
+    op(f"IFFT{suffix}", **_COMPLEX)(lambda x: complex_transform(x, BACKWARD))
+
+    @op(f"RFFT{suffix}", inputs=["input: Treal", "fft_length: int32"], outputs=["output: Tcomplex"], **_REAL)
+    def rfft(x: Value, lengths: Array, *, Tcomplex: DType) -> Value:
+        signal, spectrum = _shapes(x, rank, lengths, x.dtype, Tcomplex)
+        x = _cropped(x, signal)
+        if not x.size:
+            return hlo.zeros(spectrum, Tcomplex)
+        return _transform(along_axis(x, x.rank - 1, real_dft), range(x.rank - rank, x.rank - 1), FORWARD)
+
+    @op(f"IRFFT{suffix}", inputs=["input: Tcomplex", "fft_length: int32"], outputs=["output: Treal"], **_REAL)
+    def irfft(x: Value, lengths: Array, *, Treal: DType) -> Value:
+        signal, spectrum = _shapes(x, rank, lengths, Treal, x.dtype)
+        x = _cropped(x, spectrum)
+        if not x.size:
+            return hlo.zeros(signal, Treal)
+        x = _transform(x, range(x.rank - rank, x.rank - 1), BACKWARD)
+        return along_axis(x, x.rank - 1, partial(inverse_real_dft, n=signal[-1]))
+
+
+for _rank, _suffix in enumerate(["", "2D", "3D"], 1):
+    _register(_suffix, _rank)
