@@ -65,7 +65,7 @@ FITS = [
         {"F32": Size(0, 8.3, 4, 4)}),
     Fit("ERF", "erf(x) = x P(x^2) / (1 + x^2 Q(x^2))", mp.erf, lambda x: 0, lambda x: x, 2,
         {"F32": Size(0, 3.8, 6, 5)}),
-    Fit("ERF_NEAR_ZERO", "erf(x) = x + x P(x^2)", mp.erf, lambda x: x, lambda x: x, 2,
+    Fit("ERF_NEAR_ZERO", "erf(x) = x P(x^2)", mp.erf, lambda x: 0, lambda x: x, 2,
         {"F64": Size(0, 1, 12)}),
     Fit("ERFC", "erfc(x) exp(x^2) = (1 + x P(x)) / (1 + x Q(x))", scaled_erfc, lambda x: 1, lambda x: x, 1,
         {"F32": Size(0, 9.3, 4, 5), "F64": Size(0, 26.6, 9, 10)}),

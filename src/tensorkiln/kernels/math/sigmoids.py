@@ -34,9 +34,8 @@ def tanh(x: k.Number) -> k.Number:
 
 def erf(x: k.Number) -> k.Number:
     if x.dtype == F64:
-        size = k.absolute(x)
-        near_zero = k.fma(size, floats.polynomial(x * x, coefficients.ERF_NEAR_ZERO[F64]), size)
-        return floats.flip_sign(k.select(size < 1, near_zero, 1 - _erfc_of_size(x)), floats.sign_bit(x))
+        near_zero = x * floats.polynomial(x * x, coefficients.ERF_NEAR_ZERO[F64])
+        return k.select(k.absolute(x) < 1, near_zero, floats.flip_sign(1 - _erfc_of_size(x), floats.sign_bit(x)))
     x = floats.clamp(x, -_ERF_END, _ERF_END)
     square = x * x
     numerator = x * floats.polynomial(square, coefficients.ERF[F32])

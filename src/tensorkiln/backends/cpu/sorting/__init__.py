@@ -1,0 +1,38 @@
+"""Kernels for sort and top-k, which work along the last axis and are stable.
+
+Where the order is that of one operand's values, each key becomes an integer ordinal (`keys`), and pairs of ordinal
+and position are sorted by counting (`items`): whole rows if they fit in the cache (`radix`), or only the few that can
+be among the top k (`threshold`). Any other comparator gets a merge sort (`merge`).
+"""
+
+from __future__ import annotations
+
+from tensorkiln.backends.cpu.kernel import Kernel
+from tensorkiln.backends.cpu.sorting import merge, radix, threshold
+from tensorkiln.backends.cpu.sorting.keys import MAX_LENGTH, KeyedSort
+from tensorkiln.hlo import Computation, Instruction, Opcode
+from tensorkiln.target import Target
+
+
+def sort_kernel(sort: Instruction, target: Target) -> Kernel:
+    order = _plain_order(sort.comparator)
+    if order is None or sort.operands[0].shape[-1] > MAX_LENGTH:
+        return merge.kernel(sort)
+    key, descending = order
+    return radix.kernel(KeyedSort(sort, key, descending, target))
+
+
+def top_k_kernel(top_k: Instruction, target: Target) -> Kernel:
+    sort = KeyedSort(top_k, 0, True, target)
+    return threshold.kernel(sort) if threshold.suits(sort) else radix.kernel(sort)
+
+
+def _plain_order(comparator: Computation) -> tuple[int, bool] | None:
+    """If all it does is `<` or `>` on one operand: which operand, and whether the larger comes first."""
+    (test,) = comparator.results
+    if test.opcode is not Opcode.COMPARE or test.direction not in ("lt", "gt"):
+        return None
+    for key, pair in enumerate(zip(comparator.parameters[::2], comparator.parameters[1::2])):
+        if set(pair) == set(test.operands):
+            return key, (test.direction == "gt") == (pair == test.operands)
+    return None
