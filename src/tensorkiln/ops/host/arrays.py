@@ -10,50 +10,33 @@ import numpy as np
 
 from tensorkiln.dtypes import I64, STRING, Array, DType
 from tensorkiln.errors import InvalidArgumentError
+from tensorkiln.ops.preconditions import require, require_rank
 
 
-def require(condition: object, message: str) -> None:
-    if not condition:
-        raise InvalidArgumentError(message)
-
-
-def require_rank(rank: int, **arrays: Array) -> None:
-    for name, array in arrays.items():
-        if array.ndim != rank:
-            raise InvalidArgumentError(f"{name} has shape {list(array.shape)}, but must have rank {rank}")
-
-
-def require_shape(shape: Sequence[int], **arrays: Array) -> None:
-    for name, array in arrays.items():
-        if array.shape != tuple(shape):
-            raise InvalidArgumentError(f"{name} has shape {list(array.shape)}, but must have shape {list(shape)}")
-
-
-def require_below(limit: int | Array, **arrays: Array) -> None:
+def require_below(name: str, array: Array, limit: int | Array) -> None:
     """Every element is in [0, limit), where `limit` broadcasts."""
-    for name, array in arrays.items():
-        outside = (array < 0) | (array >= limit)
-        if outside.any():
-            place = tuple(np.argwhere(outside)[0].tolist())
-            bound = np.broadcast_to(limit, array.shape)[place]
-            raise InvalidArgumentError(f"{name}{list(place)} is {array[place]}, which is not in [0, {bound})")
+    outside = (array < 0) | (array >= limit)
+    if outside.any():
+        place = tuple(np.argwhere(outside)[0].tolist())
+        bound = np.broadcast_to(limit, array.shape)[place]
+        raise InvalidArgumentError(f"{name}{list(place)} is {array[place]}, which is not in [0, {bound})")
 
 
-def require_splits(splits: Array, total: int, name: str) -> None:
+def require_splits(name: str, splits: Array, total: int) -> None:
     """`splits` cuts `total` values into rows."""
-    require_rank(1, **{name: splits})
+    require_rank(name, splits, 1)
     require(splits.size and splits[0] == 0, f"{name} must start with 0")
     require((splits[1:] >= splits[:-1]).all(), f"{name} must not decrease")
     require(splits[-1] == total, f"{name} ends with {splits[-1]}, but must end with the number of values, {total}")
 
 
-def scalar(array: Array, name: str) -> Any:
-    require_rank(0, **{name: array})
+def scalar(name: str, array: Array) -> Any:
+    require_rank(name, array, 0)
     return array.item()
 
 
-def count(array: Array, name: str) -> int:
-    value = scalar(array, name)
+def count(name: str, array: Array) -> int:
+    value = scalar(name, array)
     require(value >= 0, f"{name} is {value}, but must not be negative")
     return value
 

@@ -7,8 +7,9 @@ from itertools import groupby
 import numpy as np
 
 from tensorkiln.dtypes import F32, F64, I64, Array
-from tensorkiln.ops.host.arrays import as_sparse, flatten_rows, require, require_below, require_rank, require_shape
+from tensorkiln.ops.host.arrays import as_sparse, flatten_rows, require_below
 from tensorkiln.ops.host.sparse import sparse_arguments
+from tensorkiln.ops.preconditions import require, require_rank, require_shape
 from tensorkiln.ops.registry import host_op
 
 Labels = tuple[int, ...]
@@ -17,10 +18,10 @@ _INPUTS = ["inputs: T", "sequence_length: int32"]
 
 
 def _require_inputs(logits: Array, lengths: Array) -> None:
-    require_rank(3, inputs=logits)
+    require_rank("inputs", logits, 3)
     require(logits.size, f"inputs has shape {list(logits.shape)}, but must not be empty")
-    require_shape(logits.shape[1:2], sequence_length=lengths)
-    require_below(len(logits) + 1, sequence_length=lengths.clip(0))
+    require_shape("sequence_length", lengths, logits.shape[1:2])
+    require_below("sequence_length", lengths.clip(0), len(logits) + 1)
 
 
 @host_op(

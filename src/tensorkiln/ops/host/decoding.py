@@ -11,8 +11,9 @@ import numpy as np
 
 from tensorkiln.dtypes import BOOL, F32, F64, INDICES, NUMBERS, PLAIN, STRING, U8, U32, U64, Array, DType
 from tensorkiln.errors import DataLossError, InvalidArgumentError, ResourceExhaustedError
-from tensorkiln.ops.host.arrays import each, elements, raw, require, scalar
+from tensorkiln.ops.host.arrays import each, elements, raw, scalar
 from tensorkiln.ops.host.numerals import parse_numbers
+from tensorkiln.ops.preconditions import require, require_choice
 from tensorkiln.ops.registry import host_op
 
 _BASE64 = re.compile(rb"(?:[\w-]{4})*(?:[\w-]{2}(?:==)?|[\w-]{3}=?)?")
@@ -45,7 +46,7 @@ def decode_raw(strings: Array, *, out_type: DType, little_endian: bool) -> Array
     out_type=NUMBERS,
 )
 def decode_padded_raw(strings: Array, fixed_length: Array, *, out_type: DType, little_endian: bool) -> Array:
-    size = scalar(fixed_length, "fixed_length")
+    size = scalar("fixed_length", fixed_length)
     require(size > 0, f"fixed_length is {size}, but must be positive")
     records = [text[:size].ljust(size, b"\0") for text in elements(strings)]
     return _from_memory(records, size, strings.shape, out_type, little_endian)
@@ -81,7 +82,7 @@ def encode_base64(strings: Array, *, pad: bool) -> Array:
 def decode_compressed(strings: Array, *, compression_type: str) -> Array:
     if not compression_type:
         return strings
-    require(compression_type in _WINDOW_BITS, f"compression_type is {compression_type!r}, but must be ZLIB or GZIP")
+    require_choice("compression_type", compression_type, _WINDOW_BITS)
 
     def decompress(text: bytes) -> bytes:
         stream = zlib.decompressobj(_WINDOW_BITS[compression_type])

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.dtypes import F16, F32, I32, Array
-from tensorkiln.ops.host.arrays import count, require, require_rank, require_shape, scalar, vector
+from tensorkiln.ops.host.arrays import count, scalar, vector
+from tensorkiln.ops.preconditions import require, require_rank, require_shape
 from tensorkiln.ops.registry import host_op
 
 # A matrix that says whether each of some candidates is too like each of some others.
@@ -67,14 +68,14 @@ def _softened(boxes: Array, scores: Array, threshold: float, sigma: float) -> It
 
 
 def _iou_threshold(threshold: Array) -> float:
-    value = scalar(threshold, "iou_threshold")
+    value = scalar("iou_threshold", threshold)
     require(0 <= value <= 1, f"iou_threshold is {value}, but must be in [0, 1]")
     return value
 
 
 def _require_boxes(boxes: Array, scores: Array) -> None:
-    require_rank(1, scores=scores)
-    require_shape([len(scores), 4], boxes=boxes)
+    require_rank("scores", scores, 1)
+    require_shape("boxes", boxes, [len(scores), 4])
 
 
 def _padded(values: Array, size: int) -> Array:
@@ -86,9 +87,9 @@ def _padded(values: Array, size: int) -> Array:
 def suppress(boxes: Array, scores: Array, limit: Array, iou: Array, min_score: Array | None = None) -> Array:
     _require_boxes(boxes, scores)
     most = scores.dtype.type(_iou_threshold(iou))
-    threshold = np.finfo(scores.dtype).min if min_score is None else scalar(min_score, "score_threshold")
+    threshold = np.finfo(scores.dtype).min if min_score is None else scalar("score_threshold", min_score)
     survivors = _survivors(scores, threshold, lambda a, b: _overlaps(boxes[a], boxes[b]).astype(scores.dtype) > most)
-    return vector(islice(survivors, count(limit, "max_output_size")), I32)
+    return vector(islice(survivors, count("max_output_size", limit)), I32)
 
 
 @host_op(
@@ -132,12 +133,12 @@ def suppress_v5(
     *,
     pad_to_max_output_size: bool,
 ) -> tuple[Array, Array, Array]:
-    require(scalar(sigma, "soft_nms_sigma") >= 0, "soft_nms_sigma must not be negative")
+    require(scalar("soft_nms_sigma", sigma) >= 0, "soft_nms_sigma must not be negative")
     if sigma > 0:
         _require_boxes(boxes, scores)
         _iou_threshold(iou)
-        softened = _softened(boxes, scores, scalar(min_score, "score_threshold"), sigma.item())
-        chosen = list(islice(softened, count(limit, "max_output_size")))
+        softened = _softened(boxes, scores, scalar("score_threshold", min_score), sigma.item())
+        chosen = list(islice(softened, count("max_output_size", limit)))
         selected, scores = vector((index for index, _ in chosen), I32), vector((s for _, s in chosen), scores.dtype)
     else:
         selected = suppress(boxes, scores, limit, iou, min_score)
@@ -158,11 +159,11 @@ def suppress_v5(
     outputs=_SELECTED,
 )
 def suppress_with_overlaps(overlaps: Array, scores: Array, limit: Array, max_overlap: Array, min_score: Array) -> Array:
-    require_rank(1, scores=scores)
-    require_shape([len(scores)] * 2, overlaps=overlaps)
-    most = scalar(max_overlap, "overlap_threshold")
-    survivors = _survivors(scores, scalar(min_score, "score_threshold"), lambda a, b: overlaps[np.ix_(a, b)] > most)
-    return vector(islice(survivors, count(limit, "max_output_size")), I32)
+    require_rank("scores", scores, 1)
+    require_shape("overlaps", overlaps, [len(scores)] * 2)
+    most = scalar("overlap_threshold", max_overlap)
+    survivors = _survivors(scores, scalar("score_threshold", min_score), lambda a, b: overlaps[np.ix_(a, b)] > most)
+    return vector(islice(survivors, count("max_output_size", limit)), I32)
 
 
 def _detections(boxes: Array, scores: Array, per_class: int, iou: float, min_score: float) -> Iterator[int]:
@@ -206,12 +207,12 @@ def combined_suppress(
     pad_per_class: bool,
     clip_boxes: bool,
 ) -> tuple[Array, Array, Array, Array]:
-    require_rank(3, scores=scores)
+    require_rank("scores", scores, 3)
     batch, anchors, classes = scores.shape
-    require_shape([batch, anchors, 1 if boxes.shape[2:3] == (1,) else classes, 4], boxes=boxes)
-    per_class, total = scalar(max_per_class, "max_output_size_per_class"), scalar(max_total, "max_total_size")
+    require_shape("boxes", boxes, [batch, anchors, 1 if boxes.shape[2:3] == (1,) else classes, 4])
+    per_class, total = scalar("max_output_size_per_class", max_per_class), scalar("max_total_size", max_total)
     require(per_class > 0 and total > 0, "max_output_size_per_class and max_total_size must be positive")
-    thresholds = _iou_threshold(iou), scalar(min_score, "score_threshold")
+    thresholds = _iou_threshold(iou), scalar("score_threshold", min_score)
     size = min(total, per_class * classes) if pad_per_class else total
     boxes = np.broadcast_to(boxes, (*scores.shape, 4))
     out_boxes, valid = np.zeros((batch, size, 4), F32), np.zeros(batch, I32)

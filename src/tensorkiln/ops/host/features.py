@@ -13,7 +13,8 @@ from tensorkiln import dtypes
 from tensorkiln.dtypes import F32, I64, STRING, Array, DType
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.formats.messages import Message
-from tensorkiln.ops.host.arrays import as_sparse, column_ids, flatten_rows, require, row_ids, splits_of, vector
+from tensorkiln.ops.host.arrays import as_sparse, column_ids, flatten_rows, row_ids, splits_of, vector
+from tensorkiln.ops.preconditions import require
 
 Shape = tuple[int, ...]
 

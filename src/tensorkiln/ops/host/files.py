@@ -5,7 +5,8 @@ from __future__ import annotations
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import FailedPreconditionError, NotFoundError
 from tensorkiln.ops.context import HostContext
-from tensorkiln.ops.host.arrays import each, require_rank
+from tensorkiln.ops.host.arrays import each
+from tensorkiln.ops.preconditions import require_rank
 from tensorkiln.ops.registry import host_op
 
 
@@ -17,7 +18,7 @@ def read_asset(name: bytes, context: HostContext) -> bytes:
         raise kind(f"cannot read {name!r}: {error.strerror}") from None
 
 
-@host_op("ReadFile", inputs=["filename: string"], outputs=["contents: string"], stateful=True)
+@host_op("ReadFile", inputs=["filename: string"], outputs=["contents: string"])
 def read_file(filename: Array, *, context: HostContext) -> Array:
-    require_rank(0, filename=filename)
+    require_rank("filename", filename, 0)
     return each(lambda name: read_asset(name, context), filename)

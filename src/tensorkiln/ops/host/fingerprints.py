@@ -6,8 +6,9 @@ import struct
 from collections.abc import Sequence
 
 from tensorkiln.dtypes import U64, Array
-from tensorkiln.ops.host.arrays import each, require
+from tensorkiln.ops.host.arrays import each
 from tensorkiln.ops.host.libraries import library
+from tensorkiln.ops.preconditions import require
 
 MASK = 2**64 - 1
 _MULTIPLIER = 0xC6A4A7935BD1E995

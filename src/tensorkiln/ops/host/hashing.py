@@ -11,21 +11,10 @@ import numpy as np
 
 from tensorkiln import dtypes
 from tensorkiln.dtypes import I64, INDICES, STRING, U8, U64, Array, DType
-from tensorkiln.ops.host.arrays import (
-    as_sparse,
-    column_ids,
-    each,
-    require,
-    require_rank,
-    require_shape,
-    require_splits,
-    row_ids,
-    scalar,
-    splits_of,
-    vector,
-)
+from tensorkiln.ops.host.arrays import as_sparse, column_ids, each, require_splits, row_ids, scalar, splits_of, vector
 from tensorkiln.ops.host.fingerprints import MASK, concatenate_fingerprints, farmhash, murmur, siphash
 from tensorkiln.ops.host.sparse import Sparse
+from tensorkiln.ops.preconditions import require, require_min_rank, require_rank, require_shape
 from tensorkiln.ops.registry import host_op
 
 _FEATURE_TYPES = {I64, STRING}
@@ -59,8 +48,8 @@ def string_to_hash_bucket_strong(strings: Array, *, num_buckets: int, key: list[
 
 @host_op("Fingerprint", inputs=["data: T", "method: string"], outputs=["fingerprint: uint8"], T=dtypes.ALL)
 def fingerprint(data: Array, method: Array) -> Array:
-    require(scalar(method, "method") == b"farmhash64", "method must be 'farmhash64'")
-    require(data.ndim, "data must have at least one dimension")
+    require(scalar("method", method) == b"farmhash64", "method must be 'farmhash64'")
+    require_min_rank("data", data, 1)
     rows = data.reshape(len(data), math.prod(data.shape[1:]))
     hashes = farmhash(rows) if data.dtype == STRING else rows
     if data.dtype != STRING or rows.shape[1] != 1:
@@ -78,19 +67,19 @@ class _Column(NamedTuple):
 def _sparse_columns(indices: list[Array], values: list[Array], shapes: list[Array]) -> Iterator[_Column]:
     require(len(values) == len(indices), f"there are {len(values)} values for {len(indices)} sparse inputs")
     for sparse in map(Sparse.checked, indices, values, shapes):
-        require_shape([2], shape=sparse.shape)
+        require_shape("shape", sparse.shape, [2])
         rows = sparse.indices[:, 0]
         yield _Column(sparse.values, np.diff(np.searchsorted(rows, np.arange(sparse.shape[0] + 1))))
 
 
 def _dense_column(dense: Array) -> _Column:
-    require_rank(2, dense_input=dense)
+    require_rank("dense_input", dense, 2)
     return _Column(dense.ravel(), np.full(len(dense), dense.shape[1]))
 
 
 def _ragged_column(values: Array, splits: Array) -> _Column:
-    require_rank(1, ragged_values=values)
-    require_splits(splits, len(values), "ragged_row_splits")
+    require_rank("ragged_values", values, 1)
+    require_splits("ragged_row_splits", splits, len(values))
     return _Column(values, np.diff(splits).astype(I64))
 
 
@@ -147,7 +136,7 @@ def sparse_cross_v2(
     indices: list[Array], values: list[Array], shapes: list[Array], dense: list[Array], sep: Array
 ) -> tuple[Array, Array, Array]:
     columns = [*_sparse_columns(indices, values, shapes), *map(_dense_column, dense)]
-    return as_sparse(*_cross_as_text(columns, scalar(sep, "sep")))
+    return as_sparse(*_cross_as_text(columns, scalar("sep", sep)))
 
 
 @host_op(
@@ -164,8 +153,8 @@ def sparse_cross_hashed(
     strong_hash: Array,
     salt: Array,
 ) -> tuple[Array, Array, Array]:
-    require_shape([2], salt=salt)
-    is_strong = scalar(strong_hash, "strong_hash")
+    require_shape("salt", salt, [2])
+    is_strong = scalar("strong_hash", strong_hash)
 
     def as_bytes(column: _Column) -> _Column:
         """TensorFlow hashes only the low four bytes of an integer."""
@@ -185,7 +174,7 @@ def sparse_cross_hashed(
     ]
     parts, lengths = _cross(columns, encode)
     return as_sparse(
-        _cross_bucket(reduce(concatenate_fingerprints, parts), scalar(num_buckets, "num_buckets")), lengths
+        _cross_bucket(reduce(concatenate_fingerprints, parts), scalar("num_buckets", num_buckets)), lengths
     )
 
 

@@ -15,12 +15,14 @@ import numpy as np
 from tensorkiln.dtypes import F32, I32, INDICES, U8, U16, U32, Array, DType
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.ops.context import HostContext
-from tensorkiln.ops.host.arrays import require, require_shape, scalar, vector
+from tensorkiln.ops.host.arrays import scalar, vector
 from tensorkiln.ops.host.libraries import library
+from tensorkiln.ops.preconditions import require, require_shape
 from tensorkiln.ops.registry import host_op
 
 _JPEG, _PNG, _GIF, _BMP = b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n", b"GIF8", b"BM"
 _MAX_SAMPLES = 2**29  # TensorFlow's limit on the size of a decoded image
+_PNG_DEPTH_OFFSET = 24
 _PNG_COLOR_TYPES = {1: 0, 2: 4, 3: 2, 4: 6}  # by number of channels
 _PNG_GRAY_WEIGHTS = np.array([9797, 19234, 3737], U32)  # libpng's, in units of 2**-15
 _CONTENTS = ["contents: string"]
@@ -38,7 +40,7 @@ _JPEG_ATTRS = {
 def _reading(kind: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, SyntaxError, EOFError, struct.error) as error:
+    except (OSError, ValueError, LookupError, SyntaxError, EOFError, struct.error) as error:
         raise InvalidArgumentError(f"the contents are not a valid {kind} image: {error}") from None
 
 
@@ -46,7 +48,7 @@ def _require_small(*shape: int) -> None:
     require(0 < math.prod(shape) < _MAX_SAMPLES, f"an image of shape {list(shape)} is empty or too large")
 
 
-def _with_channels(pixels: Array, channels: int) -> Array:
+def _with_channels(pixels: Array, channels: int, opaque: int = 255) -> Array:
     """Makes colour of gray, and adds or drops alpha."""
     has_alpha = pixels.shape[-1] % 2 == 0
     color = pixels[..., : -1 if has_alpha else None]
@@ -54,7 +56,7 @@ def _with_channels(pixels: Array, channels: int) -> Array:
         color = color.repeat(3, axis=-1)
     if channels % 2:
         return np.ascontiguousarray(color)
-    alpha = pixels[..., -1:] if has_alpha else np.full_like(pixels[..., :1], np.iinfo(pixels.dtype).max)
+    alpha = pixels[..., -1:] if has_alpha else np.full_like(pixels[..., :1], opaque)
     return np.concatenate([color, alpha], axis=-1)
 
 
@@ -69,6 +71,7 @@ def _decode_jpeg(data: bytes, attrs: dict[str, Any]) -> Array:
     height, width, components = _jpeg_header(data)
     channels, ratio, method = attrs["channels"] or min(components, 3), attrs["ratio"], attrs["dct_method"]
     require(channels in (1, 3), f"channels is {channels}, but a JPEG image has 1 or 3")
+    require(channels == 3 or components < 4, "cannot decode a CMYK image to one channel")
     require(ratio in (1, 2, 4, 8), f"ratio is {ratio}, but must be 1, 2, 4 or 8")
     require(method in ("", "INTEGER_FAST", "INTEGER_ACCURATE"), f"the dct_method {method!r} is unknown")
     _require_small(height, width, components)
@@ -103,7 +106,7 @@ def _unpacked_as(data: bytes, layout: str) -> Array:
 
 
 def _png_samples(data: bytes) -> tuple[Array, int]:
-    """The pixels at their own depth, with alpha if the file has any transparency, and the natural number of channels."""
+    """The pixels at their own depth, with alpha if any are transparent, and the natural number of channels."""
     image = _open(data, "PNG")
     _require_small(image.height, image.width, len(image.getbands()))
     layout, key = image.tile[0].args if image.tile else None, image.info.get("transparency")
@@ -129,7 +132,8 @@ def _decode_png(data: bytes, channels: int, dtype: DType) -> Array:
     if channels < 3 <= pixels.shape[-1]:
         gray = (pixels[..., :3] @ _PNG_GRAY_WEIGHTS + (2**14 if pixels.dtype == U16 else 0)) >> 15
         pixels = np.concatenate([gray[..., None].astype(pixels.dtype), pixels[..., 3:]], axis=-1)
-    pixels = _with_channels(pixels, channels)
+    # The alpha that TensorFlow adds is the highest value at the file's depth, even if that is below 8 bits.
+    pixels = _with_channels(pixels, channels, opaque=2 ** data[_PNG_DEPTH_OFFSET] - 1)
     if dtype == U8:
         return pixels if pixels.dtype == U8 else (pixels >> 8).astype(U8)
     wide = pixels if pixels.dtype == U16 else pixels.astype(U16) * 257
@@ -164,7 +168,7 @@ def _decode_bmp(data: bytes, channels: int) -> Array:
 
 def _decode(contents: Array, context: HostContext, formats: tuple[bytes, ...]) -> Array:
     """The image, or all the frames of a GIF."""
-    data, attrs = scalar(contents, "contents"), {**_JPEG_ATTRS, "dtype": U8, **context.node.attrs}
+    data, attrs = scalar("contents", contents), {**_JPEG_ATTRS, "dtype": U8, **context.node.attrs}
     channels, dtype = attrs["channels"], attrs["dtype"]
     require(channels in (0, 1, 3, 4), f"channels is {channels}, but must be 0, 1, 3 or 4")
     require(data.startswith(formats), f"contents that start with {data[:8]!r} are not an image that this op decodes")
@@ -213,7 +217,7 @@ def decode_bmp(contents: Array, *, context: HostContext) -> Array:
 
 @host_op("DecodeAndCropJpeg", inputs=[*_CONTENTS, "crop_window: int32"], outputs=["image: uint8"], attrs=_JPEG_ATTRS)
 def decode_and_crop_jpeg(contents: Array, crop_window: Array, *, context: HostContext) -> Array:
-    require_shape([4], crop_window=crop_window)
+    require_shape("crop_window", crop_window, [4])
     image, (top, left, height, width) = _decode(contents, context, (_JPEG,)), crop_window.tolist()
     fits = 0 <= top < top + height <= image.shape[0] and 0 <= left < left + width <= image.shape[1]
     require(fits, f"crop_window {crop_window.tolist()} does not lie within an image of shape {list(image.shape)}")
@@ -228,7 +232,7 @@ def decode_and_crop_jpeg(contents: Array, crop_window: Array, *, context: HostCo
     output_type=INDICES,
 )
 def extract_jpeg_shape(contents: Array, *, output_type: DType) -> Array:
-    return np.array(_jpeg_header(scalar(contents, "contents")), output_type)
+    return np.array(_jpeg_header(scalar("contents", contents)), output_type)
 
 
 def _png_chunk(kind: bytes, body: bytes) -> bytes:

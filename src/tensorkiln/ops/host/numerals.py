@@ -10,7 +10,8 @@ import numpy as np
 from tensorkiln import dtypes
 from tensorkiln.dtypes import F64, FLOATS, INTEGERS, STRING, Array, DType
 from tensorkiln.errors import InvalidArgumentError
-from tensorkiln.ops.host.arrays import require, vector
+from tensorkiln.ops.host.arrays import vector
+from tensorkiln.ops.preconditions import require
 
 _INTEGER = re.compile(rb"\s*([+-]?)0*(\d{1,20})\s*")
 _HEXADECIMAL = re.compile(rb"\s*[+-]?0[xX]")

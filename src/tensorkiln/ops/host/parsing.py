@@ -1,4 +1,4 @@
-"""The ops that parse tf.Example, tf.SequenceExample and TensorProto. Their versions differ in where the keys come from."""
+"""The ops that parse tf.Example, tf.SequenceExample and TensorProto. Versions differ in where keys come from."""
 
 from __future__ import annotations
 
@@ -10,8 +10,9 @@ from tensorkiln.dtypes import ALL, Array, DType
 from tensorkiln.errors import DataLossError, InvalidArgumentError
 from tensorkiln.formats import messages, tensors
 from tensorkiln.ops.context import HostContext
-from tensorkiln.ops.host.arrays import elements, require, require_rank, require_shape, vector
+from tensorkiln.ops.host.arrays import elements, vector
 from tensorkiln.ops.host.features import FeatureLists, Features
+from tensorkiln.ops.preconditions import require, require_rank, require_shape
 from tensorkiln.ops.registry import host_op
 
 Keys = Sequence[str]
@@ -21,7 +22,7 @@ Outputs = list[Sequence[Array]]
 def _parse(kind: Any, serialized: Array, names: Array | None = None) -> list[messages.Message]:
     require(serialized.ndim <= 1, f"serialized has shape {list(serialized.shape)}, but must be a scalar or a vector")
     if names is not None and names.size:
-        require_shape(serialized.shape, names=names)
+        require_shape("names", names, serialized.shape)
     try:
         return [messages.parse(kind, record) for record in elements(serialized)]
     except DataLossError as error:
@@ -142,7 +143,7 @@ def parse_example(
     *,
     context: HostContext,
 ) -> Outputs:
-    require_rank(1, serialized=serialized)
+    require_rank("serialized", serialized, 1)
     return _read_features(_examples(serialized, names), context.node.attrs, "", defaults, _keys(*sparse), _keys(*dense))
 
 
@@ -172,7 +173,7 @@ def parse_example_v2(
 def parse_single_example(
     serialized: Array, defaults: list[Array], *, sparse_keys: Keys, dense_keys: Keys, context: HostContext
 ) -> Outputs:
-    require_rank(0, serialized=serialized)
+    require_rank("serialized", serialized, 0)
     return _read_features(_examples(serialized), context.node.attrs, "", defaults, sparse_keys, dense_keys)
 
 
@@ -189,7 +190,7 @@ def parse_single_example(
     attrs={**_SEQUENCE_ATTRS, "Ncontext_dense": 0},
 )
 def parse_single_sequence_example(serialized: Array, assumed_empty: Array, *rest: Any, context: HostContext) -> Outputs:
-    require_rank(0, serialized=serialized)
+    require_rank("serialized", serialized, 0)
     (features, lists), attrs, defaults = _sequence_examples(serialized), context.node.attrs, rest[4]
     sparse, dense, list_sparse, list_dense = (_keys(*keys) for keys in rest[:4])
     optional = [key in _keys(assumed_empty) for key in list_dense]
@@ -255,7 +256,7 @@ def parse_sequence_example_v2(serialized: Array, names: Array, *rest: Any, conte
 
 @host_op("ParseTensor", inputs=["serialized: string"], outputs=["output: out_type"], out_type=ALL)
 def parse_tensor(serialized: Array, *, out_type: DType) -> Array:
-    require_rank(0, serialized=serialized)
+    require_rank("serialized", serialized, 0)
     tensor = tensors.to_array(*_parse(messages.TensorProto, serialized))
     require(tensor.dtype == out_type, f"the tensor is {dtypes.name(tensor.dtype)}, not {dtypes.name(out_type)}")
     return tensor

@@ -12,7 +12,8 @@ from tensorkiln import dtypes
 from tensorkiln.dtypes import ALL, BOOL, COMPLEX, F64, FLOATS, INEXACT, STRING, Array, DType
 from tensorkiln.errors import PermissionDeniedError
 from tensorkiln.ops.context import HostContext
-from tensorkiln.ops.host.arrays import each, elements, raw, require, scalar, vector
+from tensorkiln.ops.host.arrays import each, elements, raw, scalar, vector
+from tensorkiln.ops.preconditions import require, require_choice
 from tensorkiln.ops.registry import host_op
 
 _LOG_LEVELS = {"log(info)": logging.INFO, "log(warning)": logging.WARNING, "log(error)": logging.ERROR}
@@ -59,7 +60,7 @@ def _element(value: Any, dtype: DType, quote: str) -> str:
     if dtype == STRING:
         return quote + value.decode(errors="surrogateescape").translate(_ESCAPES) + quote
     if dtype in COMPLEX:
-        return f"({value.real:g},{value.imag:g})"
+        return "?"
     if dtype not in FLOATS:
         return str(int(value))
     short, exact = (15, 17) if dtype == F64 else (6, 9)
@@ -67,10 +68,17 @@ def _element(value: Any, dtype: DType, quote: str) -> str:
     return text if (F64 if dtype == F64 else dtypes.F32).type(text) == value else f"{value:.{exact}g}"
 
 
+def _summary(x: Array, limit: int) -> str:
+    """The first `limit` elements, in one pair of brackets."""
+    shown = x.ravel()[:limit] if limit >= 0 else x
+    rest = "..." if shown.size < x.size else ""
+    return f"[{' '.join(_element(value, x.dtype, '') for value in elements(shown))}{rest}]"
+
+
 def _nested(x: Array, edge: int, depth: int = 0) -> str:
     """`x` in brackets, as NumPy would print it, with `edge` entries from each end of each axis."""
     if not x.ndim:
-        return _element(x.item(), x.dtype, '"' if depth else "")
+        return _element(x.item(), x.dtype, '"')
 
     def entries(places: range) -> list[str]:
         return [_nested(x[place, ...], edge, depth + 1) for place in places]
@@ -91,7 +99,7 @@ def _nested(x: Array, edge: int, depth: int = 0) -> str:
 def string_format(inputs: list[Array], *, template: str, placeholder: str, summarize: int) -> Array:
     first, *rest = template.split(placeholder) if placeholder else template or [""]
     require(len(rest) == len(inputs), f"the template has {len(rest)} placeholders for {len(inputs)} inputs")
-    shown = [_nested(x, summarize) if x.size else "[]" for x in inputs]
+    shown = [_summary(x, summarize) if x.dtype in COMPLEX else _nested(x, summarize) for x in inputs]
     return vector([raw(first + "".join(value + text for value, text in zip(shown, rest)))]).reshape(())
 
 
@@ -109,23 +117,18 @@ def _printable(text: bytes) -> str:
 def print_tensors(
     passed: Array, data: list[Array], *, message: str, first_n: int, summarize: int, context: HostContext
 ) -> Array:
-    def summary(x: Array) -> str:
-        shown = x.ravel()[:summarize] if summarize >= 0 else x
-        rest = "..." if shown.size < x.size else ""
-        return f"[{' '.join(_element(value, x.dtype, '') for value in elements(shown))}{rest}]"
-
     if first_n < 0 or next(context.resources.get(("Print", context.node.name), itertools.count)) < first_n:
-        print(_printable(raw(message + "".join(map(summary, data)))), file=sys.stderr)
+        print(_printable(raw(message + "".join(_summary(x, summarize) for x in data))), file=sys.stderr)
     return passed
 
 
 @host_op("PrintV2", inputs=["input: string"], attrs={"output_stream": "stderr", "end": "\n"}, stateful=True)
 def print_string(string: Array, *, output_stream: str, end: str) -> None:
-    text = scalar(string, "input")
+    text = scalar("input", string)
     if output_stream.startswith("file://"):
         raise PermissionDeniedError(f"a model may not write to {output_stream!r}")
     if output_stream in _LOG_LEVELS:
         logging.getLogger("tensorkiln").log(_LOG_LEVELS[output_stream], "%s", _printable(text))
         return
-    require(output_stream in ("stdout", "stderr"), f"output_stream is {output_stream!r}, but must be stdout or stderr")
+    require_choice("output_stream", output_stream, ("stdout", "stderr"))
     print(_printable(text + raw(end)), end="", file=sys.stdout if output_stream == "stdout" else sys.stderr, flush=True)

@@ -16,10 +16,7 @@ from tensorkiln.ops.host.arrays import (
     column_ids,
     count,
     elements,
-    require,
     require_below,
-    require_rank,
-    require_shape,
     require_splits,
     row_ids,
     scalar,
@@ -27,6 +24,7 @@ from tensorkiln.ops.host.arrays import (
     vector,
 )
 from tensorkiln.ops.host.sparse import fill_empty_rows
+from tensorkiln.ops.preconditions import require, require_rank, require_shape
 from tensorkiln.ops.registry import host_op
 
 
@@ -42,7 +40,7 @@ class Ragged:
         require(values.ndim or not splits, "the values must have at least one dimension")
         for level, outer in enumerate(splits):
             total = splits[level + 1].size - 1 if level + 1 < len(splits) else len(values)
-            require_splits(outer, total, f"nested_splits[{level}]")
+            require_splits(f"nested_splits[{level}]", outer, total)
         return cls(splits, values)
 
     def __len__(self) -> int:
@@ -77,7 +75,7 @@ def ragged_gather(
     rank = len(splits) + indices.ndim - 1
     require(rank == OUTPUT_RAGGED_RANK, f"OUTPUT_RAGGED_RANK is {OUTPUT_RAGGED_RANK}, but must be {rank}")
     params = Ragged.checked(splits, values)
-    require_below(len(params), indices=indices)
+    require_below("indices", indices, len(params))
     taken = params.take(indices.ravel())
     return [*_uniform_splits(indices.shape, Tsplits), *taken.splits[0 if indices.ndim else 1 :]], taken.values
 
@@ -130,20 +128,20 @@ def _row_ids_by_level(partitions: list[Array], kinds: list[str]) -> tuple[int, l
     require(partitions and len(kinds) == len(partitions), "row_partition_types must describe each row partition")
     height = partitions[0].size - 1
     if kinds[0] == "FIRST_DIM_SIZE":
-        height, partitions, kinds = scalar(partitions[0], "the first row partition"), partitions[1:], kinds[1:]
+        height, partitions, kinds = scalar("the first row partition", partitions[0]), partitions[1:], kinds[1:]
     else:
         require(kinds[0] == "ROW_SPLITS", f"the first row partition is {kinds[0]}, but must give the number of rows")
     require(partitions and height >= 0, "the input must have a ragged dimension")
     levels, rows = [], height
     for partition, kind in zip(partitions, kinds):
         if kind == "ROW_SPLITS":
-            require_shape([rows + 1], row_splits=partition)
-            require_splits(partition, partition[-1], "row_splits")
+            require_shape("row_splits", partition, [rows + 1])
+            require_splits("row_splits", partition, partition[-1])
             levels.append(row_ids(np.diff(partition)))
         else:
             require(kind == "VALUE_ROWIDS", f"the row partition type {kind!r} is not ROW_SPLITS or VALUE_ROWIDS")
-            require_rank(1, value_rowids=partition)
-            require_below(rows, value_rowids=partition)
+            require_rank("value_rowids", partition, 1)
+            require_below("value_rowids", partition, rows)
             require((np.diff(partition) >= 0).all(), "value_rowids must not decrease")
             levels.append(partition)
         rows = len(levels[-1])
@@ -194,8 +192,9 @@ def ragged_to_tensor(
     T=ALL,
 )
 def ragged_fill_empty_rows(rows: Array, values: Array, nrows: Array, default: Array) -> tuple[Array, ...]:
-    require_shape([values.size], value_rowids=rows, values=values)
-    indices, *rest = fill_empty_rows(rows.reshape(-1, 1), values, count(nrows, "nrows"), default)
+    require_shape("value_rowids", rows, [values.size])
+    require_shape("values", values, [values.size])
+    indices, *rest = fill_empty_rows(rows.reshape(-1, 1), values, count("nrows", nrows), default)
     return indices.ravel(), *rest
 
 

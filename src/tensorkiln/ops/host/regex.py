@@ -75,7 +75,7 @@ def _replace(strings: Array, pattern: bytes, rewrite: bytes, everywhere: bool) -
 
 @host_op("RegexFullMatch", inputs=["input: string", "pattern: string"], outputs=["output: bool"])
 def regex_full_match(strings: Array, pattern: Array) -> Array:
-    return _full_match(strings, scalar(pattern, "pattern"))
+    return _full_match(strings, scalar("pattern", pattern))
 
 
 @host_op("StaticRegexFullMatch", inputs=["input: string"], outputs=["output: bool"])
@@ -90,7 +90,7 @@ def static_regex_full_match(strings: Array, *, pattern: str) -> Array:
     attrs={"replace_global": True},
 )
 def regex_replace(strings: Array, pattern: Array, rewrite: Array, *, replace_global: bool) -> Array:
-    return _replace(strings, scalar(pattern, "pattern"), scalar(rewrite, "rewrite"), replace_global)
+    return _replace(strings, scalar("pattern", pattern), scalar("rewrite", rewrite), replace_global)
 
 
 @host_op("StaticRegexReplace", inputs=["input: string"], outputs=["output: string"], attrs={"replace_global": True})

@@ -8,15 +8,8 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.dtypes import F32, FLOATS, I32, I64, INDICES, INTEGERS, NARROW_FLOATS, NUMBERS, REALS, Array
-from tensorkiln.ops.host.arrays import (
-    count,
-    require,
-    require_below,
-    require_rank,
-    require_shape,
-    require_splits,
-    row_ids,
-)
+from tensorkiln.ops.host.arrays import count, require_below, require_splits, row_ids
+from tensorkiln.ops.preconditions import require, require_min_rank, require_rank, require_shape
 from tensorkiln.ops.registry import host_op
 
 # What a segment's sum is divided by, given its size.
@@ -42,12 +35,12 @@ def _per_row(values: Array, rows: Array) -> Array:
 def reduce_segments(
     combine: np.ufunc, rows: Array, ids: Array, segments: int | None = None, divisor: Divisor | None = None
 ) -> Array:
-    require(rows.ndim, "data must have at least one dimension")
-    require_shape(rows.shape[:1], segment_ids=ids)
+    require_min_rank("data", rows, 1)
+    require_shape("segment_ids", ids, rows.shape[:1])
     require((ids[1:] >= ids[:-1]).all(), "segment_ids must not decrease")
     if segments is None:
         segments = int(ids.max(initial=-1)) + 1
-    require_below(segments, segment_ids=ids)
+    require_below("segment_ids", ids, segments)
     result = np.full((segments, *rows.shape[1:]), combine.identity or 0, rows.dtype)
     starts, wide = np.flatnonzero(np.diff(ids, prepend=-1)), widened(rows)
     totals = combine.reduceat(wide, starts, dtype=wide.dtype)
@@ -84,10 +77,10 @@ def _register_sparse_segment(name: str, types: Any, divisor: Divisor | None) -> 
         T=types,
     )
     def forward(data: Array, indices: Array, segment_ids: Array, num_segments: Array | None = None) -> Array:
-        require(data.ndim, "data must have at least one dimension")
-        require_rank(1, indices=indices)
-        require_below(len(data), indices=indices)
-        segments = None if num_segments is None else count(num_segments, "num_segments")
+        require_min_rank("data", data, 1)
+        require_rank("indices", indices, 1)
+        require_below("indices", indices, len(data))
+        segments = None if num_segments is None else count("num_segments", num_segments)
         return reduce_segments(np.add, data.take(indices, axis=0), segment_ids, segments, divisor)
 
     @host_op(
@@ -98,10 +91,11 @@ def _register_sparse_segment(name: str, types: Any, divisor: Divisor | None) -> 
         T=FLOATS,
     )
     def sparse_gradient(grad: Array, indices: Array, segment_ids: Array, rows: Array) -> tuple[Array, Array]:
-        require(grad.ndim, "grad must have at least one dimension")
-        require_shape([indices.size], indices=indices, segment_ids=segment_ids)
-        require_below(count(rows, "output_dim0"), indices=indices)
-        require_below(len(grad), segment_ids=segment_ids)
+        require_min_rank("grad", grad, 1)
+        require_shape("indices", indices, [indices.size])
+        require_shape("segment_ids", segment_ids, [indices.size])
+        require_below("indices", indices, count(rows, "output_dim0"))
+        require_below("segment_ids", segment_ids, len(grad))
         shares = widened(grad)[segment_ids]
         if divisor:
             shares /= _per_row(divisor(np.bincount(segment_ids)[segment_ids]), shares)
@@ -131,8 +125,8 @@ _BINCOUNT: dict[str, Any] = {"outputs": ["output: T"], "attrs": {"binary_output"
 def _count_by_row(rows: Array, height: int, values: Array, size: Array, weights: Array, binary: bool) -> Array:
     require((values >= 0).all(), "values must not be negative")
     if weights.size:
-        require_shape(values.shape, weights=weights)
-    counts = np.zeros((height, count(size, "size")), weights.dtype)
+        require_shape("weights", weights, values.shape)
+    counts = np.zeros((height, count("size", size)), weights.dtype)
     kept = values.ravel() < size
     places = rows[kept], values.ravel()[kept]
     if binary:
@@ -144,7 +138,7 @@ def _count_by_row(rows: Array, height: int, values: Array, size: Array, weights:
 
 @host_op("RaggedBincount", inputs=["splits: int64", "values: Tidx", "size: Tidx", "weights: T"], **_BINCOUNT)
 def ragged_bincount(splits: Array, values: Array, size: Array, weights: Array, *, binary_output: bool) -> Array:
-    require_splits(splits, values.size, "splits")
+    require_splits("splits", splits, values.size)
     return _count_by_row(row_ids(np.diff(splits)), len(splits) - 1, values, size, weights, binary_output)
 
 
@@ -157,8 +151,8 @@ def sparse_bincount(
     indices: Array, values: Array, dense_shape: Array, size: Array, weights: Array, *, binary_output: bool
 ) -> Array:
     require(dense_shape.shape in ((1,), (2,)), "the sparse tensor must have rank 1 or 2")
-    require_shape([values.size, dense_shape.size], indices=indices)
-    require_below(dense_shape, indices=indices)
+    require_shape("indices", indices, [values.size, dense_shape.size])
+    require_below("indices", indices, dense_shape)
     if dense_shape.size == 1:
         return _count_by_row(np.zeros(values.size, I64), 1, values, size, weights, binary_output)[0]
     return _count_by_row(indices[:, 0], dense_shape[0], values, size, weights, binary_output)

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.dtypes import ALL, BOOL, I32, I64, INDICES, PLAIN, REALS, STRING, Array, DType
-from tensorkiln.ops.host.arrays import require, require_below, require_rank, require_shape, vector
+from tensorkiln.ops.host.arrays import require_below, vector
+from tensorkiln.ops.preconditions import require, require_min_rank, require_rank, require_shape
 from tensorkiln.ops.registry import host_op
 
 _UNIQUE_TYPES = {"T": REALS | {BOOL, STRING}, "out_idx": INDICES}
@@ -22,6 +23,7 @@ _ALONG_AXIS: dict[str, Any] = {
 
 @host_op("Where", inputs=["input: T"], outputs=["index: int64"], attrs={"T": BOOL}, T=PLAIN)
 def where(condition: Array) -> Array:
+    require_min_rank("input", condition, 1)
     return np.ascontiguousarray(np.argwhere(condition != 0), I64)
 
 
@@ -29,10 +31,10 @@ def where(condition: Array) -> Array:
 @host_op("UniqueV2", outputs=["y: T", "idx: out_idx"], **_ALONG_AXIS)
 def unique(x: Array, axis: Array | None = None, *, out_idx: DType) -> tuple[Array, Array]:
     if axis is None or axis.shape == (0,):
-        require_rank(1, x=x)
+        require_rank("x", x, 1)
         along = 0
     else:
-        require_shape([1], axis=axis)
+        require_shape("axis", axis, [1])
         along = axis.item()
         require(-x.ndim <= along < x.ndim, f"axis is {along}, but x has rank {x.ndim}")
     slices = np.moveaxis(x, along, 0)
@@ -59,15 +61,16 @@ def unique_with_counts(x: Array, axis: Array | None = None, *, out_idx: DType) -
     out_idx=INDICES,
 )
 def list_diff(x: Array, y: Array, *, out_idx: DType) -> tuple[Array, Array]:
-    require_rank(1, x=x, y=y)
+    require_rank("x", x, 1)
+    require_rank("y", y, 1)
     kept = np.flatnonzero(~vector(map(set(y.tolist()).__contains__, x.tolist()), BOOL))
     return x[kept], kept.astype(out_idx)
 
 
 @host_op("DynamicPartition", inputs=["data: T", "partitions: int32"], outputs=["outputs: num_partitions * T"], T=ALL)
 def dynamic_partition(data: Array, partitions: Array, *, num_partitions: int) -> list[Array]:
-    require_shape(data.shape[: partitions.ndim], partitions=partitions)
-    require_below(num_partitions, partitions=partitions)
+    require_shape("partitions", partitions, data.shape[: partitions.ndim])
+    require_below("partitions", partitions, num_partitions)
     rows, parts = data.reshape(partitions.size, *data.shape[partitions.ndim :]), partitions.ravel()
     stops = np.cumsum(np.bincount(parts, minlength=num_partitions))
     return np.split(rows[np.argsort(parts, kind="stable")], stops[:-1])

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorkiln.dtypes import ALL, F32, I32, I64, INTEGERS, STRING, Array, DType
-from tensorkiln.ops.host.arrays import column_ids, flatten_rows, require
+from tensorkiln.ops.host.arrays import column_ids, flatten_rows
 from tensorkiln.ops.host.sparse import Sparse, sparse_arguments
+from tensorkiln.ops.preconditions import require, require_choice, require_min_rank
 from tensorkiln.ops.registry import host_op
 
 _OPERATIONS: dict[str, Callable[[set[Any], set[Any]], set[Any]]] = {
@@ -33,7 +34,7 @@ class _Groups(NamedTuple):
 
     @classmethod
     def of_dense(cls, dense: Array) -> _Groups:
-        require(dense.ndim >= 2, f"a dense set has rank {dense.ndim}, but needs at least 2")
+        require_min_rank("a dense set", dense, 2)
         shape = dense.shape[:-1]
         return cls(shape, dict(zip(np.ndindex(shape), dense.reshape(math.prod(shape), dense.shape[-1]).tolist())))
 
@@ -50,7 +51,7 @@ class _Groups(NamedTuple):
 
 
 def _combine(a: _Groups, b: _Groups, operation: str, dtype: DType) -> Sparse:
-    require(operation in _OPERATIONS, f"set_operation is {operation!r}, but must be one of {list(_OPERATIONS)}")
+    require_choice("set_operation", operation, _OPERATIONS)
     require(a.shape == b.shape, f"the sets are laid out as {list(a.shape)} and {list(b.shape)}")
     places = sorted(a.values.keys() | b.values.keys())
     rows = [sorted(_OPERATIONS[operation](set(a.values.get(p, ())), set(b.values.get(p, ())))) for p in places]

@@ -9,7 +9,8 @@ import numpy as np
 
 from tensorkiln import dtypes
 from tensorkiln.dtypes import ALL, I64, NUMBERS, Array
-from tensorkiln.ops.host.arrays import require, require_below, require_rank, require_shape, scalar
+from tensorkiln.ops.host.arrays import require_below, scalar
+from tensorkiln.ops.preconditions import require, require_rank, require_shape
 from tensorkiln.ops.registry import host_op
 
 
@@ -21,8 +22,9 @@ class Sparse(NamedTuple):
     @classmethod
     def checked(cls, indices: Array, values: Array, shape: Array) -> Sparse:
         """Checks that the parts fit together, but not where the entries lie."""
-        require_rank(1, values=values, shape=shape)
-        require_shape([len(values), len(shape)], indices=indices)
+        require_rank("values", values, 1)
+        require_rank("shape", shape, 1)
+        require_shape("indices", indices, [len(values), len(shape)])
         require((shape >= 0).all(), f"the shape {shape.tolist()} has a negative size")
         return cls(indices, values, shape)
 
@@ -30,7 +32,7 @@ class Sparse(NamedTuple):
     def bounded(cls, indices: Array, values: Array, shape: Array) -> Sparse:
         """Also checks that every entry lies within the shape."""
         sparse = cls.checked(indices, values, shape)
-        require_below(shape, indices=indices)
+        require_below("indices", indices, shape)
         return sparse
 
     def take(self, entries: Array) -> Sparse:
@@ -68,9 +70,9 @@ def sparse_reorder(indices: Array, values: Array, shape: Array) -> tuple[Array, 
     outputs=["output_indices: int64", "output_shape: int64"],
 )
 def sparse_reshape(indices: Array, shape: Array, new_shape: Array) -> tuple[Array, Array]:
-    require_rank(2, input_indices=indices)
-    require_rank(1, new_shape=new_shape)
-    require_shape(indices.shape[1:], input_shape=shape)
+    require_rank("input_indices", indices, 2)
+    require_rank("new_shape", new_shape, 1)
+    require_shape("input_shape", shape, indices.shape[1:])
     old, new = shape.tolist(), new_shape.tolist()
     mismatch, total = f"cannot reshape a sparse tensor of shape {old} to {new}", math.prod(old)
     if new.count(-1) == 1:
@@ -113,7 +115,8 @@ def sparse_concat(indices: list[Array], values: list[Array], shapes: list[Array]
     T=ALL,
 )
 def sparse_slice(indices: Array, values: Array, shape: Array, start: Array, size: Array) -> Sparse:
-    require_shape(shape.shape, start=start, size=size)
+    require_shape("start", start, shape.shape)
+    require_shape("size", size, shape.shape)
     return Sparse.checked(indices, values, shape).window(start, size)
 
 
@@ -126,7 +129,7 @@ def sparse_slice(indices: Array, values: Array, shape: Array, start: Array, size
 def sparse_split(
     split_dim: Array, indices: Array, values: Array, shape: Array, *, num_split: int
 ) -> tuple[tuple[Array, ...], ...]:
-    sparse, axis = Sparse.checked(indices, values, shape), axis_within(scalar(split_dim, "split_dim"), shape.size)
+    sparse, axis = Sparse.checked(indices, values, shape), axis_within(scalar("split_dim", split_dim), shape.size)
     require(1 <= num_split <= shape[axis], f"cannot split a size of {shape[axis]} into {num_split} parts")
     along, (size, longer) = np.arange(shape.size) == axis, divmod(shape[axis], num_split)
     parts = [
@@ -138,8 +141,8 @@ def sparse_split(
 
 def fill_empty_rows(indices: Array, values: Array, height: int, default: Array) -> tuple[Array, Array, Array, Array]:
     """Gives each empty row one entry. Also returns which rows were empty, and where each old entry went."""
-    require_rank(0, default_value=default)
-    require_below(height, rows=indices[:, 0])
+    require_rank("default_value", default, 0)
+    require_below("rows", indices[:, 0], height)
     is_empty = np.bincount(indices[:, 0], minlength=height) == 0
     added = np.zeros((is_empty.sum(), indices.shape[1]), I64)
     added[:, 0] = np.flatnonzero(is_empty)
@@ -162,8 +165,9 @@ def sparse_fill_empty_rows(indices: Array, values: Array, shape: Array, default:
 
 
 def fill_empty_rows_grad(reverse_index_map: Array, grad_values: Array) -> tuple[Array, Array]:
-    require_rank(1, reverse_index_map=reverse_index_map, grad_values=grad_values)
-    require_below(len(grad_values), reverse_index_map=reverse_index_map)
+    require_rank("reverse_index_map", reverse_index_map, 1)
+    require_rank("grad_values", grad_values, 1)
+    require_below("reverse_index_map", reverse_index_map, len(grad_values))
     return grad_values[reverse_index_map], np.array(np.delete(grad_values, reverse_index_map).sum(), grad_values.dtype)
 
 

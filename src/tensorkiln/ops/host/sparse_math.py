@@ -7,9 +7,10 @@ from collections.abc import Callable, Collection
 import numpy as np
 
 from tensorkiln.dtypes import COMPLEX, FLOATS, I32, I64, INDICES, INEXACT, INTEGERS, NUMBERS, REALS, Array, DType
-from tensorkiln.ops.host.arrays import elements, require, require_rank, require_shape, scalar
+from tensorkiln.ops.host.arrays import elements, scalar
 from tensorkiln.ops.host.segments import divide, reduce_segments, widened
 from tensorkiln.ops.host.sparse import Sparse, axis_within, sparse_arguments
+from tensorkiln.ops.preconditions import require, require_rank, require_shape
 from tensorkiln.ops.registry import host_op
 
 
@@ -35,8 +36,8 @@ def _reduce_groups(combine: np.ufunc, values: Array, ids: Array, groups: int | N
 def sparse_dense_matmul(
     indices: Array, values: Array, shape: Array, b: Array, *, adjoint_a: bool, adjoint_b: bool
 ) -> Array:
-    require_rank(2, b=b)
-    require_shape([2], a_shape=shape)
+    require_rank("b", b, 2)
+    require_shape("a_shape", shape, [2])
     a = Sparse.bounded(indices, values, shape)
     if adjoint_a:
         a = Sparse(indices[:, ::-1], values.conj() if values.dtype in COMPLEX else values, shape[::-1])
@@ -57,7 +58,7 @@ def sparse_dense_matmul(
 def sparse_dense_add(indices: Array, values: Array, shape: Array, b: Array) -> Array:
     Sparse.bounded(indices, values, shape)
     require(shape.size, "the operands must have at least one dimension")
-    require_shape(shape.tolist(), b=b)
+    require_shape("b", b, shape.tolist())
     total = b.copy()
     np.add.at(total, tuple(indices.T), values)
     return total
@@ -79,7 +80,7 @@ def _aligned(a: Sparse, b: Sparse) -> tuple[Array, Array, Array]:
     T=NUMBERS,
 )
 def sparse_add(*inputs: Array) -> Sparse:
-    a, b, threshold = Sparse.checked(*inputs[:3]), Sparse.checked(*inputs[3:6]), scalar(inputs[6], "thresh")
+    a, b, threshold = Sparse.checked(*inputs[:3]), Sparse.checked(*inputs[3:6]), scalar("thresh", inputs[6])
     indices, (left, right), is_shared = _aligned(a, b)
     total = left + right
     return Sparse(indices, total, a.shape).take(~is_shared | (abs(total) >= threshold))

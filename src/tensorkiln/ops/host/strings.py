@@ -18,16 +18,14 @@ from tensorkiln.ops.host.arrays import (
     elements,
     flatten_rows,
     raw,
-    require,
     require_below,
-    require_rank,
-    require_shape,
     require_splits,
     rows_of,
     scalar,
     splits_of,
     vector,
 )
+from tensorkiln.ops.preconditions import require, require_choice, require_rank, require_shape
 from tensorkiln.ops.registry import host_op
 
 _UNARY: dict[str, Any] = {"inputs": ["input: string"], "outputs": ["output: string"]}
@@ -37,7 +35,7 @@ _CHARACTER = re.compile(rb".[\x80-\xbf]*", re.DOTALL)
 
 
 def _counts_characters(unit: str) -> bool:
-    require(unit in ("BYTE", "UTF8_CHAR"), f"unit is {unit!r}, but must be BYTE or UTF8_CHAR")
+    require_choice("unit", unit, ("BYTE", "UTF8_CHAR"))
     return unit == "UTF8_CHAR"
 
 
@@ -57,8 +55,8 @@ def _register_case(name: str, of_ascii: Callable[[bytes], bytes], of_unicode: Ca
     @host_op(name, attrs={"encoding": ""}, **_UNARY)
     def change_case(strings: Array, *, encoding: str) -> Array:
         require(encoding in ("", "utf-8"), f"encoding is {encoding!r}, but must be 'utf-8' or empty")
-        if encoding:
-            return each(lambda text: of_unicode(text.decode(errors="replace")).encode(), strings)
+        if encoding:  # TensorFlow hands ICU a C string, which ends at the first NUL.
+            return each(lambda text: of_unicode(text.partition(b"\0")[0].decode(errors="replace")).encode(), strings)
         return each(of_ascii, strings)
 
 
@@ -99,9 +97,9 @@ def reduce_join(strings: Array, reduction_indices: Array, *, keep_dims: bool, se
     attrs={"separator": "", "Tnumsegments": I32},
 )
 def unsorted_segment_join(strings: Array, segment_ids: Array, num_segments: Array, *, separator: str) -> Array:
-    segments, inner = count(num_segments, "num_segments"), strings.shape[segment_ids.ndim :]
-    require_shape(strings.shape[: segment_ids.ndim], segment_ids=segment_ids)
-    require_below(segments, segment_ids=segment_ids)
+    segments, inner = count("num_segments", num_segments), strings.shape[segment_ids.ndim :]
+    require_shape("segment_ids", segment_ids, strings.shape[: segment_ids.ndim])
+    require_below("segment_ids", segment_ids, segments)
     width = math.prod(inner)
     places = (segment_ids.reshape(-1, 1).astype(I64) * width + np.arange(width)).ravel()
     splits = splits_of(np.bincount(places, minlength=segments * width))
@@ -110,7 +108,7 @@ def unsorted_segment_join(strings: Array, segment_ids: Array, num_segments: Arra
 
 
 def _tokens(strings: Array, split: Callable[[bytes], Sequence[bytes]]) -> tuple[Array, Array, Array]:
-    require_rank(1, input=strings)
+    require_rank("input", strings, 1)
     return as_sparse(*flatten_rows(list(map(split, strings.tolist())), STRING))
 
 
@@ -118,7 +116,7 @@ def _tokens(strings: Array, split: Callable[[bytes], Sequence[bytes]]) -> tuple[
     "StringSplit", inputs=["input: string", "delimiter: string"], outputs=_SPARSE_TOKENS, attrs={"skip_empty": True}
 )
 def string_split(strings: Array, delimiter: Array, *, skip_empty: bool) -> tuple[Array, Array, Array]:
-    delimiters = scalar(delimiter, "delimiter")
+    delimiters = scalar("delimiter", delimiter)
     if not delimiters:
         return _tokens(strings, re.compile(b".", re.DOTALL).findall)
     if skip_empty:
@@ -129,7 +127,7 @@ def string_split(strings: Array, delimiter: Array, *, skip_empty: bool) -> tuple
 
 @host_op("StringSplitV2", inputs=["input: string", "sep: string"], outputs=_SPARSE_TOKENS, attrs={"maxsplit": -1})
 def string_split_v2(strings: Array, sep: Array, *, maxsplit: int) -> tuple[Array, Array, Array]:
-    separator = scalar(sep, "sep") or None
+    separator = scalar("sep", sep) or None
 
     def split(text: bytes) -> list[bytes]:
         tokens = text.split(separator, maxsplit) if maxsplit else [text]
@@ -147,7 +145,7 @@ def string_split_v2(strings: Array, sep: Array, *, maxsplit: int) -> tuple[Array
     T=INDICES,
 )
 def substr(strings: Array, positions: Array, lengths: Array, *, unit: str) -> Array:
-    require_shape(positions.shape, len=lengths)
+    require_shape("len", lengths, positions.shape)
     try:
         arrays = np.broadcast_arrays(strings, positions, lengths)
     except ValueError:
@@ -191,7 +189,7 @@ def string_ngrams(
 ) -> tuple[Array, Array]:
     require(all(width > 0 for width in ngram_widths), f"ngram_widths are {ngram_widths}, but must be positive")
     if data_splits.size:
-        require_splits(data_splits, data.size, "data_splits")
+        require_splits("data_splits", data_splits, data.size)
     if not data.size or not data_splits.size:
         return vector([]), np.zeros(data_splits.shape, Tsplits)
     join, left, right = raw(separator).join, [raw(left_pad)], [raw(right_pad)]

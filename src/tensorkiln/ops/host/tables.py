@@ -14,10 +14,11 @@ from tensorkiln import dtypes
 from tensorkiln.dtypes import I64, STRING, Array, DType
 from tensorkiln.errors import AbortedError, FailedPreconditionError, InvalidArgumentError, UnimplementedError
 from tensorkiln.ops.context import HostContext
-from tensorkiln.ops.host.arrays import elements, require, require_rank, require_shape, scalar
+from tensorkiln.ops.host.arrays import elements, scalar
 from tensorkiln.ops.host.files import read_asset
 from tensorkiln.ops.host.fingerprints import MASK, murmur
 from tensorkiln.ops.host.numerals import parse_numbers
+from tensorkiln.ops.preconditions import require, require_rank, require_shape
 from tensorkiln.ops.registry import Implementation, host_op
 
 Shape = tuple[int, ...]
@@ -40,7 +41,7 @@ class Table:
         if default.shape == self.value_shape:
             defaults: Iterable[Any] = repeat(self._values(default)[0])
         else:
-            require_shape(shape, default_value=default)
+            require_shape("default_value", default, shape)
             defaults = self._values(default)
         with self.lock:
             found = list(map(self.entries.get, self._keys(keys), defaults))
@@ -80,7 +81,7 @@ class Table:
 
     def _shape_of_values(self, keys: Array) -> Shape:
         batch = keys.shape[: keys.ndim - len(self.key_shape)]
-        require_shape(batch + self.key_shape, keys=keys)
+        require_shape("keys", keys, batch + self.key_shape)
         return batch + self.value_shape
 
     def _keys(self, keys: Array) -> list[Any]:
@@ -94,7 +95,7 @@ class Table:
 
     def _pairs(self, keys: Array, values: Array) -> Iterable[tuple[Any, Any]]:
         self.require_dtypes(keys.dtype, values.dtype)
-        require_shape(self._shape_of_values(keys), values=values)
+        require_shape("values", values, self._shape_of_values(keys))
         return zip(self._keys(keys), self._values(values))
 
 
@@ -119,6 +120,7 @@ class StaticTable(Table):
 
     def load(self, keys: Array, values: Array) -> None:
         pairs = self._pairs(keys, values)
+        require(keys.size, "a table cannot be initialized with no keys")
         with self.lock:
             if self.is_initialized:
                 # Like TensorFlow, we take a second initialisation of the same size to be a repeat of the first.
@@ -145,7 +147,7 @@ class DenseTable(Table):
     ) -> None:
         super().__init__(empty_key.dtype, value_dtype, value_shape, empty_key.shape)
         require(empty_key.ndim <= 1 and empty_key.size, "empty_key must be a scalar or a vector with elements")
-        require_shape(empty_key.shape, deleted_key=deleted_key)
+        require_shape("deleted_key", deleted_key, empty_key.shape)
         require(0 < load < 1, f"max_load_factor is {load}, but must be between 0 and 1")
         self.empty_key, self.max_load = empty_key.copy(), load
         self.reserved = {*super()._keys(empty_key), *super()._keys(deleted_key)}
@@ -162,8 +164,8 @@ class DenseTable(Table):
     def load(self, keys: Array, values: Array) -> None:
         self.require_dtypes(keys.dtype, values.dtype)
         buckets = len(keys) if keys.ndim else 1
-        require_shape((buckets, self.empty_key.size), keys=keys)
-        require_shape((buckets, math.prod(self.value_shape)), values=values)
+        require_shape("keys", keys, (buckets, self.empty_key.size))
+        require_shape("values", values, (buckets, math.prod(self.value_shape)))
         used = np.array([key not in self.reserved for key in super()._keys(keys)], bool)
         with self.lock:
             self._resize(buckets)
@@ -263,7 +265,7 @@ def mutable_table_of_tensors(**attrs: Any) -> Table:
     initial_num_buckets=131072,
     max_load_factor=float(np.float32(0.8)),
 )
-def dense_table(empty_key: Array, deleted_key: Array, **attrs: Any) -> Table:
+def dense_table(empty_key: Array, deleted_key: Array, /, **attrs: Any) -> Table:
     shape, buckets = _value_shape(attrs["value_shape"], [0, 1]), attrs["initial_num_buckets"]
     return DenseTable(empty_key, deleted_key, attrs["value_dtype"], shape, buckets, attrs["max_load_factor"])
 
@@ -323,7 +325,8 @@ def export(handle: object, *, Tkeys: DType, Tvalues: DType) -> tuple[Array, Arra
 
 @_table_op("InitializeTable", ["keys: Tkey", "values: Tval"])
 def initialize(handle: object, keys: Array, values: Array) -> None:
-    require_rank(1, keys=keys, values=values)
+    require_rank("keys", keys, 1)
+    require_rank("values", values, 1)
     _static_table(handle).load(keys, values)
 
 
@@ -341,7 +344,7 @@ def initialize_from_text_file(
     offset: int,
     context: HostContext,
 ) -> None:
-    table, name = _static_table(handle), scalar(filename, "filename")
+    table, name = _static_table(handle), scalar("filename", filename)
     require(len(delimiter) == 1 and delimiter.isascii(), f"the delimiter is {delimiter!r}, but must be one byte")
     lines = read_asset(name, context).replace(b"\r", b"").removesuffix(b"\n").split(b"\n")
     if vocab_size != -1:

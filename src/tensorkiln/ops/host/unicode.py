@@ -10,18 +10,15 @@ import numpy as np
 
 from tensorkiln.dtypes import I32, I64, INDICES, Array, DType
 from tensorkiln.errors import InvalidArgumentError
-from tensorkiln.ops.host.arrays import (
-    elements,
-    require,
-    require_rank,
-    require_splits,
-    row_ids,
-    splits_of,
-    vector,
-)
+from tensorkiln.ops.host.arrays import elements, require_splits, row_ids, splits_of, vector
+from tensorkiln.ops.preconditions import require, require_choice, require_rank
 from tensorkiln.ops.registry import host_op
 
 _LAST_CONTROL, _LAST_CODE_POINT, _SURROGATES = 0x1F, 0x10FFFF, range(0xD800, 0xE000)
+_BYTE_ORDER_MARKS = {
+    "utf-16": (codecs.BOM_UTF16_BE, codecs.BOM_UTF16_LE),
+    "utf-32": (codecs.BOM_UTF32_BE, codecs.BOM_UTF32_LE),
+}
 _ON_ERROR = {"errors": "replace", "replacement_char": 0xFFFD}
 _DECODING = {**_ON_ERROR, "replace_control_characters": False}
 _DECODE: dict[str, Any] = {"inputs": ["input: string"], "attrs": {**_DECODING, "Tsplits": I64}, "Tsplits": INDICES}
@@ -41,14 +38,20 @@ def _is_surrogate(points: Array) -> Array:
 
 def _characters(strings: Array, encoding: str) -> list[str]:
     try:
-        return [text.decode(encoding, "tensorkiln.mark") for text in elements(strings)]
+        codec = codecs.lookup(encoding).name
+        # Without a byte order mark, ICU reads these as big-endian, and Python in the machine's order.
+        unmarked = f"{codec}-be" if codec in _BYTE_ORDER_MARKS else codec
+        marks = _BYTE_ORDER_MARKS.get(codec, ())
+        return [
+            text.decode(codec if text.startswith(marks) else unmarked, "tensorkiln.mark") for text in elements(strings)
+        ]
     except (LookupError, ValueError):
         raise InvalidArgumentError(f"cannot decode the encoding {encoding!r}") from None
 
 
 def _repair(points: Array, malformed: Array, unwanted: Array, errors: str, replacement: int) -> tuple[Array, Array]:
     """The code points that stay, and where they were."""
-    require(errors in ("strict", "replace", "ignore"), f"errors is {errors!r}, but must be strict, replace or ignore")
+    require_choice("errors", errors, ("strict", "replace", "ignore"))
     require(0 <= replacement <= _LAST_CODE_POINT, f"replacement_char {replacement} is not a code point")
     require(errors != "strict" or not malformed.any(), "the input is not well-formed Unicode")
     kept = np.flatnonzero(~unwanted) if errors == "ignore" else np.arange(len(points))
@@ -65,7 +68,7 @@ def _decode(texts: list[str], errors: str, replacement: int, replace_controls: b
 
 
 def _encode(points: Array, splits: Array, encoding: str) -> Array:
-    require(encoding in ("UTF-8", "UTF-16-BE", "UTF-32-BE"), f"{encoding!r} is not UTF-8, UTF-16-BE or UTF-32-BE")
+    require_choice("output_encoding", encoding, ("UTF-8", "UTF-16-BE", "UTF-32-BE"))
     text, bounds = points.astype("<i4").tobytes().decode("utf-32-le", "replace"), splits.tolist()
     return vector(text[start:stop].encode(encoding) for start, stop in pairwise(bounds))
 
@@ -102,9 +105,9 @@ def unicode_decode_with_offsets(
 ) -> tuple[Array, Array, Array]:
     texts = _characters(strings, input_encoding)
     splits, points, kept = _decode(texts, errors, replacement_char, replace_control_characters)
-    characters = "".join(texts)
+    characters, mark = "".join(texts), len("".encode(input_encoding))
     sizes = {
-        c: _SURROGATES.index(ord(c)) if ord(c) in _SURROGATES else len(c.encode(input_encoding, "replace"))
+        c: _SURROGATES.index(ord(c)) if ord(c) in _SURROGATES else len(c.encode(input_encoding, "replace")) - mark
         for c in set(characters)
     }
     starts = splits_of(vector(map(sizes.get, characters), I64))
@@ -120,8 +123,8 @@ def unicode_decode_with_offsets(
     Tsplits=INDICES,
 )
 def unicode_encode(points: Array, splits: Array, *, errors: str, output_encoding: str, replacement_char: int) -> Array:
-    require_rank(1, input_values=points)
-    require_splits(splits, len(points), "input_splits")
+    require_rank("input_values", points, 1)
+    require_splits("input_splits", splits, len(points))
     malformed = (points < 0) | (points > _LAST_CODE_POINT) | _is_surrogate(points)
     points, kept = _repair(points, malformed, malformed, errors, replacement_char)
     return _encode(points, np.searchsorted(kept, splits), output_encoding)

@@ -9,7 +9,8 @@ import numpy as np
 
 from tensorkiln.dtypes import F32, I16, I32, Array
 from tensorkiln.errors import InvalidArgumentError
-from tensorkiln.ops.host.arrays import require, require_rank, scalar, vector
+from tensorkiln.ops.host.arrays import scalar, vector
+from tensorkiln.ops.preconditions import require, require_rank
 from tensorkiln.ops.registry import host_op
 
 _FULL_SCALE = 2**15
@@ -24,7 +25,7 @@ _FULL_SCALE = 2**15
 def decode_wav(contents: Array, *, desired_channels: int, desired_samples: int) -> tuple[Array, Array]:
     require(min(desired_channels, desired_samples) >= -1, "desired_channels and desired_samples must be -1 or more")
     try:
-        with wave.open(io.BytesIO(scalar(contents, "contents"))) as file:
+        with wave.open(io.BytesIO(scalar("contents", contents))) as file:
             channels, width, rate, samples, *_ = file.getparams()
             frames = file.readframes(samples)
     except (wave.Error, EOFError, RuntimeError) as error:
@@ -40,8 +41,8 @@ def decode_wav(contents: Array, *, desired_channels: int, desired_samples: int) 
 
 @host_op("EncodeWav", inputs=["audio: float32", "sample_rate: int32"], outputs=["contents: string"])
 def encode_wav(audio: Array, sample_rate: Array) -> Array:
-    require_rank(2, audio=audio)
-    rate, channels = scalar(sample_rate, "sample_rate"), audio.shape[1]
+    require_rank("audio", audio, 2)
+    rate, channels = scalar("sample_rate", sample_rate), audio.shape[1]
     require(0 < channels < 2**15 and 0 < rate * channels < 2**31, f"WAV cannot hold {channels} channels at {rate} Hz")
     scaled = np.nan_to_num(audio).clip(-1, 1).astype(float) * _FULL_SCALE
     samples = np.trunc(scaled + np.copysign(0.5, scaled)).clip(max=_FULL_SCALE - 1).astype(I16)
