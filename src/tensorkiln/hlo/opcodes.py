@@ -84,7 +84,7 @@ class Opcode(Enum):
     # Structure.
     GET = auto()  # index
     CALL = auto()  # body, which has no effects
-    FUSION = auto()  # body, which becomes one kernel
+    FUSION = auto()  # body, which becomes one kernel; kind, if a backend has chosen a special one
     WHILE = auto()  # (token, *state, *captures); condition, body -> (token, *state)
     CONDITIONAL = auto()  # (token, index, *captures); branches -> (token, *results); a bad index takes the last
 
@@ -117,6 +117,8 @@ def _between(first: Opcode, last: Opcode) -> frozenset[Opcode]:
 
 ELEMENTWISE = _between(Opcode.ABS, Opcode.SELECT)
 TRANSCENDENTAL = _between(Opcode.EXP, Opcode.TAN) | {Opcode.POWER, Opcode.ATAN2}
+# Each only looks at its operand differently.
+VIEWS = frozenset({Opcode.BROADCAST, Opcode.RESHAPE, Opcode.TRANSPOSE, Opcode.SLICE, Opcode.REVERSE})
 LISTS = _between(Opcode.LIST_NEW, Opcode.LIST_RESIZE)
 # Each takes a token as its first operand and gives the next one.
 EFFECTS = frozenset({Opcode.WHILE, Opcode.CONDITIONAL, Opcode.CHECK, Opcode.NEW_REF, Opcode.STORE})

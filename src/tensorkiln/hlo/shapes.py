@@ -347,7 +347,7 @@ def get(results: Type, *, index: int) -> Type:
 
 
 @rule(Opcode.CALL, Opcode.FUSION)
-def call(*operands: Type, body: Computation) -> Type:
+def call(*operands: Type, body: Computation, kind: str = "") -> Type:
     results = [result.type for result in body.results]
     _need_signature("body", body, operands, results)
     _need(body.token is None, "a called computation must have no effects")

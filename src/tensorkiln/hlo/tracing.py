@@ -51,7 +51,7 @@ class _Trace:
     def is_outer(self, value: Value) -> bool:
         if value.opcode is Opcode.PARAMETER:
             return value not in self.own_parameters
-        return value.serial < self.scope.start and not _is_free(value)
+        return value.serial < self.scope.start and not is_free(value)
 
     def __post_init__(self) -> None:
         self.own_parameters = set(self.parameters)
@@ -68,7 +68,7 @@ class _Trace:
         return Computation([*self.parameters, *extra], results, token)
 
 
-def _is_free(value: Value) -> bool:
+def is_free(value: Value) -> bool:
     """Whether `value` costs nothing to compute again."""
     if value.opcode is Opcode.BROADCAST:
         (value,) = value.operands

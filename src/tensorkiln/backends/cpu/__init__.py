@@ -1,0 +1,40 @@
+"""The CPU backend: explicit vectors through LLVM, and one native call for a request."""
+
+from __future__ import annotations
+
+import os
+
+from tensorkiln import flags
+from tensorkiln.backends import disk_cache
+from tensorkiln.backends.cpu.image import Image
+from tensorkiln.backends.cpu.program import CpuProgram
+from tensorkiln.backends.weights import PreparedWeights
+from tensorkiln.hlo import Computation
+from tensorkiln.hlo.printer import to_text
+from tensorkiln.target import Target, host, usable_cpus
+
+
+class CpuBackend:
+    def __init__(
+        self, threads: int | None = None, memory_limit: int | None = None, target: Target | None = None
+    ) -> None:
+        self._threads = threads or usable_cpus()
+        machine_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        self._memory_limit = machine_bytes if memory_limit is None else memory_limit
+        self._target = target or host()
+        self._flags = flags.current()
+        self._weights = PreparedWeights()
+
+    def compile(self, computation: Computation) -> CpuProgram:
+        def build() -> bytes:
+            # Imported here, so that a warm start does not load the compiler.
+            from tensorkiln.backends.cpu.compiler import compile_image
+
+            return compile_image(computation, self._target, self._flags).to_bytes()
+
+        options = self._target, self._flags.rng_algorithm, self._flags.xla_disable_hlo_passes
+        if self._flags.xla_dump_to:
+            image = build()
+        else:
+            image = disk_cache.fetch(disk_cache.key(to_text(computation, origins=True), repr(options)), build)
+        return CpuProgram(Image.from_bytes(image), computation, self._threads, self._memory_limit, self._weights)

@@ -23,6 +23,7 @@ class Phase:
     tasks: int
     cycles: float  # a rough total for all tasks, which decides whether threads are worth waking
     emit: Emitter
+    splits_evenly: bool = False  # one range for each thread, because each range has a large fixed cost
 
 
 @dataclass(frozen=True)

@@ -59,6 +59,8 @@ def _suffix(kind: Kind) -> str:
 
 
 def _literal(value: Any, kind: Kind) -> str:
+    if kind.is_pointer:
+        return "null"
     if kind.lanes > 1:
         scalar = Kind(kind.dtype)
         if isinstance(value, tuple):
@@ -309,6 +311,16 @@ def _prefetch(out: _Printer, it: Statement, pointer: Statement) -> None:
     out.call("void", "llvm.prefetch.p0", out.typed(pointer), "i32 0", f"i32 {4 - it.detail}", "i32 1")
 
 
+@_rule(Op.COPY_BYTES)
+def _copy_bytes(out: _Printer, it: Statement, *operands: Statement) -> None:
+    out.call("void", "llvm.memcpy.p0.p0.i64", *map(out.typed, operands), "i1 false")
+
+
+@_rule(Op.ZERO_BYTES)
+def _zero_bytes(out: _Printer, it: Statement, pointer: Statement, count: Statement) -> None:
+    out.call("void", "llvm.memset.p0.i64", out.typed(pointer), "i8 0", out.typed(count), "i1 false")
+
+
 @_rule(Op.ATOMIC)
 def _atomic(out: _Printer, it: Statement, pointer: Statement, value: Statement | None = None) -> str | None:
     order = f"seq_cst, align {pointer.kind.dtype.itemsize}"
@@ -374,6 +386,20 @@ def _leave_if(out: _Printer, it: Statement, condition: Statement) -> None:
     rest = out.fresh()
     out.do(f"br {out.typed(condition)}, label {out.loop_exits[-1]}, label {rest}")
     out.start(rest)
+
+
+@_rule(Op.ESCAPABLE)
+def _escapable(out: _Printer, it: Statement) -> None:
+    after = out.names[it] = out.fresh()
+    out.block(it.blocks[0])
+    out.do(f"br label {after}")
+    out.start(after)
+
+
+@_rule(Op.ESCAPE)
+def _escape(out: _Printer, it: Statement) -> None:
+    out.do(f"br label {out.names[it.detail]}")
+    out.start(out.fresh())
 
 
 @_rule(Op.IF)

@@ -11,6 +11,7 @@ Python code that runs inside `k.function` appends statements to that function:
 from tensorkiln.kernels.loops.control import (
     Variable,
     call,
+    escapable,
     forever,
     function,
     function_address,
@@ -33,6 +34,7 @@ from tensorkiln.kernels.loops.values import (
     concatenate,
     constant,
     convert,
+    copy_bytes,
     floor,
     flush_denormals,
     fma,
@@ -41,6 +43,7 @@ from tensorkiln.kernels.loops.values import (
     lane_ids,
     maximum,
     minimum,
+    null,
     popcount,
     restore_float_mode,
     round_even,
@@ -51,4 +54,5 @@ from tensorkiln.kernels.loops.values import (
     sqrt,
     stack_array,
     trailing_zeros,
+    zero_bytes,
 )

@@ -61,6 +61,14 @@ def leave_if(condition: Number) -> None:
     Statement(Op.LEAVE_IF, None, (condition,))
 
 
+@contextmanager
+def escapable() -> Iterator[Callable[[], object]]:
+    """A block, and a function that jumps to its end from any depth."""
+    block = Statement(Op.ESCAPABLE, None)
+    with _new_block(block):
+        yield lambda: Statement(Op.ESCAPE, None, (), block)
+
+
 def when(condition: Number, likely: bool | None = None) -> AbstractContextManager[None]:
     return _new_block(Statement(Op.IF, None, (condition,), likely))
 

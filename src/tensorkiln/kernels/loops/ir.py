@@ -70,6 +70,8 @@ class Op(Enum):
     STORE = auto()  # (pointer, value, [mask])
     GATHER = auto()  # (pointer, indices, [mask])
     PREFETCH = auto()  # detail: the cache level
+    COPY_BYTES = auto()  # (destination, source, count), which do not overlap
+    ZERO_BYTES = auto()
     ATOMIC = auto()  # (pointer, [value]); detail: load, store, add or exchange; sequentially consistent
 
     LOCAL = auto()
@@ -79,6 +81,8 @@ class Op(Enum):
     IF = auto()
     FOREVER = auto()
     LEAVE_IF = auto()  # leaves the innermost FOR or FOREVER
+    ESCAPABLE = auto()
+    ESCAPE = auto()  # detail: the ESCAPABLE block to leave
     CALL = auto()  # detail: the function's name, or None if its address is the first operand
     RETURN = auto()
 

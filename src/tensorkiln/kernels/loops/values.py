@@ -255,6 +255,18 @@ def _optional(mask: Number | None) -> tuple[Number, ...]:
     return () if mask is None else (mask,)
 
 
+def copy_bytes(destination: Pointer, source: Pointer, count: Operand) -> None:
+    Statement(Op.COPY_BYTES, None, (destination, source, as_number(count)))
+
+
+def zero_bytes(destination: Pointer, count: Operand) -> None:
+    Statement(Op.ZERO_BYTES, None, (destination, as_number(count)))
+
+
+def null() -> Pointer:
+    return Pointer(Op.CONSTANT, pointer_to(U8))
+
+
 def stack_array(dtype: DType, length: int) -> Pointer:
     """Uninitialised memory that lasts until the function returns."""
     return Pointer(Op.STACK_ARRAY, pointer_to(dtype), (), max(length, 1))

@@ -1,0 +1,54 @@
+"""How generated code and its caller meet: `s64 entry(context*, buffers**)`.
+
+`buffers` holds the arguments' addresses and then the results'. The code has no globals and no baked addresses.
+"""
+
+from __future__ import annotations
+
+from enum import IntEnum, auto
+
+from tensorkiln.dtypes import DType
+from tensorkiln.kernels import loops as k
+
+ENTRY = "entry"
+
+
+class Context(IntEnum):
+    """The 64-bit fields of a context, which serves one call at a time."""
+
+    ARENA = 0
+    WEIGHTS = auto()  # a table of addresses
+    THREADS = auto()
+    POOL = auto()
+    PARALLEL_FOR = auto()  # (pool, kernel, buffers, tasks, grain, threads)
+    POLL = auto()  # (context) -> status; called from loops every few milliseconds
+    LIST_BUDGET = auto()  # the bytes that lists may still take
+    # The rest is for the Python caller and its POLL.
+    ENTRY = auto()
+    DEADLINE = auto()  # nanoseconds on the monotonic clock, or 0
+    NEXT_SIGNAL_CHECK = auto()
+    THREAD_STATE = auto()
+    BUFFERS = auto()  # the table itself starts here
+
+
+class Status(IntEnum):
+    """What `entry` returns. A failed check returns its number, from 1, and leaves its scalars at the arena's start."""
+
+    OK = 0
+    TIMED_OUT = -1
+    INTERRUPTED = -2
+    OUT_OF_MEMORY = -3
+
+
+class ListHeader(IntEnum):
+    """The 64-bit fields of a list. All zeros is an empty one, and its storage comes from realloc."""
+
+    DATA = 0
+    LENGTH = auto()
+    CAPACITY = auto()  # in bytes
+
+
+def address_at(fields: k.Pointer, field: k.Operand, dtype: DType | None = None) -> k.Pointer:
+    """The address that a field holds."""
+    address = fields.cast(k.ADDRESS)[field]
+    return address if dtype is None else address.cast(dtype)

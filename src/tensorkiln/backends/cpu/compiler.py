@@ -1,0 +1,58 @@
+"""From HLO to an image: passes, weights, fusion, the schedule, then code."""
+
+from __future__ import annotations
+
+from tensorkiln import dtypes, hlo
+from tensorkiln.backends.cpu import jit
+from tensorkiln.backends.cpu.entry import Entry
+from tensorkiln.backends.cpu.image import Image
+from tensorkiln.backends.cpu.llvm_printer import print_module
+from tensorkiln.backends.cpu.lowering import lower_for_cpu
+from tensorkiln.backends.dumps import Dumps
+from tensorkiln.errors import UnimplementedError
+from tensorkiln.flags import Flags
+from tensorkiln.hlo import Computation, TensorType
+from tensorkiln.hlo.passes.fusion import fuse
+from tensorkiln.hlo.passes.invariants import split_weights
+from tensorkiln.hlo.passes.pipeline import Pass, run_passes, standard_passes
+from tensorkiln.hlo.printer import to_text
+from tensorkiln.kernels import schedule as schedules
+from tensorkiln.kernels.planning import plan
+from tensorkiln.target import Target
+
+
+def _refuse_strings(entry: Computation) -> None:
+    for x in entry.walk():
+        if isinstance(x.type, TensorType) and x.dtype == dtypes.STRING:
+            raise UnimplementedError("cannot compile strings", node=x.origin, hint='load with engine="auto"')
+
+
+def compile_image(entry: Computation, target: Target, flags: Flags) -> Image:
+    _refuse_strings(entry)
+    dumps, disabled = Dumps(flags.xla_dump_to), flags.xla_disable_hlo_passes
+    dumps.hlo("input", entry)
+    passes = standard_passes(flags.rng_algorithm, lambda computation: lower_for_cpu(computation, target))
+    weights, request = split_weights(run_passes(entry, passes, disabled, dumps.hlo))
+    dumps.hlo("weights", weights)
+    request = run_passes(request, [Pass("fusion", fuse, required=True)], disabled, dumps.hlo)
+
+    schedule = plan(request)
+    dumps.write("schedule.txt", lambda: schedules.to_text(schedule))
+    function = Entry(schedule, len(entry.parameters) - len(weights.parameters), target)
+    text = print_module(function.functions, target)
+    for name, llvm in (("entry", lambda: text), *((kernel.name, kernel.llvm) for kernel in function.kernels)):
+        dumps.write(f"{name}.ll", llvm)
+        dumps.write(f"{name}.s", lambda llvm=llvm: jit.assembly(llvm(), target))  # type: ignore[misc]
+
+    return Image(
+        objects=[jit.object_code(text, target), *(kernel.code for kernel in function.kernels)],
+        weights=to_text(Computation(weights.parameters, [*weights.results, *map(hlo.constant, schedule.constants)])),
+        arena_bytes=function.arena_bytes,
+        zeroed_bytes=function.zeroed_bytes,
+        list_headers=list(function.headers.values()),
+        result_headers={i: function.headers[x] for i, x in enumerate(schedule.results) if x in function.headers},
+        checks=[
+            (it.error, it.message, it.origin and tuple(it.origin), [x.dtype.name for x in it.operands[2:]])
+            for it in function.checks
+        ],
+    )

@@ -1,0 +1,215 @@
+"""Compiles a schedule into the one function that runs a whole request."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Sequence
+
+from tensorkiln.backends.cpu import abi, costs, lists
+from tensorkiln.backends.cpu.abi import Context, ListHeader, Status, address_at
+from tensorkiln.backends.cpu.kernel import Phase
+from tensorkiln.backends.cpu.selection import NativeKernel, kernel_for
+from tensorkiln.dtypes import I32, I64, U8, U32
+from tensorkiln.hlo import Instruction, ListType, Opcode
+from tensorkiln.hlo.opcodes import LISTS
+from tensorkiln.kernels import arena
+from tensorkiln.kernels import loops as k
+from tensorkiln.kernels.schedule import (
+    Branch,
+    Buffer,
+    Check,
+    Copy,
+    Launch,
+    Loop,
+    Schedule,
+    Space,
+    Step,
+    buffers_of,
+    walk,
+)
+from tensorkiln.target import Target
+
+# Below this a kernel is part of the entry function, where its operands can stay in registers.
+_INLINE_CYCLES = 200
+_REGISTER_BYTES = 128
+_MAX_IN_REGISTERS = 2000
+# Below this, handing work to other threads takes longer than doing it.
+_PARALLEL_CYCLES = 6000
+_GRAIN_CYCLES = 2000
+_GRAINS_FOR_EACH_THREAD = 12
+_CYCLES_BETWEEN_POLLS = 5_000_000
+_STEP_CYCLES = 10
+
+
+class Entry:
+    """The entry function, and the layout of the arena: a failed check's scalars, list headers, then tensors."""
+
+    def __init__(self, schedule: Schedule, argument_count: int, target: Target) -> None:
+        self._argument_count = argument_count
+        steps = list(walk(schedule.steps))
+        launches = [step for step in steps if isinstance(step, Launch) and step.instruction.opcode not in LISTS]
+        self._kernel = {step: kernel_for(step.instruction, target) for step in launches}
+        called = [step for step in launches if not self._is_inlined(step)]
+        self.kernels: list[NativeKernel] = list(dict.fromkeys(self._kernel[step] for step in called))
+        self.checks: list[Instruction] = []
+
+        temporaries = dict.fromkeys(b for step in steps for b in buffers_of(step) if b.space is Space.TEMPORARY)
+        headers = [buffer for buffer in temporaries if isinstance(buffer.type, ListType)]
+        shared = {buffer for step in called for buffer in buffers_of(step)}
+        private = [b for b in temporaries if b not in shared and not isinstance(b.type, ListType)]
+        self._on_stack = dict.fromkeys([b for b in private if b.type.nbytes <= _REGISTER_BYTES][:_MAX_IN_REGISTERS])
+
+        start = 8 * max((len(step.shown) for step in steps if isinstance(step, Check)), default=0)
+        self.headers = {buffer: start + 8 * len(ListHeader) * i for i, buffer in enumerate(headers)}
+        self.zeroed_bytes = arena.aligned(start + 8 * len(ListHeader) * len(headers))
+        self._offsets, size = arena.lay_out(schedule.steps, self._in_arena, self._size_of)
+        self.arena_bytes = self.zeroed_bytes + size
+        self.functions = [self._function(schedule, max((len(buffers_of(step)) + 1 for step in called), default=0))]
+        if headers:
+            self.functions.append(lists.reserve_function())
+
+    def _is_inlined(self, step: Launch) -> bool:
+        cycles = sum(phase.cycles for phase in self._kernel[step].kernel.phases)
+        return step.instruction.opcode is Opcode.FUSION and cycles < _INLINE_CYCLES
+
+    def _in_arena(self, step: Step) -> Iterator[Hashable]:
+        for buffer in buffers_of(step):
+            if buffer.space is Space.TEMPORARY and buffer not in self._on_stack and buffer not in self.headers:
+                yield buffer
+        if step in self._kernel and self._size_of(step):
+            yield step  # stands for its scratch memory
+
+    def _size_of(self, item: Hashable) -> int:
+        if isinstance(item, Launch):
+            return self._kernel[item].kernel.scratch_bytes
+        assert isinstance(item, Buffer)
+        return item.type.nbytes
+
+    def _function(self, schedule: Schedule, table_length: int) -> k.Function:
+        with k.function(abi.ENTRY, [k.pointer_to(I64), k.pointer_to(k.ADDRESS)], I64) as function:
+            self._context, self._buffers = function.parameters
+            self._arena = address_at(self._context, Context.ARENA)
+            self._weights = address_at(self._context, Context.WEIGHTS)
+            self._table = k.stack_array(k.ADDRESS, table_length)
+            self._stack = {buffer: k.stack_array(U8, buffer.type.nbytes) for buffer in self._on_stack}
+            self._until_poll = k.Variable(_CYCLES_BETWEEN_POLLS)
+            self._status = k.Variable(Status.OK)
+            mode = k.flush_denormals()
+            with k.escapable() as self._escape:
+                self._steps(schedule.steps)
+            k.restore_float_mode(mode)
+            k.return_(self._status.value)
+        return function
+
+    def _pointer(self, buffer: Buffer) -> k.Pointer:
+        match buffer.space:
+            case Space.ARGUMENT:
+                return address_at(self._buffers, buffer.index)
+            case Space.RESULT:
+                return address_at(self._buffers, self._argument_count + buffer.index)
+            case Space.WEIGHT:
+                return address_at(self._weights, buffer.index)
+        if buffer in self._stack:
+            return self._stack[buffer]
+        return self._arena + (
+            self.headers[buffer] if buffer in self.headers else self.zeroed_bytes + self._offsets[buffer]
+        )
+
+    def _operand(self, buffer: Buffer) -> k.Pointer | lists.List:
+        pointer = self._pointer(buffer)
+        return lists.List(pointer, buffer.type, self._context, self._stop_if) if buffer in self.headers else pointer
+
+    def _stop(self, status: k.Operand) -> None:
+        self._status.value = status
+        self._escape()
+
+    def _stop_if(self, status: k.Number) -> None:
+        with k.when(status.ne(Status.OK), likely=False):
+            self._stop(status)
+
+    def _steps(self, steps: Sequence[Step]) -> None:
+        for step in steps:
+            match step:
+                case Launch() if step in self._kernel:
+                    self._launch(step)
+                case Launch():
+                    lists.emit(
+                        step.instruction, [self._operand(x) for x in step.inputs], self._operand(step.outputs[0])
+                    )
+                case Copy():
+                    self._copy(step)
+                case Check():
+                    self._check(step)
+                case Loop():
+                    self._loop(step)
+                case Branch():
+                    self._branch(self._pointer(step.index).cast(I32)[0], step.branches)
+
+    def _launch(self, step: Launch) -> None:
+        native = self._kernel[step]
+        pointers = [self._pointer(buffer) for buffer in buffers_of(step)]
+        pointers.append(self._arena + (self.zeroed_bytes + self._offsets.get(step, 0)))
+        if self._is_inlined(step):
+            for phase in native.kernel.phases:
+                phase.emit([pointer.cast(dtype) for pointer, dtype in zip(pointers, native.dtypes)], 0, phase.tasks)
+            return
+        for i, pointer in enumerate(pointers):
+            self._table[i] = pointer
+        for number, phase in enumerate(native.kernel.phases):
+            self._run_phase(native.phase_name(number), phase)
+
+    def _run_phase(self, name: str, phase: Phase) -> None:
+        most_threads = min(phase.tasks, int(2 * phase.cycles / _PARALLEL_CYCLES))
+        if most_threads < 2:
+            k.call(name, self._table, 0, phase.tasks)
+            return
+        context = self._context
+        threads = k.minimum(context[Context.THREADS], most_threads)
+        least = max(int(phase.tasks * _GRAIN_CYCLES / phase.cycles), 1)
+        grain = (
+            phase.tasks if phase.splits_evenly else k.maximum(phase.tasks / (threads * _GRAINS_FOR_EACH_THREAD), least)
+        )
+        arguments = k.function_address(name), self._table, phase.tasks, grain, threads
+        k.call(address_at(context, Context.PARALLEL_FOR), address_at(context, Context.POOL), *arguments)
+
+    def _copy(self, step: Copy) -> None:
+        match self._operand(step.source), self._operand(step.destination):
+            case lists.List() as source, lists.List() as destination:
+                if step.may_spoil_source:
+                    destination.swap(source)
+                else:
+                    destination.fill(source.item(0), source.length)
+            case k.Pointer() as source, k.Pointer() as destination:
+                k.copy_bytes(destination, source, step.source.type.nbytes)
+
+    def _check(self, step: Check) -> None:
+        self.checks.append(step.instruction)
+        with k.when(self._pointer(step.holds)[0].eq(0), likely=False):
+            for i, buffer in enumerate(step.shown):
+                k.copy_bytes(self._arena + 8 * i, self._pointer(buffer), buffer.type.nbytes)
+            self._stop(len(self.checks))
+
+    def _loop(self, step: Loop) -> None:
+        with k.forever():
+            self._steps(step.test)
+            k.leave_if(self._pointer(step.holds)[0].eq(0))
+            self._steps(step.body)
+            self._until_poll.value = self._until_poll.value - int(sum(map(self._cycles, walk([step]))))
+            with k.when(self._until_poll.value < 0, likely=False):
+                self._until_poll.value = _CYCLES_BETWEEN_POLLS
+                self._stop_if(k.call(address_at(self._context, Context.POLL), self._context, returns=I64))
+
+    def _cycles(self, step: Step) -> float:
+        if step in self._kernel:
+            assert isinstance(step, Launch)
+            return sum(phase.cycles for phase in self._kernel[step].kernel.phases)
+        # The length of a list is not known here, so copying one counts as a lot.
+        if isinstance(step, Copy) and step.source in self.headers:
+            return _STEP_CYCLES if step.may_spoil_source else _CYCLES_BETWEEN_POLLS / 16
+        moved = sum(buffer.type.nbytes for buffer in buffers_of(step) if buffer not in self.headers)
+        return _STEP_CYCLES + moved / costs.BYTES_PER_CYCLE
+
+    def _branch(self, index: k.Number, branches: Sequence[Sequence[Step]]) -> None:
+        for number, branch in enumerate(branches):
+            is_last = number == len(branches) - 1
+            with k.when(k.convert(index, U32) >= number if is_last else index.eq(number)):
+                self._steps(branch)

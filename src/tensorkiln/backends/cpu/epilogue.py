@@ -1,0 +1,55 @@
+"""The elementwise work that a product's kernel does on its results before it stores them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tensorkiln.backends.cpu import costs
+from tensorkiln.hlo import Computation, Instruction, Opcode
+from tensorkiln.hlo.opcodes import ELEMENTWISE, TRANSCENDENTAL
+from tensorkiln.kernels import indexing, storage
+from tensorkiln.kernels import loops as k
+from tensorkiln.kernels.elements import Elements
+from tensorkiln.kernels.indexing import Index, unravel
+from tensorkiln.target import Target
+
+
+def product_in(body: Computation) -> Instruction | None:
+    """The nested fusion, made by `lowering`, that holds a fusion's dot or convolution."""
+    return next((x for x in body.instructions if x.opcode is Opcode.FUSION), None)
+
+
+def cycles(body: Computation, target: Target) -> float:
+    return costs.fusion_cycles(body, target, skip=product_in(body))
+
+
+class Epilogue:
+    def __init__(self, body: Computation, buffers: Sequence[k.Pointer]) -> None:
+        product = product_in(body)
+        assert product is not None
+        self._product, self._root, self._output = product, body.results[0], buffers[len(body.parameters)]
+        self._read = Elements(dict(zip(body.parameters, buffers)))
+        pointers = [self._read.buffers[operand] for operand in product.operands]
+        self.operands = Elements(dict(zip(product.body.parameters, pointers)))
+        opcodes = [x.opcode for x in body.instructions]
+        self._is_short = sum(map(ELEMENTWISE.__contains__, opcodes)) <= 6 and TRANSCENDENTAL.isdisjoint(opcodes)
+
+    def _finish(self, offset: Index, values: k.Number) -> None:
+        self._read.given[self._product] = values
+        with self._read.scope(None):
+            result = self._read(self._root, unravel(offset + indexing.lanes(values.lanes), self._root.shape))
+        self._output.store(offset.emit(), k.splat(storage.encode(result, self._root.dtype), values.lanes))
+
+    def finish(self, offset: Index, stride: int, rows: Sequence[k.Number]) -> None:
+        """Finishes vectors of the product that lie `stride` apart, the first at `offset`."""
+        if self._is_short or len(rows) == 1:
+            for i, values in enumerate(rows):
+                self._finish(offset + i * stride, values)
+            return
+        # Long code is emitted once, in a loop over a copy on the stack.
+        lanes = rows[0].lanes
+        tile = k.stack_array(rows[0].dtype, len(rows) * lanes)
+        for i, values in enumerate(rows):
+            tile.store(i * lanes, values)
+        for row in indexing.counting(len(rows)):
+            self._finish(offset + row * stride, tile.load(row.emit() * lanes, lanes))

@@ -1,0 +1,25 @@
+"""A compiled program as plain data, which the disk cache keeps."""
+
+from __future__ import annotations
+
+import marshal
+from dataclasses import dataclass
+from typing import Self
+
+
+@dataclass(frozen=True)
+class Image:
+    objects: list[bytes]
+    weights: str  # HLO from the weight parameters to the table of weights: prepared ones, then constants
+    arena_bytes: int
+    zeroed_bytes: int  # the start of the arena, which must be zeros before the first call
+    list_headers: list[int]  # offsets in the arena
+    result_headers: dict[int, int]  # for each result that is a list
+    checks: list[tuple[str, tuple[str, ...], tuple[str, ...] | None, list[str]]]  # error, message, origin, dtypes
+
+    def to_bytes(self) -> bytes:
+        return marshal.dumps(vars(self))
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self:
+        return cls(**marshal.loads(data))

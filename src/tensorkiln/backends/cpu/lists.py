@@ -1,0 +1,98 @@
+"""List operations. A list keeps its storage when it shrinks or dies, so a loop soon stops allocating."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from tensorkiln.backends.cpu.abi import Context, ListHeader, Status, address_at
+from tensorkiln.dtypes import I32, I64, U8, U64
+from tensorkiln.hlo import Instruction, ListType, Opcode
+from tensorkiln.kernels import loops as k
+
+_RESERVE = "reserve_list"
+_WORDS = k.pointer_to(I64)
+
+
+def reserve_function() -> k.Function:
+    """Makes room in a list for a number of bytes, and gives a status."""
+    with k.function(_RESERVE, [_WORDS, _WORDS, I64], I64) as function:
+        context, header, needed = function.parameters
+        capacity, budget = header[ListHeader.CAPACITY], context[Context.LIST_BUDGET]
+        with k.when(needed - capacity > budget):
+            k.return_(Status.OUT_OF_MEMORY)
+        size = k.maximum(needed, k.minimum(2 * capacity, capacity + budget))
+        data = k.call("realloc", address_at(header, ListHeader.DATA), size, returns=k.pointer_to(U8))
+        with k.when(data.as_integer().eq(0)):
+            k.return_(Status.OUT_OF_MEMORY)
+        header.cast(k.ADDRESS)[ListHeader.DATA], header[ListHeader.CAPACITY] = data, size
+        context[Context.LIST_BUDGET] = budget - (size - capacity)
+        k.return_(Status.OK)
+    return function
+
+
+class List:
+    def __init__(
+        self, header: k.Pointer, type: ListType, context: k.Pointer, stop_if: Callable[[k.Number], None]
+    ) -> None:
+        self.header, self.size, self.context, self.stop_if = header.cast(I64), type.element.nbytes, context, stop_if
+
+    @property
+    def length(self) -> k.Number:
+        return self.header[ListHeader.LENGTH]
+
+    def item(self, index: k.Operand) -> k.Pointer:
+        return address_at(self.header, ListHeader.DATA) + index * self.size
+
+    def has(self, index: k.Number) -> k.Number:
+        return k.convert(index, U64) < k.convert(self.length, U64)
+
+    def set_length(self, length: k.Operand) -> None:
+        # A length has 31 bits, so capping the other factor keeps the product from wrapping.
+        needed = k.select(length > (1 << 62) // max(self.size, 1), 1 << 62, length * self.size)
+        with k.when(needed > self.header[ListHeader.CAPACITY], likely=False):
+            self.stop_if(k.call(_RESERVE, self.context, self.header, needed, returns=I64))
+        self.header[ListHeader.LENGTH] = length
+
+    def fill(self, source: k.Pointer, length: k.Number) -> None:
+        self.set_length(length)
+        k.copy_bytes(self.item(0), source, length * self.size)
+
+    def resize(self, length: k.Number, kept: k.Operand) -> None:
+        self.set_length(length)
+        with k.when(length > kept):
+            k.zero_bytes(self.item(kept), (length - kept) * self.size)
+
+    def swap(self, other: List) -> None:
+        mine, theirs = self.header.load(0, len(ListHeader)), other.header.load(0, len(ListHeader))
+        self.header.store(0, theirs)
+        other.header.store(0, mine)
+
+
+def emit(it: Instruction, inputs: Sequence[k.Pointer | List], output: k.Pointer | List) -> None:
+    def scalar(pointer: k.Pointer) -> k.Number:
+        return k.convert(pointer.cast(I32)[0], I64)
+
+    match it.opcode, *inputs, output:
+        case Opcode.LIST_NEW, k.Pointer() as length, List() as items:
+            items.resize(k.maximum(scalar(length), 0), kept=0)
+        case Opcode.LIST_RESIZE, _, k.Pointer() as length, List() as items:
+            items.resize(k.maximum(scalar(length), 0), kept=items.length)
+        case Opcode.LIST_FROM_TENSOR, k.Pointer() as tensor, List() as items:
+            items.fill(tensor, k.constant(it.operands[0].shape[0]))
+        case Opcode.LIST_TO_TENSOR, List() as items, k.Pointer() as tensor:
+            present = k.minimum(items.length, it.length) * items.size
+            k.copy_bytes(tensor, items.item(0), present)
+            k.zero_bytes(tensor.cast(U8) + present, it.type.nbytes - present)
+        case Opcode.LIST_LENGTH, List() as items, k.Pointer() as length:
+            length.cast(I32)[0] = k.convert(items.length, I32)
+        case Opcode.LIST_GET, List() as items, k.Pointer() as index, k.Pointer() as tensor:
+            at = scalar(index)
+            with k.when(items.has(at), likely=True):
+                k.copy_bytes(tensor, items.item(at), items.size)
+            with k.otherwise():
+                k.zero_bytes(tensor, items.size)
+        case Opcode.LIST_SET, _, k.Pointer() as index, k.Pointer() as tensor, List() as items:
+            with k.when(items.has(scalar(index)), likely=True):
+                k.copy_bytes(items.item(scalar(index)), tensor, items.size)
+        case _:
+            raise AssertionError(it)

@@ -1,0 +1,195 @@
+"""The loops around a fusion's element functions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tensorkiln.backends.cpu import costs
+from tensorkiln.backends.cpu.kernel import Kernel, Phase
+from tensorkiln.hlo import Computation, Instruction, Opcode, Shape, Value
+from tensorkiln.kernels import indexing, storage
+from tensorkiln.kernels import loops as k
+from tensorkiln.kernels.elements import REDUCTIONS, Elements, reduced_run, window_position
+from tensorkiln.kernels.indexing import Index, Position, Quotient, counting, ravel, unravel
+from tensorkiln.target import Target
+
+# The elements of each result at a position, and the offset at which they go.
+Producer = Callable[[Elements, Position], tuple[list[k.Number], Index]]
+
+_MAX_GROUP = 6
+_TASK_CYCLES = 1500
+
+
+class _Probe(Elements):
+    """Walks a fusion without computing anything, to see which indices it needs."""
+
+    def __init__(self, body: Computation) -> None:
+        super().__init__({x: k.stack_array(storage.memory_dtype(x.dtype), 1) for x in body.parameters})
+        self.indices: list[Index] = []
+
+    def compute(self, instruction: Instruction, operands: Sequence[k.Number]) -> k.Number:
+        return storage.literal(0, instruction.dtype)
+
+    def note(self, index: Index) -> Index:
+        self.indices.extend(index.nested())
+        return index
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """A shape seen as rows along which every index moves evenly, in steps of `group` elements.
+
+    Where a few elements in turn come from different places (the channels of a pixel, the words of an RNG's block),
+    each gets a vector of its own, and the store interleaves them.
+    """
+
+    length: int
+    group: int = 1
+
+
+def _find_rows(body: Computation, shape: Shape, produce: Producer) -> _Rows:
+    with k.function("probe", []):
+        probe = _Probe(body)
+        position = tuple(indexing.symbol(k.constant(0), size) for size in shape)
+        probe.note(produce(probe, position)[1])
+    axes = [(next(iter(index.terms)), size) for index, size in zip(position, shape) if size > 1]
+    if not axes:
+        return _Rows(1)
+    (inner, length), group = axes.pop(), 1
+    divisors = {
+        atom.divisor
+        for index in probe.indices
+        for atom in index.terms
+        if isinstance(atom, Quotient) and atom.numerator.terms.get(inner) == 1
+    }
+    step = length
+    for outer, size in reversed(axes):
+        if any(index.terms.get(outer, 0) != index.terms.get(inner, 0) * step for index in probe.indices):
+            if length > _MAX_GROUP or group > 1:
+                break
+            group = length
+        inner, step, length = outer, size, length * size
+    if group == 1 and (small := [divisor for divisor in divisors if divisor <= _MAX_GROUP]):
+        group = max(small)
+    return _Rows(length, group)
+
+
+def _choose_lanes(body: Computation, target: Target) -> int:
+    lanes = costs.register_lanes(body, target)
+    reductions = [x for x in body.instructions if x.opcode in REDUCTIONS]
+    if any(x.opcode is Opcode.REDUCE and reduced_run(x) >= lanes for x in reductions):
+        return 1  # the reduction makes its own vectors
+    return lanes * (4 if reductions else 2 if len(body.instructions) < 48 else 1)
+
+
+def _phase(body: Computation, shape: Shape, produce: Producer, cycles: float, target: Target) -> Phase:
+    lanes = _choose_lanes(body, target)
+    rows = _find_rows(body, shape, produce) if lanes > 1 else _Rows(math.prod(shape))
+    group, row_count = rows.group, math.prod(shape) // rows.length
+    lanes = lanes if group == 1 else costs.register_lanes(body, target)
+    span = lanes * group
+    steps, rest = divmod(rows.length, span)
+    chunks = max(1, min(steps, int(cycles / row_count / _TASK_CYCLES))) if row_count < 64 else 1
+    chunk_steps = max(-(-steps // chunks), 1)
+    chunks = max(-(-steps // chunk_steps), 1)
+
+    def emit(buffers: Sequence[k.Pointer], begin: k.Operand, end: k.Operand) -> None:
+        read = Elements(dict(zip(body.parameters, buffers)), costs.register_lanes(body, target))
+        outputs = list(zip(buffers[len(body.parameters) :], body.results))
+
+        def write(start: Index, lanes: int, group: int) -> None:
+            with read.scope(None):
+                members = [start + member + indexing.lanes(lanes) * group for member in range(group)]
+                produced = [produce(read, unravel(flat, shape)) for flat in members]
+            offsets = [offset for _, offset in produced]
+            for i, (pointer, result) in enumerate(outputs):
+                vectors = [k.splat(storage.encode(values[i], result.dtype), lanes) for values, _ in produced]
+                _store(pointer, offsets, vectors)
+
+        def write_rest(start: Index) -> None:
+            if rest >= group:
+                write(start + steps * span, rest // group, group)
+            for column in range(rows.length - rest % group, rows.length):
+                write(start + column, 1, 1)
+
+        if isinstance(begin, int) and row_count == 1 and steps <= 2:
+            for step in range(steps):  # with no loop, LLVM can keep a small tensor in registers
+                write(indexing.fixed(step * span), lanes, group)
+            write_rest(indexing.ZERO)
+            return
+        for task in counting(row_count * chunks, begin, end):
+            start, first = task // chunks * rows.length, task % chunks * chunk_steps
+            bounds = (first.emit(), k.minimum(first.emit() + chunk_steps, steps)) if chunks > 1 else (0, steps)
+            for counter in counting(steps, *bounds):
+                write(start + counter * span, lanes, group)
+            if rest:
+                with k.when((task % chunks).emit().eq(chunks - 1)):
+                    write_rest(start)
+
+    return Phase(row_count * chunks, cycles, emit)
+
+
+def _store(pointer: k.Pointer, offsets: Sequence[Index], vectors: Sequence[k.Number]) -> None:
+    group, lanes = len(vectors), vectors[0].lanes
+    start, varying = offsets[0].without_lanes()
+    if varying == indexing.lanes(lanes) * group and all(at == offsets[0] + i for i, at in enumerate(offsets)):
+        joined = k.concatenate(vectors)
+        interleaved = [member * lanes + lane for lane in range(lanes) for member in range(group)]
+        pointer.store(start.emit(), k.shuffle(joined, joined, interleaved))
+        return
+    for offset, vector in zip(offsets, vectors):
+        places = offset.emit()
+        for lane in range(lanes):
+            pointer.store(places[lane], vector[lane])
+
+
+def loop_kernel(body: Computation, target: Target) -> Kernel:
+    """The kernel of a fusion whose root is an element function, a concatenate or a dynamic-update-slice."""
+    root = body.results[0]
+    if root.opcode is Opcode.DYNAMIC_UPDATE_SLICE:
+        whole, update, *starts = root.operands
+        cycles = costs.fusion_cycles(Computation(body.parameters, [update]), target)
+
+        def updated(read: Elements, position: Position) -> tuple[list[k.Number], Index]:
+            destination = window_position(read, position, starts, update.shape, whole.shape)
+            return [read(update, position)], ravel(destination, whole.shape)
+
+        return Kernel([_phase(body, update.shape, updated, cycles, target)])
+
+    cycles = costs.fusion_cycles(body, target)
+    if root.opcode is Opcode.CONCATENATE and not is_interleaving(root):
+        phases, start = [], 0
+        for piece in root.operands:
+            phases.append(
+                _phase(body, piece.shape, _placed(root, piece, start), cycles * piece.size / root.size, target)
+            )
+            start += piece.shape[root.axis]
+        return Kernel(phases)
+
+    def produce(read: Elements, position: Position) -> tuple[list[k.Number], Index]:
+        if root.opcode is Opcode.GET:
+            values = REDUCTIONS[root.operands[0].opcode](root.operands[0], position, read)
+            return [values[result.index] for result in body.results], ravel(position, root.shape)
+        return [read(result, position) for result in body.results], ravel(position, root.shape)
+
+    return Kernel([_phase(body, root.shape, produce, cycles, target)])
+
+
+def is_interleaving(concatenate: Instruction) -> bool:
+    return 1 < math.prod(concatenate.shape[concatenate.axis :]) <= _MAX_GROUP
+
+
+def _placed(whole: Instruction, piece: Value, start: int) -> Producer:
+    def produce(read: Elements, position: Position) -> tuple[list[k.Number], Index]:
+        offset = ravel(position, whole.shape) + start * math.prod(whole.shape[whole.axis + 1 :])
+        return [read(piece, position)], offset
+
+    return produce
+
+
+def vectors_along(length: int, lanes: int) -> Sequence[tuple[int, int, int]]:
+    """How to cover range(length): triples of a start, a number of vectors and their lanes."""
+    count, rest = divmod(length, lanes)
+    return [part for part in ((0, count, lanes), (length - rest, 1, rest)) if part[1] and part[2]]

@@ -1,0 +1,171 @@
+"""Turns dots, convolutions and long reductions into the forms that the CPU's kernels take.
+
+A product becomes a fusion of its own, whose body views its operands as the kernel will read them. Packing is
+ordinary HLO outside that fusion, so it is hoisted out of loops, or done once for a weight, like anything else.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from tensorkiln import dtypes, hlo
+from tensorkiln.backends.cpu import tiling
+from tensorkiln.backends.cpu.depthwise import MAX_SIDE_PADDING
+from tensorkiln.backends.cpu.kernel import MAX_STACK_BYTES
+from tensorkiln.hlo import Computation, Instruction, Opcode, Value
+from tensorkiln.hlo.opcodes import VIEWS
+from tensorkiln.hlo.passes.invariants import rewrite_knowing_invariants
+from tensorkiln.kernels import indexing
+from tensorkiln.kernels import loops as k
+from tensorkiln.kernels.elements import locate
+from tensorkiln.target import Target
+
+# An operand as a kernel gets it: a value in memory, and how to view that as the operand.
+View = tuple[Value, Callable[[Value], Value]]
+
+_FEW_ROWS = 16
+_FEW_CHANNELS = 16
+_REDUCTION_CHUNK = 4096
+
+
+def _plain(x: Value) -> View:
+    return x, lambda stored: stored
+
+
+def _strided(x: Value) -> tuple[View, list[int]]:
+    """The longest chain of views at the top of `x` that steps evenly along each axis, and those steps."""
+    position = tuple(indexing.symbol(k.constant(0), size) for size in x.shape)
+    base, offset = locate(x, position)
+    if len(list(offset.nested())) > 1 or base.opcode is Opcode.IOTA:
+        return _plain(x), [math.prod(x.shape[axis + 1 :]) for axis in range(x.rank)]
+
+    def view(stored: Value) -> Value:
+        chain, at = [], x
+        while at.opcode in VIEWS:
+            chain.append(at)
+            (at,) = at.operands
+        for instruction in reversed(chain):
+            stored = instruction.replace([stored])
+        return stored
+
+    return (base, view), [offset.terms.get(next(iter(index.terms)), 0) if index.terms else 1 for index in position]
+
+
+def _packed(matrices: Value, target: Target) -> View:
+    """Cuts [..., depth, columns] into panels of columns, each of which lies whole in memory."""
+    *batch, depth, columns = matrices.shape
+    width = tiling.panel_width(columns, matrices.dtype, target)
+    panels, rank = -(-columns // width), len(batch)
+    swap = [*range(rank), rank + 1, rank, rank + 2]
+    padded = hlo.pad(matrices, 0, [0] * (rank + 2), [0] * (rank + 1) + [panels * width - columns])
+
+    def view(stored: Value) -> Value:
+        return hlo.slice_axis(hlo.reshape(hlo.transpose(stored, swap), padded.shape), rank + 1, 0, columns)
+
+    return hlo.transpose(hlo.reshape(padded, [*batch, depth, panels, width]), swap), view
+
+
+def _fused(kind: str, operands: Sequence[View], compute: Callable[..., Value]) -> Value:
+    def body(*stored: Value) -> Value:
+        return compute(*(view(x) for (_, view), x in zip(operands, stored)))
+
+    values = [x for x, _ in operands]
+    return Instruction(Opcode.FUSION, values, body=hlo.trace(body, *(x.type for x in values)), kind=kind)
+
+
+def _dot(left: Value, right: Value, is_invariant: bool, target: Target) -> Value:
+    *batch, rows, depth = left.shape
+    columns, rank = right.shape[-1], left.rank
+    (left_view, _), (right_view, strides) = _strided(left), _strided(right)
+    if columns == 1 or (rows == 1 and strides[-2] == 1 and not is_invariant):
+        # Both sides run along the depth, so each result is a sum of adjacent products.
+        shape, axes = [*batch, rows, columns, depth], range(rank - 2)
+        transposed = hlo.transpose(right, [*axes, rank - 1, rank - 2])
+        products = hlo.broadcast(left, shape, [*axes, rank - 2, rank]) * hlo.broadcast(
+            transposed, shape, [*axes, rank - 1, rank]
+        )
+        return hlo.reduce_sum(products, [rank])
+    is_small = depth * strides[-2] * right.dtype.itemsize <= target.l1_bytes
+    if strides[-1] == 1 and not is_invariant and (rows <= _FEW_ROWS or is_small):
+        return _fused("direct", [left_view, right_view], hlo.dot)
+    return _fused("packed", [left_view, _packed(right, target)], hlo.dot)
+
+
+def _padded(x: Value, padding: Sequence[tuple[int, int]], gaps: Sequence[int] | None = None) -> Value:
+    low, high = zip((0, 0), *padding, (0, 0))
+    return hlo.pad(x, 0, low, high, gaps and (0, *gaps, 0))
+
+
+def _convolution(it: Instruction, x: Value, kernel: Value, is_invariant: bool, target: Target) -> Value:
+    *window, depth, outputs = kernel.shape
+    padding, groups, unpadded = it.padding, it.groups, ((0, 0),) * len(window)
+    is_depthwise = depth == 1 and groups > 1 and len(window) <= 2
+    if max(it.input_dilation) > 1:
+        x, padding = _padded(x, padding, [gap - 1 for gap in it.input_dilation]), unpadded
+    if is_depthwise:
+        pads_explicitly = max(padding[-1]) > MAX_SIDE_PADDING
+    else:
+        pads_explicitly = not _FEW_CHANNELS <= depth <= MAX_STACK_BYTES // 64 // window[-1] or max(window) == 1
+    if pads_explicitly:
+        x, padding = _padded(x, padding), unpadded
+
+    if groups == 1 and max(window) == 1:
+        pixels = hlo.slice(x, [0] * x.rank, x.shape, (1, *it.strides, 1))
+        matrices = hlo.reshape(pixels, (it.size // outputs, depth)), hlo.reshape(kernel, (depth, outputs))
+        if max(it.strides) == 1:
+            return hlo.reshape(_dot(*matrices, is_invariant, target), it.shape)
+
+    if is_depthwise:
+        repeated = hlo.broadcast(x, (*x.shape, outputs // groups), range(x.rank))
+        flat = (1,) * (2 - len(window))
+        x = hlo.reshape(repeated if outputs > groups else x, (x.shape[0], *flat, *x.shape[1:-1], outputs))
+        operands = [_plain(x), _plain(hlo.reshape(kernel, flat + kernel.shape))]
+        geometry = flat + it.strides, ((0, 0),) * len(flat) + padding, flat + it.dilation
+        result = _fused("depthwise", operands, lambda a, b: hlo.convolution(a, b, *geometry, groups=outputs))
+        return hlo.reshape(result, it.shape)
+
+    by_group = hlo.transpose(hlo.reshape(kernel, (kernel.size // outputs, groups, outputs // groups)), (1, 0, 2))
+    packed, unpack = _packed(by_group, target)
+
+    def convolve(a: Value, b: Value) -> Value:
+        filters = hlo.reshape(hlo.transpose(b, (1, 0, 2)), kernel.shape)
+        return hlo.convolution(a, filters, it.strides, padding, it.dilation, groups=groups)
+
+    return _fused("packed", [_plain(x), (packed, unpack)], convolve)
+
+
+def _split_reduction(it: Instruction) -> Sequence[Value] | None:
+    """Two stages for a long reduction with few results: it gives the threads work, and keeps a sum accurate."""
+    xs, identities = it.operands[: len(it.operands) // 2], it.operands[len(it.operands) // 2 :]
+    shape, first = xs[0].shape, min(it.axes, default=0)
+    last = first + len(it.axes)
+    before, count, after = (math.prod(part) for part in (shape[:first], shape[first:last], shape[last:]))
+    chunk = _REDUCTION_CHUNK if after == 1 else max(_REDUCTION_CHUNK // after, 128)
+    if it.axes != tuple(range(first, last)) or count < 4 * chunk or (before >= 16 and count < 1 << 20):
+        return None
+    # Equal chunks need no padding, and so no test in the loop.
+    chunk = next((size for size in range(chunk, chunk // 2, -1) if count % size == 0), chunk)
+    chunks = -(-count // chunk)
+    pieces = []
+    for x, identity in zip(xs, identities):
+        padded = hlo.pad(hlo.reshape(x, (before, count, after)), identity, (0, 0, 0), (0, chunks * chunk - count, 0))
+        pieces.append(hlo.reshape(padded, (before, chunks, chunk, after)))
+    totals = hlo.reduce(hlo.reduce(pieces, identities, [2], it.reducer), identities, [1], it.reducer)
+    return [hlo.reshape(total, shape[:first] + shape[last:]) for total in totals]
+
+
+def lower_for_cpu(entry: Computation, target: Target) -> Computation:
+    def visit(it: Instruction, is_invariant: Callable[[int], bool]) -> Value | Sequence[Value] | None:
+        if it.opcode is Opcode.REDUCE:
+            return _split_reduction(it)
+        if it.opcode not in (Opcode.DOT, Opcode.CONVOLUTION):
+            return None
+        is_narrow = it.dtype in dtypes.NARROW_FLOATS or it.dtype.itemsize < 4
+        wide = it.dtype if not is_narrow else dtypes.F32 if it.dtype in dtypes.FLOATS else dtypes.I32
+        left, right = (hlo.convert(x, wide) for x in it.operands)
+        if it.opcode is Opcode.DOT:
+            return hlo.convert(_dot(left, right, is_invariant(1), target), it.dtype)
+        return hlo.convert(_convolution(it, left, right, is_invariant(1), target), it.dtype)
+
+    return rewrite_knowing_invariants(entry, visit)

@@ -1,0 +1,113 @@
+"""Runs an image in this process."""
+
+from __future__ import annotations
+
+import ctypes
+import weakref
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+
+from tensorkiln.backends.base import Executable
+from tensorkiln.backends.cpu import abi, jit
+from tensorkiln.backends.cpu.abi import Context, ListHeader, Status
+from tensorkiln.backends.cpu.host import host
+from tensorkiln.backends.cpu.image import Image
+from tensorkiln.backends.memory import aligned_empty
+from tensorkiln.backends.weights import PreparedWeights
+from tensorkiln.dtypes import I64, U8, Array
+from tensorkiln.errors import OpError, ResourceExhaustedError
+from tensorkiln.hlo import Computation, ListType, Origin, TensorType
+from tensorkiln.hlo.evaluator import check_failure, timed_out
+from tensorkiln.hlo.parser import parse
+
+_free = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(("free", ctypes.CDLL(None)))
+
+
+def _header(arena: Array, offset: int) -> Array:
+    return arena[offset : offset + 8 * len(ListHeader)].view(I64)
+
+
+def _free_lists(arena: Array, offsets: Sequence[int]) -> None:
+    for offset in offsets:
+        _free(int(_header(arena, offset)[ListHeader.DATA]))
+        _header(arena, offset)[...] = 0
+
+
+class _Workspace:
+    """The context and the arena of one call at a time."""
+
+    def __init__(self, image: Image, fields: dict[Context, int], buffer_count: int) -> None:
+        self.arena = aligned_empty((image.arena_bytes,), U8)
+        self.arena[: image.zeroed_bytes] = 0
+        self.context = np.zeros(Context.BUFFERS + buffer_count, I64)
+        for field, value in {**fields, Context.ARENA: self.arena.ctypes.data}.items():
+            self.context[field] = value
+        if image.list_headers:
+            weakref.finalize(self, _free_lists, self.arena, image.list_headers).atexit = False
+
+    def stacked(self, offset: int, element: TensorType) -> Array:
+        header = _header(self.arena, offset)
+        result = np.empty((header[ListHeader.LENGTH], *element.shape), element.dtype)
+        ctypes.memmove(result.ctypes.data, int(header[ListHeader.DATA]), result.nbytes)
+        return result
+
+
+class CpuProgram:
+    def __init__(
+        self, image: Image, entry: Computation, threads: int, memory_limit: int, shared: PreparedWeights
+    ) -> None:
+        self._image, self._shared, self._threads = image, shared, threads
+        self._results = [x.type for x in entry.results]
+        self._buffer_count = len(entry.parameters) + len(entry.results)
+        needed = image.arena_bytes + sum(type.nbytes for type in self._results if isinstance(type, TensorType))
+        if needed > memory_limit:
+            raise ResourceExhaustedError(f"the request needs {needed:,} bytes, but the limit is {memory_limit:,}")
+        self._list_budget = min(memory_limit - needed, 1 << 61)
+        self._recipe = parse(image.weights)
+        self._library = jit.Library(image.objects, [abi.ENTRY])
+
+    def bind(self, weights: Sequence[Array], identities: Sequence[Hashable]) -> Executable:
+        prepared = self._shared.prepare(self._recipe, weights, identities)
+        table = np.array([x.ctypes.data for x in prepared], np.uint64)
+        fields = host().fields | {
+            Context.WEIGHTS: table.ctypes.data,
+            Context.THREADS: self._threads,
+            Context.LIST_BUDGET: self._list_budget,
+            Context.ENTRY: self._library.address(abi.ENTRY),
+        }
+        layouts = [(type.shape, type.dtype) for type in self._results if isinstance(type, TensorType)]
+        lists = [(i, type.element) for i, type in enumerate(self._results) if isinstance(type, ListType)]
+        idle: list[_Workspace] = []
+        call, empty = host().call, np.empty
+
+        def run(arguments: Sequence[Array], deadline: float | None) -> list[Array]:
+            try:
+                workspace = idle.pop()
+            except IndexError:
+                workspace = _Workspace(self._image, fields, self._buffer_count)
+            results = [empty(shape, dtype) for shape, dtype in layouts]
+            if deadline is None:
+                status = call(workspace.context, *arguments, *results)
+            else:
+                workspace.context[Context.DEADLINE] = max(int(min(deadline, 9e9) * 1e9), 1)
+                status = call(workspace.context, *arguments, *results)
+                workspace.context[Context.DEADLINE] = 0
+            if status:
+                raise self._failure(status, workspace)  # and the workspace goes, with lists that may be huge
+            for index, element in lists:
+                results.insert(index, workspace.stacked(self._image.result_headers[index], element))
+            idle.append(workspace)
+            return results
+
+        run.keeps_alive = prepared, table  # type: ignore[attr-defined]
+        return run
+
+    def _failure(self, status: int, workspace: _Workspace) -> OpError:
+        if status == Status.TIMED_OUT:
+            return timed_out()
+        if status == Status.OUT_OF_MEMORY:
+            return ResourceExhaustedError(f"the request's lists need more than the {self._list_budget:,} bytes left")
+        error, message, origin, dtypes = self._image.checks[status - 1]
+        shown = [np.ndarray((), dtype, workspace.arena.data, 8 * i) for i, dtype in enumerate(dtypes)]
+        return check_failure(error, message, Origin(*origin) if origin else None, shown)

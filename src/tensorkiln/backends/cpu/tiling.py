@@ -1,0 +1,68 @@
+"""Tile and block sizes for matrix products, from a model of the registers and caches."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tensorkiln.backends.cpu.costs import FMA_LATENCY, FMAS_PER_CYCLE
+from tensorkiln.dtypes import DType
+from tensorkiln.target import Target
+
+_LOADS_PER_CYCLE = 2
+_MAX_ROWS = 8  # each row needs a general register for its address
+_MAX_VECTORS = 8
+
+
+def panel_width(columns: int, dtype: DType, target: Target) -> int:
+    """The columns in one panel of a packed right side. No batch size changes it, so one packed copy serves all."""
+    lanes = target.vector_bytes // dtype.itemsize
+    vectors = -(-columns // lanes)
+    return lanes * (vectors if vectors <= 3 else 2)
+
+
+@dataclass(frozen=True)
+class Tiling:
+    rows: int  # of a register tile
+    columns: int  # of a register tile: whole panels
+    block_tiles: int  # tiles down that meet one stretch of the right side before the next is read
+    cycles: float
+
+
+def _step_cycles(rows: int, vectors: int) -> float:
+    if not rows or not vectors:
+        return 0
+    # The loads never quite hide, which makes the tile with fewer of them win a tie.
+    loads = (rows + vectors) / _LOADS_PER_CYCLE
+    return max(rows * vectors / FMAS_PER_CYCLE, loads, FMA_LATENCY * 1.1) + loads / 16
+
+
+def choose(rows: int, columns: int, depth: int, row_bytes: int, dtype: DType, target: Target) -> Tiling:
+    """`row_bytes` is how much more of the left side each further row brings into the cache."""
+    lanes = target.vector_bytes // dtype.itemsize
+    panel, vectors = panel_width(columns, dtype, target) // lanes, -(-columns // lanes)
+    # Without FMA a product needs a register of its own.
+    registers = target.vector_registers - (target.is_x86 and not target.has("fma"))
+
+    def cycles(tile: tuple[int, int]) -> float:
+        (down, last_rows), (across, last_vectors) = divmod(rows, tile[0]), divmod(vectors, tile[1])
+        heights, widths = ((down, tile[0]), (1, last_rows)), ((across, tile[1]), (1, last_vectors))
+        return sum(m * n * _step_cycles(height, width) for m, height in heights for n, width in widths)
+
+    tiles = [
+        (height, width)
+        for width in range(panel, _MAX_VECTORS + 1, panel)
+        for height in range(min(rows, _MAX_ROWS), 0, -1)
+        if height * width + min(height, width) + 1 <= registers and width < vectors + panel
+    ]
+    height, width = min(tiles, key=cycles)
+
+    right_bytes = depth * columns * dtype.itemsize
+    if right_bytes <= target.l2_bytes // 2:
+        # The right side stays in L2 whatever we do, so keep a block's rows, and the results', in L1.
+        block_rows = max(target.l1_bytes // 2 // (row_bytes + columns * dtype.itemsize), 4 * height)
+    else:
+        # Blocks make us read the right side again, which has to be spread over many rows.
+        block_rows = max(target.l2_bytes // 2 // row_bytes, 160)
+    down = -(-rows // height)
+    blocks = max(round(rows / block_rows), 1)
+    return Tiling(height, width * lanes, -(-down // blocks), cycles((height, width)) * depth)

@@ -1,0 +1,80 @@
+"""Compiled code on disk. It is safe to delete, and any trouble with it costs only time."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import platformdirs
+
+MAX_BYTES = 512 << 20
+_DIGEST_BYTES = 32
+_WRITES_BETWEEN_TRIMS = 16
+
+
+@cache
+def _compiler_version() -> str:
+    """Changes with any source file of the compiler, so that an edited checkout never meets stale code."""
+    import llvmlite
+
+    package = Path(__file__).parents[1]
+    layers = (package / layer for layer in ("hlo", "kernels", "backends"))
+    files = sorted(file for layer in layers for file in layer.rglob("*.py"))
+    return repr([llvmlite.__version__, *((str(file), (s := file.stat()).st_size, s.st_mtime_ns) for file in files)])
+
+
+def key(*parts: str) -> str:
+    return hashlib.sha256(repr((_compiler_version(), parts)).encode()).hexdigest()
+
+
+def _is_private(status: os.stat_result) -> bool:
+    """Whoever can write an entry can run code in this process."""
+    return status.st_uid == os.geteuid() and not status.st_mode & 0o022
+
+
+def _seal(name: str, content: bytes) -> bytes:
+    return hashlib.sha256(name.encode() + content).digest()
+
+
+def fetch(name: str, build: Callable[[], bytes]) -> bytes:
+    """The entry `name`, which is built and stored if there is no sound one."""
+    folder = platformdirs.user_cache_path("tensorkiln")
+    with suppress(OSError), open(folder / name, "rb") as file:
+        seal, content = file.read(_DIGEST_BYTES), file.read()
+        if _is_private(folder.stat()) and _is_private(os.fstat(file.fileno())) and seal == _seal(name, content):
+            with suppress(OSError):
+                os.utime(file.fileno())
+            return content
+    content = build()
+    with suppress(OSError):
+        _store(folder, name, content)
+    return content
+
+
+def _store(folder: Path, name: str, content: bytes) -> None:
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    descriptor, temporary = tempfile.mkstemp(dir=folder)
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(_seal(name, content) + content)
+        os.replace(temporary, folder / name)
+    finally:
+        Path(temporary).unlink(missing_ok=True)
+    # A name is as good as a random number, and spreads the cost of listing the folder.
+    if int(name, 16) % _WRITES_BETWEEN_TRIMS == 0:
+        _trim(folder)
+
+
+def _trim(folder: Path) -> None:
+    """Removes the entries that were used longest ago."""
+    entries = sorted(((entry.stat(), entry.path) for entry in os.scandir(folder)), key=lambda item: -item[0].st_mtime)
+    total = 0
+    for status, path in entries:
+        total += status.st_blocks * 512
+        if total > MAX_BYTES:
+            os.unlink(path)

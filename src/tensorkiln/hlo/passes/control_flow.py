@@ -1,0 +1,131 @@
+"""Rewrites that slim loops and branches."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tensorkiln.hlo import Computation, Instruction, Opcode, Value
+from tensorkiln.hlo.ir import post_order
+from tensorkiln.hlo.passes.patterns import known_scalar
+from tensorkiln.hlo.passes.rewriting import Rebuilder, Replacement, everywhere, rewrite
+from tensorkiln.hlo.tracing import is_free
+
+
+def regions(it: Instruction) -> list[Computation]:
+    """The computations of a while or a conditional. All take the same arguments."""
+    return list(it.branches) if it.opcode is Opcode.CONDITIONAL else [it.condition, it.body]
+
+
+def arguments(it: Instruction) -> tuple[Value, ...]:
+    return it.operands[1 + (it.opcode is Opcode.CONDITIONAL) :]
+
+
+def state_count(it: Instruction) -> int:
+    """How many of the arguments are loop state. The others are captures."""
+    return len(it.body.results) if it.opcode is Opcode.WHILE else 0
+
+
+def with_regions(it: Instruction, computations: Sequence[Computation], values: Sequence[Value]) -> Instruction:
+    if it.opcode is Opcode.CONDITIONAL:
+        return it.replace([*it.operands[:2], *values], branches=tuple(computations))
+    return it.replace([it.operands[0], *values], condition=computations[0], body=computations[1])
+
+
+def substituted(computation: Computation, changes: dict[Value, Value], parameters: Sequence[Value]) -> Computation:
+    """`computation` with some values replaced, and with these parameters."""
+    rebuilder = Rebuilder(changes.items())
+    for instruction in computation.instructions:
+        rebuilder.add(instruction)
+    results = [rebuilder.values[result] for result in computation.results]
+    return Computation(parameters, results, computation.token and rebuilder.values[computation.token])
+
+
+@rewrite(Opcode.CONDITIONAL)
+def take_known_branch(it: Instruction) -> Replacement:
+    token, index, *captures = it.operands
+    if (known := known_scalar(index)) is None:
+        return None
+    branch = it.branches[known if 0 <= known < len(it.branches) else -1]
+    changes = dict(zip(branch.parameters, captures)) | {
+        x: token for x in branch.instructions if x.opcode is Opcode.TOKEN
+    }
+    taken = substituted(branch, changes, ())
+    return [taken.token or token, *taken.results]
+
+
+@rewrite(Opcode.WHILE)
+def capture_unchanged_state(it: Instruction) -> Replacement:
+    body, values, count = it.body, arguments(it), state_count(it)
+    changing = [i for i in range(count) if body.results[i] is not body.parameters[i]]
+    if len(changing) == count:
+        return None
+    order = changing + sorted(set(range(len(values))) - set(changing))
+    return _keeping(it, order, changing, values[:count])
+
+
+def _keeping(it: Instruction, order: Sequence[int], kept: Sequence[int], others: Sequence[Value]) -> list[Value]:
+    """Rebuilds `it` with the arguments in `order` and the results `kept`. `others` stand in for the rest."""
+    computations = []
+    for position, region in enumerate(regions(it)):
+        is_condition = it.opcode is Opcode.WHILE and position == 0
+        results = region.results if is_condition else [region.results[i] for i in kept]
+        computations.append(Computation([region.parameters[i] for i in order], results, region.token))
+    token, *results = with_regions(it, computations, [arguments(it)[i] for i in order]).unpack()
+    new = dict(zip(kept, results))
+    return [token, *(new.get(i, other) for i, other in enumerate(others))]
+
+
+@rewrite(Opcode.WHILE, Opcode.CONDITIONAL)
+def trim_captures(it: Instruction) -> Replacement:
+    """Drops captures that are unused or repeated, and moves those that cost nothing inside."""
+    values, count, computations = arguments(it), state_count(it), regions(it)
+    first: dict[Value, int] = {}
+    for i, value in list(enumerate(values))[count:]:
+        is_used = any(c.users[c.parameters[i]] or c.parameters[i] in c.results for c in computations)
+        if is_used and not is_free(value):
+            first.setdefault(value, i)
+    kept = [*range(count), *first.values()]
+    if len(kept) == len(values):
+        return None
+    trimmed = []
+    for region in computations:
+        pairs = list(zip(region.parameters, values))[count:]
+        changes = {parameter: region.parameters[first[x]] if x in first else x for parameter, x in pairs}
+        trimmed.append(substituted(region, changes, [region.parameters[i] for i in kept]))
+    return with_regions(it, trimmed, [values[i] for i in kept])
+
+
+REWRITES = (take_known_branch, capture_unchanged_state, trim_captures)
+
+
+def _live_results(it: Instruction, used: set[int]) -> list[int]:
+    if it.opcode is Opcode.CONDITIONAL:
+        return sorted(used)
+    condition, body = regions(it)
+    count = state_count(it)
+    live = used | {i for i in range(count) if condition.users[condition.parameters[i]]}
+    live |= {i for i in range(count) if condition.parameters[i] in condition.results}
+    while True:
+        needed = set(post_order([*([body.token] if body.token else []), *(body.results[i] for i in live)]))
+        grown = live | {i for i in range(count) if body.parameters[i] in needed}
+        if grown == live:
+            return sorted(live)
+        live = grown
+
+
+def _drop_dead_results(computation: Computation) -> Computation:
+    rebuilder = Rebuilder()
+    for old in computation.instructions:
+        rebuilder.add(old)
+        if old.opcode in (Opcode.WHILE, Opcode.CONDITIONAL):
+            it = rebuilder.values[old]
+            live = _live_results(it, {get.index - 1 for get in computation.users[old] if get.index})
+            if len(live) < len(it.type.elements) - 1:
+                count = state_count(it)
+                order = [*(live if count else ()), *range(count, len(arguments(it)))]
+                rebuilder.set(old, _keeping(it, order, live, it.unpack()[1:]))
+    return rebuilder.finish(computation)
+
+
+# Other dead code needs no pass, since a computation is only what its roots depend on.
+drop_dead_results = everywhere(_drop_dead_results)

@@ -1,0 +1,160 @@
+"""Groups instructions into fusions, each of which becomes one kernel.
+
+From the results backwards, an instruction joins its users' fusion if that computes none of its elements twice.
+Views are free, so they join every fusion that uses them. Anything else is the root of a new fusion.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tensorkiln import hlo
+from tensorkiln.hlo import Computation, Instruction, Opcode, TensorType, Value
+from tensorkiln.hlo.ir import post_order
+from tensorkiln.hlo.opcodes import ELEMENTWISE, VIEWS
+from tensorkiln.hlo.passes.control_flow import arguments, regions, with_regions
+from tensorkiln.hlo.passes.patterns import without_reshapes
+from tensorkiln.hlo.passes.rewriting import Rebuilder
+
+_FREE = VIEWS | {Opcode.IOTA, Opcode.DYNAMIC_SLICE}
+_SINGLE_USE = ELEMENTWISE | {Opcode.CONCATENATE, Opcode.PAD, Opcode.GATHER, Opcode.REDUCE_WINDOW}
+# An anchor decides its kernel's loops, so a fusion has one, and only elementwise work may follow it.
+_ANCHORS = {Opcode.REDUCE, Opcode.FUSION}
+UPDATES = frozenset({Opcode.DYNAMIC_UPDATE_SLICE, Opcode.SCATTER})
+_FUSIBLE = _FREE | _SINGLE_USE | _ANCHORS | UPDATES | {Opcode.SCAN}
+
+# These bound the time to compile one kernel, and the depth to which element functions recurse.
+_MAX_INSTRUCTIONS = 600
+_MAX_PATH = 24
+_MAX_PIECES = 6
+
+
+@dataclass(eq=False)
+class _Group:
+    root: Instruction
+    members: set[Instruction] = field(default_factory=set)
+    has_anchor: bool = False
+
+
+class _Use(NamedTuple):
+    group: _Group
+    path: tuple[Hashable, ...]  # what changes the order of the elements between the group's root and here
+    repeats: bool = False  # whether an element is read more than once
+
+
+def _is_free(x: Instruction) -> bool:
+    return x.opcode in _FREE or (x.opcode is Opcode.CONSTANT and not x.shape)
+
+
+def _operand_uses(x: Instruction, use: _Use) -> Iterator[tuple[Value, _Use | None]]:
+    """How `x`, used in this way, uses each operand. None: the operand must lie in memory."""
+    opcode = x.opcode
+    for i, operand in enumerate(x.operands):
+        if opcode is Opcode.FUSION or (opcode in UPDATES and i == 0):
+            yield operand, None
+        elif opcode in ELEMENTWISE or opcode is Opcode.RESHAPE:
+            yield operand, use
+        else:
+            # The pieces of a stack are computed together, so they may share their producers.
+            is_stack = opcode is Opcode.CONCATENATE and math.prod(x.shape[x.axis :]) == len(x.operands)
+            step = x if is_stack or opcode is Opcode.REDUCE else (x, i)
+            yield operand, _Use(use.group, (*use.path, step), use.repeats or _repeats(x, i))
+
+
+def _repeats(x: Instruction, index: int) -> bool:
+    operand = x.operands[index]
+    match x.opcode:
+        case Opcode.BROADCAST:
+            return x.size > operand.size
+        case Opcode.GATHER:
+            return index == 0 or x.size > operand.size
+        case Opcode.REDUCE_WINDOW:
+            return not operand.shape or any(taps > stride for taps, stride in zip(x.window, x.strides))
+        case Opcode.REDUCE:
+            return index >= len(x.operands) // 2
+        case Opcode.SCATTER | Opcode.DYNAMIC_UPDATE_SLICE:
+            return index > 1
+        case Opcode.PAD | Opcode.DYNAMIC_SLICE:
+            return index > 0
+    return False
+
+
+def _may_join(x: Instruction, uses: Collection[_Use]) -> bool:
+    for group, path, _ in uses:
+        if len(path) > _MAX_PATH or (len(group.members) > _MAX_INSTRUCTIONS and not _is_free(x)):
+            return False
+        # An update in place must not read what it may already have overwritten.
+        if group.root.opcode in UPDATES and x.opcode is not Opcode.RESHAPE:
+            updated = without_reshapes(group.root.operands[0])
+            if any(without_reshapes(operand) is updated for operand in x.operands):
+                return False
+    if _is_free(x):
+        return True
+    if len(uses) > 1 or not isinstance(x.type, TensorType):
+        return False
+    ((group, path, repeats),) = uses
+    if x.opcode in _ANCHORS:
+        return not path and not group.has_anchor
+    if x.opcode is Opcode.PAD and repeats:
+        return group.root.opcode is Opcode.REDUCE_WINDOW  # it only adds a test to each tap
+    return x.opcode in _SINGLE_USE and not repeats and len(x.operands) <= _MAX_PIECES
+
+
+def _find_groups(computation: Computation) -> dict[Instruction, _Group]:
+    groups: dict[Instruction, _Group] = {}
+    uses: defaultdict[Value, dict[_Use, None]] = defaultdict(dict)
+    stored = set(computation.results)
+
+    def add(x: Instruction, use: _Use) -> None:
+        use.group.members.add(x)
+        use.group.has_anchor |= x.opcode in _ANCHORS
+        for operand, operand_use in _operand_uses(x, use):
+            if operand_use is None:
+                stored.add(operand)
+            else:
+                uses[operand][operand_use] = None
+
+    for x in reversed(computation.instructions):
+        mine = uses.pop(x, {})
+        if x.opcode not in _FUSIBLE and not _is_free(x):
+            stored.update(x.operands)
+            continue
+        if mine and (x not in stored or _is_free(x)) and _may_join(x, mine):
+            for use in mine:
+                add(x, use)
+            if x not in stored:
+                continue
+        if x.opcode is Opcode.RESHAPE:
+            stored.add(x.operands[0])  # the same memory under another shape
+        else:
+            groups[x] = _Group(x)
+            add(x, _Use(groups[x], ()))
+    return groups
+
+
+def _outline(group: _Group) -> tuple[Computation, list[Value]]:
+    """The group as a computation, and the values that it reads."""
+    order = post_order([group.root], lambda x: x.operands if x in group.members else ())
+    inputs = [x for x in order if x not in group.members]
+    rebuilder = Rebuilder((x, hlo.parameter(x.type)) for x in inputs)
+    for x in order:
+        rebuilder.add(x)
+    return Computation([rebuilder.values[x] for x in inputs], rebuilder.values[group.root].unpack()), inputs
+
+
+def fuse(computation: Computation) -> Computation:
+    groups, rebuilder = _find_groups(computation), Rebuilder()
+    for x in computation.instructions:
+        if x in groups:
+            body, inputs = _outline(groups[x])
+            with hlo.origin(next((y.origin for y in body.instructions if y.opcode in _ANCHORS), x.origin)):
+                rebuilder.set(x, Instruction(Opcode.FUSION, [rebuilder.values[y] for y in inputs], body=body))
+        elif x.opcode in (Opcode.WHILE, Opcode.CONDITIONAL):
+            rebuilder.add(x, lambda it: with_regions(it, [fuse(region) for region in regions(it)], arguments(it)))
+        else:
+            rebuilder.add(x)
+    return rebuilder.finish(computation)

@@ -1,0 +1,52 @@
+"""The table of passes, and the code that runs one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+
+from tensorkiln.hlo import Computation
+from tensorkiln.hlo.passes import control_flow, folding
+from tensorkiln.hlo.passes.complex import expand_complex
+from tensorkiln.hlo.passes.control_flow import drop_dead_results
+from tensorkiln.hlo.passes.cse import merge_common_subexpressions
+from tensorkiln.hlo.passes.invariants import hoist_invariants
+from tensorkiln.hlo.passes.rewriting import Transformation, until_unchanged
+from tensorkiln.hlo.passes.rng import RngBitGeneratorExpander
+from tensorkiln.hlo.passes.simplify import inline_call, simplify
+
+Observer = Callable[[str, Computation], None]
+
+
+@dataclass(frozen=True)
+class Pass:
+    name: str
+    run: Transformation
+    required: bool = False  # the backends cannot do without it
+
+
+def standard_passes(default_rng: str, lower_for_target: Transformation) -> tuple[Pass, ...]:
+    """Everything up to the preparation of weights. Fusion comes after that, since it hides instructions."""
+    return (
+        Pass("rng-bit-generator-expander", RngBitGeneratorExpander(default_rng), required=True),
+        Pass("expand-complex", expand_complex, required=True),
+        Pass("simplify", simplify),
+        Pass("dce", drop_dead_results),
+        Pass("cse", merge_common_subexpressions),
+        # Again for loops and branches, whose constants have only now moved inside.
+        Pass("simplify", simplify),
+        Pass("inline-and-drop-empty", until_unchanged(inline_call, *folding.EMPTINESS), required=True),
+        # No simplification may follow: it would undo the layouts that this chooses.
+        Pass("lower-for-target", lower_for_target, required=True),
+        Pass("hoist", hoist_invariants),
+        Pass("cse", merge_common_subexpressions),
+        Pass("trim-captures", until_unchanged(control_flow.trim_captures)),
+    )
+
+
+def run_passes(entry: Computation, passes: Sequence[Pass], disabled: Collection[str], observe: Observer) -> Computation:
+    for step in passes:
+        if step.required or step.name not in disabled:
+            entry = step.run(entry)
+            observe(step.name, entry)
+    return entry

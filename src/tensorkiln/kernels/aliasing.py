@@ -1,0 +1,95 @@
+"""Which instructions share memory with their operands, and an order that lets them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from tensorkiln.hlo import Computation, Instruction, Opcode, TensorType, Value
+from tensorkiln.hlo.ir import post_order
+from tensorkiln.hlo.opcodes import EFFECTS, ELEMENTWISE
+from tensorkiln.hlo.passes.fusion import UPDATES
+from tensorkiln.hlo.passes.patterns import without_reshapes
+
+# How many instructions may be moved ahead of an update to spare it a copy.
+_MAX_MOVED = 64
+
+
+def updated_operand(it: Instruction) -> int | None:
+    """The operand that `it` changes a part of, and that must be in its output buffer when it starts."""
+    if it.opcode in (Opcode.LIST_SET, Opcode.LIST_RESIZE):
+        return 0
+    if it.opcode is Opcode.FUSION and it.body.results[0].opcode in UPDATES:
+        return it.body.parameters.index(without_reshapes(it.body.results[0].operands[0]))
+    return None
+
+
+def overwritable_operands(it: Instruction) -> set[int]:
+    """The operands of which `it` reads each element only to make the result at the same place."""
+    if it.opcode is not Opcode.FUSION or not isinstance(it.type, TensorType):
+        return set()
+    moved: set[Value] = set()
+    for x in reversed(it.body.instructions):
+        if x in moved or (x.opcode not in ELEMENTWISE and x.opcode is not Opcode.RESHAPE):
+            moved.update(x.operands)
+    return {i for i, x in enumerate(it.body.parameters) if x not in moved and x.type.nbytes == it.type.nbytes}
+
+
+def running_order(computation: Computation, successors: Sequence[tuple[Value, Value]] = ()) -> list[Instruction]:
+    """An order in which the readers of a value come, where they can, before whatever overwrites it.
+
+    `successors` pairs each result of a loop's body with the parameter whose buffer it should take.
+    """
+    users, order = computation.users, []
+    done: set[Value] = set()
+    loads: defaultdict[Value, list[Value]] = defaultdict(list)  # by ref, since the last store to it
+    replaced: defaultdict[Value, list[Value]] = defaultdict(list)
+    for result, parameter in successors:
+        replaced[without_reshapes(result)].append(parameter)
+    stored_in = {without_reshapes(x.operands[2]): x.operands[1] for x in users if x.opcode is Opcode.STORE}
+
+    def emit(x: Instruction) -> None:
+        if x in done:
+            return
+        done.add(x)
+        order.append(x)
+        if x.opcode is Opcode.LOAD:
+            loads[x.operands[1]].append(x)
+        # These cost nothing, and a load must not be left behind its token.
+        for user in users[x]:
+            if user.opcode in (Opcode.GET, Opcode.LOAD) and done.issuperset(user.operands):
+                emit(user)
+
+    def overwritten(x: Instruction) -> Iterator[Value]:
+        yield from replaced.get(x, ())
+        if (index := updated_operand(x)) is not None:
+            yield without_reshapes(x.operands[index])
+        if x in stored_in:
+            yield from loads[stored_in[x]]
+        if x.opcode is Opcode.STORE:
+            yield from loads.pop(x.operands[1], ())
+        if x.opcode is Opcode.WHILE:
+            yield from x.operands[1 : 1 + len(x.body.results)]
+
+    def readers(x: Value) -> Iterator[Instruction]:
+        for user in users[x]:
+            yield from readers(user) if user.opcode is Opcode.RESHAPE else (user,)
+
+    def pull_ahead(reader: Instruction, of: Instruction) -> None:
+        visited: list[Value] = []
+
+        def inputs(x: Value) -> Sequence[Value]:
+            visited.append(x)
+            return () if len(visited) > _MAX_MOVED else [y for y in x.operands if y not in done]
+
+        needed = post_order([reader], inputs)
+        if len(visited) <= _MAX_MOVED and not any(x is of or x.opcode in EFFECTS for x in needed):
+            for x in needed:
+                emit(x)
+
+    for x in computation.instructions:
+        if x not in done:
+            for reader in [reader for value in overwritten(x) for reader in readers(value) if reader not in done]:
+                pull_ahead(reader, x)
+            emit(x)
+    return order

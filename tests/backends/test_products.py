@@ -1,0 +1,73 @@
+"""Matrix products and convolutions, against the evaluator."""
+
+import pytest
+from backend_testing import assert_compiles_right, traced
+
+from tensorkiln import hlo
+
+
+def swapped(x):
+    return hlo.transpose(x, [*range(x.rank - 2), x.rank - 1, x.rank - 2])
+
+
+def heads(x):
+    return hlo.transpose(hlo.reshape(x, [x.shape[0], 3, 16]), [1, 0, 2])
+
+
+DOTS = {
+    "tails": (hlo.dot, "f32[29,35]", "weight f32[35,53]"),
+    "one row": (hlo.dot, "f32[1,130]", "weight f32[130,150]"),
+    "one column": (hlo.dot, "f32[33,50]", "f32[50,1]"),
+    "outer": (hlo.dot, "f32[13,1]", "f32[1,21]"),
+    "unpacked": (hlo.dot, "f64[7,19]", "f64[19,29]"),
+    "packed at run time": (hlo.dot, "f32[70,130]", "f32[130,99]"),
+    "blocks": (hlo.dot, "f32[700,300]", "weight f32[300,301]"),
+    "transposed": (lambda a, b: hlo.dot(swapped(a), swapped(b)), "f32[19,25]", "f32[23,19]"),
+    "attention": (
+        lambda q, k: hlo.dot(hlo.dot(heads(q), swapped(heads(k))) * 0.5, heads(k)),
+        "f32[11,48]",
+        "f32[13,48]",
+    ),
+    "bias": (lambda a, b, c: hlo.maximum(hlo.dot(a, b) + c, 0), "f32[20,9]", "weight f32[9,24]", "f32[24]"),
+    "residual": (lambda a, b: (y := a * 2) + hlo.tanh(hlo.dot(y, b)), "f32[15,40]", "weight f32[40,40]"),
+    "shared right side": (lambda a, b: hlo.dot(a, hlo.broadcast_to(b, [3, 5, 7])), "f32[3,4,5]", "f32[5,7]"),
+    "integers": (hlo.dot, "s8[9,10]", "s8[10,11]"),
+    "no depth": (hlo.dot, "f32[3,0]", "f32[0,4]"),
+}
+
+
+@pytest.mark.parametrize("name", DOTS)
+def test_dot(name):
+    assert_compiles_right(traced(*DOTS[name]), tolerance=1e-5)
+
+
+SAME = [(1, 1), (1, 1)]
+CONVOLUTIONS = {
+    "padded": ("2,9,8,17", "3,3,17,21", {"padding": SAME}),
+    "few channels": ("1,15,14,3", "5,5,3,8", {"padding": [(2, 1), (2, 2)], "strides": [2, 2]}),
+    "pointwise": ("1,7,7,20", "1,1,20,33", {}),
+    "pointwise with strides": ("2,7,8,20", "1,1,20,33", {"strides": [2, 3]}),
+    "dilated": ("1,11,12,16", "3,2,16,5", {"padding": [(2, 2), (-1, 3)], "dilation": [2, 3]}),
+    "transposed": ("1,5,6,16", "4,4,16,9", {"padding": [(2, 2), (2, 1)], "input_dilation": [2, 2]}),
+    "transposed with gaps": ("2,5,4", "2,4,3", {"padding": [(1, 2)], "input_dilation": [3], "strides": [2]}),
+    "groups": ("1,6,7,36", "3,3,18,22", {"padding": SAME, "groups": 2}),
+    "one output": ("1,20,21,18", "3,3,18,1", {"padding": SAME}),
+    "volume": ("1,4,5,6,16", "2,3,3,16,7", {"padding": [(0, 1), *SAME]}),
+    "depthwise": ("2,9,40,19", "3,3,1,19", {"padding": SAME, "groups": 19}),
+    "depthwise with strides": (
+        "1,12,31,16",
+        "5,5,1,16",
+        {"padding": [(1, 2), (2, 2)], "strides": [2, 2], "groups": 16},
+    ),
+    "depthwise dilated": ("1,9,9,8", "3,3,1,8", {"padding": [(12, 12)] * 2, "dilation": [12, 12], "groups": 8}),
+    "depthwise multiplier": ("2,17,5", "3,1,15", {"padding": [(1, 1)], "groups": 5}),
+    "large": ("1,29,26,64", "3,3,64,72", {"padding": SAME}),
+}
+
+
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_convolution_with_bias_and_activation(name):
+    x, kernel, options = CONVOLUTIONS[name]
+    types = f"f32[{x}]", f"weight f32[{kernel}]", f"f32[{kernel.split(',')[-1]}]"
+    computation = traced(lambda x, w, b: hlo.maximum(hlo.convolution(x, w, **options) + b, -3), *types)
+    assert_compiles_right(computation, tolerance=1e-5)
