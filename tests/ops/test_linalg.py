@@ -91,6 +91,13 @@ test_spectra = table(
     rejected("SelfAdjointEigV2", floats(2, 3)),
 )
 
+test_functions = table(
+    *(row("MatrixSquareRoot", dominant(*square)) for square in SQUARES),
+    *(row(op, floats(3, 4, 4, dtype=t)) for op in ("MatrixSquareRoot", "MatrixLogarithm") for t in (C64, C128)),
+    row("MatrixLogarithm", floats(0, 0, dtype=C64)),
+    rejected("MatrixSquareRoot", floats(2, 3)),
+)
+
 test_least_squares = table(
     *(
         row("MatrixSolveLs", floats(*shape, dtype=dtype), right_side(shape, dtype), 0.5, fast=fast)

@@ -32,6 +32,12 @@ test_one_argument = table(
     Row("Lgamma", floats(0, 2)),
 )
 
+test_integrals = table(
+    *(row for op in ("Dawsn", "Expint", "Spence") for x in (LINE, EDGES) for row in rows(op, x)),
+    *(row for op in ("FresnelCos", "FresnelSin") for x in (LINE, EDGES) for row in rows(op, x)),
+    *(row for op in ("Dawsn", "Spence", "FresnelCos") for row in rows(op, [1e-20, 1e5, 1e30])),
+)
+
 test_zeta = table(
     *rows("Zeta", [1.01, 1.5, 2, 7.3, 40], POSITIVE[15:]),
     # In float32, TensorFlow's own sum is wrong for these.

@@ -150,18 +150,22 @@ def resize_nearest(images: Value, size: Array, *, align_corners: bool, half_pixe
     return images
 
 
-@op("ResizeBilinear", outputs=["resized_images: float32"], attrs=_ALIGNMENT, **_RESIZE)
-def resize_bilinear(images: Value, size: Array, *, align_corners: bool, half_pixel_centers: bool) -> Value:
+def interpolate(images: Value, size: Array, align_corners: bool, half_pixel_centers: bool) -> Value:
+    """Bilinear resizing in the images' own type."""
     axes = _resized_axes(images, size, align_corners, half_pixel_centers)
-    result = hlo.convert(images, F32)
     if all(axis.inputs == axis.outputs for axis in axes):
-        return result
+        return images
     for axis in reversed(axes):
         taps = _linear_taps(axis)
-        lower, upper = (take(result, positions, axis.index) for positions in taps.positions.T)
+        lower, upper = (take(images, positions, axis.index) for positions in taps.positions.T)
         # Unlike a weighted sum, this keeps a flat region exactly flat.
-        result = lower + (upper - lower) * along(taps.weights[:, 1], lower, axis.index)
-    return result
+        images = lower + (upper - lower) * along(taps.weights[:, 1], lower, axis.index)
+    return images
+
+
+@op("ResizeBilinear", outputs=["resized_images: float32"], attrs=_ALIGNMENT, **_RESIZE)
+def resize_bilinear(images: Value, size: Array, *, align_corners: bool, half_pixel_centers: bool) -> Value:
+    return interpolate(hlo.convert(images, F32), size, align_corners, half_pixel_centers)
 
 
 @op("ResizeBicubic", outputs=["resized_images: float32"], attrs=_ALIGNMENT, **_RESIZE)

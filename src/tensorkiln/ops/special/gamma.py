@@ -19,12 +19,12 @@ _TERMS = 10
 
 
 @cache
-def _bernoulli(n: int) -> Fraction:
-    return -sum((math.comb(n + 1, k) * _bernoulli(k) for k in range(n)), Fraction()) / (n + 1) if n else Fraction(1)
+def bernoulli(n: int) -> Fraction:
+    return -sum((math.comb(n + 1, k) * bernoulli(k) for k in range(n)), Fraction()) / (n + 1) if n else Fraction(1)
 
 
 def _even_bernoulli() -> list[tuple[int, Fraction]]:
-    return [(n, _bernoulli(n)) for n in range(2, 2 * _TERMS + 1, 2)]
+    return [(n, bernoulli(n)) for n in range(2, 2 * _TERMS + 1, 2)]
 
 
 def _angle(x: Value) -> Value:

@@ -1,0 +1,54 @@
+"""A window of fixed size from each image."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tensorkiln import hlo
+from tensorkiln.dtypes import I32, Array
+from tensorkiln.errors import UnimplementedError
+from tensorkiln.hlo import Value
+from tensorkiln.ops.operands import int_vector, valid_shape
+from tensorkiln.ops.preconditions import require, require_choice, require_rank, require_shape
+from tensorkiln.ops.registry import op
+from tensorkiln.ops.rounding import unfused
+
+_SIGNATURE: dict[str, Any] = {
+    "inputs": ["input: float32", "size: int32", "offsets: float32"],
+    "outputs": ["glimpse: float32"],
+    "attrs": {"centered": True, "normalized": True, "uniform_noise": True, "noise": "uniform"},
+    "constants": ["size"],
+}
+
+
+def _register(name: str, always_around_offset: bool) -> None:
+    def corner(offset: Value, pixels: int, size: int, centered: bool, normalized: bool) -> Value:
+        around = always_around_offset or (centered and normalized)
+        if normalized:
+            offset = unfused(offset * pixels)
+        if centered:
+            offset = (offset / 2 if around else offset) + pixels / 2
+        return hlo.convert(offset - size / 2 if around else offset, I32)
+
+    @op(name, **_SIGNATURE)
+    def extract_glimpse(
+        images: Value, size: Array, offsets: Value, *, centered: bool, normalized: bool, uniform_noise: bool, noise: str
+    ) -> Value:
+        require_choice("noise", noise, ("uniform", "gaussian", "zero", ""))
+        require(not uniform_noise or noise in ("uniform", ""), f"uniform_noise cannot go with noise={noise!r}")
+        require_rank("the input", images, 4)
+        require_shape("offsets", offsets, (images.shape[0], 2))
+        grid = (images.shape[0], *valid_shape("size", int_vector("size", size, 2)))
+        indices, inside = [hlo.iota(I32, grid)], hlo.constant(True)
+        for axis in (1, 2):
+            start = corner(hlo.index_axis(offsets, 1, axis - 1), images.shape[axis], grid[axis], centered, normalized)
+            indices.append(hlo.broadcast(start, grid, [0]) + hlo.iota(I32, grid, axis))
+            inside &= (indices[-1] >= 0) & (indices[-1] < images.shape[axis])
+        if noise != "zero":
+            problem = 'a glimpse reaches past the image, which is supported only with noise="zero"'
+            hlo.check(hlo.reduce_all(inside), problem, error=UnimplementedError)
+        return hlo.select(hlo.expand_dims(inside, 3), hlo.gather(images, indices), 0)
+
+
+_register("ExtractGlimpse", always_around_offset=True)
+_register("ExtractGlimpseV2", always_around_offset=False)

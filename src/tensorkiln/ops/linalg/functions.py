@@ -1,0 +1,68 @@
+"""The principal square root and logarithm of a matrix."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tensorkiln import dtypes, hlo
+from tensorkiln.dtypes import I32
+from tensorkiln.hlo import Value
+from tensorkiln.ops.linalg import stacks
+from tensorkiln.ops.linalg.lu import Elimination
+from tensorkiln.ops.linalg.stacks import COLUMNS, TYPES, largest, on_stacks
+from tensorkiln.ops.registry import op
+
+_MOST_STEPS = 100
+# Within this distance of the identity, quadrature on so many nodes gives the logarithm to float64's precision.
+_NEAR_IDENTITY, _NODES = 0.5, 12
+
+
+def _square_root(a: Value) -> Value:
+    """The iteration of Denman and Beavers. NaN where it does not settle, as when there is no real root."""
+    a, scale = stacks.normalized(a)
+    # Convergence is quadratic, so a step this small leaves only rounding.
+    tolerance = float(dtypes.finfo(a.dtype).eps) ** 0.5 / 8
+
+    def step(steps: Value, unsettled: Value, root: Value, inverse: Value) -> list[Value]:
+        better, better_inverse = (
+            (root + Elimination(inverse).inverse()) / 2,
+            (inverse + Elimination(root).inverse()) / 2,
+        )
+        moved = largest(abs(better - root)) > largest(abs(root)) * tolerance
+        return [steps + 1, unsettled & moved, hlo.select(unsettled, better, root), better_inverse]
+
+    start = [hlo.constant(0, I32), largest(abs(a)) > 0, a, stacks.identity(*a.shape, a.dtype)]
+    _, unsettled, root, _ = hlo.while_loop(lambda n, going, *_: (n < _MOST_STEPS) & hlo.reduce_any(going), step, start)
+    return hlo.select(unsettled, np.nan, root * hlo.convert(hlo.sqrt(scale), a.dtype))
+
+
+def _logarithm(a: Value) -> Value:
+    """Takes square roots until near the identity I. There, log(I + X) is the integral of X / (I + t X) from 0 to 1."""
+    one = stacks.identity(*a.shape, a.dtype)
+
+    def is_far(root: Value) -> Value:
+        return largest(stacks.total(abs(root - one), COLUMNS)) > _NEAR_IDENTITY
+
+    def halve(steps: Value, root: Value, power: Value) -> list[Value]:
+        far = is_far(root)
+        return [steps + 1, hlo.select(far, _square_root(root), root), hlo.select(far, power * 2, power)]
+
+    start = [hlo.constant(0, I32), a, hlo.full((a.shape[0], 1, 1), 1, a.dtype)]
+    _, root, power = hlo.while_loop(lambda n, x, _: (n < _MOST_STEPS) & hlo.reduce_any(is_far(x)), halve, start)
+    nodes, weights = (hlo.constant(table, a.dtype) for table in np.polynomial.legendre.leggauss(_NODES))
+
+    def add_node(k: Value, total: Value) -> Value:
+        t = (hlo.gather(nodes, [k]) + 1) / 2
+        return total + hlo.gather(weights, [k]) / 2 * Elimination(one + t * (root - one)).solve(root - one)
+
+    return hlo.for_loop(_NODES, add_node, [hlo.full_like(a, 0)])[0] * power
+
+
+@op("MatrixSquareRoot", inputs=["input: T"], outputs=["output: T"], T=TYPES)
+def matrix_square_root(matrices: Value) -> Value:
+    return on_stacks(_square_root, matrices)[0]
+
+
+@op("MatrixLogarithm", inputs=["input: T"], outputs=["output: T"], T=dtypes.COMPLEX)
+def matrix_logarithm(matrices: Value) -> Value:
+    return on_stacks(_logarithm, matrices)[0]
