@@ -10,7 +10,6 @@ A row runs through the op's lowering and the evaluator, and through its host ker
 """
 
 import importlib
-import importlib.util
 import os
 import zlib
 from functools import cache
@@ -20,6 +19,7 @@ import numpy as np
 import pytest
 
 from tensorkiln import dtypes, errors, hlo, ops
+from tensorkiln.backends.cpu import CpuBackend
 from tensorkiln.graph.nodes import Node
 from tensorkiln.hlo.ir import post_order
 from tensorkiln.ops.resources import Resources
@@ -209,7 +209,7 @@ def _evaluated(node, inputs):
 
 @cache
 def _backend():
-    return importlib.import_module("tensorkiln.backends.cpu").CpuBackend(threads=2)
+    return CpuBackend(threads=2)
 
 
 def _native(node, inputs):
@@ -229,7 +229,7 @@ def _runners(node, inputs):
         runners.append(_evaluated)
         types = [*(x.dtype for x in inputs), *definition.output_dtypes(node.attrs)]
         drawn = zlib.crc32(repr((node.op, node.attrs, [x.shape for x in inputs])).encode()) % NATIVE_SHARE == 0
-        if drawn and dtypes.STRING not in types and importlib.util.find_spec("tensorkiln.backends.cpu"):
+        if drawn and dtypes.STRING not in types:
             runners.append(_native)
     assert runners, f"{node.op} has neither a lowering nor a host kernel"
     return runners

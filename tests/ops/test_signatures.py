@@ -5,6 +5,11 @@ from differential import tensorflow
 
 from tensorkiln import dtypes, ops
 
+# Our own form of an op, which the importer makes from old graphs.
+PRIVATE = {"XlaVariadicSortLegacy"}
+# TensorFlow's flag does not say what these do: the first reads the outside world, and the others are pure.
+STATEFUL = {"ReadFile": True, "StatelessRandomGetAlg": False, "XlaDequantize": False}
+
 
 def declared(argument):
     return argument.name, argument.type, argument.count_attr or "", argument.is_ref, argument.is_type_list
@@ -44,7 +49,7 @@ def comparable(value, kind):
     return dtypes.name(value) if kind == "type" else value
 
 
-@pytest.mark.parametrize("name", sorted(name for name in ops.all_ops() if not name.startswith("_")))
+@pytest.mark.parametrize("name", sorted(name for name in ops.all_ops().keys() - PRIVATE if not name.startswith("_")))
 def test_signature_is_tensorflows(name):
     tensorflow()
     from tensorflow.compiler.tf2xla.ops import gen_xla_ops  # noqa: F401
@@ -53,7 +58,9 @@ def test_signature_is_tensorflows(name):
     ours, theirs = ops.lookup(name), op_def_registry.get(name)
     assert list(map(declared, ours.inputs)) == list(map(defined, theirs.input_arg))
     assert list(map(declared, ours.outputs)) == list(map(defined, theirs.output_arg))
-    assert ours.stateful == theirs.is_stateful
+    # TensorFlow does not mark every op that writes through a reference, or that is run only for its effect.
+    may_have_effects = not ours.outputs or any(argument.is_ref for argument in ours.inputs)
+    assert ours.stateful == STATEFUL.get(name, theirs.is_stateful) or (ours.stateful and may_have_effects)
 
     # Old graphs lack some attributes that are required today, so we may have more defaults.
     attrs = {attr.name: attr for attr in theirs.attr if attr.type not in ("tensor", "func")}

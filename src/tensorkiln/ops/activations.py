@@ -16,7 +16,7 @@ from tensorkiln.ops.registry import op
 
 SELU_SCALE = 1.0507009873554804934193349852946
 SELU_SCALE_ALPHA = 1.7580993408473768599402175208123
-_LEAKY = {"alpha": 0.2, "T": dtypes.F32}
+_LEAKY = {"alpha": float(dtypes.F32.type(0.2)), "T": dtypes.F32}
 
 
 def _activation(name: str, types: Collection[DType] = FLOATS, **more: Any) -> Callable[[Lowering], Lowering]:
@@ -40,7 +40,7 @@ _activation("Softsign")(widened(lambda x: x / (abs(x) + 1)))
 _gradient("ReluGrad", "features", REALS, lambda dy, x: dy * hlo.convert(x > 0, x.dtype))
 _gradient("Relu6Grad", "features", REALS, lambda dy, x: dy * hlo.convert((x > 0) & (x < 6), x.dtype))
 _gradient("EluGrad", "outputs", FLOATS, lambda dy, y: hlo.select(y < 0, (y + 1) * dy, dy))
-_gradient("SeluGrad", "outputs", FLOATS, lambda dy, y: dy * hlo.select(y < 0, y + SELU_SCALE_ALPHA, SELU_SCALE))
+_gradient("SeluGrad", "outputs", FLOATS, lambda dy, y: dy * hlo.select(y >= 0, SELU_SCALE, y + SELU_SCALE_ALPHA))
 _gradient("SoftplusGrad", "features", FLOATS, lambda dy, x: dy / (hlo.exp(-x) + 1))
 _gradient("SoftsignGrad", "features", FLOATS, lambda dy, x: dy / ((abs(x) + 1) * (abs(x) + 1)))
 

@@ -32,8 +32,7 @@ from tensorkiln.ops.registry import op
 )
 def concat_v2(pieces: list[Value], axis: Array) -> Value:
     require(pieces, "needs at least one tensor")
-    if not pieces[0].rank and int_scalar("axis", axis) == 0:  # as old graphs do
-        return pack(pieces, axis=0)
+    require_min_rank("each input", pieces[0], 1)
     return hlo.concatenate(pieces, normalize_axis(int_scalar("axis", axis), pieces[0].rank))
 
 
@@ -134,7 +133,7 @@ def _mirrored_ranges(size: int, before: int, after: int, mode: str) -> tuple[ran
     """The positions that are mirrored before the axis, and after it."""
     require_choice("mode", mode, ("REFLECT", "SYMMETRIC"))
     edge = int(mode == "REFLECT")
-    require(max(before, after) <= max(size - edge, 0), f"cannot {mode} {before} and {after} elements of only {size}")
+    require(max(before, after) <= size - edge, f"cannot {mode} {before} and {after} elements of only {size}")
     return range(edge, edge + before), range(size - edge - after, size - edge)
 
 

@@ -12,6 +12,9 @@ from tensorkiln.ops.operands import conjugate
 from tensorkiln.ops.preconditions import require
 from tensorkiln.ops.registry import op
 
+# C++ leaves a float that is out of range undefined. In TensorFlow's builds it wraps, by way of a wider integer.
+_WRAPPED_FROM = {**dict.fromkeys([dtypes.I8, dtypes.I16, dtypes.U8, dtypes.U16], dtypes.I32), dtypes.U32: dtypes.I64}
+
 
 def _drop_low_bits(x: Value, target: DType) -> Value:
     """Clears the bits of the significand that `target` has no room for."""
@@ -30,8 +33,13 @@ def cast(x: Value, *, SrcT: DType, DstT: DType, Truncate: bool) -> Value:
         return x
     if not {SrcT, DstT} <= dtypes.PLAIN:
         raise UnimplementedError(f"cannot cast {dtypes.name(SrcT)} to {dtypes.name(DstT)}")
-    if Truncate and {SrcT, DstT} <= INEXACT:
+    if SrcT in COMPLEX and DstT not in COMPLEX:
+        x = hlo.real(x)
+    # TensorFlow truncates to bfloat16 only from float32.
+    if Truncate and {SrcT, DstT} <= INEXACT and (DstT != dtypes.BF16 or SrcT == F32):
         x = _drop_low_bits(x, dtypes.real_part(DstT))
+    if x.dtype in dtypes.FLOATS and DstT in _WRAPPED_FROM:
+        x = hlo.convert(x, _WRAPPED_FROM[DstT])
     return hlo.convert(x, DstT)
 
 
@@ -39,7 +47,7 @@ def _as_words(x: Value) -> Value:
     """The bits of `x` as unsigned integers. A complex number gives two, along a new last axis."""
     if x.dtype in COMPLEX:
         x = hlo.stack([hlo.real(x), hlo.imag(x)], x.rank)
-    return hlo.convert(x, dtypes.U8) if x.dtype == dtypes.BOOL else hlo.bitcast(x, dtypes.unsigned(x.dtype))
+    return hlo.bitcast(x, dtypes.unsigned(x.dtype))
 
 
 def _regroup(words: Value, target: DType) -> Value:
@@ -55,7 +63,7 @@ def _regroup(words: Value, target: DType) -> Value:
     return hlo.reduce_sum(pieces << hlo.iota(wide, [count]) * bits, [1])
 
 
-@op("Bitcast", inputs=["input: T"], outputs=["output: type"], T=dtypes.PLAIN, type=NUMBERS)
+@op("Bitcast", inputs=["input: T"], outputs=["output: type"], T=NUMBERS, type=NUMBERS)
 def bitcast(x: Value, *, type: DType) -> Value:
     shape = x.shape
     if x.dtype.itemsize > type.itemsize:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import operator
 from collections.abc import Callable, Collection
 
 from tensorkiln import dtypes, hlo
@@ -12,7 +11,7 @@ from tensorkiln.dtypes import ALL, COMPLEX, FLOATS, INEXACT, INTEGERS, NUMBERS, 
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.hlo import Value
 from tensorkiln.ops.context import LoweringContext
-from tensorkiln.ops.operands import conjugate, widened
+from tensorkiln.ops.operands import conjugate, keep_larger, keep_smaller, widened
 from tensorkiln.ops.preconditions import require, require_shape
 from tensorkiln.ops.registry import op
 
@@ -247,15 +246,17 @@ def add_n(terms: list[Value]) -> Value:
     require(terms, "needs at least one input")
     for term in terms:
         require_shape("each input", term, terms[0].shape)
-    return widened(lambda *wide: functools.reduce(operator.add, wide))(*terms)
+    return functools.reduce(hlo.add, terms)
 
 
-@op("ClipByValue", inputs=["t: T", "clip_value_min: T", "clip_value_max: T"], outputs=["output: T"], T=REALS)
+@op("ClipByValue", inputs=["t: T", "clip_value_min: T", "clip_value_max: T"], outputs=["output: T"], T=NUMBERS)
 def clip_by_value(x: Value, low: Value, high: Value) -> Value:
     for name, bound in (("clip_value_min", low), ("clip_value_max", high)):
         if bound.rank:
             require_shape(name, bound, x.shape)
-    return hlo.maximum(hlo.minimum(x, high), low)
+    if x.dtype in COMPLEX:
+        return hlo.make_complex(*(clip_by_value(part(x), part(low), part(high)) for part in (hlo.real, hlo.imag)))
+    return keep_larger(keep_smaller(x, high), low)
 
 
 @op("NextAfter", inputs=["x1: T", "x2: T"], outputs=["output: T"], attrs={"T": dtypes.F32}, T={dtypes.F32, dtypes.F64})
@@ -298,12 +299,12 @@ def _gradient(name: str, formula: Lowering) -> None:
 
     @op(name, inputs=["y: T", "dy: T"], outputs=["z: T"], T=INEXACT)
     def lower(y: Value, dy: Value) -> Value:
-        return widened(formula)(conjugate(y), hlo.reshape(dy, y.shape))
+        return widened(formula)(y, hlo.reshape(dy, y.shape))
 
 
 _gradient("TanhGrad", lambda y, dy: dy * (1 - y * y))
 _gradient("SigmoidGrad", lambda y, dy: dy * y * (1 - y))
-_gradient("SqrtGrad", lambda y, dy: 0.5 * dy / y)
-_gradient("RsqrtGrad", lambda y, dy: -0.5 * (dy * y) * (y * y))
-_gradient("ReciprocalGrad", lambda y, dy: -dy * y * y)
-_gradient("InvGrad", lambda y, dy: -dy * y * y)
+_gradient("SqrtGrad", lambda y, dy: _zero_where_zero(dy, 0.5 * dy / conjugate(y)))
+_gradient("RsqrtGrad", lambda y, dy: _zero_where_zero(dy, -0.5 * dy * conjugate(y) * conjugate(y * y)))
+for _name in ("ReciprocalGrad", "InvGrad"):
+    _gradient(_name, lambda y, dy: _zero_where_zero(dy, -dy * conjugate(y * y)))

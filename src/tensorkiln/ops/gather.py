@@ -106,7 +106,7 @@ def unravel_index(indices: Value, dims: Array) -> Value:
     sizes = dims.tolist()
     valid = min(sizes, default=1) > 0 and math.prod(sizes) <= dtypes.highest(dims.dtype)
     require(valid, f"dims must be positive, with a product that fits in {dims.dtype}, but is {sizes}")
-    hlo.check(hlo.reduce_max(indices) < math.prod(sizes), f"an index is out of bounds for dims {sizes}")
+    check_indices(indices, math.prod(sizes))
     column = (len(sizes), *[1] * indices.rank)
     strides = np.array([math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))], dims.dtype).reshape(column)
     return hlo.remainder(indices / strides, dims.reshape(column))

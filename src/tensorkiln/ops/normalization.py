@@ -87,6 +87,8 @@ def _batch_norm(name: str, statistic: str, reserves: int) -> None:
         running = {} if is_training and exponential_avg_factor == 1 else {"mean": mean, "variance": variance}
         channels = _Channels.of(x, data_format, scale=scale, offset=offset, **running)
         unused = [hlo.zeros((), F32)] * (reserves - 2)
+        if not x.size:
+            return [x, *[hlo.full_like(scale, math.nan)] * 4, *unused]
         if not is_training:
             y = _normalize_by(x, channels, mean, scale * hlo.rsqrt(variance + epsilon), offset)
             return [y, mean, variance, mean, variance, *unused]

@@ -78,6 +78,15 @@ def conjugate(x: Value) -> Value:
     return hlo.make_complex(hlo.real(x), -hlo.imag(x)) if x.dtype in dtypes.COMPLEX else x
 
 
+def keep_larger(best: Value, other: Value) -> Value:
+    """C++'s `std::max`: unlike `hlo.maximum`, it ignores an `other` that is NaN."""
+    return hlo.select(best < other, other, best)
+
+
+def keep_smaller(best: Value, other: Value) -> Value:
+    return hlo.select(other < best, other, best)
+
+
 def lowest_finite(dtype: DType) -> int | float:
     return float(dtypes.finfo(dtype).min) if dtype in dtypes.FLOATS else dtypes.lowest(dtype)
 

@@ -9,13 +9,23 @@ from typing import Any
 
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import F32, FLOATS, I32, I64, INDICES, REALS, Array, DType
+from tensorkiln.errors import UnimplementedError
 from tensorkiln.hlo import Operand, Shape, Value
 from tensorkiln.hlo.builder import ScalarFunction
 from tensorkiln.ops.context import LoweringContext
-from tensorkiln.ops.operands import check_indices, int_vector, lowest_finite, shape_from, widen
+from tensorkiln.ops.operands import check_indices, int_vector, keep_larger, lowest_finite, shape_from, widen
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
 from tensorkiln.ops.registry import op
 from tensorkiln.ops.windows import Layout, Window
+
+
+def _require_supported(shape: Shape, sizes: Shape, strides: Shape) -> None:
+    """The arguments have the channels last."""
+    require(min(sizes + strides) > 0, f"ksize {list(sizes)} and strides {list(strides)} must be positive")
+    if (sizes[0], strides[0]) != (1, 1):
+        raise UnimplementedError("cannot pool over the batch")
+    if sizes[-1] > 1 and (max(sizes[:-1]) > 1 or strides[-1] != sizes[-1] or shape[-1] % sizes[-1]):
+        raise UnimplementedError("can pool over channels only in windows that tile them, and not over space as well")
 
 
 @dataclass(frozen=True)
@@ -28,20 +38,28 @@ class Pool:
     def of(cls, shape: Shape, rank: int, attrs: Mapping[str, Any]) -> Pool:
         layout = Layout(attrs.get("data_format", "NHWC"), rank)
         sizes, strides = tuple(attrs.get("ksize", ())), tuple(attrs.get("strides", ()))
-        layout.reorder("the input's shape", shape)
-        valid = layout.reorder("ksize", sizes)[0] == layout.reorder("strides", strides)[0] == 1
-        require(valid, f"cannot pool over the batch, as ksize {list(sizes)} and strides {list(strides)} ask")
+        _require_supported(
+            layout.reorder("the input's shape", shape),
+            layout.reorder("ksize", sizes),
+            layout.reorder("strides", strides),
+        )
         padding = layout.padding(attrs.get("padding", ""), attrs.get("explicit_paddings", ()))
         if not isinstance(padding, str):
             padding.insert(0, (0, 0))
             padding.insert(layout.channel_axis, (0, 0))
+            fits = all(max(amounts) < size for amounts, size in zip(padding, sizes))
+            require(fits, f"the padding {padding} must be smaller than the window {list(sizes)}")
         return cls(Window.over(shape, sizes, strides, padding))
 
     def reduce(self, xs: Sequence[Value], identities: Sequence[Operand], reducer: ScalarFunction) -> list[Value]:
         return hlo.reduce_window(xs, identities, reducer, self.window.sizes, self.window.strides, self.window.padding)
 
     def maximum(self, x: Value) -> Value:
-        return self.reduce([x], [lowest_finite(x.dtype)], hlo.maximum)[0]
+        return self.reduce([x], [lowest_finite(x.dtype)], keep_larger)[0]
+
+    def maximum_or_nan(self, x: Value) -> Value:
+        """TensorFlow passes over NaN only in two dimensions."""
+        return self.reduce([x], [dtypes.lowest(x.dtype)], hlo.maximum)[0]
 
     def _counts(self, dtype: DType) -> Value:
         """How many elements of each window lie inside the input."""
@@ -68,22 +86,44 @@ class Pool:
     def argmax(self, x: Value) -> list[Value]:
         """The first largest element of each window, and its position in the flattened input."""
 
-        def keep_larger(best: Value, best_at: Value, other: Value, other_at: Value) -> list[Value]:
+        def keep_first_largest(best: Value, best_at: Value, other: Value, other_at: Value) -> list[Value]:
             wins = (best < other) | (best_at < 0)
             return [hlo.select(wins, other, best), hlo.select(wins, other_at, best_at)]
 
-        positions = hlo.reshape(hlo.iota(I32 if x.size < 2**31 else I64, [x.size]), x.shape)
-        return self.reduce([x, positions], [lowest_finite(x.dtype), -1], keep_larger)
+        return self.reduce([x, _flat_positions(x)], [lowest_finite(x.dtype), -1], keep_first_largest)
 
     def maximum_gradient(self, x: Value, output: Value, gradient: Value) -> Value:
         require_shape("orig_output", output, self.window.output)
         require_shape("grad", gradient, self.window.output)
         return _add_at(self.argmax(x)[1], gradient, x.shape)
 
+    def _positions(self) -> list[Value]:
+        """For each axis, where each element [*output, *sizes] of the windows lies. Padding lies out of range."""
+        return [at - before for at, (before, _) in zip(self.window.padded_positions(), self.window.padding)]
+
+    def _over_windows(self, name: str, per_window: Value) -> Value:
+        require_shape(name, per_window, self.window.output)
+        return hlo.broadcast(per_window, self.window.output + self.window.sizes, range(per_window.rank))
+
+    def shared_maximum_gradient(self, x: Value, output: Value, gradient: Value) -> Value:
+        """In three dimensions, TensorFlow gives the gradient to every element that is close to the largest."""
+        positions = self._positions()
+        is_close = abs(hlo.gather(x, positions) - self._over_windows("orig_output", output)) < 1e-5
+        updates = self._over_windows("grad", gradient) * hlo.convert(is_close, gradient.dtype)
+        return hlo.scatter(hlo.zeros(x.shape, gradient.dtype), positions, updates, hlo.add)
+
     def maximum_second_gradient(self, x: Value, output: Value, gradient: Value) -> Value:
-        require_shape("orig_output", output, self.window.output)
+        """The gradient at the first element of each window that equals its output, or 0 if none does."""
         require_shape("grad", gradient, x.shape)
-        return hlo.gather(hlo.reshape(gradient, [x.size]), [self.argmax(x)[1]])
+        positions = self._positions()
+        is_output = hlo.equal(hlo.gather(x, positions), self._over_windows("orig_output", output))
+        candidates = hlo.select(is_output, hlo.gather(_flat_positions(x), positions), x.size)
+        first = hlo.reduce_min(candidates, range(x.rank, 2 * x.rank))
+        return hlo.select(first < x.size, hlo.gather(hlo.reshape(gradient, [x.size]), [first]), 0)
+
+
+def _flat_positions(x: Value) -> Value:
+    return hlo.reshape(hlo.iota(I32 if x.size < 2**31 else I64, [x.size]), x.shape)
 
 
 def _add_at(positions: Value, updates: Value, shape: Shape) -> Value:
@@ -121,10 +161,10 @@ _max_pool_op("MaxPoolGradGrad", Pool.maximum_second_gradient, 4, _GRADIENT, _2D)
 _max_pool_op_v2("MaxPoolV2", Pool.maximum, ["input: T"], {**_2D, "T": F32})
 _max_pool_op_v2("MaxPoolGradV2", Pool.maximum_gradient, _GRADIENT, {**_2D, "T": F32})
 _max_pool_op_v2("MaxPoolGradGradV2", Pool.maximum_second_gradient, _GRADIENT, _2D)
-_max_pool_op("MaxPool3D", Pool.maximum, 5, ["input: T"], _3D)
+_max_pool_op("MaxPool3D", Pool.maximum_or_nan, 5, ["input: T"], _3D)
 _max_pool_op(
     "MaxPool3DGrad",
-    Pool.maximum_gradient,
+    Pool.shared_maximum_gradient,
     5,
     ["orig_input: TInput", "orig_output: TInput", "grad: T"],
     {**_3D, "T": F32, "TInput": F32},

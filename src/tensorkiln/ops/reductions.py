@@ -17,6 +17,7 @@ from tensorkiln.ops.operands import (
     normalize_axis,
     replaced,
     widen,
+    widened,
 )
 from tensorkiln.ops.preconditions import require, require_rank
 from tensorkiln.ops.registry import op
@@ -44,10 +45,11 @@ def _reduction(name: str, function: Reduction, types: Collection[DType] | None =
         return result
 
 
-def mean(x: Value, axes: Sequence[int]) -> Value:
+def _mean(x: Value, axes: Sequence[int]) -> Value:
     if x.dtype in INTEGERS:
         x = hlo.convert(x, I64 if x.dtype in dtypes.SIGNED else dtypes.U64)
-    return hlo.reduce_sum(x, axes) / math.prod(x.shape[axis] for axis in axes)
+    total, count = hlo.reduce_sum(x, axes), math.prod(x.shape[axis] for axis in axes)
+    return total / count if count or x.dtype in FLOATS else total
 
 
 def _euclidean_norm(x: Value, axes: Sequence[int]) -> Value:
@@ -59,7 +61,7 @@ _reduction("Sum", hlo.reduce_sum, NUMBERS)
 _reduction("Prod", hlo.reduce_product, NUMBERS)
 _reduction("Max", hlo.reduce_max, REALS)
 _reduction("Min", hlo.reduce_min, REALS)
-_reduction("Mean", mean, NUMBERS)
+_reduction("Mean", _mean, NUMBERS)
 _reduction("EuclideanNorm", _euclidean_norm, NUMBERS)
 _reduction("All", hlo.reduce_all)
 _reduction("Any", hlo.reduce_any)
@@ -113,12 +115,13 @@ def _cumulative(name: str, combine: Callable[[Value, Value], Value], identity: f
         if exclusive and x.size:
             shift, none = -1 if reverse else 1, [0] * x.rank
             x = hlo.pad(x, identity, replaced(none, axis, shift), replaced(none, axis, -shift))
-        return hlo.convert(hlo.scan(widen(x), axis, combine, reverse), x.dtype)
+        return hlo.scan(x, axis, combine, reverse)
 
 
+@widened
 def _log_add_exp(a: Value, b: Value) -> Value:
     low, high = hlo.minimum(a, b), hlo.maximum(a, b)
-    return hlo.select(hlo.equal(high, -math.inf), high, high + hlo.log1p(hlo.exp(low - high)))
+    return hlo.select(hlo.equal(abs(high), math.inf), high, high + hlo.log1p(hlo.exp(low - high)))
 
 
 _cumulative("Cumsum", hlo.add, 0, NUMBERS)

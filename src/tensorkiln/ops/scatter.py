@@ -15,10 +15,11 @@ from tensorkiln.ops.operands import (
     check_indices,
     highest_finite,
     int_scalar,
+    keep_larger,
+    keep_smaller,
     lowest_finite,
     shape_from,
     valid_shape,
-    widen,
 )
 from tensorkiln.ops.preconditions import require, require_min_rank, require_rank, require_shape
 from tensorkiln.ops.registry import host_op, op
@@ -74,8 +75,8 @@ def _tensor_scatter(name: str, combiner: Combiner, types: Collection[DType], tar
 _tensor_scatter("TensorScatterUpdate", None, ALL)
 _tensor_scatter("TensorScatterAdd", _accumulate, PLAIN)
 _tensor_scatter("TensorScatterSub", hlo.subtract, NUMBERS)
-_tensor_scatter("TensorScatterMax", hlo.maximum, REALS)
-_tensor_scatter("TensorScatterMin", hlo.minimum, REALS)
+_tensor_scatter("TensorScatterMax", keep_larger, REALS)
+_tensor_scatter("TensorScatterMin", keep_smaller, REALS)
 _tensor_scatter("ScatterNdNonAliasingAdd", _accumulate, PLAIN, "input")
 
 
@@ -110,10 +111,7 @@ def _segment_reduction(
         fits = data.shape[: ids.rank] == ids.shape
         require(fits, f"the shape of data, {list(data.shape)}, must start with that of segment_ids, {list(ids.shape)}")
         shape = valid_shape("the result's shape", [int_scalar("num_segments", num_segments), *data.shape[ids.rank :]])
-        wide = widen(data)
-        return hlo.convert(
-            hlo.scatter(hlo.full(shape, identity(data.dtype), wide.dtype), [ids], wide, combiner), data.dtype
-        )
+        return hlo.scatter(hlo.full(shape, identity(data.dtype), data.dtype), [ids], data, combiner)
 
     @op(f"UnsortedSegment{kind}", **signature)
     def checking(data: Value, ids: Value, num_segments: Array) -> Value:
@@ -214,7 +212,7 @@ def _bincount(numbers: Value, size: Array, weights: Value, rows: Shape, binary: 
 
 @op("Bincount", inputs=["arr: int32", "size: int32", "weights: T"], outputs=["bins: T"], constants=["size"], T=NUMBERS)
 def bincount(numbers: Value, size: Array, weights: Value) -> Value:
-    return _bincount(numbers, size, weights, (), binary=False)
+    return _bincount(hlo.reshape(numbers, [numbers.size]), size, hlo.reshape(weights, [weights.size]), (), binary=False)
 
 
 @op(

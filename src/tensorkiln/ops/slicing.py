@@ -107,7 +107,7 @@ class StridedSlice:
         open_begin, open_end, ellipses, new_axes, indexed = (
             {entry for entry in range(len(steps)) if context.node.attrs[mask] >> entry & 1} for mask in MASKS
         )
-        require(len(ellipses) <= 1, "an index may have only one ellipsis")
+        require(context.node.attrs["ellipsis_mask"].bit_count() <= 1, "an index may have only one ellipsis")
         skipped = len(shape) - len(steps) + len(ellipses | new_axes)
         require(skipped >= 0, f"there are too many indices for shape {list(shape)}")
         starts, stops = _entries(begin, context), _entries(end, context)

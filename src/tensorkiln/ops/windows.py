@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from tensorkiln import dtypes, hlo
+from tensorkiln.errors import UnimplementedError
 from tensorkiln.hlo import Operand, Shape, Value
 from tensorkiln.ops.preconditions import require, require_choice, require_rank
 
@@ -47,7 +48,8 @@ class Layout:
 
     def spatial(self, name: str, items: Sequence[int]) -> Shape:
         batch, *spatial, channels = self.reorder(name, items)
-        require(batch == channels == 1, f"{name} must be 1 for the batch and the channels, but is {list(items)}")
+        if (batch, channels) != (1, 1):
+            raise UnimplementedError(f"{name} must be 1 for the batch and the channels, but is {list(items)}")
         return tuple(spatial)
 
     def padding(self, padding: str, explicit: Sequence[int] = ()) -> str | list[tuple[int, int]]:
@@ -117,15 +119,18 @@ class Window:
             )
         ]
 
-    def taps(self, x: Value, fill: Operand) -> Value:
-        """Every window of x [batch, *input, channels], as [batch, *output, *sizes, channels]."""
-        low, high = zip((0, 0), *self.padding, (0, 0))
+    def padded_positions(self) -> list[Value]:
+        """For each axis, where in the padded input each element [*output, *sizes] of the windows lies."""
         shape, count = self.output + self.sizes, len(self.sizes)
-        positions = [
+        return [
             hlo.iota(dtypes.I32, shape, axis) * stride + hlo.iota(dtypes.I32, shape, count + axis) * gap
             for axis, (stride, gap) in enumerate(zip(self.strides, self.dilation))
         ]
-        return hlo.gather(hlo.pad(x, fill, low, high), positions, 1)
+
+    def taps(self, x: Value, fill: Operand) -> Value:
+        """Every window of x [batch, *input, channels], as [batch, *output, *sizes, channels]."""
+        low, high = zip((0, 0), *self.padding, (0, 0))
+        return hlo.gather(hlo.pad(x, fill, low, high), self.padded_positions(), 1)
 
 
 def _same_padding(size: int, span: int, stride: int) -> tuple[int, int]:
