@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
 from tensorkiln.errors import InvalidArgumentError, NotFoundError
@@ -46,8 +46,17 @@ def _unused_name(name: str, graph: Function) -> str:
     return name
 
 
-def predecessors(node: Node) -> Iterable[str]:
+def predecessors(node: Node) -> Collection[str]:
     return dict.fromkeys([*(source.node for source in node.inputs), *node.controls])
+
+
+def users_by_name(nodes: Collection[Node]) -> dict[str, list[Node]]:
+    """For each node, those that take a tensor from it or wait for it."""
+    users: dict[str, list[Node]] = {node.name: [] for node in nodes}
+    for node in nodes:
+        for source in predecessors(node):
+            users[source].append(node)
+    return users
 
 
 def _reachable(function: Function, find: Callable[[str], Node | None]) -> dict[str, Node]:
@@ -79,12 +88,8 @@ def execution_order(function: Function) -> list[Node]:
     Where the graph leaves the order of a read and a write open, that is nearly always what TensorFlow does too.
     """
     nodes = needed_nodes(function)
-    waiting = dict.fromkeys(nodes, 0)
-    users: dict[str, list[Node]] = {name: [] for name in nodes}
-    for node in nodes.values():
-        for source in predecessors(node):
-            waiting[node.name] += 1
-            users[source].append(node)
+    users = users_by_name(nodes.values())
+    waiting = {name: len(predecessors(node)) for name, node in nodes.items()}
     order = [node for node in nodes.values() if not waiting[node.name]]
     for node in order:
         for user in users[node.name]:
