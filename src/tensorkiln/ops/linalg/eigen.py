@@ -95,7 +95,7 @@ def _decompose(a: Value, with_vectors: bool) -> list[Value]:
     """Ascending eigenvalues and their vectors, from the lower triangle of `a`."""
     stacks.require_square(a)
     count, size, _ = a.shape
-    basis = stacks.identity(count, size if with_vectors else 0, size, a.dtype)
+    basis = stacks.identity((count, size if with_vectors else 0, size), a.dtype)
     if size <= 1:
         return [hlo.reshape(stacks.real_part(a), (count, size)), basis]
     a, scale = stacks.normalized(hlo.select(diagonal_numbers(size, size) <= 0, a, adjoint_of(a)))

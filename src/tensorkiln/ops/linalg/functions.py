@@ -31,14 +31,14 @@ def _square_root(a: Value) -> Value:
         moved = largest(abs(better - root)) > largest(abs(root)) * tolerance
         return [steps + 1, unsettled & moved, hlo.select(unsettled, better, root), better_inverse]
 
-    start = [hlo.constant(0, I32), largest(abs(a)) > 0, a, stacks.identity(*a.shape, a.dtype)]
+    start = [hlo.constant(0, I32), largest(abs(a)) > 0, a, stacks.identity(a.shape, a.dtype)]
     _, unsettled, root, _ = hlo.while_loop(lambda n, going, *_: (n < _MOST_STEPS) & hlo.reduce_any(going), step, start)
     return hlo.select(unsettled, np.nan, root * hlo.convert(hlo.sqrt(scale), a.dtype))
 
 
 def _logarithm(a: Value) -> Value:
     """Takes square roots until near the identity I. There, log(I + X) is the integral of X / (I + t X) from 0 to 1."""
-    one = stacks.identity(*a.shape, a.dtype)
+    one = stacks.identity(a.shape, a.dtype)
 
     def is_far(root: Value) -> Value:
         return largest(stacks.total(abs(root - one), COLUMNS)) > _NEAR_IDENTITY

@@ -66,7 +66,7 @@ def qr_factors(a: Value, full: bool, pivoting: bool = False) -> tuple[Value, Val
         return Reflection(line(vectors, COLUMNS, k), conjugate(line(factors, COLUMNS, k))).times(q)
 
     inner = rows if full else steps
-    (q,) = stacks.repeat(steps, accumulate, [stacks.identity(count, rows, inner, a.dtype)])
+    (q,) = stacks.repeat(steps, accumulate, [stacks.identity((count, rows, inner), a.dtype)])
     return q, stacks.upper_triangle(hlo.slice_axis(r, ROWS, 0, inner)), order
 
 

@@ -22,7 +22,7 @@ _SIGNATURE: dict[str, Any] = {
 
 def _by_normal_equations(a: Value, rhs: Value, regularizer: Value) -> Value:
     def solve(gram: Value, b: Value) -> Value:
-        factor, failed = cholesky_factor(gram + stacks.identity(*gram.shape, a.dtype) * regularizer)
+        factor, failed = cholesky_factor(gram + stacks.identity(gram.shape, a.dtype) * regularizer)
         hlo.check(~hlo.reduce_any(failed), "the matrix is rank deficient; use fast=False or a larger l2_regularizer")
         return solve_upper(adjoint_of(factor), solve_lower(factor, b))
 

@@ -48,7 +48,7 @@ class Elimination:
         return solve_upper(self.factors, solve_lower(lower, stacks.pick(rhs, ROWS, self.order)))
 
     def inverse(self) -> Value:
-        return self.solve(stacks.identity(*self.factors.shape, self.factors.dtype))
+        return self.solve(stacks.identity(self.factors.shape, self.factors.dtype))
 
 
 @op(

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import F32, F64, I32, DType
-from tensorkiln.hlo import Operand, Value
+from tensorkiln.hlo import Operand, Shape, Value
 from tensorkiln.ops.diagonals import diagonal_numbers, matrix_diag_part
 from tensorkiln.ops.operands import conjugate, replaced, widen
 from tensorkiln.ops.preconditions import require, require_min_rank
@@ -98,8 +98,8 @@ def adjoint_of(x: Value) -> Value:
     return conjugate(transposed(x))
 
 
-def identity(count: int, rows: int, columns: int, dtype: DType) -> Value:
-    return hlo.broadcast_to(hlo.convert(hlo.equal(diagonal_numbers(rows, columns), 0), dtype), (count, rows, columns))
+def identity(shape: Shape, dtype: DType) -> Value:
+    return hlo.broadcast_to(hlo.convert(hlo.equal(diagonal_numbers(*shape[1:]), 0), dtype), shape)
 
 
 def diagonal(x: Value) -> Value:

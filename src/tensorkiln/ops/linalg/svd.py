@@ -99,7 +99,7 @@ def _jacobi(a: Value, with_vectors: bool) -> list[Value]:
         return [sweeps + 1, *stacks.repeat(_round_count(size), rotate, [hlo.constant(False), a, *bases])]
 
     # The bases are kept transposed, so that a rotation mixes whole rows.
-    basis = stacks.identity(count, size, size if with_vectors else 0, a.dtype)
+    basis = stacks.identity((count, size, size if with_vectors else 0), a.dtype)
     start = [hlo.constant(0, I32), hlo.constant(True), a, basis, basis]
     *_, a, u, v = hlo.while_loop(lambda sweeps, changed, *_: changed & (sweeps < _MOST_SWEEPS), sweep, start)
     values = stacks.diagonal(a)
