@@ -12,10 +12,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from tensorkiln import dtypes, ops
-from tensorkiln.bridge.survey import Survey
+from tensorkiln.bridge.survey import UNSTRUCTURED, Survey
 from tensorkiln.graph.components import strong_components
 from tensorkiln.graph.deadness import Deadness, Guard
-from tensorkiln.graph.frames import EXITS, NEXT_ITERATIONS, Frame, find_frames
+from tensorkiln.graph.frames import NEXT_ITERATIONS, Frame, find_frames
 from tensorkiln.graph.nodes import ARGUMENT, Callee, Endpoint, Function, Node
 from tensorkiln.graph.pruning import needed_nodes, predecessors
 from tensorkiln.graph.structuring import callees_of
@@ -64,12 +64,12 @@ class _Partition:
 
     def __init__(self, function: Function, frame: Frame, types: TensorTypes, survey: Survey, rules: Rules) -> None:
         self.types, self.rules = types, rules
-        self.nodes = {node.name: node for node in map(_as_node, frame.steps)}
+        self.nodes = {node.name: node for node in (x.as_node() if isinstance(x, Frame) else x for x in frame.steps)}
         plain = [step for step in frame.steps if isinstance(step, Node)]
         self.deadness = Deadness(plain, types)
         self.sources = _sources(frame, self.nodes)
         self.sizes: dict[str, int] = {}
-        self.reasons = {enter.name: survey.of_node(enter).obstacle.reason for enter in frame.enters}  # type: ignore
+        self.reasons = {enter.name: UNSTRUCTURED for enter in frame.enters}
         for node in self.nodes.values():
             self.sizes[node.name], obstacle, _ = survey.of_node(node)
             if node.op == ARGUMENT or node.name in rules.excluded:
@@ -242,20 +242,12 @@ def _takes_handles(node: Node) -> bool:
     )
 
 
-def _as_node(step: Node | Frame) -> Node:
-    """A loop that runs on the executor is, to the frame around it, one Enter with the inputs of all."""
-    if isinstance(step, Node):
-        return step
-    inputs = tuple(source for enter in step.enters for source in enter.inputs)
-    return replace(step.enters[0], inputs=inputs, controls=tuple(x for enter in step.enters for x in enter.controls))
-
-
 def _sources(frame: Frame, nodes: Mapping[str, Node]) -> dict[str, list[str]]:
     """The steps that each step waits for within one iteration."""
     steps = {name: name for name, node in nodes.items() if node.op not in NEXT_ITERATIONS}
     for loop in frame.steps:
         if isinstance(loop, Frame):
-            steps |= {x.name: loop.enters[0].name for x in loop.steps if isinstance(x, Node) and x.op in EXITS}
+            steps |= {x.name: loop.enters[0].name for x in loop.exits}
     return {name: [steps[x] for x in predecessors(node) if x in steps] for name, node in nodes.items()}
 
 

@@ -11,6 +11,8 @@ from tensorkiln.graph.frames import PRIMITIVES
 from tensorkiln.graph.nodes import ARGUMENT, Function, Node
 from tensorkiln.graph.structuring import callees_of
 
+UNSTRUCTURED = "its control flow does not form branches and loops"
+
 # These compile with constant strings, which are only ever the text of an error.
 _STRING_CARRIERS = {"Assert", "Const", "Identity", "IdentityN"}
 
@@ -63,7 +65,7 @@ def _own_obstacle(node: Node) -> str | None:
     if definition is None:
         return "its op is not supported"
     if node.op in PRIMITIVES:
-        return "its control flow does not form branches and loops"
+        return UNSTRUCTURED
     if definition.lower is None:
         return "its op runs only on the host"
     if node.op in _STRING_CARRIERS or callees_of(node):

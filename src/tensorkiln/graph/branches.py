@@ -19,7 +19,7 @@ from tensorkiln.errors import UnimplementedError
 from tensorkiln.graph.deadness import ALWAYS, Condition, Deadness, Guard, deciding_predicate
 from tensorkiln.graph.frames import MERGES, SWITCHES
 from tensorkiln.graph.nodes import Callee, Endpoint, Function, Node, SignatureLookup
-from tensorkiln.graph.pruning import execution_order, needed_nodes, predecessors
+from tensorkiln.graph.pruning import execution_order, needed_nodes, predecessors, users_by_name
 from tensorkiln.graph.subgraphs import CONTROL, TensorTypes, as_identity, extract, outside_inputs
 
 # The op that hands on a Switch's predicate. Unlike If, it takes only a scalar.
@@ -118,12 +118,8 @@ class _Structurer:
         """
         nodes = self.function.nodes
         position = {name: index for index, name in enumerate(nodes)}
-        waiting: Counter[str] = Counter()
-        users = defaultdict(list)
-        for node in nodes.values():
-            for source in predecessors(node):
-                waiting[node.name] += 1
-                users[source].append(node)
+        users = users_by_name(nodes.values())
+        waiting = {name: len(predecessors(node)) for name, node in nodes.items()}
         ready = [node for node in nodes.values() if not waiting[node.name]]
         groups: dict[object, list[Node]] = {}
         earliest: list[tuple[int, object]] = []

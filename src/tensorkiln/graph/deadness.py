@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple, TypeAlias
 
 from tensorkiln.graph.frames import EXITS, MERGES, NEXT_ITERATIONS, SWITCHES
@@ -27,15 +27,15 @@ ALWAYS: Guard = frozenset()
 class Deadness:
     """Two nodes with equal guards are live in exactly the same iterations."""
 
-    def __init__(self, nodes: Iterable[Node], types: TensorTypes, always_live: Iterable[str] = ()) -> None:
-        """`nodes` come after their inputs. Of any other node nothing is known, unless it is `always_live`."""
-        self.guards: dict[str, Guard] = dict.fromkeys(always_live, ALWAYS)
+    def __init__(self, nodes: Iterable[Node], types: TensorTypes, known: Mapping[str, Guard] | None = None) -> None:
+        """`nodes` come after their inputs. Of any other node nothing is known, but what `known` says."""
+        self.guards: dict[str, Guard] = dict(known or {})
         self.predicates: dict[str, Endpoint] = {}  # of each Switch, traced back through Identity nodes
         self._types = types
         originals: dict[Endpoint, Endpoint] = {}
         for node in nodes:
             if node.op not in NEXT_ITERATIONS and node.op not in EXITS:
-                self.guards[node.name] = self._guard(node)
+                self.guards[node.name] = self.guard_from_inputs(node)
             if node.op in SWITCHES:
                 self.predicates[node.name] = originals.get(node.inputs[1], node.inputs[1])
             elif types.forwards(node):
@@ -52,7 +52,7 @@ class Deadness:
         is_opaque = self._types.is_handle(predicate)
         return guard | {Condition(tensor, None) if is_opaque else Condition(predicate, bool(tensor.port))}
 
-    def _guard(self, node: Node) -> Guard:
+    def guard_from_inputs(self, node: Node) -> Guard:
         if node.op == "ControlTrigger":
             return ALWAYS
         inputs = list(map(self.of_tensor, node.inputs))

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tensorkiln.errors import InvalidArgumentError, ResourceExhaustedError
 from tensorkiln.graph.nodes import Function, Node
-from tensorkiln.graph.pruning import execution_order, needed_nodes, predecessors
+from tensorkiln.graph.pruning import execution_order, needed_nodes, predecessors, users_by_name
 
 SWITCHES = frozenset({"Switch", "RefSwitch"})
 MERGES = frozenset({"Merge", "RefMerge"})
@@ -30,6 +30,15 @@ class Frame:
     enters: list[Node] = field(default_factory=list)
     # One iteration in the order in which it runs. The Enters and the last NextIterations have run before it.
     steps: list[Node | Frame] = field(default_factory=list)
+
+    @property
+    def exits(self) -> list[Node]:
+        return [step for step in self.steps if isinstance(step, Node) and step.op in EXITS]
+
+    def as_node(self) -> Node:
+        """To the frame around it, a loop is one Enter with the inputs of all."""
+        inputs = tuple(source for enter in self.enters for source in enter.inputs)
+        return replace(self.enters[0], inputs=inputs, controls=tuple(x for node in self.enters for x in node.controls))
 
     def __str__(self) -> str:
         return f"the loop {self.name!r}" if self.parent else "no loop"
@@ -76,10 +85,7 @@ def _assign(nodes: list[Node]) -> tuple[list[Frame], dict[str, tuple[Frame, Fram
             raise InvalidArgumentError("is in no loop: no Enter comes before it", node=node)
         return frame.parent if node.op in EXITS else frame
 
-    users: dict[str, list[Node]] = {node.name: [] for node in nodes}
-    for node in nodes:
-        for source in predecessors(node):
-            users[source].append(node)
+    users = users_by_name(nodes)
     reached = [node for node in nodes if not node.inputs and not node.controls]
     places = {node.name: (root, output_frame(node, root)) for node in reached}
     for node in reached:

@@ -6,19 +6,42 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from tensorkiln.graph.branches import SCALAR_PREDICATE, UnstructuredError, structure_branches
-from tensorkiln.graph.deadness import Condition, Deadness
+from tensorkiln.graph.deadness import ALWAYS, Condition, Deadness, Guard
 from tensorkiln.graph.frames import EXITS, MERGES, NEXT_ITERATIONS, Frame
 from tensorkiln.graph.nodes import Callee, Endpoint, Node, SignatureLookup
 from tensorkiln.graph.pruning import predecessors
 from tensorkiln.graph.subgraphs import TensorTypes, as_identity, extract
 
 
-def structure_loop(frame: Frame, nodes: list[Node], types: TensorTypes, lookup: SignatureLookup) -> list[Node]:
+def entry_guards(frame: Frame, types: TensorTypes) -> dict[str, Guard]:
+    """The guard of each Enter into a loop directly inside `frame`, if all these loops are well-behaved."""
+    loops = [step for step in frame.steps if isinstance(step, Frame)]
+    if not loops:
+        return {}
+    merges = _loop_merges([step for step in frame.steps if isinstance(step, Node)])
+    nodes = []
+    for step in frame.steps:
+        if isinstance(step, Frame):
+            nodes += [step.as_node(), *(Node(x.name, "NoOp", controls=(step.enters[0].name,)) for x in step.exits)]
+        elif step.name not in merges:
+            nodes.append(step)
+    deadness = Deadness(nodes, types, dict.fromkeys((*merges, *(enter.name for enter in frame.enters)), ALWAYS))
+    return {enter.name: deadness.guard_from_inputs(enter) for loop in loops for enter in loop.enters}
+
+
+def _loop_merges(nodes: list[Node]) -> dict[str, Node]:
+    nexts = {node.name for node in nodes if node.op in NEXT_ITERATIONS}
+    return {node.name: node for node in nodes if node.op in MERGES and any(x.node in nexts for x in node.inputs)}
+
+
+def structure_loop(
+    frame: Frame, nodes: list[Node], entries: Mapping[str, Guard], types: TensorTypes, lookup: SignatureLookup
+) -> list[Node]:
     """The While node, and then an Identity for each Exit. Raises UnstructuredError if the frame is no such loop.
 
-    `nodes` are the frame's steps, in which every inner loop is a While already.
+    `nodes` are the frame's steps, in which every inner loop is a While already. `entries` are `entry_guards`.
     """
-    return _Loop(frame, nodes, types, lookup).structure()
+    return _Loop(frame, nodes, types, lookup).structure(entries)
 
 
 class _Loop:
@@ -28,10 +51,8 @@ class _Loop:
         self.frame, self.types, self.lookup = frame, types, lookup
         self.enters = {node.name: node for node in frame.enters}
         self.nexts = {node.name: node for node in nodes if node.op in NEXT_ITERATIONS}
-        self.exits = [node for node in nodes if node.op in EXITS]
-        self.merges = {
-            node.name: node for node in nodes if node.op in MERGES and any(x.node in self.nexts for x in node.inputs)
-        }
+        self.exits = frame.exits
+        self.merges = _loop_merges(nodes)
         self.constants = {name: node for name, node in self.enters.items() if node.attrs.get("is_constant")}
         self.variables = {Endpoint(name): types[Endpoint(name)] for name in (*self.merges, *self.constants)}
         self.nodes = {node.name: node for node in nodes if node.name not in self.merges and node.op not in EXITS}
@@ -42,12 +63,13 @@ class _Loop:
                 f"enters a frame with {len(conditions)} LoopCond nodes, not one", node=frame.enters[0]
             )
         self.predicate = Endpoint(conditions[0].name)
-        self.deadness = Deadness(self.nodes.values(), types, [*self.merges, *self.constants])
+        self.deadness = Deadness(self.nodes.values(), types, dict.fromkeys((*self.merges, *self.constants), ALWAYS))
         self.switches = {name for name, x in self.deadness.predicates.items() if x == self.predicate}
 
-    def structure(self) -> list[Node]:
+    def structure(self, entries: Mapping[str, Guard]) -> list[Node]:
         starts, steps = map(list, zip(*map(self._ends, self.merges.values()))) if self.merges else ([], [])
         self._check_edges()
+        self._check_entries(entries, starts)
         in_body = self._find_body()
         header = {name: self._rewritten(node) for name, node in self.nodes.items() if name not in in_body}
         body = {name: self._rewritten(node) for name, node in self.nodes.items() if name in in_body}
@@ -96,6 +118,19 @@ class _Loop:
             for source in node.inputs:
                 if (source.node in self.switches and source.port != 1) or (source.node in self.merges and source.port):
                     raise UnstructuredError(f"takes {str(source)!r}, which a While has no place for", node=node)
+
+    def _check_entries(self, entries: Mapping[str, Guard], starts: list[Node]) -> None:
+        """A While is dead if any input is. A frame goes on without what depends on a dead Enter."""
+        known = {name: entries[name] for name in self.constants}
+        known |= {name: entries[start.name] for name, start in zip(self.merges, starts)}
+        whole = ALWAYS.union(*known.values())
+        if all(guard == whole for guard in known.values()):
+            return
+        deadness = Deadness(self.nodes.values(), self.types, known)
+        effects = [x for x in self.nodes.values() if x.name not in self.nexts and not self._can_repeat(x)]
+        for node in (*self.exits, *effects):
+            if not whole <= deadness.guard_from_inputs(node):
+                raise UnstructuredError("may be live while another input of its loop is dead", node=node)
 
     def _find_body(self) -> set[str]:
         body: set[str] = set()

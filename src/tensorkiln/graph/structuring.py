@@ -8,7 +8,7 @@ from typing import Any
 
 from tensorkiln.graph.branches import UnstructuredError, structure_branches
 from tensorkiln.graph.frames import PRIMITIVES, Frame, find_frames
-from tensorkiln.graph.loops import structure_loop
+from tensorkiln.graph.loops import entry_guards, structure_loop
 from tensorkiln.graph.nodes import Callee, Function, Node, SignatureLookup
 from tensorkiln.graph.pruning import needed_nodes
 from tensorkiln.graph.subgraphs import TensorTypes
@@ -47,9 +47,10 @@ class Structurer:
 
     def _structure_loops(self, function: Function) -> tuple[Function, bool]:
         """The function with a While for each loop that can be one, and whether any frame is left."""
-        _, *frames = find_frames(function)
+        root, *frames = find_frames(function)
         nodes = dict(function.nodes)
         types = TensorTypes(nodes, self._lookup)
+        entries = {name: guard for frame in (root, *frames) for name, guard in entry_guards(frame, types).items()}
         loops: dict[Frame, list[Node]] = {}
         moved: dict[str, str] = {}  # the While that now holds each node
         for frame in reversed(frames):
@@ -57,7 +58,7 @@ class Structurer:
                 continue
             inner = [node for step in frame.steps for node in (loops[step] if isinstance(step, Frame) else [step])]
             try:
-                loops[frame] = structure_loop(frame, inner, types, self._lookup)
+                loops[frame] = structure_loop(frame, inner, entries, types, self._lookup)
             except UnstructuredError as error:
                 self._on_failure(error)
                 continue

@@ -62,6 +62,8 @@ class _Step:
                 results = self.kernel([values[slot] for slot in self.inputs], request)
             except OpError as error:
                 raise error._at(self.node) from error.__cause__
+            except RecursionError:
+                raise ResourceExhaustedError("calls and loops are nested too deeply", node=self.node) from None
             except MemoryError:
                 raise ResourceExhaustedError("there is not enough memory", node=self.node) from None
         if results is not None:
