@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tensorkiln import target
+import numpy as np
+
+from tensorkiln import dtypes, ops, target
 from tensorkiln.backends.base import Backend
 from tensorkiln.dtypes import Array
-from tensorkiln.errors import InvalidArgumentError, UnavailableError
-from tensorkiln.graph.nodes import Endpoint, Function
-from tensorkiln.graph.pruning import prune
-from tensorkiln.ops.resources import Resources
+from tensorkiln.errors import InvalidArgumentError, OpError, UnavailableError, UnimplementedError
+from tensorkiln.graph.aliases import keep_aliases
+from tensorkiln.graph.frames import PRIMITIVES
+from tensorkiln.graph.nodes import ARGUMENT, Endpoint, Function, Node
+from tensorkiln.graph.pruning import needed_nodes, prune
+from tensorkiln.graph.structuring import callees_of
+from tensorkiln.graph.subgraphs import TensorTypes
+from tensorkiln.ops.preconditions import require
+from tensorkiln.ops.resources import Resources, Variable
+from tensorkiln.ops.variables import snapshot
 from tensorkiln.runtime import engines
 from tensorkiln.runtime.programs import Programs
 
@@ -46,12 +54,59 @@ class Session:
 
     def prepare(self, feeds: Sequence[Endpoint], fetches: Sequence[Endpoint], targets: Sequence[str]) -> Request:
         """The feeds' arrays must have the right dtypes, and be native, aligned and C-contiguous."""
-        request = prune(self.graph, feeds, fetches, targets)
-        return engines.prepare(request, self.engine, self.programs, self.custom_ops, self.folder)
+        request = keep_aliases(prune(self.graph, feeds, fetches, targets), ops.lookup)
+        if unsupported := unsupported_nodes(request, self.custom_ops):
+            raise _unsupported_error(unsupported)
+        run = engines.prepare(request, self.engine, self.programs, self.custom_ops, self.folder)
+        types = TensorTypes(request.nodes, ops.lookup)
+        if all(types[result] in dtypes.ALL for result in request.results):
+            return run
+        return lambda arrays, deadline: list(map(self._fetched, run(arrays, deadline), fetches))
+
+    def _fetched(self, result: Any, fetch: Endpoint) -> Array:
+        """A reference is read once the request has run."""
+        node = self.graph.nodes[fetch.node]
+        try:
+            if isinstance(result, Variable) and _gives_reference(node, fetch.port):
+                return snapshot(result, self.resources)
+            require(isinstance(result, np.ndarray), "a resource, a list or an optional cannot be fetched")
+            return result
+        except OpError as error:
+            raise error._at(node) from None
 
     def close(self) -> None:
         with self.resources.lock:
             self.resources.items.clear()
+
+
+def _gives_reference(node: Node, port: int) -> bool:
+    definition = ops.lookup(node.op)
+    return definition is not None and definition.output_dtypes(node.attrs)[port] != dtypes.RESOURCE
+
+
+def unsupported_nodes(request: Function, custom_ops: Collection[str] = ()) -> list[Node]:
+    """The nodes that a request needs, in whichever function, and that no engine can run."""
+    functions, seen, found = [request], {request}, []
+    for function in functions:
+        for node in needed_nodes(function).values():
+            if node.op == ARGUMENT or node.op in custom_ops:
+                continue
+            definition = ops.lookup(node.op)
+            if definition is None or not (definition.lower or definition.host or node.op in PRIMITIVES):
+                found.append(node)
+                continue
+            for callee in callees_of(node):
+                if callee.function not in seen:
+                    seen.add(callee.function)
+                    functions.append(callee.function)
+    return found
+
+
+def _unsupported_error(nodes: Sequence[Node]) -> UnimplementedError:
+    first, *others = sorted({node.op: node for node in reversed(nodes)}.values(), key=lambda node: node.op)
+    listed = ", ".join(f"{node.op} (node {node.name!r})" for node in others)
+    message = "this op is not supported" + (f", nor is {listed}" if others else "")
+    return UnimplementedError(message, node=first, hint="pass a Python function for an op in custom_ops")
 
 
 def _cpu_backend(threads: int, memory_limit: int | None) -> Backend:
