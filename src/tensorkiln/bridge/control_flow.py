@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import reduce
 from typing import TYPE_CHECKING, Any
 
 from tensorkiln import dtypes, errors, hlo, ops
-from tensorkiln.bridge.forms import Form, Forms, flatten, unflatten, varying
-from tensorkiln.bridge.plans import plan
+from tensorkiln.bridge.forms import Choice, Form, Forms, filled, flatten, parts_of, unflatten, varying
+from tensorkiln.bridge.plans import commonly_forwarded, plan
 from tensorkiln.bridge.variables import TracedVariable
 from tensorkiln.errors import InvalidArgumentError, OpError, UnimplementedError
-from tensorkiln.graph.nodes import Callee
+from tensorkiln.graph.nodes import Callee, Node
 from tensorkiln.hlo import Origin, Value
 from tensorkiln.hlo.tracing import switch_traced
-from tensorkiln.ops.symbolic import UNSET, Stacked
+from tensorkiln.ops.symbolic import UNSET, OptionalValue, Stacked
 
 if TYPE_CHECKING:
     from tensorkiln.bridge.tracer import Tracer
@@ -28,7 +28,7 @@ class Outcome:
 
 
 @contextmanager
-def failing_at_run_time() -> Iterator[Outcome]:
+def failing_at_run_time(node: Node | None = None) -> Iterator[Outcome]:
     """Turns an error found while tracing into a check, so that it is raised only if the program gets there."""
     outcome = Outcome()
     try:
@@ -36,71 +36,98 @@ def failing_at_run_time() -> Iterator[Outcome]:
     except UnimplementedError:
         raise
     except OpError as error:
-        outcome.error = error
+        outcome.error = error._at(node)
         kind = next(kind for kind in type(error).__mro__ if kind.__name__ in errors.__all__)
         with hlo.origin(Origin(error.node_name, error.node_op or "") if error.node_name else None):
             hlo.check(hlo.constant(False), "; ".join(filter(None, [error.message, error.hint])), error=kind)
 
 
-@dataclass
-class _Construct:
-    """One branch or loop node that is being lowered."""
-
-    tracer: Tracer
-    stored: set[Value] = field(default_factory=set)
-
-    @contextmanager
-    def region(self) -> Iterator[Outcome]:
-        self.tracer.variables.enter_region()
+@contextmanager
+def _region(tracer: Tracer, stored: set[Value]) -> Iterator[Outcome]:
+    """Surrounds the tracing of a nested computation, and adds to `stored` the variables' refs that it writes."""
+    tracer.variables.enter_region()
+    with failing_at_run_time(tracer.node) as outcome:
         try:
-            with failing_at_run_time() as outcome:
-                try:
-                    yield outcome
-                except OpError as error:
-                    raise error._at(self.tracer.node) from None
+            yield outcome
         finally:
-            self.stored |= self.tracer.variables.leave_region().stored
+            stored |= tracer.variables.leave_region().stored
 
-    def carried(self, values: Sequence[Any], forwarded: Sequence[int | None]) -> tuple[Any, ...]:
-        """One value for each output of the node, with references read. UNSET where an input is passed on."""
-        node = self.tracer.node
-        types = ops.all_ops()[node.op].output_dtypes(node.attrs)
-        if len(values) != len(types):
-            raise InvalidArgumentError(f"has {len(types)} outputs, but its function returns {len(values)}")
 
-        def settled(x: Any, dtype: dtypes.DType | None) -> Any:
-            is_reference = isinstance(x, TracedVariable) and dtype != dtypes.RESOURCE
-            return self.tracer.tensor(x) if is_reference or isinstance(x, Stacked) else x
+def _carried(tracer: Tracer, values: Sequence[Any], forwarded: Sequence[int | None]) -> tuple[Any, ...]:
+    """One value for each output of the node, with references read. UNSET where an input is passed on."""
+    types = ops.all_ops()[tracer.node.op].output_dtypes(tracer.node.attrs)
+    if not len(values) == len(types) == len(forwarded):
+        raise InvalidArgumentError(f"has {len(types)} outputs, but its function does not return as many")
 
-        return tuple(UNSET if at is not None else settled(*pair) for *pair, at in zip(values, types, forwarded))
+    def settled(x: Any, dtype: dtypes.DType | None) -> Any:
+        is_reference = isinstance(x, TracedVariable) and dtype != dtypes.RESOURCE
+        return tracer.tensor(x) if is_reference or isinstance(x, Stacked) else x
+
+    return tuple(settled(x, dtype) if at is None else UNSET for x, dtype, at in zip(values, types, forwarded))
 
 
 def _with_forwarded(values: Sequence[Any], forwarded: Sequence[int | None], arguments: Sequence[Any]) -> list[Any]:
     return [x if at is None else arguments[at] for x, at in zip(values, forwarded)]
 
 
-def branch(tracer: Tracer, index: Value, branches: Sequence[Callee], arguments: Sequence[Any]) -> list[Any]:
-    chosen = tracer.known(index)
-    if chosen is not None:
-        return tracer.call(branches[int(chosen) if 0 <= chosen < len(branches) else -1], arguments)
+def _taken(tracer: Tracer, selector: Value, count: int) -> int | None:
+    """The branch that `selector` picks, if that is known, or if this node lies in a branch that it picked."""
+    known = tracer.known(selector)
+    if known is None:
+        return tracer.taken.get((selector, count))
+    index = int(not known) if selector.dtype == dtypes.BOOL else int(known)
+    return index if 0 <= index < count else count - 1
 
-    choices = zip(*(plan(callee.function).forwarded for callee in branches))
-    forwarded = [first if set(rest) <= {first} else None for first, *rest in choices]
-    construct, forms = _Construct(tracer), Forms(tracer.constants, arguments)
+
+def branch(tracer: Tracer, selector: Value, branches: Sequence[Callee], arguments: Sequence[Any]) -> list[Any]:
+    count = len(branches)
+    if (taken := _taken(tracer, selector, count)) is not None:
+        return tracer.call(branches[taken], arguments)
+    forwarded = commonly_forwarded([plan(callee.function) for callee in branches])
+
+    def lower(index: int) -> tuple[Any, ...]:
+        def kept_apart(optional: OptionalValue | Choice) -> Choice:
+            return Choice(selector, tuple(optional if other == index else UNSET for other in range(count)))
+
+        results = _carried(tracer, tracer.call(branches[index], arguments), forwarded)
+        return tuple(kept_apart(x) if isinstance(x, OptionalValue | Choice) else x for x in results)
+
+    return _with_forwarded(_conditional(tracer, selector, count, lower, arguments), forwarded, arguments)
+
+
+def chosen(tracer: Tracer, x: Any) -> Any:
+    """`x`, or if it is a Choice, the optional that it stands for at this point."""
+    if not isinstance(x, Choice):
+        return x
+    if (taken := _taken(tracer, x.selector, len(x.options))) is not None:
+        return chosen(tracer, x.options[taken])
+    return _conditional(tracer, x.selector, len(x.options), lambda index: chosen(tracer, x.options[index]), ())
+
+
+def _conditional(
+    tracer: Tracer, selector: Value, count: int, lower: Callable[[int], Any], arguments: Sequence[Any]
+) -> Any:
+    forms, stored = Forms(tracer.constants, arguments), set[Value]()
     scopes, results = [], []
-    for callee in branches:
-        returned: Any = UNSET
-        with hlo.scope() as effects, construct.region() as outcome:
-            returned = construct.carried(tracer.call(callee, arguments), forwarded)
+    for index in range(count):
+        result = UNSET
+        tracer.taken[selector, count] = index
+        with hlo.scope() as effects, _region(tracer, stored) as outcome:
+            result = lower(index)
+        del tracer.taken[selector, count]
         scopes.append(effects)
-        results.append(returned)
-    form = reduce(forms.join, (UNSET if values is UNSET else tuple(map(forms.of, values)) for values in results))
-    parts = switch_traced(index, [(effects, flatten(values, form)) for effects, values in zip(scopes, results)])
-    tracer.variables.forget(construct.stored)
-    if form is UNSET:
-        assert outcome.error
+        results.append(result)
+    form = reduce(forms.join, map(forms.of, results))
+    # A value that leaves twice is one value afterwards too, so that a selector stays recognisable.
+    columns = list(zip(*(parts_of(result, form) for result in results)))
+    distinct = list(dict.fromkeys(columns))
+    branches = [(effects, [filled(column[index]) for column in distinct]) for index, effects in enumerate(scopes)]
+    index = hlo.convert(~selector, dtypes.I32) if selector.dtype == dtypes.BOOL else selector
+    parts = dict(zip(distinct, switch_traced(index, branches)))
+    tracer.variables.forget(stored)
+    if form is UNSET and outcome.error:
         raise outcome.error
-    return _with_forwarded(unflatten(form, iter(parts)), forwarded, arguments)
+    return unflatten(form, (parts[column] for column in columns))
 
 
 class _Widened(Exception):
@@ -111,11 +138,12 @@ def loop(
     tracer: Tracer, condition: Callable[[Sequence[Any]], Value], body: Callee, arguments: Sequence[Any]
 ) -> list[Any]:
     # What the body passes on unchanged is used from outside, so that constants and weights stay known as such.
-    forwarded = [at if at == position else None for position, at in enumerate(plan(body.function).forwarded)]
-    if len(forwarded) != len(arguments):
-        raise InvalidArgumentError(f"has {len(arguments)} loop variables, but its body returns {len(forwarded)}")
-    construct = _Construct(tracer)
-    start = construct.carried(arguments, forwarded)
+    forwarded = plan(body.function).invariant
+
+    def carried(values: Sequence[Any]) -> tuple[Any, ...]:
+        return tuple(chosen(tracer, x) for x in _carried(tracer, values, forwarded))
+
+    start, stored = carried(arguments), set[Value]()
     forms = Forms(tracer.constants, arguments)
     form: Form = tuple(varying(forms.of(x)) for x in start)
 
@@ -123,14 +151,14 @@ def loop(
         return _with_forwarded(unflatten(form, iter(parts)), forwarded, arguments)
 
     def goes_on(*parts: Value) -> Value:
-        with construct.region():
+        with _region(tracer, stored):
             return condition(state(parts))
         return hlo.constant(False)
 
     def step(*parts: Value) -> Sequence[Value]:
-        with construct.region():
-            results = construct.carried(tracer.call(body, state(parts)), forwarded)
-            wider = forms.join(form, tuple(map(forms.of, results)))
+        with _region(tracer, stored):
+            results = carried(tracer.call(body, state(parts)))
+            wider = forms.join(form, forms.of(results))
             if wider is not form:
                 raise _Widened(wider)
             return flatten(results, form)
@@ -142,5 +170,5 @@ def loop(
         except _Widened as widened:
             (form,) = widened.args
         else:
-            tracer.variables.forget(construct.stored)
+            tracer.variables.forget(stored)
             return state(parts)

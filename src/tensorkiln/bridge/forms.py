@@ -7,7 +7,7 @@ that varies at run time. Only those parts are carried.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from tensorkiln import hlo
@@ -18,6 +18,21 @@ from tensorkiln.hlo.ir import next_serial
 from tensorkiln.ops.symbolic import UNSET, NotCompilableError, OptionalValue, PartialShape, TensorList, common_element
 
 Form: TypeAlias = Any
+
+
+@dataclass(frozen=True, eq=False)
+class Choice:
+    """The optional that a conditional gave, kept apart for each branch.
+
+    A gradient gets the tensors of a branch in optionals, which hold unrelated things when another branch ran. It
+    opens them under a conditional with the same selector, where only one option is left.
+    """
+
+    selector: Value
+    options: tuple[Any, ...]
+
+
+_Record = OptionalValue | Choice
 
 
 class Forms:
@@ -32,9 +47,10 @@ class Forms:
             return x if x.serial < self._start else self._constants.shared(x) or x.type
         if isinstance(x, TensorList):
             return replace(x, length=self.of(x.length), limit=self.of(x.limit), items=varying(x.items))
-        if isinstance(x, OptionalValue):
-            components = UNSET if x.components is UNSET else tuple(map(self.of, x.components))
-            return OptionalValue(self.of(x.present), components)
+        if isinstance(x, _Record):
+            return type(x)(*self.of(_fields(x)))
+        if isinstance(x, tuple):
+            return tuple(map(self.of, x))
         if x is UNSET or isinstance(x, ModelVariable) or any(x is argument for argument in self._arguments):
             return x
         raise NotCompilableError("cannot compile a resource that leaves the branch or loop which made it")
@@ -52,10 +68,8 @@ class Forms:
                 items=self.join(a.items, b.items),
                 repeated=common_element(a.repeated, b.repeated),
             )
-        if isinstance(a, OptionalValue) and isinstance(b, OptionalValue):
-            return _updated(
-                a, present=self.join(a.present, b.present), components=self.join(a.components, b.components)
-            )
+        if isinstance(a, _Record) and type(a) is type(b):
+            return _updated(a, **dict(zip(vars(a), self.join(_fields(a), _fields(b)))))
         if isinstance(a, tuple) and isinstance(b, tuple) and len(a) == len(b):
             joined = tuple(map(self.join, a, b))
             return a if joined == a else joined
@@ -71,6 +85,10 @@ def varying(form: Form) -> Form:
     return form.type if isinstance(form, Value) else form
 
 
+def _fields(record: _Record) -> tuple[Any, ...]:
+    return tuple(vars(record).values())
+
+
 def _updated(form: Form, **fields: Any) -> Form:
     return form if all(getattr(form, name) == value for name, value in fields.items()) else replace(form, **fields)
 
@@ -84,24 +102,34 @@ def _common_shape(a: PartialShape, b: PartialShape) -> PartialShape:
 def _described(form: Form) -> str:
     if isinstance(form, Value | TensorType | ListType):
         return str(varying(form))
-    return {TensorList: "a list", OptionalValue: "an optional"}.get(type(form), "one of several resources")
+    if isinstance(form, _Record | tuple):
+        return "an optional"
+    return "a list" if isinstance(form, TensorList) else "one of several resources"
 
 
 def flatten(x: Any, form: Form) -> list[Value]:
     """The parts of `x` that vary."""
+    return list(map(filled, parts_of(x, form)))
+
+
+def filled(part: Value | TensorType) -> Value:
+    return hlo.zeros(part.shape, part.dtype) if isinstance(part, TensorType) else part
+
+
+def parts_of(x: Any, form: Form) -> list[Value | TensorType]:
+    """As `flatten`, with only the type of a tensor that is unset."""
     if isinstance(form, TensorType):
-        return [hlo.zeros(form.shape, form.dtype) if x is UNSET else x]
+        return [form if x is UNSET else x]
     if isinstance(form, TensorList):
         length, limit, items = (UNSET,) * 3 if x is UNSET else (x.length, x.limit, x.items)
-        parts = [*flatten(length, form.length), *flatten(limit, form.limit)]
+        parts = [*parts_of(length, form.length), *parts_of(limit, form.limit)]
         if isinstance(form.items, ListType):
             parts.append(hlo.list_new(form.items.element, 0 if x is UNSET else length) if items is UNSET else items)
         return parts
-    if isinstance(form, OptionalValue):
-        present, components = (UNSET, UNSET) if x is UNSET else (x.present, x.components)
-        return [*flatten(present, form.present), *flatten(components, form.components)]
+    if isinstance(form, _Record):
+        return parts_of(x if x is UNSET else _fields(x), _fields(form))
     if isinstance(form, tuple):
-        return [part for pair in zip([UNSET] * len(form) if x is UNSET else x, form) for part in flatten(*pair)]
+        return [part for pair in zip([UNSET] * len(form) if x is UNSET else x, form) for part in parts_of(*pair)]
     return []
 
 
@@ -111,8 +139,8 @@ def unflatten(form: Form, parts: Iterator[Value]) -> Any:
     if isinstance(form, TensorList):
         length, limit, items = (unflatten(field, parts) for field in (form.length, form.limit, form.items))
         return replace(form, length=length, limit=limit, items=items)
-    if isinstance(form, OptionalValue):
-        return OptionalValue(unflatten(form.present, parts), unflatten(form.components, parts))
+    if isinstance(form, _Record):
+        return type(form)(*unflatten(_fields(form), parts))
     if isinstance(form, tuple):
         return tuple(unflatten(item, parts) for item in form)
     return form

@@ -18,6 +18,7 @@ from tensorkiln.dtypes import Array
 from tensorkiln.graph.nodes import Function, Node
 from tensorkiln.hlo import Computation, ListType, Origin, RefType, Shape, TensorType, Value
 from tensorkiln.hlo.ir import post_order
+from tensorkiln.ops.functional import BRANCHES, CALLS, LOOPS
 from tensorkiln.ops.resources import Resources, Variable
 from tensorkiln.ops.symbolic import NotCompilableError, Stacked
 
@@ -72,7 +73,8 @@ def lower(function: Function, arguments: Sequence[Any], resources: Resources) ->
 
 def _trace(tracer: Tracer, function: Function, arguments: Sequence[Any]) -> Lowered:
     # A lone op has nowhere else to get its constants from.
-    is_lone = len(plan(function).nodes) == 1
+    nodes = [node for node in plan(function).nodes if node.op != "Const"]
+    is_lone = len(nodes) == 1 and nodes[0].op not in CALLS | BRANCHES | LOOPS
     inputs = [_input(tracer, function.nodes[name], x, is_lone) for name, x in zip(function.arguments, arguments)]
     results: list[Value] = []
     handles = []

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
-from tensorkiln.graph.nodes import ARGUMENT, Callee, Endpoint, Function, Node
+from tensorkiln.graph.nodes import ARGUMENT, Endpoint, Function, Node
 from tensorkiln.graph.pruning import execution_order, needed_nodes
-from tensorkiln.ops.functional import BRANCHES, CALLS, LOOPS, branches_of
+from tensorkiln.graph.structuring import callees_of
+from tensorkiln.ops.functional import BRANCHES, CALLS, LOOPS
+
+# Functions nested deeper than this are not compiled.
+MAX_NESTING = 48
 
 _IDENTITIES = ("Identity", "IdentityN", "RefIdentity", "StopGradient", "Snapshot")
 
@@ -16,6 +21,11 @@ _IDENTITIES = ("Identity", "IdentityN", "RefIdentity", "StopGradient", "Snapshot
 class Plan:
     nodes: list[Node]  # in the order in which they run, without the arguments
     forwarded: list[int | None]  # for each result, the argument that it merely passes on
+
+    @property
+    def invariant(self) -> list[int | None]:
+        """As `forwarded`, for a loop's body: only those results that stay in their place."""
+        return [at if at == position else None for position, at in enumerate(self.forwarded)]
 
 
 _plans: WeakKeyDictionary[Function, Plan] = WeakKeyDictionary()
@@ -35,28 +45,25 @@ def plan(function: Function, callers: tuple[Function, ...] = ()) -> Plan:
     return _plans[function]
 
 
-# Functions nested deeper than this are not compiled. It also ends recursion.
-MAX_NESTING = 48
-
-
 def _forwarded_inputs(node: Node, callers: tuple[Function, ...]) -> list[int | None]:
     """For each output, the position of the input that it equals."""
 
-    def forwarded(callee: Callee | None) -> list[int | None]:
-        if not isinstance(callee, Callee) or callee.function in callers or len(callers) > MAX_NESTING:
-            return []
-        return plan(callee.function, callers).forwarded
-
     if node.op in _IDENTITIES:
         return list(range(len(node.inputs)))
+    functions = [callee.function for callee in callees_of(node)]
+    if not functions or len(callers) > MAX_NESTING or not set(functions).isdisjoint(callers):
+        return []
     if node.op in CALLS:
-        return forwarded(node.attrs.get("f"))
-    if node.op in LOOPS:
-        return [port if port == source else None for port, source in enumerate(forwarded(node.attrs.get("body")))]
+        return plan(functions[0], callers).forwarded
+    if node.op in LOOPS and "body" in node.attrs:
+        return plan(node.attrs["body"].function, callers).invariant
     if node.op in BRANCHES:
-        choices = zip(*map(forwarded, branches_of(node)))
-        return [first + 1 if first is not None and set(rest) <= {first} else None for first, *rest in choices]
+        return [at if at is None else at + 1 for at in commonly_forwarded([plan(x, callers) for x in functions])]
     return []
+
+
+def commonly_forwarded(branches: Sequence[Plan]) -> list[int | None]:
+    return [first if set(rest) <= {first} else None for first, *rest in zip(*(x.forwarded for x in branches))]
 
 
 def _whole_array_gather(node: Node, function: Function) -> Node | None:

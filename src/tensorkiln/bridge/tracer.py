@@ -55,6 +55,7 @@ class Tracer:
         self.variables = Variables(self.constants, lessons.written)
         self.weights: dict[Node, tuple[Value, Array]] = {}
         self.has_xla_op = False
+        self.taken: dict[tuple[Value, int], int] = {}  # by selector and number of branches: the one being lowered
         self._nodes: list[Node] = []  # the node being lowered, after the calls that lead to it
         self._functions: list[Function] = []
         self._count = 0
@@ -120,6 +121,7 @@ class Tracer:
         """`x` in the form that the lowering takes for this input."""
         if definition.name in _FORWARDING:
             return x.read() if isinstance(x, TracedVariable) and dtype != dtypes.RESOURCE else x
+        x = control_flow.chosen(self, x)
         if x is UNSET:
             raise InvalidArgumentError(f"{argument.name} comes from a branch that did not run")
         if argument.is_ref or dtype == dtypes.RESOURCE:
@@ -185,13 +187,15 @@ class Tracer:
             return Variable(self.node.name, value.dtype, value)
 
         # Pruning and clustering copy a node, but every copy shares its attributes.
-        return self.variables.handle(self.resources.get(("state", self.node.name, id(self.node.attrs)), create))
+        state = self.variables.handle(self.resources.get(("state", self.node.name, id(self.node.attrs)), create))
+        state.may_be_pinned = False  # it differs in every request
+        return state
 
     def call(self, callee: Callee, arguments: Sequence[Any]) -> list[Any]:
         return self.inline(callee.function, arguments)
 
-    def branch(self, index: Value, branches: Sequence[Callee], arguments: Sequence[Any]) -> list[Any]:
-        return control_flow.branch(self, index, branches, arguments)
+    def branch(self, selector: Value, branches: Sequence[Callee], arguments: Sequence[Any]) -> list[Any]:
+        return control_flow.branch(self, selector, branches, arguments)
 
     def loop(self, condition: Callable[[Sequence[Any]], Value], body: Callee, state: Sequence[Any]) -> list[Any]:
         return control_flow.loop(self, condition, body, state)

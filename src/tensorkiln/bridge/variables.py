@@ -97,6 +97,7 @@ class ModelVariable:
         self.initial = variable.value
         self.parameter: Value | None = None
         self.initial_read: Value | None = None
+        self.may_be_pinned = True
         self._ref: Value | None = None
         self._is_changed = False
 
@@ -144,7 +145,8 @@ class ModelVariable:
 
     def _offered(self, value: Value) -> Value:
         assert self.initial is not None
-        if is_shape_like(self.initial) or (not self.initial.ndim and self.dtype != dtypes.STRING):
+        is_small = is_shape_like(self.initial) or (not self.initial.ndim and self.dtype != dtypes.STRING)
+        if is_small and self.may_be_pinned:
             self._variables.constants.offer(value, self.initial)
             self.initial_read = value
         return value

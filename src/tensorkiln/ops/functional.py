@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from tensorkiln import dtypes, hlo
-from tensorkiln.graph.nodes import Callee, Node
-from tensorkiln.hlo import Value
+from tensorkiln import dtypes
+from tensorkiln.graph.nodes import Callee
+from tensorkiln.hlo import TensorType, Value
 from tensorkiln.ops.basic import to_bool
 from tensorkiln.ops.context import LoweringContext
-from tensorkiln.ops.preconditions import require, require_rank
+from tensorkiln.ops.preconditions import require
 from tensorkiln.ops.registry import op
 from tensorkiln.ops.symbolic import TracingContext
 
@@ -34,13 +34,6 @@ _LOOP: dict[str, Any] = {"inputs": ["input: list(T)"], "outputs": ["output: list
 _LOOP_HINTS = {"output_shapes": [], "parallel_iterations": 10}
 
 
-def branches_of(node: Node) -> list[Callee]:
-    """The functions between which a node of `BRANCHES` chooses."""
-    return node.attrs.get("branches") or [
-        node.attrs[name] for name in ("then_branch", "else_branch") if name in node.attrs
-    ]
-
-
 @op("PartitionedCall", **_CALL)
 @op("StatefulPartitionedCall", **_CALL, stateful=True)
 def call(arguments: list[Any], *, f: Callee, context: LoweringContext) -> list[Any]:
@@ -53,15 +46,14 @@ def call(arguments: list[Any], *, f: Callee, context: LoweringContext) -> list[A
 def if_(
     condition: Any, arguments: list[Any], *, then_branch: Callee, else_branch: Callee, context: TracingContext
 ) -> list[Any]:
-    index = hlo.convert(~to_bool(context.tensor(condition)), dtypes.I32)
-    return context.branch(index, [then_branch, else_branch], arguments)
+    return context.branch(to_bool(context.tensor(condition)), [then_branch, else_branch], arguments)
 
 
 @op("Case", **_CASE, stateful=True)
 @op("StatelessCase", **_CASE)
 def case(index: Any, arguments: list[Any], *, branches: list[Callee], context: TracingContext) -> list[Any]:
     index = context.tensor(index)
-    require_rank("branch_index", index, 0)
+    require(index.type == TensorType(dtypes.I32), f"branch_index must be an int32 scalar, but is {index.type}")
     require(branches, "there must be at least one branch")
     return context.branch(index, branches, arguments)
 

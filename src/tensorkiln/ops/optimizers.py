@@ -66,15 +66,6 @@ def _shrunk(x: Value, amount: Value) -> Value:
     return hlo.select(amount > 0, sign(x) * hlo.maximum(abs(x) - amount, 0), x)
 
 
-def _check_not_negative(**scalars: Value) -> None:
-    for name, value in scalars.items():
-        hlo.check(value >= 0, f"{name} must not be negative, but is ", value)
-
-
-def _check_rate(lr: Value) -> None:
-    hlo.check(lr > 0, "lr must be positive, but is ", lr)
-
-
 @optimizer("GradientDescent", 1)
 def gradient_descent(var: Value, alpha: Value, delta: Value) -> Values:
     return (var - delta * alpha,)
@@ -117,8 +108,8 @@ def adagrad_v2(
 
 @optimizer("ProximalAdagrad", 2, dtypes.FLOATS)
 def proximal_adagrad(var: Value, accum: Value, lr: Value, l1: Value, l2: Value, grad: Value) -> Values:
-    _check_rate(lr)
-    _check_not_negative(l1=l1, l2=l2)
+    hlo.check(lr > 0, "lr must be positive, but is ", lr)
+    hlo.check((l1 >= 0) & (l2 >= 0), "l1 and l2 must not be negative, but are ", l1, " and ", l2)
     accum = accum + grad * grad
     return *proximal_gradient_descent(var, lr * hlo.rsqrt(accum), l1, l2, grad), accum
 
@@ -251,15 +242,12 @@ def ftrl_v2(
     *,
     multiply_linear_by_lr: bool = False,
 ) -> Values:
-    _check_not_negative(lr=lr, l1=l1, l2=l2, l2_shrinkage=l2_shrinkage)
-    hlo.check(lr_power <= 0, "lr_power must not be positive, but is ", lr_power)
     new_accum = accum + grad * grad
     old, new = hlo.power(accum, -lr_power), hlo.power(new_accum, -lr_power)
     grad = grad + 2 * l2_shrinkage * var
     if multiply_linear_by_lr:
         linear, threshold, scale = linear + (grad * lr - (new - old) * var), l1 * lr, new + 2 * l2 * lr
     else:
-        _check_rate(lr)
         linear, threshold, scale = linear + (grad - (new - old) / lr * var), l1, new / lr + 2 * l2
     return hlo.select(abs(linear) > threshold, (threshold * sign(linear) - linear) / scale, 0), new_accum, linear
 

@@ -115,8 +115,8 @@ class TracingContext(LoweringContext, Protocol):
     def temporary(self, value: Value) -> VariableHandle:
         """A variable that lasts for this request."""
 
-    def branch(self, index: Value, branches: Sequence[Callee], arguments: Sequence[Any]) -> list[Any]:
-        """Runs the branch at the s32 scalar `index`, or the last if there is no such one."""
+    def branch(self, selector: Value, branches: Sequence[Callee], arguments: Sequence[Any]) -> list[Any]:
+        """Runs the branch at an s32 `selector`, or the last if there is no such one. True selects the first."""
 
     def loop(self, condition: Callable[[Sequence[Any]], Value], body: Callee, state: Sequence[Any]) -> list[Any]:
         """Runs `body` on the state while `condition` gives true for it."""

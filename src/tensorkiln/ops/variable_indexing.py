@@ -10,6 +10,7 @@ from tensorkiln.dtypes import Array, DType
 from tensorkiln.hlo import Value
 from tensorkiln.ops.context import VariableHandle
 from tensorkiln.ops.gather import BAD_INDICES_POLICY, gather, gather_nd
+from tensorkiln.ops.preconditions import require
 from tensorkiln.ops.registry import op
 from tensorkiln.ops.scatter import Combiner, scatter_nd, scatter_rows
 from tensorkiln.ops.slicing import BOUNDS, MASKS, StridedSlice
@@ -23,8 +24,8 @@ _GIVES_REF = ["output_ref: Ref(T)"]
 
 @op("ResourceGather", **_GATHER, attrs={"batch_dims": 0, "validate_indices": True}, Tindices=dtypes.INDICES)
 def resource_gather(variable: VariableHandle, indices: Value, *, dtype: DType, batch_dims: int) -> Value:
-    batch = batch_dims + indices.rank if batch_dims < 0 else batch_dims
-    return gather(read_variable(variable, dtype=dtype), indices, batch, batch)
+    require(batch_dims >= 0, f"batch_dims must not be negative, but is {batch_dims}")
+    return gather(read_variable(variable, dtype=dtype), indices, batch_dims, batch_dims)
 
 
 @op("ResourceGatherNd", **_GATHER, Tindices=dtypes.INDICES)
