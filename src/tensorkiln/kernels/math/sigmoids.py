@@ -15,7 +15,7 @@ _ERFC_END = {F32: 9.3, F64: 26.6}
 
 def logistic(x: k.Number) -> k.Number:
     end = _LOGISTIC_END[x.dtype]
-    reduced = exponential.reduce(-floats.clamp(x, -end, end), floats.exponent_bias(x.dtype))
+    reduced = exponential.reduce(floats.clamp(-x, -end, end), floats.exponent_bias(x.dtype))
     return 1 / k.fma(exponential.exp_near_zero(reduced.remainder), reduced.scale, 1)
 
 

@@ -1,26 +1,18 @@
-"""Items, which are pairs of an ordinal and a position, and one thread's stable sort of them."""
+"""Items, which are pairs of an ordinal and a tag, and one thread's stable sort of them."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tensorkiln import dtypes
-from tensorkiln.dtypes import I32, I64, U64, DType
+from tensorkiln.backends.cpu.sorting.ranges import bisect, unrolled
+from tensorkiln.dtypes import I32, I64, U32, U64, DType
 from tensorkiln.kernels import loops as k
 
 PADDING = 32  # the items past an array's end that may be read
 _MAX_RANKED = 128  # up to here comparing every pair is faster than counting digits
 _MAX_DIGIT_BITS = 11  # so that the counters stay in L1
-
-
-def strips(begin: k.Operand, end: k.Operand, lanes: int) -> Iterator[tuple[k.Number, int]]:
-    """Two loops that cover a range, by whole vectors and then by scalars. Yields the offset and the lanes."""
-    middle = end - ((end - begin) & (lanes - 1))
-    for at in k.loop(begin, middle, lanes):
-        yield at, lanes
-    for at in k.loop(middle, end):
-        yield at, 1
 
 
 def bit_length(x: k.Number) -> k.Number:
@@ -62,23 +54,31 @@ class Items:
     def ordinals(self, at: k.Operand, lanes: int = 1) -> k.Number:
         return self.words[2 * at] if lanes == 1 else self.words.load(2 * at, 2 * lanes)[::2]
 
-    def position(self, at: k.Operand) -> k.Number:
-        return self.words[2 * at + 1]
+    def tags(self, at: k.Operand, lanes: int = 1) -> k.Number:
+        return self.words[2 * at + 1] if lanes == 1 else self.words.load(2 * at, 2 * lanes)[1::2]
 
-    def positions(self, at: k.Operand, lanes: int) -> k.Number:
-        return self.position(at) if lanes == 1 else self.words.load(2 * at, 2 * lanes)[1::2]
+    def store(self, at: k.Operand, ordinals: k.Number, tags: k.Number) -> None:
+        interleaved = [lane + half for lane in range(ordinals.lanes) for half in (0, ordinals.lanes)]
+        self.words[2 * at] = k.shuffle(ordinals, tags, interleaved)
 
-    def store(self, at: k.Operand, ordinals: k.Number, first_position: k.Operand) -> None:
-        """Stores items with consecutive positions."""
-        lanes, word = ordinals.lanes, ordinals.dtype
-        if isinstance(first_position, k.Number):
-            first_position = k.convert(first_position, word)
-        interleaved = [lane + half for lane in range(lanes) for half in (0, lanes)]
-        self.words[2 * at] = k.shuffle(ordinals, k.lane_ids(lanes, word) + first_position, interleaved)
+    def search(self, ordinal: k.Number, count: k.Operand) -> k.Number:
+        """How many of `count` sorted items lie below `ordinal`."""
+        return bisect(0, count, lambda at: self.ordinals(at) >= ordinal)
 
     def copy_one(self, at: k.Operand, source: Items, source_at: k.Operand) -> None:
         whole = (source + source_at).words.cast(U64).load(0, self.words.dtype.itemsize // 4)
         (self + at).words.cast(U64)[0] = whole
+
+    def deal(self, cursors: Sequence[k.Pointer], source: Items, offsets: Sequence[k.Number]) -> list[k.Number]:
+        """Copies items to where their s32 cursors point, advances those, and gives the places."""
+        places = []
+        for cursor in cursors:
+            places.append(k.convert(k.bitcast(place := cursor[0], U32), I64))
+            cursor[0] = place + 1
+        # The copies come last, or each cursor's load would wait to learn the address of the copy before it.
+        for place, offset in zip(places, offsets):
+            self.copy_one(place, source, offset)
+        return places
 
 
 class Spread:
@@ -161,24 +161,12 @@ def _sort_by_digits(items: Items, spare: Items, count: k.Number, lanes: int) -> 
 
         for at in k.loop(0, 1 << width, 8):
             cursors[at] = k.constant(0, I32, 8)
-        for at in unrolled(count):
-            cursor(at)[0] += 1
+        for offsets in unrolled(count):
+            for at in offsets:
+                cursor(at)[0] += 1
         accumulate(cursors, 1 << width)
-        for at in unrolled(count):
-            after.copy_one(advance(cursor(at)), before, at)
+        for offsets in unrolled(count):
+            after.deal([cursor(at) for at in offsets], before, offsets)
         source.value, destination.value = after.words, before.words
         shift.value += width
     return Items(source.value)
-
-
-def advance(cursor: k.Pointer) -> k.Number:
-    """Adds one to an s32 in memory, and gives what it was."""
-    place = cursor[0]
-    cursor[0] = place + 1
-    return k.convert(k.bitcast(place, dtypes.U32), I64)
-
-
-def unrolled(count: k.Operand) -> Iterator[k.Number]:
-    for at, lanes in strips(0, count, 4):
-        for lane in range(lanes):
-            yield at + lane

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from tensorkiln.backends.cpu.kernel import Kernel
-from tensorkiln.backends.cpu.sorting.tasks import phase
+from tensorkiln.backends.cpu.sorting.ranges import bisect, phase
 from tensorkiln.dtypes import I64
 from tensorkiln.hlo import Instruction
 from tensorkiln.kernels import elementwise, storage
@@ -110,16 +110,9 @@ class _MergeSort:
     def _cut(self, source: _Row, left: _Run, right: _Run, count: k.Number) -> tuple[k.Number, k.Number]:
         """Where in each run their merge stands after `count` steps, or at its end."""
         total = k.minimum(left.begin + right.begin + count, left.end + right.end)  # of the two cuts
-        low, high = (
-            k.Variable(k.maximum(left.begin, total - right.end)),
-            k.Variable(k.minimum(left.end, total - right.begin)),
-        )
-        with k.forever():
-            k.leave_if(low.value >= high.value)
-            probe = (low.value + high.value) >> 1
-            too_far = self._precedes(source, total - probe - 1, probe)
-            low.value, high.value = k.select(too_far, low.value, probe + 1), k.select(too_far, probe, high.value)
-        return low.value, total - low.value
+        low, high = k.maximum(left.begin, total - right.end), k.minimum(left.end, total - right.begin)
+        cut = bisect(low, high, lambda at: self._precedes(source, total - at - 1, at))
+        return cut, total - cut
 
     def _merge(self, source: _Row, left: _Run, right: _Run, destination: _Row, begin: k.Number) -> None:
         """Takes each element without a branch, since no processor could predict one."""

@@ -6,27 +6,16 @@ from collections.abc import Callable, Iterator, Sequence
 
 from tensorkiln import dtypes
 from tensorkiln.backends.cpu.kernel import Kernel, Phase
-from tensorkiln.backends.cpu.sorting.items import (
-    PADDING,
-    Items,
-    Spread,
-    accumulate,
-    advance,
-    bit_length,
-    distance,
-    sort_items,
-    strips,
-    unrolled,
-)
+from tensorkiln.backends.cpu.sorting.items import PADDING, Items, Spread, accumulate, bit_length, distance, sort_items
 from tensorkiln.backends.cpu.sorting.keys import KeyedSort
-from tensorkiln.backends.cpu.sorting.tasks import phase, share
+from tensorkiln.backends.cpu.sorting.ranges import phase, share, strips, unrolled
 from tensorkiln.dtypes import I32, I64, U8, U32, DType
 from tensorkiln.kernels import loops as k
 
 STACK_BYTES = 192 << 10  # for items
 SORTING_CYCLES = 16  # for each item
 _CHUNK_LENGTH, _MAX_CHUNKS = 1 << 15, 32
-_BUCKET_LENGTH, _MAX_BUCKETS = 1 << 11, 256
+_BUCKET_LENGTH, _MAX_BUCKETS = 1 << 11, 256  # so that a byte numbers them
 _MAX_BIN_BITS = 13
 _BATCH = 256  # the keys that vector code prepares at a time for scalar code
 
@@ -37,7 +26,9 @@ def kernel(sort: KeyedSort) -> Kernel:
 
     def sort_row(pointers: Sequence[k.Pointer], row: k.Number, _: k.Operand) -> None:
         items, spare = (Items.on_stack(sort.word, sort.length) for _ in range(2))
-        sort.read(sort.keys(pointers, row), 0, sort.length, items)
+        for at, lanes in strips(sort.length, sort.lanes):
+            ordinals = sort.ordinals(sort.keys(pointers, row).load(at, lanes))
+            items.store(at, ordinals, sort.tags(pointers, row, at, lanes))
         sort.write(pointers, row, 0, sort.kept, sort_items(items, spare, sort.length, sort.length, sort.lanes))
 
     return Kernel([phase(sort_row, sort.rows, 1, SORTING_CYCLES * sort.rows * sort.length)])
@@ -90,8 +81,8 @@ class _Buckets:
 
     def _binned(
         self, pointers: Sequence[k.Pointer], row: k.Number, chunk: k.Operand, batch: Items | None = None
-    ) -> Iterator[tuple[k.Number, k.Number]]:
-        """Loops over a chunk. Yields each key's bin, and where in `batch` its item is."""
+    ) -> Iterator[tuple[list[k.Number], list[k.Number]]]:
+        """Loops over a chunk. Yields the bins of a few keys at a time, and where in `batch` their items are."""
         sort, keys, extremes = self.sort, self.sort.keys(pointers, row), self.extremes(pointers, row)
         spread = Spread(extremes[0], 1)
         for at in k.loop(2 * self.chunks):
@@ -104,20 +95,21 @@ class _Buckets:
         begin, end = share(sort.length, self.chunks, chunk)
         for first in k.loop(begin, end, _BATCH):
             count = k.minimum(end - first, _BATCH)
-            for at, lanes in strips(0, count, sort.lanes):
+            for at, lanes in strips(count, sort.lanes):
                 ordinals = sort.ordinals(keys.load(first + at, lanes))
                 bins[at] = k.convert(distance(ordinals, lowest) >> shift, U32)
                 if batch is not None:
-                    batch.store(at, ordinals, first + at)
-            for at in unrolled(count):
-                yield bins[at], at
+                    batch.store(at, ordinals, sort.tags(pointers, row, first + at, lanes))
+            for offsets in unrolled(count):
+                yield [bins[at] for at in offsets], offsets
 
     def _count(self, pointers: Sequence[k.Pointer], row: k.Number, chunk: k.Operand) -> None:
         counts = self.below(pointers, row) + chunk * (self.bins + 8)
         for at in k.loop(0, self.bins + 8, 8):
             counts[at] = k.constant(0, I32, 8)
-        for bin, _ in self._binned(pointers, row, chunk):
-            counts[bin] += 1
+        for bins, _ in self._binned(pointers, row, chunk):
+            for bin in bins:
+                counts[bin] += 1
         accumulate(counts, self.bins + 8)
 
     def _lay_out(self, pointers: Sequence[k.Pointer], row: k.Number, _: k.Operand) -> None:
@@ -147,15 +139,14 @@ class _Buckets:
     def _deal(self, pointers: Sequence[k.Pointer], row: k.Number, chunk: k.Operand) -> None:
         items, batch = Items(self.items(pointers, row)), Items.on_stack(self.sort.word, _BATCH)
         cursors, bucket_of_bin = self.cursors(pointers, row) + chunk * _MAX_BUCKETS, self.bucket_of_bin(pointers, row)
-        for bin, at in self._binned(pointers, row, chunk, batch):
-            place = advance(cursors + bucket_of_bin[bin])
-            items.copy_one(place, batch, at)
-            (items + place).words.cast(U8).prefetch(64)
+        for bins, offsets in self._binned(pointers, row, chunk, batch):
+            for place in items.deal([cursors + bucket_of_bin[bin] for bin in bins], batch, offsets):
+                (items + place).words.cast(U8).prefetch(64)
 
     def _sort_bucket(self, pointers: Sequence[k.Pointer], row: k.Number, bucket: k.Operand) -> None:
         sort, room = self.sort, STACK_BYTES // self.sort.item_bytes
         begin, end = (k.convert(self.starts(pointers, row)[at], I64) for at in (bucket, bucket + 1))
-        with k.when(begin < sort.kept):
+        with k.when(begin < k.minimum(end, sort.kept)):
             # The stack is already in the cache.
             spares = Items.on_stack(sort.word, room), Items(self.spare(pointers, row)) + begin
             spare = Items(k.select(end - begin <= room, *(spare.words for spare in spares)))

@@ -11,13 +11,13 @@ from tensorkiln.backends.cpu.kernel import Kernel
 from tensorkiln.backends.cpu.sorting.items import PADDING, Items, sort_items
 from tensorkiln.backends.cpu.sorting.keys import KeyedSort
 from tensorkiln.backends.cpu.sorting.radix import SORTING_CYCLES, STACK_BYTES
-from tensorkiln.backends.cpu.sorting.tasks import phase, share
-from tensorkiln.dtypes import I64
+from tensorkiln.backends.cpu.sorting.ranges import phase, set_bits, share
 from tensorkiln.kernels import loops as k
 from tensorkiln.kernels import storage
 
 _PIECE_LENGTH = 1 << 15  # a piece is read twice, the second time from the cache
 _BLOCK_VECTORS = 4  # tested by one branch
+_MAX_DEPTH = 16  # the blocks in a row that go to the same groups
 
 
 def _group_count(sort: KeyedSort) -> int:
@@ -61,16 +61,21 @@ def kernel(sort: KeyedSort) -> Kernel:
 
 
 def _group_maxima(sort: KeyedSort, keys: k.Pointer, begin: k.Operand, end: k.Operand, items: Items) -> None:
-    """Makes items of the largest key in each of some interleaved groups. Leaving out keys, or NaNs, does no harm."""
+    """Makes items of the largest key in each of some interleaved groups. Overlooking keys only lowers the threshold."""
     groups, block = _group_count(sort), _BLOCK_VECTORS * sort.lanes
-    maxima = k.stack_array(storage.register_dtype(sort.dtype), groups)
+    depth = max(min(sort.length // (8 * groups), _MAX_DEPTH), 1)
+    maxima = k.stack_array(sort.word, groups)
     for at in k.loop(0, groups, sort.lanes):
-        maxima[at] = k.splat(storage.literal(dtypes.lowest(sort.dtype), sort.dtype), sort.lanes)
-    for first in k.loop(begin, end - groups + 1, groups):
+        maxima[at] = k.constant(np.iinfo(sort.word).max, sort.word, sort.lanes)
+    for first in k.loop(begin, end - depth * groups + 1, depth * groups):
         for at in k.loop(0, groups, block):
-            maxima[at] = k.maximum(storage.decode(keys.load(first + at, block), sort.dtype), maxima.load(at, block))
+            tile = keys + first + depth * at
+            largest = k.Variable(storage.decode(tile.load(0, block), sort.dtype))
+            for offset in k.loop(block, depth * block, block):
+                largest.value = k.maximum(storage.decode(tile.load(offset, block), sort.dtype), largest.value)
+            maxima[at] = k.minimum(sort.ordinals(storage.encode(largest.value, sort.dtype)), maxima.load(at, block))
     for at in k.loop(0, groups, sort.lanes):
-        items.store(at, sort.ordinals(storage.encode(maxima.load(at, sort.lanes), sort.dtype)), at)
+        items.store(at, maxima.load(at, sort.lanes), sort.positions(at, sort.lanes))
 
 
 def _best(sort: KeyedSort, keys: k.Pointer, begin: k.Operand, end: k.Operand) -> Items:
@@ -95,7 +100,9 @@ def _best(sort: KeyedSort, keys: k.Pointer, begin: k.Operand, end: k.Operand) ->
             stored = keys.load(at, block)
             with k.when(_any_not_below(storage.decode(stored, sort.dtype), lowest_key, sort.lanes), likely=False):
                 passing = k.lane_bits(sort.ordinals(stored) <= limit.value) >> k.convert(first - at, dtypes.U64)
-                _append(sort, keys, first, passing, candidates, count)
+                for lane in set_bits(passing):
+                    candidates.store(count.value, sort.ordinals(keys[first + lane]), sort.positions(first + lane, 1))
+                    count.value += 1
                 k.leave_if(count.value > groups)
         best = sort_items(candidates, spare, count.value, capacity, sort.lanes)
         for at in k.loop(sort.kept):
@@ -112,16 +119,3 @@ def _any_not_below(values: k.Number, threshold: k.Number, lanes: int) -> k.Numbe
     for at in range(lanes, values.lanes, lanes):
         below &= values[at : at + lanes] < threshold
     return k.any_lane(~below)
-
-
-def _append(
-    sort: KeyedSort, keys: k.Pointer, first: k.Number, chosen: k.Number, items: Items, count: k.Variable
-) -> None:
-    """Adds an item for each bit of `chosen`, which counts keys from `first`."""
-    pending = k.Variable(chosen)
-    with k.forever():
-        k.leave_if(pending.value.eq(0))
-        position = first + k.convert(k.trailing_zeros(pending.value), I64)
-        items.store(count.value, sort.ordinals(keys[position]), position)
-        count.value += 1
-        pending.value &= pending.value - 1
