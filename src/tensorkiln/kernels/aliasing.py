@@ -15,13 +15,11 @@ from tensorkiln.hlo.passes.patterns import without_reshapes
 _MAX_MOVED = 64
 
 
-def updated_operand(it: Instruction) -> int | None:
-    """The operand that `it` changes a part of, and that must be in its output buffer when it starts."""
-    if it.opcode in (Opcode.LIST_SET, Opcode.LIST_RESIZE):
-        return 0
-    if it.opcode is Opcode.FUSION and it.body.results[0].opcode in UPDATES:
-        return it.body.parameters.index(without_reshapes(it.body.results[0].operands[0]))
-    return None
+def is_update(it: Instruction) -> bool:
+    """Whether `it` changes a part of its first operand, which must be in its output buffer when it starts."""
+    if it.opcode is Opcode.FUSION:
+        return it.body.results[0].opcode in UPDATES
+    return it.opcode in (Opcode.LIST_SET, Opcode.LIST_RESIZE)
 
 
 def overwritable_operands(it: Instruction) -> set[int]:
@@ -62,8 +60,8 @@ def running_order(computation: Computation, successors: Sequence[tuple[Value, Va
 
     def overwritten(x: Instruction) -> Iterator[Value]:
         yield from replaced.get(x, ())
-        if (index := updated_operand(x)) is not None:
-            yield without_reshapes(x.operands[index])
+        if is_update(x):
+            yield without_reshapes(x.operands[0])
         if x in stored_in:
             yield from loads[stored_in[x]]
         if x.opcode is Opcode.STORE:

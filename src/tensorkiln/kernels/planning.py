@@ -13,7 +13,7 @@ from collections.abc import Collection, Sequence
 from tensorkiln.hlo import Computation, Instruction, ListType, Opcode, RefType, Value
 from tensorkiln.hlo.passes.control_flow import arguments, regions
 from tensorkiln.hlo.types import TupleType
-from tensorkiln.kernels.aliasing import overwritable_operands, running_order, updated_operand
+from tensorkiln.kernels.aliasing import is_update, overwritable_operands, running_order
 from tensorkiln.kernels.schedule import Branch, Buffer, Check, Copy, Launch, Loop, Schedule, Space, Step
 
 
@@ -73,7 +73,7 @@ class _Planner:
         successors = [(x, holder[buffer]) for x, buffer in zip(computation.results, destinations) if buffer in holder]
         self.order = running_order(computation, successors)
         self.time = {x: time for time, x in enumerate(self.order)}
-        self.last_use: dict[Value, float] = {x: time for x, time in self.time.items()}
+        self.last_use: dict[Value, float] = dict(self.time)
         for time, x in enumerate(self.order):
             self.last_use.update(dict.fromkeys(x.operands, time))
         self.last_use.update(dict.fromkeys(computation.results, math.inf))
@@ -93,9 +93,8 @@ class _Planner:
             if x.opcode is Opcode.STORE:
                 wishes[x.operands[2]] = x
             elif x in wishes:
-                source = 0 if x.opcode is Opcode.RESHAPE else updated_operand(x)
-                if source is not None:
-                    wishes.setdefault(x.operands[source], wishes[x])
+                if x.opcode is Opcode.RESHAPE or is_update(x):
+                    wishes.setdefault(x.operands[0], wishes[x])
                 elif x.opcode is Opcode.GET and x.operands[0].opcode is Opcode.WHILE and isinstance(wishes[x], Buffer):
                     wishes.setdefault(x.operands[0].operands[x.index], wishes[x])
         return wishes
@@ -173,7 +172,8 @@ class _Planner:
         return [used.get(i, unused) for i, unused in enumerate(it.unpack())]
 
     def run(self) -> list[Step]:
-        for self.now, it in enumerate(self.order):
+        for time, it in enumerate(self.order):
+            self.now = time
             match it.opcode:
                 case Opcode.PARAMETER | Opcode.TOKEN:
                     pass
@@ -205,9 +205,9 @@ class _Planner:
 
     def launch(self, it: Instruction) -> None:
         inputs, outputs = [self.buffer[x] for x in it.operands], []
-        if (index := updated_operand(it)) is not None:
-            outputs.append(self.take_over(it, index, self.wish(it)))
-            inputs[index] = outputs[0]
+        if is_update(it):
+            outputs.append(self.take_over(it, 0, self.wish(it)))
+            inputs[0] = outputs[0]
         else:
             for x in self.results_of(it):
                 outputs.append(self.output(it, x, outputs))

@@ -87,7 +87,7 @@ def _may_join(x: Instruction, uses: Collection[_Use]) -> bool:
     for group, path, _ in uses:
         if len(path) > _MAX_PATH or (len(group.members) > _MAX_INSTRUCTIONS and not _is_free(x)):
             return False
-        # An update in place must not read what it may already have overwritten.
+        # An update that reads what it changes cannot work in place.
         if group.root.opcode in UPDATES and x.opcode is not Opcode.RESHAPE:
             updated = without_reshapes(group.root.operands[0])
             if any(without_reshapes(operand) is updated for operand in x.operands):
@@ -137,13 +137,17 @@ def _find_groups(computation: Computation) -> dict[Instruction, _Group]:
 
 
 def _outline(group: _Group) -> tuple[Computation, list[Value]]:
-    """The group as a computation, and the values that it reads."""
-    order = post_order([group.root], lambda x: x.operands if x in group.members else ())
+    """The group as a computation, and the values that it reads. What an update changes is the first of those."""
+    root = group.root
+    updated = root.operands[: root.opcode in UPDATES]
+    order = post_order(root.operands[len(updated) :], lambda x: x.operands if x in group.members else ())
     inputs = [x for x in order if x not in group.members]
     rebuilder = Rebuilder((x, hlo.parameter(x.type)) for x in inputs)
     for x in order:
         rebuilder.add(x)
-    return Computation([rebuilder.values[x] for x in inputs], rebuilder.values[group.root].unpack()), inputs
+    own = [hlo.parameter(x.type) for x in updated]
+    root = root.replace([*own, *(rebuilder.values[x] for x in root.operands[len(updated) :])])
+    return Computation([*own, *(rebuilder.values[x] for x in inputs)], root.unpack()), [*updated, *inputs]
 
 
 def fuse(computation: Computation) -> Computation:

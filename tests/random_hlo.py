@@ -1,0 +1,270 @@
+"""Random HLO programs, for hunting miscompilations. `python tests/random_hlo.py FIRST COUNT` is the long run.
+
+Values are small integers in every dtype, and are folded back into a small range after they grow. So all
+arithmetic is exact in any order, and native code must equal the evaluator to the bit.
+"""
+
+import math
+import random
+import sys
+
+import numpy as np
+from backend_testing import assert_compiles_right
+
+from tensorkiln import dtypes, hlo, target
+from tensorkiln.hlo.printer import to_text
+
+DTYPES = [dtypes.F32] * 6 + [dtypes.I32, dtypes.I32, dtypes.F64, dtypes.I64, dtypes.I8, dtypes.U16]
+SIZES = [1, 1, 2, 2, 3, 3, 4, 5, 7, 8, 8, 13, 16, 17, 24, 33, 64, 70]
+MAX_ELEMENTS = 30_000
+
+
+class Program:
+    def __init__(self, seed):
+        self.random = random.Random(seed)
+        self.dtype = self.random.choice(DTYPES)
+        self.parameters, self.refs, self.depth = [], [], 0
+        with hlo.scope() as scope:
+            self.values = [self.fresh(self.shape())]
+            self.refs = [self.parameter(hlo.RefType(self.values[0].type)) for _ in range(self.int(0, 2))]
+            self.grow(self.int(2, 12))
+            results = [self.values[-1], *(self.pick() for _ in range(self.int(0, 2)))]
+        self.computation = hlo.Computation(self.parameters, results, scope.token)
+
+    def int(self, low, high):
+        return self.random.randint(low, high)
+
+    def shape(self):
+        while True:
+            shape = [self.random.choice(SIZES) for _ in range(self.random.choice([0, 1, 1, 2, 2, 2, 3, 3, 4]))]
+            if shape and self.int(0, 40) == 0:
+                shape[self.int(0, len(shape) - 1)] = 0
+            if math.prod(shape) <= MAX_ELEMENTS:
+                return shape
+
+    def parameter(self, type, weight=False):
+        self.parameters.append(hlo.parameter(type, weight=weight))
+        return self.parameters[-1]
+
+    def fresh(self, shape, dtype=None):
+        return self.parameter(hlo.TensorType(dtype or self.dtype, tuple(shape)), weight=self.int(0, 2) == 0)
+
+    def pick(self):
+        return self.random.choice(self.values[-self.random.choice([1, 2, 4, 99]) :])
+
+    def like(self, shape):
+        """A value of that shape, reusing one where possible."""
+        same = [x for x in self.values if x.size == math.prod(shape)]
+        if same and self.int(0, 3):
+            return hlo.reshape(self.random.choice(same), shape)
+        return hlo.broadcast_to(self.fresh([size if self.int(0, 3) else 1 for size in shape]), shape)
+
+    def small(self, x):
+        return hlo.convert((hlo.convert(x, dtypes.I32) & 7) - 2 * (self.dtype != dtypes.U16), self.dtype)
+
+    def index(self, shape=()):
+        return hlo.convert(self.like(shape), dtypes.I32)
+
+    def grow(self, count):
+        for _ in range(count):
+            x, step = self.pick(), self.random.choice(STEPS)
+            if x.rank >= step.rank and (result := step(self, x)) is not None and result.size <= MAX_ELEMENTS:
+                self.values.append(result)
+
+    def block(self, arguments, shapes):
+        outer = self.values
+        self.values, self.depth = [*outer, *arguments], self.depth + 1
+        self.grow(self.int(0, 4))
+        results = [self.like(shape) for shape in shapes]
+        self.values, self.depth = outer, self.depth - 1
+        return results
+
+
+STEPS = []
+
+
+def step(rank=0, weight=1):
+    def register(function):
+        function.rank = rank
+        STEPS.extend([function] * weight)
+
+    return register
+
+
+@step(weight=5)
+def arithmetic(p, x):
+    y = p.like(x.shape)
+    return p.random.choice([hlo.maximum(x, y), p.small(x + y), p.small(x * y), hlo.select(x < y, y, p.like(x.shape))])
+
+
+@step(weight=2)
+def reshape(p, x):
+    shape, rest = [], x.size
+    for size in p.random.sample(SIZES, 5):
+        if rest % size == 0 and len(shape) < 3:
+            shape, rest = [*shape, size], rest // size
+    return hlo.reshape(x, p.random.sample([*shape, rest], len(shape) + 1))
+
+
+@step(2, weight=2)
+def transpose(p, x):
+    return hlo.transpose(x, p.random.sample(range(x.rank), x.rank))
+
+
+@step()
+def broadcast(p, x):
+    axis = p.int(0, x.rank)
+    shape = [*x.shape[:axis], p.random.choice(SIZES[:9]), *x.shape[axis:]]
+    return hlo.broadcast(x, shape, [i for i in range(len(shape)) if i != axis]) if x.rank < 4 else None
+
+
+@step(1)
+def count(p, x):
+    return p.small(x + hlo.iota(p.dtype, x.shape, p.int(0, x.rank - 1))) if max(x.shape) < 100 else None
+
+
+@step(1, weight=2)
+def cut(p, x):
+    axis = p.int(0, x.rank - 1)
+    size = x.shape[axis]
+    x = hlo.slice_axis(x, axis, p.int(0, size // 3), p.int(size - size // 3, size), p.random.choice([1, 1, 2, 3, 5]))
+    return hlo.reverse(x, [axis]) if p.int(0, 3) == 0 else x
+
+
+@step(1)
+def pad(p, x):
+    edges = [[p.random.choice([0, 0, 0, 1, 2, 9, -(size > 2)]) for size in x.shape] for _ in range(2)]
+    return hlo.pad(x, p.like(()), *edges, [p.int(0, 5) == 0 for _ in x.shape])
+
+
+@step(1, weight=2)
+def join(p, x):
+    axis = p.int(0, x.rank - 1)
+    if p.int(0, 2) == 0 and x.rank < 4:
+        return hlo.stack([x, *(p.like(x.shape) for _ in range(p.int(1, 3)))], x.rank)
+    others = [p.like([*x.shape[:axis], p.random.choice(SIZES), *x.shape[axis + 1 :]]) for _ in range(p.int(1, 2))]
+    return hlo.concatenate(p.random.sample([x, *others], len(others) + 1), axis)
+
+
+@step(1)
+def window(p, x):
+    sizes, starts = [p.int(size // 2, size) for size in x.shape], [p.index() for _ in x.shape]
+    return hlo.dynamic_slice(x, starts, sizes) if p.int(0, 1) else hlo.dynamic_update_slice(x, p.like(sizes), starts)
+
+
+@step(1)
+def gather(p, x):
+    axis, shape = p.int(0, x.rank - 1), p.shape()[:1]
+    return hlo.gather(x, [p.index(shape) for _ in range(p.int(1, x.rank - axis))], axis)
+
+
+@step(1)
+def scatter(p, x):
+    shape, depth = p.shape()[:1], p.int(1, x.rank)
+    indices, updates = [p.index(shape) for _ in range(depth)], p.like([*shape, *x.shape[depth:]])
+    return hlo.scatter(x, indices, updates, p.random.choice([None, hlo.maximum]))
+
+
+@step(1, weight=3)
+def reduce(p, x):
+    axes = sorted(p.random.sample(range(x.rank), p.int(1, x.rank))) if p.int(0, 1) else [x.rank - 1]
+    total = p.small(hlo.reduce_sum(x, axes)) if p.int(0, 1) or not x.size else hlo.reduce_max(x, axes)
+    kept = [axis for axis in range(x.rank) if axis not in axes]
+    return total if p.int(0, 1) else p.small(x - hlo.broadcast(total, x.shape, kept))
+
+
+@step(1)
+def pool(p, x):
+    window, strides = ([p.random.choice([1, 1, 2, 3]) for _ in x.shape] for _ in range(2))
+    padding = [(p.int(0, size - 1), p.int(0, size - 1)) for size in window]
+    return p.small(hlo.reduce_window([x], [0], hlo.add, window, strides, padding)[0])
+
+
+@step(1)
+def scan(p, x):
+    return p.small(hlo.scan(x, p.int(0, x.rank - 1), hlo.add, bool(p.int(0, 1))))
+
+
+@step(1)
+def sort(p, x):
+    if p.int(0, 3):
+        return None  # the sorts are large to compile
+    return hlo.sort([x], lambda a, b: a < b)[0] if p.int(0, 1) else hlo.top_k(x, p.int(0, x.shape[-1]))[0]
+
+
+@step(2, weight=3)
+def dot(p, x):
+    shape = [*x.shape[:-2], x.shape[-1], p.random.choice(SIZES)]
+    if p.int(0, 2):
+        return p.small(hlo.dot(x, p.like(shape)))
+    return p.small(hlo.dot(x, hlo.move_axis(p.like([*shape[:-2], shape[-1], shape[-2]]), x.rank - 2, x.rank - 1)))
+
+
+@step(3, weight=3)
+def convolve(p, x):
+    channels, space = x.shape[-1], range(x.rank - 2)
+    groups = p.random.choice([n for n in (1, 1, 2, channels) if n and channels % n == 0])
+    outputs = groups * p.random.choice(SIZES if groups < 3 else [1, 1, 2])
+    window = [p.random.choice([1, 2, 3, 3, 3, 5]) for _ in space]
+    strides, dilation, spread = ([p.random.choice([1, 1, 1, 1, 2, 3]) for _ in space] for _ in range(3))
+    padding = [(p.int(0, 2), p.int(-1, 3)) for _ in space]
+    kernel = p.like([*window, channels // groups, outputs])
+    return p.small(hlo.convolution(x, kernel, strides, padding, dilation, spread, groups))
+
+
+@step(weight=2)
+def loop(p, x):
+    if p.depth > 1:
+        return None
+    state = [x, *(p.pick() for _ in range(p.int(0, 2)))]
+    shapes = [value.shape for value in state]
+    *others, last = hlo.for_loop(p.int(0, 3), lambda i, *values: p.block(values, shapes), state)
+    p.values += others
+    return last
+
+
+@step(weight=2)
+def branch(p, x):
+    if p.depth > 1:
+        return None
+    shapes = [x.shape, p.pick().shape]
+    first, second = hlo.switch(p.index() & 3, [lambda: p.block([x], shapes)] * p.int(1, 3))
+    p.values.append(first)
+    return second
+
+
+@step(weight=3)
+def use_ref(p, x):
+    if not p.refs:
+        return None
+    ref = p.random.choice(p.refs)
+    if p.int(0, 1):
+        hlo.store(ref, p.like(ref.type.content.shape))
+    return hlo.load(ref)
+
+
+@step()
+def use_list(p, x):
+    old = hlo.list_set(hlo.list_new(x.type, 3), p.index(), x)
+    new = hlo.list_set(hlo.list_resize(old, p.index()), p.index(), p.like(x.shape))
+    return hlo.maximum(hlo.list_get(p.random.choice([old, new]), p.index()), hlo.list_get(new, 1))
+
+
+def check(seed):
+    computation = Program(seed).computation
+    rng = np.random.default_rng(seed)
+    types = [getattr(x.type, "content", x.type) for x in computation.parameters]
+    arguments = [np.asarray(rng.integers(0, 6, type.shape), type.dtype) for type in types]
+    machine = target.SSE2 if seed % 7 == 0 and target.host().is_x86 else None
+    try:
+        assert_compiles_right(computation, arguments, tolerance=0, threads=1 + seed % 3, target=machine)
+    except Exception as error:
+        error.add_note(f"seed {seed}:\n{to_text(computation)}")
+        raise
+
+
+if __name__ == "__main__":
+    first, count = map(int, sys.argv[1:])
+    for seed in range(first, first + count):
+        print(seed, end="\r", flush=True)
+        check(seed)
