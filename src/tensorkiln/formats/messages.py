@@ -81,6 +81,7 @@ SavedModel = _class("SavedModel")
 SavedTensorSlices = _class("SavedTensorSlices")
 ScatterDimensionNumbers = _class("ScatterDimensionNumbers")
 SequenceExample = _class("SequenceExample")
+Summary = _class("Summary")
 TensorProto = _class("TensorProto")
 
 

@@ -16,8 +16,9 @@ from tensorkiln.graph.nodes import ARGUMENT, Callee, Endpoint, Function, Node, S
 MAX_NODES = 5_000_000
 
 _CALL = "StatefulPartitionedCall"
-# Up to this version of the format, a Placeholder's empty shape meant an unknown one.
+# Up to this version of the format, a Placeholder's empty shape meant an unknown one, as a Variable's still does.
 _LAST_PRODUCER_WITHOUT_SCALAR_PLACEHOLDERS = 21
+_ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"  # the shared_name of a variable that is not to be shared
 
 Bindings = Mapping[str, Any]  # what a generic function's attributes stand for in one use of it
 

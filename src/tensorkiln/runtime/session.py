@@ -74,6 +74,11 @@ class Session:
         except OpError as error:
             raise error._at(node) from None
 
+    def prepare_chore(self, request: Function) -> Request:
+        """For what runs once, such as an init op: node by node whatever the engine, on this session's state."""
+        programs = Programs(self.resources, lambda: self.programs.backend)
+        return engines.prepare(request, "dataflow", programs, self.custom_ops, self.folder)
+
     def close(self) -> None:
         with self.resources.lock:
             self.resources.items.clear()

@@ -1,0 +1,46 @@
+"""Tells what a file is that is not a TensorFlow graph, and how to get one from it."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+from tensorkiln.errors import InvalidArgumentError
+from tensorkiln.formats.files import quoted
+
+HEAD_BYTES = 512
+
+_EXPORT_KERAS = "write a SavedModel with keras.models.load_model(FILE).export(FOLDER), and load that folder"
+_USE_ORIGINAL = "load the SavedModel or frozen graph that it was converted from"
+_KERAS = "a Keras model", _EXPORT_KERAS
+_HDF5 = "a Keras HDF5 file", _EXPORT_KERAS
+_LITE = "a TensorFlow Lite model", _USE_ORIGINAL
+_ONNX = "an ONNX model", f"{_USE_ORIGINAL}, or run it with ONNX Runtime"
+_ARCHIVE = "an archive", "unpack it, and load the SavedModel folder or the graph inside"
+_WEIGHTS = "a file of weights without a TensorFlow graph", "export the whole model as a SavedModel"
+
+_BY_SUFFIX = {
+    ".keras": _KERAS,
+    **dict.fromkeys([".h5", ".hdf5"], _HDF5),
+    **dict.fromkeys([".tflite", ".lite"], _LITE),
+    ".onnx": _ONNX,
+    **dict.fromkeys([".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".7z", ".zst"], _ARCHIVE),
+    **dict.fromkeys([".safetensors", ".pt", ".pth", ".npz", ".npy"], _WEIGHTS),
+    ".json": ("a JSON file, such as a TensorFlow.js model", _USE_ORIGINAL),
+}
+_BY_HEAD = {
+    rb"\x89HDF\r\n": _HDF5,
+    rb"....TFL3": _LITE,
+    rb"PK\x03\x04.{26}(metadata|config)\.json": _KERAS,
+    rb"PK\x03\x04|\x1f\x8b|BZh\d1AY|\xfd7zXZ|7z\xbc\xaf|\x28\xb5\x2f\xfd|.{257}ustar": _ARCHIVE,
+    rb"\x08[\x03-\x20]\x12[\x01-\x40]\w|\x08[\x03-\x20]\x3a": _ONNX,  # a version, then a producer's name or the graph
+    rb"(?i)\s*<(!doctype html|html)": ("a web page", "download the file itself, not the page about it"),
+}
+
+
+def explain(path: Path, head: bytes) -> InvalidArgumentError | None:
+    """The error for a file that starts with `head`, if it is of a kind that we know."""
+    by_head = (kind for pattern, kind in _BY_HEAD.items() if re.match(pattern, head, re.DOTALL))
+    if kind := next(by_head, None) or _BY_SUFFIX.get(path.suffix.lower()):
+        return InvalidArgumentError(f"{quoted(path)} is {kind[0]}, which tensorkiln does not load", hint=kind[1])
+    return None

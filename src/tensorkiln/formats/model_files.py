@@ -1,0 +1,177 @@
+"""Finds the model that a path means, and reads its MetaGraph. A bare GraphDef is a MetaGraph with nothing else."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from io import BufferedReader
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from tensorkiln.errors import DataLossError, InvalidArgumentError, NotFoundError, PermissionDeniedError
+from tensorkiln.formats import checkpoints, files, foreign, messages, table, wire
+from tensorkiln.formats.files import quoted
+from tensorkiln.formats.messages import GraphDef, Message, MetaGraphDef, SavedModel
+from tensorkiln.formats.tensors import Contents
+
+INIT_SIGNATURE = "__saved_model_init_op"
+
+_SAVED_MODEL_NAMES = ("saved_model.pb", "saved_model.pbtxt")
+_SIDE_FILES = ("fingerprint.pb", "keras_metadata.pb")
+_KINDS = "a SavedModel folder, a GraphDef (.pb or .pbtxt) or a .meta file"
+_CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x1f]")  # a binary graph has one before its first op; a text has none
+_OP_NAME = re.compile(r"[\w>./-]+")
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    path: Path
+    kind: str  # "SavedModel", "MetaGraphDef" or "GraphDef"
+    meta_graph: Message
+    contents: Contents
+    tag_sets: list[list[str]]  # of each MetaGraph in the file
+
+    def default_checkpoint(self) -> Path | None:
+        """The prefix of the checkpoint that belongs to the model. A SavedModel's is given even if it is missing."""
+        if self.kind == "SavedModel":
+            return self.path.parent / "variables" / "variables"
+        if self.kind == "GraphDef":
+            return None
+        with files.accessing(self.path):
+            prefix = self.path.with_suffix("")
+            return (
+                prefix if prefix != self.path and checkpoints.exists(prefix) else checkpoints.latest_in(prefix.parent)
+            )
+
+    def init_op(self) -> str | None:
+        """What must run once the variables are restored. TensorFlow runs none for a .meta file."""
+        if self.kind != "SavedModel":
+            return None
+        signatures, collections = self.meta_graph.signature_def, self.meta_graph.collection_def
+        names = (
+            [info.name for info in signatures[INIT_SIGNATURE].outputs.values()] if INIT_SIGNATURE in signatures else []
+        )
+        for key in ("saved_model_main_op", "legacy_init_op"):
+            names += collections[key].node_list.value if key in collections else []
+        return names[0] if names else None
+
+    def assets(self) -> dict[str, Path]:
+        """The file whose path each asset's tensor is to hold."""
+        assets, collections = list(self.meta_graph.asset_file_def), self.meta_graph.collection_def
+        if not assets and "saved_model_assets" in collections:
+            with files.decoding(self.path):
+                assets = [
+                    messages.parse(messages.AssetFileDef, packed.value) if packed.value else packed.AssetFileDef
+                    for packed in collections["saved_model_assets"].any_list.value
+                ]
+        for asset in assets:
+            if (name := PurePosixPath(asset.filename)).is_absolute() or ".." in name.parts:
+                raise PermissionDeniedError(
+                    f"{quoted(self.path)} names the asset {asset.filename!r}, which lies outside the model's folder"
+                )
+        return {asset.tensor_info.name: self.path.parent.absolute() / "assets" / asset.filename for asset in assets}
+
+
+def read_model(path: Path, tags: Collection[str] | None = None) -> ModelFile:
+    with files.accessing(path):
+        path = _locate(path)
+    with files.opened(path) as file:
+        message, contents = _parse(path, file)
+    kind = message.DESCRIPTOR.name
+    meta_graphs = _meta_graphs(message)
+    tag_sets = [sorted(meta_graph.meta_info_def.tags) for meta_graph in meta_graphs]
+    if kind != "SavedModel" and tag_sets == [[]]:
+        is_bare = len(message.ListFields()) == 1 and path.suffix != ".meta"
+        return ModelFile(path, "GraphDef" if is_bare else kind, message, contents, [])
+    wanted = sorted(set(tags)) if tags is not None else tag_sets[0] if len(tag_sets) == 1 else ["serve"]
+    if wanted not in tag_sets:
+        raise NotFoundError(
+            f"{quoted(path)} has no MetaGraph with the tags {wanted}",
+            hint=f"choose the tags {' or '.join(map(str, tag_sets))}",
+        )
+    return ModelFile(path, kind, meta_graphs[tag_sets.index(wanted)], contents, tag_sets)
+
+
+def _locate(path: Path) -> Path:
+    if path.is_dir():
+        return _locate_in(path)
+    prefix = checkpoints.prefix_of(path)
+    if (meta := Path(f"{prefix}.meta")).is_file():
+        return meta
+    if checkpoints.exists(prefix) and (prefix != path or not path.exists()):
+        raise _no_graph(path)
+    return path
+
+
+def _saved_model_in(folder: Path) -> Path | None:
+    return next((folder / name for name in _SAVED_MODEL_NAMES if (folder / name).exists()), None)
+
+
+def _locate_in(folder: Path) -> Path:
+    if found := _saved_model_in(folder):
+        return found
+    entries = sorted(folder.iterdir())
+    inner = {entry: found for entry in entries if entry.is_dir() and (found := _saved_model_in(entry))}
+    if versions := [entry for entry in inner if entry.name.isdecimal()]:
+        return inner[max(versions, key=lambda entry: int(entry.name))]
+    graphs = [
+        entry for entry in entries if entry.suffix in (".pb", ".pbtxt", ".meta") and entry.name not in _SIDE_FILES
+    ]
+    if len(graphs) == 1:
+        return graphs[0]
+    checkpoint = checkpoints.latest_in(folder)
+    if checkpoint and (meta := Path(f"{checkpoint}.meta")) in graphs:
+        return meta
+    if not graphs and (checkpoint or checkpoints.exists(folder / "variables" / "variables")):
+        raise _no_graph(folder)
+    if candidates := [*graphs, *inner]:
+        hint = f"load one of {', '.join(map(quoted, candidates[:10]))}"
+    else:
+        known = (error for entry in entries if (error := foreign.explain(entry, b"")))
+        hint = str(next(known, f"give {_KINDS}"))
+    raise NotFoundError(f"the folder {quoted(folder)} holds no saved_model.pb", hint=hint)
+
+
+def _no_graph(path: Path) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"{quoted(path)} is a checkpoint, which holds values but no graph",
+        hint=f"load {_KINDS} with this as its checkpoint; if there is none, export a SavedModel from the model's code",
+    )
+
+
+def _parse(path: Path, file: BufferedReader) -> tuple[Message, Contents]:
+    """Returns a SavedModel or a MetaGraphDef. People misname these files, so the name only tells what to try first."""
+    head = file.read(foreign.HEAD_BYTES)
+    likely = SavedModel if path.name in _SAVED_MODEL_NAMES else MetaGraphDef if path.suffix == ".meta" else GraphDef
+    faults = []
+    for kind in dict.fromkeys([likely, GraphDef, SavedModel, MetaGraphDef]):
+        try:
+            message, contents = _parse_as(kind, file, is_text=not _CONTROL_BYTE.search(head))
+        except DataLossError as error:
+            faults.append(error.message)
+            continue
+        if any(_has_nodes(meta_graph.graph_def) for meta_graph in _meta_graphs(message)):
+            return message, contents
+        faults.append("it holds no graph" if head else "it is empty")
+    file.seek(max(0, file.seek(0, 2) - len(table.MAGIC)))
+    if file.read() == table.MAGIC or head.startswith(b"model_checkpoint_path"):
+        raise _no_graph(path)
+    raise foreign.explain(path, head) or DataLossError(
+        f"{quoted(path)} is damaged, or is not a TensorFlow model: {faults[0]}", hint=f"give {_KINDS}"
+    )
+
+
+def _parse_as(kind: Any, file: BufferedReader, is_text: bool) -> tuple[Message, Contents]:
+    file.seek(0)
+    message, contents = (messages.parse_text(kind, file.read()), {}) if is_text else wire.read_message(kind, file)
+    return MetaGraphDef(graph_def=message) if kind is GraphDef else message, contents
+
+
+def _meta_graphs(message: Message) -> Sequence[Message]:
+    return message.meta_graphs if isinstance(message, SavedModel) else [message]
+
+
+def _has_nodes(graph_def: Message) -> bool:
+    """Protobuf is lax enough to read many a message as another, but then what it takes for an op is no name."""
+    return bool(graph_def.node and _OP_NAME.fullmatch(graph_def.node[0].op))

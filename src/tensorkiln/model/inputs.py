@@ -1,0 +1,121 @@
+"""Turns values as people give them into the arrays that programs take."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tensorkiln import dtypes
+from tensorkiln.dtypes import Array, DType
+from tensorkiln.errors import InvalidArgumentError
+from tensorkiln.graph.nodes import Node
+
+PartialShape = tuple[int | None, ...] | None
+
+_EXACT = dtypes.INTEGERS | {dtypes.BOOL}
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """A tensor's dtype and shape. None stands for what is unknown: a size, the rank or the dtype."""
+
+    dtype: DType | None
+    shape: PartialShape
+
+    def __str__(self) -> str:
+        return f"{'?' if self.dtype is None else dtypes.name(self.dtype)} {shape_text(self.shape)}"
+
+
+def shape_text(shape: PartialShape) -> str:
+    return "[...]" if shape is None else f"[{', '.join('?' if size is None else str(size) for size in shape)}]"
+
+
+def partial_shape(attribute: Any) -> PartialShape:
+    return tuple(None if size < 0 else size for size in attribute) if isinstance(attribute, tuple) else None
+
+
+def declared_spec(node: Node) -> TensorSpec:
+    """What a placeholder or a variable says of its value."""
+    if not isinstance(dtype := node.attrs.get("dtype"), np.dtype):
+        raise InvalidArgumentError("the attribute 'dtype' is missing, or is no dtype", node=node)
+    return TensorSpec(dtype, partial_shape(node.attrs.get("shape")))
+
+
+def fits(shape: tuple[int, ...], pattern: PartialShape) -> bool:
+    return pattern is None or (len(shape) == len(pattern) and all(b in (a, None) for a, b in zip(shape, pattern)))
+
+
+def convert(value: Any, spec: TensorSpec, what: str) -> Array:
+    """`value` with the dtype of `spec`, native, aligned and C-contiguous. It is copied only if it must be."""
+    if spec.dtype is not None and spec.dtype not in dtypes.ALL:
+        raise InvalidArgumentError(f"{what} has the dtype {dtypes.name(spec.dtype)}, so it cannot be given a value")
+    try:
+        if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
+            value = np.from_dlpack(value)
+        dtype = _natural_dtype(value) if spec.dtype is None else spec.dtype
+        array = _strings(value) if dtype == dtypes.STRING else _numbers(value, dtype)
+    except (ValueError, TypeError, OverflowError, BufferError, RuntimeError) as error:
+        needed = "an array" if spec.dtype is None else dtypes.name(spec.dtype)
+        raise InvalidArgumentError(f"{what} must be {needed}, but {error}") from None
+    if not fits(array.shape, spec.shape):
+        raise InvalidArgumentError(
+            f"{what} has shape {shape_text(array.shape)}, but must have {shape_text(spec.shape)}"
+        )
+    return array if array.flags.c_contiguous and array.flags.aligned else array.copy()
+
+
+def _natural_dtype(value: Any) -> DType:
+    dtype = np.asarray(value).dtype
+    return dtypes.STRING if dtype.kind in "OSUT" else dtype if dtype.isnative else dtype.newbyteorder()
+
+
+def _strings(value: Any) -> Array:
+    # Not by way of NumPy's own strings, which drop trailing zero bytes.
+    array = np.asarray(value, object)
+    if set(map(type, array.flat)) <= {bytes}:
+        return array
+    return np.fromiter(map(_to_bytes, array.flat), object, array.size).reshape(array.shape)
+
+
+def _to_bytes(item: Any) -> bytes:
+    if isinstance(item, np.ndarray) and item.ndim == 0:
+        item = item.item()
+    if not isinstance(item, str | bytes | bytearray):
+        raise TypeError(f"it holds values of type {type(item).__name__}")
+    return item.encode(errors="surrogateescape") if isinstance(item, str) else bytes(item)
+
+
+def _numbers(value: Any, dtype: DType) -> Array:
+    try:
+        given = np.asarray(value)
+        if given.dtype == dtype:
+            return given
+        given = np.array(given.tolist()) if given.dtype == object and given.size else given
+    except ValueError as error:
+        raise ValueError(f"it is no rectangular array: {error}") from None
+    if dtype in _EXACT and given.dtype.kind == "f" and isinstance(value, list | tuple):
+        given = np.array(value, object)  # NumPy rounds a list that has integers on both sides of 2**63.
+    elif given.dtype.kind == "O":
+        if not all(isinstance(item, int | float) for item in given.flat):
+            raise TypeError("it holds values that are no numbers")
+    elif given.size and not np.can_cast(given.dtype, dtypes.C128, "same_kind"):
+        raise TypeError("it holds strings" if given.dtype.kind in "SUT" else f"it is {given.dtype}")
+    if given.dtype.kind == "c" and dtype not in dtypes.COMPLEX:
+        raise TypeError(f"it is {given.dtype}")
+    with np.errstate(all="ignore"):
+        array = given.astype(dtype, order="C")
+        if dtype in _EXACT or given.dtype.kind in "iu":
+            _require_same_values(given, array)
+    return array
+
+
+def _require_same_values(given: Array, cast: Array) -> None:
+    if given.dtype.kind in "iub" and cast.dtype in _EXACT:
+        changed = given != cast
+    else:
+        # Comparing rounds large integers to floats, and casting back wraps them, but no value escapes both.
+        changed = (given != cast) | (given != cast.real.astype(given.dtype))
+    if np.any(changed):
+        raise ValueError(f"it holds {given[changed][0]}, which {dtypes.name(cast.dtype)} cannot represent")

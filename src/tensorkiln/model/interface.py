@@ -1,0 +1,160 @@
+"""`load`, and the model that it returns."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from numbers import Integral
+from pathlib import Path
+from typing import Any, Self, overload
+
+from tensorkiln import flags
+from tensorkiln.errors import InvalidArgumentError
+from tensorkiln.formats import bundle, checkpoints
+from tensorkiln.model import state
+from tensorkiln.model.inputs import TensorSpec
+from tensorkiln.model.requests import Request, Requests, only_op_errors
+from tensorkiln.model.saver import Binding
+from tensorkiln.model.signatures import Signature, Signatures
+from tensorkiln.model.source import NamedTensor, read_source
+from tensorkiln.model.variables import Variables
+from tensorkiln.runtime.session import Session
+
+PathLike = str | os.PathLike[str]
+
+_NO_FEEDS: dict[str, Any] = {}
+
+
+class Model:
+    """A loaded model and its state. Several threads may use it at once."""
+
+    def __init__(self, requests: Requests, bindings: list[Binding]) -> None:
+        self.signatures: Mapping[str, Signature] = Signatures(requests)
+        self.variables = Variables(requests, bindings)
+        self._requests, self._cache, self._bindings = requests, requests.cache, bindings
+
+    @overload
+    def run(self, fetches: str, feeds: Mapping[str, Any] | None = None, timeout: float | None = None) -> Any: ...
+    @overload
+    def run(
+        self, fetches: Mapping[Any, str], feeds: Mapping[str, Any] | None = None, timeout: float | None = None
+    ) -> dict[Any, Any]: ...
+    @overload
+    def run(
+        self, fetches: Sequence[str], feeds: Mapping[str, Any] | None = None, timeout: float | None = None
+    ) -> list[Any]: ...
+
+    def run(self, fetches: Any, feeds: Mapping[str, Any] | None = None, timeout: float | None = None) -> Any:
+        """As TensorFlow's Session.run: "y:0" gives a tensor's value, and "y" runs that op and gives None.
+
+        `fetches` is a name, or a list or dict of names, and the result has the same form.
+        """
+        if type(fetches) is not list:
+            if isinstance(fetches, str):
+                return self.run([fetches], feeds, timeout)[0]
+            if isinstance(fetches, Mapping):
+                return dict(zip(fetches, self.run(list(fetches.values()), feeds, timeout)))
+            fetches = list(fetches) if isinstance(fetches, Iterable) else [fetches]
+        if type(feeds) is not dict:
+            feeds = _NO_FEEDS if feeds is None else _checked_option("feeds", feeds, Mapping, "a mapping of names")
+        try:
+            request = self._cache[tuple(fetches), *feeds]
+        except (KeyError, TypeError):
+            request = None
+        return (request or self._prepare(fetches, feeds))(feeds, timeout)
+
+    def _prepare(self, fetches: list[Any], feeds: Mapping[str, Any]) -> Request:
+        source = self._requests.source
+        for name in (*fetches, *feeds):
+            _checked_option("a fetch or a feed's key", name, str, "the name of a tensor or an op")
+        with only_op_errors():
+            wanted = [name if name in source.nodes else source.tensor(name) for name in fetches]
+        fed = {name: NamedTensor(name, TensorSpec(None, None)) for name in feeds}
+        return self._requests.add(tuple(fetches), fed, wanted)
+
+    def save_checkpoint(self, prefix: PathLike) -> None:
+        """Writes PREFIX.index and PREFIX.data-00000-of-00001, which TensorFlow and `load` can restore."""
+        path = _path("prefix", prefix)
+        with only_op_errors():
+            bundle.write_bundle(path, state.checkpoint_values(self._requests, self.variables, self._bindings))
+
+    def close(self) -> None:
+        """Frees the model's code and memory. Any later use raises FailedPreconditionError."""
+        self._requests.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def load(
+    path: PathLike,
+    *,
+    tags: str | Iterable[str] | None = None,
+    checkpoint: PathLike | None = None,
+    engine: str = "auto",
+    device: str = "cpu",
+    threads: int | None = None,
+    memory_limit: int | None = None,
+    custom_ops: Mapping[str, Callable[..., Any]] | None = None,
+) -> Model:
+    """Loads a SavedModel folder, a GraphDef (.pb or .pbtxt) or a .meta file. Nothing is compiled until it is run.
+
+    Args:
+        tags: which MetaGraph of a SavedModel. By default the only one, or else "serve".
+        checkpoint: the prefix or folder of the variables' values. By default the model's own.
+        engine: "auto", "compiled" (one native program, or an error) or "dataflow" (node by node).
+        device: where programs run.
+        threads: by default, as many as the CPUs that this process may use.
+        memory_limit: the bytes that one request may allocate.
+        custom_ops: a function `f(*arrays, **attributes) -> tuple of arrays` for each op type of your own.
+    """
+    flags.current()
+    threads, memory_limit = _count("threads", threads), _count("memory_limit", memory_limit)
+    custom_ops = dict(_checked_option("custom_ops", custom_ops or {}, Mapping, "a mapping from op types to functions"))
+    for name, function in custom_ops.items():
+        _checked_option(f"the custom op {name!r}", function, Callable, "a function")
+    with only_op_errors():
+        source = read_source(_path("path", path), parse_tags(tags), find_checkpoint=checkpoint is None)
+        session = Session(
+            source.graph,
+            engine=engine,
+            device=device,
+            threads=threads,
+            memory_limit=memory_limit,
+            custom_ops=custom_ops,
+            folder=source.path.parent.absolute(),
+        )
+        requests, restorer = Requests(source, session), state.read_restorer(source)
+        if prefix := source.checkpoint if checkpoint is None else checkpoints.find(_path("checkpoint", checkpoint)):
+            state.restore(requests, restorer, prefix, is_default=checkpoint is None)
+        state.initialize(requests)
+        return Model(requests, restorer.bindings)
+
+
+def parse_tags(tags: str | Iterable[str] | None) -> list[str] | None:
+    if tags is None or isinstance(tags, str):
+        return None if tags is None else [tag.strip() for tag in tags.split(",")]
+    return [
+        _checked_option("a tag", tag, str, "a string") for tag in _checked_option("tags", tags, Iterable, "strings")
+    ]
+
+
+def _checked_option(name: str, value: Any, kind: Any, needed: str) -> Any:
+    if not isinstance(value, kind):
+        raise InvalidArgumentError(f"{name} must be {needed}, but is a {type(value).__name__}")
+    return value
+
+
+def _path(name: str, value: PathLike) -> Path:
+    if not (text := os.fsdecode(_checked_option(name, value, str | bytes | os.PathLike, "a path"))):
+        raise InvalidArgumentError(f"{name} is empty")
+    return Path(text)
+
+
+def _count(name: str, value: Any) -> int | None:
+    if value is not None and (not isinstance(value, Integral) or int(value) < 1):
+        raise InvalidArgumentError(f"{name} is {value!r}, but must be None or a positive integer")
+    return None if value is None else int(value)

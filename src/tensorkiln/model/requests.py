@@ -1,0 +1,212 @@
+"""Prepares each distinct request once, so that a warm call only checks its inputs and runs."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from tensorkiln import ops
+from tensorkiln.dtypes import Array, DType
+from tensorkiln.errors import (
+    FailedPreconditionError,
+    InternalError,
+    InvalidArgumentError,
+    OpError,
+    ResourceExhaustedError,
+    UnimplementedError,
+)
+from tensorkiln.graph.nodes import Endpoint, Function
+from tensorkiln.graph.pruning import prune
+from tensorkiln.model.inputs import TensorSpec, convert, declared_spec
+from tensorkiln.model.source import PLACEHOLDERS, NamedTensor, Source
+from tensorkiln.ops.resources import Variable
+from tensorkiln.ops.variables import snapshot
+from tensorkiln.runtime.session import Session
+
+CACHE_SIZE = 512
+_REMEMBERED_SHAPES = 1024
+_CONTIGUOUS_AND_ALIGNED = 0x101  # in an array's flags
+
+# Takes the values by key, and a timeout. Returns a value for each fetch.
+Request = Callable[[Mapping[str, Any], float | None], list[Any]]
+
+
+def as_op_error(error: Exception) -> OpError:
+    """A malformed graph can break an assumption at any depth. Callers need catch only OpError all the same."""
+    if isinstance(error, MemoryError | RecursionError):
+        return ResourceExhaustedError(f"the model is too large or too deeply nested: {error!r}")
+    return InternalError(f"the model is malformed, or tensorkiln has a bug: {error!r}")
+
+
+@contextmanager
+def only_op_errors() -> Iterator[None]:
+    try:
+        yield
+    except OpError:
+        raise
+    except Exception as error:
+        raise as_op_error(error) from error
+
+
+@dataclass(frozen=True)
+class _Feed:
+    key: str
+    spec: TensorSpec
+    good_shapes: set[tuple[int, ...]] = field(default_factory=set)
+
+    def accept(self, value: Any) -> Array:
+        array = convert(value, self.spec, f"the input {self.key!r}")
+        if self.spec.dtype is not None and array.dtype != object:  # An object array's items must always be checked.
+            if len(self.good_shapes) >= _REMEMBERED_SHAPES:
+                self.good_shapes.clear()
+            self.good_shapes.add(array.shape)
+        return array
+
+
+class Requests:
+    """An open model. `cache` has each request under what is fetched followed by the keys that are fed."""
+
+    def __init__(self, source: Source, session: Session) -> None:
+        self.cache: dict[Hashable, Request] = {}
+        # Resources that could not be initialised, by their nodes' names, each with the reason.
+        self.unusable: dict[str, UnimplementedError] = {}
+        self._open: tuple[Source, Session] | None = source, session
+        self._lock = threading.Lock()
+
+    def _opened(self) -> tuple[Source, Session]:
+        if self._open is None:
+            raise FailedPreconditionError("the model is closed")
+        return self._open
+
+    @property
+    def source(self) -> Source:
+        return self._opened()[0]
+
+    @property
+    def session(self) -> Session:
+        return self._opened()[1]
+
+    def close(self) -> None:
+        with self._lock:
+            opened, self._open = self._open, None
+            self.cache.clear()
+        if opened:
+            opened[1].close()
+
+    def add(self, owner: Hashable, feeds: Mapping[str, NamedTensor], fetches: Sequence[Endpoint | str]) -> Request:
+        """Prepares a request. A fetch that is a node's name gives None."""
+        unordered = owner, frozenset(feeds)
+        with only_op_errors():
+            request = self.cache.get(unordered) or self._prepare(feeds, fetches)
+        with self._lock:
+            self._opened()
+            # Threads that came at once must end up with one request, and so with one compiled program.
+            request = self.cache[owner, *feeds] = self.cache.setdefault(unordered, request)
+            while len(self.cache) > CACHE_SIZE:
+                del self.cache[next(iter(self.cache))]
+        return request
+
+    def _prepare(self, feeds: Mapping[str, NamedTensor], fetches: Sequence[Endpoint | str]) -> Request:
+        source, session = self._opened()
+        fed = [source.tensor(tensor.name) for tensor in feeds.values()]
+        tensors = [fetch for fetch in fetches if isinstance(fetch, Endpoint)]
+        targets = list(dict.fromkeys(fetch for fetch in fetches if isinstance(fetch, str)))
+        pruned = prune(session.graph, fed, tensors, targets)
+        if broken := next((name for name in self.unusable if name in pruned.nodes), None):
+            raise UnimplementedError(f"cannot be initialised: {self.unusable[broken]}", node=pruned.nodes[broken])
+        inputs = [
+            _Feed(key, _feed_spec(source, tensor, pruned, argument))
+            for (key, tensor), argument in zip(feeds.items(), pruned.arguments)
+        ]
+        request = _checked(session, session.prepare(fed, tensors, targets), inputs, tensors)
+        if not targets:
+            return request
+        gaps = [position for position, fetch in enumerate(fetches) if isinstance(fetch, str)]
+
+        def with_targets(values: Mapping[str, Any], timeout: float | None) -> list[Any]:
+            results = request(values, timeout)
+            for position in gaps:
+                results.insert(position, None)
+            return results
+
+        return with_targets
+
+
+def _checked(session: Session, run: Callable[..., list[Any]], feeds: list[_Feed], fetches: list[Endpoint]) -> Request:
+    checks = [(feed.key, feed.spec.dtype, feed.good_shapes, feed.accept) for feed in feeds]
+    ndarray = np.ndarray
+
+    def request(values: Mapping[str, Any], timeout: float | None) -> list[Any]:
+        deadline = None if timeout is None else _deadline(timeout)
+        arrays = []
+        for key, dtype, good_shapes, accept in checks:
+            x = values[key]
+            if (
+                type(x) is not ndarray
+                or x.dtype is not dtype
+                or x.shape not in good_shapes
+                or x.flags.num & _CONTIGUOUS_AND_ALIGNED != _CONTIGUOUS_AND_ALIGNED
+            ):
+                x = accept(x)
+            arrays.append(x)
+        try:
+            results = run(arrays, deadline)
+        except OpError:
+            raise
+        except Exception as error:
+            raise as_op_error(error) from error
+        for result in results:
+            if type(result) is not ndarray:
+                return [fetched_value(session, fetch, result) for fetch, result in zip(fetches, results)]
+        return results
+
+    return request
+
+
+def _deadline(timeout: object) -> float:
+    if not isinstance(timeout, Real) or not float(timeout) >= 0:
+        raise InvalidArgumentError(f"timeout is {timeout!r}, but must be None or a number of seconds")
+    return time.monotonic() + float(timeout)
+
+
+def fetched_value(session: Session, fetch: Endpoint, result: Any) -> Array:
+    """A reference gives its variable's value."""
+    if isinstance(result, np.ndarray):
+        return result
+    if isinstance(result, Variable):
+        try:
+            return snapshot(result, session.resources)
+        except OpError as error:
+            raise error._at(session.graph.nodes.get(fetch.node)) from None
+    raise InvalidArgumentError(f"{str(fetch)!r} is a handle or a list, which has no value that could be returned")
+
+
+def output_dtype(source: Source, tensor: Endpoint) -> DType | None:
+    node = source.nodes[tensor.node]
+    definition = ops.lookup(node.op)
+    return definition.output_dtypes(node.attrs)[tensor.port] if definition else None
+
+
+def _feed_spec(source: Source, tensor: NamedTensor, request: Function, argument: str) -> TensorSpec:
+    """The graph's word counts for more than a signature's, which may have been written by hand."""
+    node = source.node(tensor.name)
+    if node.op in (*PLACEHOLDERS, "PlaceholderWithDefault"):
+        return declared_spec(node)
+    spec = replace(tensor.spec, shape=tensor.spec.shape or None)
+    candidates = _expected_dtypes(source, source.tensor(tensor.name), request, Endpoint(argument))
+    return replace(spec, dtype=next((dtype for dtype in candidates if dtype is not None), spec.dtype))
+
+
+def _expected_dtypes(source: Source, tensor: Endpoint, request: Function, argument: Endpoint) -> Iterator[DType | None]:
+    yield output_dtype(source, tensor)
+    # What lies behind a feed need not be supported, and then only the feed's users can tell.
+    for node in request.nodes.values():
+        if argument in node.inputs and (definition := ops.lookup(node.op)):
+            yield from (dtype for x, dtype in zip(node.inputs, definition.input_dtypes(node.attrs)) if x == argument)

@@ -1,0 +1,97 @@
+"""A model's named entry points."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from types import MappingProxyType
+from typing import Any
+
+from tensorkiln.dtypes import Array
+from tensorkiln.errors import InvalidArgumentError, nearest
+from tensorkiln.graph.pruning import prune
+from tensorkiln.model.inputs import TensorSpec
+from tensorkiln.model.requests import Request, Requests, only_op_errors
+from tensorkiln.model.source import SignatureDef
+from tensorkiln.model.variables import NotFoundKeyError
+
+
+class Signature:
+    """Call it with its inputs, as keywords or as one mapping. It returns its outputs by key."""
+
+    inputs: Mapping[str, TensorSpec]
+    outputs: Mapping[str, TensorSpec]
+
+    def __init__(self, name: str, definition: SignatureDef, requests: Requests) -> None:
+        self.inputs = MappingProxyType({key: tensor.spec for key, tensor in definition.inputs.items()})
+        self.outputs = MappingProxyType({key: tensor.spec for key, tensor in definition.outputs.items()})
+        self._name, self._definition, self._requests = name, definition, requests
+        self._cache, self._keys = requests.cache, tuple(definition.outputs)
+
+    def __call__(self, inputs: Mapping[str, Any] | None = None, /, **keywords: Any) -> dict[str, Array]:
+        if inputs is not None:
+            return self.run({**self._mapping(inputs), **keywords} if keywords else inputs)
+        request = self._cache.get((self._name, *keywords)) or self._prepare(keywords)
+        return dict(zip(self._keys, request(keywords, None)))
+
+    def run(self, inputs: Mapping[str, Any], timeout: float | None = None) -> dict[str, Array]:
+        """As a call, but raises DeadlineExceededError after `timeout` seconds."""
+        if type(inputs) is not dict:
+            inputs = self._mapping(inputs)
+        request = self._cache.get((self._name, *inputs)) or self._prepare(inputs)
+        return dict(zip(self._keys, request(inputs, timeout)))
+
+    def _mapping(self, inputs: object) -> Mapping[str, Any]:
+        if not isinstance(inputs, Mapping):
+            raise InvalidArgumentError(
+                f"the signature {self._name!r} takes its inputs by key, not as a {type(inputs).__name__}",
+                hint=f"its keys are {list(self.inputs)}",
+            )
+        return inputs
+
+    def _prepare(self, inputs: Mapping[str, Any]) -> Request:
+        definition, source = self._definition, self._requests.source
+        for key in inputs:
+            if key not in definition.inputs:
+                message = f"the signature {self._name!r} has no input {key!r}"
+                raise InvalidArgumentError(message, hint=nearest(str(key), definition.inputs))
+        if defaults := {key: value for key, value in definition.defaults.items() if key not in inputs}:
+            complete = self._cache.get((self._name, *inputs, *defaults)) or self._prepare({**inputs, **defaults})
+            return lambda values, timeout: complete({**values, **defaults}, timeout)
+        with only_op_errors():
+            fetches = [source.tensor(tensor.name) for tensor in definition.outputs.values()]
+            if absent := {key: source.node(x.name) for key, x in definition.inputs.items() if key not in inputs}:
+                fed = [source.tensor(definition.inputs[key].name) for key in inputs]
+                needed = prune(source.graph, fed, fetches).nodes
+                missing = [
+                    f"{key!r} ({self.inputs[key]})"
+                    for key, node in absent.items()
+                    if node.name in needed and node.op not in ("PlaceholderWithDefault", "Const")
+                ]
+                if missing:
+                    raise InvalidArgumentError(f"the signature {self._name!r} needs the input {', '.join(missing)}")
+        return self._requests.add(self._name, {key: definition.inputs[key] for key in inputs}, fetches)
+
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(f"{k!r}: {x}" for k, x in side.items()) for side in (self.inputs, self.outputs))
+        return f"<Signature {self._name!r}: ({inputs}) -> ({outputs})>"
+
+
+class Signatures(Mapping[str, Signature]):
+    def __init__(self, requests: Requests) -> None:
+        self._signatures = {name: Signature(name, x, requests) for name, x in requests.source.signatures.items()}
+
+    def __getitem__(self, name: str) -> Signature:
+        try:
+            return self._signatures[name]
+        except KeyError:
+            hint = f"it has {list(self)}" if self._signatures else "it has none, so fetch its tensors by name"
+            raise NotFoundKeyError(f"the model has no signature {name!r}", hint=hint) from None
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._signatures)
+
+    def __len__(self) -> int:
+        return len(self._signatures)
+
+    def __repr__(self) -> str:
+        return repr(self._signatures)

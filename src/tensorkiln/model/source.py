@@ -1,0 +1,124 @@
+"""All that is kept of a model's graph file, as plain data."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from tensorkiln import ops
+from tensorkiln.dtypes import Array
+from tensorkiln.errors import NotFoundError, nearest
+from tensorkiln.formats import files, model_files, tensors
+from tensorkiln.formats.messages import Message
+from tensorkiln.graph.importer import SavedNodes, import_nodes, parse_endpoint
+from tensorkiln.graph.nodes import Endpoint, Function, Node
+from tensorkiln.model.inputs import TensorSpec, partial_shape
+
+PLACEHOLDERS = ("Placeholder", "PlaceholderV2")
+
+
+@dataclass(frozen=True)
+class NamedTensor:
+    """An input or output of a signature."""
+
+    name: str
+    spec: TensorSpec
+
+
+@dataclass(frozen=True)
+class SignatureDef:
+    inputs: Mapping[str, NamedTensor]
+    outputs: Mapping[str, NamedTensor]
+    defaults: Mapping[str, Array]
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path
+    kind: str
+    tags: list[str]
+    tag_sets: list[list[str]]
+    nodes: SavedNodes
+    signatures: Mapping[str, SignatureDef]
+    checkpoint: Path | None
+    restore_op: str | None
+    save_op: str | None
+    init_op: str | None
+    assets: Mapping[str, Path]
+
+    @property
+    def graph(self) -> Function:
+        return Function("graph", self.nodes)
+
+    def nodes_of(self, op_names: Collection[str]) -> list[Node]:
+        return [self.nodes[name] for name, op in self.nodes.ops.items() if op in op_names]
+
+    def node(self, name: str) -> Node:
+        """The node of a name that the user gave, with or without a port."""
+        if (node := self.nodes.get(parse_endpoint(name).node)) is None:
+            raise NotFoundError(f"the graph has no tensor or op {name!r}", hint=nearest(name, self.nodes))
+        return node
+
+    def tensor(self, name: str) -> Endpoint:
+        node, endpoint = self.node(name), parse_endpoint(name)
+        if definition := ops.lookup(node.op):
+            count = sum(map(len, definition.output_ports(node.attrs).values()))
+            if endpoint.port >= count:
+                raise NotFoundError(f"there is no tensor {name!r}: the number of outputs is {count}", node=node)
+        return endpoint
+
+
+def read_source(path: Path, tags: Collection[str] | None, find_checkpoint: bool = True) -> Source:
+    file = model_files.read_model(path, tags)
+    meta_graph, assets = file.meta_graph, file.assets()
+    with files.decoding(file.path):
+        op_defs = meta_graph.meta_info_def.stripped_op_list.op
+        nodes = import_nodes(meta_graph.graph_def, ops.lookup, file.contents, op_defs)
+        signatures = {
+            key: _signature(definition)
+            for key, definition in sorted(meta_graph.signature_def.items())
+            if not key.startswith("__saved_model_")
+        }
+
+    def existing(*names: str | None) -> str | None:
+        return next((node for name in names if name and (node := parse_endpoint(name).node) in nodes), None)
+
+    return Source(
+        file.path,
+        file.kind,
+        sorted(meta_graph.meta_info_def.tags),
+        file.tag_sets,
+        nodes,
+        signatures,
+        file.default_checkpoint() if find_checkpoint else None,
+        # A bare GraphDef may hold a saver too, which then has the default names.
+        existing(meta_graph.saver_def.restore_op_name, "save/restore_all"),
+        existing(meta_graph.saver_def.save_tensor_name, "save/control_dependency"),
+        file.init_op(),
+        assets,
+    )
+
+
+def _signature(definition: Message) -> SignatureDef:
+    inputs, outputs = (
+        {key: tensor for name, info in sorted(side.items()) for key, tensor in _components(name, info)}
+        for side in (definition.inputs, definition.outputs)
+    )
+    defaults = {key: tensors.to_array(value) for key, value in definition.defaults.items() if key in inputs}
+    return SignatureDef(inputs, outputs, defaults)
+
+
+def _components(key: str, info: Message) -> Iterator[tuple[str, NamedTensor]]:
+    """A sparse or other composite tensor is one entry for each of its dense parts."""
+    if info.HasField("coo_sparse"):
+        for part in ("indices", "values", "dense_shape"):
+            yield f"{key}.{part}", NamedTensor(getattr(info.coo_sparse, f"{part}_tensor_name"), TensorSpec(None, None))
+    elif info.HasField("composite_tensor"):
+        for index, component in enumerate(info.composite_tensor.components):
+            yield from _components(f"{key}.{index}", component)
+    else:
+        # Signatures that were written by hand often leave these out.
+        dtype = tensors.to_dtype(info.dtype) if info.dtype else None
+        shape = partial_shape(tensors.to_shape(info.tensor_shape)) if info.HasField("tensor_shape") else None
+        yield key, NamedTensor(info.name, TensorSpec(dtype, shape))
