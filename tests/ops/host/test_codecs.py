@@ -39,6 +39,16 @@ test_jpeg = table(
     rejected("DecodeJpeg", JPEG, channels=4),
 )
 
+PIXELS = np.array(PICTURE)[..., :3]
+test_encoding_jpeg = table(
+    *(Row("EncodeJpeg", image) for image in (PIXELS, PIXELS[..., :1])),
+    Row("EncodeJpeg", PIXELS, quality=40, progressive=True, chroma_downsampling=False, xmp_metadata="note"),
+    Row("EncodeJpeg", PIXELS, optimize_size=True, density_unit="cm", x_density=7),
+    Row("EncodeJpegVariableQuality", PIXELS, 30),
+    rejected("EncodeJpeg", PIXELS, format="grayscale"),
+    rejected("EncodeJpeg", PIXELS[:0]),
+)
+
 PNGS = [
     *(saved(mode, "PNG") for mode in ("1", "L", "LA", "P", "RGB", "RGBA")),
     saved("P", "PNG", transparency=52),

@@ -4,6 +4,7 @@ from differential import Row, floats, integers, reference, rejected, table, valu
 from tensorkiln import ops
 from tensorkiln.dtypes import C64, F16, F32, F64, I32, I64, STRING, U8
 from tensorkiln.graph.nodes import Node
+from tensorkiln.ops.host.sparse_storage import serialize_sparse
 
 
 def sparse(*shape, dtype=F32, seed=0, shuffled=False):
@@ -59,6 +60,21 @@ test_arithmetic = table(
     ),
     Row("SparseReduceSum", *EMPTY, [0, 1]),
     Row("SparseSoftmax", *sparse(3, 2, 6, dtype=F64)),
+)
+
+A, B = sparse(5, 6)[0], sparse(5, 6, seed=1)[0]
+SUM = np.unique(np.concatenate([A, B]), axis=0)[::2]
+test_gradients = table(
+    Row("SparseAddGrad", floats(len(SUM)), A, B, SUM),
+    Row("SparseSliceGrad", floats(2), [[0, 0], [1, 2], [2, 1], [3, 3]], [1, 1], [[0, 1], [1, 0]]),
+)
+
+STORED = np.stack([serialize_sparse(*x) for x in (sparse(2, 5), EMPTY)])
+test_storage = table(
+    *(Row(op, *sparse(7, 2, dtype=t)) for op in ("SerializeSparse", "SerializeManySparse") for t in (F32, STRING)),
+    *(Row("DeserializeSparse", x, dtype=F32) for x in (STORED, STORED[0], STORED[None])),
+    Row("DeserializeManySparse", STORED, dtype=F32),
+    rejected("DeserializeSparse", STORED, dtype=I32),
 )
 
 test_sets = table(

@@ -54,6 +54,10 @@ def vector(items: Iterable[Any], dtype: DType = STRING) -> Array:
     return np.fromiter(items, dtype)
 
 
+def string(text: bytes) -> Array:
+    return np.array(text, STRING)
+
+
 def each(function: Callable[..., Any], *arrays: Array, dtype: DType = STRING) -> Array:
     """Applies `function` to the elements of arrays of one shape."""
     return vector(map(function, *map(elements, arrays)), dtype).reshape(arrays[0].shape)

@@ -23,9 +23,9 @@ _MAX_DECOMPRESSED_BYTES = 2**31
 
 def _from_memory(records: list[bytes], size: int, shape: tuple[int, ...], dtype: DType, little_endian: bool) -> Array:
     require(size % dtype.itemsize == 0, f"{size} bytes is not a multiple of the element size, {dtype.itemsize}")
-    memory = np.frombuffer(b"".join(records), U8)
+    memory = np.array(records, f"S{size}").view(U8) if size else np.empty(0, U8)  # NumPy cuts or pads each record.
     values = memory != 0 if dtype == BOOL else memory.view(dtype)
-    return (values.copy() if little_endian else values.byteswap()).reshape(*shape, size // dtype.itemsize)
+    return (values if little_endian else values.byteswap()).reshape(*shape, size // dtype.itemsize)
 
 
 @host_op(
@@ -48,8 +48,7 @@ def decode_raw(strings: Array, *, out_type: DType, little_endian: bool) -> Array
 def decode_padded_raw(strings: Array, fixed_length: Array, *, out_type: DType, little_endian: bool) -> Array:
     size = scalar("fixed_length", fixed_length)
     require(size > 0, f"fixed_length is {size}, but must be positive")
-    records = [text[:size].ljust(size, b"\0") for text in elements(strings)]
-    return _from_memory(records, size, strings.shape, out_type, little_endian)
+    return _from_memory(elements(strings), size, strings.shape, out_type, little_endian)
 
 
 @host_op(

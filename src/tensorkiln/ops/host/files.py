@@ -18,7 +18,7 @@ def read_asset(name: bytes, context: HostContext) -> bytes:
         raise kind(f"cannot read {name!r}: {error.strerror}") from None
 
 
-@host_op("ReadFile", inputs=["filename: string"], outputs=["contents: string"])
+@host_op("ReadFile", inputs=["filename: string"], outputs=["contents: string"], stateful=True)
 def read_file(filename: Array, *, context: HostContext) -> Array:
     require_rank("filename", filename, 0)
     return each(lambda name: read_asset(name, context), filename)

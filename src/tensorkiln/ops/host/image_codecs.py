@@ -15,13 +15,15 @@ import numpy as np
 from tensorkiln.dtypes import F32, I32, INDICES, U8, U16, U32, Array, DType
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.ops.context import HostContext
-from tensorkiln.ops.host.arrays import scalar, vector
+from tensorkiln.ops.host.arrays import raw, scalar, string, vector
 from tensorkiln.ops.host.libraries import library
-from tensorkiln.ops.preconditions import require, require_shape
+from tensorkiln.ops.preconditions import require, require_choice, require_shape
 from tensorkiln.ops.registry import host_op
 
 _JPEG, _PNG, _GIF, _BMP = b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n", b"GIF8", b"BM"
 _MAX_SAMPLES = 2**29  # TensorFlow's limit on the size of a decoded image
+_MAX_JPEG_SIDE = 65500
+_JFIF_DENSITY_OFFSET = 13
 _PNG_DEPTH_OFFSET = 24
 _PNG_COLOR_TYPES = {1: 0, 2: 4, 3: 2, 4: 6}  # by number of channels
 _PNG_GRAY_WEIGHTS = np.array([9797, 19234, 3737], U32)  # libpng's, in units of 2**-15
@@ -256,3 +258,59 @@ def encode_png(images: Array, *, compression: int) -> Array:
         return _PNG + _png_chunk(b"IHDR", header) + _png_chunk(b"IDAT", body) + _png_chunk(b"IEND", b"")
 
     return vector(map(encode, samples)).reshape(images.shape[:-3])
+
+
+def _encode_jpeg(image: Array, quality: int, **options: Any) -> bytes:
+    require(
+        image.ndim == 3 and image.shape[2] in (1, 3), f"image has shape {list(image.shape)}, but needs 1 or 3 channels"
+    )
+    require(0 < min(image.shape) <= max(image.shape) <= _MAX_JPEG_SIDE, f"JPEG cannot hold shape {list(image.shape)}")
+    require(0 <= quality <= 100, f"quality is {quality}, but must be from 0 to 100")
+    buffer, is_gray = io.BytesIO(), image.shape[2] == 1
+    picture = library("PIL.Image").fromarray(image[..., 0] if is_gray else image)
+    picture.save(buffer, "JPEG", quality=quality, **options)
+    return buffer.getvalue()
+
+
+@host_op(
+    "EncodeJpeg",
+    inputs=["image: uint8"],
+    outputs=_CONTENTS,
+    attrs={
+        "format": "",
+        "quality": 95,
+        "progressive": False,
+        "optimize_size": False,
+        "chroma_downsampling": True,
+        "density_unit": "in",
+        "x_density": 300,
+        "y_density": 300,
+        "xmp_metadata": "",
+    },
+)
+def encode_jpeg(
+    image: Array,
+    *,
+    format: str,
+    quality: int,
+    progressive: bool,
+    optimize_size: bool,
+    chroma_downsampling: bool,
+    density_unit: str,
+    x_density: int,
+    y_density: int,
+    xmp_metadata: str,
+) -> Array:
+    require_choice("format", format, ("", "grayscale", "rgb"))
+    require_choice("density_unit", density_unit, ("in", "cm"))
+    require(not format or image.shape[2:] == (3 if format == "rgb" else 1,), f"the image is not {format}")
+    options = {"progressive": progressive, "optimize": optimize_size, "xmp": raw(xmp_metadata)}
+    data = _encode_jpeg(image, quality, subsampling=-1 if chroma_downsampling else "4:4:4", **options)
+    # Pillow can only write a density in inches.
+    density = struct.pack(">BHH", 1 if density_unit == "in" else 2, x_density & 0xFFFF, y_density & 0xFFFF)
+    return string(data[:_JFIF_DENSITY_OFFSET] + density + data[_JFIF_DENSITY_OFFSET + len(density) :])
+
+
+@host_op("EncodeJpegVariableQuality", inputs=["images: uint8", "quality: int32"], outputs=_CONTENTS)
+def encode_jpeg_variable_quality(image: Array, quality: Array) -> Array:
+    return string(_encode_jpeg(image, scalar("quality", quality), dpi=(300, 300)))

@@ -10,7 +10,7 @@ from tensorkiln.dtypes import ALL, Array, DType
 from tensorkiln.errors import DataLossError, InvalidArgumentError
 from tensorkiln.formats import messages, tensors
 from tensorkiln.ops.context import HostContext
-from tensorkiln.ops.host.arrays import elements, vector
+from tensorkiln.ops.host.arrays import elements, string
 from tensorkiln.ops.host.features import FeatureLists, Features
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
 from tensorkiln.ops.registry import host_op
@@ -19,7 +19,7 @@ Keys = Sequence[str]
 Outputs = list[Sequence[Array]]
 
 
-def _parse(kind: Any, serialized: Array, names: Array | None = None) -> list[messages.Message]:
+def parse_records(kind: Any, serialized: Array, names: Array | None = None) -> list[messages.Message]:
     require(serialized.ndim <= 1, f"serialized has shape {list(serialized.shape)}, but must be a scalar or a vector")
     if names is not None and names.size:
         require_shape("names", names, serialized.shape)
@@ -79,12 +79,12 @@ def _read_feature_lists(
 
 
 def _examples(serialized: Array, names: Array | None = None) -> Features:
-    records = _parse(messages.Example, serialized, names)
+    records = parse_records(messages.Example, serialized, names)
     return Features([record.features.feature for record in records], serialized.ndim == 1)
 
 
 def _sequence_examples(serialized: Array, names: Array | None = None) -> tuple[Features, FeatureLists]:
-    records, is_batch = _parse(messages.SequenceExample, serialized, names), serialized.ndim == 1
+    records, is_batch = parse_records(messages.SequenceExample, serialized, names), serialized.ndim == 1
     return (
         Features([record.context.feature for record in records], is_batch),
         FeatureLists([record.feature_lists.feature_list for record in records], is_batch),
@@ -257,11 +257,11 @@ def parse_sequence_example_v2(serialized: Array, names: Array, *rest: Any, conte
 @host_op("ParseTensor", inputs=["serialized: string"], outputs=["output: out_type"], out_type=ALL)
 def parse_tensor(serialized: Array, *, out_type: DType) -> Array:
     require_rank("serialized", serialized, 0)
-    tensor = tensors.to_array(*_parse(messages.TensorProto, serialized))
+    tensor = tensors.to_array(*parse_records(messages.TensorProto, serialized))
     require(tensor.dtype == out_type, f"the tensor is {dtypes.name(tensor.dtype)}, not {dtypes.name(out_type)}")
     return tensor
 
 
 @host_op("SerializeTensor", inputs=["tensor: T"], outputs=["serialized: string"], T=ALL)
 def serialize_tensor(tensor: Array) -> Array:
-    return vector([tensors.from_array(tensor).SerializeToString()]).reshape(())
+    return string(tensors.from_array(tensor).SerializeToString())

@@ -12,7 +12,7 @@ from tensorkiln import dtypes
 from tensorkiln.dtypes import ALL, BOOL, COMPLEX, F64, FLOATS, INEXACT, STRING, Array, DType
 from tensorkiln.errors import PermissionDeniedError
 from tensorkiln.ops.context import HostContext
-from tensorkiln.ops.host.arrays import each, elements, raw, scalar, vector
+from tensorkiln.ops.host.arrays import each, elements, raw, scalar, string
 from tensorkiln.ops.preconditions import require, require_choice
 from tensorkiln.ops.registry import host_op
 
@@ -100,7 +100,7 @@ def string_format(inputs: list[Array], *, template: str, placeholder: str, summa
     first, *rest = template.split(placeholder) if placeholder else template or [""]
     require(len(rest) == len(inputs), f"the template has {len(rest)} placeholders for {len(inputs)} inputs")
     shown = [_summary(x, summarize) if x.dtype in COMPLEX else _nested(x, summarize) for x in inputs]
-    return vector([raw(first + "".join(value + text for value, text in zip(shown, rest)))]).reshape(())
+    return string(raw(first + "".join(value + text for value, text in zip(shown, rest))))
 
 
 def _printable(text: bytes) -> str:
@@ -123,8 +123,8 @@ def print_tensors(
 
 
 @host_op("PrintV2", inputs=["input: string"], attrs={"output_stream": "stderr", "end": "\n"}, stateful=True)
-def print_string(string: Array, *, output_stream: str, end: str) -> None:
-    text = scalar("input", string)
+def print_string(message: Array, *, output_stream: str, end: str) -> None:
+    text = scalar("input", message)
     if output_stream.startswith("file://"):
         raise PermissionDeniedError(f"a model may not write to {output_stream!r}")
     if output_stream in _LOG_LEVELS:

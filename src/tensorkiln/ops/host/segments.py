@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln.dtypes import F32, FLOATS, I32, I64, INDICES, INTEGERS, NARROW_FLOATS, NUMBERS, REALS, Array
+from tensorkiln.dtypes import FLOATS, I32, I64, INDICES, INTEGERS, NUMBERS, REALS, Array
 from tensorkiln.ops.host.arrays import count, require_below, require_splits, row_ids
+from tensorkiln.ops.operands import accumulator
 from tensorkiln.ops.preconditions import require, require_min_rank, require_rank, require_shape
 from tensorkiln.ops.registry import host_op
 
@@ -18,7 +19,7 @@ Divisor = Callable[[Array], Array]
 
 def widened(values: Array) -> Array:
     """`values` in a type that is fit to accumulate in."""
-    return values.astype(F32) if values.dtype in NARROW_FLOATS else values
+    return values.astype(accumulator(values.dtype), copy=False)
 
 
 def divide(dividend: Array, divisor: Array) -> Array:
@@ -94,7 +95,7 @@ def _register_sparse_segment(name: str, types: Any, divisor: Divisor | None) -> 
         require_min_rank("grad", grad, 1)
         require_shape("indices", indices, [indices.size])
         require_shape("segment_ids", segment_ids, [indices.size])
-        require_below("indices", indices, count(rows, "output_dim0"))
+        require_below("indices", indices, count("output_dim0", rows))
         require_below("segment_ids", segment_ids, len(grad))
         shares = widened(grad)[segment_ids]
         if divisor:

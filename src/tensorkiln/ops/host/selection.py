@@ -9,7 +9,8 @@ import numpy as np
 
 from tensorkiln.dtypes import ALL, BOOL, I32, I64, INDICES, PLAIN, REALS, STRING, Array, DType
 from tensorkiln.ops.host.arrays import require_below, vector
-from tensorkiln.ops.preconditions import require, require_min_rank, require_rank, require_shape
+from tensorkiln.ops.operands import normalize_axis
+from tensorkiln.ops.preconditions import require_min_rank, require_rank, require_shape
 from tensorkiln.ops.registry import host_op
 
 _UNIQUE_TYPES = {"T": REALS | {BOOL, STRING}, "out_idx": INDICES}
@@ -35,8 +36,7 @@ def unique(x: Array, axis: Array | None = None, *, out_idx: DType) -> tuple[Arra
         along = 0
     else:
         require_shape("axis", axis, [1])
-        along = axis.item()
-        require(-x.ndim <= along < x.ndim, f"axis is {along}, but x has rank {x.ndim}")
+        along = normalize_axis(axis.item(), x.ndim)
     slices = np.moveaxis(x, along, 0)
     keys = x.tolist() if x.ndim == 1 else map(tuple, slices.reshape(len(slices), math.prod(slices.shape[1:])).tolist())
     numbers: dict[Any, int] = {}

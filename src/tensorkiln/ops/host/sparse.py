@@ -10,6 +10,7 @@ import numpy as np
 from tensorkiln import dtypes
 from tensorkiln.dtypes import ALL, I64, NUMBERS, Array
 from tensorkiln.ops.host.arrays import require_below, scalar
+from tensorkiln.ops.operands import normalize_axis
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
 from tensorkiln.ops.registry import host_op
 
@@ -54,11 +55,6 @@ def sparse_arguments(prefix: str, values: str = "T", count: str = "") -> list[st
     return [f"{prefix}indices: {many}int64", f"{prefix}values: {many}{values}", f"{prefix}shape: {many}int64"]
 
 
-def axis_within(axis: int, rank: int) -> int:
-    require(-rank <= axis < rank, f"the axis {axis} is out of range for rank {rank}")
-    return axis % rank
-
-
 @host_op("SparseReorder", inputs=sparse_arguments("input_"), outputs=sparse_arguments("output_")[:2], T=ALL)
 def sparse_reorder(indices: Array, values: Array, shape: Array) -> tuple[Array, Array]:
     return Sparse.checked(indices, values, shape).ordered()[:2]
@@ -98,7 +94,7 @@ def sparse_reshape(indices: Array, shape: Array, new_shape: Array) -> tuple[Arra
 )
 def sparse_concat(indices: list[Array], values: list[Array], shapes: list[Array], *, concat_dim: int) -> Sparse:
     require(shapes, "needs at least one input")
-    axis = axis_within(concat_dim, shapes[0].size)
+    axis = normalize_axis(concat_dim, shapes[0].size)
     along, offset, moved = np.arange(shapes[0].size) == axis, 0, []
     for part in map(Sparse.checked, indices, values, shapes):
         fits = part.shape.size == along.size and ((part.shape == shapes[0]) | along).all()
@@ -129,7 +125,7 @@ def sparse_slice(indices: Array, values: Array, shape: Array, start: Array, size
 def sparse_split(
     split_dim: Array, indices: Array, values: Array, shape: Array, *, num_split: int
 ) -> tuple[tuple[Array, ...], ...]:
-    sparse, axis = Sparse.checked(indices, values, shape), axis_within(scalar("split_dim", split_dim), shape.size)
+    sparse, axis = Sparse.checked(indices, values, shape), normalize_axis(scalar("split_dim", split_dim), shape.size)
     require(1 <= num_split <= shape[axis], f"cannot split a size of {shape[axis]} into {num_split} parts")
     along, (size, longer) = np.arange(shape.size) == axis, divmod(shape[axis], num_split)
     parts = [

@@ -9,7 +9,8 @@ import numpy as np
 from tensorkiln.dtypes import COMPLEX, FLOATS, I32, I64, INDICES, INEXACT, INTEGERS, NUMBERS, REALS, Array, DType
 from tensorkiln.ops.host.arrays import elements, scalar
 from tensorkiln.ops.host.segments import divide, reduce_segments, widened
-from tensorkiln.ops.host.sparse import Sparse, axis_within, sparse_arguments
+from tensorkiln.ops.host.sparse import Sparse, sparse_arguments
+from tensorkiln.ops.operands import normalize_axis
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
 from tensorkiln.ops.registry import host_op
 
@@ -128,7 +129,7 @@ def _register_reduction(name: str, combine: np.ufunc, types: Collection[DType]) 
     @host_op(f"{name}Sparse", inputs=inputs, outputs=sparse_arguments("output_"), attrs=attrs, T=types)
     def to_sparse(indices: Array, values: Array, shape: Array, axes: Array, *, keep_dims: bool) -> Sparse:
         Sparse.bounded(indices, values, shape)
-        kept = ~np.isin(np.arange(shape.size), [axis_within(axis, shape.size) for axis in elements(axes)])
+        kept = ~np.isin(np.arange(shape.size), [normalize_axis(axis, shape.size) for axis in elements(axes)])
         places, ids = _groups(indices * kept)
         totals = _reduce_groups(combine, values, ids)
         if keep_dims:
@@ -154,3 +155,34 @@ def sparse_softmax(indices: Array, values: Array, shape: Array) -> Array:
     _, rows = _groups(logits.indices[:, :-1])
     weights = np.exp(logits.values - reduce_segments(np.maximum, logits.values, rows)[rows])
     return (weights / reduce_segments(np.add, weights, rows)[rows]).astype(values.dtype)
+
+
+def _values_at(places: Array, indices: Array, values: Array) -> Array:
+    """What the entries `indices` and `values` hold at each of `places`; zero where there is no entry."""
+    require_rank("the indices", places, 2)
+    require_shape("the indices", indices, [values.size, places.shape[1]])
+    distinct, ids = _groups(np.concatenate([places, indices]))
+    found = np.zeros(len(distinct), values.dtype)
+    found[ids[len(places) :]] = values.ravel()
+    return found[ids[: len(places)]]
+
+
+@host_op(
+    "SparseAddGrad",
+    inputs=["backprop_val_grad: T", "a_indices: int64", "b_indices: int64", "sum_indices: int64"],
+    outputs=["a_val_grad: T", "b_val_grad: T"],
+    T=NUMBERS,
+)
+def sparse_add_grad(grad: Array, a_indices: Array, b_indices: Array, sum_indices: Array) -> tuple[Array, Array]:
+    return _values_at(a_indices, sum_indices, grad), _values_at(b_indices, sum_indices, grad)
+
+
+@host_op(
+    "SparseSliceGrad",
+    inputs=["backprop_val_grad: T", "input_indices: int64", "input_start: int64", "output_indices: int64"],
+    outputs=["val_grad: T"],
+    T=NUMBERS,
+)
+def sparse_slice_grad(grad: Array, input_indices: Array, start: Array, output_indices: Array) -> Array:
+    require_shape("input_start", start, input_indices.shape[1:])
+    return _values_at(input_indices - start, output_indices, grad)

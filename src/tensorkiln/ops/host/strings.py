@@ -25,6 +25,7 @@ from tensorkiln.ops.host.arrays import (
     splits_of,
     vector,
 )
+from tensorkiln.ops.operands import distinct_axes
 from tensorkiln.ops.preconditions import require, require_choice, require_rank, require_shape
 from tensorkiln.ops.registry import host_op
 
@@ -79,10 +80,7 @@ def string_join(inputs: list[Array], *, separator: str) -> Array:
     attrs={"keep_dims": False, "separator": ""},
 )
 def reduce_join(strings: Array, reduction_indices: Array, *, keep_dims: bool, separator: str) -> Array:
-    given = elements(reduction_indices)
-    require(all(-strings.ndim <= axis < strings.ndim for axis in given), f"axes {given} do not fit rank {strings.ndim}")
-    axes = [axis % strings.ndim for axis in reversed(given)]  # The first axis given varies fastest.
-    require(len(set(axes)) == len(axes), f"axes {given} repeat an axis")
+    axes = distinct_axes(elements(reduction_indices), strings.ndim)[::-1]  # The first axis given varies fastest.
     kept = [axis for axis in range(strings.ndim) if axis not in axes]
     shape = [strings.shape[axis] for axis in kept]
     rows = strings.transpose(kept + axes).reshape(math.prod(shape), math.prod(strings.shape[axis] for axis in axes))

@@ -9,7 +9,7 @@ import numpy as np
 
 from tensorkiln.dtypes import F32, I16, I32, Array
 from tensorkiln.errors import InvalidArgumentError
-from tensorkiln.ops.host.arrays import scalar, vector
+from tensorkiln.ops.host.arrays import scalar, string
 from tensorkiln.ops.preconditions import require, require_rank
 from tensorkiln.ops.registry import host_op
 
@@ -50,4 +50,4 @@ def encode_wav(audio: Array, sample_rate: Array) -> Array:
     with wave.open(buffer, "wb") as file:
         file.setparams((channels, I16.itemsize, rate, len(samples), "NONE", ""))
         file.writeframes(samples.tobytes())
-    return vector([buffer.getvalue()]).reshape(())
+    return string(buffer.getvalue())

@@ -1,0 +1,98 @@
+"""Writes docs/ops.md from the op registry. Run it after adding or changing an op."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+
+from tensorkiln import dtypes, ops
+from tensorkiln.dtypes import DType
+from tensorkiln.ops.registry import OpDef
+
+PAGE = Path(__file__).parent.parent / "docs" / "ops.md"
+
+# Widest first, so that a set of dtypes gets its shortest description.
+GROUPS = {
+    "any": dtypes.ALL,
+    "numbers": dtypes.NUMBERS,
+    "reals": dtypes.REALS,
+    "integers": dtypes.INTEGERS,
+    "floats": dtypes.FLOATS,
+    "signed": dtypes.SIGNED,
+    "complex": dtypes.COMPLEX,
+}
+
+TITLES = {"ctc": "CTC", "linalg": "Linear algebra", "regex": "Regular expressions", "wav": "WAV", "xla": "XLA"}
+
+INTRODUCTION = """\
+# Supported ops
+
+tensorkiln supports these {count} TensorFlow ops. `scripts/generate_ops_doc.py` writes this page.
+
+- A **compiled** op becomes native code. An input in parentheses after its name is a compile-time constant: the program
+  is specialised on its value.
+- A **host** op runs in NumPy, so `engine="compiled"` refuses a request that needs it. `engine="auto"` compiles the rest
+  of that request.
+- An op marked **both** is compiled where it can be, and otherwise runs on the host.
+- A **structural** op, such as `Switch`, shapes the flow of the graph and has no kernel.
+
+The dtypes are those of the op's main type attribute; a dash means that the op has none, or does not restrict it.
+"Floats" are float16, bfloat16, float32 and float64. "Reals" are floats and integers, and "numbers" add the complex
+types. "Any" adds bool and string.
+
+The JPEG, PNG and GIF ops need the `image` extra: `pip install 'tensorkiln[image]'`.
+"""
+
+
+def describe_dtypes(allowed: Collection[DType]) -> str:
+    left, words = set(allowed), []
+    for name, group in GROUPS.items():
+        if group <= left:
+            left -= group
+            words.append(name)
+    return ", ".join([*words, *sorted(map(dtypes.name, left))])
+
+
+def main_dtypes(op: OpDef) -> str:
+    for name in ("T", "dtype", "Tvalues", "Tparams", "out_type"):
+        if name in op.constraints:
+            return describe_dtypes(op.constraints[name])
+    return "-"
+
+
+def how_it_runs(op: OpDef) -> str:
+    return ("both" if op.host else "compiled") if op.lower else "host" if op.host else "structural"
+
+
+def by_family(public: Iterable[OpDef]) -> Iterator[tuple[str, OpDef]]:
+    """Each op, after the title of the module or package under `ops` that holds it."""
+    name = ""
+    for op in public:
+        function = op.lower or op.host
+        path = function.__module__.removeprefix("tensorkiln.").split(".") if function else ["ops", "dataflow"]
+        # An op that is just a shared helper belongs with the op that was registered before it.
+        if path[0] == "ops" and path[1] != "operands":
+            name = path[2] if path[1] == "host" else path[1]
+        yield TITLES.get(name, name.replace("_", " ").capitalize()), op
+
+
+def label(op: OpDef) -> str:
+    constants = [argument.name for argument in op.inputs if argument.name in op.constants]
+    return op.name + (f" ({', '.join(constants)})" if constants else "")
+
+
+def render() -> str:
+    public = [op for name, op in ops.all_ops().items() if not name.startswith("_")]
+    families: dict[str, dict[tuple[str, str], list[str]]] = defaultdict(lambda: defaultdict(list))
+    for family, op in by_family(public):
+        families[family][how_it_runs(op), main_dtypes(op)].append(label(op))
+    lines = [INTRODUCTION.format(count=len(public)), "| family | ops | runs | dtypes |", "| --- | --- | --- | --- |"]
+    for name, rows in sorted(families.items()):
+        for number, ((how, types), labels) in enumerate(sorted(rows.items())):
+            lines.append(f"| {'' if number else f'**{name}**'} | {', '.join(sorted(labels))} | {how} | {types} |")
+    return "\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(render(), "utf-8")

@@ -1,0 +1,75 @@
+"""Sparse tensors as three strings each, which is how input pipelines batch them."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tensorkiln.dtypes import ALL, I64, STRING, Array, DType
+from tensorkiln.formats import tensors
+from tensorkiln.formats.encoding import varints
+from tensorkiln.ops.host.arrays import vector
+from tensorkiln.ops.host.parsing import parse_tensor
+from tensorkiln.ops.host.sparse import Sparse, sparse_arguments
+from tensorkiln.ops.preconditions import require, require_rank
+from tensorkiln.ops.registry import host_op
+
+_SERIALIZE = {
+    "inputs": sparse_arguments("sparse_"),
+    "outputs": ["serialized_sparse: out_type"],
+    "attrs": {"out_type": STRING},
+    "T": ALL,
+    "out_type": {STRING},
+}
+_DESERIALIZED = sparse_arguments("sparse_", "dtype")
+
+
+def _serialized(part: Array) -> bytes:
+    """A TensorProto that, unlike SerializeTensor's, holds even strings as plain content."""
+    proto = tensors.from_array(part)
+    if texts := list(proto.string_val):
+        proto.tensor_content = varints(*map(len, texts)) + b"".join(texts)
+        proto.ClearField("string_val")
+    return proto.SerializeToString()
+
+
+@host_op("SerializeSparse", **_SERIALIZE)
+def serialize_sparse(*parts: Array) -> Array:
+    return vector(map(_serialized, Sparse.checked(*parts)))
+
+
+@host_op("SerializeManySparse", **_SERIALIZE)
+def serialize_many_sparse(indices: Array, values: Array, shape: Array) -> Array:
+    Sparse.bounded(indices, values, shape)
+    require(shape.size >= 2, f"the input has rank {shape.size}, but needs at least 2")
+    require((np.diff(indices[:, 0]) >= 0).all(), "the indices are out of order")
+    serialized = np.empty((shape[0], 3), STRING)
+    splits = np.searchsorted(indices[:, 0], np.arange(shape[0] + 1))
+    for row, entries in enumerate(map(slice, splits, splits[1:])):
+        serialized[row] = serialize_sparse(indices[entries, 1:], values[entries], shape[1:])
+    return serialized
+
+
+@host_op(
+    "DeserializeSparse",
+    inputs=["serialized_sparse: Tserialized"],
+    outputs=_DESERIALIZED,
+    attrs={"Tserialized": STRING},
+    Tserialized={STRING},
+)
+def deserialize_sparse(serialized: Array, *, dtype: DType) -> Sparse:
+    require(serialized.shape[-1:] == (3,) and serialized.size, "serialized_sparse must hold triples of strings")
+    batch, parts = serialized.shape[:-1], []
+    for place in np.ndindex(batch):
+        triple = (parse_tensor(serialized[*place, n, ...], out_type=t) for n, t in enumerate([I64, dtype, I64]))
+        part = Sparse.checked(*triple)
+        prefix = np.tile(np.array(place, I64), (len(part.values), 1))
+        parts.append(Sparse(np.hstack([prefix, part.indices]), part.values, np.array([*batch, *part.shape], I64)))
+    indices, values, shapes = zip(*parts)
+    require(len(set(map(len, shapes))) == 1, "the sparse tensors must have one rank")
+    return Sparse(np.concatenate(indices), np.concatenate(values), np.max(shapes, axis=0))
+
+
+@host_op("DeserializeManySparse", inputs=["serialized_sparse: string"], outputs=_DESERIALIZED)
+def deserialize_many_sparse(serialized: Array, *, dtype: DType) -> Sparse:
+    require_rank("serialized_sparse", serialized, 2)
+    return deserialize_sparse(serialized, dtype=dtype)
