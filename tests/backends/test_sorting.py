@@ -5,6 +5,7 @@ import pytest
 from kernel_testing import FOREIGN, RUNNABLE, native, object_code
 
 from tensorkiln import dtypes, hlo
+from tensorkiln.backends.cpu import CpuBackend
 from tensorkiln.backends.cpu.kernel import MAX_STACK_BYTES
 from tensorkiln.backends.cpu.sorting import sort_kernel, top_k_kernel
 from tensorkiln.dtypes import BF16, BOOL, F16, F32, F64, I8, I16, I32, I64, U8, U32, U64
@@ -190,3 +191,25 @@ def test_other_vector_widths_give_the_same_results(target):
     for instruction in one_of_each_kernel()[:3]:
         (operand,) = instruction.operands
         assert_as_evaluated(instruction, [[keys] for keys in key_sets(operand.dtype, operand.shape)], target)
+
+
+def test_the_backend_runs_them_on_threads():
+    keys = np.random.default_rng(0).integers(-500, 500, (1, 100_000)).astype(F32)
+    arrays = [keys, positions(keys.shape)]
+    x, payload = parameters(arrays)
+    results = [*hlo.sort([x, payload], less), *hlo.sort([x, payload], lambda a, b, *_: -a > -b)]
+    program = CpuBackend(threads=3).compile(hlo.Computation([x, payload], [*results, *hlo.top_k(x, 9)]))
+    order = np.argsort(keys[0], kind="stable")
+    wanted = [array[:, order] for array in arrays] * 2 + hlo.evaluate(hlo.Computation([x], hlo.top_k(x, 9)), [keys])
+    assert_same_bits(program.bind([], [])(arrays, None), wanted)
+
+
+@pytest.mark.parametrize("dtype", [BOOL, I8, F16, F32, F64], ids=str)
+@pytest.mark.parametrize("key_dtype", [F32, I64], ids=str)
+def test_a_lone_payload_of_any_size_keeps_its_bits(dtype, key_dtype):
+    shape = (2, 13_001)
+    payload, keys = key_sets(dtype, shape)[0], key_sets(key_dtype, shape, nan=False)[2]
+    with flushing_denormals():
+        order = np.argsort(keys, kind="stable")
+    found = compiled(sort_of([payload, keys], lambda _, __, a, b: a < b))(payload, keys)
+    assert_same_bits(found, [np.take_along_axis(x, order, -1) for x in (payload, keys)])

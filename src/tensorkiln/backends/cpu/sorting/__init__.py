@@ -1,8 +1,8 @@
 """Kernels for sort and top-k, which work along the last axis and are stable.
 
-Where the order is that of one operand's values, each key becomes an integer ordinal (`keys`), and pairs of ordinal
-and position are sorted by counting (`items`): whole rows if they fit in the cache (`radix`), or only the few that can
-be among the top k (`threshold`). Any other comparator gets a merge sort (`merge`).
+Where the order is that of one operand's values, each key becomes an integer ordinal (`keys`), and ordinals are sorted
+by counting (`items`): those of whole rows (`radix`), or only the few that can be among the top k (`threshold`).
+Any other comparator gets a merge sort (`merge`).
 """
 
 from __future__ import annotations
