@@ -78,6 +78,13 @@ def test_strings_and_host_ops_are_refused_by_name():
             both.ours(tf.where(x > 0, name="found"), {x: [1, 2]})
 
 
+def test_a_host_op_on_shapes_runs_at_compile_time():
+    with twins() as both:
+        x = tf1.placeholder("float32")
+        others = raw.ListDiff(x=tf.range(tf.rank(x)), y=[1]).out
+        both.agree(tf.reduce_sum(x, others), {x: floats(2, 3, 4)})
+
+
 def test_an_assertion_shows_its_data_unless_it_is_known_to_hold():
     with twins() as both:
         x = tf1.placeholder("int32", [None])

@@ -32,12 +32,16 @@ def test_waiting_for_a_fed_placeholder_does_not_run_it():
     assert {*request.nodes} - {*request.arguments} == {"effect", "done"}
 
 
+def test_the_last_feed_of_a_tensor_counts():
+    request = prune(graph(node("a")), [Endpoint("a"), Endpoint("a")], [Endpoint("a")])
+    _, last = request.arguments
+    assert request.results == (Endpoint(last),)
+
+
 def test_bad_requests():
     whole = graph(node("a"), node("b", "gone"))
     with pytest.raises(NotFoundError, match="'c'"):
         prune(whole, [], [Endpoint("c")])
-    with pytest.raises(InvalidArgumentError, match="'a:0' is fed twice"):
-        prune(whole, [Endpoint("a"), Endpoint("a")], [])
     with pytest.raises(InvalidArgumentError, match=r"node 'b' .* 'gone'"):
         prune(whole, [], [Endpoint("b")])
 

@@ -103,8 +103,10 @@ class Tracer:
 
     def _invoke(self, node: Node, inputs: list[Any]) -> list[Any]:
         definition = ops.lookup(node.op)
-        if definition is None or definition.lower is None:
-            raise NotCompilableError("this op runs only in the executor" if definition else "this op is not supported")
+        if definition is None:
+            raise NotCompilableError("this op is not supported")
+        if definition.lower is None:
+            return self._folded(definition, node, inputs)
         self._count += 1
         if self._count > _MAX_NODES:
             raise NotCompilableError(f"cannot compile more than {_MAX_NODES} nodes as one program")
@@ -116,6 +118,16 @@ class Tracer:
             return [VARIANT_LOWERINGS[node.op](self, *inputs)]
         operands = [self._operand(definition, argument, dtype, x) for (argument, dtype), x in zip(ports, inputs)]
         return definition.invoke(definition.lower, node, operands, self)
+
+    def _folded(self, definition: OpDef, node: Node, inputs: list[Any]) -> list[Value]:
+        """Runs a host op now, if it has only constants for inputs, as the ListDiff of a tensordot does."""
+        arrays = [self.known(x) if isinstance(x, Value) and x.dtype in dtypes.PLAIN else None for x in inputs]
+        is_pure = not definition.stateful and all(
+            dtype in dtypes.PLAIN for dtype in definition.carried_dtypes(node.attrs)
+        )
+        if not (definition.host and is_pure and arrays and all(x is not None for x in arrays)):
+            raise NotCompilableError("this op runs only in the executor")
+        return [hlo.constant(x) for x in definition.invoke(definition.host, node, arrays, None)]
 
     def _operand(self, definition: OpDef, argument: Argument, dtype: DType | None, x: Any) -> Any:
         """`x` in the form that the lowering takes for this input."""

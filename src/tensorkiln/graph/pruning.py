@@ -14,18 +14,22 @@ _PLACEHOLDERS = ("Placeholder", "PlaceholderV2", "PlaceholderWithDefault")
 def prune(
     graph: Function, feeds: Sequence[Endpoint], fetches: Sequence[Endpoint], targets: Sequence[str] = ()
 ) -> Function:
-    """The function from the feeds to the fetches. What lies only behind a feed is left out."""
+    """The function from the feeds to the fetches, without what lies only behind a feed.
+
+    Two inputs of a signature may name one tensor. The last of them counts, as in TensorFlow.
+    """
     for name in (*(endpoint.node for endpoint in (*feeds, *fetches)), *targets):
         if name not in graph.nodes:
             raise NotFoundError(f"the graph has no node {name!r}")
-    arguments: dict[Endpoint, Endpoint] = {}
+    fed: dict[str, Node] = {}
     for feed in feeds:
-        if feed in arguments:
-            raise InvalidArgumentError(f"{str(feed)!r} is fed twice")
-        arguments[feed] = Endpoint(_unused_name(str(feed), graph))
+        name = str(feed)
+        while name in fed or name in graph.nodes:
+            name += "'"
+        fed[name] = Node(name, ARGUMENT)
+    arguments = dict(zip(feeds, map(Endpoint, fed)))
     # A fed placeholder must not run, even for those that only wait for it.
     replaced = {feed.node: x.node for feed, x in arguments.items() if graph.nodes[feed.node].op in _PLACEHOLDERS}
-    fed = {x.node: Node(x.node, ARGUMENT) for x in arguments.values()}
 
     def rewired(name: str) -> Node | None:
         node = fed.get(name) or graph.nodes.get(name)
@@ -38,12 +42,6 @@ def prune(
     request = Function(graph.name, {}, tuple(fed), results, tuple(replaced.get(name, name) for name in targets))
     needed = _reachable(request, rewired)
     return replace(request, nodes={name: needed[name] for name in (*fed, *graph.nodes) if name in needed})
-
-
-def _unused_name(name: str, graph: Function) -> str:
-    while name in graph.nodes:
-        name += "'"
-    return name
 
 
 def predecessors(node: Node) -> Collection[str]:

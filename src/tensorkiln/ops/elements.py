@@ -8,7 +8,7 @@ import numpy as np
 
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import Array
-from tensorkiln.hlo import TensorType, Value
+from tensorkiln.hlo import Operand, TensorType, Value
 from tensorkiln.ops.context import LoweringContext
 from tensorkiln.ops.preconditions import require, require_min_rank, require_rank, require_shape
 from tensorkiln.ops.symbolic import NotCompilableError, Stacked
@@ -63,8 +63,8 @@ def gather(items: Value, indices: Value, context: LoweringContext) -> Value:
     return hlo.list_to_tensor(items, indices.size)
 
 
-def accumulate(items: Value, index: Value, x: Value) -> Value:
-    return hlo.list_set(items, index, hlo.list_get(items, index) + x)
+def accumulate(items: Value, index: Operand, value: Value) -> Value:
+    return hlo.list_set(items, index, hlo.list_get(items, index) + value)
 
 
 def scatter(

@@ -67,7 +67,8 @@ def _items_for(list_: TensorList, element: TensorType) -> Value:
 
 def _items(list_: TensorList, dtype: DType, element_shape: Value, context: TracingContext) -> Value:
     """The HLO list from which to read. `element_shape` says what the zeros of an unwritten element look like."""
-    if _as_list(list_, dtype).items is not UNSET:
+    list_ = _as_list(list_, dtype)
+    if list_.items is not UNSET:
         return list_.items
     shape = merge_shapes(list_.declared_shape, partial_shape(context.constant(element_shape)))
     if not is_complete(shape):
@@ -222,7 +223,8 @@ _CONCAT_OUTPUTS = ["tensor: element_dtype", "lengths: int64"]
 
 @op("TensorListConcat", inputs=[_LIST], outputs=_CONCAT_OUTPUTS, attrs={"element_shape": None})
 def concat(list_: TensorList, *, element_dtype: DType, context: TracingContext) -> tuple[Value, Value]:
-    if _as_list(list_, element_dtype).items is UNSET:
+    list_ = _as_list(list_, element_dtype)
+    if list_.items is UNSET:
         raise NotCompilableError("cannot compile the concatenation of a list to which nothing was written")
     return elements.concatenated(context.tensor(Stacked(list_.items, list_.length)))
 

@@ -93,7 +93,7 @@ class _Array(RequestResource):
 
     def items(self, dtype: DType, context: TracingContext, shape: PartialShape = None) -> Value:
         shape, known = merge_shapes(self.shape, shape), self.storage.facts.element
-        shape = merge_shapes(shape, known and known.shape)
+        shape = merge_shapes(shape, known.shape if known else None)
         return hlo.load(self.storage.ref(context, TensorType(dtype, shape) if is_complete(shape) else None))
 
     def ref_for(self, element: TensorType, context: TracingContext) -> Value:

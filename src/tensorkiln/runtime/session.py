@@ -54,18 +54,25 @@ class Session:
 
     def prepare(self, feeds: Sequence[Endpoint], fetches: Sequence[Endpoint], targets: Sequence[str]) -> Request:
         """The feeds' arrays must have the right dtypes, and be native, aligned and C-contiguous."""
-        request = keep_aliases(prune(self.graph, feeds, fetches, targets), ops.lookup)
+        return self._prepare(prune(self.graph, feeds, fetches, targets), self.engine, self.programs)
+
+    def prepare_chore(self, request: Function) -> Request:
+        """For what runs once, such as an init op: node by node whatever the engine, on this session's state."""
+        return self._prepare(request, "dataflow", Programs(self.resources, lambda: self.programs.backend))
+
+    def _prepare(self, pruned: Function, engine: str, programs: Programs) -> Request:
+        request = keep_aliases(pruned, ops.lookup)
         if unsupported := unsupported_nodes(request, self.custom_ops):
             raise _unsupported_error(unsupported)
-        run = engines.prepare(request, self.engine, self.programs, self.custom_ops, self.folder)
+        run = engines.prepare(request, engine, programs, self.custom_ops, self.folder)
         types = TensorTypes(request.nodes, ops.lookup)
         if all(types[result] in dtypes.ALL for result in request.results):
             return run
-        return lambda arrays, deadline: list(map(self._fetched, run(arrays, deadline), fetches))
+        return lambda arrays, deadline: list(map(partial(self._fetched, pruned), run(arrays, deadline), pruned.results))
 
-    def _fetched(self, result: Any, fetch: Endpoint) -> Array:
+    def _fetched(self, request: Function, result: Any, fetch: Endpoint) -> Array:
         """A reference is read once the request has run."""
-        node = self.graph.nodes[fetch.node]
+        node = request.nodes[fetch.node]
         try:
             if isinstance(result, Variable) and _gives_reference(node, fetch.port):
                 return snapshot(result, self.resources)
@@ -73,11 +80,6 @@ class Session:
             return result
         except OpError as error:
             raise error._at(node) from None
-
-    def prepare_chore(self, request: Function) -> Request:
-        """For what runs once, such as an init op: node by node whatever the engine, on this session's state."""
-        programs = Programs(self.resources, lambda: self.programs.backend)
-        return engines.prepare(request, "dataflow", programs, self.custom_ops, self.folder)
 
     def close(self) -> None:
         with self.resources.lock:
