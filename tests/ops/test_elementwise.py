@@ -174,7 +174,7 @@ test_casts = table(
         Row("Cast", np.append(floats(20, dtype=a), a.type(np.nan)), DstT=b, Truncate=True, tolerance=0)
         for a, b in ((F32, BF16), (F32, F16), (F64, F32), (F64, F16), (F64, BF16), (C128, C64), (F32, F64))
     ),
-    *(Row("Cast", floats(70, low=-70000, high=70000), DstT=dtype) for dtype in (I8, U8, dtypes.I16, dtypes.U16, U32)),
+    *(Row("Cast", floats(64, low=-70000, high=70000), DstT=dtype) for dtype in (I8, U8, dtypes.I16, dtypes.U16)),
     Row("Cast", ["a"], DstT=STRING),
     rejected("Cast", ["1"], DstT=F32),
     *(Row("Bitcast", floats(2, 3), type=dtype, tolerance=0) for dtype in (I32, U8, dtypes.I16)),

@@ -7,8 +7,8 @@ from tensorkiln import dtypes, ops
 
 # Our own form of an op, which the importer makes from old graphs.
 PRIVATE = {"XlaVariadicSortLegacy"}
-# TensorFlow's flag does not say what these do: the first reads the outside world, and the others are pure.
-STATEFUL = {"ReadFile": True, "StatelessRandomGetAlg": False, "XlaDequantize": False}
+# TensorFlow marks these as stateful, though they are not.
+PURE = {"StatelessRandomGetAlg", "XlaDequantize"}
 
 
 def declared(argument):
@@ -60,7 +60,7 @@ def test_signature_is_tensorflows(name):
     assert list(map(declared, ours.outputs)) == list(map(defined, theirs.output_arg))
     # TensorFlow does not mark every op that writes through a reference, or that is run only for its effect.
     may_have_effects = not ours.outputs or any(argument.is_ref for argument in ours.inputs)
-    assert ours.stateful == STATEFUL.get(name, theirs.is_stateful) or (ours.stateful and may_have_effects)
+    assert ours.stateful == (theirs.is_stateful and name not in PURE) or (ours.stateful and may_have_effects)
 
     # Old graphs lack some attributes that are required today, so we may have more defaults.
     attrs = {attr.name: attr for attr in theirs.attr if attr.type not in ("tensor", "func")}

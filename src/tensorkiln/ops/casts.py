@@ -12,9 +12,6 @@ from tensorkiln.ops.operands import conjugate
 from tensorkiln.ops.preconditions import require
 from tensorkiln.ops.registry import op
 
-# C++ leaves a float that is out of range undefined. In TensorFlow's builds it wraps, by way of a wider integer.
-_WRAPPED_FROM = {**dict.fromkeys([dtypes.I8, dtypes.I16, dtypes.U8, dtypes.U16], dtypes.I32), dtypes.U32: dtypes.I64}
-
 
 def _drop_low_bits(x: Value, target: DType) -> Value:
     """Clears the bits of the significand that `target` has no room for."""
@@ -38,8 +35,6 @@ def cast(x: Value, *, SrcT: DType, DstT: DType, Truncate: bool) -> Value:
     # TensorFlow truncates to bfloat16 only from float32.
     if Truncate and {SrcT, DstT} <= INEXACT and (DstT != dtypes.BF16 or SrcT == F32):
         x = _drop_low_bits(x, dtypes.real_part(DstT))
-    if x.dtype in dtypes.FLOATS and DstT in _WRAPPED_FROM:
-        x = hlo.convert(x, _WRAPPED_FROM[DstT])
     return hlo.convert(x, DstT)
 
 

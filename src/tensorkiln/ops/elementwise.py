@@ -8,11 +8,11 @@ from collections.abc import Callable, Collection
 
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import ALL, COMPLEX, FLOATS, INEXACT, INTEGERS, NUMBERS, REALS, SIGNED, DType
-from tensorkiln.errors import InvalidArgumentError
+from tensorkiln.errors import FailedPreconditionError, InvalidArgumentError
 from tensorkiln.hlo import Value
 from tensorkiln.ops.context import LoweringContext
 from tensorkiln.ops.operands import conjugate, keep_larger, keep_smaller, widened
-from tensorkiln.ops.preconditions import require, require_shape
+from tensorkiln.ops.preconditions import require, require_min_rank, require_shape
 from tensorkiln.ops.registry import op
 
 Lowering = Callable[..., Value]
@@ -179,11 +179,12 @@ def fixed_power(x: Value, exponent: float) -> Value:
 def _integer_power(x: Value, y: Value) -> Value:
     if x.size and y.size:
         hlo.check(hlo.reduce_all(y >= 0), "Integers to negative integer powers are not allowed")
-    result = hlo.constant(1, x.dtype)
-    for bit in range(8 * x.dtype.itemsize - 1):
-        result = hlo.select(hlo.not_equal(y & (1 << bit), 0), result * x, result)
-        x = x * x
-    return result
+
+    def take_bit(result: Value, base: Value, exponent: Value) -> list[Value]:
+        return [hlo.select(hlo.equal(exponent & 1, 1), result * base, result), base * base, exponent >> 1]
+
+    ones = hlo.full(hlo.broadcast_shapes(x.shape, y.shape), 1, x.dtype)
+    return hlo.while_loop(lambda _, __, exponent: hlo.reduce_any(exponent > 0), take_bit, [ones, x, y])[0]
 
 
 @binary("Pow", INEXACT | SIGNED)
@@ -279,7 +280,9 @@ def next_after(start: Value, goal: Value) -> Value:
 @op("Cross", inputs=["a: T", "b: T"], outputs=["product: T"], T=REALS)
 def cross(a: Value, b: Value) -> Value:
     require_shape("b", b, a.shape)
-    require(a.shape[-1:] == (3,), f"the last axis must have size 3, but the shape is {list(a.shape)}")
+    require_min_rank("a", a, 1)
+    if a.shape[-1] != 3:
+        raise FailedPreconditionError(f"the last axis must have size 3, but the shape is {list(a.shape)}")
     last = a.rank - 1
     u, v = ([hlo.slice_axis(x, last, i, i + 1) for i in range(3)] for x in (a, b))
     return hlo.concatenate([u[i] * v[j] - u[j] * v[i] for i, j in ((1, 2), (2, 0), (0, 1))], last)
