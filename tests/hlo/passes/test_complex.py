@@ -107,7 +107,7 @@ PROGRAMS = {
         hlo.scan(z, *options) for options in itertools.product((0, 1), (hlo.add, hlo.multiply), (False, True))
     ],
     "sort": lambda z, w, *_: [
-        *hlo.sort([z], lambda a, b: hlo.imag(a) < hlo.imag(b)),
+        *hlo.sort([z], lambda a, b: hlo.imag(a) < hlo.imag(b) * -hlo.constant(-1, hlo.imag(b).dtype)),
         *hlo.sort([hlo.real(w), z, w], lambda a, b, c, d, *_: a + abs(c) < b + abs(d)),
     ],
     "call": lambda z, w, *_: hlo.call(hlo.trace(lambda a, b: (a * b, abs(a)), z.type, w.type), z, w),

@@ -150,16 +150,13 @@ class _Expansion:
                 return rule(self, old)
         if old.opcode is Opcode.LIST_NEW:
             return old.replace(map(self.whole, old.operands), element=real_type(old.element))
-        operands = tuple(map(self.whole, old.operands))
-        if operands == old.operands and not old.computations:
-            return old
         # The operands and the computations must change together, since they have to fit.
         nested: dict[str, Any] = {
             name: self.expand(body) for name, body in old.attrs.items() if isinstance(body, Computation)
         }
         if old.opcode is Opcode.CONDITIONAL:
             nested = {"branches": tuple(map(self.expand, old.branches))}
-        return old.replace(operands, **nested)
+        return old.replace(map(self.whole, old.operands), **nested)
 
 
 def _elementwise(old: Instruction, *operands: Any) -> Parts | Value:
