@@ -15,6 +15,7 @@ from tensorkiln.ops.context import LoweringContext
 from tensorkiln.ops.operands import normalize_axis
 from tensorkiln.ops.preconditions import require, require_min_rank, require_rank
 from tensorkiln.ops.registry import op
+from tensorkiln.ops.xla.scalar_functions import scalar_function
 
 
 def _largest(x: Value, k: int) -> list[Value]:
@@ -135,7 +136,7 @@ def sort_along(inputs: list[Value], *, dimension: int, comparator: Callee, conte
     _require_one_shape(inputs)
     axis, last = normalize_axis(dimension, inputs[0].rank, "dimension"), inputs[0].rank - 1
     rows = [hlo.move_axis(x, axis, last) for x in inputs]
-    return [hlo.move_axis(x, last, axis) for x in hlo.sort(rows, lambda *pairs: context.call(comparator, pairs))]
+    return [hlo.move_axis(x, last, axis) for x in hlo.sort(rows, scalar_function(context, comparator))]
 
 
 def _flip_negatives(bits: Value) -> Value:

@@ -17,6 +17,7 @@ from tensorkiln.ops.preconditions import require, require_shape
 from tensorkiln.ops.registry import op
 from tensorkiln.ops.xla.dimensions import dimension_numbers as read_numbers
 from tensorkiln.ops.xla.dimensions import other_axes
+from tensorkiln.ops.xla.scalar_functions import scalar_function
 
 _INDEXED = {"outputs": ["output: T"], "T": PLAIN, "Tindices": INDICES}
 
@@ -173,6 +174,4 @@ def scatter(
     for start, whole, size in zip(starts, x.shape, sizes):
         inside &= (start >= 0) & (start <= whole - size)
     starts[0] = hlo.select(inside, starts[0], x.shape[0])
-    return hlo.scatter(
-        x, windows.positions(starts, sizes), updates, lambda *pair: context.call(update_computation, pair)
-    )
+    return hlo.scatter(x, windows.positions(starts, sizes), updates, scalar_function(context, update_computation))

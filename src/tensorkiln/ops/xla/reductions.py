@@ -11,6 +11,7 @@ from tensorkiln.ops.operands import int_vector
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
 from tensorkiln.ops.registry import op
 from tensorkiln.ops.xla.dimensions import padding_pairs
+from tensorkiln.ops.xla.scalar_functions import scalar_function
 
 
 @op("XlaVariadicReduce", inputs=["input: N * T", "init_value: N * T"], outputs=["output: N * T"], T=PLAIN)
@@ -19,7 +20,7 @@ def variadic_reduce(
     xs: list[Value], initial: list[Value], *, dimensions_to_reduce: list[int], reducer: Callee, context: LoweringContext
 ) -> list[Value]:
     require(xs, "needs at least one operand")
-    return hlo.reduce(xs, initial, dimensions_to_reduce, lambda *scalars: context.call(reducer, scalars))
+    return hlo.reduce(xs, initial, dimensions_to_reduce, scalar_function(context, reducer))
 
 
 @op("XlaReduce", inputs=["input: T", "init_value: T"], outputs=["output: T"], T=PLAIN)
@@ -48,7 +49,7 @@ def reduce_window(x: Value, initial: Value, *geometry: Array, computation: Calle
     padding = padding_pairs(geometry[-1], x.rank)
     spread = hlo.pad(x, initial, [0] * x.rank, [0] * x.rank, [gap - 1 for gap in spacing])
     return hlo.reduce_window(
-        [spread], [initial], lambda *pair: context.call(computation, pair), window, strides, padding, dilation
+        [spread], [initial], scalar_function(context, computation), window, strides, padding, dilation
     )[0]
 
 
@@ -79,7 +80,7 @@ def select_and_scatter(
     context: LoweringContext,
 ) -> Value:
     def choose(best: Value, best_place: Value, other: Value, place: Value) -> list[Value]:
-        verdicts = context.call(select, [best, other])
+        verdicts = scalar_function(context, select)(best, other)
         types = [str(verdict.type) for verdict in verdicts]
         require(types == ["pred[]"], f"select must return [pred[]], but returns [{', '.join(types)}]")
         keep = (place < 0) | ((best_place >= 0) & verdicts[0])  # padding has place -1
@@ -92,7 +93,5 @@ def select_and_scatter(
         [x, places], [0, -1], choose, geometry[0], geometry[1], padding_pairs(padding, x.rank)
     )
     require_shape("source", source, chosen.shape)
-    result = hlo.scatter(
-        hlo.full([x.size], initial, x.dtype), [chosen], source, lambda *pair: context.call(scatter, pair)
-    )
+    result = hlo.scatter(hlo.full([x.size], initial, x.dtype), [chosen], source, scalar_function(context, scatter))
     return hlo.reshape(result, x.shape)

@@ -1,0 +1,43 @@
+"""Turns a function of the graph's library into a comparator, reducer or combiner."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from tensorkiln import hlo
+from tensorkiln.errors import UnimplementedError
+from tensorkiln.graph.nodes import Callee
+from tensorkiln.hlo import Computation, Instruction, Opcode, Value
+from tensorkiln.hlo.passes.rewriting import Rebuilder, Replacement
+from tensorkiln.ops.context import LoweringContext
+
+
+def scalar_function(context: LoweringContext, callee: Callee) -> Callable[..., list[Value]]:
+    """`callee` as straight-line code: it takes all branches and selects, and like XLA it makes no checks."""
+
+    def apply(*scalars: Value) -> list[Value]:
+        traced = hlo.trace(lambda *arguments: context.call(callee, arguments), *(x.type for x in scalars))
+        return _without_effects(traced, scalars)
+
+    return apply
+
+
+def _without_effects(computation: Computation, arguments: Sequence[Value]) -> list[Value]:
+    rebuilder = Rebuilder(zip(computation.parameters, arguments))
+    for instruction in computation.instructions:
+        rebuilder.add(instruction, _drop_effect)
+    return [rebuilder.values[result] for result in computation.results]
+
+
+def _drop_effect(instruction: Instruction) -> Replacement:
+    if instruction.opcode is Opcode.CHECK:
+        return instruction.operands[0]
+    if instruction.opcode is Opcode.CONDITIONAL:
+        token, index, *captures = instruction.operands
+        *earlier, results = (_without_effects(branch, captures) for branch in instruction.branches)
+        for position, taken in enumerate(earlier):
+            results = [hlo.select(hlo.equal(index, position), *pair) for pair in zip(taken, results)]
+        return [token, *results]
+    if instruction.opcode in (Opcode.WHILE, Opcode.NEW_REF):
+        raise UnimplementedError("a comparator or reducer cannot loop or keep state", node=instruction.origin)
+    return None
