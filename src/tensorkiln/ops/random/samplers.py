@@ -11,7 +11,8 @@ from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import BF16, F16, F32, F64, I32, U16, U32, U64, DType
 from tensorkiln.hlo import TensorType, Value, rng
 from tensorkiln.hlo.rng import Stream
-from tensorkiln.ops.special.quantiles import erfinv
+from tensorkiln.ops.special.numerics import in_float64
+from tensorkiln.ops.special.quantiles import ndtri
 
 # TensorFlow sets this many blocks aside for each element that an op makes, however few it needs.
 BLOCKS_PER_ELEMENT = 256
@@ -132,6 +133,7 @@ class ThreeFry(Sampler):
     def truncated_normal(self, type: TensorType) -> Value:
         """Inverts the distribution function."""
         uniform = self.uniform(_through_f32(type))
-        centred = 2 * hlo.convert(uniform, F64 if uniform.dtype == F64 else F32) - 1
-        samples = math.sqrt(2) * erfinv(centred * math.erf(_TRUNCATION / math.sqrt(2)))
-        return _truncate_to(hlo.convert(hlo.clamp(samples, -_TRUNCATION, _TRUNCATION), uniform.dtype), type.dtype)
+        inside = uniform.dtype.type(math.erf(_TRUNCATION / math.sqrt(2)))
+        below, above = (1 - inside) / 2, (1 + inside) / 2
+        samples = in_float64(ndtri, below + (above - below) * uniform)
+        return _truncate_to(hlo.clamp(samples, -_TRUNCATION, _TRUNCATION), type.dtype)
