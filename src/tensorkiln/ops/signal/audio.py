@@ -29,8 +29,9 @@ def audio_spectrogram(audio: Value, *, window_size: int, stride: int, magnitude_
     grid = (window_size, frames)
     framed = hlo.gather(audio, [hlo.iota(I32, grid, 0) + hlo.iota(I32, grid, 1) * min(stride, samples)])
     windowed = hlo.convert(framed, F64) * np.hanning(window_size + 1)[:-1, None, None]
-    spectrum = along_axis(hlo.pad(windowed, 0, [0, 0, 0], [length - window_size, 0, 0]), 0, real_dft)
-    real, imag = hlo.real(spectrum), hlo.imag(spectrum)
+    padded = hlo.pad(windowed, 0, [0, 0, 0], [length - window_size, 0, 0])
+    spectrum = along_axis(hlo.expand_dims(padded, 0), 1, real_dft)
+    real, imag = (hlo.index_axis(spectrum, 0, part) for part in (0, 1))
     power = hlo.transpose(hlo.convert(real * real + imag * imag, F32), (2, 1, 0))
     return power if magnitude_squared else hlo.sqrt(power)
 

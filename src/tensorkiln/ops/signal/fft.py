@@ -11,7 +11,7 @@ from tensorkiln.dtypes import C64, COMPLEX, F32, F64, Array, DType
 from tensorkiln.hlo import Shape, Value
 from tensorkiln.ops.preconditions import require, require_min_rank, require_shape
 from tensorkiln.ops.registry import op
-from tensorkiln.ops.signal.fourier import BACKWARD, FORWARD, along_axis, complex_dft, inverse_real_dft, real_dft
+from tensorkiln.ops.signal.fourier import BACKWARD, FORWARD, along_axis, dft, inverse_real_dft, real_dft
 
 _COMPLEX: dict[str, Any] = {
     "inputs": ["input: Tcomplex"],
@@ -27,12 +27,22 @@ _REAL: dict[str, Any] = {
 }
 
 
-def _transform(x: Value, axes: Iterable[int], sign: int) -> Value:
+def _planes(x: Value) -> Value:
+    return hlo.stack([hlo.real(x), hlo.imag(x)] if x.dtype in COMPLEX else [x])
+
+
+def _joined(planes: Value) -> Value:
+    parts = [hlo.index_axis(planes, 0, part) for part in range(planes.shape[0])]
+    return hlo.make_complex(*parts) if len(parts) == 2 else parts[0]
+
+
+def _transform(planes: Value, axes: Iterable[int], sign: int) -> Value:
+    """`axes` count back from the end."""
     for axis in axes:
-        x = along_axis(x, axis, partial(complex_dft, sign=sign))
+        planes = along_axis(planes, planes.rank + axis, partial(dft, sign=sign))
         if sign == BACKWARD:
-            x = hlo.make_complex(hlo.real(x) / x.shape[axis], hlo.imag(x) / x.shape[axis])
-    return x
+            planes *= 1 / planes.shape[axis]
+    return planes
 
 
 def _shapes(x: Value, rank: int, lengths: Array, real: DType, complex: DType) -> tuple[Shape, Shape]:
@@ -54,7 +64,7 @@ def _cropped(x: Value, shape: Shape) -> Value:
 def _register(suffix: str, rank: int) -> None:
     def complex_transform(x: Value, sign: int) -> Value:
         require_min_rank("the input", x, rank)
-        return _transform(x, range(x.rank - rank, x.rank), sign) if x.size else x
+        return _joined(_transform(_planes(x), range(-rank, 0), sign)) if x.size else x
 
     op(f"FFT{suffix}", **_COMPLEX)(lambda x: complex_transform(x, FORWARD))
     op(f"IFFT{suffix}", **_COMPLEX)(lambda x: complex_transform(x, BACKWARD))
@@ -65,7 +75,7 @@ def _register(suffix: str, rank: int) -> None:
         x = _cropped(x, signal)
         if not x.size:
             return hlo.zeros(spectrum, Tcomplex)
-        return _transform(along_axis(x, x.rank - 1, real_dft), range(x.rank - rank, x.rank - 1), FORWARD)
+        return _joined(_transform(along_axis(_planes(x), x.rank, real_dft), range(-rank, -1), FORWARD))
 
     @op(f"IRFFT{suffix}", inputs=["input: Tcomplex", "fft_length: int32"], outputs=["output: Treal"], **_REAL)
     def irfft(x: Value, lengths: Array, *, Treal: DType) -> Value:
@@ -73,8 +83,8 @@ def _register(suffix: str, rank: int) -> None:
         x = _cropped(x, spectrum)
         if not x.size:
             return hlo.zeros(signal, Treal)
-        x = _transform(x, range(x.rank - rank, x.rank - 1), BACKWARD)
-        return along_axis(x, x.rank - 1, partial(inverse_real_dft, n=signal[-1]))
+        planes = _transform(_planes(x), range(-rank, -1), BACKWARD)
+        return _joined(along_axis(planes, x.rank, partial(inverse_real_dft, n=signal[-1])))
 
 
 for _rank, _suffix in enumerate(["", "2D", "3D"], 1):

@@ -1,7 +1,8 @@
-"""Discrete Fourier transforms of any length in O(n log n), as small matrix products.
+"""Discrete Fourier transforms of any length in O(n log n), as small real matrix products.
 
-They run down the columns of a matrix. Each stage then works on long contiguous rows, and the result comes out in
-order, as in Stockham's algorithm.
+A signal is a stack of planes, [parts, n, width]: one part if it is real, two if it is complex. Transforms run down
+the columns. Each stage then works on long contiguous rows, and the result comes out in order, as in Stockham's
+algorithm.
 """
 
 from __future__ import annotations
@@ -11,10 +12,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tensorkiln import dtypes, hlo
-from tensorkiln.dtypes import I32, Array, DType
+from tensorkiln import hlo
+from tensorkiln.dtypes import I32, Array
 from tensorkiln.hlo import Value
-from tensorkiln.ops.operands import conjugate
 
 _BEST_RADIX = 16
 _LONGEST_UNSPLIT = 32
@@ -22,11 +22,11 @@ _LARGEST_DIRECT_PRIME = 200  # beyond it, Bluestein's two longer transforms cost
 FORWARD, BACKWARD = -1, 1
 
 
-def along_axis(x: Value, axis: int, transform: Callable[[Value], Value]) -> Value:
-    """Applies a transform of columns to one axis of `x`."""
-    moved = hlo.move_axis(x, axis, 0)
-    columns = transform(hlo.reshape(moved, (moved.shape[0], math.prod(moved.shape[1:]))))
-    return hlo.move_axis(hlo.reshape(columns, (columns.shape[0], *moved.shape[1:])), 0, axis)
+def along_axis(planes: Value, axis: int, transform: Callable[[Value], Value]) -> Value:
+    """Applies a transform of columns to one axis of planes of any rank."""
+    moved = hlo.move_axis(planes, axis, 1)
+    columns = transform(hlo.reshape(moved, (*moved.shape[:2], math.prod(moved.shape[2:]))))
+    return hlo.move_axis(hlo.reshape(columns, columns.shape[:2] + moved.shape[2:]), 1, axis)
 
 
 def _roots(powers: Array, n: int, sign: int) -> Array:
@@ -47,67 +47,73 @@ def _radix(n: int) -> int:
     return max((d for d in divisors if d <= _BEST_RADIX), default=divisors[0])
 
 
-def _resized(x: Value, rows: int) -> Value:
-    return hlo.pad(x, 0, [0, 0], [rows - x.shape[0], 0])
+def _resized(z: Value, rows: int) -> Value:
+    return hlo.pad(z, 0, [0, 0, 0], [0, rows - z.shape[1], 0])
 
 
-def _bluestein(x: Value, sign: int) -> Value:
+def _times(z: Value, factors: Array, conjugated: bool = False) -> Value:
+    """Multiplies each row of `z`, or of its conjugate, by a complex number."""
+    real, imag, sign = factors.real[..., None], factors.imag[..., None], -1 if conjugated else 1
+    return z * np.stack([real, sign * real]) + hlo.reverse(z, [0]) * np.stack([-sign * imag, imag])
+
+
+def _direct(z: Value, sign: int) -> Value:
+    parts, n, width = z.shape
+    roots = _root_table(n, n, n, sign)
+    matrix = np.block([[roots.real, -roots.imag], [roots.imag, roots.real]])[:, : parts * n]
+    return hlo.reshape(hlo.dot(hlo.constant(matrix, z.dtype), hlo.reshape(z, (parts * n, width))), (2, n, width))
+
+
+def _bluestein(z: Value, sign: int) -> Value:
     """The transform as a convolution with a chirp, which any longer transform can compute."""
-    n = x.shape[0]
+    parts, n, _ = z.shape
     length = 1 << (2 * n - 2).bit_length()
-    chirp = _roots(np.arange(n) ** 2, 2 * n, sign)[:, None]
-    response = np.concatenate([chirp, np.zeros((length - 2 * n + 1, 1)), chirp[:0:-1]]).conj()
-    spectrum = complex_dft(_resized(x * chirp, length), FORWARD) * (np.fft.fft(response, axis=0) / length)
-    return _resized(complex_dft(spectrum, BACKWARD), n) * chirp
+    chirp = _roots(np.arange(n) ** 2, 2 * n, sign)
+    response = np.concatenate([chirp, np.zeros(length - 2 * n + 1), chirp[:0:-1]]).conj()
+    chirped = _times(hlo.pad(z, 0, [0, 0, 0], [2 - parts, 0, 0]), chirp)
+    spectrum = _times(dft(_resized(chirped, length), FORWARD), np.fft.fft(response) / length)
+    return _times(_resized(dft(spectrum, BACKWARD), n), chirp)
 
 
-def complex_dft(x: Value, sign: int) -> Value:
+def dft(z: Value, sign: int) -> Value:
     """Not divided by the length, in either direction."""
-    n, width = x.shape
+    parts, n, width = z.shape
     radix = _radix(n)
-    if radix == n > _LARGEST_DIRECT_PRIME:
-        return _bluestein(x, sign)
     if radix == n:
-        return hlo.dot(hlo.constant(_root_table(n, n, n, sign), x.dtype), x)
+        return _bluestein(z, sign) if n > _LARGEST_DIRECT_PRIME else _direct(z, sign)
     rest = n // radix
-    coarse = hlo.reshape(complex_dft(hlo.reshape(x, (radix, rest * width)), sign), (radix, rest, width))
-    twiddled = hlo.transpose(coarse, (1, 0, 2)) * _root_table(rest, radix, n, sign)[..., None]
-    return hlo.reshape(complex_dft(hlo.reshape(twiddled, (rest, radix * width)), sign), (n, width))
+    coarse = hlo.reshape(dft(hlo.reshape(z, (parts, radix, rest * width)), sign), (2, radix, rest, width))
+    twiddled = _times(hlo.transpose(coarse, (0, 2, 1, 3)), _root_table(rest, radix, n, sign))
+    return hlo.reshape(dft(hlo.reshape(twiddled, (2, rest, radix * width)), sign), (2, n, width))
 
 
-def _rows(x: Value, positions: Array) -> Value:
-    return hlo.gather(x, [hlo.constant(positions, I32)])
-
-
-def _untangle(z: Value, mirrored: Value, n: int, sign: int) -> Value:
+def _untangle(z: Value, rows: Array, mirrored: Array, n: int, sign: int) -> Value:
     """Between the spectrum of a real signal and that of its even samples plus i times its odd ones."""
-    turn = sign * 1j * _roots(np.arange(z.shape[0]), n, sign)[:, None]
-    return z * ((1 + turn) / 2) + conjugate(mirrored) * ((1 - turn) / 2)
-
-
-def complex_type(dtype: DType) -> DType:
-    return np.result_type(dtype, dtypes.C64)
+    turn = sign * 1j * _roots(np.arange(len(rows)), n, sign)
+    own, mirror = (hlo.gather(z, [hlo.constant(positions, I32)], 1) for positions in (rows, mirrored))
+    return _times(own, (1 + turn) / 2) + _times(mirror, (1 - turn) / 2, conjugated=True)
 
 
 def real_dft(x: Value) -> Value:
     """The first n // 2 + 1 frequencies of n real samples."""
-    n, half = x.shape[0], x.shape[0] // 2
-    if n % 2:
-        return _resized(complex_dft(hlo.convert(x, complex_type(x.dtype)), FORWARD), half + 1)
-    paired = complex_dft(hlo.make_complex(*(hlo.slice_axis(x, 0, start, n, 2) for start in (0, 1))), FORWARD)
+    _, n, width = x.shape
+    half = n // 2
+    if n % 2 or n <= _LONGEST_UNSPLIT:
+        return _resized(dft(x, FORWARD), half + 1)
+    paired = dft(hlo.transpose(hlo.reshape(x, (half, 2, width)), (1, 0, 2)), FORWARD)
     bins = np.arange(half + 1)
-    return _untangle(_rows(paired, bins % half), _rows(paired, -bins % half), n, FORWARD)
+    return _untangle(paired, bins % half, -bins % half, n, FORWARD)
 
 
 def inverse_real_dft(z: Value, n: int) -> Value:
     """The n real samples whose first n // 2 + 1 frequencies are `z`."""
     half = n // 2
-    bins = np.arange(half + 1)[:, None]
-    is_real = hlo.constant(2 * bins % n == 0)
-    z = hlo.make_complex(hlo.real(z), hlo.select(is_real, 0, hlo.imag(z)))
+    bins = np.arange(half + 1)
+    # A frequency that is its own mirror image has no imaginary part.
+    is_free = np.stack([np.ones(half + 1, bool), 2 * bins % n != 0])
+    z = hlo.select(hlo.constant(is_free[..., None]), z, 0)
     if n % 2:
         # Each later frequency stands for its mirror image too.
-        return hlo.real(complex_dft(_resized(z * (np.where(bins, 2, 1) / n), n), BACKWARD))
-    spectrum = _untangle(_resized(z, half), _resized(hlo.reverse(z, [0]), half), n, BACKWARD)
-    paired = complex_dft(spectrum, BACKWARD)
-    return hlo.reshape(hlo.stack([hlo.real(paired), hlo.imag(paired)], 1), (n, z.shape[1])) / half
+        return hlo.slice_axis(dft(_resized(z * (np.where(bins, 2, 1) / n)[:, None], n), BACKWARD), 0, 0, 1)
+    paired = dft(_untangle(z, bins[:-1], bins[:0:-1], n, BACKWARD), BACKWARD)
+    return hlo.reshape(hlo.transpose(paired, (1, 0, 2)), (1, n, z.shape[2])) * (1 / half)
