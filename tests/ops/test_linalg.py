@@ -89,6 +89,9 @@ test_spectra = table(
     *(row("SelfAdjointEigV2", positive_definite((9, 9), t), compute_v=False, compare=[0]) for t in TOLERANCES),
     row("SelfAdjointEigV2", np.diag([3.0, 1, 2])),
     rejected("SelfAdjointEigV2", floats(2, 3)),
+    *(row("Eig", floats(*shape, dtype=C128), Tout=C128, compare=[0]) for shape in [(2, 5, 5), (0, 0)]),
+    row("Eig", np.triu(floats(3, 3)), Tout=C64, compute_v=False, compare=[0]),
+    rejected("Eig", floats(2, 3), Tout=C64),
 )
 
 test_functions = table(

@@ -1,0 +1,25 @@
+"""Eigenvalues of general matrices, on the host."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tensorkiln import dtypes
+from tensorkiln.dtypes import Array, DType
+from tensorkiln.ops.linalg.stacks import TYPES
+from tensorkiln.ops.preconditions import require
+from tensorkiln.ops.registry import host_op
+
+
+@host_op(
+    "Eig", inputs=["input: T"], outputs=["e: Tout", "v: Tout"], attrs={"compute_v": True}, T=TYPES, Tout=dtypes.COMPLEX
+)
+def eig(matrices: Array, *, compute_v: bool, Tout: DType) -> list[Array]:
+    """In order of magnitude, as in TensorFlow. The order of ties and the phase of each unit vector are arbitrary."""
+    shape = list(matrices.shape)
+    require(len(shape) >= 2 and shape[-1] == shape[-2], f"the input must hold square matrices, but has shape {shape}")
+    require(np.isfinite(matrices).all(), "the input holds a value that is not finite")
+    values, vectors = np.linalg.eig(matrices)
+    order = np.argsort(np.abs(values), axis=-1, kind="stable")
+    vectors = np.take_along_axis(vectors, order[..., None, :], -1) if compute_v else np.zeros(())
+    return [np.take_along_axis(values, order, -1).astype(Tout), vectors.astype(Tout)]
