@@ -10,7 +10,7 @@ from typing import Any, Self, overload
 
 from tensorkiln import flags
 from tensorkiln.errors import InvalidArgumentError
-from tensorkiln.formats import bundle, checkpoints
+from tensorkiln.formats import bundle
 from tensorkiln.model import state
 from tensorkiln.model.inputs import TensorSpec
 from tensorkiln.model.requests import Request, Requests, only_op_errors
@@ -116,8 +116,9 @@ def load(
     custom_ops = dict(_checked_option("custom_ops", custom_ops or {}, Mapping, "a mapping from op types to functions"))
     for name, function in custom_ops.items():
         _checked_option(f"the custom op {name!r}", function, Callable, "a function")
+    prefix = None if checkpoint is None else _path("checkpoint", checkpoint)
     with only_op_errors():
-        source = read_source(_path("path", path), parse_tags(tags), find_checkpoint=checkpoint is None)
+        source = read_source(_path("path", path), parse_tags(tags), prefix)
         session = Session(
             source.graph,
             engine=engine,
@@ -128,8 +129,8 @@ def load(
             folder=source.path.parent.absolute(),
         )
         requests, restorer = Requests(source, session), state.read_restorer(source)
-        if prefix := source.checkpoint if checkpoint is None else checkpoints.find(_path("checkpoint", checkpoint)):
-            state.restore(requests, restorer, prefix, is_default=checkpoint is None)
+        if source.checkpoint:
+            state.restore(requests, restorer, source.checkpoint, is_default=prefix is None)
         state.initialize(requests)
         return Model(requests, restorer.bindings)
 

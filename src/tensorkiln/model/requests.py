@@ -26,8 +26,6 @@ from tensorkiln.graph.nodes import Endpoint, Function
 from tensorkiln.graph.pruning import prune
 from tensorkiln.model.inputs import TensorSpec, convert, declared_spec
 from tensorkiln.model.source import PLACEHOLDERS, NamedTensor, Source
-from tensorkiln.ops.resources import Variable
-from tensorkiln.ops.variables import snapshot
 from tensorkiln.runtime.session import Session
 
 CACHE_SIZE = 512
@@ -125,7 +123,7 @@ class Requests:
             _Feed(key, _feed_spec(source, tensor, pruned, argument))
             for (key, tensor), argument in zip(feeds.items(), pruned.arguments)
         ]
-        request = _checked(session, session.prepare(fed, tensors, targets), inputs, tensors)
+        request = _checked(session.prepare(fed, tensors, targets), inputs)
         if not targets:
             return request
         gaps = [position for position, fetch in enumerate(fetches) if isinstance(fetch, str)]
@@ -139,7 +137,7 @@ class Requests:
         return with_targets
 
 
-def _checked(session: Session, run: Callable[..., list[Any]], feeds: list[_Feed], fetches: list[Endpoint]) -> Request:
+def _checked(run: Callable[[list[Array], float | None], list[Array]], feeds: list[_Feed]) -> Request:
     checks = [(feed.key, feed.spec.dtype, feed.good_shapes, feed.accept) for feed in feeds]
     ndarray = np.ndarray
 
@@ -157,15 +155,11 @@ def _checked(session: Session, run: Callable[..., list[Any]], feeds: list[_Feed]
                 x = accept(x)
             arrays.append(x)
         try:
-            results = run(arrays, deadline)
+            return run(arrays, deadline)
         except OpError:
             raise
         except Exception as error:
             raise as_op_error(error) from error
-        for result in results:
-            if type(result) is not ndarray:
-                return [fetched_value(session, fetch, result) for fetch, result in zip(fetches, results)]
-        return results
 
     return request
 
@@ -174,18 +168,6 @@ def _deadline(timeout: object) -> float:
     if not isinstance(timeout, Real) or not float(timeout) >= 0:
         raise InvalidArgumentError(f"timeout is {timeout!r}, but must be None or a number of seconds")
     return time.monotonic() + float(timeout)
-
-
-def fetched_value(session: Session, fetch: Endpoint, result: Any) -> Array:
-    """A reference gives its variable's value."""
-    if isinstance(result, np.ndarray):
-        return result
-    if isinstance(result, Variable):
-        try:
-            return snapshot(result, session.resources)
-        except OpError as error:
-            raise error._at(session.graph.nodes.get(fetch.node)) from None
-    raise InvalidArgumentError(f"{str(fetch)!r} is a handle or a list, which has no value that could be returned")
 
 
 def output_dtype(source: Source, tensor: Endpoint) -> DType | None:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from tensorkiln import ops
 from tensorkiln.dtypes import Array
-from tensorkiln.errors import NotFoundError, nearest
-from tensorkiln.formats import files, model_files, tensors
+from tensorkiln.errors import NotFoundError, OpError, nearest
+from tensorkiln.formats import checkpoints, files, model_files, tensors
 from tensorkiln.formats.messages import Message
 from tensorkiln.graph.importer import SavedNodes, import_nodes, parse_endpoint
 from tensorkiln.graph.nodes import Endpoint, Function, Node
@@ -60,16 +60,23 @@ class Source:
             raise NotFoundError(f"the graph has no tensor or op {name!r}", hint=nearest(name, self.nodes))
         return node
 
+    def output_count(self, name: str) -> int | None:
+        """None for an op that is not supported."""
+        node = self.node(name)
+        definition = ops.lookup(node.op)
+        try:
+            return sum(map(len, definition.output_ports(node.attrs).values())) if definition else None
+        except OpError as error:
+            raise error._at(node) from None
+
     def tensor(self, name: str) -> Endpoint:
-        node, endpoint = self.node(name), parse_endpoint(name)
-        if definition := ops.lookup(node.op):
-            count = sum(map(len, definition.output_ports(node.attrs).values()))
-            if endpoint.port >= count:
-                raise NotFoundError(f"there is no tensor {name!r}: the number of outputs is {count}", node=node)
+        endpoint, count = parse_endpoint(name), self.output_count(name)
+        if count is not None and endpoint.port >= count:
+            raise NotFoundError(f"there is no tensor {name!r}: the number of outputs is {count}", node=self.node(name))
         return endpoint
 
 
-def read_source(path: Path, tags: Collection[str] | None, find_checkpoint: bool = True) -> Source:
+def read_source(path: Path, tags: Collection[str] | None, checkpoint: Path | None) -> Source:
     file = model_files.read_model(path, tags)
     meta_graph, assets = file.meta_graph, file.assets()
     with files.decoding(file.path):
@@ -91,7 +98,7 @@ def read_source(path: Path, tags: Collection[str] | None, find_checkpoint: bool 
         file.tag_sets,
         nodes,
         signatures,
-        file.default_checkpoint() if find_checkpoint else None,
+        checkpoints.find(checkpoint) if checkpoint else file.default_checkpoint(),
         # A bare GraphDef may hold a saver too, which then has the default names.
         existing(meta_graph.saver_def.restore_op_name, "save/restore_all"),
         existing(meta_graph.saver_def.save_tensor_name, "save/control_dependency"),

@@ -19,7 +19,7 @@ from tensorkiln.graph.nodes import Endpoint, Function
 from tensorkiln.graph.pruning import prune
 from tensorkiln.model import saver, variables
 from tensorkiln.model.inputs import TensorSpec, declared_spec, fits, shape_text
-from tensorkiln.model.requests import Requests, fetched_value
+from tensorkiln.model.requests import Requests
 from tensorkiln.model.saver import Binding, Entry, Restorer
 from tensorkiln.model.source import Source
 
@@ -153,6 +153,6 @@ def checkpoint_values(requests: Requests, named: Mapping[str, Array], bindings: 
             bound = {binding.entry.key for binding in bindings}
             saved = [(entry, tensor) for entry, tensor in saved if entry.key not in bound]
             results = session.prepare_chore(prune(graph, (), [tensor for _, tensor in saved]))([], None)
-            for (entry, tensor), result in zip(saved, results):
-                parts[entry.key].append((entry, fetched_value(session, tensor, result)))
+            for (entry, _), result in zip(saved, results):
+                parts[entry.key].append((entry, result))
         return {**named, **{key: variables.joined(pieces) for key, pieces in parts.items()}}

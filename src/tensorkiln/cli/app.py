@@ -1,0 +1,68 @@
+"""The `tensorkiln` command: its subcommands, the flags that all of them take, and its exit codes."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import Annotated, NoReturn
+
+import typer
+
+from tensorkiln import __version__, flags
+from tensorkiln.cli import inspect, run
+from tensorkiln.cli.terminal import show
+from tensorkiln.errors import AbortedError, OpError
+
+_FLAGS_HELP = "\n\n".join(
+    [
+        "Flags, which may also be in TENSORKILN_FLAGS:",
+        *(f"--{name}={flag.metadata['form']}: {flag.metadata['help']}" for name, flag in flags.DEFINITIONS.items()),
+    ]
+)
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, epilog=_FLAGS_HELP)
+app.command(epilog=_FLAGS_HELP)(run.run)
+app.command(epilog=_FLAGS_HELP)(inspect.inspect)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        show(f"tensorkiln {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _tensorkiln(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Runs TensorFlow models as native code, without TensorFlow."""
+
+
+def _split_flags(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The flags, and the rest. A flag's name has an underscore, and no other option's does."""
+    found, rest, words = [], [], iter(arguments)
+    for word in words:
+        flag = flags.DEFINITIONS.get(word.removeprefix("--"))
+        if word == "--":
+            rest += [word, *words]
+        elif not (word.startswith("--") and "_" in word.partition("=")[0]):
+            rest.append(word)
+        elif flag and not isinstance(flag.default, bool) and (value := next(words, None)) is not None:
+            found.append(f"{word}={value}")
+        else:
+            found.append(word)
+    return found, rest
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    flag_words, rest = _split_flags(sys.argv[1:] if arguments is None else arguments)
+    try:
+        with flags.overridden(flags.parse(flag_words, "the command line", flags.current())):
+            app(rest, prog_name="tensorkiln")
+    except OpError as error:
+        kind = next(base for base in type(error).__mro__ if base.__module__ == OpError.__module__)
+        show(f"{kind.__name__}: {error}", sys.stderr)
+        sys.exit(0 if isinstance(error, AbortedError) and error.exit_without_error else 1)
+    sys.exit(0)
