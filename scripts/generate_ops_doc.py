@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from tensorkiln import dtypes, ops
@@ -65,16 +65,20 @@ def how_it_runs(op: OpDef) -> str:
     return ("both" if op.host else "compiled") if op.lower else "host" if op.host else "structural"
 
 
-def by_family(public: Iterable[OpDef]) -> Iterator[tuple[str, OpDef]]:
-    """Each op, after the title of the module or package under `ops` that holds it."""
-    name = ""
-    for op in public:
-        function = op.lower or op.host
-        path = function.__module__.removeprefix("tensorkiln.").split(".") if function else ["ops", "dataflow"]
-        # An op that is just a shared helper belongs with the op that was registered before it.
-        if path[0] == "ops" and path[1] != "operands":
-            name = path[2] if path[1] == "host" else path[1]
-        yield TITLES.get(name, name.replace("_", " ").capitalize()), op
+def home(op: OpDef) -> Sequence[str]:
+    """The path under `ops` of the module that registers the op."""
+    module = (op.lower or op.host).__module__.split(".")
+    if module[1:2] == ["ops"] and module[2] != "operands":
+        return module[2:]
+    # The op is just a shared helper, so look for its name.
+    root = Path(ops.__file__).parent
+    source = next(path for path in sorted(root.rglob("*.py")) if f'"{op.name}"' in path.read_text("utf-8"))
+    return source.relative_to(root).with_suffix("").parts
+
+
+def family(op: OpDef) -> str:
+    name = next(part for part in home(op) if part != "host") if op.lower or op.host else "dataflow"
+    return TITLES.get(name, name.replace("_", " ").capitalize())
 
 
 def label(op: OpDef) -> str:
@@ -85,8 +89,8 @@ def label(op: OpDef) -> str:
 def render() -> str:
     public = [op for name, op in ops.all_ops().items() if not name.startswith("_")]
     families: dict[str, dict[tuple[str, str], list[str]]] = defaultdict(lambda: defaultdict(list))
-    for family, op in by_family(public):
-        families[family][how_it_runs(op), main_dtypes(op)].append(label(op))
+    for op in public:
+        families[family(op)][how_it_runs(op), main_dtypes(op)].append(label(op))
     lines = [INTRODUCTION.format(count=len(public)), "| family | ops | runs | dtypes |", "| --- | --- | --- | --- |"]
     for name, rows in sorted(families.items()):
         for number, ((how, types), labels) in enumerate(sorted(rows.items())):

@@ -64,7 +64,10 @@ class _Step:
                 raise error._at(self.node) from error.__cause__
             except RecursionError:
                 raise ResourceExhaustedError("calls and loops are nested too deeply", node=self.node) from None
-            except MemoryError:
+            except (MemoryError, ValueError) as error:
+                # NumPy raises ValueError for an array whose size in bytes overflows.
+                if isinstance(error, ValueError) and not str(error).startswith("array is too big"):
+                    raise
                 raise ResourceExhaustedError("there is not enough memory", node=self.node) from None
         if results is not None:
             for port, slot in self.outputs:

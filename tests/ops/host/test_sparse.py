@@ -1,10 +1,12 @@
 import numpy as np
+import pytest
 from differential import Row, floats, integers, reference, rejected, table, values
 
-from tensorkiln import ops
+from tensorkiln import errors, ops
 from tensorkiln.dtypes import C64, F16, F32, F64, I32, I64, STRING, U8
-from tensorkiln.graph.nodes import Node
+from tensorkiln.graph.nodes import Endpoint, Function, Node
 from tensorkiln.ops.host.sparse_storage import serialize_sparse
+from tensorkiln.runtime.session import Session
 
 
 def sparse(*shape, dtype=F32, seed=0, shuffled=False):
@@ -135,3 +137,12 @@ def test_variants_hold_rows_that_can_be_picked_and_stacked_again():
         )
         expected = reference(Row("RaggedGather", NESTED, floats(7, 2), picks, OUTPUT_RAGGED_RANK=rank))
         np.testing.assert_equal(found, expected)
+
+
+def test_a_result_too_large_to_address_exhausts_resources():
+    inputs = {"indices": EMPTY[0], "values": EMPTY[1], "shape": np.array([2**62, 4]), "axes": np.array(1, I32)}
+    nodes = {name: Node(name, "Const", attrs={"value": x, "dtype": x.dtype}) for name, x in inputs.items()}
+    nodes["sum"] = Node("sum", "SparseReduceSum", tuple(map(Endpoint, inputs)), attrs={"T": F32, "keep_dims": False})
+    request = Session(Function("graph", nodes), engine="dataflow").prepare([], [Endpoint("sum")], [])
+    with pytest.raises(errors.ResourceExhaustedError, match="'sum'"):
+        request([], None)
