@@ -5,7 +5,7 @@ from twins import raw, read, tf1, twins
 
 from tensorkiln import ops
 
-NAMES = sorted(name for name in ops.all_ops() if name.startswith(("Apply", "ResourceApply")))
+NAMES = sorted(name for name in ops.all_ops() if "Apply" in name)
 SCALARS = {"lr_power": -0.4, "beta1_power": 0.5, "beta2_power": 0.7, "epsilon": 0.01, "l1": 0.3, "global_step": 3}
 
 
@@ -21,6 +21,8 @@ def step(both, name, dtype="float32", **given):
             arguments[argument.name] = variables[-1]
         elif argument.name in ("grad", "delta"):
             arguments[argument.name] = floats(3, 4, dtype=dtype, seed=seed)
+        elif argument.name == "indices":
+            arguments["indices"] = tf1.placeholder_with_default([2, 0, 2], None)
         else:
             value = given.pop(argument.name, SCALARS.get(argument.name, 0.9 - seed / 16))
             value = np.array(value, dtype if argument.type == "T" else argument.type)
@@ -32,7 +34,7 @@ def step(both, name, dtype="float32", **given):
 @pytest.mark.parametrize("name", NAMES)
 def test_two_steps_with_each_option(name):
     options = {option: not default for option, default in ops.lookup(name).defaults.items() if option != "use_locking"}
-    with twins(native=name == "ResourceApplyAdam") as both:
+    with twins(native=name in ("ResourceApplyAdam", "ResourceSparseApplyMomentum")) as both:
         for attributes in [{}, options] if options else [{}]:
             values = step(both, name, **attributes)
             both.agree(values)
@@ -54,12 +56,13 @@ def test_other_dtypes(dtype):
 @pytest.mark.parametrize(
     ("name", "fault"),
     [
-        ("Adam", {"lr": [0.1]}),
-        ("Adam", {"grad": floats(4)}),
-        ("ProximalAdagrad", {"lr": 0}),
-        ("ProximalAdagrad", {"l2": -1}),
+        ("SparseApplyAdagrad", {"indices": [0, 1, 3]}),
+        ("ApplyAdam", {"lr": [0.1]}),
+        ("ApplyAdam", {"grad": floats(4)}),
+        ("ApplyProximalAdagrad", {"lr": 0}),
+        ("ApplyProximalAdagrad", {"l2": -1}),
     ],
 )
 def test_bad_inputs(name, fault):
     with twins() as both:
-        both.both_fail(step(both, f"ResourceApply{name}", **fault), at="update")
+        both.both_fail(step(both, f"Resource{name}", **fault), at="update")

@@ -1,14 +1,16 @@
 """The cache of specialisations, the evaluator that stands in for cold code, and threads."""
 
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
-from tensorkiln import dtypes, ops
-from tensorkiln.errors import UnimplementedError
+from tensorkiln import dtypes, flags, ops
+from tensorkiln.errors import DeadlineExceededError, UnimplementedError
 from tensorkiln.graph.nodes import ARGUMENT, Callee, Endpoint, Function, Node
+from tensorkiln.ops.filters import cpu_filter, gpu_filter
 from tensorkiln.ops.resources import Resources, Variable
 from tensorkiln.ops.symbolic import NotCompilableError
 from tensorkiln.runtime.programs import CACHE_SIZE, Programs
@@ -149,6 +151,25 @@ def test_a_lone_op_takes_strings_views_and_large_constant_inputs(programs):
     (result,) = reshape([ONES, np.array([1] * 20 + [2], np.int32)])
     assert result.ndim == 21
     assert not np.shares_memory(result, ONES)
+
+
+def test_a_request_gives_up_waiting_for_a_writer_at_its_deadline(programs):
+    variable, add = counter(), programs.runner(lone("AssignAddVariableOp", dtype=dtypes.I32))
+    add([variable, ONES])
+    with programs.resources.lock, ThreadPoolExecutor(1) as pool:
+        assert isinstance(pool.submit(add, [variable, ONES], time.monotonic()).exception(30), DeadlineExceededError)
+
+
+@pytest.mark.parametrize("name", ["RandomUniform", "RandomStandardNormal", "TruncatedNormal"])
+def test_a_gpu_declines_random_ops_only_if_told_to(name):
+    def run(op_filter, enabled):
+        function = lone(name, T=dtypes.I32, dtype=dtypes.F32)
+        with flags.overridden(flags.Flags(tf_enable_prng_ops_gpu=enabled)):
+            return Programs(Resources(), Backend, op_filter=op_filter).runner(function)([ONES])
+
+    assert run(gpu_filter, True)[0].shape == run(cpu_filter, False)[0].shape == (1, 1)
+    with pytest.raises(NotCompilableError, match=f"{name}.*--tf_enable_prng_ops_gpu"):
+        run(gpu_filter, False)
 
 
 def test_recursion_is_refused(programs):

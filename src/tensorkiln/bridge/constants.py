@@ -7,7 +7,7 @@ from typing import Any
 
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import Array
-from tensorkiln.hlo import Opcode, TensorType, Value
+from tensorkiln.hlo import ListType, Opcode, TensorType, Value
 from tensorkiln.hlo.evaluator import evaluate_instruction
 from tensorkiln.hlo.ir import post_order
 from tensorkiln.hlo.opcodes import EFFECTS
@@ -47,8 +47,7 @@ class Constants:
         for step in post_order([value], lambda x: () if x in self._unknown else self._missing_operands(x)):
             if step in self._values:
                 continue
-            is_costly = step.opcode is not Opcode.CONSTANT and isinstance(step.type, TensorType) and step.size > _CHEAP
-            if step.opcode in _RUN_TIME or is_costly or not all(x in self._values for x in step.operands):
+            if step.opcode in _RUN_TIME or _is_costly(step) or not all(x in self._values for x in step.operands):
                 self._unknown.add(step)
             else:
                 self._evaluate(step)
@@ -82,6 +81,12 @@ class Constants:
 
     def _evaluate(self, value: Value) -> None:
         self._values[value] = evaluate_instruction(value, [self._values[x] for x in value.operands])
+
+
+def _is_costly(value: Value) -> bool:
+    if isinstance(value.type, TensorType):
+        return value.size > _CHEAP and value.opcode is not Opcode.CONSTANT
+    return isinstance(value.type, ListType)
 
 
 def _depends_on(value: Value) -> DataDependentError:

@@ -18,6 +18,7 @@ from tensorkiln.dtypes import Array
 from tensorkiln.graph.nodes import Function, Node
 from tensorkiln.hlo import Computation, ListType, Origin, RefType, Shape, TensorType, Value
 from tensorkiln.hlo.ir import post_order
+from tensorkiln.ops.filters import OpFilter
 from tensorkiln.ops.functional import BRANCHES, CALLS, LOOPS
 from tensorkiln.ops.resources import Resources, Variable
 from tensorkiln.ops.symbolic import NotCompilableError, Stacked
@@ -53,14 +54,14 @@ class Lowered:
     has_xla_op: bool
 
 
-def lower(function: Function, arguments: Sequence[Any], resources: Resources) -> Lowered:
+def lower(function: Function, arguments: Sequence[Any], resources: Resources, op_filter: OpFilter) -> Lowered:
     """`arguments` holds arrays and live resources. The caller holds the lock of `resources`.
 
     Raises NotCompilableError. Any other error that a node is sure to raise is raised by the computation.
     """
     lessons = Lessons()
     while True:
-        tracer = Tracer(resources, lessons)
+        tracer = Tracer(resources, op_filter, lessons)
         try:
             lowered = _trace(tracer, function, arguments)
         except NotCompilableError:

@@ -17,6 +17,7 @@ from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import InvalidArgumentError, OpError, UnimplementedError
 from tensorkiln.graph.nodes import Callee, Endpoint, Function, Node
 from tensorkiln.hlo import Origin, TensorType, Value
+from tensorkiln.ops.filters import OpFilter
 from tensorkiln.ops.functional import BRANCHES, CALLS, LOOPS
 from tensorkiln.ops.lists import VARIANT_LOWERINGS
 from tensorkiln.ops.registry import Argument, OpDef
@@ -49,8 +50,8 @@ class Lessons:
 
 
 class Tracer:
-    def __init__(self, resources: Resources, lessons: Lessons) -> None:
-        self.resources, self.lessons = resources, lessons
+    def __init__(self, resources: Resources, op_filter: OpFilter, lessons: Lessons) -> None:
+        self._resources, self._op_filter, self._lessons = resources, op_filter, lessons
         self.constants = Constants()
         self.variables = Variables(self.constants, lessons.written)
         self.weights: dict[Node, tuple[Value, Array]] = {}
@@ -93,7 +94,7 @@ class Tracer:
             with hlo.origin(Origin(node.name, node.op)):
                 return self._invoke(node, inputs)
         except UnimplementedError as error:
-            refusal = error if isinstance(error, NotCompilableError) else _as_refusal(error)
+            refusal = NotCompilableError.of(error)
             refusal.path = refusal.path or tuple(step.name for step in self._nodes)
             raise refusal._at(node) from None
         except OpError as error:
@@ -107,6 +108,8 @@ class Tracer:
             raise NotCompilableError("this op is not supported")
         if definition.lower is None:
             return self._folded(definition, node, inputs)
+        if reason := self._op_filter(node):
+            raise NotCompilableError(reason)
         self._count += 1
         if self._count > _MAX_NODES:
             raise NotCompilableError(f"cannot compile more than {_MAX_NODES} nodes as one program")
@@ -188,7 +191,7 @@ class Tracer:
         return self.weights[self.node][0]
 
     def variable(self) -> ModelVariable:
-        return self.variables.handle(self.resources.variable(self.node))
+        return self.variables.handle(self._resources.variable(self.node))
 
     def temporary(self, value: Value) -> TemporaryVariable:
         return TemporaryVariable(self.variables, value)
@@ -199,7 +202,7 @@ class Tracer:
             return Variable(self.node.name, value.dtype, value)
 
         # Pruning and clustering copy a node, but every copy shares its attributes.
-        state = self.variables.handle(self.resources.get(("state", self.node.name, id(self.node.attrs)), create))
+        state = self.variables.handle(self._resources.get(("state", self.node.name, id(self.node.attrs)), create))
         state.may_be_pinned = False  # it differs in every request
         return state
 
@@ -214,16 +217,12 @@ class Tracer:
 
     def facts(self, create: Callable[[], Facts]) -> Facts:
         key = tuple(self._nodes)
-        if key not in self.lessons.facts:
-            self.lessons.facts[key] = create()
-        return self.lessons.facts[key]
+        if key not in self._lessons.facts:
+            self._lessons.facts[key] = create()
+        return self._lessons.facts[key]
 
     def trace_again(self) -> None:
         self._is_stale = True
-
-
-def _as_refusal(error: UnimplementedError) -> NotCompilableError:
-    return NotCompilableError(error.message, hint=error.hint)
 
 
 def _is_splat(array: Array) -> bool:

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import DType
+from tensorkiln.graph.nodes import Node
 from tensorkiln.hlo import Value
 from tensorkiln.ops.context import LoweringContext, VariableHandle
 from tensorkiln.ops.elementwise import sign
-from tensorkiln.ops.preconditions import require_shape
+from tensorkiln.ops.operands import check_indices
+from tensorkiln.ops.preconditions import require_min_rank, require_rank, require_shape
 from tensorkiln.ops.registry import op
 from tensorkiln.ops.variables import read_variable
 
@@ -21,37 +24,75 @@ Values = tuple[Value, ...]
 _GRADIENTS = ("grad", "delta")
 
 
-def optimizer(name: str, variables: int, types: Collection[DType] = dtypes.INEXACT) -> Callable[[Rule], Rule]:
-    """Registers `ResourceApply<name>`, and `Apply<name>` if TensorFlow has it.
+class _Optimizer:
+    """A rule whose positional parameters are an op's inputs, of which the first `variables` are updated.
 
-    The rule's positional parameters are the op's inputs, of which the first `variables` are updated. Its keyword-only
-    parameters are the attributes.
+    Its keyword-only parameters are the attributes.
     """
 
-    def register(rule: Rule) -> Rule:
-        names, options = inspect.getfullargspec(rule).args, rule.__kwdefaults__ or {}
+    def __init__(self, rule: Callable[..., Sequence[Value]], variables: int) -> None:
+        self._rule, self._variables = rule, variables
+        self._names, self.options = inspect.getfullargspec(rule).args, rule.__kwdefaults__ or {}
+        self._gradient = next(position for position, name in enumerate(self._names) if name in _GRADIENTS)
 
-        def update(*inputs: Any, T: DType, context: LoweringContext) -> None:
-            values = [*(read_variable(variable, dtype=T) for variable in inputs[:variables]), *inputs[variables:]]
-            for position, (label, value) in enumerate(zip(names, values)):
-                require_shape(label, value, values[0].shape if position < variables or label in _GRADIENTS else ())
-            updated = rule(*values, **{option: context.node.attrs[option] for option in options})
-            for variable, old, new in zip(inputs, values, updated):
-                if new is not old:
+    def inputs(self, variable_type: str, is_sparse: bool) -> list[str]:
+        types = {**dict.fromkeys(self._names[: self._variables], variable_type), "global_step": "int64"}
+        inputs = [f"{name}: {types.get(name, 'T')}" for name in self._names]
+        if is_sparse:
+            inputs[self._gradient : self._gradient + 1] = ["grad: T", "indices: Tindices"]
+        return inputs
+
+    def _updated(self, values: Sequence[Value], node: Node) -> Sequence[Value]:
+        for position, (name, value) in enumerate(zip(self._names, values)):
+            require_shape(name, value, values[0].shape if position < self._variables or name in _GRADIENTS else ())
+        return self._rule(*values, **{option: node.attrs[option] for option in self.options})
+
+    def _updated_rows(self, values: Sequence[Value], node: Node) -> Sequence[Value]:
+        """Takes the rows in turn, so that one whose index is repeated is updated twice."""
+        tables, before = values[: self._variables], values[self._variables : self._gradient]
+        grad, indices, *after = values[self._gradient :]
+        require_min_rank("var", tables[0], 1)
+        require_rank("indices", indices, 1)
+        require_shape("grad", grad, indices.shape + tables[0].shape[1:])
+        for name, table in zip(self._names, tables):
+            require_shape(name, table, tables[0].shape)
+        check_indices(indices, tables[0].shape[0])
+
+        def step(position: Value, *tables: Value) -> list[Value]:
+            index = [hlo.gather(indices, [position])]
+            rows = [*(hlo.gather(table, index) for table in tables), *before, hlo.gather(grad, [position]), *after]
+            return [hlo.scatter(table, index, row) for table, row in zip(tables, self._updated(rows, node))]
+
+        return hlo.for_loop(indices.size, step, tables)
+
+    def lowering(self, is_sparse: bool, is_reference: bool) -> Callable[..., Any]:
+        def lower(*inputs: Any, T: DType, context: LoweringContext) -> VariableHandle | None:
+            old = [read_variable(variable, dtype=T) for variable in inputs[: self._variables]]
+            update = self._updated_rows if is_sparse else self._updated
+            for variable, value, new in zip(inputs, old, update([*old, *inputs[self._variables :]], context.node)):
+                if new is not value:
                     variable.write(new)
+            return inputs[0] if is_reference else None
 
-        def update_reference(*inputs: Any, T: DType, context: LoweringContext) -> VariableHandle:
-            update(*inputs, T=T, context=context)
-            return inputs[0]
+        return lower
 
-        def inputs(kind: str) -> list[str]:
-            plain = [f"{label}: {'int64' if label == 'global_step' else 'T'}" for label in names[variables:]]
-            return [*(f"{label}: {kind}" for label in names[:variables]), *plain]
 
-        signature: dict[str, Any] = {"attrs": {"use_locking": False, **options}, "T": types}
-        op(f"ResourceApply{name}", inputs=inputs("resource"), stateful=True, **signature)(update)
-        if name not in ("KerasMomentum", "AdamWithAmsgrad"):
-            op(f"Apply{name}", inputs=inputs("Ref(T)"), outputs=["out: Ref(T)"], **signature)(update_reference)
+def optimizer(
+    name: str, variables: int, types: Collection[DType] = dtypes.INEXACT, *, sparse: bool = True, reference: bool = True
+) -> Callable[[Rule], Rule]:
+    """Registers `ResourceApply<name>`, with its forms for sparse gradients and for reference variables."""
+
+    def register(rule: Rule) -> Rule:
+        made = _Optimizer(rule, variables)
+        for is_sparse, is_reference in itertools.product({False, sparse}, {False, reference}):
+            op(
+                f"{'' if is_reference else 'Resource'}{'Sparse' if is_sparse else ''}Apply{name}",
+                inputs=made.inputs("Ref(T)" if is_reference else "resource", is_sparse),
+                outputs=["out: Ref(T)"] if is_reference else [],
+                attrs={"use_locking": False, **made.options},
+                stateful=not is_reference,
+                T=types,
+            )(made.lowering(is_sparse, is_reference))
         return rule
 
     return register
@@ -66,7 +107,7 @@ def _shrunk(x: Value, amount: Value) -> Value:
     return hlo.select(amount > 0, sign(x) * hlo.maximum(abs(x) - amount, 0), x)
 
 
-@optimizer("GradientDescent", 1)
+@optimizer("GradientDescent", 1, sparse=False)
 def gradient_descent(var: Value, alpha: Value, delta: Value) -> Values:
     return (var - delta * alpha,)
 
@@ -84,7 +125,7 @@ def momentum(
     return var - (grad * lr + accum * momentum * lr if use_nesterov else accum * lr), accum
 
 
-@optimizer("KerasMomentum", 2)
+@optimizer("KerasMomentum", 2, reference=False)
 def keras_momentum(
     var: Value, accum: Value, lr: Value, grad: Value, momentum: Value, *, use_nesterov: bool = False
 ) -> Values:
@@ -157,7 +198,7 @@ def centered_rms_prop(
     return var - mom, mg, ms, mom
 
 
-@optimizer("Adam", 3)
+@optimizer("Adam", 3, sparse=False)
 def adam(
     var: Value,
     m: Value,
@@ -181,7 +222,7 @@ def _adam_rate(lr: Value, beta1_power: Value, beta2_power: Value) -> Value:
     return lr * hlo.sqrt(1 - beta2_power) / (1 - beta1_power)
 
 
-@optimizer("AdamWithAmsgrad", 4, dtypes.FLOATS)
+@optimizer("AdamWithAmsgrad", 4, dtypes.FLOATS, sparse=False, reference=False)
 def amsgrad(
     var: Value,
     m: Value,
@@ -200,7 +241,7 @@ def amsgrad(
     return var - m * _adam_rate(lr, beta1_power, beta2_power) / (hlo.sqrt(vhat) + epsilon), m, v, vhat
 
 
-@optimizer("AdaMax", 3, dtypes.FLOATS)
+@optimizer("AdaMax", 3, dtypes.FLOATS, sparse=False)
 def adamax(
     var: Value,
     m: Value,
@@ -216,13 +257,13 @@ def adamax(
     return var - lr / (1 - beta1_power) * (m / (v + epsilon)), m, v
 
 
-@optimizer("AddSign", 2, dtypes.FLOATS)
+@optimizer("AddSign", 2, dtypes.FLOATS, sparse=False)
 def add_sign(var: Value, m: Value, lr: Value, alpha: Value, sign_decay: Value, beta: Value, grad: Value) -> Values:
     m = m * beta + grad * (1 - beta)
     return var - lr * (alpha + sign_decay * sign(grad) * sign(m)) * grad, m
 
 
-@optimizer("PowerSign", 2, dtypes.FLOATS)
+@optimizer("PowerSign", 2, dtypes.FLOATS, sparse=False)
 def power_sign(var: Value, m: Value, lr: Value, logbase: Value, sign_decay: Value, beta: Value, grad: Value) -> Values:
     m = m * beta + grad * (1 - beta)
     return var - lr * hlo.exp(logbase * sign_decay * sign(grad) * sign(m)) * grad, m

@@ -36,6 +36,8 @@ class Resources:
     def __init__(self) -> None:
         self.items: dict[Hashable, Any] = {}
         self.lock = threading.RLock()
+        # For each program that is running without the lock, the variables whose arrays it reads.
+        self.being_read: list[list[Variable]] = []
 
     def get(self, key: Hashable, create: Callable[[], Resource]) -> Resource:
         with self.lock:

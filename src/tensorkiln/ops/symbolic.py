@@ -38,6 +38,14 @@ class NotCompilableError(UnimplementedError):
 
     path: tuple[str, ...] = ()
 
+    @staticmethod
+    def of(error: UnimplementedError) -> NotCompilableError:
+        if isinstance(error, NotCompilableError):
+            return error
+        refusal = NotCompilableError(error.message, hint=error.hint)
+        refusal.node_name, refusal.node_op = error.node_name, error.node_op
+        return refusal
+
 
 class DataDependentError(NotCompilableError):
     """The node needs at compile time a value that comes from the data of the node `source`."""

@@ -10,6 +10,7 @@ import numpy as np
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import FailedPreconditionError, InvalidArgumentError, NotFoundError, OpError, OutOfRangeError
+from tensorkiln.formats.tensors import aligned_copy
 from tensorkiln.hlo import Shape, Value
 from tensorkiln.ops.context import HostContext, VariableHandle
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
@@ -126,7 +127,7 @@ def assign_variable_on_host(resource: Any, value: Array, *, validate_shape: bool
     with context.resources.lock:
         if validate_shape and variable.value is not None:
             require_shape("the value", value, variable.value.shape)
-        variable.assign(np.array(value, order="C"))
+        variable.assign(aligned_copy(value))
 
 
 @op("Assign", **_ASSIGN_REF, attrs={"validate_shape": True, "use_locking": True})

@@ -14,6 +14,7 @@ from tensorkiln.bridge.lowering import Lowered, lower, string_user
 from tensorkiln.errors import UnimplementedError
 from tensorkiln.graph.nodes import Function
 from tensorkiln.hlo import Computation
+from tensorkiln.ops.filters import OpFilter, cpu_filter
 from tensorkiln.ops.resources import Resources, Variable
 from tensorkiln.ops.symbolic import NotCompilableError
 from tensorkiln.runtime.specializations import Specialization
@@ -28,9 +29,15 @@ _STEADY = 8
 class Programs:
     """What a model's programs share. With `native_only`, the evaluator never stands in for the backend."""
 
-    def __init__(self, resources: Resources, open_backend: Callable[[], Backend], *, native_only: bool = False) -> None:
-        self.resources, self.native_only = resources, native_only
-        self.readers: list[Lowered] = []
+    def __init__(
+        self,
+        resources: Resources,
+        open_backend: Callable[[], Backend],
+        *,
+        op_filter: OpFilter = cpu_filter,
+        native_only: bool = False,
+    ) -> None:
+        self.resources, self.op_filter, self.native_only = resources, op_filter, native_only
         self._open_backend = open_backend
 
     @cached_property
@@ -75,8 +82,8 @@ class Runner:
 
     def _specialize(self, arguments: Sequence[Any]) -> Specialization:
         programs = self._programs
-        lowered = lower(self._function, arguments, programs.resources)
-        return Specialization(lowered, self._program(lowered), programs.resources, programs.readers)
+        lowered = lower(self._function, arguments, programs.resources, programs.op_filter)
+        return Specialization(lowered, self._program(lowered), programs.resources)
 
     def _program(self, lowered: Lowered) -> Program:
         programs, computation = self._programs, lowered.computation
@@ -90,9 +97,7 @@ class Runner:
         try:
             return programs.compile(computation)
         except UnimplementedError as error:
-            refusal = NotCompilableError(error.message, hint=error.hint)
-            refusal.node_name, refusal.node_op = error.node_name, error.node_op
-            raise refusal from None
+            raise NotCompilableError.of(error) from None
 
     def _remember(self, key: Hashable, specialization: Specialization) -> None:
         if len(self) >= CACHE_SIZE:

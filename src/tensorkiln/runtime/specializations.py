@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import threading
+import time
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from tensorkiln import dtypes
 from tensorkiln.backends.base import Executable, Program
 from tensorkiln.bridge.lowering import Lowered
 from tensorkiln.dtypes import Array
+from tensorkiln.formats.tensors import aligned_copy, aligned_empty
+from tensorkiln.hlo.evaluator import timed_out
 from tensorkiln.ops.resources import Resources
 
 
@@ -18,12 +21,12 @@ class Specialization:
     """A program for one set of argument shapes, good for as long as its guards hold.
 
     One that writes variables runs under the lock of `resources`. One that only reads them runs without it, listed in
-    `readers`; a writer that finds its variable in use there leaves the old array to the reader and updates a copy.
+    `being_read`; a writer that finds its variable in use there leaves the old array to the reader and updates a copy.
     """
 
-    def __init__(self, lowered: Lowered, program: Program, resources: Resources, readers: list[Lowered]) -> None:
+    def __init__(self, lowered: Lowered, program: Program, resources: Resources) -> None:
         self.lowered, self.last_used = lowered, 0
-        self._program, self._lock, self._readers = program, resources.lock, readers
+        self._program, self._lock, self._being_read = program, resources.lock, resources.being_read
         self._writes = bool(lowered.updated or lowered.replacements)
         self._guarded = [guard.variable for guard in lowered.variable_guards]
         # The versions of the guarded variables when they were last checked, and the executable bound at that time.
@@ -45,15 +48,18 @@ class Specialization:
 
     def _read(self, arrays: list[Array], deadline: float | None) -> list[Any] | None:
         # Listed before the versions are compared, and a writer changes those before it looks at the list.
-        self._readers.append(self.lowered)
+        self._being_read.append(self.lowered.read)
         try:
             versions, executable = self._binding
             if versions != [variable.version for variable in self._guarded]:
-                with self._lock:
+                self._wait_for_lock(deadline)
+                try:
                     executable = self._bind()
+                finally:
+                    self._lock.release()
             return None if executable is None else executable(arrays, deadline)
         finally:
-            self._readers.remove(self.lowered)
+            self._being_read.remove(self.lowered.read)
 
     def _bind(self) -> Executable | None:
         lowered = self.lowered
@@ -71,22 +77,35 @@ class Specialization:
         return executable
 
     def _write(self, arrays: list[Any], deadline: float | None) -> list[Any] | None:
-        with self._lock:
+        self._wait_for_lock(deadline)
+        try:
             executable = self._bind()
             if executable is None:
                 return None
             for variable in self.lowered.updated:
                 variable.version += 1
-                if self._readers and any(variable in reader.read for reader in tuple(self._readers)):
-                    variable.value = np.array(variable.value)
+                if self._being_read and any(variable in variables for variables in tuple(self._being_read)):
+                    variable.value = aligned_copy(np.asarray(variable.value))
                 arrays.append(variable.value)
-            if not self.lowered.replacements:
-                return executable(arrays, deadline)
-            types = [replacement.ref.type.content for replacement in self.lowered.replacements]
-            fresh = [(dtypes.zeros(type.shape, type.dtype), np.zeros((), bool)) for type in types]
-            try:
-                return executable([*arrays, *(x for pair in fresh for x in pair)], deadline)
-            finally:
-                for replacement, (value, is_written) in zip(self.lowered.replacements, fresh):
-                    if is_written:
-                        replacement.variable.assign(value)
+            if self.lowered.replacements:
+                return self._replace(executable, arrays, deadline)
+            return executable(arrays, deadline)
+        finally:
+            self._lock.release()
+
+    def _replace(self, executable: Executable, arrays: list[Array], deadline: float | None) -> list[Array]:
+        """Runs a program that gives variables new arrays. Those that it has written count even if it fails."""
+        replacements = self.lowered.replacements
+        types = [replacement.ref.type.content for replacement in replacements]
+        fresh = [(aligned_empty(type.shape, type.dtype), np.zeros((), bool)) for type in types]
+        try:
+            return executable([*arrays, *(x for pair in fresh for x in pair)], deadline)
+        finally:
+            for replacement, (value, is_written) in zip(replacements, fresh):
+                if is_written:
+                    replacement.variable.assign(value)
+
+    def _wait_for_lock(self, deadline: float | None) -> None:
+        patience = -1 if deadline is None else min(max(deadline - time.monotonic(), 0), threading.TIMEOUT_MAX)
+        if not self._lock.acquire(True, patience):
+            raise timed_out()
