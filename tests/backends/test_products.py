@@ -1,9 +1,12 @@
 """Matrix products and convolutions, against the evaluator."""
 
+import numpy as np
 import pytest
 from backend_testing import assert_compiles_right, traced
+from hlo_testing import random_arguments
 
-from tensorkiln import hlo
+from tensorkiln import hlo, target
+from tensorkiln.backends.cpu import winograd
 
 
 def swapped(x):
@@ -61,6 +64,8 @@ CONVOLUTIONS = {
     ),
     "depthwise dilated": ("1,9,9,8", "3,3,1,8", {"padding": [(12, 12)] * 2, "dilation": [12, 12], "groups": 8}),
     "depthwise multiplier": ("2,17,5", "3,1,15", {"padding": [(1, 1)], "groups": 5}),
+    "winograd": ("2,9,30,67", "3,3,67,61", {"padding": [(0, 2), (-1, 1)]}),
+    "winograd with small tiles": ("1,7,7,256", "3,3,256,256", {"padding": SAME}),
     "large": ("1,29,26,64", "3,3,64,72", {"padding": SAME}),
 }
 
@@ -71,3 +76,16 @@ def test_convolution_with_bias_and_activation(name):
     types = f"f32[{x}]", f"weight f32[{kernel}]", f"f32[{kernel.split(',')[-1]}]"
     computation = traced(lambda x, w, b: hlo.maximum(hlo.convolution(x, w, **options) + b, -3), *types)
     assert_compiles_right(computation, tolerance=1e-5)
+
+
+def test_winograd_keeps_an_infinity_where_a_direct_convolution_has_it():
+    computation = traced(lambda x, w: hlo.convolution(x, w, padding=SAME), "f32[1,24,24,64]", "weight f32[3,3,64,64]")
+    assert winograd.tile_size(computation.results[0], target.host())
+    x, w = random_arguments(computation)
+    x[0, 5, 6, 7], x[0, 17, 2, 0] = np.inf, np.nan
+    assert_compiles_right(computation, [x, w], tolerance=1e-5)
+
+
+def test_a_batch_norm_folded_into_the_weights_gives_the_same_results():
+    types = "f32[1,5,5,4]", "weight f32[2,2,4,6]", "weight f32[6]", "weight f32[6]"
+    assert_compiles_right(traced(lambda x, w, a, b: a + b * (hlo.convolution(x, w) - a), *types), tolerance=1e-5)

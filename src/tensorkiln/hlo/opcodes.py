@@ -85,6 +85,7 @@ class Opcode(Enum):
     GET = auto()  # index
     CALL = auto()  # body, which has no effects
     FUSION = auto()  # body, which becomes one kernel; kind, if a backend has chosen a special one
+    MAP = auto()  # body, count, mapped: the body runs on each of `count` equal parts of the mapped operands
     WHILE = auto()  # (token, *state, *captures); condition, body -> (token, *state)
     CONDITIONAL = auto()  # (token, index, *captures); branches -> (token, *results); a bad index takes the last
 

@@ -9,6 +9,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from tensorkiln.dtypes import U32, U64
 from tensorkiln.hlo import builder as b
 from tensorkiln.hlo.composites import index_axis, stack
@@ -19,7 +21,7 @@ from tensorkiln.hlo.types import Shape, TensorType
 _WORD_MASK = 0xFFFFFFFF
 _PHILOX_ROUNDS = 10
 _PHILOX_MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
-_PHILOX_KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
+_PHILOX_KEY_OFFSETS = np.outer(range(_PHILOX_ROUNDS), [0x9E3779B9, 0xBB67AE85]).astype(U64)
 _THREEFRY_PARITY = 0x1BD11BDA
 _THREEFRY_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 
@@ -41,11 +43,11 @@ def philox(key: Value, counter: Sequence[Value]) -> list[Value]:
     """The four u32 words that a u64 key makes of the four words of a counter."""
     # Each word sits in the low half of a u64, which is where vector units take the factors of a wide product from.
     x0, x1, x2, x3 = (b.convert(word, U64) for word in counter)
-    key0, key1 = key, key >> 32
-    for _ in range(_PHILOX_ROUNDS):
+    # All the round keys at once, in one small kernel.
+    round_keys = elements(b.reshape(stack([key, key >> 32]) + _PHILOX_KEY_OFFSETS, [_PHILOX_KEY_OFFSETS.size]))
+    for key0, key1 in zip(round_keys[::2], round_keys[1::2]):
         first, second = (x0 & _WORD_MASK) * _PHILOX_MULTIPLIERS[0], (x2 & _WORD_MASK) * _PHILOX_MULTIPLIERS[1]
         x0, x1, x2, x3 = (second >> 32) ^ (x1 ^ key0), second, (first >> 32) ^ (x3 ^ key1), first
-        key0, key1 = key0 + _PHILOX_KEY_STEPS[0], key1 + _PHILOX_KEY_STEPS[1]
     return [b.convert(x, U32) for x in (x0, x1, x2, x3)]
 
 
@@ -97,10 +99,14 @@ def block_offsets(count: int, stride: int = 1) -> Value:
     return offsets if stride == 1 else offsets * stride
 
 
+def leading(x: Value, shape: Shape) -> Value:
+    """As many of the first elements of `x` as fill `shape`."""
+    return b.reshape(b.slice(b.reshape(x, [x.size]), [0], [math.prod(shape)]), shape)
+
+
 def interleave(lanes: Sequence[Value], shape: Shape) -> Value:
     """Takes an element from each of the vectors `lanes` in turn, until `shape` is full."""
-    flat = b.reshape(stack(lanes, 1), [lanes[0].size * len(lanes)])
-    return b.reshape(b.slice(flat, [0], [math.prod(shape)]), shape)
+    return leading(stack(lanes, 1), shape)
 
 
 def block_count(type: TensorType) -> int:

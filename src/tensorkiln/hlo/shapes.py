@@ -354,6 +354,13 @@ def call(*operands: Type, body: Computation, kind: str = "") -> Type:
     return _one_or_tuple(results)
 
 
+@rule(Opcode.MAP)
+def map_(*operands: TensorType, body: Computation, count: int, mapped: Sequence[bool]) -> Type:
+    needed = [(x.dtype, x.size * (count if flag else 1)) for x, flag in zip(body.parameters, mapped, strict=True)]
+    _need([(x.dtype, x.size) for x in operands] == needed, "{} do not make {} parts for the body", operands, count)
+    return _one_or_tuple([TensorType(x.dtype, (count, *x.shape)) for x in body.results])
+
+
 @rule(Opcode.WHILE)
 def while_(token: Type, *operands: Type, condition: Computation, body: Computation) -> Type:
     state = operands[: len(body.results)]

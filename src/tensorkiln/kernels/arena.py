@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
 
 from tensorkiln.kernels.schedule import Loop, Step, nested_steps
 
@@ -40,7 +41,7 @@ def _lifetimes(steps: Sequence[Step], touched: Callable[[Step], Iterable[Hashabl
 
 
 def lay_out(
-    steps: Sequence[Step], touched: Callable[[Step], Iterable[Hashable]], size_of: Callable[[Hashable], int]
+    steps: Sequence[Step], touched: Callable[[Step], Iterable[Hashable]], size_of: Callable[[Any], int]
 ) -> tuple[dict[Hashable, int], int]:
     """An offset for each item that the steps touch, and the size of the whole."""
     events: defaultdict[tuple[int, bool], list[Hashable]] = defaultdict(list)

@@ -12,9 +12,8 @@ from tensorkiln.backends.dumps import Dumps
 from tensorkiln.errors import UnimplementedError
 from tensorkiln.flags import Flags
 from tensorkiln.hlo import Computation, TensorType
-from tensorkiln.hlo.passes.fusion import fuse
 from tensorkiln.hlo.passes.invariants import split_weights
-from tensorkiln.hlo.passes.pipeline import Pass, run_passes, standard_passes
+from tensorkiln.hlo.passes.pipeline import FUSION_PASSES, run_passes, standard_passes
 from tensorkiln.hlo.printer import to_text
 from tensorkiln.kernels import schedule as schedules
 from tensorkiln.kernels.planning import plan
@@ -34,7 +33,7 @@ def compile_image(entry: Computation, target: Target, flags: Flags) -> Image:
     passes = standard_passes(flags.rng_algorithm, lambda computation: lower_for_cpu(computation, target))
     weights, request = split_weights(run_passes(entry, passes, disabled, dumps.hlo))
     dumps.hlo("weights", weights)
-    request = run_passes(request, [Pass("fusion", fuse, required=True)], disabled, dumps.hlo)
+    request = run_passes(request, FUSION_PASSES, disabled, dumps.hlo)
 
     schedule = plan(request)
     dumps.write("schedule.txt", lambda: schedules.to_text(schedule))

@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from tensorkiln import dtypes, hlo
-from tensorkiln.backends.cpu import tiling
+from tensorkiln.backends.cpu import tiling, winograd
 from tensorkiln.backends.cpu.depthwise import MAX_SIDE_PADDING
 from tensorkiln.backends.cpu.kernel import MAX_STACK_BYTES
 from tensorkiln.hlo import Computation, Instruction, Opcode, Value
@@ -97,9 +97,18 @@ def _padded(x: Value, padding: Sequence[tuple[int, int]], gaps: Sequence[int] | 
     return hlo.pad(x, 0, low, high, gaps and (0, *gaps, 0))
 
 
+def _winograd(it: Instruction, size: int, target: Target) -> Value:
+    x, kernel = it.operands
+    tiles = _fused("winograd-input", [_plain(x)], lambda stored: winograd.transformed_input(stored, it, size))
+    products = _fused("packed", [_plain(tiles), _packed(winograd.transformed_filter(kernel, size), target)], hlo.dot)
+    return _fused("winograd-output", [_plain(x), _plain(kernel), _plain(products)], lambda a, b, _: it.replace([a, b]))
+
+
 def _convolution(it: Instruction, x: Value, kernel: Value, is_invariant: bool, target: Target) -> Value:
     *window, depth, outputs = kernel.shape
     padding, groups, unpadded = it.padding, it.groups, ((0, 0),) * len(window)
+    if is_invariant and (size := winograd.tile_size(it, target)):
+        return _winograd(it, size, target)
     is_depthwise = depth == 1 and groups > 1 and len(window) <= 2
     if max(it.input_dilation) > 1:
         x, padding = _padded(x, padding, [gap - 1 for gap in it.input_dilation]), unpadded

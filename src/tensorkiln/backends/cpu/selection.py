@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tensorkiln import hlo
-from tensorkiln.backends.cpu import epilogue, jit
+from tensorkiln.backends.cpu import epilogue, jit, winograd
 from tensorkiln.backends.cpu.abi import address_at
+from tensorkiln.backends.cpu.blocks import map_kernel
 from tensorkiln.backends.cpu.depthwise import depthwise_kernel
 from tensorkiln.backends.cpu.kernel import Kernel
 from tensorkiln.backends.cpu.llvm_printer import print_module
@@ -29,13 +30,27 @@ from tensorkiln.target import Target
 _MAX_KEPT_KERNELS = 4096
 
 
+_BY_KIND = {
+    "direct": product_kernel,
+    "packed": product_kernel,
+    "depthwise": depthwise_kernel,
+    "winograd-input": winograd.input_kernel,
+    "winograd-output": winograd.output_kernel,
+}
+_BY_ROOT = {Opcode.SCATTER: scatter_kernel, Opcode.SCAN: scan_kernel}
+
+
 def _choose(it: Instruction, target: Target) -> Kernel:
-    if it.opcode is not Opcode.FUSION:
-        return {Opcode.SORT: sort_kernel, Opcode.TOP_K: top_k_kernel}[it.opcode](it, target)
+    match it.opcode:
+        case Opcode.SORT:
+            return sort_kernel(it, target)
+        case Opcode.TOP_K:
+            return top_k_kernel(it, target)
+        case Opcode.MAP:
+            return map_kernel(it, lambda fusion: _choose(fusion, target))
     if product := epilogue.product_in(it.body):
-        return (depthwise_kernel if product.kind == "depthwise" else product_kernel)(it.body, target)
-    special = {Opcode.SCATTER: scatter_kernel, Opcode.SCAN: scan_kernel}
-    return special.get(it.body.results[0].opcode, loop_kernel)(it.body, target)
+        return _BY_KIND[product.kind](it.body, target)
+    return _BY_ROOT.get(it.body.results[0].opcode, loop_kernel)(it.body, target)
 
 
 @dataclass(eq=False)

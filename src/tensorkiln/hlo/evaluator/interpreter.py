@@ -133,6 +133,19 @@ def call(instruction: Instruction, *operands: Any) -> Any:
     return one_or_all(run(instruction.body, operands))
 
 
+@rule(Opcode.MAP)
+def map_(instruction: Instruction, *operands: Array) -> Any:
+    body, count = instruction.body, instruction.count
+    parts = [
+        x.reshape(count, *parameter.shape)
+        if is_mapped
+        else np.broadcast_to(x.reshape(parameter.shape), (count, *parameter.shape))
+        for x, parameter, is_mapped in zip(operands, body.parameters, instruction.mapped)
+    ]
+    results = [run(body, [x[i, ...] for x in parts]) for i in range(count)]
+    return one_or_all([np.stack(values) for values in zip(*results)])
+
+
 def timed_out() -> errors.OpError:
     return errors.DeadlineExceededError("the request ran past its timeout")
 

@@ -41,6 +41,11 @@ def _invariants(
     return set(footprints)
 
 
+def weight_values(entry: Computation) -> set[Value]:
+    """The values that are computed when the weights are prepared, and not in each call."""
+    return _invariants(entry, _weights(entry), _PREPARABLE)
+
+
 def _steady_parameters(it: Instruction, region: Computation, invariants: Collection[Value]) -> list[Value]:
     """All of a loop's captures; of a branch's, those that are invariant around it."""
     if it.opcode is Opcode.WHILE:
@@ -109,7 +114,7 @@ def hoist_invariants(entry: Computation) -> Computation:
 def split_weights(entry: Computation) -> tuple[Computation, Computation]:
     """A computation from the weights to their prepared forms, and the rest, whose last parameters are those."""
     weights = _weights(entry)
-    frontier = _frontier(entry, _invariants(entry, weights, _PREPARABLE))
+    frontier = _frontier(entry, weight_values(entry))
     changes = {x: hlo.parameter(x.type, weight=True) for x in frontier}
     others = [x for x in entry.parameters if not x.attrs.get("weight")]
     rest = substituted(entry, changes, others)

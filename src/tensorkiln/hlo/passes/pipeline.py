@@ -7,12 +7,15 @@ from dataclasses import dataclass
 
 from tensorkiln.hlo import Computation
 from tensorkiln.hlo.passes import control_flow, folding
+from tensorkiln.hlo.passes.blocking import block_rows
 from tensorkiln.hlo.passes.complex import expand_complex
 from tensorkiln.hlo.passes.control_flow import drop_dead_results
 from tensorkiln.hlo.passes.cse import merge_common_subexpressions
+from tensorkiln.hlo.passes.fusion import fuse
 from tensorkiln.hlo.passes.invariants import hoist_invariants
 from tensorkiln.hlo.passes.rewriting import Transformation, until_unchanged
 from tensorkiln.hlo.passes.rng import RngBitGeneratorExpander
+from tensorkiln.hlo.passes.scales import fold_scales
 from tensorkiln.hlo.passes.simplify import inline_call, simplify
 
 Observer = Callable[[str, Computation], None]
@@ -26,7 +29,7 @@ class Pass:
 
 
 def standard_passes(default_rng: str, lower_for_target: Transformation) -> tuple[Pass, ...]:
-    """Everything up to the preparation of weights. Fusion comes after that, since it hides instructions."""
+    """Everything up to the preparation of weights."""
     return (
         Pass("rng-bit-generator-expander", RngBitGeneratorExpander(default_rng), required=True),
         Pass("expand-complex", expand_complex, required=True),
@@ -35,6 +38,7 @@ def standard_passes(default_rng: str, lower_for_target: Transformation) -> tuple
         Pass("cse", merge_common_subexpressions),
         # Again for loops and branches, whose constants have only now moved inside.
         Pass("simplify", simplify),
+        Pass("fold-scales", fold_scales),
         Pass("inline-and-drop-empty", until_unchanged(inline_call, *folding.EMPTINESS), required=True),
         # No simplification may follow: it would undo the layouts that this chooses.
         Pass("lower-for-target", lower_for_target, required=True),
@@ -42,6 +46,10 @@ def standard_passes(default_rng: str, lower_for_target: Transformation) -> tuple
         Pass("cse", merge_common_subexpressions),
         Pass("trim-captures", until_unchanged(control_flow.trim_captures)),
     )
+
+
+# These follow the preparation of weights, since they hide instructions from all other passes.
+FUSION_PASSES = (Pass("fusion", fuse, required=True), Pass("block-rows", block_rows))
 
 
 def run_passes(entry: Computation, passes: Sequence[Pass], disabled: Collection[str], observe: Observer) -> Computation:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,8 @@ from tensorkiln.hlo.opcodes import ELEMENTWISE, VIEWS
 from tensorkiln.hlo.passes import control_flow, folding
 from tensorkiln.hlo.passes.patterns import known_scalar, repeated_scalar, without_reshapes
 from tensorkiln.hlo.passes.rewriting import Replacement, inline, rewrite, until_unchanged
+
+_MAX_PHASES = 64
 
 
 def _long_axes(shape: hlo.Shape) -> list[int]:
@@ -167,6 +170,33 @@ def absorb_padding(it: Instruction) -> Replacement:
     return it.replace([padded.operands[0], kernel], padding=padding)
 
 
+@rewrite(Opcode.CONVOLUTION)
+def split_transposed_convolution(it: Instruction) -> Replacement:
+    """Over a spread input, each residue of the output position meets only some taps: a smaller convolution each."""
+    axis = next((axis for axis, gap in enumerate(it.input_dilation) if gap > 1), None)
+    if axis is None or it.strides[axis] > 1 or it.dilation[axis] > 1 or math.prod(it.input_dilation) > _MAX_PHASES:
+        return None
+    x, kernel = it.operands
+    gap, low, length = it.input_dilation[axis], it.padding[axis][0], it.shape[axis + 1]
+    count = -(-length // gap)
+
+    def changed(values: tuple[Any, ...], at: int, value: Any) -> tuple[Any, ...]:
+        return (*values[:at], value, *values[at + 1 :])
+
+    phases = []
+    for phase in range(gap):
+        first = (low - phase) % gap
+        if first >= kernel.shape[axis]:
+            phases.append(hlo.zeros(changed(it.shape, axis + 1, count), it.dtype))
+            continue
+        taps = hlo.slice_axis(kernel, axis, first, kernel.shape[axis], gap)
+        before = (low - phase - first) // gap
+        padding = changed(it.padding, axis, (before, count + taps.shape[axis] - 1 - before - x.shape[axis + 1]))
+        phases.append(it.replace([x, taps], padding=padding, input_dilation=changed(it.input_dilation, axis, 1)))
+    joined = hlo.reshape(hlo.stack(phases, axis + 2), changed(it.shape, axis + 1, count * gap))
+    return hlo.slice_axis(joined, axis + 1, 0, length)
+
+
 @rewrite(Opcode.DOT)
 def merge_batch_into_rows(it: Instruction) -> Replacement:
     """A batch of products with one and the same right side is one taller product."""
@@ -218,6 +248,7 @@ simplify = until_unchanged(
     fix_dynamic_slice,
     gather_of_a_range,
     absorb_padding,
+    split_transposed_convolution,
     merge_batch_into_rows,
     reduce_single_elements,
 )

@@ -1,0 +1,229 @@
+"""3x3 convolutions by Winograd's minimal filtering, F(2x2, 3x3) and F(4x4, 3x3).
+
+Tiles of the input and the filter are transformed, a batch of matrix products sums over the channels, and a last
+transform gives a tile of the output: 2.25 or 4 times fewer multiplications. The transforms turn an infinity into
+NaNs all over its tile, so a tile that is not finite is computed again, directly.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+from functools import cache, reduce
+from typing import Any, NamedTuple
+
+from tensorkiln import hlo
+from tensorkiln.backends.cpu import costs, epilogue
+from tensorkiln.backends.cpu.epilogue import Epilogue
+from tensorkiln.backends.cpu.kernel import Kernel, Phase
+from tensorkiln.backends.cpu.loop_nest import vectors_along
+from tensorkiln.dtypes import F32, U64
+from tensorkiln.hlo import Computation, Instruction, Opcode, Value
+from tensorkiln.kernels import loops as k
+from tensorkiln.kernels.indexing import ZERO, Index, counting, ravel, unravel
+from tensorkiln.target import Target
+
+Matrix = list[list[float]]
+
+_MIN_CHANNELS = 24
+_MEMORY_BYTES_PER_CYCLE = 3.5  # for one core among others
+
+
+class Transforms(NamedTuple):
+    input: Matrix
+    filter: Matrix
+    output: Matrix
+
+
+@cache
+def transforms(size: int) -> Transforms:
+    """Toom-Cook: evaluate at these points and at infinity, multiply, and interpolate."""
+    points = [Fraction(point) for point in (0, 1, -1, 2, -2)[: size + 1]]
+
+    def with_roots(roots: Sequence[Fraction]) -> list[float]:
+        coefficients = [Fraction(1)]
+        for root in roots:
+            coefficients = [low - root * high for low, high in zip([Fraction(0), *coefficients], [*coefficients, 0])]
+        return [*map(float, coefficients), 0.0][: size + 2]
+
+    others = [[other for other in points if other != point] for point in points]
+    scales = [math.prod(point - other for other in rest) for point, rest in zip(points, others)]
+    return Transforms(
+        [*map(with_roots, others), with_roots(points)],
+        [*([float(point**n / scale) for n in range(3)] for point, scale in zip(points, scales)), [0, 0, 1]],
+        [[*(float(point**n) for point in points), float(n == size - 1)] for n in range(size)],
+    )
+
+
+def _apply(matrix: Matrix, values: Sequence[Any], multiply_add: Callable[[Any, float, Any], Any]) -> list[Any]:
+    results = []
+    for row in matrix:
+        (factor, first), *rest = sorted(((f, x) for f, x in zip(row, values) if f), key=lambda term: term[0] != 1)
+        start = first if factor == 1 else first * factor
+        results.append(reduce(lambda total, term: multiply_add(term[1], term[0], total), rest, start))
+    return results
+
+
+def _emit_term(x: k.Number, factor: float, total: k.Number) -> k.Number:
+    return total + x if factor == 1 else total - x if factor == -1 else k.fma(x, factor, total)
+
+
+def _build_term(x: Value, factor: float, total: Value) -> Value:
+    return total + (x if factor == 1 else x * factor)
+
+
+def _along(x: Value, axis: int, matrix: Matrix) -> Value:
+    slices = [hlo.slice_axis(x, axis, i, i + 1) for i in range(x.shape[axis])]
+    return hlo.concatenate(_apply(matrix, slices, _build_term), axis)
+
+
+def _tile_counts(shape: hlo.Shape, size: int) -> hlo.Shape:
+    return shape[0], -(-shape[1] // size), -(-shape[2] // size)
+
+
+def tile_size(it: Instruction, target: Target) -> int | None:
+    """The side of the output tile that makes this convolution fastest, or None if the direct way is."""
+    *window, inputs, outputs = it.operands[1].shape
+    is_plain = window == [3, 3] and max(*it.strides, *it.dilation, *it.input_dilation, it.groups) == 1
+    if not is_plain or it.dtype != F32 or min(inputs, outputs) < _MIN_CHANNELS:
+        return None
+    lanes = target.vector_bytes // 4
+
+    def cycles(size: int | None) -> float:
+        rows, points = (math.prod(_tile_counts(it.shape, size)), (size + 2) ** 2) if size else (it.size // outputs, 9)
+        products = rows * points * inputs * outputs / lanes / costs.FMAS_PER_CYCLE
+        fetching = points * inputs * outputs * 4 / _MEMORY_BYTES_PER_CYCLE
+        moving = rows * points * (inputs + outputs) * (4 / lanes + 8 / costs.BYTES_PER_CYCLE) if size else 0
+        return max(products, fetching) + min(products, fetching) / 4 + moving
+
+    return min((None, 2, 4), key=cycles)
+
+
+def transformed_filter(kernel: Value, size: int) -> Value:
+    matrix = transforms(size).filter
+    return hlo.reshape(_along(_along(kernel, 0, matrix), 1, matrix), ((size + 2) ** 2, *kernel.shape[2:]))
+
+
+def transformed_input(x: Value, it: Instruction, size: int) -> Value:
+    """What `input_kernel` computes: [points, tiles, channels]."""
+    _, down, across = _tile_counts(it.shape, size)
+    (top, _), (left, _) = it.padding
+    high = (0, down * size + 2 - top - x.shape[1], across * size + 2 - left - x.shape[2], 0)
+    # Not `hlo.pad`, which would leave out a pad of nothing: the kernel reads its geometry from this.
+    x = Instruction(Opcode.PAD, [x, hlo.constant(0, x.dtype)], low=(0, top, left, 0), high=high, interior=(0,) * 4)
+
+    def taps(x: Value, axis: int, count: int) -> list[Value]:
+        slices = [hlo.slice_axis(x, axis, i, i + (count - 1) * size + 1, size) for i in range(size + 2)]
+        return _apply(transforms(size).input, slices, _build_term)
+
+    points = [point for line in taps(x, 1, down) for point in taps(line, 2, across)]
+    return hlo.reshape(hlo.stack(points), (len(points), x.shape[0] * down * across, x.shape[3]))
+
+
+def _pixel_offset(row: k.Number, column: k.Number, x: Value) -> tuple[k.Number, k.Number]:
+    """A pixel's offset in its image, and whether there is such a pixel."""
+    _, height, width, channels = x.shape
+    return (row * width + column) * channels, (k.convert(row, U64) < height) & (k.convert(column, U64) < width)
+
+
+def input_kernel(body: Computation, target: Target) -> Kernel:
+    fusion = epilogue.product_in(body)
+    assert fusion is not None
+    (x,), (_, _, channels) = fusion.body.parameters, fusion.shape
+    (padded,) = fusion.body.users[x]
+    points, lanes = math.isqrt(fusion.shape[0]), target.vector_bytes // 4
+    size, (_, top, left, _) = points - 2, padded.low
+    tiles = (x.shape[0], *((n - 2) // size for n in padded.shape[1:3]))
+    matrix = transforms(size).input
+
+    def emit(buffers: Sequence[k.Pointer], begin: k.Operand, end: k.Operand) -> None:
+        out = Epilogue(body, buffers)
+        zeros, pixels = k.stack_array(F32, channels), k.stack_array(k.ADDRESS, points * points)
+        half_done = k.stack_array(F32, points * points * lanes)
+        k.zero_bytes(zeros, 4 * channels)
+        for task in counting(math.prod(tiles), begin, end):
+            image, down, across = unravel(task, tiles)
+            origin = out.operands.address(x, (image, ZERO, ZERO, ZERO))
+            for i in k.loop(points):
+                for j in range(points):
+                    offset, is_inside = _pixel_offset(
+                        (down * size - top).emit() + i, (across * size + j - left).emit(), x
+                    )
+                    pixels[i * points + j] = k.select(is_inside, origin + offset, zeros)
+            for start, count, width in vectors_along(channels, lanes):
+                for vector in counting(count):
+                    channel = vector * width + start
+                    for j in range(points):
+                        column = [pixels[i * points + j].cast(F32).load(channel.emit(), width) for i in range(points)]
+                        for i, value in enumerate(_apply(matrix, column, _emit_term)):
+                            half_done.store((i * points + j) * lanes, value)
+                    for row in counting(points):
+                        line = [half_done.load((row.emit() * points + j) * lanes, width) for j in range(points)]
+                        offset = ravel((row * points, task, channel), fusion.shape)
+                        out.finish(offset, math.prod(fusion.shape[1:]), _apply(matrix, line, _emit_term))
+
+    return Kernel([Phase(math.prod(tiles), 4 * fusion.size / lanes + epilogue.cycles(body, target), emit)])
+
+
+def _directly(
+    out: Epilogue, it: Instruction, image: Index, row: k.Number, column: k.Number, channel: Index, lanes: int
+) -> k.Number:
+    x, kernel = it.operands
+    (top, _), (left, _) = it.padding
+    origin, total = out.operands.address(x, (image, ZERO, ZERO, ZERO)), k.Variable(k.constant(0, F32, lanes))
+    for tap in counting(9):
+        i, j = unravel(tap, (3, 3))
+        offset, is_inside = _pixel_offset(row + i.emit() - top, column + j.emit() - left, x)
+        with k.when(is_inside):
+            for depth in counting(x.shape[3]):
+                weights = out.operands.address(kernel, (i, j, depth, channel)).load(0, lanes)
+                total.value = k.fma(origin[offset + depth.emit()], weights, total.value)
+    return total.value
+
+
+def output_kernel(body: Computation, target: Target) -> Kernel:
+    """The kernel of a fusion that says it is the convolution, and has the batch of products as a third operand."""
+    fusion = epilogue.product_in(body)
+    assert fusion is not None
+    (it,), products = fusion.body.results, fusion.body.parameters[2]
+    points, lanes = math.isqrt(products.shape[0]), target.vector_bytes // 4
+    size, (_, height, width, channels) = points - 2, it.shape
+    tiles, matrix = _tile_counts(it.shape, size), transforms(size).output
+
+    def emit(buffers: Sequence[k.Pointer], begin: k.Operand, end: k.Operand) -> None:
+        out = Epilogue(body, buffers)
+        half_done, done = k.stack_array(F32, size * points * lanes), k.stack_array(F32, size * size * lanes)
+
+        def tile(task: Index, channel: Index, count: int) -> None:
+            image, down, across = unravel(task, tiles)
+            source, stride = out.operands.address(products, (ZERO, task, channel)), math.prod(products.shape[1:])
+            for j in k.loop(points):
+                column = [source.load((i * points + j) * stride, count) for i in range(points)]
+                for i, value in enumerate(_apply(matrix, column, _emit_term)):
+                    half_done.store((i * points + j) * lanes, value)
+            total = k.Variable(k.constant(0, F32, count))
+            for i in k.loop(size):
+                line = _apply(
+                    matrix, [half_done.load((i * points + j) * lanes, count) for j in range(points)], _emit_term
+                )
+                total.value = total.value + reduce(lambda a, b: a + b, line)
+                for j, value in enumerate(line):
+                    done.store((i * size + j) * lanes, value)
+            top, left = (down * size).emit(), (across * size).emit()
+            with k.when(k.any_lane((total.value * 0).ne(0)), likely=False):
+                for at in k.loop(size * size):
+                    done.store(
+                        at * lanes, _directly(out, it, image, top + at // size, left + at % size, channel, count)
+                    )
+            for row in counting(height, top, k.minimum(top + size, height)):
+                for pixel in counting(width, left, k.minimum(left + size, width)):
+                    values = done.load(((row.emit() - top) * size + pixel.emit() - left) * lanes, count)
+                    out.finish(ravel((image, row, pixel, channel), it.shape), 0, [values])
+
+        for task in counting(math.prod(tiles), begin, end):
+            for start, vectors, count in vectors_along(channels, lanes):
+                for vector in counting(vectors):
+                    tile(task, vector * count + start, count)
+
+    return Kernel([Phase(math.prod(tiles), 4 * products.size / lanes + epilogue.cycles(body, target), emit)])
