@@ -83,13 +83,14 @@ class _Structurer:
 
     def _without_switches(self, node: Node) -> Node:
         """The guards say all that a Switch did, so it becomes an Identity that serves both sides."""
-        switches = self.deadness.predicates
-        if any(source.port == 1 and source.node in switches for source in node.inputs):
-            inputs = (Endpoint(x.node) if x.port == 1 and x.node in switches else x for x in node.inputs)
-            node = replace(node, inputs=tuple(inputs))
+        if (inputs := tuple(map(self._either_side, node.inputs))) != node.inputs:
+            node = replace(node, inputs=inputs)
         if node.op in SWITCHES:
             return as_identity(node, node.inputs[0], [*node.controls, node.inputs[1].node])
         return node
+
+    def _either_side(self, tensor: Endpoint) -> Endpoint:
+        return Endpoint(tensor.node) if tensor.port == 1 and tensor.node in self.deadness.predicates else tensor
 
     def _add(self, node: Node, guard: Guard) -> None:
         self.nodes[node.name], self.guards[node.name] = node, guard
@@ -101,7 +102,7 @@ class _Structurer:
 
     def _count_uses(self, node: Node, change: int) -> None:
         # The If that will hold the node needs the predicates of its guard.
-        predicates = [condition.predicate for condition in self.guards[node.name]]
+        predicates = [self._either_side(condition.predicate) for condition in self.guards[node.name]]
         self._hold([*node.inputs, *map(_control, node.controls), *predicates], change)
 
     def _hold(self, tensors: Iterable[Endpoint], change: int) -> None:
@@ -240,7 +241,9 @@ class _Structurer:
         for value, role in ((True, "then_branch"), (False, "else_branch")):
             side = sides[value]
             branches[role] = Callee.of(extract(f"{name}:{role}", side.values(), arguments, results[value], side))
-        check = Node(f"{self.switches[predicate]}:predicate{self.count}", SCALAR_PREDICATE, (predicate,))
+        check = Node(
+            f"{self.switches[predicate]}:predicate{self.count}", SCALAR_PREDICATE, (self._either_side(predicate),)
+        )
         attrs = {"Tcond": dtypes.BOOL, "Tin": [*arguments.values()], "Tout": result_types, "output_shapes": []}
         self._add(check, guard)
         self._add(Node(name, "If", (Endpoint(check.name), *arguments), tuple(controls), attrs | branches), guard)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from tensorkiln.graph.branches import SCALAR_PREDICATE, UnstructuredError, structure_branches
@@ -32,6 +32,12 @@ def entry_guards(frame: Frame, types: TensorTypes) -> dict[str, Guard]:
 def _loop_merges(nodes: list[Node]) -> dict[str, Node]:
     nexts = {node.name for node in nodes if node.op in NEXT_ITERATIONS}
     return {node.name: node for node in nodes if node.op in MERGES and any(x.node in nexts for x in node.inputs)}
+
+
+def _last(nodes: Collection[Node]) -> list[str]:
+    """Those of `nodes` for which none of the others waits."""
+    awaited = {name for node in nodes for name in predecessors(node)}
+    return [node.name for node in nodes if node.name not in awaited]
 
 
 def structure_loop(
@@ -77,10 +83,12 @@ class _Loop:
 
         name = f"{self.predicate.node}:while"
         # What the body computes for itself, the condition needs only if the predicate depends on it.
-        targets = [x for x in header if x not in shared and x not in self.switches]
+        targets = _last([node for x, node in header.items() if x not in shared and x not in self.switches])
         condition = extract(f"{name}:cond", header.values(), self.variables, [self.predicate], targets)
         results = [*(Endpoint(step.name) for step in steps), *map(Endpoint, self.constants)]
-        step = extract(f"{name}:body", [*shared.values(), *body.values()], self.variables, results, body)
+        step = extract(
+            f"{name}:body", [*shared.values(), *body.values()], self.variables, results, _last(body.values())
+        )
         enters = [*starts, *self.constants.values()]
         attrs = {
             "T": [self.types[Endpoint(enter.name)] for enter in enters],
