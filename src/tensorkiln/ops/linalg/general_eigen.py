@@ -15,11 +15,12 @@ from tensorkiln.ops.registry import host_op
     "Eig", inputs=["input: T"], outputs=["e: Tout", "v: Tout"], attrs={"compute_v": True}, T=TYPES, Tout=dtypes.COMPLEX
 )
 def eig(matrices: Array, *, compute_v: bool, Tout: DType) -> list[Array]:
-    """In order of magnitude, as in TensorFlow. The order of ties and the phase of each unit vector are arbitrary."""
+    """TensorFlow sorts a complex matrix's eigenvalues by magnitude. Any other order, and every phase, is arbitrary."""
     shape = list(matrices.shape)
     require(len(shape) >= 2 and shape[-1] == shape[-2], f"the input must hold square matrices, but has shape {shape}")
     require(np.isfinite(matrices).all(), "the input holds a value that is not finite")
     values, vectors = np.linalg.eig(matrices)
-    order = np.argsort(np.abs(values), axis=-1, kind="stable")
-    vectors = np.take_along_axis(vectors, order[..., None, :], -1) if compute_v else np.zeros(())
-    return [np.take_along_axis(values, order, -1).astype(Tout), vectors.astype(Tout)]
+    if matrices.dtype in dtypes.COMPLEX:
+        order = np.argsort(np.abs(values), axis=-1, kind="stable")
+        values, vectors = np.take_along_axis(values, order, -1), np.take_along_axis(vectors, order[..., None, :], -1)
+    return [values.astype(Tout), vectors.astype(Tout) if compute_v else np.zeros((), Tout)]
