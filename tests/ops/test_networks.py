@@ -152,6 +152,33 @@ test_pooling = table(
 )
 
 
+def fractional_pools(kind, x, ratio, **attrs):
+    forward = Row(
+        f"Fractional{kind}Pool", x, pooling_ratio=[1.0, *ratio, 1.0], deterministic=True, seed=3, seed2=7, **attrs
+    )
+    y, *edges = evaluated(forward)
+    original = [x, y] if kind == "Max" else [list(x.shape)]
+    dy = values(*y.shape, dtype=y.dtype)
+    return forward, Row(f"Fractional{kind}PoolGrad", *original, dy, *edges, overlapping=attrs["overlapping"])
+
+
+test_fractional_pooling = table(
+    *(
+        row
+        for kind in ("Max", "Avg")
+        for x, ratio, pseudo_random, overlapping in (
+            (floats(2, 23, 17, 2), (1.5, 2.25), False, False),
+            (floats(1, 23, 17, 2), (2.25, 1.75), True, True),
+            (integers(1, 12, 9, 1), (2.0, 1.5), False, True),
+            (integers(1, 12, 9, 1), (3.0, 1.25), True, False),
+            (floats(1, 3, 5, 1), (3.0, 1.0), False, False),
+        )
+        for row in fractional_pools(kind, x, ratio, pseudo_random=pseudo_random, overlapping=overlapping)
+    ),
+    rejected("FractionalMaxPool", floats(1, 2, 2, 1), pooling_ratio=[1.0, 3.0, 1.0, 1.0]),
+)
+
+
 def channels_first(items, width=1):
     return [*items[:width], *items[-width:], *items[width:-width]]
 

@@ -1,5 +1,5 @@
 import numpy as np
-from differential import Row, floats, integers, rejected, table, values
+from differential import Row, evaluated, floats, integers, rejected, table, values
 
 from tensorkiln.dtypes import BOOL, C64, F16, F32, F64, I64, STRING, U8
 
@@ -93,6 +93,13 @@ test_joining = table(
     *(Row("Unpack", floats(3, 3), num=3, axis=axis) for axis in (0, -1)),
     rejected("Unpack", floats(3), num=2),
 )
+
+
+def test_parallel_concat_joins_rows():
+    """TensorFlow rewrites this op before it runs, so there is no kernel to ask."""
+    (joined,) = evaluated(Row("ParallelConcat", [[[1, 2]], [[3, 4]]], shape=(2, 2)))
+    assert joined.tolist() == [[1, 2], [3, 4]]
+
 
 test_padding_and_reordering = table(
     *(Row("Pad", values(2, 3, dtype=dtype), [[1, 0], [2, 3]]) for dtype in (F32, BOOL, STRING)),

@@ -9,6 +9,8 @@ from tensorkiln import dtypes, ops
 PRIVATE = {"XlaVariadicSortLegacy"}
 # TensorFlow marks these as stateful, though they are not.
 PURE = {"StatelessRandomGetAlg", "XlaDequantize"}
+# It marks these as stateless, though they are random or read the outside world.
+IMPURE = {"FractionalAvgPool", "FractionalMaxPool", "ReadFile"}
 
 
 def declared(argument):
@@ -59,7 +61,7 @@ def test_signature_is_tensorflows(name):
     assert list(map(declared, ours.inputs)) == list(map(defined, theirs.input_arg))
     assert list(map(declared, ours.outputs)) == list(map(defined, theirs.output_arg))
     # TensorFlow does not mark every op that writes through a reference, or that is run only for its effect.
-    may_have_effects = not ours.outputs or any(argument.is_ref for argument in ours.inputs)
+    may_have_effects = name in IMPURE or not ours.outputs or any(argument.is_ref for argument in ours.inputs)
     assert ours.stateful == (theirs.is_stateful and name not in PURE) or (ours.stateful and may_have_effects)
 
     # Old graphs lack some attributes that are required today, so we may have more defaults.

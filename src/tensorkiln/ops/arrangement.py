@@ -5,9 +5,11 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
+import numpy as np
+
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import I32, I64, INDICES, NUMBERS, Array
-from tensorkiln.hlo import Operand, Value
+from tensorkiln.hlo import Operand, Shape, Value
 from tensorkiln.ops.context import LoweringContext
 from tensorkiln.ops.operands import (
     check_indices,
@@ -96,6 +98,13 @@ def pack(pieces: list[Value], *, axis: int) -> Value:
     for piece in pieces:
         require_shape("each input", piece, pieces[0].shape)
     return hlo.stack(pieces, normalize_axis(axis, pieces[0].rank + 1))
+
+
+@op("ParallelConcat", inputs=["values: N * T"], outputs=["output: T"])
+def parallel_concat(rows: list[Value], *, shape: Shape) -> Value:
+    result = concat_v2(rows, np.array(0))
+    require_shape("the result", result, shape)
+    return result
 
 
 @op("Unpack", inputs=["value: T"], outputs=["output: num * T"], attrs={"axis": 0})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterable
 
@@ -10,7 +11,7 @@ from tensorkiln.dtypes import Array, DType
 from tensorkiln.hlo import Shape, Value
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
 
-MAX_RANK = 254
+MAX_RANK = 64  # NumPy's limit
 
 
 def require_one_element(name: str, x: Value | Array) -> None:
@@ -71,7 +72,12 @@ def widen(x: Value) -> Value:
 
 def widened(function: Callable[..., Value]) -> Callable[..., Value]:
     """`function`, computed in the accumulator's type and rounded to that of its first operand."""
-    return lambda *operands: hlo.convert(function(*map(widen, operands)), operands[0].dtype)
+
+    @functools.wraps(function)
+    def apply(*operands: Value) -> Value:
+        return hlo.convert(function(*map(widen, operands)), operands[0].dtype)
+
+    return apply
 
 
 def conjugate(x: Value) -> Value:

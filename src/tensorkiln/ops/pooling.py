@@ -90,12 +90,12 @@ class Pool:
             wins = (best < other) | (best_at < 0)
             return [hlo.select(wins, other, best), hlo.select(wins, other_at, best_at)]
 
-        return self.reduce([x, _flat_positions(x)], [lowest_finite(x.dtype), -1], keep_first_largest)
+        return self.reduce([x, flat_positions(x.shape)], [lowest_finite(x.dtype), -1], keep_first_largest)
 
     def maximum_gradient(self, x: Value, output: Value, gradient: Value) -> Value:
         require_shape("orig_output", output, self.window.output)
         require_shape("grad", gradient, self.window.output)
-        return _add_at(self.argmax(x)[1], gradient, x.shape)
+        return add_at(self.argmax(x)[1], gradient, x.shape)
 
     def _positions(self) -> list[Value]:
         """For each axis, where each element [*output, *sizes] of the windows lies. Padding lies out of range."""
@@ -117,16 +117,18 @@ class Pool:
         require_shape("grad", gradient, x.shape)
         positions = self._positions()
         is_output = hlo.equal(hlo.gather(x, positions), self._over_windows("orig_output", output))
-        candidates = hlo.select(is_output, hlo.gather(_flat_positions(x), positions), x.size)
+        candidates = hlo.select(is_output, hlo.gather(flat_positions(x.shape), positions), x.size)
         first = hlo.reduce_min(candidates, range(x.rank, 2 * x.rank))
         return hlo.select(first < x.size, hlo.gather(hlo.reshape(gradient, [x.size]), [first]), 0)
 
 
-def _flat_positions(x: Value) -> Value:
-    return hlo.reshape(hlo.iota(I32 if x.size < 2**31 else I64, [x.size]), x.shape)
+def flat_positions(shape: Shape) -> Value:
+    size = math.prod(shape)
+    return hlo.reshape(hlo.iota(I32 if size < 2**31 else I64, [size]), shape)
 
 
-def _add_at(positions: Value, updates: Value, shape: Shape) -> Value:
+def add_at(positions: Value, updates: Value, shape: Shape) -> Value:
+    """Zeros of `shape`, with the updates added at flat positions."""
     return hlo.reshape(hlo.scatter(hlo.zeros([math.prod(shape)], updates.dtype), [positions], updates, hlo.add), shape)
 
 
@@ -231,7 +233,7 @@ def max_pool_grad_with_argmax(
     if not include_batch_in_index:
         positions = positions + _image_starts(positions, x.shape)
     check_indices(positions, x.size, "argmax")
-    return _add_at(positions, gradient, x.shape)
+    return add_at(positions, gradient, x.shape)
 
 
 @op("Dilation2D", inputs=["input: T", "filter: T"], outputs=["output: T"], T=REALS)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
@@ -128,17 +128,15 @@ _segment_reduction("Max", hlo.maximum, lowest_finite, REALS)
 _segment_reduction("Min", hlo.minimum, highest_finite, REALS)
 
 
-def _stitching(indices: list[Array], data: list[Value] | list[Array]) -> tuple[Array, Shape]:
-    """For each row of the result, its position among all rows of `data` or -1; and the shape of a row."""
+def _stitching(indices: list[Array], data: Sequence[Value | Array]) -> tuple[Array, Shape]:
+    """Where each row of all the data goes, and the shape of the result."""
     require(data, "needs at least one tensor")
     row = data[0].shape[indices[0].ndim :]
     for positions, piece in zip(indices, data):
         require_shape("data", piece, positions.shape + row)
     targets = np.concatenate([positions.ravel() for positions in indices])
     require(targets.min(initial=0) >= 0, f"index {targets.min(initial=0)} is negative")
-    sources = np.full(int(targets.max(initial=-1)) + 1, -1, I32)
-    np.maximum.at(sources, targets, np.arange(len(targets), dtype=I32))  # the last of equal indices wins
-    return sources, row
+    return targets, (int(targets.max(initial=-1)) + 1, *row)
 
 
 _STITCH = {"inputs": ["indices: N * int32", "data: N * T"], "outputs": ["merged: T"], "constants": ["indices"]}
@@ -147,19 +145,18 @@ _STITCH = {"inputs": ["indices: N * int32", "data: N * T"], "outputs": ["merged:
 @op("DynamicStitch", **_STITCH)
 @op("ParallelDynamicStitch", **_STITCH)
 def dynamic_stitch(indices: list[Array], data: list[Value]) -> Value:
-    sources, row = _stitching(indices, data)
-    pieces = [hlo.reshape(piece, (positions.size, *row)) for positions, piece in zip(indices, data)]
-    if (sources < 0).any():
-        pieces, sources = [hlo.zeros((1, *row), data[0].dtype), *pieces], sources + 1
-    return hlo.gather(hlo.concatenate(pieces, 0), [hlo.constant(sources)])
+    targets, shape = _stitching(indices, data)
+    rows = hlo.concatenate([hlo.reshape(piece, (at.size, *shape[1:])) for at, piece in zip(indices, data)], 0)
+    return hlo.scatter(hlo.zeros(shape, rows.dtype), [hlo.constant(targets)], rows)
 
 
 @host_op("DynamicStitch")
 @host_op("ParallelDynamicStitch")
 def dynamic_stitch_on_host(indices: list[Array], data: list[Array]) -> Array:
-    sources, row = _stitching(indices, data)
-    pieces = [piece.reshape((positions.size, *row)) for positions, piece in zip(indices, data)]
-    return np.concatenate([*pieces, dtypes.zeros((1, *row), data[0].dtype)])[sources]
+    merged = dtypes.zeros(_stitching(indices, data)[1], data[0].dtype)
+    for positions, piece in zip(indices, data):
+        merged[positions.ravel()] = piece.reshape((positions.size, *merged.shape[1:]))
+    return merged
 
 
 @op("InvertPermutation", inputs=["x: T"], outputs=["y: T"], attrs={"T": I32}, T=INDICES)

@@ -193,6 +193,7 @@ def range_(start: Array, limit: Array, delta: Array) -> Value:
         require_one_element(name, x)
     first, last, step = (x.ravel()[0] for x in (start, limit, delta))
     require(first <= last if step > 0 else step < 0 and first >= last, f"cannot count from {first} to {last} by {step}")
+    count: float
     if start.dtype in INTEGERS:
         count = -((int(first) - int(last)) // int(step))
     else:

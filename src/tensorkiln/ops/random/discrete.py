@@ -69,7 +69,7 @@ def stateless_multinomial(logits: Value, num_samples: Array, seed: Value, *, out
     return hlo.convert(_categorical(streams.seeded_stream(seed), logits, count), output_dtype)
 
 
-def _permutation(stream: Stream, size: int) -> Value:
+def random_permutation(stream: Stream, size: int) -> Value:
     """Fisher and Yates's, whose step i swaps place i with a target at or after it. All steps are taken at once."""
     steps = hlo.iota(I32, [size])
     draws = Philox(stream).bits(TensorType(U32, (size,)))
@@ -91,7 +91,7 @@ def _swap_count(x: Value) -> int:
 
 
 def _shuffle(stream: Stream, x: Value) -> Value:
-    return hlo.gather(x, [_permutation(stream, x.shape[0])]) if _swap_count(x) else x
+    return hlo.gather(x, [random_permutation(stream, x.shape[0])]) if _swap_count(x) else x
 
 
 @op("RandomShuffle", inputs=["value: T"], outputs=["output: T"], attrs=streams.SEEDS, stateful=True, T=dtypes.ALL)
