@@ -12,6 +12,8 @@ MAX_VARINT_BYTES = 10
 
 def read_varint(data: bytes | memoryview, position: int) -> tuple[int, int]:
     """The number at `position`, and the position after it."""
+    if position < len(data) and (value := data[position]) < 0x80:
+        return value, position + 1
     value = 0
     for index, byte in enumerate(data[position : position + MAX_VARINT_BYTES]):
         value |= (byte & 0x7F) << 7 * index

@@ -41,6 +41,6 @@ _BY_HEAD = {
 def explain(path: Path, head: bytes) -> InvalidArgumentError | None:
     """The error for a file that starts with `head`, if it is of a kind that we know."""
     by_head = (kind for pattern, kind in _BY_HEAD.items() if re.match(pattern, head, re.DOTALL))
-    if kind := next(by_head, None) or _BY_SUFFIX.get(path.suffix.lower()):
+    if kind := _BY_SUFFIX.get(path.suffix.lower()) or next(by_head, None):
         return InvalidArgumentError(f"{quoted(path)} is {kind[0]}, which tensorkiln does not load", hint=kind[1])
     return None

@@ -21,6 +21,7 @@ LARGE_BYTES = 128 << 10
 _MAX_DEPTH = 12  # deeper than any constant lies; the parser refuses what nests without end
 
 _VARINT, _DELIMITED = 0, 2
+_MAX_HEADER_BYTES = 2 * MAX_VARINT_BYTES
 _FIXED_SIZES = {1: 8, 5: 4}
 _TENSOR_FIELDS = messages.TensorProto.DESCRIPTOR.fields_by_name
 
@@ -40,29 +41,44 @@ def _without_contents(file: BufferedReader, size: int, kind: Any, contents: dict
     position = file.tell()
     end = position + size
     while position < end:
-        tag, header_size, length = _field_header(file.read(2 * MAX_VARINT_BYTES))
-        start, position = position, position + header_size + length
+        window = file.read(min(LARGE_BYTES, end - position))
+        if small := _size_of_whole_fields(window):
+            kept.append(window[:small])
+            position = file.seek(position + small)
+            continue
+        tag, header_size, length = _field_header(window, 0)
+        start, position = file.seek(position + header_size), position + header_size + length
         if position > end:
             raise DataLossError(f"a field at byte {start} ends after its {kind.name} does")
         field = kind.fields_by_number.get(tag >> 3)
-        file.seek(start + header_size)
         if field is None:
             file.seek(position)
-        elif length >= LARGE_BYTES and field is _TENSOR_FIELDS["tensor_content"]:
+        elif field is _TENSOR_FIELDS["tensor_content"]:
             contents[start] = read_bytes(file, length)
             kept.append(varints(_TENSOR_FIELDS["content_key"].number << 3 | _VARINT, start))
-        elif length >= LARGE_BYTES and field.message_type:
+        elif field.message_type:
             inner = _without_contents(file, length, field.message_type, contents, depth + 1)
             kept += [varints(tag, len(inner)), inner]
         else:
-            file.seek(start)
-            kept.append(file.read(position - start))
+            kept += [window[:header_size], file.read(length)]
     return b"".join(kept)
 
 
-def _field_header(data: bytes) -> tuple[int, int, int]:
-    """A field's tag, the size of its header, and the size of what follows that."""
-    tag, position = read_varint(data, 0)
+def _size_of_whole_fields(window: bytes) -> int:
+    position = 0
+    # Where a full window ends, it may cut a header short.
+    last = len(window) - (_MAX_HEADER_BYTES if len(window) == LARGE_BYTES else 0)
+    while position < last:
+        _, start, length = _field_header(window, position)
+        if start + length > len(window):
+            break
+        position = start + length
+    return position
+
+
+def _field_header(data: bytes, position: int) -> tuple[int, int, int]:
+    """A field's tag, where its header ends, and the size of what follows that."""
+    tag, position = read_varint(data, position)
     if tag & 7 in _FIXED_SIZES:
         return tag, position, _FIXED_SIZES[tag & 7]
     if tag < 8 or tag & 7 not in (_VARINT, _DELIMITED):

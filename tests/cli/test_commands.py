@@ -1,0 +1,127 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from saved_files import WEIGHTS, X, write_saved_model
+
+import tensorkiln
+from tensorkiln import flags
+from tensorkiln.cli import main
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "classifier.pbtxt"
+ODDITIES = r"""
+    node { name: "text" op: "Placeholder" attr { key: "dtype" value { type: DT_STRING } } }
+    node { name: "file" op: "StringUpper" input: "text" }
+    node { name: "[red]\033[2J" op: "Exotic\033[0m" input: "text" }
+    node { name: "second" op: "Stranger" input: "text" }
+    node { name: "fail" op: "Abort" attr { key: "error_msg" value { s: "stop\007" } } }
+    node { name: "leave" op: "Abort" attr { key: "exit_without_error" value { b: true } } }
+"""
+
+
+@pytest.fixture
+def command(capsys, tmp_path, monkeypatch):
+    def command(*arguments):
+        with pytest.raises(SystemExit) as caught:
+            main(list(map(str, arguments)))
+        return caught.value.code, *capsys.readouterr()
+
+    monkeypatch.chdir(tmp_path)
+    Path("odd.pbtxt").write_text(ODDITIES)
+    return command
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_saved_model(tmp_path_factory.mktemp("model"))
+
+
+def test_the_example_runs_with_an_empty_path(tmp_path):
+    arguments = ["run", EXAMPLE, "--input", "points=[[2, 3], [-1, 4], [0.5, -2]]", "--fetch", "quadrant"]
+    environment = {"PATH": "", "XDG_CACHE_HOME": str(tmp_path)}
+    printed = subprocess.check_output([sys.executable, "-m", "tensorkiln", *arguments], env=environment, text=True)
+    assert printed == "quadrant: int64 [3]\n[1 2 4]\n"
+
+
+def test_version(command):
+    assert command("--version") == (0, f"tensorkiln {tensorkiln.__version__}\n", "")
+
+
+@pytest.mark.parametrize("inputs", [("--input", "x=x.npy"), ("--inputs", "x.npz"), ("--input", f"x={X.tolist()}")])
+def test_a_signature_from_files_to_a_file(command, folder, inputs):
+    np.save("x.npy", X.astype(np.float64))
+    np.savez("x.npz", x=X)
+    assert command("run", folder, *inputs, "--output", "y.npz", "--engine", "dataflow", "--threads", 1) == (0, "", "")
+    with np.load("y.npz") as results:
+        np.testing.assert_array_equal(results["y"], X @ WEIGHTS, strict=True)
+
+
+def test_strings_are_saved_without_pickling(command):
+    assert command("run", "odd.pbtxt", "--input", "text=a=b", "--fetch", "file", "--output", "y.npz")[0] == 0
+    with np.load("y.npz") as results:
+        assert results["file"] == b"A=B"
+
+
+def test_a_failure_leaves_the_old_output(command, monkeypatch):
+    def fail(*arguments, **options):
+        raise OSError(28, "No space left on device")
+
+    Path("y.npz").write_text("old")
+    monkeypatch.setattr(np.lib.format, "write_array", fail)
+    code, _, error = command("run", "odd.pbtxt", "--input", "text=a", "--fetch", "file", "--output", "y.npz")
+    assert (code, Path("y.npz").read_text()) == (1, "old")
+    assert "cannot write 'y.npz': No space" in error
+    assert sorted(map(str, Path().iterdir())) == ["odd.pbtxt", "y.npz"]
+
+
+def test_abort_decides_the_exit_code(command):
+    code, _, error = command("run", "odd.pbtxt", "--fetch", "fail")
+    assert (code, error) == (1, "AbortedError: node 'fail' (Abort): stop\\x07\n")
+    assert command("run", "odd.pbtxt", "--fetch", "leave")[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["run", "absent.pb"], "NotFoundError: cannot read 'absent.pb'"),
+        (["inspect", "absent.pb"], "NotFoundError: cannot read 'absent.pb'"),
+        (["run", EXAMPLE], "name what to compute with --fetch"),
+        (["run", EXAMPLE, "--signature", "serve"], "NotFoundError: the model has no signature 'serve'"),
+        (["run", EXAMPLE, "--input", "points"], "must be NAME=FILE.npy or NAME=LITERAL"),
+        (["run", EXAMPLE, "--input", "points=absent.npy"], "cannot read 'absent.npy'"),
+        (["run", EXAMPLE, "--inputs", "odd.pbtxt"], "is not a .npz file"),
+        (["run", EXAMPLE, "--input", "points=[1, 2]", "--fetch", "best"], "has shape [2], but must have [?, 2]"),
+        (["inspect", EXAMPLE, "--xla_dump=x"], "did you mean '--xla_dump_to'?"),
+    ],
+)
+def test_errors_are_one_line(command, arguments, message):
+    code, printed, error = command(*arguments)
+    assert (code, printed, error.count("\n")) == (1, "", 1)
+    assert message in error
+
+
+def test_inspecting_a_saved_model(command, folder):
+    code, printed, _ = command("inspect", folder)
+    lines = [" ".join(line.split()) for line in printed.splitlines()]
+    assert code == 0
+    assert "input x float32 [?, 6] serving_default_x:0" in lines
+    assert "w/.ATTRIBUTES/VARIABLE_VALUE float32 [6, 2]" in lines
+    assert "MatMul 1" in lines
+    assert "Unsupported" not in printed
+
+
+def test_inspect_lists_every_obstacle_and_keeps_names_as_text(command):
+    code, printed, _ = command("inspect", "odd.pbtxt")
+    unsupported, uncompiled = printed.split("Unsupported ops")[1].split("Not compiled")
+    assert code == 0
+    assert "\x1b" not in printed
+    assert unsupported.split() == ["Exotic\\x1b[0m", "[red]\\x1b[2J", "Stranger", "second"]
+    assert "StringUpper  its op runs only on the host  file" in uncompiled
+
+
+@pytest.mark.parametrize("words", [["--tf_xla_auto_jit=-1"], ["--tf_xla_auto_jit", "-1"]])
+def test_commands_take_the_flags(command, words):
+    assert "clustering is turned off" in command("inspect", *words, EXAMPLE)[1]
+    assert flags.current().tf_xla_auto_jit != -1

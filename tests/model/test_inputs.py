@@ -1,0 +1,84 @@
+import numpy as np
+import pytest
+
+from tensorkiln import dtypes, errors
+from tensorkiln.model.inputs import TensorSpec, convert
+
+CLEAN = np.arange(6, dtype=np.float32).reshape(2, 3)
+
+
+class OnlyDLPack:
+    def __dlpack__(self, **options):
+        return CLEAN.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return CLEAN.__dlpack_device__()
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        CLEAN.tolist(),
+        [[0, 1, 2], (3, 4, 5)],
+        CLEAN.astype(np.float64),
+        CLEAN.astype(dtypes.BF16),
+        CLEAN.astype(np.uint8),
+        CLEAN.astype(">f4"),
+        CLEAN.astype(object),
+        np.asfortranarray(CLEAN),
+        CLEAN.repeat(2, axis=1)[:, ::2],
+        np.frombuffer(b"\0" + CLEAN.tobytes(), np.float32, offset=1).reshape(2, 3),
+        OnlyDLPack(),
+    ],
+)
+def test_every_form_gives_the_clean_array(value):
+    array = convert(value, TensorSpec(dtypes.F32, (None, 3)), "x")
+    np.testing.assert_array_equal(array, CLEAN, strict=True)
+    assert array.flags.c_contiguous and array.flags.aligned
+
+
+@pytest.mark.parametrize(
+    ("value", "dtype", "expected"),
+    [
+        (3, dtypes.I8, 3),
+        (3.0, dtypes.I32, 3),
+        ([1.0, 2], dtypes.I64, [1, 2]),
+        ([2**64 - 1, 1], dtypes.U64, [2**64 - 1, 1]),
+        ([0, 1], dtypes.BOOL, [False, True]),
+        ([], dtypes.I32, []),
+        ([], dtypes.STRING, []),
+        (1e300, dtypes.F32, np.inf),
+        ([1, 2], dtypes.BF16, [1, 2]),
+        (2, dtypes.C64, 2),
+        ("é", dtypes.STRING, "é".encode()),
+        ([b"a\0", "b"], dtypes.STRING, [b"a\0", b"b"]),
+        (np.array([["ab", "c"]]), dtypes.STRING, [[b"ab", b"c"]]),
+    ],
+)
+def test_casts(value, dtype, expected):
+    array = convert(value, TensorSpec(dtype, None), "x")
+    assert (array.dtype, array.tolist()) == (dtype, expected)
+
+
+@pytest.mark.parametrize(
+    ("value", "dtype", "message"),
+    [
+        ([1, 2**31], dtypes.I32, "holds 2147483648, which int32 cannot represent"),
+        (-1, dtypes.U64, "holds -1"),
+        (np.uint64(2**63), dtypes.I64, "holds 9223372036854775808"),
+        (2**70, dtypes.I64, "too large"),
+        (2**24 + 1, dtypes.F32, "holds 16777217"),
+        (2**63 - 1, dtypes.F64, "holds 9223372036854775807"),
+        ([1.5], dtypes.I32, "holds 1.5"),
+        (np.array([np.nan]), dtypes.I32, "holds nan"),
+        (2, dtypes.BOOL, "holds 2"),
+        (1j, dtypes.F32, "it is complex128"),
+        (["1"], dtypes.F32, "holds strings"),
+        (None, dtypes.F32, "no numbers"),
+        ([[1], [1, 2]], dtypes.F32, "no rectangular array"),
+        (np.ones(2), dtypes.STRING, "type float"),
+    ],
+)
+def test_refusals(value, dtype, message):
+    with pytest.raises(errors.InvalidArgumentError, match=f"the input must be {dtypes.name(dtype)}, but .*{message}"):
+        convert(value, TensorSpec(dtype, None), "the input")
