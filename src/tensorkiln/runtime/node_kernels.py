@@ -140,10 +140,10 @@ def _lone_program(node: Node, definition: OpDef, programs: Programs) -> Kernel:
     runner = programs.runner(Function(node.name, nodes, names, results, (node.name,)), lazy=True)
     if not (definition.shape_only and node.attrs.get("T") == dtypes.VARIANT):
         return lambda inputs, request: runner(inputs, request.deadline)
-    # A list is a scalar, whatever it holds.
+    # A list is a scalar, whatever it holds; a batch of ragged tensors is a vector.
     scalars = replace(nodes[node.name], attrs={**node.attrs, "T": dtypes.BOOL})
     on_scalars = _lone_program(scalars, definition, programs)
-    return lambda inputs, request: on_scalars([np.array(False)] * len(inputs), request)
+    return lambda inputs, request: on_scalars([np.zeros(x.shape, bool) for x in inputs], request)
 
 
 def custom_kernel(node: Node, function: CustomOp, resources: Resources) -> Kernel:

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
-from differential import Row, floats, integers, reference, rejected, table, values
+from differential import Row, floats, integers, reference, rejected, table, tensorflow, values
 
+import tensorkiln
 from tensorkiln import errors, ops
 from tensorkiln.dtypes import C64, F16, F32, F64, I32, I64, STRING, U8
 from tensorkiln.graph.nodes import Endpoint, Function, Node
@@ -146,3 +147,20 @@ def test_a_result_too_large_to_address_exhausts_resources():
     request = Session(Function("graph", nodes), engine="dataflow").prepare([], [Endpoint("sum")], [])
     with pytest.raises(errors.ResourceExhaustedError, match="'sum'"):
         request([], None)
+
+
+@pytest.mark.parametrize("engine", ["auto", "dataflow"])
+def test_map_fn_over_ragged_rows(tmp_path, engine):
+    tf = tensorflow()
+
+    @tf.function(input_signature=[tf.TensorSpec([None], tf.string, "text")], autograph=False)
+    def reverse_words(text):
+        row = tf.RaggedTensorSpec([None], tf.string)
+        return {
+            "words": tf.map_fn(lambda words: words[::-1], tf.strings.split(text), fn_output_signature=row).to_tensor()
+        }
+
+    tf.saved_model.save(tf.Module(), tmp_path, reverse_words)
+    with tensorkiln.load(tmp_path, engine=engine) as model:
+        found = model.signatures["serving_default"](text=np.array([b"a b c", b"", b"d"], object))
+    assert found["words"].tolist() == [[b"c", b"b", b"a"], [b"", b"", b""], [b"d", b"", b""]]

@@ -73,6 +73,11 @@ test_regular_expressions = table(
         for rewrite in (r"\2\1\\", r"\3", r"x\qy", "")
         for everywhere in (True, False)
     ),
+    *(
+        Row("RegexReplace", TEXTS + MALFORMED, pattern, "_", replace_global=everywhere)
+        for pattern in (r"[!,-\./:;\[\\\]^]", r"[a-c ]", r"[^a]", r"[é\s]")
+        for everywhere in (True, False)
+    ),
     Row("StaticRegexFullMatch", "ab", pattern="a|ab"),
     rejected("RegexFullMatch", TEXTS, "(a"),
     rejected("RegexReplace", TEXTS, "(?=a)", ""),

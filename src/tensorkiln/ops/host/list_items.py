@@ -91,6 +91,8 @@ def _require_tensors(dtype: DType) -> None:
 
 def stacked(items: Sequence[Array | None], shape: PartialShape, dtype: DType) -> Array:
     """The items as one tensor, with zeros for None."""
+    if dtype == dtypes.VARIANT and all(isinstance(item, np.ndarray) for item in items):  # encoded ragged tensors
+        return np.array(items, dtype).reshape(len(items), *(common_shape(shape, items) or ()))
     _require_tensors(dtype)
     shape = common_shape(shape, items)
     result = zeros(None if shape is None else (len(items), *shape), dtype)

@@ -97,7 +97,7 @@ def _nested(x: Array, edge: int, depth: int = 0) -> str:
     attrs={"template": "%s", "placeholder": "%s", "summarize": 3},
 )
 def string_format(inputs: list[Array], *, template: str, placeholder: str, summarize: int) -> Array:
-    first, *rest = template.split(placeholder) if placeholder else template or [""]
+    first, *rest = template.split(placeholder) if placeholder else list(template) or [""]
     require(len(rest) == len(inputs), f"the template has {len(rest)} placeholders for {len(inputs)} inputs")
     shown = [_summary(x, summarize) if x.dtype in COMPLEX else _nested(x, summarize) for x in inputs]
     return string(raw(first + "".join(value + text for value, text in zip(shown, rest))))

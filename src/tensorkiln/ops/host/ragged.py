@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
 
 from tensorkiln import dtypes
-from tensorkiln.dtypes import ALL, F32, F64, I32, I64, INDICES, Array, DType
+from tensorkiln.dtypes import ALL, F32, F64, I32, I64, INDICES, VARIANT, Array, DType
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.ops.host.arrays import (
     column_ids,
@@ -53,6 +53,10 @@ class Ragged:
             taken.append(splits_of(lengths, splits.dtype))
             rows = np.repeat(splits[rows], lengths) + column_ids(lengths)
         return Ragged(taken, self.values[rows])
+
+
+def _variants(items: Iterable[Ragged]) -> Array:
+    return vector(((item,) for item in items), VARIANT)
 
 
 def _uniform_splits(shape: tuple[int, ...], dtype: DType) -> list[Array]:
@@ -209,12 +213,12 @@ def ragged_fill_empty_rows(rows: Array, values: Array, nrows: Array, default: Ar
 def ragged_to_variant(splits: list[Array], values: Array, *, batched_input: bool) -> Array:
     ragged = Ragged.checked(splits, values)
     if not batched_input:
-        return vector([ragged]).reshape(())
+        return _variants([ragged]).reshape(())
     require(values.ndim, "a batch must have at least one dimension")
     if not splits:
-        return vector(Ragged([], values[row, ...]) for row in range(len(values)))
+        return _variants(Ragged([], values[row, ...]) for row in range(len(values)))
     items = Ragged(splits[1:], values)
-    return vector(items.take(np.arange(start, stop)) for start, stop in pairwise(splits[0]))
+    return _variants(items.take(np.arange(start, stop)) for start, stop in pairwise(splits[0]))
 
 
 @host_op(
@@ -232,7 +236,7 @@ def ragged_from_variant(
     rank = max(output_ragged_rank - encoded.ndim, 0) if input_ragged_rank == -1 else input_ragged_rank
     is_dense = output_ragged_rank == rank == 0
     require(is_dense or output_ragged_rank == encoded.ndim + rank, "output_ragged_rank does not fit the input")
-    parts = elements(encoded)
+    parts = elements(encoded["variant"])
     for part in parts:
         if not isinstance(part, Ragged) or (len(part.splits), part.values.dtype) != (rank, Tvalues):
             raise InvalidArgumentError(f"the input does not hold {dtypes.name(Tvalues)} tensors of ragged rank {rank}")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import islice
 from typing import Any
 
@@ -14,6 +14,7 @@ from tensorkiln.ops.host.arrays import each, raw, scalar
 from tensorkiln.ops.registry import host_op
 
 _REWRITE_PIECE = re.compile(rb"\\(\d)|\\(\\)|([^\\]+)|\\")
+_PLAIN_CLASS = re.compile(rb"\[(?!\^)(?:\\\W|[^\\\]])+\]")
 _CHARACTER = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3}")
 
 
@@ -46,6 +47,18 @@ def _matches(regex: Any, text: bytes) -> Iterator[Any]:
             yield match
 
 
+@lru_cache(maxsize=256)
+def _as_byte_class(pattern: bytes) -> re.Pattern[bytes] | None:
+    """A class of ASCII characters for Python's engine, which replaces without calling back for each match.
+
+    Text models strip punctuation with such a class. RE2 still decides what is in it.
+    """
+    if not (pattern.isascii() and _PLAIN_CLASS.fullmatch(pattern)):
+        return None
+    members = bytes(code for code in range(128) if _compile(pattern).fullmatch(bytes([code])))
+    return re.compile(b"[%s]" % re.escape(members))
+
+
 def _parse_rewrite(rewrite: bytes) -> tuple[list[bytes | int], bool]:
     """The text and the group numbers up to the first bad escape, and whether there is none."""
     pieces: list[bytes | int] = []
@@ -61,6 +74,8 @@ def _replace(strings: Array, pattern: bytes, rewrite: bytes, everywhere: bool) -
     pieces, is_valid = _parse_rewrite(rewrite)
     if any(isinstance(piece, int) and piece > regex.groups for piece in pieces) or not (is_valid or everywhere):
         return strings  # TensorFlow ignores RE2's refusal.
+    if b"\\" not in rewrite and (byte_class := _as_byte_class(pattern)):
+        return each(partial(byte_class.sub, rewrite, count=0 if everywhere else 1), strings)
 
     def replace(text: bytes) -> bytes:
         parts, end = [], 0

@@ -227,7 +227,10 @@ def _creator(name: str, inputs: Sequence[str] = (), **attrs: Any) -> Callable[[C
 
         types = {"key_dtype": dtypes.INDICES | {STRING}, "value_dtype": dtypes.ALL}
         sharing = {"container": "", "shared_name": "", "use_node_name_sharing": False, **attrs}
-        forms = [(f"{name}V2", "resource", sharing, shared), (f"Anonymous{name}", "resource", attrs, anonymous)]
+        forms: list[tuple[str, str, dict[str, Any], Callable[..., Table]]] = [
+            (f"{name}V2", "resource", sharing, shared),
+            (f"Anonymous{name}", "resource", attrs, anonymous),
+        ]
         if not inputs:  # The old dense table has no deleted key, and TensorFlow can no longer make one.
             forms.append((name, "Ref(string)", sharing, shared))
         for form, handle, defaults, kernel in forms:
