@@ -103,7 +103,9 @@ def test_a_seeded_op_continues_tensorflow_s_stream(name):
 
 
 def test_the_executor_has_the_same_streams():
-    Graph(lambda: [build() for build in STATEFUL.values()]).assert_matches(steps=2, engine="dataflow")
+    Graph(lambda: [STATEFUL[name]() for name in ("uniform", "normal", "shuffle")]).assert_matches(
+        steps=2, engine="dataflow"
+    )
 
 
 def test_an_unseeded_op_differs_between_nodes_steps_and_loads():

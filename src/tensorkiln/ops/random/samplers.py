@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tensorkiln import dtypes, hlo
-from tensorkiln.dtypes import BF16, F16, F32, F64, I32, U16, U32, U64, DType
+from tensorkiln.dtypes import BF16, F16, F32, F64, U16, U32, U64, DType
 from tensorkiln.hlo import TensorType, Value, rng
 from tensorkiln.hlo.rng import Stream
 from tensorkiln.ops.special.numerics import in_float64
@@ -88,17 +88,18 @@ class Philox(Sampler):
         stream, groups = self._reserve(type), rng.block_count(type)
         width, dtype = (2, F64) if type.dtype == F64 else (4, F32)
 
-        def draw(offset: Value, counts: Value, *kept: Value) -> list[Value]:
+        def draw(offset: Value, rows: Value) -> list[Value]:
+            """Shifts candidates into each row from the right, until its NaNs are gone."""
             words = stream.skip(offset).blocks(rng.block_offsets(groups, width * BLOCKS_PER_ELEMENT // 4))
+            kept = [hlo.index_axis(rows, 1, lane) for lane in range(width)]
             for candidate in normal_lanes(words, dtype):
-                keep = (abs(candidate) < _TRUNCATION) & (counts < width)
-                kept = tuple(hlo.select(keep, newer, older) for older, newer in zip(kept, [*kept[1:], candidate]))
-                counts += hlo.convert(keep, I32)
-            return [offset + 1, counts, *kept]
+                keep = (abs(candidate) < _TRUNCATION) & hlo.is_nan(kept[0])
+                kept = [hlo.select(keep, newer, older) for older, newer in zip(kept, [*kept[1:], candidate])]
+            return [offset + 1, hlo.stack(kept, 1)]
 
-        start = [hlo.constant(0, U64), hlo.zeros([groups], I32), *[hlo.zeros([groups], dtype)] * width]
-        _, _, *lanes = hlo.while_loop(lambda _, counts, *kept: hlo.reduce_any(counts < width), draw, start)
-        return rng.interleave([hlo.convert(lane, type.dtype) for lane in lanes], type.shape)
+        start = [hlo.constant(0, U64), hlo.full([groups, width], math.nan, dtype)]
+        _, rows = hlo.while_loop(lambda _, rows: hlo.reduce_any(hlo.is_nan(rows)), draw, start)
+        return hlo.convert(rng.leading(rows, type.shape), type.dtype)
 
 
 def _through_f32(type: TensorType) -> TensorType:

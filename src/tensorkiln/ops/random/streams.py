@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import I32, I64, INDICES, U64, Array
-from tensorkiln.hlo import Value, rng
+from tensorkiln.hlo import TensorType, Value, rng
 from tensorkiln.hlo.rng import Stream
 from tensorkiln.ops.context import LoweringContext, VariableHandle
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
@@ -62,8 +62,8 @@ def seeded_stream(seed: Value) -> Stream:
     """Scrambles a pair of seeds, so that near ones give unrelated streams."""
     require_shape("seed", seed, (2,))
     mixed = Stream(hlo.constant(_SCRAMBLING_KEY, U64), *rng.elements(hlo.convert(seed, U64)))
-    words = rng.philox(mixed.key, mixed.counter())
-    return Stream(rng.join_words(*words[:2]), hlo.constant(0, U64), rng.join_words(*words[2:]))
+    key, high = rng.elements(Philox(mixed).bits(TensorType(U64, (2,))))
+    return Stream(key, hlo.constant(0, U64), high)
 
 
 def keyed_sampler(key: Value, counter: Value, algorithm: Array) -> Sampler:

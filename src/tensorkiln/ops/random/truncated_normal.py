@@ -14,7 +14,7 @@ from tensorkiln import hlo
 from tensorkiln.dtypes import F64, FLOATS, I32, I64, INDICES, U64, Array
 from tensorkiln.errors import InternalError
 from tensorkiln.hlo import TensorType, Value
-from tensorkiln.hlo.rng import Stream
+from tensorkiln.hlo.rng import Stream, leading
 from tensorkiln.ops.context import LoweringContext
 from tensorkiln.ops.operands import shape_from
 from tensorkiln.ops.preconditions import require
@@ -113,7 +113,7 @@ def parameterized(shape: Array, *parameters: Value, context: LoweringContext) ->
         batches, count = -(-size // _SHARED_BATCH_SIZE), _SHARED_BATCH_SIZE
     stream = streams.reserve(context, batches * 2 * _MOST_REJECTIONS * (count + 3) // 4)
     samples = _sample(stream, count, [hlo.broadcast_to(x, [batches]) for x in parameters])
-    return hlo.reshape(hlo.slice(hlo.reshape(samples, [samples.size]), [0], [size]), sizes)
+    return leading(samples, sizes)
 
 
 @op(
