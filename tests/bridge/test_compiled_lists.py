@@ -49,7 +49,7 @@ def test_gather_scatter_split_concat_and_their_gradients(functional):
         array = tf.TensorArray("float32", 6, element_shape=[2], clear_after_read=False).scatter(where, rows)
         picked = array.gather(where[::-1] // 2) * array.read(1) + tf.reduce_sum(array.stack())
         pieces = tf.TensorArray("float32", 2, infer_shape=False, clear_after_read=False).split(rows, [2, 2])
-        out = [picked, pieces.read(1), pieces.concat(), tf.gradients(picked, rows)]
+        out = [picked, pieces.read(1), pieces.concat(), tf.gradients([picked, pieces.read(1)], rows)]
         both.agree(out, {rows: floats(4, 2), where: [5, 1, 0, 2]})
 
 

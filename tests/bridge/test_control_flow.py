@@ -127,6 +127,15 @@ def test_the_gradient_of_nested_branches():
             both.agree(gradients, {x: floats(2, 3), bias: floats(3), n: value})
 
 
+def test_a_fake_parameter_takes_the_shape_of_the_other_branch():
+    with twins() as both:
+        p, x = tf1.placeholder("bool", []), tf1.placeholder("float32", [None])
+        kept = tf.cond(p, lambda: tf.exp(x), lambda: raw.FakeParam(dtype="float32", shape=[0]))
+        out = tf.cond(p, lambda: kept * x, lambda: x)
+        for value in (True, False):
+            both.agree(out, {p: value, x: floats(3)})
+
+
 def test_a_loop_variable_may_start_as_a_reference():
     with twins() as both:
         variable = both.variable(np.float32(2), reference=True)

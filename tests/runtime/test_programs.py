@@ -69,7 +69,7 @@ def test_the_cache_is_bounded_and_keeps_what_is_in_use():
     for size in range(2, 2 + 2 * CACHE_SIZE):
         for x in (np.ones(1, np.float32), np.ones(size, np.float32)):
             np.testing.assert_array_equal(negate([x])[0], -x)
-    assert len(negate) == CACHE_SIZE
+    assert negate.cached_count == CACHE_SIZE
     assert programs.backend.compiled == 1 + 2 * CACHE_SIZE
 
 
@@ -170,6 +170,15 @@ def test_a_gpu_declines_random_ops_only_if_told_to(name):
     assert run(gpu_filter, True)[0].shape == run(cpu_filter, False)[0].shape == (1, 1)
     with pytest.raises(NotCompilableError, match=f"{name}.*--tf_enable_prng_ops_gpu"):
         run(gpu_filter, False)
+
+
+def test_calls_that_double_at_each_level_are_refused_before_they_are_inlined(programs):
+    function = Function("leaf", {})
+    for _ in range(40):
+        attrs = {"f": Callee.of(function), "Tin": [], "Tout": []}
+        function = Function("twice", {x: Node(x, "PartitionedCall", attrs=attrs) for x in "ab"}, targets=("a", "b"))
+    with pytest.raises(NotCompilableError, match="limit"):
+        programs.runner(function)([])
 
 
 def test_recursion_is_refused(programs):

@@ -12,7 +12,8 @@ from tensorkiln import dtypes, hlo
 from tensorkiln.bridge.constants import is_shape_like
 from tensorkiln.bridge.control_flow import failing_at_run_time
 from tensorkiln.bridge.plans import plan
-from tensorkiln.bridge.tracer import Lessons, Tracer
+from tensorkiln.bridge.survey import Survey
+from tensorkiln.bridge.tracer import MAX_NODES, Lessons, Tracer
 from tensorkiln.bridge.variables import ModelVariable, Replacement
 from tensorkiln.dtypes import Array
 from tensorkiln.graph.nodes import Function, Node
@@ -59,6 +60,8 @@ def lower(function: Function, arguments: Sequence[Any], resources: Resources, op
 
     Raises NotCompilableError. Any other error that a node is sure to raise is raised by the computation.
     """
+    if (size := Survey(()).of_function(function).size) > MAX_NODES:
+        raise NotCompilableError(f"cannot compile {size} nodes as one program, since the limit is {MAX_NODES}")
     lessons = Lessons()
     while True:
         tracer = Tracer(resources, op_filter, lessons)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
 from tensorkiln.graph.nodes import ARGUMENT, Endpoint, Function, Node
-from tensorkiln.graph.pruning import execution_order, needed_nodes
+from tensorkiln.graph.pruning import execution_order
 from tensorkiln.graph.structuring import callees_of
 from tensorkiln.ops.functional import BRANCHES, CALLS, LOOPS
 
@@ -15,6 +15,7 @@ from tensorkiln.ops.functional import BRANCHES, CALLS, LOOPS
 MAX_NESTING = 48
 
 _IDENTITIES = ("Identity", "IdentityN", "RefIdentity", "StopGradient", "Snapshot")
+_FORWARDERS = {*_IDENTITIES, *CALLS, *BRANCHES, *LOOPS}
 
 
 @dataclass(frozen=True)
@@ -33,11 +34,11 @@ _plans: WeakKeyDictionary[Function, Plan] = WeakKeyDictionary()
 
 def plan(function: Function, callers: tuple[Function, ...] = ()) -> Plan:
     if function not in _plans:
-        nodes = {name: _whole_array_gather(node, function) or node for name, node in needed_nodes(function).items()}
+        nodes = {name: _whole_array_gather(node, function) or node for name, node in function.nodes.items()}
         order = [node for node in execution_order(replace(function, nodes=nodes)) if node.op != ARGUMENT]
         arguments = {Endpoint(name): index for index, name in enumerate(function.arguments)}
         for node in order:
-            if any(source in arguments for source in node.inputs):
+            if node.op in _FORWARDERS and not arguments.keys().isdisjoint(node.inputs):
                 for port, position in enumerate(_forwarded_inputs(node, (*callers, function))):
                     if position is not None and position < len(node.inputs) and node.inputs[position] in arguments:
                         arguments[Endpoint(node.name, port)] = arguments[node.inputs[position]]

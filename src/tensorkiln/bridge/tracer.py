@@ -34,8 +34,8 @@ from tensorkiln.ops.symbolic import (
 
 # A constant with more elements than this is a weight.
 _LARGEST_LITERAL = 64
-# Inlining can make a small file into a program of any size.
-_MAX_NODES = 2_000_000
+# The most nodes that one trace lowers. Inlining can make a small file into a program of any size.
+MAX_NODES = 2_000_000
 # These hand on whatever they get, so a list need not become a tensor for them.
 _FORWARDING = {"Identity", "IdentityN", "OptionalFromValue", *CALLS, *BRANCHES, *LOOPS}
 _LIST_RESOURCE_OPS = ("TensorArray", "_TensorArray", "Stack")
@@ -111,8 +111,8 @@ class Tracer:
         if reason := self._op_filter(node):
             raise NotCompilableError(reason)
         self._count += 1
-        if self._count > _MAX_NODES:
-            raise NotCompilableError(f"cannot compile more than {_MAX_NODES} nodes as one program")
+        if self._count > MAX_NODES:
+            raise NotCompilableError(f"cannot compile more than {MAX_NODES} nodes as one program")
         self.has_xla_op |= node.op.startswith("Xla")
         ports = [(argument, dtype) for argument in definition.inputs for dtype in argument.dtypes(node.attrs)]
         if len(ports) != len(inputs):
@@ -125,9 +125,7 @@ class Tracer:
     def _folded(self, definition: OpDef, node: Node, inputs: list[Any]) -> list[Value]:
         """Runs a host op now, if it has only constants for inputs, as the ListDiff of a tensordot does."""
         arrays = [self.known(x) if isinstance(x, Value) and x.dtype in dtypes.PLAIN else None for x in inputs]
-        is_pure = not definition.stateful and all(
-            dtype in dtypes.PLAIN for dtype in definition.carried_dtypes(node.attrs)
-        )
+        is_pure = not definition.stateful and dtypes.PLAIN.issuperset(definition.carried_dtypes(node.attrs))
         if not (definition.host and is_pure and arrays and all(x is not None for x in arrays)):
             raise NotCompilableError("this op runs only in the executor")
         return [hlo.constant(x) for x in definition.invoke(definition.host, node, arrays, None)]
@@ -138,7 +136,7 @@ class Tracer:
             return x.read() if isinstance(x, TracedVariable) and dtype != dtypes.RESOURCE else x
         x = control_flow.chosen(self, x)
         if x is UNSET:
-            raise InvalidArgumentError(f"{argument.name} comes from a branch that did not run")
+            raise NotCompilableError(f"{argument.name} stands in for a tensor of a branch that did not run")
         if argument.is_ref or dtype == dtypes.RESOURCE:
             if not isinstance(x, RequestResource if definition.name.startswith(_LIST_RESOURCE_OPS) else TracedVariable):
                 raise NotCompilableError(f"cannot tell at compile time what {argument.name} refers to")
@@ -157,7 +155,7 @@ class Tracer:
         if isinstance(x, TracedVariable):
             return x.read()
         if isinstance(x, Stacked):
-            return hlo.list_to_tensor(x.items, int(self.constant(x.length)))
+            return hlo.list_to_tensor(x.items, max(int(self.constant(x.length)), 0))
         if not isinstance(x, Value):
             raise NotCompilableError("cannot compile this use of a list, an optional or a resource")
         return x

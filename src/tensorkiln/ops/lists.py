@@ -233,14 +233,15 @@ def concat(list_: TensorList, *, element_dtype: DType, context: TracingContext) 
     "TensorListConcatV2",
     inputs=[_LIST, _SHAPE, "leading_dims: int64"],
     outputs=_CONCAT_OUTPUTS,
-    shape_only=["leading_dims"],
+    constants=["leading_dims"],
 )
 def concat_v2(
-    list_: TensorList, element_shape: Value, leading_dims: Value, *, element_dtype: DType, context: TracingContext
+    list_: TensorList, element_shape: Value, leading_dims: Array, *, element_dtype: DType, context: TracingContext
 ) -> tuple[Value, Value]:
-    if leading_dims.size:
+    joined, lengths = concat(list_, element_dtype=element_dtype, context=context)
+    if (leading_dims * lengths.size != joined.shape[0]).any():
         raise NotCompilableError("cannot compile a concatenation whose unwritten elements have sizes of their own")
-    return concat(list_, element_dtype=element_dtype, context=context)
+    return joined, lengths
 
 
 @op("TensorListGather", inputs=[_LIST, "indices: int32", "element_shape: int32"], outputs=["values: element_dtype"])

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 from typing import Any
 
-import numpy as np
+from numpy import asarray, ndarray
 
 from tensorkiln.backends.base import Backend, Program
 from tensorkiln.bridge.lowering import Lowered, lower, string_user
@@ -60,7 +60,8 @@ class Runner:
         self._cache: dict[Hashable, tuple[Specialization, ...]] = {}
         self._clock = itertools.count()
 
-    def __len__(self) -> int:
+    @property
+    def cached_count(self) -> int:
         return sum(map(len, self._cache.values()))
 
     def __call__(self, arguments: Sequence[Any], deadline: float | None = None) -> list[Any]:
@@ -68,7 +69,9 @@ class Runner:
 
         Raises NotCompilableError, before anything has run, if the function cannot be one program for these arguments.
         """
-        key = tuple([(x.shape, x.dtype) if type(x) is np.ndarray else _key_of_other(x) for x in arguments])
+        if self._lazy:  # Host kernels may give views. A request's feeds are already contiguous.
+            arguments = [asarray(x, order="C") if isinstance(x, ndarray) else x for x in arguments]
+        key = tuple([(x.shape, x.dtype) if isinstance(x, ndarray) else _key_of_resource(x) for x in arguments])
         while True:
             tried = self._cache.get(key, ())
             for specialization in tried:
@@ -92,7 +95,7 @@ class Runner:
             if is_native or not self._lazy:
                 raise NotCompilableError("cannot compile strings", node=strings.origin)
             return TieredProgram(computation, None)
-        if not is_native and (self._lazy or len(self) >= _STEADY):
+        if not is_native and (self._lazy or self.cached_count >= _STEADY):
             return TieredProgram(computation, programs.compile)
         try:
             return programs.compile(computation)
@@ -100,7 +103,7 @@ class Runner:
             raise NotCompilableError.of(error) from None
 
     def _remember(self, key: Hashable, specialization: Specialization) -> None:
-        if len(self) >= CACHE_SIZE:
+        if self.cached_count >= CACHE_SIZE:
             entries = ((at, entry) for at, entries in self._cache.items() for entry in entries)
             at, oldest = min(entries, key=lambda item: item[1].last_used)
             self._cache[at] = tuple(entry for entry in self._cache[at] if entry is not oldest)
@@ -110,8 +113,6 @@ class Runner:
         self._cache[key] = (specialization, *self._cache.get(key, ()))
 
 
-def _key_of_other(argument: Any) -> Hashable:
+def _key_of_resource(argument: Any) -> Hashable:
     """A variable is part of the program. Of any other resource a program can use nothing."""
-    if isinstance(argument, np.ndarray):
-        return argument.shape, argument.dtype
     return argument if isinstance(argument, Variable) else type(argument)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ from tensorkiln.dtypes import Array
 from tensorkiln.formats.tensors import aligned_copy, aligned_empty
 from tensorkiln.hlo.evaluator import timed_out
 from tensorkiln.ops.resources import Resources
+
+_version = attrgetter("version")
 
 
 class Specialization:
@@ -39,19 +42,21 @@ class Specialization:
         for position, contents in lowered.argument_guards:
             if arguments[position].tobytes() != contents:
                 return None
-        arrays = [np.asarray(arguments[position], order="C") for position in lowered.arguments]
-        results = self._write(arrays, deadline) if self._writes else self._read(arrays, deadline)
+        arrays = arguments if len(arguments) == len(lowered.arguments) else [arguments[i] for i in lowered.arguments]
+        if not self._guarded and (executable := self._binding[1]):
+            return executable(arrays, deadline)
+        results = self._write([*arrays], deadline) if self._writes else self._read(arrays, deadline)
         if results is not None:
             for position, variable in lowered.handles:
                 results.insert(position, variable)
         return results
 
-    def _read(self, arrays: list[Array], deadline: float | None) -> list[Any] | None:
+    def _read(self, arrays: Sequence[Array], deadline: float | None) -> list[Any] | None:
         # Listed before the versions are compared, and a writer changes those before it looks at the list.
         self._being_read.append(self.lowered.read)
         try:
             versions, executable = self._binding
-            if versions != [variable.version for variable in self._guarded]:
+            if versions != [*map(_version, self._guarded)]:
                 self._wait_for_lock(deadline)
                 try:
                     executable = self._bind()
@@ -66,14 +71,14 @@ class Specialization:
         for guard in lowered.variable_guards:
             if not guard.holds():
                 return None
-        executable, versions = self._binding[1], [variable.version for variable in lowered.read]
+        executable, versions = self._binding[1], [*map(_version, lowered.read)]
         if versions != self._weight_versions:
             # So that what was prepared from the old values is gone before the new are prepared.
             self._binding, self._weight_versions, executable = (None, None), None, None
             weights: list[Any] = [*(variable.value for variable in lowered.read), *lowered.constants.values()]
             executable = self._program.bind(weights, [*zip(lowered.read, versions), *lowered.constants])
             self._weight_versions = versions
-        self._binding = [variable.version for variable in self._guarded], executable
+        self._binding = [*map(_version, self._guarded)], executable
         return executable
 
     def _write(self, arrays: list[Any], deadline: float | None) -> list[Any] | None:
