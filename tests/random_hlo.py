@@ -250,14 +250,19 @@ def use_list(p, x):
     return hlo.maximum(hlo.list_get(p.random.choice([old, new]), p.index()), hlo.list_get(new, 1))
 
 
-def check(seed):
-    computation = Program(seed).computation
+def arguments(computation, seed):
     rng = np.random.default_rng(seed)
     types = [getattr(x.type, "content", x.type) for x in computation.parameters]
-    arguments = [np.asarray(rng.integers(0, 6, type.shape), type.dtype) for type in types]
+    return [np.asarray(rng.integers(0, 6, type.shape), type.dtype) for type in types]
+
+
+def check(seed):
+    computation = Program(seed).computation
     machine = target.SSE2 if seed % 7 == 0 and target.host().is_x86 else None
     try:
-        assert_compiles_right(computation, arguments, tolerance=0, threads=1 + seed % 3, target=machine)
+        assert_compiles_right(
+            computation, arguments(computation, seed), tolerance=0, threads=1 + seed % 3, target=machine
+        )
     except Exception as error:
         error.add_note(f"seed {seed}:\n{to_text(computation)}")
         raise

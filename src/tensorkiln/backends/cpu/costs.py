@@ -14,9 +14,13 @@ FMA_LATENCY = 4
 
 
 def register_lanes(body: Computation, target: Target) -> int:
-    """How many of the widest elements in `body` fill a register. Narrow ones count as 32 bits."""
-    sizes = [x.dtype.itemsize for x in body.instructions if isinstance(x.type, TensorType) and x.shape]
-    return target.vector_bytes // max([4, *sizes])
+    """How many of the widest elements in `body` fill a register.
+
+    Narrow ones count as 32 bits, and so do integers that are never stored, such as the products in an RNG.
+    """
+    stored = {*body.parameters, *body.results}
+    tensors = [x for x in body.instructions if isinstance(x.type, TensorType) and x.shape]
+    return target.vector_bytes // max([4, *(x.dtype.itemsize for x in tensors if x in stored or x.dtype.kind == "f")])
 
 
 def _cycles_per_vector(instruction: Instruction) -> float:

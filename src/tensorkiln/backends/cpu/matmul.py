@@ -10,6 +10,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 
 from tensorkiln.backends.cpu import epilogue, tiling
 from tensorkiln.backends.cpu.epilogue import Epilogue
@@ -126,7 +127,6 @@ class _Tiles:
         dtype = product.instruction.dtype
         self.product, self.is_packed, self.dtype = product, is_packed, dtype
         self.lanes = target.vector_bytes // dtype.itemsize
-        self.panel = tiling.panel_width(product.columns, dtype, target)
         self.tiling = tiling.choose(product.rows, product.columns, product.depth, product.row_bytes, dtype, target)
         first, second = (locate(product.right, product.right_position(ZERO, fixed(i), ZERO))[1] for i in (0, 1))
         self.right_stride = (second - first).offset
@@ -138,13 +138,13 @@ class _Tiles:
         self, out: Epilogue, batch: Index, row: Index, height: int, column: Index, width: int, share: k.Operand
     ) -> None:
         product = self.product
-        widths = [min(self.panel, width - start) for start in range(0, width, self.panel)]
+        widths = [min(self.lanes, width - start) for start in range(0, width, self.lanes)]
         # A packed panel ends in zeros, so its last vector can be read whole.
-        lanes = [-(-n // self.lanes) * self.lanes if self.is_packed else n for n in widths]
+        lanes = [self.lanes] * len(widths) if self.is_packed else widths
         totals = [[k.Variable(k.constant(0, self.dtype, n)) for n in lanes] for _ in range(height)]
         panels = [
-            out.operands.address(product.right, product.right_position(batch, ZERO, column + i * self.panel))
-            for i in range(len(widths))
+            out.operands.address(product.right, product.right_position(batch, ZERO, column + start))
+            for start in range(0, width, self.lanes)
         ]
         stretch = self.tiling.columns * self.dtype.itemsize
         pace = -(-stretch // self.tiling.block_tiles)  # bytes to prefetch in one step
@@ -158,18 +158,30 @@ class _Tiles:
                     at = (group * unroll + first).emit()
                     for byte in range(0, pace * count if self.prefetches else 0, _CACHE_LINE):
                         ahead.prefetch((depth.emit() + at) * pace + byte, level=2)
-                    left_rows = [left + at * product.left_stride for left in lefts]
-                    right_rows = [right + at * self.right_stride for right in rights]
                     for step in range(count):
-                        vectors = [right.load(step * self.right_stride, n) for right, n in zip(right_rows, lanes)]
-                        for left, row_totals in zip(left_rows, totals):
-                            factor = left[step * product.left_stride]
-                            for total, vector in zip(row_totals, vectors):
-                                total.value = k.fma(factor, vector, total.value)
+                        _outer_product(
+                            totals,
+                            [left + at * product.left_stride + step * product.left_stride for left in lefts],
+                            [right + at * self.right_stride + step * self.right_stride for right in rights],
+                            lanes,
+                        )
 
         offset = product.result_offset(batch, row, column)
         stride = product.result_offset(ZERO, fixed(1), ZERO).offset
         out.finish(offset, stride, [k.concatenate([t.value[:n] for t, n in zip(ts, widths)]) for ts in totals])
+
+
+def _outer_product(
+    totals: Sequence[Sequence[k.Variable]],
+    lefts: Sequence[k.Pointer],
+    rights: Sequence[k.Pointer],
+    lanes: Sequence[int],
+) -> None:
+    """One step of a tile. The shorter side stays in registers while the other passes by."""
+    cells = [(i, j) for i in range(len(lefts)) for j in range(len(rights))]
+    factor, vector = cache(lambda i: lefts[i].load()), cache(lambda j: rights[j].load(0, lanes[j]))
+    for i, j in cells if len(lefts) >= len(rights) else sorted(cells, key=lambda cell: cell[1]):
+        totals[i][j].value = k.fma(factor(i), vector(j), totals[i][j].value)
 
 
 def _only_if(condition: Condition) -> AbstractContextManager[None]:

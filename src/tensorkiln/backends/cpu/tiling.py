@@ -31,9 +31,9 @@ class Tiling:
 def _step_cycles(rows: int, vectors: int) -> float:
     if not rows or not vectors:
         return 0
-    # The loads never quite hide, which makes the tile with fewer of them win a tie.
-    loads = (rows + vectors) / _LOADS_PER_CYCLE
-    return max(rows * vectors / FMAS_PER_CYCLE, loads, FMA_LATENCY * 1.1) + loads / 16
+    # Loads never quite hide, least of all those of the right side, which seldom fits L1.
+    traffic = rows / 64 + vectors / 8
+    return max(rows * vectors / FMAS_PER_CYCLE, (rows + vectors) / _LOADS_PER_CYCLE, FMA_LATENCY * 1.1) + traffic
 
 
 def choose(rows: int, columns: int, depth: int, row_bytes: int, dtype: DType, target: Target) -> Tiling:

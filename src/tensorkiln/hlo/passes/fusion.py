@@ -15,12 +15,13 @@ from typing import NamedTuple
 from tensorkiln import hlo
 from tensorkiln.hlo import Computation, Instruction, Opcode, TensorType, Value
 from tensorkiln.hlo.ir import post_order
-from tensorkiln.hlo.opcodes import ELEMENTWISE, VIEWS
+from tensorkiln.hlo.opcodes import ELEMENTWISE, TRANSCENDENTAL, VIEWS
 from tensorkiln.hlo.passes.control_flow import arguments, regions, with_regions
 from tensorkiln.hlo.passes.patterns import without_reshapes
 from tensorkiln.hlo.passes.rewriting import Rebuilder
 
 _FREE = VIEWS | {Opcode.IOTA, Opcode.DYNAMIC_SLICE}
+_SIMPLE = ELEMENTWISE - TRANSCENDENTAL - {Opcode.DIVIDE, Opcode.REMAINDER, Opcode.SQRT, Opcode.RSQRT}
 _SINGLE_USE = ELEMENTWISE | {Opcode.CONCATENATE, Opcode.PAD, Opcode.GATHER, Opcode.REDUCE_WINDOW}
 # An anchor decides its kernel's loops, so a fusion has one, and only elementwise work may follow it.
 _ANCHORS = {Opcode.REDUCE, Opcode.FUSION}
@@ -31,6 +32,7 @@ _FUSIBLE = _FREE | _SINGLE_USE | _ANCHORS | UPDATES | {Opcode.SCAN}
 _MAX_INSTRUCTIONS = 600
 _MAX_PATH = 24
 _MAX_PIECES = 6
+_MAX_REPEATED_OPERATIONS = 8
 
 
 @dataclass(eq=False)
@@ -83,7 +85,18 @@ def _repeats(x: Instruction, index: int) -> bool:
     return False
 
 
-def _may_join(x: Instruction, uses: Collection[_Use]) -> bool:
+def _cheap_to_repeat(computation: Computation) -> set[Value]:
+    """Values that a few simple operations make from counters and broadcasts, faster than memory could give them."""
+    costs: dict[Value, int] = {}
+    for x in computation.instructions:
+        if x.opcode in (Opcode.IOTA, Opcode.BROADCAST):
+            costs[x] = 0
+        elif x.opcode in _SIMPLE and all(operand in costs for operand in x.operands):
+            costs[x] = 1 + sum(costs[operand] for operand in x.operands)
+    return {x for x, cost in costs.items() if cost <= _MAX_REPEATED_OPERATIONS}
+
+
+def _may_join(x: Instruction, uses: Collection[_Use], is_cheap: bool) -> bool:
     for group, path, _ in uses:
         if len(path) > _MAX_PATH or (len(group.members) > _MAX_INSTRUCTIONS and not _is_free(x)):
             return False
@@ -92,7 +105,7 @@ def _may_join(x: Instruction, uses: Collection[_Use]) -> bool:
             updated = without_reshapes(group.root.operands[0])
             if any(without_reshapes(operand) is updated for operand in x.operands):
                 return False
-    if _is_free(x):
+    if _is_free(x) or (is_cheap and not any(use.repeats for use in uses)):
         return True
     if len(uses) > 1 or not isinstance(x.type, TensorType):
         return False
@@ -107,7 +120,7 @@ def _may_join(x: Instruction, uses: Collection[_Use]) -> bool:
 def _find_groups(computation: Computation) -> dict[Instruction, _Group]:
     groups: dict[Instruction, _Group] = {}
     uses: defaultdict[Value, dict[_Use, None]] = defaultdict(dict)
-    stored = set(computation.results)
+    stored, cheap = set(computation.results), _cheap_to_repeat(computation)
 
     def add(x: Instruction, use: _Use) -> None:
         use.group.members.add(x)
@@ -123,7 +136,7 @@ def _find_groups(computation: Computation) -> dict[Instruction, _Group]:
         if x.opcode not in _FUSIBLE and not _is_free(x):
             stored.update(x.operands)
             continue
-        if mine and (x not in stored or _is_free(x)) and _may_join(x, mine):
+        if mine and (x not in stored or _is_free(x)) and _may_join(x, mine, x in cheap):
             for use in mine:
                 add(x, use)
             if x not in stored:

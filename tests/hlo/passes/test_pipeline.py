@@ -1,0 +1,69 @@
+"""What the whole table of passes makes of a program."""
+
+from collections import Counter
+
+import pytest
+import random_hlo
+from backend_testing import traced
+from hlo_testing import assert_equivalent
+
+from tensorkiln import hlo, target
+from tensorkiln.backends.cpu.lowering import lower_for_cpu
+from tensorkiln.hlo import Opcode
+from tensorkiln.hlo.passes.invariants import split_weights
+from tensorkiln.hlo.passes.pipeline import FUSION_PASSES, run_passes, standard_passes
+
+PASSES = standard_passes("philox", lambda computation: lower_for_cpu(computation, target.AVX2))
+
+
+def optimized(computation, passes=(*PASSES, *FUSION_PASSES), disabled=(), arguments=None):
+    """Runs the passes, and checks after each that the program is valid and means the same."""
+    return run_passes(computation, passes, disabled, lambda _, new: assert_equivalent(computation, new, arguments))
+
+
+def opcodes(computation):
+    return Counter(x.opcode for x in computation.instructions)
+
+
+@pytest.mark.parametrize("seed", range(1000, 1060))
+def test_every_pass_keeps_the_meaning_of_a_random_program(seed):
+    computation = random_hlo.Program(seed).computation
+    optimized(computation, arguments=random_hlo.arguments(computation, seed))
+
+
+def test_a_product_takes_its_bias_and_activation_into_one_kernel():
+    layer = traced(lambda x, w, b: hlo.tanh(hlo.dot(x, w) + b), "f32[5,7]", "weight f32[7,9]", "weight f32[9]")
+    _, request = split_weights(optimized(layer, PASSES))
+    assert opcodes(optimized(request, FUSION_PASSES))[Opcode.FUSION] == 1
+
+
+def test_a_value_that_is_broadcast_is_computed_once():
+    fused = optimized(traced(lambda x, y: hlo.exp(x) * y, "f32[9]", "f32[5,9]"))
+    assert opcodes(fused)[Opcode.FUSION] == 2
+
+
+def test_softmax_runs_block_by_block_unless_that_pass_is_disabled():
+    def softmax(x):
+        e = hlo.exp(x - hlo.expand_dims(hlo.reduce_max(x, [1]), 1))
+        return e / hlo.expand_dims(hlo.reduce_sum(e, [1]), 1)
+
+    counts = opcodes(optimized(traced(softmax, "f32[64,500]")))
+    assert (counts[Opcode.MAP], counts[Opcode.FUSION]) == (1, 0)
+    assert opcodes(optimized(traced(softmax, "f32[64,500]"), disabled=["block-rows", "fusion"]))[Opcode.FUSION] == 4
+
+
+def test_what_a_loop_does_not_change_is_computed_before_it():
+    def repeat(x, y):
+        return hlo.for_loop(3, lambda i, total, same, unused: [total + hlo.exp(same), same, -unused], [x, y, y])[0]
+
+    result = optimized(traced(repeat, "f32[4]", "f32[4]"), PASSES)
+    (loop,) = (x for x in result.instructions if x.opcode is Opcode.WHILE)
+    assert opcodes(result)[Opcode.EXP] == 1
+    assert not opcodes(loop.body).keys() & {Opcode.EXP, Opcode.NEGATE}
+
+
+def test_a_check_stays_in_its_branch():
+    def guarded(x, take):
+        return hlo.cond(take > 100, lambda: hlo.check(x > 100, "too small") or x, lambda: -x)
+
+    assert Opcode.CHECK not in opcodes(optimized(traced(guarded, "weight f32[]", "f32[]")))
