@@ -1,7 +1,9 @@
 import numpy as np
-from differential import Row, floats, rejected, table, values
+from differential import Row, floats, lower, rejected, table, values
 
-from tensorkiln.dtypes import I64, STRING
+from tensorkiln import hlo, ops
+from tensorkiln.dtypes import F32, I32, I64, STRING
+from tensorkiln.graph.nodes import Node
 
 X = floats(4, 5, 6)
 INDEXES = [
@@ -68,8 +70,18 @@ test_strided = table(
     rejected("StridedSlice", X, [0] * 4, [1] * 4, [1] * 4),
     rejected("StridedSlice", X, [0, 0], [1, 1], [1, 1], ellipsis_mask=3),
     rejected("StridedSlice", X, [0, 0], [1], [1]),
-    rejected("StridedSliceGrad", [4], [0], [2], [1], floats(3)),
+    *(rejected("StridedSliceGrad", [4], [0], [2], [1], floats(size)) for size in (3, 5)),
 )
+
+
+def test_a_gradient_takes_its_bounds_at_run_time():
+    """The gradient of a loop pops them from a list."""
+    attrs = {**ops.lookup("StridedSliceGrad").defaults, "T": F32, "Index": I32}
+    size, begin, end, step = (np.array([n], I32) for n in (5, 0, 2, 1))
+    computation, _ = lower(Node("grad", "StridedSliceGrad", attrs=attrs), [size, begin, end, step, floats(2)])
+    (result,) = hlo.evaluate(computation, [begin + 3, end + 7, np.array([1, 2], F32)])
+    assert result.tolist() == [0, 0, 0, 1, 2]
+
 
 test_slice = table(
     *(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tensorkiln import dtypes, hlo
-from tensorkiln.dtypes import INDICES, Array
+from tensorkiln.dtypes import I64, INDICES, Array
 from tensorkiln.hlo import Opcode, Operand, Shape, Value
 from tensorkiln.ops.operands import int_vector, shape_from
 from tensorkiln.ops.preconditions import require, require_shape
@@ -15,6 +15,9 @@ from tensorkiln.ops.symbolic import TracingContext
 
 MASKS = {"begin_mask": 0, "end_mask": 0, "ellipsis_mask": 0, "new_axis_mask": 0, "shrink_axis_mask": 0}
 BOUNDS = ["begin: Index", "end: Index", "strides: Index"]
+
+# One end of a range: known, computed at run time, or left open.
+Bound = int | Value | None
 
 
 def _entries(vector: Value, context: TracingContext) -> list[int | Value]:
@@ -86,6 +89,25 @@ class _Run(NamedTuple):
         require(size, f"cannot index dimension {axis}, which is empty")
         return cls(hlo.select(index < 0, index + size, index), 1)
 
+    @classmethod
+    def counted(cls, begin: Bound, end: Bound, step: int, size: int, length: int) -> _Run:
+        """A range whose bounds come at run time, and which must have `length` positions."""
+        low, high = (0, size) if step > 0 else (-1, size - 1)
+
+        def position(bound: Bound, default: int) -> Value:
+            if bound is None:
+                return hlo.constant(default, I64)
+            given = hlo.convert(hlo.as_value(bound, I64), I64)
+            return hlo.clamp(hlo.select(given < 0, given + size, given), low, high)
+
+        first, stop = position(begin, low if step > 0 else high), position(end, high if step > 0 else low)
+        distance = stop - first if step > 0 else first - stop
+        count = hlo.select(distance > 0, (distance - 1) / abs(step) + 1, 0)
+        hlo.check(hlo.equal(count, length), "a range has ", count, f" elements, but must have {length}")
+        run = cls.of(range(0, length * step, step))
+        require(run.span <= size, f"{length} elements, {step} apart, do not fit in {size}")
+        return run._replace(start=first + run.start)
+
     @property
     def span(self) -> int:
         return (self.length - 1) * self.step + 1 if self.length else 0
@@ -99,8 +121,13 @@ class StridedSlice:
     shape: Shape  # of the part
 
     @classmethod
-    def of(cls, shape: Shape, begin: Value, end: Value, strides: Array, context: TracingContext) -> StridedSlice:
-        """Reads the inputs `BOUNDS`, of which `strides` is a constant, and the node's attributes `MASKS`."""
+    def of(
+        cls, shape: Shape, begin: Value, end: Value, strides: Array, context: TracingContext, expected: Shape = ()
+    ) -> StridedSlice:
+        """Reads the inputs `BOUNDS`, of which `strides` is a constant, and the node's attributes `MASKS`.
+
+        If the part's shape is `expected`, the bounds of its ranges need not be known at compile time.
+        """
         steps = int_vector("strides", strides)
         require_shape("begin", begin, strides.shape)
         require_shape("end", end, strides.shape)
@@ -125,9 +152,12 @@ class StridedSlice:
                 runs.append(_Run.at(starts[entry], shape[axis], axis))
             else:
                 require(step, f"strides[{entry}] must not be zero")
-                start = None if entry in open_begin else _fixed(starts[entry], context)
-                stop = None if entry in open_end else _fixed(stops[entry], context)
-                runs.append(_Run.of(range(shape[axis])[start:stop:step]))
+                bounds = None if entry in open_begin else starts[entry], None if entry in open_end else stops[entry]
+                if len(sizes) < len(expected) and any(isinstance(bound, Value) for bound in bounds):
+                    runs.append(_Run.counted(*bounds, step, shape[axis], expected[len(sizes)]))
+                else:
+                    start, stop = (None if bound is None else _fixed(bound, context) for bound in bounds)
+                    runs.append(_Run.of(range(shape[axis])[start:stop:step]))
                 sizes.append(runs[-1].length)
         rest = shape[len(runs) :]
         return cls([*runs, *(_Run(0, size) for size in rest)], (*sizes, *rest))
@@ -188,7 +218,7 @@ def strided_slice_grad(
     sizes: Array, begin: Value, end: Value, strides: Array, dy: Value, *, context: TracingContext
 ) -> Value:
     shape = shape_from("shape", sizes)
-    part = StridedSlice.of(shape, begin, end, strides, context)
+    part = StridedSlice.of(shape, begin, end, strides, context, dy.shape)
     require_shape("dy", dy, part.shape)
     return part.among_zeros(dy, shape)
 
