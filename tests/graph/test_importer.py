@@ -61,6 +61,17 @@ def test_a_function_that_uses_what_it_does_not_define():
         callee.read()
 
 
+def test_the_order_of_an_unknown_ops_outputs_is_never_guessed():
+    text = GENERIC.replace("TopKV2", "Mine").replace('op: "Const"', 'op: "Neg" input: "top:values:0"')
+    text = text.replace("k:output:0", "x")
+    assert nodes_of(text)["call"].attrs["f"].function.nodes["top"].op == "Mine with outputs in an unknown order"
+    outputs = 'op { name: "Mine" output_arg { name: "values" } output_arg { name: "indices" } }'
+    meta = f"meta_info_def {{ stripped_op_list {{ {outputs} }} }} graph_def {{ {text} }}"
+    meta = messages.parse_text(messages.MetaGraphDef, meta.encode())
+    described = import_nodes(meta.graph_def, ops.lookup, {}, meta.meta_info_def.stripped_op_list.op)
+    assert described["call"].attrs["f"].function.results == (Endpoint("top", 1),)
+
+
 def test_a_bad_node_matters_only_when_it_is_needed():
     nodes = nodes_of("""
         node { name: "bad" op: "Const" attr { key: "value" value { tensor { dtype: DT_FLOAT tensor_content: "a" } } } }

@@ -144,9 +144,9 @@ def write_bundle(prefix: Path, values: Mapping[str, Array]) -> None:
             # Two files cannot be replaced at once. But the number of shards is part of a data file's name, so an
             # index that claims more of them takes readers to a second name for the new data in the meantime.
             shards = 2
-            while (spare := _data_path(prefix, 0, shards)).exists():
+            while _data_path(prefix, 0, shards).exists():
                 shards += 1
-            interim_index = new_index(shards)
+            spare, interim_index = _data_path(prefix, 0, shards), new_index(shards)
             _duplicate(data, spare)
             interim_index.replace(index_file)
         data.replace(data_file)

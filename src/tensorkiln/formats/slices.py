@@ -68,7 +68,7 @@ def assemble(shape: Shape, parts: Sequence[tuple[Region, Array]]) -> Array:
             raise InvalidArgumentError(
                 f"a part of shape {part.shape} does not fit its slice of shape {shape_of(region)}"
             )
-        whole[*region, ...], covered[region] = part, True
+        whole[region or ...], covered[region] = part, True
     if not covered.all():
         raise InvalidArgumentError("the slices overlap")
     return whole

@@ -1,4 +1,4 @@
-"""Turns a GraphDef into a `Function`. Most of a saved graph is never run, so a node is converted when first needed."""
+"""Turns a GraphDef into `Node`s. Most of a saved graph is never run, so a node is converted when first needed."""
 
 from __future__ import annotations
 
@@ -60,19 +60,14 @@ class SavedNodes(Mapping[str, Node]):
         return len(self.ops)
 
 
-def import_graph(
-    graph_def: Message,
-    lookup: SignatureLookup,
-    contents: tensors.Contents | None = None,
-    op_defs: Iterable[Message] = (),
-) -> Function:
-    """`op_defs` are the file's own descriptions of its ops, which serve for those that `lookup` does not know."""
-    return Function("graph", import_nodes(graph_def, lookup, contents, op_defs))
+def import_graph(graph_def: Message, lookup: SignatureLookup) -> Function:
+    return Function("graph", import_nodes(graph_def, lookup, None, ()))
 
 
 def import_nodes(
     graph_def: Message, lookup: SignatureLookup, contents: tensors.Contents | None, op_defs: Iterable[Message]
 ) -> SavedNodes:
+    """`op_defs` are the file's own descriptions of its ops, which serve for those that `lookup` does not know."""
     count = len(graph_def.node) + sum(len(function.node_def) for function in graph_def.library.function)
     if count > MAX_NODES:
         raise ResourceExhaustedError(f"the graph has {count} nodes, which passes the limit of {MAX_NODES}")
@@ -209,6 +204,7 @@ class _FunctionScope:
         self._function, self._output_ports = function, output_ports
         self._arguments: dict[str, list[Endpoint]] = {}
         self._saved_ops: dict[str, str] = {}
+        self._only_outputs: dict[str, str] = {}
         self._ports: dict[str, dict[str, range] | None] = {}
 
     def add_node(self, node: Node, saved_op: str) -> None:
@@ -234,12 +230,18 @@ class _FunctionScope:
         node, _, output = group.partition(":")
         if node in self.nodes:
             if (outputs := self._outputs(self.nodes[node])) is None:
-                return [Endpoint(node, index)]  # Nothing describes the op: take it to have one list of outputs.
+                return [self._undescribed_output(node, output, index)]
             if output in outputs and group == name and len(outputs[output]) <= MAX_NODES:
                 return [Endpoint(node, port) for port in outputs[output]]
             if output in outputs and index < len(outputs[output]):
                 return [Endpoint(node, outputs[output][index])]
         raise InvalidArgumentError(f"the function {self._function!r} uses {name!r}, which it does not define")
+
+    def _undescribed_output(self, node: str, output: str, index: int) -> Endpoint:
+        """Takes an op that nothing describes to have one list of outputs. If it has more, no custom op may stand in."""
+        if self._only_outputs.setdefault(node, output) != output:
+            self.nodes[node] = replace(self.nodes[node], op=f"{self._saved_ops[node]} with outputs in an unknown order")
+        return Endpoint(node, index)
 
     def _outputs(self, node: Node) -> dict[str, range] | None:
         if node.name not in self._ports:

@@ -99,7 +99,7 @@ def initialize(requests: Requests) -> None:
     if source.init_op is None:
         return
     # An init op is a tree of groups. Its leaves can fail one by one.
-    leaves, pending, seen = [], [source.node(source.init_op)], set()
+    leaves, pending, seen = [], [source.node(source.init_op)], {source.init_op}
     for node in pending:
         if node.op != "NoOp":
             leaves.append(node.name)
