@@ -23,7 +23,7 @@ class CpuBackend:
         self._memory_limit = machine_bytes if memory_limit is None else memory_limit
         self._target = target or host()
         self._flags = flags.current()
-        self._weights = PreparedWeights()
+        self._weights = PreparedWeights(self._threads)
 
     def compile(self, computation: Computation) -> CpuProgram:
         def build() -> bytes:

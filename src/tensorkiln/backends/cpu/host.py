@@ -12,8 +12,8 @@ from tensorkiln.backends import disk_cache
 from tensorkiln.backends.cpu import jit, thread_pool
 from tensorkiln.backends.cpu.abi import Context, Status, address_at
 from tensorkiln.backends.cpu.llvm_printer import print_module
-from tensorkiln.backends.memory import aligned_empty
 from tensorkiln.dtypes import I32, I64, U8
+from tensorkiln.formats.tensors import aligned_empty
 from tensorkiln.kernels import loops as k
 
 _CALL, _POLL = "tensorkiln_call", "tensorkiln_poll"

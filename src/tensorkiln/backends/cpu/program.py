@@ -13,10 +13,10 @@ from tensorkiln.backends.cpu import abi, jit
 from tensorkiln.backends.cpu.abi import Context, ListHeader, Status
 from tensorkiln.backends.cpu.host import host
 from tensorkiln.backends.cpu.image import Image
-from tensorkiln.backends.memory import aligned_empty
 from tensorkiln.backends.weights import PreparedWeights
 from tensorkiln.dtypes import I64, U8, Array
 from tensorkiln.errors import OpError, ResourceExhaustedError
+from tensorkiln.formats.tensors import aligned_empty
 from tensorkiln.hlo import Computation, ListType, Origin, TensorType
 from tensorkiln.hlo.evaluator import check_failure, timed_out
 from tensorkiln.hlo.parser import parse
