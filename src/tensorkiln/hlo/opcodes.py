@@ -16,6 +16,7 @@ class Opcode(Enum):
     IOTA = auto()  # type, axis
 
     # Elementwise. Operands have one shape and one dtype. f16 and bf16 are computed in f32 and rounded.
+    # Each rounds its own result: ops rely on a multiply and an add never becoming an FMA.
     ABS = auto()
     NEGATE = auto()
     FLOOR = auto()

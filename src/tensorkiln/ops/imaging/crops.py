@@ -13,7 +13,7 @@ from tensorkiln.errors import OutOfRangeError
 from tensorkiln.hlo import Shape, Value
 from tensorkiln.ops.preconditions import require, require_choice, require_rank, require_shape
 from tensorkiln.ops.registry import op
-from tensorkiln.ops.rounding import round_half_away, unfused
+from tensorkiln.ops.rounding import round_half_away
 
 _BOXES = ["boxes: float32", "box_ind: int32"]
 
@@ -56,9 +56,9 @@ def _samples(boxes: Value, axis: int, pixels: int, count: int) -> _Samples:
     start, stop = (hlo.reshape(hlo.index_axis(boxes, 1, k), (boxes.shape[0], 1, 1)) for k in (axis, axis + 2))
     last = pixels - 1
     if count == 1:
-        return _Samples(unfused((start + stop) * (0.5 * last)), last)
+        return _Samples((start + stop) * (0.5 * last), last)
     step = (stop - start) * last / (count - 1)
-    return _Samples(unfused(start * last) + unfused(_steps(axis, count) * step), last)
+    return _Samples(start * last + _steps(axis, count) * step, last)
 
 
 class _Crops:

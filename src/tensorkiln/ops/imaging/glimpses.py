@@ -11,7 +11,6 @@ from tensorkiln.hlo import Value
 from tensorkiln.ops.operands import int_vector, valid_shape
 from tensorkiln.ops.preconditions import require, require_choice, require_rank, require_shape
 from tensorkiln.ops.registry import op
-from tensorkiln.ops.rounding import unfused
 
 _SIGNATURE: dict[str, Any] = {
     "inputs": ["input: float32", "size: int32", "offsets: float32"],
@@ -25,7 +24,7 @@ def _register(name: str, always_around_offset: bool) -> None:
     def corner(offset: Value, pixels: int, size: int, centered: bool, normalized: bool) -> Value:
         around = always_around_offset or (centered and normalized)
         if normalized:
-            offset = unfused(offset * pixels)
+            offset = offset * pixels
         if centered:
             offset = (offset / 2 if around else offset) + pixels / 2
         return hlo.convert(offset - size / 2 if around else offset, I32)

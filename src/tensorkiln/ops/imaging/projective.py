@@ -11,7 +11,7 @@ from tensorkiln.dtypes import F32, I32, Array
 from tensorkiln.hlo import Value
 from tensorkiln.ops.preconditions import require, require_choice, require_rank, require_shape
 from tensorkiln.ops.registry import op
-from tensorkiln.ops.rounding import round_half_away, unfused
+from tensorkiln.ops.rounding import round_half_away
 
 _INPUTS = ["images: dtype", "transforms: float32", "output_shape: int32"]
 _SIGNATURE: dict[str, Any] = {
@@ -55,7 +55,7 @@ def projective_transform(
     matrix = [hlo.reshape(hlo.index_axis(transforms, 1, k), (transforms.shape[0], 1, 1)) for k in range(8)]
 
     def affine(across: Value, down: Value, offset: hlo.Operand) -> Value:
-        return unfused(across * column) + unfused(down * row) + offset
+        return across * column + down * row + offset
 
     def read(y: Value, x: Value) -> Value:
         inside = (y >= 0) & (y < height) & (x >= 0) & (x < width)
@@ -65,7 +65,7 @@ def projective_transform(
     def blend(at: Value, lower: Value, upper: Value) -> Value:
         at = hlo.expand_dims(at, 3)
         weights = hlo.floor(at) + 1 - at, at - hlo.floor(at)
-        return unfused(weights[0] * hlo.convert(lower, F32)) + unfused(weights[1] * hlo.convert(upper, F32))
+        return weights[0] * hlo.convert(lower, F32) + weights[1] * hlo.convert(upper, F32)
 
     depth = affine(matrix[6], matrix[7], 1)
     x, y = affine(*matrix[:3]) / depth, affine(*matrix[3:6]) / depth

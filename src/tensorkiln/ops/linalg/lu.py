@@ -12,7 +12,6 @@ from tensorkiln.ops.linalg import stacks
 from tensorkiln.ops.linalg.stacks import COLUMNS, ROWS, TYPES, adjoint_of, line, on_stacks
 from tensorkiln.ops.linalg.triangular import solve_lower, solve_upper
 from tensorkiln.ops.registry import op
-from tensorkiln.ops.rounding import unfused
 
 _UNARY: dict[str, Any] = {"inputs": ["input: T"], "outputs": ["output: T"]}
 _SOLVE: dict[str, Any] = {"inputs": ["matrix: T", "rhs: T"], "outputs": ["output: T"], "attrs": {"adjoint": False}}
@@ -33,7 +32,7 @@ class Elimination:
             pivot = line(pivot_row, COLUMNS, k)
             multipliers = line(a, COLUMNS, k) / hlo.select(hlo.equal(pivot, 0), 1, pivot)
             # An FMA would leave a residue where TensorFlow finds the zero that marks a singular matrix.
-            reduced = hlo.select(column > k, a - unfused(multipliers * pivot_row), multipliers)
+            reduced = hlo.select(column > k, a - multipliers * pivot_row, multipliers)
             return [hlo.select((row > k) & (column >= k), reduced, a), order, hlo.select(chosen > k, -sign, sign)]
 
         start = [a, hlo.iota(I32, (count, size, 1), ROWS), hlo.full((count, 1, 1), 1, a.dtype)]

@@ -10,7 +10,6 @@ from tensorkiln.ops.linalg import stacks
 from tensorkiln.ops.linalg.stacks import COLUMNS, ROWS, TYPES, line, on_stacks, with_line
 from tensorkiln.ops.preconditions import require, require_shape
 from tensorkiln.ops.registry import op
-from tensorkiln.ops.rounding import unfused
 
 
 def _multiply(above: Value, main: Value, below: Value, rhs: Value) -> Value:
@@ -64,7 +63,7 @@ def _solve(diagonals: Value, rhs: Value, pivoting: bool, perturb: bool) -> Value
             swapped = abs(_entry(following, 0)) > abs(_entry(pending, 0))
             pending, following = hlo.select(swapped, following, pending), hlo.select(swapped, pending, following)
         factor = hlo.select(hlo.equal(_entry(following, 0), 0), 0, _entry(following, 0) / _entry(pending, 0))
-        return [_advanced(following - unfused(factor * pending)), with_line(upper, ROWS, k, pending)]
+        return [_advanced(following - factor * pending), with_line(upper, ROWS, k, pending)]
 
     last, upper = stacks.repeat(size - 1, eliminate, [_advanced(line(equations, ROWS, 0)), hlo.full_like(equations, 0)])
     upper = with_line(upper, ROWS, size - 1, last)

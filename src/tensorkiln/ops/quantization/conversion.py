@@ -11,7 +11,7 @@ from tensorkiln.hlo import Value
 from tensorkiln.ops.preconditions import require, require_choice
 from tensorkiln.ops.quantization.ranges import WHOLE_TENSOR, aligned, check_order, largest_scale
 from tensorkiln.ops.registry import op
-from tensorkiln.ops.rounding import round_half_away, unfused
+from tensorkiln.ops.rounding import round_half_away
 
 _QUANTIZED = frozenset({dtypes.I8, dtypes.U8, dtypes.I16, dtypes.U16, dtypes.I32})
 _MODES = ("MIN_COMBINED", "MIN_FIRST", "SCALED")
@@ -71,7 +71,7 @@ def quantize(
     require_choice("round_mode", round_mode, _ROUNDINGS if mode == "SCALED" else ["HALF_AWAY_FROM_ZERO"])
     low, high = aligned(low, x, axis), aligned(high, x, axis)
     check_order(low, high)
-    least_width = unfused(hlo.maximum(hlo.maximum(abs(low), abs(high)), 1) * ensure_minimum_range)
+    least_width = hlo.maximum(hlo.maximum(abs(low), abs(high)), 1) * ensure_minimum_range
     low = hlo.minimum(low, 0)
     high = hlo.maximum(hlo.maximum(high, low + least_width), 0)
     scale = hlo.convert(float(last - first) / hlo.convert(high - low, dtypes.F64), F32)
@@ -84,7 +84,7 @@ def quantize(
         scale = hlo.select(hlo.equal(low, high), 0, scale)
         levels = round_half_away(x * scale) - (round_half_away(low * scale) - first)
     else:
-        steps = unfused((hlo.clamp(x, low, high) - low) * scale)
+        steps = (hlo.clamp(x, low, high) - low) * scale
         levels = round_half_away(steps + first) if first else steps + 0.5
     shape = () if axis == WHOLE_TENSOR else (x.shape[axis],)
     return [hlo.convert(levels, T), hlo.reshape(low, shape), hlo.reshape(high, shape)]

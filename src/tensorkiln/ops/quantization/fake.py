@@ -10,7 +10,7 @@ from tensorkiln.hlo import Value
 from tensorkiln.ops.preconditions import require, require_choice, require_min_rank, require_shape
 from tensorkiln.ops.quantization.ranges import WHOLE_TENSOR, aligned, check_order, largest_scale, other_axes
 from tensorkiln.ops.registry import op
-from tensorkiln.ops.rounding import round_half_away, round_half_up, unfused
+from tensorkiln.ops.rounding import round_half_away, round_half_up
 
 _LEVELS = {"num_bits": 8, "narrow_range": False}
 _ARGS = {"min": -6.0, "max": 6.0, **_LEVELS}
@@ -31,7 +31,7 @@ class _Grid:
         self.is_unset = hlo.equal(low, 0) & hlo.equal(high, 0)
         self.step, self.density = (high - low) / (last - first), (last - first) / (high - low)
         zero = round_half_away(hlo.clamp(first - low / self.step, first, last))
-        self.low, self.high = unfused((first - zero) * self.step), (last - zero) * self.step
+        self.low, self.high = (first - zero) * self.step, (last - zero) * self.step
 
     @classmethod
     def fixed(cls, low: float, high: float, num_bits: int, narrow_range: bool) -> _Grid:
@@ -42,7 +42,7 @@ class _Grid:
         return hlo.maximum(hlo.minimum(x, self.high), self.low) - self.low
 
     def nearest(self, steps: Value) -> Value:
-        zero = hlo.floor(unfused(-self.low * self.density) + 0.5)
+        zero = hlo.floor(-self.low * self.density + 0.5)
         return hlo.floor(steps - zero + 0.5) * self.step
 
     def snap(self, x: Value) -> Value:
@@ -61,7 +61,7 @@ class _Grid:
 def fake_quant_args(x: Value, *, min: float, max: float, num_bits: int, narrow_range: bool) -> Value:
     grid = _Grid.fixed(min, max, num_bits, narrow_range)
     # This kernel multiplies where the others divide, which moves some ties.
-    return grid.nearest(unfused(grid.offset(x) * grid.density))
+    return grid.nearest(grid.offset(x) * grid.density)
 
 
 @op(
