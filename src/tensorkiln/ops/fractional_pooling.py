@@ -43,7 +43,7 @@ class _Cells:
             position = first + hlo.iota(I64, shape, 2 + axis)
             positions.append(hlo.minimum(position, last))
             inside.append(position <= last)
-        return cls(*positions, hlo.expand_dims(inside[0] & inside[1], 4))
+        return cls(positions[0], positions[1], hlo.expand_dims(inside[0] & inside[1], 4))
 
     def read(self, x: Value) -> Value:
         return hlo.gather(x, [self.rows, self.columns], 1)
