@@ -69,14 +69,14 @@ class Program:
         return total % 101, x
 
     def exchange(self, n, x, k):
-        old = read(self.variables[1], tf.float64, n)
+        old = read(self.variables[1], tf.float64, tf.identity(n))
         with after(old):
             write = raw.AssignVariableOp(resource=self.variables[1], value=x / k)
         with after(write):
             return tf.identity(n), old + x
 
     def draw(self, n, x, k):
-        with after(n):
+        with after(tf.identity(n)):
             step = raw.RandomUniformInt(shape=tf.zeros([0], tf.int32), minval=0, maxval=9, seed=k, seed2=1)
         return n + step, x
 
