@@ -21,6 +21,7 @@ DOTS = {
     "tails": (hlo.dot, "f32[29,35]", "weight f32[35,53]"),
     "one row": (hlo.dot, "f32[1,130]", "weight f32[130,150]"),
     "one column": (hlo.dot, "f32[33,50]", "f32[50,1]"),
+    "few columns": (hlo.dot, "f32[2,33,50]", "f32[2,50,3]"),
     "outer": (hlo.dot, "f32[13,1]", "f32[1,21]"),
     "unpacked": (hlo.dot, "f64[7,19]", "f64[19,29]"),
     "packed at run time": (hlo.dot, "f32[70,130]", "f32[130,99]"),
@@ -55,6 +56,7 @@ CONVOLUTIONS = {
     "transposed with gaps": ("2,5,4", "2,4,3", {"padding": [(1, 2)], "input_dilation": [3], "strides": [2]}),
     "groups": ("1,6,7,36", "3,3,18,22", {"padding": SAME, "groups": 2}),
     "one output": ("1,20,21,18", "3,3,18,1", {"padding": SAME}),
+    "few outputs": ("2,9,11,5", "3,3,5,3", {"padding": SAME}),
     "volume": ("1,4,5,6,16", "2,3,3,16,7", {"padding": [(0, 1), *SAME]}),
     "depthwise": ("2,9,40,19", "3,3,1,19", {"padding": SAME, "groups": 19}),
     "depthwise with strides": (

@@ -66,6 +66,13 @@ def _packed(matrices: Value, target: Target) -> View:
     return hlo.transpose(hlo.reshape(padded, [*batch, depth, panels, width]), swap), view
 
 
+def _by_column(matrices: Value) -> View:
+    def swapped(x: Value) -> Value:
+        return hlo.move_axis(x, x.rank - 2, x.rank - 1)
+
+    return swapped(matrices), swapped
+
+
 def _fused(kind: str, operands: Sequence[View], compute: Callable[..., Value]) -> Value:
     def body(*stored: Value) -> Value:
         return compute(*(view(x) for (_, view), x in zip(operands, stored)))
@@ -77,7 +84,7 @@ def _fused(kind: str, operands: Sequence[View], compute: Callable[..., Value]) -
 def _dot(left: Value, right: Value, is_invariant: bool, target: Target) -> Value:
     *batch, rows, depth = left.shape
     columns, rank = right.shape[-1], left.rank
-    (left_view, _), (right_view, strides) = _strided(left), _strided(right)
+    (left_view, left_strides), (right_view, strides) = _strided(left), _strided(right)
     if columns == 1 or (rows == 1 and strides[-2] == 1 and not is_invariant):
         # Both sides run along the depth, so each result is a sum of adjacent products.
         shape, axes = [*batch, rows, columns, depth], range(rank - 2)
@@ -86,6 +93,8 @@ def _dot(left: Value, right: Value, is_invariant: bool, target: Target) -> Value
             transposed, shape, [*axes, rank - 1, rank]
         )
         return hlo.reduce_sum(products, [rank])
+    if left_strides[-1] == 1 and tiling.is_narrow(columns, depth, right.dtype, target):
+        return _fused("narrow", [left_view, _by_column(right)], hlo.dot)
     is_small = depth * strides[-2] * right.dtype.itemsize <= target.l1_bytes
     if strides[-1] == 1 and not is_invariant and (rows <= _FEW_ROWS or is_small):
         return _fused("direct", [left_view, right_view], hlo.dot)
@@ -135,13 +144,16 @@ def _convolution(it: Instruction, x: Value, kernel: Value, is_invariant: bool, t
         return hlo.reshape(result, it.shape)
 
     by_group = hlo.transpose(hlo.reshape(kernel, (kernel.size // outputs, groups, outputs // groups)), (1, 0, 2))
-    packed, unpack = _packed(by_group, target)
+    run = depth * (window[-1] if it.dilation[-1] == 1 and max(padding[-1]) <= 0 else 1)
+    is_narrow = groups == 1 and tiling.is_narrow(outputs, run, it.dtype, target)
 
     def convolve(a: Value, b: Value) -> Value:
         filters = hlo.reshape(hlo.transpose(b, (1, 0, 2)), kernel.shape)
         return hlo.convolution(a, filters, it.strides, padding, it.dilation, groups=groups)
 
-    return _fused("packed", [_plain(x), (packed, unpack)], convolve)
+    if is_narrow:
+        return _fused("narrow", [_plain(x), _by_column(by_group)], convolve)
+    return _fused("packed", [_plain(x), _packed(by_group, target)], convolve)
 
 
 def _split_reduction(it: Instruction) -> Sequence[Value] | None:

@@ -1,129 +1,33 @@
-"""Matrix products and convolutions, on one register-tiled kernel.
-
-A convolution is a product whose left side is never built: a row is an output pixel, and for each tap of the filter
-the kernel points that row at the input pixel's channels, or at zeros in the padding.
-"""
+"""The register-tiled kernel of matrix products and convolutions."""
 
 from __future__ import annotations
 
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 
 from tensorkiln.backends.cpu import epilogue, tiling
 from tensorkiln.backends.cpu.epilogue import Epilogue
 from tensorkiln.backends.cpu.kernel import Kernel, Phase
-from tensorkiln.dtypes import U8, U64
-from tensorkiln.hlo import Computation, Instruction, Opcode
+from tensorkiln.backends.cpu.loop_nest import vectors_along
+from tensorkiln.backends.cpu.products import Product, as_product
+from tensorkiln.dtypes import U8
+from tensorkiln.hlo import Computation
 from tensorkiln.kernels import indexing
 from tensorkiln.kernels import loops as k
-from tensorkiln.kernels.elements import Condition, Elements, both, locate
-from tensorkiln.kernels.indexing import ZERO, Index, Position, counting, fixed, ravel, unravel
+from tensorkiln.kernels.elements import Condition, locate
+from tensorkiln.kernels.indexing import ZERO, Index, counting, fixed, unravel
 from tensorkiln.target import Target
 
 _UNROLL = 4
 _CACHE_LINE = 64
 
 
-class _Product(ABC):
-    """`batch` products of a [rows, depth] matrix by a [depth, columns] one. The depth is read in runs."""
-
-    batch: int
-    rows: int
-    columns: int
-    depth: int
-    run: int
-    row_bytes: int
-    left_stride = 1
-
-    def __init__(self, instruction: Instruction) -> None:
-        self.instruction = instruction
-        self.left, self.right = instruction.operands
-
-    def prepare(self) -> None:  # noqa: B027
-        """Emits what all tiles share."""
-
-    @abstractmethod
-    def runs(self, read: Elements, batch: Index, rows: Sequence[Index]) -> Iterator[tuple[Index, list[k.Pointer]]]:
-        """A loop over the runs: how deep each begins, and where it lies for each row."""
-
-    @abstractmethod
-    def right_position(self, batch: Index, depth: Index, column: Index) -> Position: ...
-
-    @abstractmethod
-    def result_offset(self, batch: Index, row: Index, column: Index) -> Index: ...
-
-
-class _Dot(_Product):
-    def __init__(self, instruction: Instruction) -> None:
-        super().__init__(instruction)
-        *self.batch_shape, self.rows, self.columns = instruction.shape
-        self.batch = math.prod(self.batch_shape)
-        self.depth = self.run = self.left.shape[-1]
-        self.row_bytes = self.depth * instruction.dtype.itemsize
-        corner = (ZERO,) * (instruction.rank - 1)
-        self.left_stride = (locate(self.left, (*corner, fixed(1)))[1] - locate(self.left, (*corner, ZERO))[1]).offset
-
-    def runs(self, read: Elements, batch: Index, rows: Sequence[Index]) -> Iterator[tuple[Index, list[k.Pointer]]]:
-        yield ZERO, [read.address(self.left, (*unravel(batch, self.batch_shape), row, ZERO)) for row in rows]
-
-    def right_position(self, batch: Index, depth: Index, column: Index) -> Position:
-        return (*unravel(batch, self.batch_shape), depth, column)
-
-    def result_offset(self, batch: Index, row: Index, column: Index) -> Index:
-        return (batch * self.rows + row) * self.columns + column
-
-
-class _Convolution(_Product):
-    def __init__(self, instruction: Instruction) -> None:
-        super().__init__(instruction)
-        *self.window, self.run, outputs = self.right.shape
-        self.batch, self.columns = instruction.groups, outputs // instruction.groups
-        self.rows, self.depth = instruction.size // outputs, self.right.size // outputs
-        self.row_bytes = max(self.left.type.nbytes // self.rows, 1)
-        self.is_padded = any(max(pair) > 0 for pair in instruction.padding)
-        if self.batch == 1 and instruction.dilation[-1] == 1 and max(instruction.padding[-1]) <= 0:
-            # The pixels under one line of the window are adjacent.
-            self.run, self.window[-1] = self.run * self.window[-1], 1
-
-    def prepare(self) -> None:
-        if self.is_padded:
-            self.zeros = k.stack_array(self.left.dtype, self.run)
-            k.zero_bytes(self.zeros, self.run * self.left.dtype.itemsize)
-
-    def runs(self, read: Elements, batch: Index, rows: Sequence[Index]) -> Iterator[tuple[Index, list[k.Pointer]]]:
-        it, space = self.instruction, self.left.shape[1:-1]
-        corners, origins = [], []
-        for row in rows:
-            image, *pixel = unravel(row, it.shape[:-1])
-            corner = [at * stride - low for at, stride, (low, _) in zip(pixel, it.strides, it.padding)]
-            origins.append(read.address(self.left, (image, *corner, batch * self.right.shape[-2])))
-            corners.append([at.emit() for at in corner])
-        for tap in counting(math.prod(self.window)):
-            shifts = [at * gap for at, gap in zip(unravel(tap, self.window), it.dilation)]
-            offset = (ravel(shifts, space) * self.left.shape[-1]).emit()
-            distances, pointers = [shift.emit() for shift in shifts], []
-            for corner_values, origin in zip(corners, origins):
-                valid: Condition = True
-                for at, distance, size, padding in zip(corner_values, distances, space, it.padding):
-                    valid = both(valid, k.convert(at + distance, U64) < size) if max(padding) > 0 else valid
-                inside = origin + offset
-                pointers.append(inside if isinstance(valid, bool) else k.select(valid, inside, self.zeros))
-            yield tap * self.run, pointers
-
-    def right_position(self, batch: Index, depth: Index, column: Index) -> Position:
-        return (*unravel(depth, self.right.shape[:-1]), batch * self.columns + column)
-
-    def result_offset(self, batch: Index, row: Index, column: Index) -> Index:
-        return (row * self.batch + batch) * self.columns + column
-
-
 class _Tiles:
     """Emits the register tiles of one product."""
 
-    def __init__(self, product: _Product, is_packed: bool, target: Target) -> None:
+    def __init__(self, product: Product, is_packed: bool, target: Target) -> None:
         dtype = product.instruction.dtype
         self.product, self.is_packed, self.dtype = product, is_packed, dtype
         self.lanes = target.vector_bytes // dtype.itemsize
@@ -171,6 +75,43 @@ class _Tiles:
         out.finish(offset, stride, [k.concatenate([t.value[:n] for t, n in zip(ts, widths)]) for ts in totals])
 
 
+class _NarrowTiles:
+    """For too few columns to fill a vector. The vectors run along the depth, and their lanes are summed at the end."""
+
+    def __init__(self, product: Product, target: Target) -> None:
+        self.product, self.dtype = product, product.instruction.dtype
+        self.lanes = target.vector_bytes // self.dtype.itemsize
+        self.tiling = tiling.choose_narrow(product.rows, product.columns, product.depth, self.dtype, target)
+
+    def emit(
+        self, out: Epilogue, batch: Index, row: Index, height: int, column: Index, width: int, share: k.Operand
+    ) -> None:
+        product = self.product
+        totals = [[k.Variable(k.constant(0, self.dtype, self.lanes)) for _ in range(width)] for _ in range(height)]
+        columns = [
+            out.operands.address(product.right, product.right_position(batch, ZERO, fixed(j))) for j in range(width)
+        ]
+
+        def load(pointer: k.Pointer, count: int) -> k.Number:
+            parts = [pointer.load(0, count), k.constant(0, self.dtype, self.lanes - count)]
+            return k.concatenate(parts[: 1 + (count < self.lanes)])
+
+        for depth, lefts in product.runs(out.operands, batch, [row + i for i in range(height)]):
+            for start, vectors, count in vectors_along(product.run, self.lanes):
+                for vector in counting(vectors):
+                    at = vector * count + start
+                    rights = [load(right + (depth + at).emit(), count) for right in columns]
+                    for left, row_totals in zip(lefts, totals):
+                        values = load(left + at.emit(), count)
+                        for total, right in zip(row_totals, rights):
+                            total.value = k.fma(values, right, total.value)
+
+        sums = k.concatenate([total.value for row_totals in totals for total in row_totals])
+        while sums.lanes > height * width:
+            sums = sums[0::2] + sums[1::2]
+        out.finish(product.result_offset(batch, row, column), 0, [sums])
+
+
 def _outer_product(
     totals: Sequence[Sequence[k.Variable]],
     lefts: Sequence[k.Pointer],
@@ -191,9 +132,10 @@ def _only_if(condition: Condition) -> AbstractContextManager[None]:
 def product_kernel(body: Computation, target: Target) -> Kernel:
     fusion = epilogue.product_in(body)
     assert fusion is not None
-    (root,) = fusion.body.results
-    product = _Dot(root) if root.opcode is Opcode.DOT else _Convolution(root)
-    tiles = _Tiles(product, fusion.kind == "packed", target)
+    product = as_product(fusion.body.results[0])
+    tiles = (
+        _NarrowTiles(product, target) if fusion.kind == "narrow" else _Tiles(product, fusion.kind == "packed", target)
+    )
     height, width, block = tiles.tiling.rows, tiles.tiling.columns, tiles.tiling.block_tiles
     (down, last_height), (across, last_width) = divmod(product.rows, height), divmod(product.columns, width)
     tasks = (product.batch, -(-(down + bool(last_height)) // block), across + bool(last_width))

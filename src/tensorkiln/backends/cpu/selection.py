@@ -33,6 +33,7 @@ _MAX_KEPT_KERNELS = 4096
 _BY_KIND = {
     "direct": product_kernel,
     "packed": product_kernel,
+    "narrow": product_kernel,
     "depthwise": depthwise_kernel,
     "winograd-input": winograd.input_kernel,
     "winograd-output": winograd.output_kernel,

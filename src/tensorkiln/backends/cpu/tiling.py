@@ -11,6 +11,7 @@ from tensorkiln.target import Target
 _LOADS_PER_CYCLE = 2
 _MAX_ROWS = 8  # each row needs a general register for its address
 _MAX_VECTORS = 8
+_MAX_NARROW_COLUMNS = 6
 
 
 def panel_width(columns: int, dtype: DType, target: Target) -> int:
@@ -66,3 +67,15 @@ def choose(rows: int, columns: int, depth: int, row_bytes: int, dtype: DType, ta
     down = -(-rows // height)
     blocks = max(round(rows / block_rows), 1)
     return Tiling(height, width * lanes, -(-down // blocks), cycles((height, width)) * depth)
+
+
+def is_narrow(columns: int, run: int, dtype: DType, target: Target) -> bool:
+    """Whether vectors along runs of the depth would be much fuller than vectors along the columns."""
+    lanes = target.vector_bytes // dtype.itemsize
+    return columns <= _MAX_NARROW_COLUMNS and run / -(-run // lanes) >= 2 * columns + 1 and run >= lanes
+
+
+def choose_narrow(rows: int, columns: int, depth: int, dtype: DType, target: Target) -> Tiling:
+    height = min((target.vector_registers - columns - 1) // columns, _MAX_ROWS, rows)
+    steps = depth * dtype.itemsize / target.vector_bytes + FMA_LATENCY
+    return Tiling(height, columns, block_tiles=8, cycles=rows / height * steps * _step_cycles(height, columns))
