@@ -28,17 +28,18 @@ class Signature:
         self._cache, self._keys = requests.cache, tuple(definition.outputs)
 
     def __call__(self, inputs: Mapping[str, Any] | None = None, /, **keywords: Any) -> dict[str, Array]:
-        if inputs is not None:
-            return self.run({**self._mapping(inputs), **keywords} if keywords else inputs)
-        request = self._cache.get((self._name, *keywords)) or self._prepare(keywords)
-        return dict(zip(self._keys, request(keywords, None)))
+        if inputs is None:
+            return self.run(keywords)
+        return self.run({**self._mapping(inputs), **keywords} if keywords else inputs)
 
     def run(self, inputs: Mapping[str, Any], timeout: float | None = None) -> dict[str, Array]:
         """As a call, but raises DeadlineExceededError after `timeout` seconds."""
         if type(inputs) is not dict:
             inputs = self._mapping(inputs)
         request = self._cache.get((self._name, *inputs)) or self._prepare(inputs)
-        return dict(zip(self._keys, request(inputs, timeout)))
+        keys, results = self._keys, request(inputs, timeout)
+        # Zipping takes a quarter of the time that a warm call spends in Python.
+        return {keys[0]: results[0]} if len(keys) == 1 else dict(zip(keys, results))
 
     def _mapping(self, inputs: object) -> Mapping[str, Any]:
         if not isinstance(inputs, Mapping):
