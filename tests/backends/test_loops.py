@@ -34,6 +34,8 @@ CASES = {
     "outer": (lambda x, y: x - y, "f64[19,1]", "f64[21]"),
     "transpose": (lambda x: hlo.transpose(x, [2, 0, 1]), "f32[5,19,23]"),
     "big transpose": (lambda x: hlo.transpose(x, [1, 0]) + 1, "f32[131,77]"),
+    "channels last": (lambda x, b: hlo.transpose(x, [0, 2, 3, 1]) + b, "f32[2,19,5,9]", "f32[19]"),
+    "padded transpose": (lambda x: hlo.pad(hlo.transpose(x, [1, 0]), 0, [3, 0], [2, 0]) * 2, "f64[16,17]"),
     "heads": (lambda x: hlo.reshape(hlo.transpose(x, [1, 0, 2]), [7, 96]) * 2, "f32[3,7,32]"),
     "odd reshape": (lambda x, y: hlo.reshape(hlo.transpose(x, [1, 0]), [15, 14]) + y, "s32[10,21]", "s32[14]"),
     "strided": (lambda x: hlo.reverse(hlo.slice(x, [1, 2], [9, 70], [3, 2]), [1]), "u8[9,70]"),

@@ -85,3 +85,11 @@ def test_the_disk_cache_serves_only_sound_entries(harm, tmp_path, monkeypatch):
     )
     assert_compiles_right(computation)
     assert len(builds) == (harm != "none")
+
+
+def test_a_large_result_is_recycled_only_when_no_view_of_it_is_left():
+    run = CpuBackend().compile(traced(lambda x: hlo.broadcast_to(x, [300, 1000]), "s32[]")).bind([], [])
+    view = run([np.array(1, np.int32)], None)[0][5:].T[3]
+    addresses = {run([np.array(value, np.int32)], None)[0].ctypes.data for value in range(2, 9)}
+    assert (view == 1).all()
+    assert len(addresses) == 1

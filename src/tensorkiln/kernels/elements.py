@@ -14,11 +14,11 @@ from tensorkiln.hlo.ir import post_order
 from tensorkiln.hlo.opcodes import ELEMENTWISE
 from tensorkiln.kernels import elementwise, indexing, storage
 from tensorkiln.kernels import loops as k
-from tensorkiln.kernels.indexing import Index, Lane, Position, counting, ravel, unravel
+from tensorkiln.kernels.indexing import Index, Lane, Member, Position, counting, ravel, unravel
 
 Condition = k.Number | bool
 # Up to this stride, one wide load and a shuffle beat a load for each lane.
-_MAX_SHUFFLED_STRIDE = 4
+MAX_SHUFFLED_STRIDE = 4
 
 
 class Elements:
@@ -31,6 +31,7 @@ class Elements:
         self.buffers, self.vector_lanes = buffers, vector_lanes
         self.given: dict[Value, k.Number] = {}  # values that the kernel has computed for the current position
         self._mask: k.Number | None = None
+        self._guards = 0
         self._known: ChainMap[tuple[Value, Position], k.Number] = ChainMap()
 
     def __call__(self, value: Value, position: Position) -> k.Number:
@@ -89,18 +90,20 @@ class Elements:
         mask = self._mask
         if condition.lanes > 1:
             condition = mask = condition if mask is None else condition & mask
+        self._guards += 1
         with k.when(k.any_lane(condition)), self.scope(mask):
             for result, value, other in zip(results, produce(), otherwise):
                 result.value = value if condition.lanes == 1 else k.select(condition, value, other)
+        self._guards -= 1
         return [result.value for result in results]
 
     def inside(self, index: Index, start: int, stop: int) -> Condition:
         early = self.note(index).below(start)
         return both(not early if isinstance(early, bool) else ~early, index.below(stop))
 
-    def load(self, pointer: k.Pointer, offset: Index) -> k.Number:
+    def load(self, buffer: k.Pointer, offset: Index) -> k.Number:
         uniform, varying = self.note(offset).without_lanes()
-        pointer, lanes, mask = pointer + uniform.emit(), offset.lanes, self._mask
+        pointer, lanes, mask = buffer + uniform.emit(), offset.lanes, self._mask
         if lanes == 1:
             return pointer.load()
         stride = varying.terms.get(Lane(lanes)) if len(varying.terms) == 1 else None
@@ -108,9 +111,13 @@ class Elements:
             return pointer.load(0, lanes, mask)
         if stride is None or mask is not None:
             return pointer.gather(varying.emit(), mask)
-        if abs(stride) > _MAX_SHUFFLED_STRIDE:
-            return k.from_lanes([pointer[lane * stride] for lane in range(lanes)])
-        return pointer.load(varying.low, varying.high - varying.low + 1)[::stride]
+        if abs(stride) <= MAX_SHUFFLED_STRIDE:
+            return pointer.load(varying.low, varying.high - varying.low + 1)[::stride]
+        for atom, factor in uniform.terms.items():
+            # Under a guard, the tile's other rows may not exist.
+            if isinstance(atom, Member) and factor == 1 and atom.high + 1 == lanes and not self._guards:
+                return _transposed_tile(buffer, uniform - Index({atom: 1}), stride, lanes)[atom.number]
+        return k.from_lanes([pointer[lane * stride] for lane in range(lanes)])
 
     def offset(self, value: Value, position: Position, count: int) -> Index:
         """An index that comes from data, clamped into range(count)."""
@@ -120,6 +127,17 @@ class Elements:
         fits = index.lanes > 1 and index.dtype.itemsize <= 4 and index.dtype != dtypes.U32 and count < 2**31
         index = k.convert(index, dtypes.I32 if fits else I64)
         return indexing.symbol(k.minimum(k.maximum(index, 0), count - 1), count)
+
+
+@k.once_per_block
+def _transposed_tile(buffer: k.Pointer, corner: Index, stride: int, size: int) -> list[k.Number]:
+    """Loads a square tile and transposes it, by swapping ever smaller blocks across the diagonal."""
+    rows = [(buffer + corner.emit()).load(i * stride, size) for i in range(size)]
+    for block in (1 << bit for bit in reversed(range(size.bit_length() - 1))):
+        upper = [size + lane - block if lane & block else lane for lane in range(size)]
+        lower = [size + lane if lane & block else lane + block for lane in range(size)]
+        rows = [k.shuffle(rows[i & ~block], rows[i | block], lower if i & block else upper) for i in range(size)]
+    return rows
 
 
 def both(a: Condition, b: Condition) -> Condition:

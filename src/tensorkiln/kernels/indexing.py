@@ -42,6 +42,16 @@ class Lane:
 
 
 @dataclass(frozen=True)
+class Member:
+    """Row `number` of a square tile, all of whose rows are emitted together."""
+
+    number: int
+    high: int
+    low = 0
+    lanes = 1
+
+
+@dataclass(frozen=True)
 class Quotient:
     numerator: Index  # never negative
     divisor: int
@@ -59,7 +69,7 @@ class Quotient:
         return self.numerator.high // self.divisor
 
 
-Atom: TypeAlias = Symbol | Lane | Quotient
+Atom: TypeAlias = Symbol | Lane | Member | Quotient
 
 
 class Index:
@@ -181,6 +191,8 @@ class Index:
 def _emit_atom(atom: Atom, dtype: DType) -> k.Number:
     if isinstance(atom, Symbol):
         return k.convert(atom.value, dtype)
+    if isinstance(atom, Member):
+        return k.constant(atom.number, dtype)
     if isinstance(atom, Lane):
         return k.lane_ids(atom.lanes, dtype)
     numerator = atom.numerator.emit()

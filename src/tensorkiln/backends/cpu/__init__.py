@@ -7,7 +7,8 @@ import os
 from tensorkiln import flags
 from tensorkiln.backends import disk_cache
 from tensorkiln.backends.cpu.image import Image
-from tensorkiln.backends.cpu.program import CpuProgram
+from tensorkiln.backends.cpu.program import CpuProgram, Shared
+from tensorkiln.backends.recycling import Recycler
 from tensorkiln.backends.weights import PreparedWeights
 from tensorkiln.hlo import Computation
 from tensorkiln.hlo.printer import to_text
@@ -18,12 +19,12 @@ class CpuBackend:
     def __init__(
         self, threads: int | None = None, memory_limit: int | None = None, target: Target | None = None
     ) -> None:
-        self._threads = threads or usable_cpus()
-        machine_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        self._memory_limit = machine_bytes if memory_limit is None else memory_limit
+        threads = threads or usable_cpus()
+        if memory_limit is None:
+            memory_limit = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        self._shared = Shared(threads, memory_limit, PreparedWeights(threads), Recycler())
         self._target = target or host()
         self._flags = flags.current()
-        self._weights = PreparedWeights(self._threads)
 
     def compile(self, computation: Computation) -> CpuProgram:
         def build() -> bytes:
@@ -37,4 +38,4 @@ class CpuBackend:
             image = build()
         else:
             image = disk_cache.fetch(disk_cache.key(to_text(computation, origins=True), repr(options)), build)
-        return CpuProgram(Image.from_bytes(image), computation, self._threads, self._memory_limit, self._weights)
+        return CpuProgram(Image.from_bytes(image), computation, self._shared)

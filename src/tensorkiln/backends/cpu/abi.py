@@ -17,6 +17,7 @@ class Context(IntEnum):
     """The 64-bit fields of a context, which serves one call at a time."""
 
     ARENA = 0
+    RECORDS = auto()  # a failed check's scalars, then the list headers; zeros before the first call
     WEIGHTS = auto()  # a table of addresses
     THREADS = auto()
     POOL = auto()
@@ -32,7 +33,7 @@ class Context(IntEnum):
 
 
 class Status(IntEnum):
-    """What `entry` returns. A failed check returns its number, from 1, and leaves its scalars at the arena's start."""
+    """What `entry` returns. A failed check returns its number, from 1, and leaves its scalars in the records."""
 
     OK = 0
     TIMED_OUT = -1

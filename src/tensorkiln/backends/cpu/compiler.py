@@ -47,7 +47,7 @@ def compile_image(entry: Computation, target: Target, flags: Flags) -> Image:
         objects=[jit.object_code(text, target), *(kernel.code for kernel in function.kernels)],
         weights=to_text(Computation(weights.parameters, [*weights.results, *map(hlo.constant, schedule.constants)])),
         arena_bytes=function.arena_bytes,
-        zeroed_bytes=function.zeroed_bytes,
+        record_bytes=function.record_bytes,
         list_headers=list(function.headers.values()),
         result_headers={i: function.headers[x] for i, x in enumerate(schedule.results) if x in function.headers},
         checks=[

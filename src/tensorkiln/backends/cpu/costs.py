@@ -8,6 +8,7 @@ from tensorkiln.hlo import Computation, Instruction, Opcode, TensorType
 from tensorkiln.hlo.opcodes import ELEMENTWISE, TRANSCENDENTAL
 from tensorkiln.target import Target
 
+CACHE_LINE = 64
 BYTES_PER_CYCLE = 24
 FMAS_PER_CYCLE = 2  # in vectors, on every current core
 FMA_LATENCY = 4

@@ -41,7 +41,7 @@ _STEP_CYCLES = 10
 
 
 class Entry:
-    """The entry function, and the layout of the arena: a failed check's scalars, list headers, then tensors."""
+    """The entry function, and the layout of the memory that it works in."""
 
     def __init__(self, schedule: Schedule, argument_count: int, target: Target) -> None:
         self._argument_count = argument_count
@@ -60,9 +60,8 @@ class Entry:
 
         start = 8 * max((len(step.shown) for step in steps if isinstance(step, Check)), default=0)
         self.headers = {buffer: start + 8 * len(ListHeader) * i for i, buffer in enumerate(headers)}
-        self.zeroed_bytes = arena.aligned(start + 8 * len(ListHeader) * len(headers))
-        self._offsets, size = arena.lay_out(schedule.steps, self._in_arena, self._size_of)
-        self.arena_bytes = self.zeroed_bytes + size
+        self.record_bytes = start + 8 * len(ListHeader) * len(headers)
+        self._offsets, self.arena_bytes = arena.lay_out(schedule.steps, self._in_arena, self._size_of)
         self.functions = [self._function(schedule, max((len(buffers_of(step)) + 1 for step in called), default=0))]
         if headers:
             self.functions.append(lists.reserve_function())
@@ -88,6 +87,7 @@ class Entry:
         with k.function(abi.ENTRY, [k.pointer_to(I64), k.pointer_to(k.ADDRESS)], I64) as function:
             self._context, self._buffers = function.parameters
             self._arena = address_at(self._context, Context.ARENA)
+            self._records = address_at(self._context, Context.RECORDS)
             self._weights = address_at(self._context, Context.WEIGHTS)
             self._table = k.stack_array(k.ADDRESS, table_length)
             self._stack = {buffer: k.stack_array(U8, buffer.type.nbytes) for buffer in self._on_stack}
@@ -110,9 +110,7 @@ class Entry:
                 return address_at(self._weights, buffer.index)
         if buffer in self._stack:
             return self._stack[buffer]
-        return self._arena + (
-            self.headers[buffer] if buffer in self.headers else self.zeroed_bytes + self._offsets[buffer]
-        )
+        return self._records + self.headers[buffer] if buffer in self.headers else self._arena + self._offsets[buffer]
 
     def _operand(self, buffer: Buffer) -> k.Pointer | lists.List:
         pointer = self._pointer(buffer)
@@ -147,7 +145,7 @@ class Entry:
     def _launch(self, step: Launch) -> None:
         native = self._kernel[step]
         pointers = [self._pointer(buffer) for buffer in buffers_of(step)]
-        pointers.append(self._arena + (self.zeroed_bytes + self._offsets.get(step, 0)))
+        pointers.append(self._arena + self._offsets.get(step, 0))
         if self._is_inlined(step):
             for phase in native.kernel.phases:
                 phase.emit([pointer.cast(dtype) for pointer, dtype in zip(pointers, native.dtypes)], 0, phase.tasks)
@@ -185,7 +183,7 @@ class Entry:
         self.checks.append(step.instruction)
         with k.when(self._pointer(step.holds)[0].eq(0), likely=False):
             for i, buffer in enumerate(step.shown):
-                k.copy_bytes(self._arena + 8 * i, self._pointer(buffer), buffer.type.nbytes)
+                k.copy_bytes(self._records + 8 * i, self._pointer(buffer), buffer.type.nbytes)
             self._stop(len(self.checks))
 
     def _loop(self, step: Loop) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 
 from tensorkiln.backends.cpu import costs
@@ -24,15 +25,26 @@ def cycles(body: Computation, target: Target) -> float:
 
 
 class Epilogue:
-    def __init__(self, body: Computation, buffers: Sequence[k.Pointer]) -> None:
+    def __init__(self, body: Computation, buffers: Sequence[k.Pointer], target: Target) -> None:
         product = product_in(body)
         assert product is not None
         self._product, self._root, self._output = product, body.results[0], buffers[len(body.parameters)]
         self._read = Elements(dict(zip(body.parameters, buffers)))
         pointers = [self._read.buffers[operand] for operand in product.operands]
         self.operands = Elements(dict(zip(product.body.parameters, pointers)))
+        whole = [x for x in body.parameters if x.size == product.size and x not in product.operands]
+        is_large = product.type.nbytes > target.l2_bytes // 2 and not os.environ.get("NOPF")
+        self._distant = [self._output, *(self._read.buffers[x] for x in whole)] if is_large else []
         opcodes = [x.opcode for x in body.instructions]
         self._is_short = sum(map(ELEMENTWISE.__contains__, opcodes)) <= 6 and TRANSCENDENTAL.isdisjoint(opcodes)
+
+    def prefetch(self, offset: Index, stride: int, rows: int, lanes: int) -> None:
+        """Asks for the lines that `finish` will touch, where they are unlikely to be near."""
+        start = offset.emit()
+        for pointer in self._distant:
+            for row in range(rows):
+                for column in range(0, lanes, costs.CACHE_LINE // pointer.dtype.itemsize):
+                    (pointer + start).prefetch(row * stride + column)
 
     def _finish(self, offset: Index, values: k.Number) -> None:
         self._read.given[self._product] = values

@@ -12,8 +12,8 @@ class Image:
     objects: list[bytes]
     weights: str  # HLO from the weight parameters to the table of weights: prepared ones, then constants
     arena_bytes: int
-    zeroed_bytes: int  # the start of the arena, which must be zeros before the first call
-    list_headers: list[int]  # offsets in the arena
+    record_bytes: int
+    list_headers: list[int]  # offsets in the records
     result_headers: dict[int, int]  # for each result that is a list
     checks: list[tuple[str, tuple[str, ...], tuple[str, ...] | None, list[str]]]  # error, message, origin, dtypes
 

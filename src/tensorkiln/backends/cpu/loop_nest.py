@@ -5,20 +5,25 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from tensorkiln.backends.cpu import costs
 from tensorkiln.backends.cpu.kernel import Kernel, Phase
 from tensorkiln.hlo import Computation, Instruction, Opcode, Shape, Value
 from tensorkiln.kernels import indexing, storage
 from tensorkiln.kernels import loops as k
-from tensorkiln.kernels.elements import REDUCTIONS, Elements, reduced_run, window_position
-from tensorkiln.kernels.indexing import Index, Position, Quotient, counting, ravel, unravel
+from tensorkiln.kernels.elements import MAX_SHUFFLED_STRIDE, REDUCTIONS, Elements, reduced_run, window_position
+from tensorkiln.kernels.indexing import Index, Member, Position, Quotient, counting, ravel, unravel
 from tensorkiln.target import Target
 
 # The elements of each result at a position, and the offset at which they go.
 Producer = Callable[[Elements, Position], tuple[list[k.Number], Index]]
 
+_MakeWriter = Callable[[Sequence[k.Pointer]], "_Writer"]
+
 _MAX_GROUP = 6
+_MAX_TILE = 8
+_MAX_TILED_INSTRUCTIONS = 24  # since each row of a tile has its own copy of the code
 _TASK_CYCLES = 1500
 
 
@@ -47,6 +52,7 @@ class _Rows:
 
     length: int
     group: int = 1
+    crossing: int | None = None  # an axis along which an operand is contiguous, though it is strided along a row
 
 
 def _find_rows(body: Computation, shape: Shape, produce: Producer) -> _Rows:
@@ -64,7 +70,7 @@ def _find_rows(body: Computation, shape: Shape, produce: Producer) -> _Rows:
         for atom in index.terms
         if isinstance(atom, Quotient) and atom.numerator.terms.get(inner) == 1
     }
-    step = length
+    first, step = inner, length
     for outer, size in reversed(axes):
         if any(index.terms.get(outer, 0) != index.terms.get(inner, 0) * step for index in probe.indices):
             if length > _MAX_GROUP or group > 1:
@@ -73,7 +79,13 @@ def _find_rows(body: Computation, shape: Shape, produce: Producer) -> _Rows:
         inner, step, length = outer, size, length * size
     if group == 1 and (small := [divisor for divisor in divisors if divisor <= _MAX_GROUP]):
         group = max(small)
-    return _Rows(length, group)
+    crossing = [
+        axis
+        for index in probe.indices
+        for axis, counter in enumerate(position)
+        if abs(index.terms.get(first, 0)) > MAX_SHUFFLED_STRIDE and [index.terms.get(x) for x in counter.terms] == [1]
+    ]
+    return _Rows(length, group, crossing[0] if crossing and group == 1 else None)
 
 
 def _choose_lanes(body: Computation, target: Target) -> int:
@@ -84,35 +96,54 @@ def _choose_lanes(body: Computation, target: Target) -> int:
     return lanes * (4 if reductions else 2 if len(body.instructions) < 48 else 1)
 
 
+class _Writer:
+    def __init__(
+        self, body: Computation, shape: Shape, produce: Producer, buffers: Sequence[k.Pointer], lanes: int
+    ) -> None:
+        self._shape, self._produce = shape, produce
+        self._read = Elements(dict(zip(body.parameters, buffers)), lanes)
+        self._outputs = list(zip(buffers[len(body.parameters) :], body.results))
+
+    def __call__(self, start: Index, lanes: int, group: int = 1) -> None:
+        """Computes and stores `lanes * group` elements, from the flat position `start`."""
+        with self._read.scope(None):
+            members = [start + member + indexing.lanes(lanes) * group for member in range(group)]
+            produced = [self._produce(self._read, unravel(flat, self._shape)) for flat in members]
+        offsets = [offset for _, offset in produced]
+        for i, (pointer, result) in enumerate(self._outputs):
+            _store(
+                pointer, offsets, [k.splat(storage.encode(values[i], result.dtype), lanes) for values, _ in produced]
+            )
+
+
 def _phase(body: Computation, shape: Shape, produce: Producer, cycles: float, target: Target) -> Phase:
-    lanes = _choose_lanes(body, target)
+    lanes, register = _choose_lanes(body, target), costs.register_lanes(body, target)
     rows = _find_rows(body, shape, produce) if lanes > 1 else _Rows(math.prod(shape))
-    group, row_count = rows.group, math.prod(shape) // rows.length
-    lanes = lanes if group == 1 else costs.register_lanes(body, target)
-    span = lanes * group
+    writer = partial(_Writer, body, shape, produce, lanes=register)
+    side = min(register, _MAX_TILE)
+    is_simple = len(body.instructions) <= _MAX_TILED_INSTRUCTIONS and REDUCTIONS.keys().isdisjoint(
+        x.opcode for x in body.instructions
+    )
+    if rows.crossing is not None and is_simple and min(shape[rows.crossing], rows.length) >= side > 1:
+        return _tiled_phase(writer, shape, rows.crossing, rows.length, side, cycles)
+    return _row_phase(writer, math.prod(shape) // rows.length, rows, lanes if rows.group == 1 else register, cycles)
+
+
+def _row_phase(writer: _MakeWriter, row_count: int, rows: _Rows, lanes: int, cycles: float) -> Phase:
+    group, span = rows.group, lanes * rows.group
     steps, rest = divmod(rows.length, span)
     chunks = max(1, min(steps, int(cycles / row_count / _TASK_CYCLES))) if row_count < 64 else 1
     chunk_steps = max(-(-steps // chunks), 1)
     chunks = max(-(-steps // chunk_steps), 1)
 
     def emit(buffers: Sequence[k.Pointer], begin: k.Operand, end: k.Operand) -> None:
-        read = Elements(dict(zip(body.parameters, buffers)), costs.register_lanes(body, target))
-        outputs = list(zip(buffers[len(body.parameters) :], body.results))
-
-        def write(start: Index, lanes: int, group: int) -> None:
-            with read.scope(None):
-                members = [start + member + indexing.lanes(lanes) * group for member in range(group)]
-                produced = [produce(read, unravel(flat, shape)) for flat in members]
-            offsets = [offset for _, offset in produced]
-            for i, (pointer, result) in enumerate(outputs):
-                vectors = [k.splat(storage.encode(values[i], result.dtype), lanes) for values, _ in produced]
-                _store(pointer, offsets, vectors)
+        write = writer(buffers)
 
         def write_rest(start: Index) -> None:
             if rest >= group:
                 write(start + steps * span, rest // group, group)
             for column in range(rows.length - rest % group, rows.length):
-                write(start + column, 1, 1)
+                write(start + column, 1)
 
         if isinstance(begin, int) and row_count == 1 and steps <= 2:
             for step in range(steps):  # with no loop, LLVM can keep a small tensor in registers
@@ -129,6 +160,34 @@ def _phase(body: Computation, shape: Shape, produce: Producer, cycles: float, ta
                     write_rest(start)
 
     return Phase(row_count * chunks, cycles, emit)
+
+
+def _tiled_phase(writer: _MakeWriter, shape: Shape, axis: int, length: int, side: int, cycles: float) -> Phase:
+    """Square tiles, of which an operand's are loaded along `axis` and transposed in registers."""
+    size, stride = shape[axis], math.prod(shape[axis + 1 :])
+    bands, rest = divmod(size, side)
+    tasks = (math.prod(shape[:axis]), stride // length, bands + bool(rest))
+
+    def emit(buffers: Sequence[k.Pointer], begin: k.Operand, end: k.Operand) -> None:
+        write = writer(buffers)
+
+        def write_rows(start: Index, rows: Sequence[Index]) -> None:
+            for first, count, lanes in vectors_along(length, side):
+                for step in counting(count):
+                    for row in rows:
+                        write(start + row * stride + step * lanes + first, lanes)
+
+        for task in counting(math.prod(tasks), begin, end):
+            before, after, band = unravel(task, tasks)
+            start = before * (size * stride) + after * length
+            with k.when(band.emit() < bands):
+                top = indexing.symbol(band.emit(), bands) * side
+                write_rows(start, [top + Index({Member(i, side - 1): 1}) for i in range(side)])
+            with k.otherwise():
+                for row in counting(rest):
+                    write_rows(start, [row + bands * side])
+
+    return Phase(math.prod(tasks), cycles, emit)
 
 
 def _store(pointer: k.Pointer, offsets: Sequence[Index], vectors: Sequence[k.Number]) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 
-from tensorkiln.backends.cpu import epilogue, tiling
+from tensorkiln.backends.cpu import costs, epilogue, tiling
 from tensorkiln.backends.cpu.epilogue import Epilogue
 from tensorkiln.backends.cpu.kernel import Kernel, Phase
 from tensorkiln.backends.cpu.loop_nest import vectors_along
@@ -21,7 +21,6 @@ from tensorkiln.kernels.indexing import ZERO, Index, counting, fixed, unravel
 from tensorkiln.target import Target
 
 _UNROLL = 4
-_CACHE_LINE = 64
 
 
 class _Tiles:
@@ -53,6 +52,9 @@ class _Tiles:
         stretch = self.tiling.columns * self.dtype.itemsize
         pace = -(-stretch // self.tiling.block_tiles)  # bytes to prefetch in one step
         ahead = panels[0].cast(U8) + (share * pace + stretch) * product.depth
+        offset = product.result_offset(batch, row, column)
+        stride = product.result_offset(ZERO, fixed(1), ZERO).offset
+        out.prefetch(offset, stride, height, width)
 
         for depth, lefts in product.runs(out.operands, batch, [row + i for i in range(height)]):
             rights = [panel + depth.emit() * self.right_stride for panel in panels]
@@ -60,7 +62,7 @@ class _Tiles:
             for first, count in ((0, unroll), (product.run - product.run % unroll, product.run % unroll)):
                 for group in counting(product.run // unroll if first == 0 else min(count, 1)):
                     at = (group * unroll + first).emit()
-                    for byte in range(0, pace * count if self.prefetches else 0, _CACHE_LINE):
+                    for byte in range(0, pace * count if self.prefetches else 0, costs.CACHE_LINE):
                         ahead.prefetch((depth.emit() + at) * pace + byte, level=2)
                     for step in range(count):
                         _outer_product(
@@ -70,8 +72,6 @@ class _Tiles:
                             lanes,
                         )
 
-        offset = product.result_offset(batch, row, column)
-        stride = product.result_offset(ZERO, fixed(1), ZERO).offset
         out.finish(offset, stride, [k.concatenate([t.value[:n] for t, n in zip(ts, widths)]) for ts in totals])
 
 
@@ -141,7 +141,7 @@ def product_kernel(body: Computation, target: Target) -> Kernel:
     tasks = (product.batch, -(-(down + bool(last_height)) // block), across + bool(last_width))
 
     def emit(buffers: Sequence[k.Pointer], begin: k.Operand, end: k.Operand) -> None:
-        out = Epilogue(body, buffers)
+        out = Epilogue(body, buffers, target)
         product.prepare()
 
         def emit_block(batch: Index, number: Index, column: Index, width: int) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import weakref
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from tensorkiln.backends.cpu import abi, jit
 from tensorkiln.backends.cpu.abi import Context, ListHeader, Status
 from tensorkiln.backends.cpu.host import host
 from tensorkiln.backends.cpu.image import Image
+from tensorkiln.backends.recycling import MIN_RECYCLED_BYTES, Recycler
 from tensorkiln.backends.weights import PreparedWeights
 from tensorkiln.dtypes import I64, U8, Array
 from tensorkiln.errors import OpError, ResourceExhaustedError
@@ -24,68 +26,85 @@ from tensorkiln.hlo.parser import parse
 _free = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(("free", ctypes.CDLL(None)))
 
 
-def _header(arena: Array, offset: int) -> Array:
-    return arena[offset : offset + 8 * len(ListHeader)].view(I64)
+def _header(records: Array, offset: int) -> Array:
+    return records[offset : offset + 8 * len(ListHeader)].view(I64)
 
 
-def _free_lists(arena: Array, offsets: Sequence[int]) -> None:
+def _free_lists(records: Array, offsets: Sequence[int]) -> None:
     for offset in offsets:
-        _free(int(_header(arena, offset)[ListHeader.DATA]))
-        _header(arena, offset)[...] = 0
+        _free(int(_header(records, offset)[ListHeader.DATA]))
+
+
+@dataclass(frozen=True)
+class Shared:
+    """What the programs of one model have in common."""
+
+    threads: int
+    memory_limit: int
+    weights: PreparedWeights
+    recycler: Recycler
 
 
 class _Workspace:
-    """The context and the arena of one call at a time."""
+    """The context of one call at a time. It has an arena of its own only if that is small."""
 
-    def __init__(self, image: Image, fields: dict[Context, int], buffer_count: int) -> None:
-        self.arena = aligned_empty((image.arena_bytes,), U8)
-        self.arena[: image.zeroed_bytes] = 0
+    def __init__(self, image: Image, fields: dict[Context, int], buffer_count: int, kept_alive: object) -> None:
+        self.kept_alive = kept_alive
+        self.arena = aligned_empty((image.arena_bytes if image.arena_bytes < MIN_RECYCLED_BYTES else 0,), U8)
+        self.records = np.zeros(image.record_bytes, U8)
         self.context = np.zeros(Context.BUFFERS + buffer_count, I64)
-        for field, value in {**fields, Context.ARENA: self.arena.ctypes.data}.items():
+        own = {Context.ARENA: self.arena.ctypes.data, Context.RECORDS: self.records.ctypes.data}
+        for field, value in (fields | own).items():
             self.context[field] = value
         if image.list_headers:
-            weakref.finalize(self, _free_lists, self.arena, image.list_headers).atexit = False
+            weakref.finalize(self, _free_lists, self.records, image.list_headers).atexit = False
 
     def stacked(self, offset: int, element: TensorType) -> Array:
-        header = _header(self.arena, offset)
+        header = _header(self.records, offset)
         result = np.empty((header[ListHeader.LENGTH], *element.shape), element.dtype)
         ctypes.memmove(result.ctypes.data, int(header[ListHeader.DATA]), result.nbytes)
         return result
 
 
 class CpuProgram:
-    def __init__(
-        self, image: Image, entry: Computation, threads: int, memory_limit: int, shared: PreparedWeights
-    ) -> None:
-        self._image, self._shared, self._threads = image, shared, threads
+    def __init__(self, image: Image, entry: Computation, shared: Shared) -> None:
+        self._image, self._shared = image, shared
         self._results = [x.type for x in entry.results]
         self._buffer_count = len(entry.parameters) + len(entry.results)
         needed = image.arena_bytes + sum(type.nbytes for type in self._results if isinstance(type, TensorType))
-        if needed > memory_limit:
-            raise ResourceExhaustedError(f"the request needs {needed:,} bytes, but the limit is {memory_limit:,}")
-        self._list_budget = min(memory_limit - needed, 1 << 61)
+        if needed > shared.memory_limit:
+            raise ResourceExhaustedError(
+                f"the request needs {needed:,} bytes, but the limit is {shared.memory_limit:,}"
+            )
+        self._list_budget = min(shared.memory_limit - needed, 1 << 61)
         self._recipe = parse(image.weights)
         self._library = jit.Library(image.objects, [abi.ENTRY])
 
     def bind(self, weights: Sequence[Array], identities: Sequence[Hashable]) -> Executable:
-        prepared = self._shared.prepare(self._recipe, weights, identities)
+        prepared = self._shared.weights.prepare(self._recipe, weights, identities)
         table = np.array([x.ctypes.data for x in prepared], np.uint64)
         fields = host().fields | {
             Context.WEIGHTS: table.ctypes.data,
-            Context.THREADS: self._threads,
+            Context.THREADS: self._shared.threads,
             Context.LIST_BUDGET: self._list_budget,
             Context.ENTRY: self._library.address(abi.ENTRY),
         }
-        layouts = [(type.shape, type.dtype) for type in self._results if isinstance(type, TensorType)]
+        tensors = [type for type in self._results if isinstance(type, TensorType)]
+        layouts = [(type.shape, type.dtype) for type in tensors]
         lists = [(i, type.element) for i, type in enumerate(self._results) if isinstance(type, ListType)]
+        call, recycled = host().call, self._shared.recycler.empty
+        empty = recycled if any(type.nbytes >= MIN_RECYCLED_BYTES for type in tensors) else np.empty
+        borrowed_bytes = self._image.arena_bytes if self._image.arena_bytes >= MIN_RECYCLED_BYTES else 0
         idle: list[_Workspace] = []
-        call, empty = host().call, np.empty
 
         def run(arguments: Sequence[Array], deadline: float | None) -> list[Array]:
             try:
                 workspace = idle.pop()
             except IndexError:
-                workspace = _Workspace(self._image, fields, self._buffer_count)
+                workspace = _Workspace(self._image, fields, self._buffer_count, (prepared, table))
+            if borrowed_bytes:
+                arena = recycled((borrowed_bytes,), U8)
+                workspace.context[Context.ARENA] = arena.ctypes.data
             results = [empty(shape, dtype) for shape, dtype in layouts]
             if deadline is None:
                 status = call(workspace.context, *arguments, *results)
@@ -100,7 +119,6 @@ class CpuProgram:
             idle.append(workspace)
             return results
 
-        run.keeps_alive = prepared, table  # type: ignore[attr-defined]
         return run
 
     def _failure(self, status: int, workspace: _Workspace) -> OpError:
@@ -109,5 +127,5 @@ class CpuProgram:
         if status == Status.OUT_OF_MEMORY:
             return ResourceExhaustedError(f"the request's lists need more than the {self._list_budget:,} bytes left")
         error, message, origin, dtypes = self._image.checks[status - 1]
-        shown = [np.ndarray((), dtype, workspace.arena.data, 8 * i) for i, dtype in enumerate(dtypes)]
+        shown = [np.ndarray((), dtype, workspace.records.data, 8 * i) for i, dtype in enumerate(dtypes)]
         return check_failure(error, message, Origin(*origin) if origin else None, shown)

@@ -16,7 +16,6 @@ from tensorkiln.kernels.elements import Elements
 from tensorkiln.kernels.indexing import Index, counting, unravel
 from tensorkiln.target import Target
 
-_CACHE_LINE = 64
 _CACHED_BYTES = 1 << 20  # a larger table is taken to lie in memory
 _ROWS_AHEAD = 12
 _BATCH = 1024
@@ -37,7 +36,7 @@ def scatter_kernel(body: Computation, target: Target) -> Kernel:
     width, lanes = updates.size // count, 2 * costs.register_lanes(body, target)
     row_bytes, is_large = width * root.dtype.itemsize, root.type.nbytes > _CACHED_BYTES
     # Every thread reads all the indices, which pays only if the rows are the larger part of the work.
-    owners = _OWNERS if row_bytes >= _CACHE_LINE and count > 1 else 1
+    owners = _OWNERS if row_bytes >= costs.CACHE_LINE and count > 1 else 1
     cycles = costs.fusion_cycles(Computation(body.parameters, [updates]), target) + count * (100 if is_large else 5)
 
     def emit(buffers: Sequence[k.Pointer], begin: k.Operand, end: k.Operand) -> None:
@@ -71,7 +70,7 @@ def scatter_kernel(body: Computation, target: Target) -> Kernel:
             for i in k.loop(chosen.value):
                 if is_large:
                     ahead = output + rows[k.minimum(i + _ROWS_AHEAD, chosen.value - 1)] * width
-                    for byte in range(0, min(row_bytes + _CACHE_LINE - 1, 8 * _CACHE_LINE), _CACHE_LINE):
+                    for byte in range(0, min(row_bytes + costs.CACHE_LINE - 1, 8 * costs.CACHE_LINE), costs.CACHE_LINE):
                         ahead.prefetch(min(byte, row_bytes - 1) // root.dtype.itemsize)
                 combine(indexing.symbol(sources[i], count), output + rows[i] * width)
 

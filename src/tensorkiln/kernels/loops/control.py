@@ -84,7 +84,7 @@ def once_per_block(emit: Callable[..., Any]) -> Callable[..., Any]:
     """Makes calls with the same values share their code. LLVM would not merge code that has branches."""
 
     @wraps(emit)
-    def shared(*values: Statement) -> Any:
+    def shared(*values: Any) -> Any:
         results = current_block.get().results
         if (emit, values) not in results:
             results[emit, values] = emit(*values)
