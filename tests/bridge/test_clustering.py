@@ -37,6 +37,27 @@ def test_a_host_op_splits_only_what_would_make_a_cycle(x):
     Engines(UNCOMPILED).agree(out, {x: [1, 2]})
 
 
+def test_a_host_op_on_inputs_and_constants_splits_nothing(x):
+    out = tf.exp(x) + tf.strings.to_number(tf.strings.strip(" 1"))
+    assert clusters(out, x) == [["AddV2", "Exp"]]
+
+
+def test_constants_that_wait_for_a_cluster_are_part_of_it(x):
+    items = raw.TensorListFromTensor(tensor=x, element_shape=-1)
+    with after(items):
+        first = tf.constant(0)
+    with after(first):
+        index = tf.constant(1)
+    out = raw.TensorListGetItem(input_handle=items, index=index, element_shape=-1, element_dtype=tf.float32)
+    assert clusters(out, x) == [["TensorListFromTensor", "TensorListGetItem"]]
+
+
+def test_a_table_is_handed_on_outside_clusters(x):
+    table = tf.identity(raw.MutableHashTableV2(key_dtype=tf.int64, value_dtype=tf.float32))
+    out = raw.LookupTableFindV2(table_handle=table, keys=tf.cast(x, tf.int64), default_value=1.0)
+    assert clusters(out, x) == [["Cast"]]
+
+
 def test_weights_are_prepared_in_the_cluster_that_uses_them(x):
     weight = tf.negative(read(handle(tf.float32), tf.float32))
     out = on_host(tf.exp(x)) * weight

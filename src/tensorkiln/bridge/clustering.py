@@ -19,7 +19,7 @@ from tensorkiln.graph.frames import NEXT_ITERATIONS, Frame, find_frames
 from tensorkiln.graph.nodes import ARGUMENT, Callee, Endpoint, Function, Node
 from tensorkiln.graph.pruning import needed_nodes, predecessors
 from tensorkiln.graph.structuring import callees_of
-from tensorkiln.graph.subgraphs import TensorTypes, extract, outside_inputs
+from tensorkiln.graph.subgraphs import TensorTypes, closure, extract, outside_inputs
 
 # The op of a node that stands for a cluster. Its attribute "f" is the cluster's function.
 CLUSTER = "_Cluster"
@@ -79,6 +79,11 @@ class _Partition:
                 self.reasons[node.name] = ("" if obstacle.node is node else inner) + obstacle.reason
             elif self.sizes[node.name] > rules.max_size:
                 self.reasons[node.name] = "it has more ops than --tf_xla_max_cluster_size"
+        for node in reversed(self.nodes.values()):
+            for source in node.inputs if node.name in self.reasons else ():
+                # It may be a table, which no program can return.
+                if source.node in self.nodes and types.is_handle(source) and types.forwards(self.nodes[source.node]):
+                    self.reasons.setdefault(source.node, "it hands a resource to a node that is not compiled")
         self.ties = self._find_ties(plain, function.results)
 
     def clusters(self) -> list[list[Node]]:
@@ -86,8 +91,8 @@ class _Partition:
         levels = self._levels(units)
         groups: defaultdict[tuple[int, Guard], list[list[str]]] = defaultdict(list)
         for unit in units:
-            if self._is_member(unit[0]):
-                groups[levels[unit[0]], self.deadness.guards[unit[0]]].append(unit)
+            if members := list(filter(self._is_member, unit)):
+                groups[levels[members[0]], self.deadness.guards[members[0]]].append(members)
         clusters = []
         for names in (piece for group in groups.values() for piece in self._pieces(group)):
             copies = {x for name in names for x in self.sources[name] if self._is_copied(x)}
@@ -179,7 +184,9 @@ class _Partition:
         levels: dict[str, int] = {}
         for unit in units:
             earliest = [levels[x] + gap(x, name) for name in unit for x in self.sources[name] if x in levels]
-            levels |= dict.fromkeys(unit, max(earliest, default=-1 if unit[0] in self.reasons else 0))
+            # Host ops that take only inputs and constants come before the first cluster.
+            lowest = -1 if unit[0] in self.reasons else 0 if any(map(self._is_member, unit)) else -2
+            levels |= dict.fromkeys(unit, max([lowest, *earliest]))
         weights = self._weights()
         latest = dict.fromkeys(self.nodes, max(levels.values(), default=0) // 2 * 2)
         for name in (name for unit in reversed(units) for name in unit):
@@ -255,6 +262,7 @@ def _encapsulate(function: Function, clusters: list[list[Node]], types: TensorTy
     """Puts a CLUSTER node in the place of each cluster."""
     homes = {node.name: f"{members[0].name}:cluster" for members in clusters for node in members}
     position = {name: index for index, name in enumerate(function.nodes)}
+    copyable = {name for name, node in function.nodes.items() if node.op in SOURCES}
     exports: defaultdict[str, dict[Endpoint, int]] = defaultdict(dict)
 
     def moved(tensor: Endpoint) -> Endpoint:
@@ -271,16 +279,15 @@ def _encapsulate(function: Function, clusters: list[list[Node]], types: TensorTy
     results = tuple(map(moved, function.results))
     bodies = []
     for members in clusters:
-        copies = (function.nodes[x] for node in members for x in predecessors(node))
-        body = {node.name: node for node in (*members, *(copy for copy in copies if copy.op in SOURCES))}
+        copies = closure(members, lambda node: (function.nodes[x] for x in predecessors(node) if x in copyable))
+        body = {node.name: node for node in sorted(copies, key=lambda node: position[node.name])}
         arguments = outside_inputs(body.values(), body)
         controls = tuple(x for node in body.values() for x in node.controls if x not in body)
         name = homes[members[0].name]
         nodes[name] = rewired(Node(name, CLUSTER, tuple(arguments), controls))
-        bodies.append((name, sorted(body.values(), key=lambda node: position[node.name]), arguments))
-    for name, body_nodes, arguments in bodies:
-        targets = [node.name for node in body_nodes]
-        inner = extract(name, body_nodes, {x: types[x] for x in arguments}, list(exports[name]), targets)
+        bodies.append((name, body, arguments))
+    for name, body, arguments in bodies:
+        inner = extract(name, body.values(), {x: types[x] for x in arguments}, list(exports[name]), body)
         nodes[name] = replace(nodes[name], attrs={"f": Callee.of(inner)})
     whole = Function(
         function.name, nodes, function.arguments, results, tuple(homes.get(x, x) for x in function.targets)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from tensorkiln import dtypes
@@ -46,6 +46,17 @@ def as_identity(node: Node, source: Endpoint, controls: Iterable[str] = ()) -> N
     """An Identity with the name and type of a dataflow primitive, which hands on a reference if that did."""
     op = "RefIdentity" if node.op.startswith("Ref") else "Identity"
     return Node(node.name, op, (source,), tuple(controls), {"T": node.attrs.get("T")})
+
+
+def closure(start: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> set[Node]:
+    """`start`, and all that can be reached from it."""
+    found = set(start)
+    pending = list(found)
+    while pending:
+        new = set(neighbours(pending.pop())) - found
+        found |= new
+        pending += new
+    return found
 
 
 def outside_inputs(nodes: Iterable[Node], inside: Collection[str]) -> list[Endpoint]:
