@@ -30,7 +30,8 @@ class RngBitGeneratorExpander(Expander):
 
     def expand(self, instruction: Instruction) -> list[Value]:
         algorithm = self.default_algorithm if instruction.algorithm == "default" else instruction.algorithm
-        key = (algorithm, *instruction.type.elements)
+        state, bits = instruction.type.elements
+        key = algorithm, state, bits
         if key not in self._generators:
             self._generators[key] = rng.generator(*key)
         return builder.call(self._generators[key], *instruction.operands)

@@ -33,7 +33,9 @@ def _counter_size(algorithm: Array) -> int:
 
 
 def _sampler(key: Value, counter: list[Value]) -> Sampler:
-    return Philox(Stream(key, *counter)) if len(counter) == 2 else ThreeFry(Stream(key, *counter, hlo.constant(0, U64)))
+    return (
+        Philox(Stream(key, *counter)) if len(counter) == 2 else ThreeFry(Stream(key, counter[0], hlo.constant(0, U64)))
+    )
 
 
 @contextmanager
