@@ -46,6 +46,7 @@ class _Structurer:
         self.nodes: dict[str, Node] = {}
         self.guards: dict[str, Guard] = {}
         self.uses: defaultdict[str, Counter[int]] = defaultdict(Counter)  # of each node, by port
+        self.stand_ins: set[Node] = set()
         self.types = TensorTypes(self.nodes, lookup)
         self.deadness = Deadness(execution_order(function), TensorTypes(function.nodes, lookup))
         self.switches: dict[Endpoint, str] = {}  # the first of each predicate; outer predicates come first
@@ -102,7 +103,8 @@ class _Structurer:
 
     def _count_uses(self, node: Node, change: int) -> None:
         # The If that will hold the node needs the predicates of its guard.
-        predicates = [self._either_side(condition.predicate) for condition in self.guards[node.name]]
+        guard = self._sides(node)[0] if node.op in MERGES else self.guards[node.name]
+        predicates = [self._either_side(condition.predicate) for condition in guard]
         self._hold([*node.inputs, *map(_control, node.controls), *predicates], change)
 
     def _hold(self, tensors: Iterable[Endpoint], change: int) -> None:
@@ -218,10 +220,10 @@ class _Structurer:
         self, predicate: Endpoint, guard: Guard, results: dict[bool, list[Endpoint]], targets: list[str]
     ) -> str:
         """Moves the results and targets, and all that leads to them from the Switches, into a new If."""
+        roots = [*(x.node for side in results.values() for x in side), *targets]
+        sides = {value: self._claim(roots, Condition(predicate, value), guard) for value in (True, False)}
         self.count += 1
         name = f"{self.switches[predicate]}:if{self.count}"
-        roots = [*(x.node for side in results.values() for x in side), *targets]
-        sides = {value: self._claim(roots, Condition(predicate, value)) for value in (True, False)}
         claimed = sides[True] | sides[False]
         result_types = [self.types[result] for result in results[True]]
         arguments = {x: self.types[x] for x in outside_inputs(claimed.values(), claimed)}
@@ -249,28 +251,42 @@ class _Structurer:
         self._add(Node(name, "If", (Endpoint(check.name), *arguments), tuple(controls), attrs | branches), guard)
         return name
 
-    def _claim(self, roots: list[str], condition: Condition) -> dict[str, Node]:
-        claimed: dict[str, Node] = {}
-        pending = list(roots)
-        while pending:
-            name = pending.pop()
-            if name not in claimed and condition in self.guards[name]:
-                claimed[name] = self.nodes[name]
-                pending += predecessors(claimed[name])
-        return dict(reversed(claimed.items()))
+    def _claim(self, roots: list[str], condition: Condition, guard: Guard) -> dict[str, Node]:
+        """The nodes for one side of an If that has `guard`."""
+        while True:
+            claimed: dict[str, Node] = {}
+            pending = list(roots)
+            while pending:
+                name = pending.pop()
+                if name not in claimed and condition in self.guards[name]:
+                    claimed[name] = self.nodes[name]
+                    pending += predecessors(claimed[name])
+            wider = [x for x, node in claimed.items() if node not in self.stand_ins and not guard <= self.guards[x]]
+            if not wider:
+                return dict(reversed(claimed.items()))
+            # These must run even when this If does not, so they get one of their own.
+            own = self.guards[wider[0]]
+            group = [name for name in wider if self.guards[name] == own]
+            self._conditional(condition.predicate, own - {condition}, {True: [], False: []}, group)
 
     def _replace_by_stand_ins(self, claimed: dict[str, Node], name: str, first_port: int) -> list[tuple[Endpoint, ...]]:
         """Stands in for the nodes of the If `name` that are still used. Returns what each new optional must hold."""
-        copyable = {node.name for node in claimed.values() if node.op == "Const" or self.types.forwards(node)}
+        # A copy stays a compile-time constant, or the same variable.
+        copies = {
+            node.name: node if node in self.stand_ins else replace(node, controls=(name,))
+            for node in claimed.values()
+            if node in self.stand_ins or node.op == "Const" or self.types.forwards(node)
+        }
         for node in claimed.values():
             self._remove(node.name)
-        pending = list(claimed)
+        pending = list(copies)
         while pending:
-            node = claimed[pending.pop()]
-            if node.name in copyable and node.name not in self.nodes and self._used_ports(node.name):
-                # A copy stays a compile-time constant, or the same variable.
-                self._add(replace(node, controls=(name,)), self.guards[node.name])
-                pending += [source.node for source in node.inputs if source.node in claimed]
+            copy = copies.get(pending.pop())
+            if copy is None or copy.name in self.nodes:
+                continue
+            if self._used_ports(copy.name) or (copy in self.stand_ins and self.uses[copy.name][CONTROL]):
+                self._add_stand_in(copy)
+                pending += predecessors(copy)
         optionals: list[tuple[Endpoint, ...]] = []
         for node in claimed.values():
             if node.name in self.nodes:
@@ -279,11 +295,15 @@ class _Structurer:
                 types = [*self.types.of_node(node), *[None] * count][:count]
                 attrs = {"output_types": types, "output_shapes": [None] * count}
                 source = Endpoint(name, first_port + len(optionals))
-                self._add(Node(node.name, "OptionalGetValue", (source,), attrs=attrs), self.guards[node.name])
+                self._add_stand_in(Node(node.name, "OptionalGetValue", (source,), attrs=attrs))
                 optionals.append(tuple(Endpoint(node.name, port) for port in range(count)))
             elif self.uses[node.name][CONTROL]:
-                self._add(Node(node.name, "NoOp", controls=(name,)), self.guards[node.name])
+                self._add_stand_in(Node(node.name, "NoOp", controls=(name,)))
         return optionals
+
+    def _add_stand_in(self, node: Node) -> None:
+        self.stand_ins.add(node)
+        self._add(node, self.guards[node.name])
 
     def _used_ports(self, name: str) -> int:
         return 1 + max((port for port, count in self.uses[name].items() if count), default=CONTROL)
