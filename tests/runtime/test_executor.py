@@ -219,7 +219,7 @@ def test_a_timeout_and_ctrl_c_stop_an_endless_loop(engine, functional):
     with twins(functional=functional):
         step = tf1.placeholder(tf.int32, [])
         out = tf1.while_loop(lambda i: i < 3, lambda i: i + step, [0])
-        ours = Engine(engine)
+        ours = Engine(engine, native=True)
         assert ours.run(out, {step: 2}) == [4]
         with pytest.raises(errors.DeadlineExceededError):
             ours.run(out, {step: 0}, time.monotonic() + 0.02)
