@@ -52,13 +52,13 @@ class Epilogue:
             result = self._read(self._root, unravel(offset + indexing.lanes(values.lanes), self._root.shape))
         self._output.store(offset.emit(), k.splat(storage.encode(result, self._root.dtype), values.lanes))
 
-    def finish(self, offset: Index, stride: int, rows: Sequence[k.Number]) -> None:
+    def finish(self, offset: Index, stride: int, rows: Sequence[k.Number], is_minor: bool = False) -> None:
         """Finishes vectors of the product that lie `stride` apart, the first at `offset`."""
-        if self._is_short or len(rows) == 1:
+        if (self._is_short and not is_minor) or len(rows) == 1:
             for i, values in enumerate(rows):
                 self._finish(offset + i * stride, values)
             return
-        # Long code is emitted once, in a loop over a copy on the stack.
+        # Code that is long, or takes little of the time, is emitted once: in a loop over a copy on the stack.
         lanes = rows[0].lanes
         tile = k.stack_array(rows[0].dtype, len(rows) * lanes)
         for i, values in enumerate(rows):

@@ -10,6 +10,7 @@ from functools import partial
 from tensorkiln.backends.cpu import costs
 from tensorkiln.backends.cpu.kernel import Kernel, Phase
 from tensorkiln.hlo import Computation, Instruction, Opcode, Shape, Value
+from tensorkiln.hlo.opcodes import TRANSCENDENTAL
 from tensorkiln.kernels import indexing, storage
 from tensorkiln.kernels import loops as k
 from tensorkiln.kernels.elements import MAX_SHUFFLED_STRIDE, REDUCTIONS, Elements, reduced_run, window_position
@@ -25,6 +26,9 @@ _MAX_GROUP = 6
 _MAX_TILE = 8
 _MAX_TILED_INSTRUCTIONS = 24  # since each row of a tile has its own copy of the code
 _TASK_CYCLES = 1500
+_SHORT_BODY = 64
+_STEPS_THAT_DWARF_A_REST = 256
+_CYCLES_WORTH_MORE_CODE = 3_000_000
 
 
 class _Probe(Elements):
@@ -88,12 +92,14 @@ def _find_rows(body: Computation, shape: Shape, produce: Producer) -> _Rows:
     return _Rows(length, group, crossing[0] if crossing and group == 1 else None)
 
 
-def _choose_lanes(body: Computation, target: Target) -> int:
-    lanes = costs.register_lanes(body, target)
-    reductions = [x for x in body.instructions if x.opcode in REDUCTIONS]
-    if any(x.opcode is Opcode.REDUCE and reduced_run(x) >= lanes for x in reductions):
-        return 1  # the reduction makes its own vectors
-    return lanes * (4 if reductions else 2 if len(body.instructions) < 48 else 1)
+def _registers_per_value(body: Computation, cycles: float) -> int:
+    """Wider values give the core independent work while it waits on a long chain, and take longer to compile."""
+    opcodes = [x.opcode for x in body.instructions]
+    if not REDUCTIONS.keys().isdisjoint(opcodes):
+        return 4
+    if len(opcodes) > _SHORT_BODY:
+        return 2 if cycles > _CYCLES_WORTH_MORE_CODE else 1
+    return 4 if cycles > _TASK_CYCLES and not TRANSCENDENTAL.isdisjoint(opcodes) else 2
 
 
 class _Writer:
@@ -117,8 +123,10 @@ class _Writer:
 
 
 def _phase(body: Computation, shape: Shape, produce: Producer, cycles: float, target: Target) -> Phase:
-    lanes, register = _choose_lanes(body, target), costs.register_lanes(body, target)
-    rows = _find_rows(body, shape, produce) if lanes > 1 else _Rows(math.prod(shape))
+    register = costs.register_lanes(body, target)
+    # A reduction along rows makes its own vectors, for one result at a time.
+    is_scalar = any(x.opcode is Opcode.REDUCE and reduced_run(x) >= register for x in body.instructions)
+    rows = _Rows(math.prod(shape)) if is_scalar else _find_rows(body, shape, produce)
     writer = partial(_Writer, body, shape, produce, lanes=register)
     side = min(register, _MAX_TILE)
     is_simple = len(body.instructions) <= _MAX_TILED_INSTRUCTIONS and REDUCTIONS.keys().isdisjoint(
@@ -126,7 +134,10 @@ def _phase(body: Computation, shape: Shape, produce: Producer, cycles: float, ta
     )
     if rows.crossing is not None and is_simple and min(shape[rows.crossing], rows.length) >= side > 1:
         return _tiled_phase(writer, shape, rows.crossing, rows.length, side, cycles)
-    return _row_phase(writer, math.prod(shape) // rows.length, rows, lanes if rows.group == 1 else register, cycles)
+    registers = _registers_per_value(body, cycles)
+    if rows.group > 1:
+        registers = 2 if cycles > _CYCLES_WORTH_MORE_CODE else 1
+    return _row_phase(writer, math.prod(shape) // rows.length, rows, 1 if is_scalar else register * registers, cycles)
 
 
 def _row_phase(writer: _MakeWriter, row_count: int, rows: _Rows, lanes: int, cycles: float) -> Phase:
@@ -140,10 +151,12 @@ def _row_phase(writer: _MakeWriter, row_count: int, rows: _Rows, lanes: int, cyc
         write = writer(buffers)
 
         def write_rest(start: Index) -> None:
-            if rest >= group:
+            # Odd vectors are slow to compile, so a rest that hardly counts is done one element at a time.
+            single = rest if steps >= _STEPS_THAT_DWARF_A_REST else rest % group
+            if rest > single:
                 write(start + steps * span, rest // group, group)
-            for column in range(rows.length - rest % group, rows.length):
-                write(start + column, 1)
+            for column in counting(single):
+                write(start + column + (rows.length - single), 1)
 
         if isinstance(begin, int) and row_count == 1 and steps <= 2:
             for step in range(steps):  # with no loop, LLVM can keep a small tensor in registers

@@ -20,7 +20,8 @@ from tensorkiln.kernels.elements import Condition, locate
 from tensorkiln.kernels.indexing import ZERO, Index, counting, fixed, unravel
 from tensorkiln.target import Target
 
-_UNROLL = 4
+_MINOR = 0.05
+_DEEP = 200  # from here on, the epilogue is a small part of a tile's time
 
 
 class _Tiles:
@@ -56,23 +57,28 @@ class _Tiles:
         stride = product.result_offset(ZERO, fixed(1), ZERO).offset
         out.prefetch(offset, stride, height, width)
 
+        # An edge that is a small part of the work gets short code, which compiles faster.
+        is_minor = (
+            min(_share(height, self.tiling.rows, product.rows), _share(width, self.tiling.columns, product.columns))
+            < _MINOR
+        )
+        unroll = 1 if is_minor else next(n for n in (4, 3, 5, 2, 1) if product.run % n == 0 or product.run >= 8 * n)
         for depth, lefts in product.runs(out.operands, batch, [row + i for i in range(height)]):
             rights = [panel + depth.emit() * self.right_stride for panel in panels]
-            unroll = product.run if product.run < 2 * _UNROLL else _UNROLL
-            for first, count in ((0, unroll), (product.run - product.run % unroll, product.run % unroll)):
-                for group in counting(product.run // unroll if first == 0 else min(count, 1)):
-                    at = (group * unroll + first).emit()
+            groups, rest = divmod(product.run, unroll)
+            for first, iterations, count in ((0, groups, unroll), (groups * unroll, rest, 1)):
+                for group in counting(iterations):
+                    at = (group * count + first).emit()
                     for byte in range(0, pace * count if self.prefetches else 0, costs.CACHE_LINE):
                         ahead.prefetch((depth.emit() + at) * pace + byte, level=2)
+                    a = [left + at * product.left_stride for left in lefts]
+                    b = [right + at * self.right_stride for right in rights]
                     for step in range(count):
-                        _outer_product(
-                            totals,
-                            [left + at * product.left_stride + step * product.left_stride for left in lefts],
-                            [right + at * self.right_stride + step * self.right_stride for right in rights],
-                            lanes,
-                        )
+                        steps = step * product.left_stride, step * self.right_stride
+                        _outer_product(totals, [x + steps[0] for x in a], [x + steps[1] for x in b], lanes)
 
-        out.finish(offset, stride, [k.concatenate([t.value[:n] for t, n in zip(ts, widths)]) for ts in totals])
+        rows = [k.concatenate([total.value[:n] for total, n in zip(row_totals, widths)]) for row_totals in totals]
+        out.finish(offset, stride, rows, is_minor or product.depth >= _DEEP)
 
 
 class _NarrowTiles:
@@ -110,6 +116,11 @@ class _NarrowTiles:
         while sums.lanes > height * width:
             sums = sums[0::2] + sums[1::2]
         out.finish(product.result_offset(batch, row, column), 0, [sums])
+
+
+def _share(size: int, full_size: int, total: int) -> float:
+    """The part of an axis that tiles of this size cover."""
+    return 1 if size == full_size else size / total
 
 
 def _outer_product(

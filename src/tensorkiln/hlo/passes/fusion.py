@@ -52,6 +52,10 @@ def _is_free(x: Instruction) -> bool:
     return x.opcode in _FREE or (x.opcode is Opcode.CONSTANT and not x.shape)
 
 
+def _is_stack(x: Instruction) -> bool:
+    return x.opcode is Opcode.CONCATENATE and math.prod(x.shape[x.axis :]) == len(x.operands)
+
+
 def _operand_uses(x: Instruction, use: _Use) -> Iterator[tuple[Value, _Use | None]]:
     """How `x`, used in this way, uses each operand. None: the operand must lie in memory."""
     opcode = x.opcode
@@ -62,8 +66,7 @@ def _operand_uses(x: Instruction, use: _Use) -> Iterator[tuple[Value, _Use | Non
             yield operand, use
         else:
             # The pieces of a stack are computed together, so they may share their producers.
-            is_stack = opcode is Opcode.CONCATENATE and math.prod(x.shape[x.axis :]) == len(x.operands)
-            step = x if is_stack or opcode is Opcode.REDUCE else (x, i)
+            step = x if _is_stack(x) or opcode is Opcode.REDUCE else (x, i)
             yield operand, _Use(use.group, (*use.path, step), use.repeats or _repeats(x, i))
 
 
@@ -117,10 +120,10 @@ def _may_join(x: Instruction, uses: Collection[_Use], is_cheap: bool) -> bool:
     return x.opcode in _SINGLE_USE and not repeats and len(x.operands) <= _MAX_PIECES
 
 
-def _find_groups(computation: Computation) -> dict[Instruction, _Group]:
+def _find_groups(computation: Computation, roots: Collection[Value]) -> dict[Instruction, _Group]:
     groups: dict[Instruction, _Group] = {}
     uses: defaultdict[Value, dict[_Use, None]] = defaultdict(dict)
-    stored, cheap = set(computation.results), _cheap_to_repeat(computation)
+    stored, cheap = {*computation.results, *roots}, _cheap_to_repeat(computation)
 
     def add(x: Instruction, use: _Use) -> None:
         use.group.members.add(x)
@@ -149,6 +152,19 @@ def _find_groups(computation: Computation) -> dict[Instruction, _Group]:
     return groups
 
 
+def _misplaced_stacks(group: _Group) -> list[Instruction]:
+    """A stack's pieces are computed together only by a loop that runs straight through all the elements."""
+    stacks = [x for x in group.members if _is_stack(x) and x is not group.root and x.size > len(x.operands)]
+
+    def is_straight(x: Instruction) -> bool:
+        if x.opcode in _ANCHORS or not isinstance(x.type, TensorType):
+            return False
+        is_flat = x.size == 1 or (x.rank == 1 and x.opcode in _FREE) or (x.opcode is Opcode.BROADCAST and not x.axes)
+        return is_flat or x.opcode in ELEMENTWISE or x.opcode is Opcode.RESHAPE or _is_stack(x)
+
+    return [] if not stacks or all(map(is_straight, group.members)) else stacks
+
+
 def _outline(group: _Group) -> tuple[Computation, list[Value]]:
     """The group as a computation, and the values that it reads. What an update changes is the first of those."""
     root = group.root
@@ -164,7 +180,9 @@ def _outline(group: _Group) -> tuple[Computation, list[Value]]:
 
 
 def fuse(computation: Computation) -> Computation:
-    groups, rebuilder = _find_groups(computation), Rebuilder()
+    groups, rebuilder = _find_groups(computation, ()), Rebuilder()
+    if stacks := [x for group in groups.values() for x in _misplaced_stacks(group)]:
+        groups = _find_groups(computation, stacks)
     for x in computation.instructions:
         if x in groups:
             body, inputs = _outline(groups[x])

@@ -1,0 +1,31 @@
+"""Runs the conformance cases that conformance.txt lists: `python conformance.py CONFORMANCE_FOLDER`."""
+
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+# Each of these expects a failed scatter to have written some rows, as TensorFlow's does. Ours leaves its variable
+# untouched (docs/compatibility.md). They still run, and must differ at that last step and nowhere else.
+CONTRADICTIONS = {f"core/variables/out_of_range_{kind}": "step 4: read:0" for kind in ("add", "min", "ndadd")}
+
+
+def main():
+    folder, surprises = Path(sys.argv[1]).resolve(), []
+    lines = Path(__file__).with_suffix(".txt").read_text().splitlines()
+    for engine, cases in (line.split() for line in lines if not line.startswith("#")):
+        print(f"{cases} on {engine}", flush=True)
+        with tempfile.NamedTemporaryFile() as report:
+            options = ["--engine", engine, "--report", report.name, "--at-least", "0"]
+            subprocess.run([sys.executable, "-B", folder / "check.py", folder / "cases" / cases, *options], check=True)
+            results = json.loads(Path(report.name).read_text())
+        for path, failure in results.items():
+            name = Path(path).relative_to(folder / "cases").as_posix()
+            if failure and not (name in CONTRADICTIONS and failure.startswith(CONTRADICTIONS[name])):
+                surprises.append(f"{name} on {engine}: {failure}")
+    sys.exit("\n".join(surprises) or None)
+
+
+if __name__ == "__main__":
+    main()
