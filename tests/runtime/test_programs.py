@@ -65,7 +65,7 @@ ONES = np.ones(2, np.int32)
 
 def test_the_cache_is_bounded_and_keeps_what_is_in_use():
     programs = Programs(Resources(), Backend, native_only=True)
-    negate = programs.runner(lone("Neg", T=dtypes.F32))
+    negate = programs.runner(lone("Neg", T=dtypes.F32), lazy=True)
     for size in range(2, 2 + 2 * CACHE_SIZE):
         for x in (np.ones(1, np.float32), np.ones(size, np.float32)):
             np.testing.assert_array_equal(negate([x])[0], -x)

@@ -11,6 +11,8 @@ from tensorkiln.hlo import ListType, Opcode, TensorType, Value
 from tensorkiln.hlo.evaluator import evaluate_instruction
 from tensorkiln.hlo.ir import post_order
 from tensorkiln.hlo.opcodes import EFFECTS
+from tensorkiln.hlo.resizing.arithmetic import evaluate_open, fixed, holds_sizes
+from tensorkiln.hlo.sizes import is_fixed, is_recording
 from tensorkiln.ops.symbolic import DataDependentError
 
 # The most elements of a tensor that is taken for a shape, a list of axes or the like, and not for data.
@@ -22,7 +24,7 @@ _RUN_TIME = EFFECTS | {Opcode.PARAMETER, Opcode.LOAD}
 
 
 def is_shape_like(x: Array | Value) -> bool:
-    return x.size <= SMALL and (x.dtype in dtypes.INTEGERS or x.dtype == dtypes.BOOL)
+    return is_fixed(x.size) and x.size <= SMALL and (x.dtype in dtypes.INTEGERS or x.dtype == dtypes.BOOL)
 
 
 class Constants:
@@ -33,7 +35,7 @@ class Constants:
         self._values: dict[Value, Any] = {}
         self._samples: dict[Value, Array] = {}
         self._unknown: set[Value] = set()
-        self._shared: dict[tuple[TensorType, bytes], Value] = {}
+        self._shared: dict[tuple[TensorType, bytes | str], Value] = {}
 
     def define(self, parameter: Value, contents: Array) -> None:
         self._values[parameter] = contents
@@ -47,10 +49,9 @@ class Constants:
         for step in post_order([value], lambda x: () if x in self._unknown else self._missing_operands(x)):
             if step in self._values:
                 continue
-            if step.opcode in _RUN_TIME or _is_costly(step) or not all(x in self._values for x in step.operands):
+            is_ready = all(x in self._values for x in step.operands) and step.opcode not in _RUN_TIME
+            if not (is_ready and not _is_costly(step) and self._evaluate(step)):
                 self._unknown.add(step)
-            else:
-                self._evaluate(step)
         return self._values.get(value)
 
     def require(self, value: Value) -> Array:
@@ -63,8 +64,8 @@ class Constants:
             if step in self._samples:
                 self.pinned.add(step)
                 self._values[step] = self._samples[step].copy()
-            else:
-                self._evaluate(step)
+            elif not self._evaluate(step):
+                self._values[step] = evaluate_instruction(step, [fixed(x, self._values[x]) for x in step.operands])
         return self._values[value]
 
     def shared(self, value: Any) -> Value | None:
@@ -74,18 +75,33 @@ class Constants:
         contents = self.known(value)
         if contents is None:
             return None
-        return self._shared.setdefault((value.type, contents.tobytes()), hlo.constant(contents))
+        key = repr(contents.tolist()) if holds_sizes(value, contents) else contents.tobytes()
+        return self._shared.setdefault((value.type, key), hlo.constant(contents, value.dtype))
 
     def _missing_operands(self, value: Value) -> Sequence[Value]:
         return () if value in self._values or value.opcode in _RUN_TIME else value.operands
 
-    def _evaluate(self, value: Value) -> None:
-        self._values[value] = evaluate_instruction(value, [self._values[x] for x in value.operands])
+    def _evaluate(self, value: Value) -> bool:
+        """False if that would take the present values of open sizes."""
+        operands = [self._values[x] for x in value.operands]
+        if is_recording() and _has_open_shape(value):
+            return False
+        if is_recording() and (value.opcode is Opcode.SIZES or any(map(holds_sizes, value.operands, operands))):
+            contents = evaluate_open(value, operands)
+        else:
+            contents = evaluate_instruction(value, operands)
+        if contents is not None:
+            self._values[value] = contents
+        return contents is not None
+
+
+def _has_open_shape(value: Value) -> bool:
+    return isinstance(value.type, TensorType) and not is_fixed(*value.shape)
 
 
 def _is_costly(value: Value) -> bool:
     if isinstance(value.type, TensorType):
-        return value.size > _CHEAP and value.opcode is not Opcode.CONSTANT
+        return is_fixed(value.size) and value.size > _CHEAP and value.opcode is not Opcode.CONSTANT
     return isinstance(value.type, ListType)
 
 

@@ -19,6 +19,7 @@ from tensorkiln.dtypes import Array
 from tensorkiln.graph.nodes import Function, Node
 from tensorkiln.hlo import Computation, ListType, Origin, RefType, Shape, TensorType, Value
 from tensorkiln.hlo.ir import post_order
+from tensorkiln.hlo.sizes import is_fixed
 from tensorkiln.ops.filters import OpFilter
 from tensorkiln.ops.functional import BRANCHES, CALLS, LOOPS
 from tensorkiln.ops.resources import Resources, Variable
@@ -54,9 +55,21 @@ class Lowered:
     handles: list[tuple[int, Variable]]  # results that are variables, not tensors, and their positions
     has_xla_op: bool
 
+    def guards_hold(self, arguments: Sequence[Any]) -> bool:
+        has_arguments = all(arguments[position].tobytes() == contents for position, contents in self.argument_guards)
+        return has_arguments and all(guard.holds() for guard in self.variable_guards)
 
-def lower(function: Function, arguments: Sequence[Any], resources: Resources, op_filter: OpFilter) -> Lowered:
-    """`arguments` holds arrays and live resources. The caller holds the lock of `resources`.
+
+def lower(
+    function: Function,
+    arguments: Sequence[Any],
+    resources: Resources,
+    op_filter: OpFilter,
+    shapes: Sequence[Shape] | None = None,
+) -> Lowered:
+    """`arguments` holds arrays and live resources, and `shapes` theirs if some sizes are to stay open.
+
+    The caller holds the lock of `resources`.
 
     Raises NotCompilableError. Any other error that a node is sure to raise is raised by the computation.
     """
@@ -66,7 +79,7 @@ def lower(function: Function, arguments: Sequence[Any], resources: Resources, op
     while True:
         tracer = Tracer(resources, op_filter, lessons)
         try:
-            lowered = _trace(tracer, function, arguments)
+            lowered = _trace(tracer, function, arguments, shapes or shapes_of(arguments))
         except NotCompilableError:
             if not tracer.is_stale:
                 raise
@@ -75,11 +88,16 @@ def lower(function: Function, arguments: Sequence[Any], resources: Resources, op
                 return lowered
 
 
-def _trace(tracer: Tracer, function: Function, arguments: Sequence[Any]) -> Lowered:
+def shapes_of(arguments: Sequence[Any]) -> list[Shape]:
+    return [x.shape if isinstance(x, np.ndarray) else () for x in arguments]
+
+
+def _trace(tracer: Tracer, function: Function, arguments: Sequence[Any], shapes: Sequence[Shape]) -> Lowered:
     # A lone op has nowhere else to get its constants from.
     nodes = [node for node in plan(function).nodes if node.op != "Const"]
     is_lone = len(nodes) == 1 and nodes[0].op not in CALLS | BRANCHES | LOOPS
-    inputs = [_input(tracer, function.nodes[name], x, is_lone) for name, x in zip(function.arguments, arguments)]
+    given = zip(function.arguments, arguments, shapes)
+    inputs = [_input(tracer, function.nodes[name], x, shape, is_lone) for name, x, shape in given]
     results: list[Value] = []
     handles = []
     with hlo.scope() as effects, failing_at_run_time():
@@ -118,14 +136,18 @@ def _trace(tracer: Tracer, function: Function, arguments: Sequence[Any]) -> Lowe
     )
 
 
-def _input(tracer: Tracer, node: Node, argument: Any, is_lone: bool) -> Any:
+def _input(tracer: Tracer, node: Node, argument: Any, shape: Shape, is_lone: bool) -> Any:
     if isinstance(argument, Variable):
         return tracer.variables.handle(argument)
     if not isinstance(argument, np.ndarray):
         return argument
     with hlo.origin(Origin(node.name, node.op)):
-        parameter = hlo.parameter(TensorType(argument.dtype, argument.shape))
-    if argument.dtype != dtypes.STRING and (is_lone or is_shape_like(argument) or not argument.ndim):
+        parameter = hlo.parameter(TensorType(argument.dtype, shape))
+    if (
+        argument.dtype != dtypes.STRING
+        and is_fixed(*shape)
+        and (is_lone or is_shape_like(argument) or not argument.ndim)
+    ):
         tracer.constants.offer(parameter, argument)
     return parameter
 

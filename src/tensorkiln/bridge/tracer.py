@@ -17,6 +17,8 @@ from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import InvalidArgumentError, OpError, UnimplementedError
 from tensorkiln.graph.nodes import Callee, Endpoint, Function, Node
 from tensorkiln.hlo import Origin, TensorType, Value
+from tensorkiln.hlo.resizing.arithmetic import fixed
+from tensorkiln.hlo.sizes import is_recording
 from tensorkiln.ops.filters import OpFilter
 from tensorkiln.ops.functional import BRANCHES, CALLS, LOOPS
 from tensorkiln.ops.lists import VARIANT_LOWERINGS
@@ -38,6 +40,12 @@ _LARGEST_LITERAL = 64
 MAX_NODES = 2_000_000
 # These hand on whatever they get, so a list need not become a tensor for them.
 _FORWARDING = {"Identity", "IdentityN", "OptionalFromValue", *CALLS, *BRANCHES, *LOOPS}
+# The lowerings that can take constants with open sizes in them. For any other, the sizes are fixed first.
+_TAKING_SIZES = {
+    *("Reshape", "Fill", "Empty", "BroadcastTo", "Tile", "Range", "OneHot", "Slice", "StridedSlice", "SplitV"),
+    *("Pad", "PadV2", "SpaceToBatchND", "BatchToSpaceND", "Conv2DBackpropInput", "EmptyTensorList"),
+    *("TensorListReserve", "TensorListFromTensor", "TensorListGetItem", "TensorListPopBack", "TensorListStack"),
+}
 _LIST_RESOURCE_OPS = ("TensorArray", "_TensorArray", "Stack")
 
 
@@ -92,7 +100,9 @@ class Tracer:
         self._nodes.append(node)
         try:
             with hlo.origin(Origin(node.name, node.op)):
-                return self._invoke(node, inputs)
+                outputs = self._invoke(node, inputs)
+                # So that one entry of a shape does not seem to depend on the others.
+                return [self.constants.shared(x) or x for x in outputs] if is_recording() else outputs
         except UnimplementedError as error:
             refusal = NotCompilableError.of(error)
             refusal.path = refusal.path or tuple(step.name for step in self._nodes)
@@ -155,7 +165,7 @@ class Tracer:
         if isinstance(x, TracedVariable):
             return x.read()
         if isinstance(x, Stacked):
-            return hlo.list_to_tensor(x.items, max(int(self.constant(x.length)), 0))
+            return hlo.list_to_tensor(x.items, max(self.constants.require(x.length).item(), 0))
         if not isinstance(x, Value):
             raise NotCompilableError("cannot compile this use of a list, an optional or a resource")
         return x
@@ -169,10 +179,14 @@ class Tracer:
         return len(self.variables.regions) - 1
 
     def known(self, value: Value) -> Array | None:
-        return self.constants.known(value)
+        contents = self.constants.known(value)
+        return None if contents is None else self._for_node(value, contents)
 
     def constant(self, value: Value) -> Array:
-        return self.constants.require(value)
+        return self._for_node(value, self.constants.require(value))
+
+    def _for_node(self, value: Value, contents: Array) -> Array:
+        return contents if self.node.op in _TAKING_SIZES else fixed(value, contents)
 
     def shared_constant(self, value: Any) -> Value | None:
         return self.constants.shared(value)

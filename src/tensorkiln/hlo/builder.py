@@ -9,6 +9,7 @@ from tensorkiln import dtypes
 from tensorkiln.dtypes import DType
 from tensorkiln.hlo.ir import Computation, Instruction, Operand, Value, broadcast_shapes, broadcast_to, constant, unify
 from tensorkiln.hlo.opcodes import Opcode
+from tensorkiln.hlo.sizes import as_extent, identical
 from tensorkiln.hlo.tracing import Traceable, scalar_function
 from tensorkiln.hlo.types import Shape, TensorType
 
@@ -18,7 +19,7 @@ ScalarFunction = Traceable | Computation
 
 
 def _ints(values: Ints) -> Shape:
-    return tuple(map(int, values))
+    return tuple(map(as_extent, values))
 
 
 def _or_all(values: Ints | None, default: int, count: int) -> Shape:
@@ -96,14 +97,14 @@ def iota(dtype: DType, shape: Ints, axis: int = 0) -> Value:
 def broadcast(x: Value, shape: Ints, axes: Ints) -> Value:
     """Repeats `x` over `shape`; its own axes become `axes`."""
     sizes, axes = _ints(shape), _ints(axes)
-    if sizes == x.shape and len(axes) == x.rank:
+    if identical(sizes, x.shape) and len(axes) == x.rank:
         return x
     return Instruction(Opcode.BROADCAST, [x], sizes=sizes, axes=axes)
 
 
 def reshape(x: Value, shape: Ints) -> Value:
     sizes = _ints(shape)
-    return x if sizes == x.shape else Instruction(Opcode.RESHAPE, [x], sizes=sizes)
+    return x if identical(sizes, x.shape) else Instruction(Opcode.RESHAPE, [x], sizes=sizes)
 
 
 def transpose(x: Value, permutation: Ints) -> Value:
@@ -113,7 +114,7 @@ def transpose(x: Value, permutation: Ints) -> Value:
 
 def slice(x: Value, starts: Ints, stops: Ints, steps: Ints | None = None) -> Value:
     result = Instruction(Opcode.SLICE, [x], starts=_ints(starts), stops=_ints(stops), steps=_or_all(steps, 1, x.rank))
-    return x if result.shape == x.shape else result
+    return x if identical(result.shape, x.shape) else result
 
 
 def concatenate(pieces: Sequence[Value], axis: int) -> Value:
@@ -124,7 +125,7 @@ def concatenate(pieces: Sequence[Value], axis: int) -> Value:
 def pad(x: Value, fill: Operand, low: Ints, high: Ints, interior: Ints | None = None) -> Value:
     low, high, interior = _ints(low), _ints(high), _or_all(interior, 0, x.rank)
     result = Instruction(Opcode.PAD, [x, as_value(fill, x.dtype)], low=low, high=high, interior=interior)
-    return result if any(low + high + interior) else x
+    return x if identical(low + high + interior, (0,) * 3 * x.rank) else result
 
 
 def reverse(x: Value, axes: Ints) -> Value:
@@ -246,7 +247,7 @@ def list_from_tensor(x: Value) -> Value:
 
 
 def list_to_tensor(items: Value, length: int) -> Value:
-    return Instruction(Opcode.LIST_TO_TENSOR, [items], length=int(length))
+    return Instruction(Opcode.LIST_TO_TENSOR, [items], length=as_extent(length))
 
 
 def list_length(items: Value) -> Value:

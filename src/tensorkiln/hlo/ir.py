@@ -16,10 +16,11 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from tensorkiln import dtypes
-from tensorkiln.dtypes import DType
+from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.hlo import shapes
 from tensorkiln.hlo.opcodes import EFFECTS, Opcode
+from tensorkiln.hlo.sizes import as_extent, identical, is_fixed, is_recording
 from tensorkiln.hlo.types import Shape, TupleType, Type
 
 
@@ -144,22 +145,35 @@ Value: TypeAlias = Instruction
 Operand: TypeAlias = Any
 
 
+def _holds_open_sizes(array: Array) -> bool:
+    return array.dtype == object and not is_fixed(*array.flat) and all(hasattr(x, "__index__") for x in array.flat)
+
+
 def constant(value: Any, dtype: DType | None = None) -> Value:
     """A constant. The array is not copied, and must not change afterwards."""
+    if is_recording() and _holds_open_sizes(array := np.asarray(value)):
+        sizes = Instruction(Opcode.SIZES, value=array)
+        return sizes if dtype is None or dtype == sizes.dtype else Instruction(Opcode.CONVERT, [sizes], to=dtype)
     with np.errstate(over="ignore"):
         array = np.asarray(value, dtypes.STRING if isinstance(value, bytes) else dtype)
     return Instruction(Opcode.CONSTANT, value=array)
 
 
+def _is_kept(size: int, wanted: int) -> bool:
+    return identical(wanted, 1) if identical(size, 1) else size == wanted
+
+
 def broadcast_to(x: Value, shape: Sequence[int]) -> Value:
     """Broadcasts by NumPy's rule."""
-    shape = tuple(map(int, shape))
-    if x.shape == shape:
+    shape = tuple(map(as_extent, shape))
+    if identical(x.shape, shape):
         return x
     extra = len(shape) - x.rank
-    if extra < 0 or any(size not in (1, wanted) for size, wanted in zip(x.shape, shape[extra:])):
+    if extra < 0 or any(
+        not identical(size, 1) and size not in (wanted, 1) for size, wanted in zip(x.shape, shape[extra:])
+    ):
         raise InvalidArgumentError(f"cannot broadcast shape {list(x.shape)} to {list(shape)}")
-    axes = tuple(extra + axis for axis, size in enumerate(x.shape) if size == shape[extra + axis])
+    axes = tuple(extra + axis for axis, size in enumerate(x.shape) if _is_kept(size, shape[extra + axis]))
     if len(axes) < x.rank:
         x = Instruction(Opcode.RESHAPE, [x], sizes=tuple(shape[axis] for axis in axes))
     return Instruction(Opcode.BROADCAST, [x], sizes=shape, axes=axes)
@@ -168,10 +182,16 @@ def broadcast_to(x: Value, shape: Sequence[int]) -> Value:
 def broadcast_shapes(*shapes: Shape) -> Shape:
     result = []
     for sizes in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
-        distinct = set(sizes) - {1}
-        if len(distinct) > 1:
-            raise InvalidArgumentError(f"incompatible shapes: {' and '.join(str(list(shape)) for shape in shapes)}")
-        result.append(distinct.pop() if distinct else 1)
+        common = 1
+        for size in sizes:
+            if identical(common, 1):
+                common = size
+            elif not identical(size, 1) and size not in (common, 1):
+                if common != 1:
+                    listed = " and ".join(str(list(shape)) for shape in shapes)
+                    raise InvalidArgumentError(f"incompatible shapes: {listed}")
+                common = size
+        result.append(common)
     return tuple(reversed(result))
 
 
@@ -179,7 +199,7 @@ def unify(*operands: Operand) -> list[Value]:
     """Makes values of one shape from values, scalars and arrays."""
     dtype = next((x.dtype for x in operands if isinstance(x, Instruction)), None)
     values = [x if isinstance(x, Instruction) else constant(x, dtype) for x in operands]
-    if all(x.shape == values[0].shape for x in values):
+    if all(identical(x.shape, values[0].shape) for x in values):
         return values
     shape = broadcast_shapes(*(x.shape for x in values))
     return [broadcast_to(x, shape) for x in values]

@@ -14,6 +14,7 @@ class Opcode(Enum):
     PARAMETER = auto()  # type; weight=True promises that it seldom changes between calls
     CONSTANT = auto()  # value
     IOTA = auto()  # type, axis
+    SIZES = auto()  # value: an s64 constant that holds open sizes; it is gone before anything runs
 
     # Elementwise. Operands have one shape and one dtype. f16 and bf16 are computed in f32 and rounded.
     # Each rounds its own result: ops rely on a multiply and an add never becoming an FMA.

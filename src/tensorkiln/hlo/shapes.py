@@ -13,6 +13,7 @@ from tensorkiln import dtypes
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.hlo.opcodes import Opcode
+from tensorkiln.hlo.sizes import are_natural
 from tensorkiln.hlo.types import TOKEN, ListType, RefType, Shape, TensorType, TupleType, Type
 
 if TYPE_CHECKING:
@@ -71,10 +72,15 @@ def constant(*, value: Array) -> Type:
     return TensorType(value.dtype, value.shape)
 
 
+@rule(Opcode.SIZES)
+def open_sizes(*, value: Array) -> Type:
+    return TensorType(dtypes.I64, value.shape)
+
+
 @rule(Opcode.IOTA)
 def iota(*, type: TensorType, axis: int) -> Type:
     _need_axes([axis], len(type.shape))
-    _need(type.dtype in dtypes.REALS and min(type.shape) >= 0, "cannot count in {}", type)
+    _need(type.dtype in dtypes.REALS and are_natural(type.shape), "cannot count in {}", type)
     return type
 
 
@@ -157,14 +163,14 @@ def select(condition: TensorType, then: TensorType, otherwise: TensorType) -> Ty
 @rule(Opcode.BROADCAST)
 def broadcast(x: TensorType, *, sizes: Shape, axes: Shape) -> Type:
     _need_axes(axes, len(sizes))
-    valid = tuple(sizes[axis] for axis in axes) == x.shape and min(sizes, default=0) >= 0
+    valid = tuple(sizes[axis] for axis in axes) == x.shape and are_natural(sizes)
     _need(valid, "cannot broadcast shape {} to {}", x.shape, sizes)
     return TensorType(x.dtype, sizes)
 
 
 @rule(Opcode.RESHAPE)
 def reshape(x: TensorType, *, sizes: Shape) -> Type:
-    valid = math.prod(sizes) == x.size and min(sizes, default=0) >= 0
+    valid = math.prod(sizes) == x.size and are_natural(sizes)
     _need(valid, "cannot reshape {} values of shape {} to {}", x.size, x.shape, sizes)
     return TensorType(x.dtype, sizes)
 
@@ -181,7 +187,7 @@ def slice_(x: TensorType, *, starts: Shape, stops: Shape, steps: Shape) -> Type:
         0 <= start <= stop <= size and step > 0 for start, stop, step, size in zip(starts, stops, steps, x.shape)
     )
     _need(valid, "cannot slice shape {} from {} to {} in steps of {}", x.shape, starts, stops, steps)
-    return TensorType(x.dtype, tuple(len(range(*bounds)) for bounds in zip(starts, stops, steps)))
+    return TensorType(x.dtype, tuple(-((start - stop) // step) for start, stop, step in zip(starts, stops, steps)))
 
 
 @rule(Opcode.CONCATENATE)
@@ -199,7 +205,7 @@ def concatenate(*pieces: TensorType, axis: int) -> Type:
 def pad(x: TensorType, fill: TensorType, *, low: Shape, high: Shape, interior: Shape) -> Type:
     _need(fill == TensorType(x.dtype), "cannot pad {} with {}", x, fill)
     shape = tuple(a + n + max(n - 1, 0) * gap + b for n, a, b, gap in zip(x.shape, low, high, interior))
-    valid = len(low) == len(high) == len(interior) == len(x.shape) and min(shape + interior, default=0) >= 0
+    valid = len(low) == len(high) == len(interior) == len(x.shape) and are_natural(shape + interior)
     _need(valid, "cannot pad shape {} by {} before, {} after and {} between", x.shape, low, high, interior)
     return TensorType(x.dtype, shape)
 
@@ -336,7 +342,7 @@ def rng_bit_generator(state: TensorType, *, algorithm: str, type: TensorType) ->
     _need(algorithm in ("default", "philox", "threefry"), "unknown RNG algorithm {!r}", algorithm)
     valid = state.dtype == dtypes.U64 and state.shape in ((2,), (3,))
     _need(valid, "the RNG state must be u64[2] or u64[3], not {}", state)
-    _need(type.dtype in dtypes.UNSIGNED and min(type.shape, default=0) >= 0, "cannot generate bits as {}", type)
+    _need(type.dtype in dtypes.UNSIGNED and are_natural(type.shape), "cannot generate bits as {}", type)
     return TupleType((state, type))
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import I32, I64, INDICES, NUMBERS, Array
 from tensorkiln.hlo import Operand, Shape, Value
+from tensorkiln.hlo.sizes import identical
 from tensorkiln.ops.context import LoweringContext
 from tensorkiln.ops.operands import (
     check_indices,
@@ -187,9 +188,10 @@ def tile(x: Value, multiples: Array) -> Value:
     split_shape: list[int] = []
     axes = []
     for count, size in zip(counts, x.shape):
-        if count != 1:
+        is_repeated = not identical(count, 1)
+        if is_repeated:
             split_shape.append(count)
-        if size != 1 or count == 1:
+        if not (is_repeated and identical(size, 1)):
             axes.append(len(split_shape))
             split_shape.append(size)
     source = hlo.reshape(x, [split_shape[axis] for axis in axes])

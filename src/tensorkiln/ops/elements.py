@@ -89,7 +89,7 @@ def scatter(
 
 def stacked(items: Value, length: Value, context: LoweringContext) -> Value | Stacked:
     known = context.known(length)
-    return Stacked(items, length) if known is None else hlo.list_to_tensor(items, max(int(known), 0))
+    return Stacked(items, length) if known is None else hlo.list_to_tensor(items, max(known.item(), 0))
 
 
 def concatenated(rows: Value) -> tuple[Value, Value]:

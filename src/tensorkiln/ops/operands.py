@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.hlo import Shape, Value
+from tensorkiln.hlo.sizes import are_natural
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
 
 MAX_RANK = 64  # NumPy's limit
@@ -34,7 +35,7 @@ def int_vector(name: str, x: Array, length: int | None = None) -> list[int]:
 def valid_shape(name: str, sizes: Iterable[int]) -> Shape:
     shape = tuple(sizes)
     require(len(shape) <= MAX_RANK, f"{name} has {len(shape)} axes, but the limit is {MAX_RANK}")
-    require(min(shape, default=0) >= 0, f"{name} must not be negative, but is {list(shape)}")
+    require(are_natural(shape), f"{name} must not be negative, but is {list(shape)}")
     require(math.prod(shape) < 2**63, f"{name} is {list(shape)}, which has too many elements")
     return shape
 

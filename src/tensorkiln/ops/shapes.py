@@ -9,6 +9,7 @@ import numpy as np
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import ALL, F32, F64, I32, I64, INDICES, INTEGERS, PLAIN, VARIANT, Array, DType
 from tensorkiln.hlo import Shape, Value
+from tensorkiln.hlo.sizes import as_extent
 from tensorkiln.ops.operands import (
     conjugate,
     int_scalar,
@@ -25,7 +26,7 @@ _OF_SHAPE = {"attrs": {"out_type": I32}, "shape_only": ["input"], "host_memory":
 
 
 def _sizes(sizes: int | Shape, dtype: DType) -> Value:
-    require(np.max(sizes, initial=0) <= dtypes.highest(dtype), f"the size {sizes} does not fit in {dtype}")
+    require((np.asarray(sizes) <= dtypes.highest(dtype)).all(), f"the size {sizes} does not fit in {dtype}")
     return hlo.constant(sizes, dtype)
 
 
@@ -92,9 +93,10 @@ def expand_dims(x: Value, dim: Array) -> Value:
 
 @op("Squeeze", inputs=["input: T"], outputs=["output: T"], attrs={"squeeze_dims": []})
 def squeeze(x: Value, *, squeeze_dims: list[int]) -> Value:
-    units = {axis for axis, size in enumerate(x.shape) if size == 1}
-    axes = {normalize_axis(axis, x.rank) for axis in squeeze_dims} or units
-    require(axes <= units, f"cannot squeeze axes {squeeze_dims} of shape {list(x.shape)}, as not all have size 1")
+    axes = {normalize_axis(axis, x.rank) for axis in squeeze_dims}
+    axes = axes or {axis for axis, size in enumerate(x.shape) if size == 1}
+    fits = all(x.shape[axis] == 1 for axis in axes)
+    require(fits, f"cannot squeeze axes {squeeze_dims} of shape {list(x.shape)}, as not all have size 1")
     return hlo.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in axes])
 
 
@@ -188,19 +190,19 @@ def ones_like(x: Value) -> Value:
     constants=["start", "limit", "delta"],
     Tidx=dtypes.REALS,
 )
-def range_(start: Array, limit: Array, delta: Array) -> Value:
+def range_(start: Array, limit: Array, delta: Array, *, Tidx: DType) -> Value:
     for name, x in (("start", start), ("limit", limit), ("delta", delta)):
         require_one_element(name, x)
     first, last, step = (x.ravel()[0] for x in (start, limit, delta))
     require(first <= last if step > 0 else step < 0 and first >= last, f"cannot count from {first} to {last} by {step}")
     count: float
-    if start.dtype in INTEGERS:
-        count = -((int(first) - int(last)) // int(step))
+    if Tidx in INTEGERS:
+        count = -((as_extent(first) - as_extent(last)) // as_extent(step))
     else:
         with np.errstate(all="ignore"):
             count = float(np.ceil(abs((last - first) / step)))
     require(count < 2**63, f"there are too many numbers from {first} to {last} by {step}")
-    return hlo.iota(start.dtype, [count]) * step + first
+    return hlo.iota(Tidx, [count]) * step + first
 
 
 @op(

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import I64, INDICES, Array
 from tensorkiln.hlo import Opcode, Operand, Shape, Value
+from tensorkiln.hlo.sizes import identical, is_fixed
 from tensorkiln.ops.operands import int_vector, shape_from
 from tensorkiln.ops.preconditions import require, require_shape
 from tensorkiln.ops.registry import op
@@ -30,18 +31,18 @@ def _entries(vector: Value, context: TracingContext) -> list[int | Value]:
 
 
 def _fixed(entry: int | Value, context: TracingContext) -> int:
-    return entry if isinstance(entry, int) else int(context.constant(entry))
+    return context.constant(entry).item() if isinstance(entry, Value) else entry
 
 
 def _require_within(offset: int | Value, low: int, high: int, what: str, complaint: str) -> None:
-    if isinstance(offset, int):
+    if not isinstance(offset, Value):
         require(low <= offset <= high, f"{what} {offset} {complaint}")
     else:
         hlo.check((offset >= low) & (offset <= high), f"{what} ", offset, f" {complaint}")
 
 
 def _block(x: Value, starts: list[Operand], sizes: list[int]) -> Value:
-    if all(isinstance(start, int) for start in starts):
+    if not any(isinstance(start, Value) for start in starts):
         return hlo.slice(x, starts, [start + size for start, size in zip(starts, sizes)])
     return hlo.dynamic_slice(x, starts, sizes)
 
@@ -82,10 +83,26 @@ class _Run(NamedTuple):
         return cls(min(positions[0], positions[-1]), len(positions), abs(positions.step), positions.step < 0)
 
     @classmethod
+    def between(cls, begin: int | None, end: int | None, step: int, size: int) -> _Run:
+        """What Python's `[begin:end:step]` takes. It does not fix open sizes, as a `range` would."""
+        if is_fixed(begin, end, size):
+            return cls.of(range(size)[begin:end:step])
+        low, high = (0, size) if step > 0 else (-1, size - 1)
+
+        def position(bound: int | None, default: int) -> int:
+            return default if bound is None else max(bound + size, low) if bound < 0 else min(bound, high)
+
+        first, stop = position(begin, low if step > 0 else high), position(end, high if step > 0 else low)
+        length = -((first - stop) // step)
+        if length <= 0:
+            return cls(0, 0)
+        return cls(first if step > 0 else first + (length - 1) * step, length, abs(step), step < 0)
+
+    @classmethod
     def at(cls, index: int | Value, size: int, axis: int) -> _Run:
         _require_within(index, -size, size - 1, "slice index", f"of dimension {axis} out of bounds")
-        if isinstance(index, int):
-            return cls(index % size, 1)
+        if not isinstance(index, Value):
+            return cls(index + size if index < 0 else index, 1)
         require(size, f"cannot index dimension {axis}, which is empty")
         return cls(hlo.select(index < 0, index + size, index), 1)
 
@@ -157,7 +174,7 @@ class StridedSlice:
                     runs.append(_Run.counted(*bounds, step, shape[axis], expected[len(sizes)]))
                 else:
                     start, stop = (None if bound is None else _fixed(bound, context) for bound in bounds)
-                    runs.append(_Run.of(range(shape[axis])[start:stop:step]))
+                    runs.append(_Run.between(start, stop, step, shape[axis]))
                 sizes.append(runs[-1].length)
         rest = shape[len(runs) :]
         return cls([*runs, *(_Run(0, size) for size in rest)], (*sizes, *rest))
@@ -168,7 +185,7 @@ class StridedSlice:
 
     @property
     def _is_static(self) -> bool:
-        return all(isinstance(start, int) for start in self._starts)
+        return not any(isinstance(start, Value) for start in self._starts)
 
     def _flip(self, x: Value) -> Value:
         return hlo.reverse(x, [axis for axis, run in enumerate(self.runs) if run.is_reversed])
@@ -195,7 +212,7 @@ class StridedSlice:
         block = self._spread(hlo.broadcast_to(value, self.shape))
         if any(run.step > 1 for run in self.runs):
             block = hlo.select(self._spread(hlo.full(self.shape, True, dtypes.BOOL)), block, self._covered(x))
-        return block if block.shape == x.shape else hlo.dynamic_update_slice(x, block, self._starts)
+        return block if identical(block.shape, x.shape) else hlo.dynamic_update_slice(x, block, self._starts)
 
     def among_zeros(self, part: Value, shape: Shape) -> Value:
         block = self._spread(part)

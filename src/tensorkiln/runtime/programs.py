@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Sequence
+import time
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
 from numpy import asarray, ndarray
 
 from tensorkiln.backends.base import Backend, Program
-from tensorkiln.bridge.lowering import Lowered, lower, string_user
+from tensorkiln.bridge.lowering import Lowered, lower, shapes_of, string_user
+from tensorkiln.bridge.templates import OpenAxes, Template, lower_template
 from tensorkiln.errors import UnimplementedError
 from tensorkiln.graph.nodes import Function
-from tensorkiln.hlo import Computation
+from tensorkiln.hlo import Computation, Shape
 from tensorkiln.ops.filters import OpFilter, cpu_filter
 from tensorkiln.ops.resources import Resources, Variable
 from tensorkiln.ops.symbolic import NotCompilableError
+from tensorkiln.runtime.resizing import Resizer
 from tensorkiln.runtime.specializations import Specialization
 from tensorkiln.runtime.tiering import TieredProgram
 
@@ -24,6 +27,16 @@ from tensorkiln.runtime.tiering import TieredProgram
 CACHE_SIZE = 64
 # A function with more specialisations than this has shapes that keep changing.
 _STEADY = 8
+# Shapes that come this often in a row get a program of their own.
+HOT_STREAK = 6
+# The most combinations of ranks, types and variables for which one function shares programs between shapes.
+_MAX_RESIZERS = 4
+# A lone op or a cluster with fewer instructions than this is as quickly traced again as padded.
+_LEAST_TO_RESIZE = 24
+_LEAST_COMPILE_SECONDS = 0.1
+
+# For each argument, its shape and dtype, or what stands for a resource.
+Key = tuple[Any, ...]
 
 
 class Programs:
@@ -57,8 +70,11 @@ class Runner:
 
     def __init__(self, programs: Programs, function: Function, lazy: bool) -> None:
         self._programs, self._function, self._lazy = programs, function, lazy
-        self._cache: dict[Hashable, tuple[Specialization, ...]] = {}
+        self._cache: dict[Key, tuple[Specialization, ...]] = {}
         self._clock = itertools.count()
+        self._resizers: dict[Hashable, Resizer] = {}
+        self._streak: tuple[Hashable, int, int] = None, 0, 0  # a key, its calls in a row, and the time of the last
+        self.compile_seconds = _LEAST_COMPILE_SECONDS
 
     @property
     def cached_count(self) -> int:
@@ -79,14 +95,42 @@ class Runner:
                 if results is not None:
                     specialization.last_used = next(self._clock)
                     return results
+            resizer = None if tried or self._is_hot(key) else self._resizers.get(_family(key))
+            if resizer and (results := resizer.run(key, arguments, deadline)) is not None:
+                return results
             with self._programs.resources.lock:
                 if self._cache.get(key, ()) is tried:
-                    self._remember(key, self._specialize(arguments))
+                    self._specialize(key, arguments)
 
-    def _specialize(self, arguments: Sequence[Any]) -> Specialization:
-        programs = self._programs
-        lowered = lower(self._function, arguments, programs.resources, programs.op_filter)
-        return Specialization(lowered, self._program(lowered), programs.resources)
+    def _is_hot(self, key: Hashable) -> bool:
+        (last, count, then), now = self._streak, next(self._clock)
+        count = count + 1 if (key, now) == (last, then + 1) else 1
+        self._streak = key, count, now
+        return count >= HOT_STREAK
+
+    def _specialize(self, key: Key, arguments: Sequence[Any]) -> None:
+        resources = self._programs.resources
+        lowered = lower(self._function, arguments, resources, self._programs.op_filter)
+        self._remember(key, self.build(lowered))
+        is_large = not self._lazy or sum(1 for _ in lowered.computation.walk()) >= _LEAST_TO_RESIZE
+        writes = lowered.updated or lowered.replacements
+        if is_large and not writes and len(self._resizers) < _MAX_RESIZERS and _family(key) not in self._resizers:
+            self._resizers[_family(key)] = Resizer(self, _family(key), shapes_of(arguments), resources.lock)
+
+    def template(self, arguments: Sequence[Any], open_axes: OpenAxes) -> Template:
+        return lower_template(self._function, arguments, open_axes, self._programs.resources, self._programs.op_filter)
+
+    def build(self, lowered: Lowered) -> Specialization:
+        start = time.perf_counter()
+        program = self._program(lowered)
+        self.compile_seconds = max(self.compile_seconds, time.perf_counter() - start)
+        return Specialization(lowered, program, self._programs.resources)
+
+    def exact_programs(self, family: Hashable) -> Iterator[tuple[Sequence[Shape], Specialization]]:
+        for key, entries in self._cache.items():
+            if _family(key) == family:
+                shapes = [part[0] if isinstance(part, tuple) else () for part in key]
+                yield from ((shapes, entry) for entry in entries)
 
     def _program(self, lowered: Lowered) -> Program:
         programs, computation = self._programs, lowered.computation
@@ -102,7 +146,7 @@ class Runner:
         except UnimplementedError as error:
             raise NotCompilableError.of(error) from None
 
-    def _remember(self, key: Hashable, specialization: Specialization) -> None:
+    def _remember(self, key: Key, specialization: Specialization) -> None:
         if self.cached_count >= CACHE_SIZE:
             entries = ((at, entry) for at, entries in self._cache.items() for entry in entries)
             at, oldest = min(entries, key=lambda item: item[1].last_used)
@@ -111,6 +155,11 @@ class Runner:
                 del self._cache[at]
         specialization.last_used = next(self._clock)
         self._cache[key] = (specialization, *self._cache.get(key, ()))
+
+
+def _family(key: Key) -> Hashable:
+    """All of a key but the sizes."""
+    return tuple([(len(part[0]), part[1]) if isinstance(part, tuple) else part for part in key])
 
 
 def _key_of_resource(argument: Any) -> Hashable:
