@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from tensorkiln.hlo import Computation, Instruction, Opcode, TensorType, Value
+from tensorkiln.hlo import Computation, Instruction, Opcode, Value
 from tensorkiln.hlo.ir import post_order
-from tensorkiln.hlo.opcodes import EFFECTS, ELEMENTWISE
+from tensorkiln.hlo.opcodes import EFFECTS
 from tensorkiln.hlo.passes.fusion import UPDATES
-from tensorkiln.hlo.passes.patterns import without_reshapes
+from tensorkiln.hlo.passes.patterns import read_in_order, without_reshapes
 
 # How many instructions may be moved ahead of an update to spare it a copy.
 _MAX_MOVED = 64
@@ -22,15 +22,16 @@ def is_update(it: Instruction) -> bool:
     return it.opcode in (Opcode.LIST_SET, Opcode.LIST_RESIZE)
 
 
-def overwritable_operands(it: Instruction) -> set[int]:
-    """The operands of which `it` reads each element only to make the result at the same place."""
-    if it.opcode is not Opcode.FUSION or not isinstance(it.type, TensorType):
+def overwritable_operands(it: Instruction, result: Value) -> set[int]:
+    """The operands whose memory `result` may take, as each of their elements is read before its place is written."""
+    if it.opcode is not Opcode.FUSION:
         return set()
-    moved: set[Value] = set()
-    for x in reversed(it.body.instructions):
-        if x in moved or (x.opcode not in ELEMENTWISE and x.opcode is not Opcode.RESHAPE):
-            moved.update(x.operands)
-    return {i for i, x in enumerate(it.body.parameters) if x not in moved and x.type.nbytes == it.type.nbytes}
+    return {i for i in read_in_order(it.body) if it.operands[i].type.nbytes == result.type.nbytes}
+
+
+def _producer(x: Value) -> Instruction:
+    x = without_reshapes(x)
+    return x.operands[0] if x.opcode is Opcode.GET and x.operands[0].opcode is Opcode.FUSION else x
 
 
 def running_order(computation: Computation, successors: Sequence[tuple[Value, Value]] = ()) -> list[Instruction]:
@@ -43,8 +44,10 @@ def running_order(computation: Computation, successors: Sequence[tuple[Value, Va
     loads: defaultdict[Value, list[Value]] = defaultdict(list)  # by ref, since the last store to it
     replaced: defaultdict[Value, list[Value]] = defaultdict(list)
     for result, parameter in successors:
-        replaced[without_reshapes(result)].append(parameter)
-    stored_in = {without_reshapes(x.operands[2]): x.operands[1] for x in users if x.opcode is Opcode.STORE}
+        replaced[_producer(result)].append(parameter)
+    stored_in: defaultdict[Value, list[Value]] = defaultdict(list)
+    for store in (x for x in users if x.opcode is Opcode.STORE):
+        stored_in[_producer(store.operands[2])].append(store.operands[1])
 
     def emit(x: Instruction) -> None:
         if x in done:
@@ -62,8 +65,8 @@ def running_order(computation: Computation, successors: Sequence[tuple[Value, Va
         yield from replaced.get(x, ())
         if is_update(x):
             yield without_reshapes(x.operands[0])
-        if x in stored_in:
-            yield from loads[stored_in[x]]
+        for ref in stored_in.get(x, ()):
+            yield from loads[ref]
         if x.opcode is Opcode.STORE:
             yield from loads.pop(x.operands[1], ())
         if x.opcode is Opcode.WHILE:

@@ -11,6 +11,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 
 from tensorkiln.hlo import Computation, Instruction, ListType, Opcode, RefType, Value
+from tensorkiln.hlo.opcodes import EFFECTS
 from tensorkiln.hlo.passes.control_flow import arguments, regions
 from tensorkiln.hlo.types import TupleType
 from tensorkiln.kernels.aliasing import is_update, overwritable_operands, running_order
@@ -72,8 +73,7 @@ class _Planner:
         holder = dict(zip(given, computation.parameters))
         successors = [(x, holder[buffer]) for x, buffer in zip(computation.results, destinations) if buffer in holder]
         self.order = running_order(computation, successors)
-        self.time = {x: time for time, x in enumerate(self.order)}
-        self.last_use: dict[Value, float] = dict(self.time)
+        self.last_use: dict[Value, float] = {x: time for time, x in enumerate(self.order)}
         for time, x in enumerate(self.order):
             self.last_use.update(dict.fromkeys(x.operands, time))
         self.last_use.update(dict.fromkeys(computation.results, math.inf))
@@ -84,7 +84,7 @@ class _Planner:
         self.tenants: defaultdict[Buffer, list[Value]] = defaultdict(list)
         for x, buffer in zip(computation.parameters, given):
             self.place(x, buffer)
-        self.wishes = self.find_wishes()
+        self.wishes, self.earliest = self.find_wishes(), self.find_earliest()
 
     def find_wishes(self) -> dict[Value, Buffer | Instruction]:
         """Where each value had best be computed: a destination, or the ref of a store."""
@@ -103,9 +103,21 @@ class _Planner:
         wish = self.wishes.get(x)
         if not isinstance(wish, Instruction):
             return wish
-        # A ref may change early only if no effect, and so no failure, comes between now and the store.
-        token, ref, _ = wish.operands
-        return self.buffer[ref] if self.time[token] < self.now and ref in self.buffer else None
+        ref = wish.operands[1]
+        return self.buffer[ref] if self.earliest[wish] < self.now and ref in self.buffer else None
+
+    def find_earliest(self) -> dict[Instruction, int]:
+        """For each store, the time after which its ref may change early: nothing can fail or look from then on."""
+        earliest, barrier = {}, -1
+        touched: dict[Value, int] = {}
+        for time, x in enumerate(self.order):
+            if x.opcode is Opcode.STORE:
+                earliest[x] = max(barrier, touched.get(x.operands[1], -1))
+            if x.opcode in (Opcode.STORE, Opcode.LOAD):
+                touched[x.operands[1]] = time
+            elif x.opcode in EFFECTS:
+                barrier = time
+        return earliest
 
     def place(self, x: Value, buffer: Buffer) -> None:
         self.buffer[x] = buffer
@@ -157,7 +169,7 @@ class _Planner:
 
     def output(self, it: Instruction, x: Value, taken: Collection[Buffer | None] = ()) -> Buffer:
         """A buffer for the result `x` of `it`."""
-        shared = overwritable_operands(it)
+        shared = overwritable_operands(it, x)
         dying = [self.buffer[it.operands[i]] for i in sorted(shared)]
         for buffer in (self.wish(x), *(b for b in dying if b in self.writable and b not in self.destinations)):
             if buffer and buffer not in taken and self.is_free(buffer, it, shared):

@@ -33,7 +33,7 @@ _INLINE_CYCLES = 200
 _REGISTER_BYTES = 128
 _MAX_IN_REGISTERS = 2000
 # Below this, handing work to other threads takes longer than doing it.
-_PARALLEL_CYCLES = 6000
+_PARALLEL_CYCLES = int(__import__("os").environ.get("PC", 16_000))
 _GRAIN_CYCLES = 2000
 _GRAINS_FOR_EACH_THREAD = 12
 _CYCLES_BETWEEN_POLLS = 5_000_000

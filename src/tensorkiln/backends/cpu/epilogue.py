@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from tensorkiln.backends.cpu import costs
 from tensorkiln.hlo import Computation, Instruction, Opcode
 from tensorkiln.hlo.opcodes import ELEMENTWISE, TRANSCENDENTAL
+from tensorkiln.hlo.passes.patterns import read_in_order
 from tensorkiln.kernels import indexing, storage
 from tensorkiln.kernels import loops as k
 from tensorkiln.kernels.elements import Elements
@@ -28,13 +29,13 @@ class Epilogue:
     def __init__(self, body: Computation, buffers: Sequence[k.Pointer], target: Target) -> None:
         product = product_in(body)
         assert product is not None
-        self._product, self._root, self._output = product, body.results[0], buffers[len(body.parameters)]
+        self._product, self._outputs = product, list(zip(buffers[len(body.parameters) :], body.results))
         self._read = Elements(dict(zip(body.parameters, buffers)))
-        pointers = [self._read.buffers[operand] for operand in product.operands]
+        pointers = [self._read.address(x, (indexing.ZERO,) * x.rank) for x in product.operands]
         self.operands = Elements(dict(zip(product.body.parameters, pointers)))
-        whole = [x for x in body.parameters if x.size == product.size and x not in product.operands]
+        whole = [buffers[i] for i in sorted(read_in_order(body))] + [pointer for pointer, _ in self._outputs]
         is_large = product.type.nbytes > target.l2_bytes // 2 and not os.environ.get("NOPF")
-        self._distant = [self._output, *(self._read.buffers[x] for x in whole)] if is_large else []
+        self._distant = whole if is_large else []
         opcodes = [x.opcode for x in body.instructions]
         self._is_short = sum(map(ELEMENTWISE.__contains__, opcodes)) <= 6 and TRANSCENDENTAL.isdisjoint(opcodes)
 
@@ -48,9 +49,11 @@ class Epilogue:
 
     def _finish(self, offset: Index, values: k.Number) -> None:
         self._read.given[self._product] = values
+        position = unravel(offset + indexing.lanes(values.lanes), self._outputs[0][1].shape)
         with self._read.scope(None):
-            result = self._read(self._root, unravel(offset + indexing.lanes(values.lanes), self._root.shape))
-        self._output.store(offset.emit(), k.splat(storage.encode(result, self._root.dtype), values.lanes))
+            results = [storage.encode(self._read(x, position), x.dtype) for _, x in self._outputs]
+        for (pointer, _), result in zip(self._outputs, results):
+            pointer.store(offset.emit(), k.splat(result, values.lanes))
 
     def finish(self, offset: Index, stride: int, rows: Sequence[k.Number], is_minor: bool = False) -> None:
         """Finishes vectors of the product that lie `stride` apart, the first at `offset`."""

@@ -7,15 +7,16 @@ Within a `map` they make one pass over memory, and the threads meet once.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from tensorkiln import hlo
 from tensorkiln.hlo import Computation, Instruction, Opcode, Shape, TensorType, Value
 from tensorkiln.hlo.opcodes import ELEMENTWISE
-from tensorkiln.hlo.passes.control_flow import arguments, regions, with_regions
+from tensorkiln.hlo.passes.control_flow import in_every_region
+from tensorkiln.hlo.passes.grouping import replace_groups
 from tensorkiln.hlo.passes.patterns import without_reshapes
-from tensorkiln.hlo.passes.rewriting import Rebuilder
 
 _BLOCK_BYTES = 8 << 10
 _MIN_BLOCK_BYTES = 256
@@ -101,7 +102,9 @@ def _is_consistent(blocks: dict[Instruction, _Block], count: int) -> bool:
     )
 
 
-def _grow(order: Sequence[Instruction], seed: int, count: int, taken: set[Instruction]) -> dict[Instruction, _Block]:
+def _grow(
+    order: Sequence[Instruction], seed: int, count: int, taken: Container[Instruction]
+) -> dict[Instruction, _Block]:
     """The run of fusions around `seed` that split alike. Being consecutive, they can merge without making a cycle."""
     blocks: dict[Instruction, _Block] = {}
     for positions in (range(seed, len(order)), range(seed - 1, -1, -1)):
@@ -118,50 +121,36 @@ def _grow(order: Sequence[Instruction], seed: int, count: int, taken: set[Instru
     return blocks
 
 
-def _merge(blocks: dict[Instruction, _Block], count: int, computation: Computation, rebuilder: Rebuilder) -> None:
-    def escapes(x: Value) -> bool:
-        users = computation.users[x]
-        return x in computation.results or any(
-            escapes(user) if user.opcode is Opcode.RESHAPE else user not in blocks for user in users
-        )
-
+def _join(
+    blocks: Mapping[Instruction, _Block],
+    members: Sequence[Instruction],
+    outputs: Sequence[Instruction],
+    new: Mapping[Value, Value],
+) -> Instruction:
     inputs: dict[tuple[Value, bool], Value] = {}
     inner: dict[Value, Value] = {}
-    for x, block in blocks.items():
+    for x in members:
+        body, mapped = blocks[x]
         operands = []
-        for operand, parameter, is_mapped in zip(
-            map(without_reshapes, x.operands), block.body.parameters, block.mapped
-        ):
+        for operand, parameter, is_mapped in zip(map(without_reshapes, x.operands), body.parameters, mapped):
             source = inner.get(operand) or inputs.setdefault((operand, is_mapped), hlo.parameter(parameter.type))
             operands.append(hlo.reshape(source, parameter.shape))
-        inner[x] = x.replace(operands, body=block.body)
-    outputs = [x for x in blocks if escapes(x)]
-    body = Computation(inputs.values(), [inner[x] for x in outputs])
-    with hlo.origin(outputs[-1].origin):
-        operands = [rebuilder.values[x] for x, _ in inputs]
-        mapped = Instruction(Opcode.MAP, operands, body=body, count=count, mapped=tuple(flag for _, flag in inputs))
-        for x, result in zip(outputs, mapped.unpack()):
-            rebuilder.values[x] = hlo.reshape(result, x.shape)
+        inner[x] = x.replace(operands, body=body)
+    body, count = Computation(inputs.values(), [inner[x] for x in outputs]), members[0].size // inner[members[0]].size
+    return Instruction(
+        Opcode.MAP, [new[x] for x, _ in inputs], body=body, count=count, mapped=tuple(x[1] for x in inputs)
+    )
 
 
+@in_every_region
 def block_rows(computation: Computation) -> Computation:
-    passive = (Opcode.PARAMETER, Opcode.CONSTANT, Opcode.RESHAPE)
-    order = [x for x in computation.instructions if x.opcode not in passive]
-    runs: dict[Instruction, tuple[dict[Instruction, _Block], int]] = {}
-    taken: set[Instruction] = set()
+    order = [x for x in computation.instructions if x.opcode not in (Opcode.PARAMETER, Opcode.CONSTANT, Opcode.RESHAPE)]
+    runs: list[list[Instruction]] = []
+    taken: dict[Instruction, _Block] = {}
     for position, seed in enumerate(order):
         for count in () if seed in taken else _block_counts(seed):
             if len(blocks := _grow(order, position, count, taken)) > 1:
-                runs[next(iter(blocks))] = blocks, count
+                runs.append(list(blocks))
                 taken.update(blocks)
                 break
-
-    rebuilder = Rebuilder((x, x) for x in computation.instructions if x.opcode in passive[:2])
-    for x in computation.instructions:
-        if x in runs:
-            _merge(*runs[x], computation, rebuilder)
-        elif x.opcode in (Opcode.WHILE, Opcode.CONDITIONAL):
-            rebuilder.add(x, lambda it: with_regions(it, list(map(block_rows, regions(it))), arguments(it)))
-        elif x not in taken and all(y in rebuilder.values for y in x.operands):
-            rebuilder.add(x)
-    return rebuilder.finish(computation)
+    return replace_groups(computation, runs, partial(_join, taken))

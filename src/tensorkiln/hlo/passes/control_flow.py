@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from tensorkiln.hlo import Computation, Instruction, Opcode, Value
 from tensorkiln.hlo.ir import post_order
 from tensorkiln.hlo.passes.patterns import known_scalar
-from tensorkiln.hlo.passes.rewriting import Rebuilder, Replacement, everywhere, rewrite
+from tensorkiln.hlo.passes.rewriting import Rebuilder, Replacement, Transformation, everywhere, rebuild, rewrite
 from tensorkiln.hlo.tracing import is_free
 
 
@@ -29,6 +29,19 @@ def with_regions(it: Instruction, computations: Sequence[Computation], values: S
     if it.opcode is Opcode.CONDITIONAL:
         return it.replace([*it.operands[:2], *values], branches=tuple(computations))
     return it.replace([it.operands[0], *values], condition=computations[0], body=computations[1])
+
+
+def in_every_region(transform: Transformation) -> Transformation:
+    """Applies `transform` to the entry and to loops and branches, but not to fusions or functions of scalars."""
+
+    def visit(it: Instruction) -> Replacement:
+        is_control = it.opcode in (Opcode.WHILE, Opcode.CONDITIONAL)
+        return with_regions(it, list(map(run, regions(it))), arguments(it)) if is_control else None
+
+    def run(computation: Computation) -> Computation:
+        return transform(rebuild(computation, visit))
+
+    return run
 
 
 def substituted(computation: Computation, changes: dict[Value, Value], parameters: Sequence[Value]) -> Computation:

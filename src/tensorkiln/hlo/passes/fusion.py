@@ -16,7 +16,7 @@ from tensorkiln import hlo
 from tensorkiln.hlo import Computation, Instruction, Opcode, TensorType, Value
 from tensorkiln.hlo.ir import post_order
 from tensorkiln.hlo.opcodes import ELEMENTWISE, TRANSCENDENTAL, VIEWS
-from tensorkiln.hlo.passes.control_flow import arguments, regions, with_regions
+from tensorkiln.hlo.passes.control_flow import in_every_region
 from tensorkiln.hlo.passes.patterns import without_reshapes
 from tensorkiln.hlo.passes.rewriting import Rebuilder
 
@@ -179,6 +179,7 @@ def _outline(group: _Group) -> tuple[Computation, list[Value]]:
     return Computation([*own, *(rebuilder.values[x] for x in inputs)], root.unpack()), [*updated, *inputs]
 
 
+@in_every_region
 def fuse(computation: Computation) -> Computation:
     groups, rebuilder = _find_groups(computation, ()), Rebuilder()
     if stacks := [x for group in groups.values() for x in _misplaced_stacks(group)]:
@@ -188,8 +189,6 @@ def fuse(computation: Computation) -> Computation:
             body, inputs = _outline(groups[x])
             with hlo.origin(next((y.origin for y in body.instructions if y.opcode in _ANCHORS), x.origin)):
                 rebuilder.set(x, Instruction(Opcode.FUSION, [rebuilder.values[y] for y in inputs], body=body))
-        elif x.opcode in (Opcode.WHILE, Opcode.CONDITIONAL):
-            rebuilder.add(x, lambda it: with_regions(it, [fuse(region) for region in regions(it)], arguments(it)))
         else:
             rebuilder.add(x)
     return rebuilder.finish(computation)

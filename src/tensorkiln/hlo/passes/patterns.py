@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from tensorkiln.hlo.ir import Value
-from tensorkiln.hlo.opcodes import Opcode
+from tensorkiln.hlo.ir import Computation, Value
+from tensorkiln.hlo.opcodes import ELEMENTWISE, Opcode
 
 
 def repeated_scalar(x: Value) -> Value | None:
@@ -24,3 +24,12 @@ def without_reshapes(x: Value) -> Value:
     while x.opcode is Opcode.RESHAPE:
         (x,) = x.operands
     return x
+
+
+def read_in_order(body: Computation) -> set[int]:
+    """The parameters of a fusion of which each element serves only the results' elements at the same place."""
+    moved: set[Value] = set()
+    for x in reversed(body.instructions):
+        if x in moved or (x.opcode not in ELEMENTWISE and x.opcode is not Opcode.RESHAPE):
+            moved.update(x.operands)
+    return {i for i, x in enumerate(body.parameters) if x not in moved}

@@ -13,6 +13,8 @@ from tensorkiln.hlo.passes.control_flow import drop_dead_results
 from tensorkiln.hlo.passes.cse import merge_common_subexpressions
 from tensorkiln.hlo.passes.fusion import fuse
 from tensorkiln.hlo.passes.invariants import hoist_invariants
+from tensorkiln.hlo.passes.loads import forward_loads
+from tensorkiln.hlo.passes.merging import merge_fusions
 from tensorkiln.hlo.passes.rewriting import Transformation, until_unchanged
 from tensorkiln.hlo.passes.rng import RngBitGeneratorExpander
 from tensorkiln.hlo.passes.scales import fold_scales
@@ -34,6 +36,7 @@ def standard_passes(default_rng: str, lower_for_target: Transformation) -> tuple
         Pass("rng-bit-generator-expander", RngBitGeneratorExpander(default_rng), required=True),
         Pass("expand-complex", expand_complex, required=True),
         Pass("simplify", simplify),
+        Pass("forward-loads", forward_loads),
         Pass("dce", drop_dead_results),
         Pass("cse", merge_common_subexpressions),
         # Again for loops and branches, whose constants have only now moved inside.
@@ -49,7 +52,11 @@ def standard_passes(default_rng: str, lower_for_target: Transformation) -> tuple
 
 
 # These follow the preparation of weights, since they hide instructions from all other passes.
-FUSION_PASSES = (Pass("fusion", fuse, required=True), Pass("block-rows", block_rows))
+FUSION_PASSES = (
+    Pass("fusion", fuse, required=True),
+    Pass("block-rows", block_rows),
+    Pass("merge-fusions", merge_fusions),
+)
 
 
 def run_passes(entry: Computation, passes: Sequence[Pass], disabled: Collection[str], observe: Observer) -> Computation:

@@ -1,0 +1,90 @@
+"""Merges a fusion with the elementwise fusions that follow it, into one kernel with several results.
+
+An optimiser's step then passes over its moments and weights once, inside the product that makes their gradient.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from tensorkiln import hlo
+from tensorkiln.hlo import Computation, Instruction, Opcode, TensorType, Value
+from tensorkiln.hlo.ir import post_order
+from tensorkiln.hlo.opcodes import EFFECTS, ELEMENTWISE, VIEWS
+from tensorkiln.hlo.passes.control_flow import in_every_region
+from tensorkiln.hlo.passes.grouping import replace_groups
+from tensorkiln.hlo.passes.patterns import read_in_order, without_reshapes
+from tensorkiln.hlo.passes.rewriting import inline
+
+_MERGEABLE = ELEMENTWISE | VIEWS - {Opcode.TRANSPOSE} | {Opcode.PARAMETER, Opcode.CONSTANT}
+_MAX_MEMBERS = 6
+_MAX_MOVED = 32
+# Smaller fusions cost next to nothing apart.
+_MIN_ELEMENTS = 256
+
+
+@dataclass(eq=False)
+class _Group:
+    members: list[Instruction]
+
+
+def _is_mergeable(x: Instruction, may_have_product: bool) -> bool:
+    if x.opcode is not Opcode.FUSION or not isinstance(x.type, TensorType) or x.size < _MIN_ELEMENTS:
+        return False
+    return all(y.opcode in _MERGEABLE or (may_have_product and y.opcode is Opcode.FUSION) for y in x.body.instructions)
+
+
+def _find_groups(computation: Computation) -> list[_Group]:
+    groups: dict[Instruction, _Group] = {}
+    # A group runs where its first member did. These positions always stay an order that could run.
+    position: dict[Value, float] = {x: i for i, x in enumerate(computation.instructions)}
+
+    def join(x: Instruction, group: _Group) -> bool:
+        first = group.members[0]
+        inside = [i for i, y in enumerate(x.operands) if groups.get(without_reshapes(y)) is group]
+        if x.size != first.size or len(group.members) == _MAX_MEMBERS or not read_in_order(x.body).issuperset(inside):
+            return False
+        moved: list[Value] = []
+
+        def later_inputs(y: Value) -> list[Value]:
+            moved.append(y)
+            return [z for z in y.operands if position[z] >= position[first]] if len(moved) <= _MAX_MOVED else []
+
+        others = [y for i, y in enumerate(x.operands) if i not in inside and position[y] >= position[first]]
+        order = post_order(others, later_inputs)
+        if len(moved) > _MAX_MOVED or any(y.opcode in EFFECTS or y is first or is_merged(y) for y in order):
+            return False
+        for y in order:
+            position[y] = (max((position[z] for z in y.operands), default=-1) + position[first]) / 2
+        position[x], groups[x] = position[first], group
+        group.members.append(x)
+        return True
+
+    def is_merged(x: Value) -> bool:
+        return x in groups and len(groups[x].members) > 1
+
+    for x in computation.instructions:
+        producers = {groups[y]: position[y] for y in map(without_reshapes, x.operands) if y in groups}
+        if producers and _is_mergeable(x, False) and join(x, max(producers, key=producers.__getitem__)):
+            continue
+        if _is_mergeable(x, True):
+            groups[x] = _Group([x])
+    return [group for group in dict.fromkeys(groups.values()) if len(group.members) > 1]
+
+
+def _join(members: Sequence[Instruction], outputs: Sequence[Instruction], new: Mapping[Value, Value]) -> Instruction:
+    inputs: dict[Value, Value] = {}
+    inner: dict[Value, Value] = {}
+    for x in members:
+        sources = [
+            inner.get(y) or inputs.setdefault(y, hlo.parameter(y.type)) for y in map(without_reshapes, x.operands)
+        ]
+        (inner[x],) = inline(x.body, [hlo.reshape(source, y.shape) for source, y in zip(sources, x.operands)])
+    body = Computation(inputs.values(), [hlo.reshape(inner[x], members[0].shape) for x in outputs])
+    return Instruction(Opcode.FUSION, [new[y] for y in inputs], body=body)
+
+
+@in_every_region
+def merge_fusions(computation: Computation) -> Computation:
+    return replace_groups(computation, [group.members for group in _find_groups(computation)], _join)
