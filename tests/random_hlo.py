@@ -218,7 +218,9 @@ def loop(p, x):
         return None
     state = [x, *(p.pick() for _ in range(p.int(0, 2)))]
     shapes = [value.shape for value in state]
-    *others, last = hlo.for_loop(p.int(0, 3), lambda i, *values: p.block(values, shapes), state)
+    *others, last = hlo.for_loop(
+        p.index() & 3 if p.int(0, 3) else p.int(0, 3), lambda i, *values: p.block(values, shapes), state
+    )
     p.values += others
     return last
 

@@ -10,15 +10,15 @@ from tensorkiln import dtypes, errors, hlo
 
 
 def rotate(a, b, c):
-    return hlo.for_loop(5, lambda i, x, y, z: [y, z, x + a], [a, b, c])
+    return hlo.for_loop(11, lambda i, x, y, z: [y, z, x + a], [a, b, c])
 
 
 def old_state_outlives_new(x):
-    return hlo.for_loop(4, lambda i, a, b: [new := hlo.reverse(a, [0]) + 1, a * new + b], [x, x])
+    return hlo.for_loop(10, lambda i, a, b: [new := hlo.reverse(a, [0]) + 1, hlo.maximum(a * new, b)], [x, x])
 
 
 def recurrence(x, w):
-    return hlo.for_loop(3, lambda i, h: hlo.tanh(hlo.dot(h, hlo.transpose(w * 0.2, [1, 0]))), [x])
+    return hlo.for_loop(9, lambda i, h: hlo.tanh(hlo.dot(h, hlo.transpose(w * 0.1, [1, 0]))), [x])
 
 
 def branch_in_loop(x):

@@ -35,6 +35,7 @@ DOTS = {
     "bias": (lambda a, b, c: hlo.maximum(hlo.dot(a, b) + c, 0), "f32[20,9]", "weight f32[9,24]", "f32[24]"),
     "residual": (lambda a, b: (y := a * 2) + hlo.tanh(hlo.dot(y, b)), "f32[15,40]", "weight f32[40,40]"),
     "shared right side": (lambda a, b: hlo.dot(a, hlo.broadcast_to(b, [3, 5, 7])), "f32[3,4,5]", "f32[5,7]"),
+    "layers": (lambda x, a, b: hlo.dot(abs(hlo.dot(x, a)), b) + x, "f32[131,24]", "weight f32[24,70]", "f32[70,24]"),
     "integers": (hlo.dot, "s8[9,10]", "s8[10,11]"),
     "no depth": (hlo.dot, "f32[3,0]", "f32[0,4]"),
 }

@@ -87,7 +87,9 @@ class Opcode(Enum):
     GET = auto()  # index
     CALL = auto()  # body, which has no effects
     FUSION = auto()  # body, which becomes one kernel; kind, if a backend has chosen a special one
-    MAP = auto()  # body, count, mapped: the body runs on each of `count` equal parts of the mapped operands
+    # body, mapped, rows, height: the mapped operands and the flat results are `rows` equal parts, and the body runs on
+    # `height` of those at a time. The last block overlaps the one before if they do not come out even.
+    MAP = auto()
     WHILE = auto()  # (token, *state, *captures); condition, body -> (token, *state)
     CONDITIONAL = auto()  # (token, index, *captures); branches -> (token, *results); a bad index takes the last
 

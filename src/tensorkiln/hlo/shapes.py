@@ -361,10 +361,12 @@ def call(*operands: Type, body: Computation, kind: str = "") -> Type:
 
 
 @rule(Opcode.MAP)
-def map_(*operands: TensorType, body: Computation, count: int, mapped: Sequence[bool]) -> Type:
-    needed = [(x.dtype, x.size * (count if flag else 1)) for x, flag in zip(body.parameters, mapped, strict=True)]
-    _need([(x.dtype, x.size) for x in operands] == needed, "{} do not make {} parts for the body", operands, count)
-    return _one_or_tuple([TensorType(x.dtype, (count, *x.shape)) for x in body.results])
+def map_(*operands: TensorType, body: Computation, mapped: Sequence[bool], rows: int, height: int) -> Type:
+    pairs = zip(body.parameters, mapped, strict=True)
+    needed = [(x.dtype, x.size // height * rows if is_mapped else x.size) for x, is_mapped in pairs]
+    valid = [(x.dtype, x.size) for x in operands] == needed and height <= rows
+    _need(valid, "{} do not make {} rows for a body that takes {}", operands, rows, height)
+    return _one_or_tuple([TensorType(x.dtype, (x.size // height * rows,)) for x in body.results])
 
 
 @rule(Opcode.WHILE)

@@ -54,7 +54,7 @@ def test_softmax_runs_block_by_block_unless_that_pass_is_disabled():
 
 def test_what_a_loop_does_not_change_is_computed_before_it():
     def repeat(x, y):
-        return hlo.for_loop(3, lambda i, total, same, unused: [total + hlo.exp(same), same, -unused], [x, y, y])[0]
+        return hlo.for_loop(30, lambda i, total, same, unused: [total + hlo.exp(same), same, -unused], [x, y, y])[0]
 
     result = optimized(traced(repeat, "f32[4]", "f32[4]"), PASSES)
     (loop,) = (x for x in result.instructions if x.opcode is Opcode.WHILE)

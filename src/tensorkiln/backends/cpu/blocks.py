@@ -4,40 +4,43 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from tensorkiln.backends.cpu.kernel import Kernel, Phase
+from tensorkiln.backends.cpu.kernel import Kernel, NativeKernel, Phase
 from tensorkiln.dtypes import U8
 from tensorkiln.hlo import Instruction
-from tensorkiln.kernels import arena, storage
+from tensorkiln.kernels import arena
 from tensorkiln.kernels import loops as k
 from tensorkiln.kernels.planning import plan
 from tensorkiln.kernels.schedule import Buffer, Launch, Space, buffers_of
 
 
-def map_kernel(it: Instruction, kernel_of: Callable[[Instruction], Kernel]) -> Kernel:
+def map_kernel(it: Instruction, kernel_for: Callable[[Instruction], NativeKernel]) -> Kernel:
     steps = plan(it.body).steps
-    launches = [(step, kernel_of(step.instruction)) for step in steps if isinstance(step, Launch)]
+    launches = [(step, kernel_for(step.instruction)) for step in steps if isinstance(step, Launch)]
     assert len(launches) == len(steps), "every result of a map is a fusion of its own, so nothing is copied"
     offsets, size = arena.lay_out(
         steps, lambda step: [x for x in buffers_of(step) if x.space is Space.TEMPORARY], lambda x: x.type.nbytes
     )
+    # Where blocks overlap, two threads write the same values: the plan puts nothing else in a result's memory.
+    count = -(-it.rows // it.height)
 
     def emit(buffers: Sequence[k.Pointer], begin: k.Operand, end: k.Operand) -> None:
         temporaries = k.stack_array(U8, size)
+        table = k.stack_array(k.ADDRESS, max(len(buffers_of(step)) for step in steps) + 1)
 
-        def pointer(buffer: Buffer, task: k.Number) -> k.Pointer:
+        def pointer(buffer: Buffer, row: k.Number) -> k.Pointer:
             if buffer.space is Space.TEMPORARY:
                 return temporaries + offsets[buffer]
-            if buffer.space is Space.RESULT:
-                return buffers[len(it.operands) + buffer.index] + task * buffer.type.size
-            return buffers[buffer.index] + (task * buffer.type.size if it.mapped[buffer.index] else 0)
+            whole = buffers[buffer.index + (len(it.operands) if buffer.space is Space.RESULT else 0)]
+            is_mapped = buffer.space is Space.RESULT or it.mapped[buffer.index]
+            return whole + row * (buffer.type.size // it.height) if is_mapped else whole
 
         for task in k.loop(begin, end):
-            for step, kernel in launches:
-                values = (*step.instruction.operands, step.instruction)
-                pairs = zip(buffers_of(step), values)
-                pointers = [pointer(buffer, task).cast(storage.memory_dtype(x.dtype)) for buffer, x in pairs]
-                for phase in kernel.phases:
-                    phase.emit(pointers, 0, phase.tasks)
+            row = k.minimum(task * it.height, it.rows - it.height)
+            for step, native in launches:
+                for i, buffer in enumerate(buffers_of(step)):
+                    table[i] = pointer(buffer, row)
+                for number, phase in enumerate(native.kernel.phases):
+                    k.call(native.phase_name(number), table, 0, phase.tasks)
 
-    cycles = sum(phase.cycles for _, kernel in launches for phase in kernel.phases)
-    return Kernel([Phase(it.count, it.count * cycles, emit)])
+    cycles = sum(phase.cycles for _, native in launches for phase in native.kernel.phases)
+    return Kernel([Phase(count, count * cycles, emit)], callees=[native for _, native in launches])

@@ -38,7 +38,7 @@ def depthwise_kernel(body: Computation, target: Target) -> Kernel:
     border = [start for start in range(0, columns, span) if not is_interior(start)]
 
     def emit(buffers: Sequence[k.Pointer], begin: k.Operand, end: k.Operand) -> None:
-        out = Epilogue(body, buffers, target)
+        out = Epilogue(body, buffers)
 
         def tile(image: Index, row: Index, start: Index, count: int, channel: Index, lanes: int) -> None:
             totals = [k.Variable(k.constant(0, it.dtype, lanes)) for _ in range(count)]

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from tensorkiln.backends.cpu import abi, costs, lists
 from tensorkiln.backends.cpu.abi import Context, ListHeader, Status, address_at
 from tensorkiln.backends.cpu.kernel import Phase
-from tensorkiln.backends.cpu.selection import NativeKernel, kernel_for
+from tensorkiln.backends.cpu.selection import kernel_for
 from tensorkiln.dtypes import I32, I64, U8, U32
 from tensorkiln.hlo import Instruction, ListType, Opcode
 from tensorkiln.hlo.opcodes import LISTS
@@ -33,7 +33,7 @@ _INLINE_CYCLES = 200
 _REGISTER_BYTES = 128
 _MAX_IN_REGISTERS = 2000
 # Below this, handing work to other threads takes longer than doing it.
-_PARALLEL_CYCLES = int(__import__("os").environ.get("PC", 16_000))
+_PARALLEL_CYCLES = 16_000
 _GRAIN_CYCLES = 2000
 _GRAINS_FOR_EACH_THREAD = 12
 _CYCLES_BETWEEN_POLLS = 5_000_000
@@ -49,7 +49,8 @@ class Entry:
         launches = [step for step in steps if isinstance(step, Launch) and step.instruction.opcode not in LISTS]
         self._kernel = {step: kernel_for(step.instruction, target) for step in launches}
         called = [step for step in launches if not self._is_inlined(step)]
-        self.kernels: list[NativeKernel] = list(dict.fromkeys(self._kernel[step] for step in called))
+        natives = [self._kernel[step] for step in called]
+        self.kernels = list({x.name: x for native in natives for x in (native, *native.kernel.callees)}.values())
         self.checks: list[Instruction] = []
 
         temporaries = dict.fromkeys(b for step in steps for b in buffers_of(step) if b.space is Space.TEMPORARY)

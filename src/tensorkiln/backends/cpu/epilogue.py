@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 
 from tensorkiln.backends.cpu import costs
 from tensorkiln.hlo import Computation, Instruction, Opcode
 from tensorkiln.hlo.opcodes import ELEMENTWISE, TRANSCENDENTAL
-from tensorkiln.hlo.passes.patterns import read_in_order
 from tensorkiln.kernels import indexing, storage
 from tensorkiln.kernels import loops as k
 from tensorkiln.kernels.elements import Elements
@@ -26,26 +24,15 @@ def cycles(body: Computation, target: Target) -> float:
 
 
 class Epilogue:
-    def __init__(self, body: Computation, buffers: Sequence[k.Pointer], target: Target) -> None:
+    def __init__(self, body: Computation, buffers: Sequence[k.Pointer]) -> None:
         product = product_in(body)
         assert product is not None
         self._product, self._outputs = product, list(zip(buffers[len(body.parameters) :], body.results))
         self._read = Elements(dict(zip(body.parameters, buffers)))
         pointers = [self._read.address(x, (indexing.ZERO,) * x.rank) for x in product.operands]
         self.operands = Elements(dict(zip(product.body.parameters, pointers)))
-        whole = [buffers[i] for i in sorted(read_in_order(body))] + [pointer for pointer, _ in self._outputs]
-        is_large = product.type.nbytes > target.l2_bytes // 2 and not os.environ.get("NOPF")
-        self._distant = whole if is_large else []
         opcodes = [x.opcode for x in body.instructions]
         self._is_short = sum(map(ELEMENTWISE.__contains__, opcodes)) <= 6 and TRANSCENDENTAL.isdisjoint(opcodes)
-
-    def prefetch(self, offset: Index, stride: int, rows: int, lanes: int) -> None:
-        """Asks for the lines that `finish` will touch, where they are unlikely to be near."""
-        start = offset.emit()
-        for pointer in self._distant:
-            for row in range(rows):
-                for column in range(0, lanes, costs.CACHE_LINE // pointer.dtype.itemsize):
-                    (pointer + start).prefetch(row * stride + column)
 
     def _finish(self, offset: Index, values: k.Number) -> None:
         self._read.given[self._product] = values

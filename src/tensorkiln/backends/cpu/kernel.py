@@ -4,8 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
+from tensorkiln.backends.cpu import jit
+from tensorkiln.backends.cpu.abi import address_at
+from tensorkiln.backends.cpu.llvm_printer import print_module
+from tensorkiln.dtypes import I64, DType
 from tensorkiln.kernels import loops as k
+from tensorkiln.target import Target
 
 # Given pointers to the operands, the results and then the scratch memory, emits the tasks from `begin` up to `end`.
 # Tensors' pointers have their storage dtype, and the scratch pointer is to bytes. `begin` and `end` are Python ints
@@ -30,3 +36,30 @@ class Phase:
 class Kernel:
     phases: Sequence[Phase]
     scratch_bytes: int = 0  # shared by all tasks and phases, aligned to 64, uninitialised
+    callees: Sequence[NativeKernel] = ()  # which call no others
+
+
+@dataclass(eq=False)
+class NativeKernel:
+    """A kernel as functions `(buffers**, begin, end)`, one for each phase."""
+
+    name: str
+    kernel: Kernel
+    dtypes: Sequence[DType]  # of what each buffer points to
+    target: Target
+
+    def phase_name(self, number: int) -> str:
+        return f"{self.name}_{number}"
+
+    def llvm(self) -> str:
+        functions = []
+        for number, phase in enumerate(self.kernel.phases):
+            with k.function(self.phase_name(number), [k.pointer_to(k.ADDRESS), I64, I64]) as function:
+                table, begin, end = function.parameters
+                phase.emit([address_at(table, i, dtype) for i, dtype in enumerate(self.dtypes)], begin, end)
+            functions.append(function)
+        return print_module(functions, self.target)
+
+    @cached_property
+    def code(self) -> bytes:
+        return jit.object_code(self.llvm(), self.target)

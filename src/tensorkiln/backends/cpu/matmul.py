@@ -53,9 +53,6 @@ class _Tiles:
         stretch = self.tiling.columns * self.dtype.itemsize
         pace = -(-stretch // self.tiling.block_tiles)  # bytes to prefetch in one step
         ahead = panels[0].cast(U8) + (share * pace + stretch) * product.depth
-        offset = product.result_offset(batch, row, column)
-        stride = product.result_offset(ZERO, fixed(1), ZERO).offset
-        out.prefetch(offset, stride, height, width)
 
         # An edge that is a small part of the work gets short code, which compiles faster.
         is_minor = (
@@ -77,6 +74,8 @@ class _Tiles:
                         steps = step * product.left_stride, step * self.right_stride
                         _outer_product(totals, [x + steps[0] for x in a], [x + steps[1] for x in b], lanes)
 
+        offset = product.result_offset(batch, row, column)
+        stride = product.result_offset(ZERO, fixed(1), ZERO).offset
         rows = [k.concatenate([total.value[:n] for total, n in zip(row_totals, widths)]) for row_totals in totals]
         out.finish(offset, stride, rows, is_minor or product.depth >= _DEEP)
 
@@ -152,7 +151,7 @@ def product_kernel(body: Computation, target: Target) -> Kernel:
     tasks = (product.batch, -(-(down + bool(last_height)) // block), across + bool(last_width))
 
     def emit(buffers: Sequence[k.Pointer], begin: k.Operand, end: k.Operand) -> None:
-        out = Epilogue(body, buffers, target)
+        out = Epilogue(body, buffers)
         product.prepare()
 
         def emit_block(batch: Index, number: Index, column: Index, width: int) -> None:

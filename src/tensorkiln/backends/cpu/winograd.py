@@ -138,7 +138,7 @@ def input_kernel(body: Computation, target: Target) -> Kernel:
     matrix = transforms(size).input
 
     def emit(buffers: Sequence[k.Pointer], begin: k.Operand, end: k.Operand) -> None:
-        out = Epilogue(body, buffers, target)
+        out = Epilogue(body, buffers)
         zeros, pixels = k.stack_array(F32, channels), k.stack_array(k.ADDRESS, points * points)
         half_done = k.stack_array(F32, points * points * lanes)
         k.zero_bytes(zeros, 4 * channels)
@@ -192,7 +192,7 @@ def output_kernel(body: Computation, target: Target) -> Kernel:
     tiles, matrix = _tile_counts(it.shape, size), transforms(size).output
 
     def emit(buffers: Sequence[k.Pointer], begin: k.Operand, end: k.Operand) -> None:
-        out = Epilogue(body, buffers, target)
+        out = Epilogue(body, buffers)
         half_done, done = k.stack_array(F32, size * points * lanes), k.stack_array(F32, size * size * lanes)
 
         def tile(task: Index, channel: Index, count: int) -> None:

@@ -135,15 +135,14 @@ def call(instruction: Instruction, *operands: Any) -> Any:
 
 @rule(Opcode.MAP)
 def map_(instruction: Instruction, *operands: Array) -> Any:
-    body, count = instruction.body, instruction.count
-    parts = [
-        x.reshape(count, *parameter.shape)
-        if is_mapped
-        else np.broadcast_to(x.reshape(parameter.shape), (count, *parameter.shape))
-        for x, parameter, is_mapped in zip(operands, body.parameters, instruction.mapped)
-    ]
-    results = [run(body, [x[i, ...] for x in parts]) for i in range(count)]
-    return one_or_all([np.stack(values) for values in zip(*results)])
+    body, rows, height = instruction.body, instruction.rows, instruction.height
+    results = [np.empty((rows, x.size // height), x.dtype) for x in body.results]
+    for start in range(0, rows, height):
+        block = slice(min(start, rows - height), min(start + height, rows))
+        parts = [x.reshape(rows, -1)[block] if is_mapped else x for x, is_mapped in zip(operands, instruction.mapped)]
+        for result, value in zip(results, run(body, [x.reshape(p.shape) for x, p in zip(parts, body.parameters)])):
+            result[block] = value.reshape(height, -1)
+    return one_or_all([result.ravel() for result in results])
 
 
 def timed_out() -> errors.OpError:

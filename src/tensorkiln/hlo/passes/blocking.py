@@ -1,13 +1,13 @@
-"""Runs the fusions around a row reduction block by block, so that what they hand on stays in the nearest cache.
+"""Runs a chain of fusions block of rows by block of rows, so that what they hand on stays in the nearest cache.
 
-Softmax and layer normalisation are several fusions, since each reduction must end before its result is used.
-Within a `map` they make one pass over memory, and the threads meet once.
+Softmax, a layer norm or a stack of small dense layers is several fusions, since each needs whole rows of the one
+before. Within a `map` they make one pass over memory, and the threads meet once.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -19,35 +19,50 @@ from tensorkiln.hlo.passes.grouping import replace_groups
 from tensorkiln.hlo.passes.patterns import without_reshapes
 
 _BLOCK_BYTES = 8 << 10
-_MIN_BLOCK_BYTES = 256
 _MAX_BLOCK_BYTES = 32 << 10
-_MAX_FUSIONS = 12
+_MAX_FUSIONS = 32
+# Every block reads all of a product's right side, so that must stay in L2, and meet enough rows.
+_MAX_RIGHT_BYTES = 64 << 10
+_PRODUCT_ROWS = range(4, 49)
+_MAX_MULTIPLICATIONS = 4 << 20  # a larger product does as well by itself
+
+
+class _Cut(NamedTuple):
+    """Tensors are seen as `rows` equal parts, of which a block has `height`."""
+
+    rows: int
+    height: int
+
+    def last_axis(self, shape: Shape) -> int | None:
+        """The last of the leading axes that the rows run along, if they divide this shape."""
+        rest = self.rows
+        for axis, size in enumerate(shape):
+            if size % rest == 0:
+                return axis
+            if rest % size:
+                break
+            rest //= size
+        return None
+
+    def block(self, shape: Shape) -> Shape:
+        axis = self.last_axis(shape)
+        assert axis is not None
+        return (*[1] * axis, math.prod(shape[: axis + 1]) // self.rows * self.height, *shape[axis + 1 :])
 
 
 class _Block(NamedTuple):
     """A fusion's body for one block, and whether it takes a block of each operand or the whole."""
 
+    cut: _Cut
     body: Computation
     mapped: tuple[bool, ...]
 
 
-def _block_shape(shape: Shape, count: int) -> Shape | None:
-    """The shape of each of `count` consecutive parts, if they have one."""
-    for axis, size in enumerate(shape):
-        if size % count == 0:
-            return (*[1] * axis, size // count, *shape[axis + 1 :])
-        if count % size:
-            break
-        count //= size
-    return None
-
-
-def _split_operands(x: Instruction, count: int) -> list[bool] | None:
+def _split_operands(x: Instruction, cut: _Cut) -> Sequence[bool] | None:
     """Which operands a block of `x` needs only a block of. None if it cannot be computed block by block."""
-    block = _block_shape(x.shape, count)
-    if block is None:
+    last = cut.last_axis(x.shape)
+    if last is None:
         return None
-    last = max(axis for axis in range(x.rank) if block[axis] != x.shape[axis])
     if x.opcode in ELEMENTWISE or x.opcode in (Opcode.RESHAPE, Opcode.PARAMETER):
         return [True] * len(x.operands)
     match x.opcode:
@@ -58,64 +73,72 @@ def _split_operands(x: Instruction, count: int) -> list[bool] | None:
             return [True, False]
         case Opcode.IOTA if x.axis > last:
             return []
+        case Opcode.DOT if x.shape[:-1] == (cut.rows,) and cut.height in _PRODUCT_ROWS:
+            right = x.operands[1]
+            is_small = right.type.nbytes <= _MAX_RIGHT_BYTES and cut.rows * right.size <= _MAX_MULTIPLICATIONS
+            return [True, False] if is_small else None
+        case Opcode.FUSION if block := _for_one_block(x, cut):
+            return block.mapped
     return None
 
 
-def _for_one_block(fusion: Instruction, count: int) -> _Block | None:
+def _for_one_block(fusion: Instruction, cut: _Cut) -> _Block | None:
     if fusion.opcode is not Opcode.FUSION or not isinstance(fusion.type, TensorType):
         return None
     body, is_split = fusion.body, {fusion.body.results[0]: True}
     for x in reversed(body.instructions):
-        needs = _split_operands(x, count) if is_split[x] else [False] * len(x.operands)
+        needs = _split_operands(x, cut) if is_split.setdefault(x, False) else [False] * len(x.operands)
         if needs is None or any(is_split.setdefault(y, need) != need for y, need in zip(x.operands, needs)):
             return None
-    if any(x.opcode is Opcode.FUSION for x in body.instructions):
-        return None
     new: dict[Value, Value] = {}
     for x in body.instructions:
-        attrs = {}
-        if is_split[x] and x.attrs.keys() & {"type", "sizes"}:
-            shape = _block_shape(x.shape, count) or ()
-            attrs = {"sizes": shape} if "sizes" in x.attrs else {"type": TensorType(x.dtype, shape)}
+        attrs: dict[str, object] = {}
+        if is_split[x] and "sizes" in x.attrs:
+            attrs["sizes"] = cut.block(x.shape)
+        elif is_split[x] and "type" in x.attrs:
+            attrs["type"] = TensorType(x.dtype, cut.block(x.shape))
+        elif x.opcode is Opcode.FUSION and (nested := _for_one_block(x, cut)):
+            attrs["body"] = nested.body
         new[x] = x.replace([new[y] for y in x.operands], **attrs)
     block = Computation([new[x] for x in body.parameters], [new[body.results[0]]])
-    return _Block(block, tuple(is_split[x] for x in body.parameters))
+    return _Block(cut, block, tuple(is_split[x] for x in body.parameters))
 
 
-def _block_counts(fusion: Instruction) -> Iterator[int]:
-    """Into how many blocks a fusion that reduces rows might be cut, the best first."""
+def _natural_cut(fusion: Instruction) -> _Cut | None:
+    """How to cut a fusion that needs whole rows: into blocks of about one size."""
     if fusion.opcode is not Opcode.FUSION or not isinstance(fusion.type, TensorType):
-        return
-    for x in fusion.body.instructions:
+        return None
+    for x in fusion.body.walk():
         if x.opcode is Opcode.REDUCE and x.operands[0].type.nbytes >= 2 * _BLOCK_BYTES:
-            row_bytes = x.operands[0].type.nbytes // x.size
-            for rows in range(max(_BLOCK_BYTES // row_bytes, 1), 0, -1):
-                if x.size % rows == 0 and x.size > rows and _MIN_BLOCK_BYTES <= rows * row_bytes <= _MAX_BLOCK_BYTES:
-                    yield x.size // rows
+            rows, height = x.size, max(_BLOCK_BYTES * x.size // x.operands[0].type.nbytes, 1)
+        elif x.opcode is Opcode.DOT and x.rank == 2:
+            widest = max(x.type.nbytes, x.operands[0].type.nbytes)
+            rows, height = x.shape[0], max(min(_MAX_BLOCK_BYTES * x.shape[0] // widest // 2, _PRODUCT_ROWS[-1]), 1)
+        else:
+            continue
+        return _Cut(rows, -(-rows // max(-(-rows // height), 2))) if rows > 1 else None
+    return None
 
 
-def _is_consistent(blocks: dict[Instruction, _Block], count: int) -> bool:
-    return all(x.type.nbytes <= count * _MAX_BLOCK_BYTES for x in blocks) and all(
-        is_mapped or without_reshapes(operand) not in blocks
-        for x, block in blocks.items()
-        for operand, is_mapped in zip(x.operands, block.mapped)
+def _fits(x: Instruction, block: _Block, others: Mapping[Instruction, _Block]) -> bool:
+    """Whether `x` may join `others`: what they hand each other must be only a block."""
+    members = {**others, x: block}
+    return block.body.results[0].type.nbytes <= _MAX_BLOCK_BYTES and all(
+        is_mapped or without_reshapes(operand) not in members
+        for member, its in members.items()
+        for operand, is_mapped in zip(member.operands, its.mapped)
     )
 
 
-def _grow(
-    order: Sequence[Instruction], seed: int, count: int, taken: Container[Instruction]
-) -> dict[Instruction, _Block]:
+def _grow(order: Sequence[Instruction], seed: int, cut: _Cut, taken: Container[Value]) -> dict[Instruction, _Block]:
     """The run of fusions around `seed` that split alike. Being consecutive, they can merge without making a cycle."""
     blocks: dict[Instruction, _Block] = {}
     for positions in (range(seed, len(order)), range(seed - 1, -1, -1)):
         for x in map(order.__getitem__, positions):
-            block = None if x in taken or len(blocks) == _MAX_FUSIONS else _for_one_block(x, count)
-            if block is None:
+            block = None if x in taken or len(blocks) == _MAX_FUSIONS else _for_one_block(x, cut)
+            if block is None or not _fits(x, block, blocks):
                 break
-            grown = {**blocks, x: block} if positions.step > 0 else {x: block, **blocks}
-            if not _is_consistent(grown, count):
-                break
-            blocks = grown
+            blocks = {**blocks, x: block} if positions.step > 0 else {x: block, **blocks}
         if not blocks:
             break
     return blocks
@@ -130,16 +153,14 @@ def _join(
     inputs: dict[tuple[Value, bool], Value] = {}
     inner: dict[Value, Value] = {}
     for x in members:
-        body, mapped = blocks[x]
+        cut, body, mapped = blocks[x]
         operands = []
         for operand, parameter, is_mapped in zip(map(without_reshapes, x.operands), body.parameters, mapped):
             source = inner.get(operand) or inputs.setdefault((operand, is_mapped), hlo.parameter(parameter.type))
             operands.append(hlo.reshape(source, parameter.shape))
         inner[x] = x.replace(operands, body=body)
-    body, count = Computation(inputs.values(), [inner[x] for x in outputs]), members[0].size // inner[members[0]].size
-    return Instruction(
-        Opcode.MAP, [new[x] for x, _ in inputs], body=body, count=count, mapped=tuple(x[1] for x in inputs)
-    )
+    body, mapped = Computation(inputs.values(), [inner[x] for x in outputs]), tuple(flag for _, flag in inputs)
+    return Instruction(Opcode.MAP, [new[x] for x, _ in inputs], body=body, mapped=mapped, **cut._asdict())
 
 
 @in_every_region
@@ -148,9 +169,8 @@ def block_rows(computation: Computation) -> Computation:
     runs: list[list[Instruction]] = []
     taken: dict[Instruction, _Block] = {}
     for position, seed in enumerate(order):
-        for count in () if seed in taken else _block_counts(seed):
-            if len(blocks := _grow(order, position, count, taken)) > 1:
-                runs.append(list(blocks))
-                taken.update(blocks)
-                break
+        cut = None if seed in taken else _natural_cut(seed)
+        if cut and len(blocks := _grow(order, position, cut, taken)) > 1:
+            runs.append(list(blocks))
+            taken.update(blocks)
     return replace_groups(computation, runs, partial(_join, taken))

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tensorkiln.hlo import Computation, Instruction, Opcode, Value
+from tensorkiln.hlo import Computation, Instruction, Opcode, TensorType, Value, evaluate
 from tensorkiln.hlo.ir import post_order
+from tensorkiln.hlo.opcodes import ELEMENTWISE
 from tensorkiln.hlo.passes.patterns import known_scalar
-from tensorkiln.hlo.passes.rewriting import Rebuilder, Replacement, Transformation, everywhere, rebuild, rewrite
+from tensorkiln.hlo.passes.rewriting import Rebuilder, Replacement, Transformation, everywhere, inline, rebuild, rewrite
 from tensorkiln.hlo.tracing import is_free
+
+_MAX_UNROLLED_ITERATIONS = 8
+_MAX_UNROLLED_INSTRUCTIONS = 256
 
 
 def regions(it: Instruction) -> list[Computation]:
@@ -108,7 +112,25 @@ def trim_captures(it: Instruction) -> Replacement:
     return with_regions(it, trimmed, [values[i] for i in kept])
 
 
-REWRITES = (take_known_branch, capture_unchanged_state, trim_captures)
+@rewrite(Opcode.WHILE)
+def unroll_short_loop(it: Instruction) -> Replacement:
+    """A few iterations of a small, pure body become straight code, which later passes can treat as a whole."""
+    if it.body.token or it.condition.token:
+        return None
+    state, captures = list(arguments(it)[: state_count(it)]), arguments(it)[state_count(it) :]
+    if any(not isinstance(x.type, TensorType) for x in (*state, *captures)):
+        return None
+    for _ in range(min(_MAX_UNROLLED_ITERATIONS, _MAX_UNROLLED_INSTRUCTIONS // (len(it.body.instructions) + 1)) + 1):
+        (holds,) = inline(it.condition, [*state, *captures])
+        if any(x.opcode not in ELEMENTWISE | {Opcode.CONSTANT} or x.shape for x in post_order([holds])):
+            return None
+        if not evaluate(Computation([], [holds]), [])[0]:
+            return [it.operands[0], *state]
+        state = inline(it.body, [*state, *captures])
+    return None
+
+
+REWRITES = (take_known_branch, capture_unchanged_state, trim_captures, unroll_short_loop)
 
 
 def _live_results(it: Instruction, used: set[int]) -> list[int]:

@@ -1,6 +1,6 @@
 """Merges a fusion with the elementwise fusions that follow it, into one kernel with several results.
 
-An optimiser's step then passes over its moments and weights once, inside the product that makes their gradient.
+An optimiser's step then passes over its moments and weights once, and a recurrent cell is one kernel.
 """
 
 from __future__ import annotations
@@ -44,6 +44,12 @@ def _find_groups(computation: Computation) -> list[_Group]:
         first = group.members[0]
         inside = [i for i, y in enumerate(x.operands) if groups.get(without_reshapes(y)) is group]
         if x.size != first.size or len(group.members) == _MAX_MEMBERS or not read_in_order(x.body).issuperset(inside):
+            return False
+        # A product's tiles visit memory in no order that a prefetcher could follow for many arrays.
+        streams = sum(
+            y.size == x.size for member in (*group.members[1:], x) for y in member.operands if y not in groups
+        )
+        if streams and any(y.opcode is Opcode.FUSION for y in first.body.instructions):
             return False
         moved: list[Value] = []
 
