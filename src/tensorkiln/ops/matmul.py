@@ -10,6 +10,7 @@ from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import BF16, F32, NUMBERS, DType
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.hlo import Value
+from tensorkiln.hlo.sizes import identical
 from tensorkiln.ops.operands import conjugate, widen
 from tensorkiln.ops.preconditions import require, require_min_rank, require_rank
 from tensorkiln.ops.registry import op
@@ -29,7 +30,7 @@ def batch_matmul(left: Value, right: Value) -> Value:
     fits = left.shape[-1] == right.shape[-2]
     require(fits, f"cannot multiply matrices of shapes {list(left.shape)} and {list(right.shape)}")
     batch = hlo.broadcast_shapes(left.shape[:-2], right.shape[:-2])
-    if math.prod(right.shape[:-2]) == 1:
+    if identical(math.prod(right.shape[:-2]), 1):
         rows = hlo.reshape(left, [math.prod(left.shape[:-1]), left.shape[-1]])
         product = hlo.dot(rows, hlo.reshape(right, right.shape[-2:]))
         return hlo.reshape(product, (*batch, left.shape[-2], right.shape[-1]))

@@ -53,7 +53,7 @@ _ELEMENTWISE: dict[Opcode, Callable[..., Any]] = {
     Opcode.MAXIMUM: lambda a, b: _sorted(a, b)[1],
     Opcode.SELECT: lambda condition, a, b: a if condition else b,
 }
-_REDUCERS = {Opcode.ADD: np.add, Opcode.MULTIPLY: np.multiply}
+_REDUCERS = (Opcode.ADD, Opcode.MULTIPLY, Opcode.MINIMUM, Opcode.MAXIMUM)
 
 
 def holds_sizes(value: Value, contents: Any) -> bool:
@@ -78,7 +78,8 @@ def evaluate_open(it: Instruction, operands: Sequence[Array]) -> Array | None:
     elif it.opcode in (Opcode.GATHER, Opcode.DYNAMIC_SLICE):
         result = RULES[it.opcode](it, operands[0], *map(fixed, it.operands[1:], operands[1:]))
     elif it.opcode is Opcode.REDUCE and (reducer := plain_reducer(it)) in _REDUCERS:
-        result = _REDUCERS[reducer].reduce(operands[0].astype(object), it.axes, initial=operands[1].item())
+        combine = np.frompyfunc(_ELEMENTWISE[reducer], 2, 1, identity=operands[1].item())
+        result = combine.reduce(operands[0].astype(object), it.axes)
     else:
         return None
     return _unless_overflowed(np.asarray(result, object), it.dtype)
