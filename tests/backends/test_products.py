@@ -7,6 +7,7 @@ from hlo_testing import random_arguments
 
 from tensorkiln import hlo, target
 from tensorkiln.backends.cpu import winograd
+from tensorkiln.hlo.passes.simplify import simplify
 
 
 def swapped(x):
@@ -87,6 +88,19 @@ def test_winograd_keeps_an_infinity_where_a_direct_convolution_has_it():
     x, w = random_arguments(computation)
     x[0, 5, 6, 7], x[0, 17, 2, 0] = np.inf, np.nan
     assert_compiles_right(computation, [x, w], tolerance=1e-5)
+
+
+def test_space_moved_into_the_batch_becomes_a_dilation():
+    def atrous(x, w):
+        blocks = hlo.reshape(hlo.pad(x, 0, [0, 2, 3, 0], [0, 3, 4, 0]), [2, 6, 2, 5, 3, 4])
+        y = hlo.convolution(hlo.reshape(hlo.transpose(blocks, [2, 4, 0, 1, 3, 5]), [12, 6, 5, 4]), w)
+        y = hlo.reshape(hlo.transpose(hlo.reshape(y, [2, 3, 2, 4, 3, 5]), [2, 3, 0, 4, 1, 5]), [2, 8, 9, 5])
+        return hlo.slice(y, [0] * 4, [2, 7, 8, 5])
+
+    computation = traced(atrous, "f32[2,7,8,4]", "f32[3,3,4,5]")
+    (root,) = simplify(computation).results
+    assert (root.operands, root.dilation) == (computation.parameters, (2, 3))
+    assert_compiles_right(computation, tolerance=1e-5)
 
 
 def test_a_batch_norm_folded_into_the_weights_gives_the_same_results():

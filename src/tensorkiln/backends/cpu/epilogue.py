@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 from tensorkiln.backends.cpu import costs
 from tensorkiln.hlo import Computation, Instruction, Opcode
@@ -12,6 +13,8 @@ from tensorkiln.kernels import loops as k
 from tensorkiln.kernels.elements import Elements
 from tensorkiln.kernels.indexing import Index, unravel
 from tensorkiln.target import Target
+
+_INTERLEAVED_BYTES = 384
 
 
 def product_in(body: Computation) -> Instruction | None:
@@ -32,7 +35,8 @@ class Epilogue:
         pointers = [self._read.address(x, (indexing.ZERO,) * x.rank) for x in product.operands]
         self.operands = Elements(dict(zip(product.body.parameters, pointers)))
         opcodes = [x.opcode for x in body.instructions]
-        self._is_short = sum(map(ELEMENTWISE.__contains__, opcodes)) <= 6 and TRANSCENDENTAL.isdisjoint(opcodes)
+        self._is_slow = not TRANSCENDENTAL.isdisjoint(opcodes)
+        self._is_short = sum(map(ELEMENTWISE.__contains__, opcodes)) <= 6 and not self._is_slow
 
     def _finish(self, offset: Index, values: k.Number) -> None:
         self._read.given[self._product] = values
@@ -53,5 +57,13 @@ class Epilogue:
         tile = k.stack_array(rows[0].dtype, len(rows) * lanes)
         for i, values in enumerate(rows):
             tile.store(i * lanes, values)
-        for row in indexing.counting(len(rows)):
+        most = max(_INTERLEAVED_BYTES // (lanes * rows[0].dtype.itemsize), 1) if self._is_slow and not is_minor else 1
+        together = -(-len(rows) // -(-len(rows) // most))
+        groups, rest = divmod(len(rows), together)
+
+        def finish_row(row: Index) -> None:
             self._finish(offset + row * stride, tile.load(row.emit() * lanes, lanes))
+
+        for group in indexing.counting(groups):
+            k.interleave(partial(finish_row, group * together + i) for i in range(together))
+        k.interleave(partial(finish_row, indexing.fixed(groups * together + i)) for i in range(rest))

@@ -37,6 +37,7 @@ def _is_mergeable(x: Instruction, may_have_product: bool) -> bool:
 
 def _find_groups(computation: Computation) -> list[_Group]:
     groups: dict[Instruction, _Group] = {}
+    last_reader: dict[Value, _Group] = {}
     # A group runs where its first member did. These positions always stay an order that could run.
     position: dict[Value, float] = {x: i for i, x in enumerate(computation.instructions)}
 
@@ -71,11 +72,16 @@ def _find_groups(computation: Computation) -> list[_Group]:
         return x in groups and len(groups[x].members) > 1
 
     for x in computation.instructions:
-        producers = {groups[y]: position[y] for y in map(without_reshapes, x.operands) if y in groups}
-        if producers and _is_mergeable(x, False) and join(x, max(producers, key=producers.__getitem__)):
+        if not _is_mergeable(x, True):
             continue
-        if _is_mergeable(x, True):
+        # A group that made an operand, or that reads one too.
+        alike = [y for y in map(without_reshapes, x.operands) if y.size == x.size]
+        neighbours = [group for y in alike for group in (groups.get(y), last_reader.get(y)) if group]
+        nearest = max(neighbours, key=lambda group: position[group.members[0]], default=None)
+        if not (nearest and _is_mergeable(x, False) and join(x, nearest)):
             groups[x] = _Group([x])
+        if _is_mergeable(groups[x].members[0], False):
+            last_reader.update(dict.fromkeys(alike, groups[x]))
     return [group for group in dict.fromkeys(groups.values()) if len(group.members) > 1]
 
 

@@ -132,6 +132,14 @@ def narrow_slice(it: Instruction) -> Replacement:
     return None
 
 
+@rewrite(Opcode.PAD)
+def pad_that_only_crops(it: Instruction) -> Replacement:
+    x = it.operands[0]
+    if max(it.low + it.high + it.interior, default=0) > 0:
+        return None
+    return hlo.slice(x, [-low for low in it.low], [size + high for size, high in zip(x.shape, it.high)])
+
+
 @rewrite(Opcode.DYNAMIC_SLICE)
 def fix_dynamic_slice(it: Instruction) -> Replacement:
     x, *offsets = it.operands
@@ -197,6 +205,40 @@ def split_transposed_convolution(it: Instruction) -> Replacement:
     return hlo.slice_axis(joined, axis + 1, 0, length)
 
 
+@rewrite(Opcode.CONVOLUTION)
+def dilate_instead_of_batching(it: Instruction) -> Replacement:
+    """A convolution over space moved into the batch is a dilated one, moved likewise. The move back then cancels."""
+    x, kernel = it.operands
+    moved, count = without_reshapes(x), it.rank - 2
+    permutation = (*range(2, 2 * count + 1, 2), 0, *range(1, 2 * count, 2), 2 * count + 1)
+    if (
+        moved.opcode is not Opcode.TRANSPOSE
+        or moved.permutation != permutation
+        or moved.shape[count + 1 :] != x.shape[1:]
+    ):
+        return None
+    if max(*it.strides, *it.dilation, *it.input_dilation) > 1 or any(map(any, it.padding)):
+        return None
+    blocks, batch = moved.shape[:count], moved.shape[count]
+    whole = hlo.reshape(moved.operands[0], (batch, *(n * b for n, b in zip(x.shape[1:], blocks)), x.shape[-1]))
+    split = (batch, *(size for pair in zip(it.shape[1:], blocks) for size in pair), it.shape[-1])
+    return hlo.reshape(
+        hlo.transpose(hlo.reshape(it.replace([whole, kernel], dilation=blocks), split), permutation), it.shape
+    )
+
+
+@rewrite(Opcode.SLICE)
+def crop_convolution(it: Instruction) -> Replacement:
+    """Moving space back out of the batch ends with a crop, and what that drops need not be computed."""
+    (x,) = it.operands
+    if x.opcode is not Opcode.CONVOLUTION or any(it.starts) or max(it.steps) > 1 or max(x.dilation) == 1:
+        return None
+    if (it.shape[0], it.shape[-1]) != (x.shape[0], x.shape[-1]):
+        return None
+    dropped = [(whole - kept) * stride for whole, kept, stride in zip(x.shape[1:], it.shape[1:], x.strides)]
+    return x.replace(padding=tuple((low, high - cut) for (low, high), cut in zip(x.padding, dropped)))
+
+
 @rewrite(Opcode.DOT)
 def merge_batch_into_rows(it: Instruction) -> Replacement:
     """A batch of products with one and the same right side is one taller product."""
@@ -245,9 +287,12 @@ simplify = until_unchanged(
     decide_select,
     cancel_involution,
     narrow_slice,
+    pad_that_only_crops,
     fix_dynamic_slice,
     gather_of_a_range,
     absorb_padding,
+    dilate_instead_of_batching,
+    crop_convolution,
     split_transposed_convolution,
     merge_batch_into_rows,
     reduce_single_elements,

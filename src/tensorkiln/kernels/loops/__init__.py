@@ -15,6 +15,7 @@ from tensorkiln.kernels.loops.control import (
     forever,
     function,
     function_address,
+    interleave,
     leave_if,
     loop,
     once_per_block,

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import wraps
+from itertools import zip_longest
 from typing import Any
 
 from tensorkiln.dtypes import I64, U8, DType
@@ -51,6 +52,16 @@ def loop(start: Operand, stop: Operand = None, step: int = 1) -> Iterator[Number
     counter = Number(Op.FOR, Kind(I64), (as_number(start), as_number(stop)), step)
     with _new_block(counter):
         yield counter
+
+
+def interleave(emitters: Iterable[Callable[[], object]]) -> None:
+    """Emits independent pieces of code a statement of each in turn, so that their long chains overlap in the core."""
+    blocks = []
+    for emit in emitters:
+        blocks.append(Block())
+        with _inside(blocks[-1]):
+            emit()
+    current_block.get().extend(x for turn in zip_longest(*blocks) for x in turn if x is not None)
 
 
 def forever() -> AbstractContextManager[None]:
