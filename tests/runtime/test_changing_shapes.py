@@ -7,13 +7,15 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from differential import assert_same
-from engine_testing import request
+from engine_testing import imported, request
 from twins import RecordingBackend, raw, tf, tf1, twins
 
 from tensorkiln import errors
+from tensorkiln.graph.nodes import Endpoint
 from tensorkiln.ops.resources import Resources
-from tensorkiln.runtime import programs, resizing
+from tensorkiln.runtime import programs, resizing, variants
 from tensorkiln.runtime.programs import HOT_STREAK, Programs
+from tensorkiln.runtime.session import Session
 
 DEPTH = 4
 # Batch sizes and lengths. Some are equal to each other, to the depth or to a capacity.
@@ -222,16 +224,36 @@ def test_a_shape_that_keeps_coming_gets_its_own_program():
 
 def test_a_better_program_is_compiled_once_it_would_have_paid_for_itself():
     subject = Subject(lambda x: tf.reduce_sum(x, 1))
-    subject.agree([(1, 2), (64, 2)])
+    subject.agree([(1, 2), (48, 2)])
     assert len(subject.backend.computations) == 1
     subject.runner.compile_seconds = 0
-    subject.agree([(65, 2)])
-    assert subject.backend.computations[1].parameters[0].shape == (64, 2, DEPTH)
+    subject.agree([(49, 2)])
+    assert subject.backend.computations[1].parameters[0].shape[0] == 16
+
+
+def test_no_call_takes_very_many_runs_or_very_many_spare_rows():
+    subject = Subject(lambda x: tf.reduce_sum(x, 1))
+    subject.agree([(1, 2), (5000, 2)])
+    assert subject.backend.computations[-1].parameters[0].shape[0] == 4096
+
+    subject = Subject(lambda x: tf.reduce_sum(x, 1))
+    subject.agree([(5000, 2), (3, 2)])
+    assert subject.backend.computations[-1].parameters[0].shape[0] == 4
+
+
+def test_pieces_do_not_get_round_the_memory_limit():
+    x = tf1.placeholder(tf.float32, [None, 256])
+    y = tf.tanh(x + 1) * x - 2
+    session = Session(imported(), memory_limit=20_000)
+    run = session.prepare([Endpoint(x.op.name)], [Endpoint(y.op.name)], [])
+    run([np.ones((2, 256), np.float32)], None)
+    with pytest.raises(errors.ResourceExhaustedError):
+        run([np.ones((40, 256), np.float32)], None)
 
 
 def test_the_caches_are_bounded(monkeypatch):
     monkeypatch.setattr(resizing, "MAX_ROUTES", 5)
-    monkeypatch.setattr(resizing, "MAX_VARIANTS", 2)
+    monkeypatch.setattr(variants, "MAX_VARIANTS", 2)
     subject = Subject(lambda x: tf.reduce_sum(x, 1))
     subject.agree((2, size) for size in (*range(1, 20), 40, 80, 160, 3))
     (resizer,) = subject.runner._resizers.values()

@@ -8,9 +8,9 @@ from typing import Any
 
 from tensorkiln.bridge.lowering import Lowered, lower, shapes_of, string_user
 from tensorkiln.graph.nodes import Function
-from tensorkiln.hlo import Opcode, Shape
+from tensorkiln.hlo import Opcode, Shape, TensorType
 from tensorkiln.hlo.resizing.padding import PaddedComputation, pad_computation
-from tensorkiln.hlo.sizes import Conditions, recording, symbol
+from tensorkiln.hlo.sizes import Conditions, recording, symbol, value_of
 from tensorkiln.ops.filters import OpFilter
 from tensorkiln.ops.resources import Resources
 
@@ -32,6 +32,10 @@ class Template:
     def rows(self) -> int | None:
         """The symbol along which a call can be cut into several."""
         return min(self.padded.separable - self.conditions.equated, default=None) if self.padded else None
+
+    def result_bytes(self, values: Sequence[int]) -> int:
+        results = self.lowered.computation.results if self.lowered else ()
+        return sum(value_of(x.type.nbytes, values) for x in results if isinstance(x.type, TensorType))
 
     def sizes_in(self, shapes: Sequence[Shape]) -> list[int]:
         return _values(self.open_axes, shapes)

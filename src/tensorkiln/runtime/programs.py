@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cached_property
@@ -49,9 +50,10 @@ class Programs:
         *,
         op_filter: OpFilter = cpu_filter,
         native_only: bool = False,
+        memory_limit: int | None = None,
     ) -> None:
         self.resources, self.op_filter, self.native_only = resources, op_filter, native_only
-        self._open_backend = open_backend
+        self._open_backend, self.memory_limit = open_backend, memory_limit
 
     @cached_property
     def backend(self) -> Backend:
@@ -75,6 +77,7 @@ class Runner:
         self._resizers: dict[Hashable, Resizer] = {}
         self._streak: tuple[Hashable, int, int] = None, 0, 0  # a key, its calls in a row, and the time of the last
         self.compile_seconds = _LEAST_COMPILE_SECONDS
+        self.memory_limit = math.inf if programs.memory_limit is None else programs.memory_limit
 
     @property
     def cached_count(self) -> int:
@@ -162,6 +165,6 @@ def _family(key: Key) -> Hashable:
     return tuple([(len(part[0]), part[1]) if isinstance(part, tuple) else part for part in key])
 
 
-def _key_of_resource(argument: Any) -> Hashable:
+def _key_of_resource(argument: Any) -> object:
     """A variable is part of the program. Of any other resource a program can use nothing."""
     return argument if isinstance(argument, Variable) else type(argument)

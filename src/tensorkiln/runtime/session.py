@@ -50,7 +50,7 @@ class Session:
         self.graph, self.engine, self.custom_ops, self.folder = graph, engine, custom_ops or {}, folder
         self.resources = Resources()
         backend = partial(_cpu_backend, threads or target.usable_cpus(), memory_limit)
-        self.programs = Programs(self.resources, backend, native_only=engine == "compiled")
+        self.programs = Programs(self.resources, backend, native_only=engine == "compiled", memory_limit=memory_limit)
 
     def prepare(self, feeds: Sequence[Endpoint], fetches: Sequence[Endpoint], targets: Sequence[str]) -> Request:
         """The feeds' arrays must have the right dtypes, and be native, aligned and C-contiguous."""
