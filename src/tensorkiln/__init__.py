@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from tensorkiln import errors
+from tensorkiln import collector, errors
 
 if TYPE_CHECKING:
     from tensorkiln.model import Model, Signature, TensorSpec, load
@@ -15,7 +15,8 @@ def __getattr__(name: str) -> Any:
     # Imported on first use, so that `--help` and the lower layers do not pay for the whole package.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from tensorkiln import model
+    with collector.paused():
+        from tensorkiln import model
 
     return getattr(model, name)
 

@@ -6,6 +6,7 @@ import itertools
 import weakref
 from collections.abc import Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 
 import numpy as np
 
@@ -13,8 +14,12 @@ from tensorkiln.dtypes import U8, Array
 from tensorkiln.formats.tensors import aligned_empty
 from tensorkiln.hlo import Computation, Opcode, TensorType, evaluate
 from tensorkiln.hlo.ir import post_order
+from tensorkiln.hlo.parser import parse
 from tensorkiln.hlo.printer import to_text
 from tensorkiln.kernels.arena import aligned
+
+# HLO that makes one array, or None for a weight that is used as it is, and the positions of the weights that it takes.
+Recipe = tuple[str | None, tuple[int, ...]]
 
 _BYTES_WORTH_A_THREAD = 4 << 20
 
@@ -26,32 +31,48 @@ def _empty_together(types: Sequence[TensorType]) -> list[Array]:
     return [np.ndarray(type.shape, type.dtype, block, start) for type, start in zip(types, starts)]
 
 
+def recipes_of(computation: Computation) -> list[Recipe]:
+    """One for each result. Each is computed by itself, so that few intermediate copies exist at once."""
+    position, recipes = {x: i for i, x in enumerate(computation.parameters)}, []
+    for result in computation.results:
+        sources = [x for x in post_order([result]) if x.opcode is Opcode.PARAMETER]
+        text = None if result in position else to_text(Computation(sources, [result]))
+        recipes.append((text, tuple(position[x] for x in sources)))
+    return recipes
+
+
+def _fill(destination: Array, recipe: Computation, sources: Sequence[Array]) -> None:
+    (root,) = recipe.results
+    if root.opcode is Opcode.CONCATENATE:
+        np.concatenate(evaluate(Computation(recipe.parameters, root.operands), sources), root.axis, destination)
+    else:
+        (destination[...],) = evaluate(recipe, sources)
+
+
 class PreparedWeights:
     def __init__(self, threads: int) -> None:
         self._threads = threads
         self._arrays: weakref.WeakValueDictionary[Hashable, Array] = weakref.WeakValueDictionary()
 
-    def prepare(self, recipe: Computation, weights: Sequence[Array], identities: Sequence[Hashable]) -> list[Array]:
-        """The results of `recipe`. Each is computed by itself, so that few intermediate copies exist at once."""
-        arrays, identity = dict(zip(recipe.parameters, weights)), dict(zip(recipe.parameters, identities))
-        missing: dict[Hashable, Computation] = {}
-        for result in dict.fromkeys(x for x in recipe.results if x not in arrays):
-            part = Computation([x for x in post_order([result]) if x.opcode is Opcode.PARAMETER], [result])
-            identity[result] = key = (to_text(part), *(identity[x] for x in part.parameters))
-            if (array := self._arrays.get(key)) is None:
-                missing[key] = part
+    def prepare(
+        self, recipes: Sequence[Recipe], weights: Sequence[Array], identities: Sequence[Hashable]
+    ) -> list[Array]:
+        keys = [(text, *(identities[i] for i in sources)) for text, sources in recipes]
+        arrays: dict[Hashable, Array] = {}
+        missing: dict[Hashable, tuple[Computation, list[Array]]] = {}
+        parsed = cache(parse)  # the layers of a network have few distinct recipes
+        for key, (text, sources) in zip(keys, recipes):
+            if text is None:
+                arrays[key] = weights[sources[0]]
+            elif (array := self._arrays.get(key)) is not None:
+                arrays[key] = array
             else:
-                arrays[result] = array
+                missing[key] = parsed(text), [weights[i] for i in sources]
 
-        def fill(part: Computation, destination: Array) -> None:
-            (destination[...],) = evaluate(part, [arrays[x] for x in part.parameters])
-
-        fresh = _empty_together([part.results[0].type for part in missing.values()])
-        if (threads := min(self._threads, sum(x.nbytes for x in fresh) // _BYTES_WORTH_A_THREAD)) > 1:
-            with ThreadPoolExecutor(threads) as pool:
-                list(pool.map(fill, missing.values(), fresh))
-        else:
-            list(map(fill, missing.values(), fresh))
-        made = dict(zip(missing, fresh))
-        self._arrays.update(made)
-        return [arrays[x] if x in arrays else made[identity[x]] for x in recipe.results]
+        fresh = _empty_together([recipe.results[0].type for recipe, _ in missing.values()])
+        threads = min(self._threads, sum(x.nbytes for x in fresh) // _BYTES_WORTH_A_THREAD)
+        with ThreadPoolExecutor(max(threads, 1)) as pool:
+            list((pool.map if threads > 1 else map)(lambda x, job: _fill(x, *job), fresh, missing.values()))
+        self._arrays.update(zip(missing, fresh))
+        arrays.update(zip(missing, fresh))
+        return [arrays[key] for key in keys]

@@ -8,7 +8,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any, Self, overload
 
-from tensorkiln import flags
+from tensorkiln import collector, flags
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.formats import bundle
 from tensorkiln.model import state
@@ -89,6 +89,7 @@ class Model:
         self.close()
 
 
+@collector.paused()
 def load(
     path: PathLike,
     *,

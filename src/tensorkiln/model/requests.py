@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln import ops
+from tensorkiln import collector, ops
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import (
     FailedPreconditionError,
@@ -111,6 +111,7 @@ class Requests:
                 del self.cache[next(iter(self.cache))]
         return request
 
+    @collector.paused()
     def _prepare(self, feeds: Mapping[str, NamedTensor], fetches: Sequence[Endpoint | str]) -> Request:
         source, session = self._opened()
         fed = [source.tensor(tensor.name) for tensor in feeds.values()]

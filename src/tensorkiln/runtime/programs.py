@@ -11,6 +11,7 @@ from typing import Any
 
 from numpy import asarray, ndarray
 
+from tensorkiln import collector
 from tensorkiln.backends.base import Backend, Program
 from tensorkiln.bridge.lowering import Lowered, lower, shapes_of, string_user
 from tensorkiln.bridge.templates import OpenAxes, Template, lower_template
@@ -111,6 +112,7 @@ class Runner:
         self._streak = key, count, now
         return count >= HOT_STREAK
 
+    @collector.paused()
     def _specialize(self, key: Key, arguments: Sequence[Any]) -> None:
         resources = self._programs.resources
         lowered = lower(self._function, arguments, resources, self._programs.op_filter)
@@ -123,6 +125,7 @@ class Runner:
     def template(self, arguments: Sequence[Any], open_axes: OpenAxes) -> Template:
         return lower_template(self._function, arguments, open_axes, self._programs.resources, self._programs.op_filter)
 
+    @collector.paused()
     def build(self, lowered: Lowered) -> Specialization:
         start = time.perf_counter()
         program = self._program(lowered)

@@ -9,12 +9,12 @@ from tensorkiln.backends.cpu.image import Image
 from tensorkiln.backends.cpu.llvm_printer import print_module
 from tensorkiln.backends.cpu.lowering import lower_for_cpu
 from tensorkiln.backends.dumps import Dumps
+from tensorkiln.backends.weights import recipes_of
 from tensorkiln.errors import UnimplementedError
 from tensorkiln.flags import Flags
 from tensorkiln.hlo import Computation, TensorType
 from tensorkiln.hlo.passes.invariants import split_weights
 from tensorkiln.hlo.passes.pipeline import FUSION_PASSES, run_passes, standard_passes
-from tensorkiln.hlo.printer import to_text
 from tensorkiln.kernels import schedule as schedules
 from tensorkiln.kernels.planning import plan
 from tensorkiln.target import Target
@@ -33,7 +33,8 @@ def compile_image(entry: Computation, target: Target, flags: Flags) -> Image:
     passes = standard_passes(flags.rng_algorithm, lambda computation: lower_for_cpu(computation, target))
     weights, request = split_weights(run_passes(entry, passes, disabled, dumps.hlo))
     dumps.hlo("weights", weights)
-    request = run_passes(request, FUSION_PASSES, disabled, dumps.hlo)
+    # Lowering makes products of its own, and not all of those need only weights.
+    request = run_passes(lower_for_cpu(request, target), FUSION_PASSES, disabled, dumps.hlo)
 
     schedule = plan(request)
     dumps.write("schedule.txt", lambda: schedules.to_text(schedule))
@@ -45,7 +46,7 @@ def compile_image(entry: Computation, target: Target, flags: Flags) -> Image:
 
     return Image(
         objects=[jit.object_code(text, target), *(kernel.code for kernel in function.kernels)],
-        weights=to_text(Computation(weights.parameters, [*weights.results, *map(hlo.constant, schedule.constants)])),
+        weights=recipes_of(Computation(weights.parameters, [*weights.results, *map(hlo.constant, schedule.constants)])),
         arena_bytes=function.arena_bytes,
         record_bytes=function.record_bytes,
         list_headers=list(function.headers.values()),

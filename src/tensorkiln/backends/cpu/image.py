@@ -6,11 +6,13 @@ import marshal
 from dataclasses import dataclass
 from typing import Self
 
+from tensorkiln.backends.weights import Recipe
+
 
 @dataclass(frozen=True)
 class Image:
     objects: list[bytes]
-    weights: str  # HLO from the weight parameters to the table of weights: prepared ones, then constants
+    weights: list[Recipe]  # for each entry in the table of weights: prepared ones, then constants
     arena_bytes: int
     record_bytes: int
     list_headers: list[int]  # offsets in the records

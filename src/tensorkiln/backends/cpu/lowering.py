@@ -58,12 +58,21 @@ def _packed(matrices: Value, target: Target) -> View:
     width = tiling.panel_width(columns, matrices.dtype, target)
     panels, rank = -(-columns // width), len(batch)
     swap = [*range(rank), rank + 1, rank, rank + 2]
-    padded = hlo.pad(matrices, 0, [0] * (rank + 2), [0] * (rank + 1) + [panels * width - columns])
+    whole = columns // width * width
+
+    def cut(part: Value) -> Value:
+        return hlo.transpose(hlo.reshape(part, [*batch, depth, part.shape[-1] // width, width]), swap)
 
     def view(stored: Value) -> Value:
-        return hlo.slice_axis(hlo.reshape(hlo.transpose(stored, swap), padded.shape), rank + 1, 0, columns)
+        joined = hlo.reshape(hlo.transpose(stored, swap), [*batch, depth, panels * width])
+        return hlo.slice_axis(joined, rank + 1, 0, columns)
 
-    return hlo.transpose(hlo.reshape(padded, [*batch, depth, panels, width]), swap), view
+    # Only the last panel is padded, so that the rest is copied just once.
+    pieces = [cut(hlo.slice_axis(matrices, rank + 1, 0, whole))] if whole else []
+    if whole < columns:
+        last = hlo.slice_axis(matrices, rank + 1, whole, columns)
+        pieces.append(cut(hlo.pad(last, 0, [0] * (rank + 2), [0] * (rank + 1) + [panels * width - columns])))
+    return hlo.concatenate(pieces, rank), view
 
 
 def _by_column(matrices: Value) -> View:

@@ -21,7 +21,6 @@ from tensorkiln.errors import OpError, ResourceExhaustedError
 from tensorkiln.formats.tensors import aligned_empty
 from tensorkiln.hlo import Computation, ListType, Origin, TensorType
 from tensorkiln.hlo.evaluator import check_failure, timed_out
-from tensorkiln.hlo.parser import parse
 
 _free = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(("free", ctypes.CDLL(None)))
 
@@ -77,11 +76,10 @@ class CpuProgram:
                 f"the request needs {needed:,} bytes, but the limit is {shared.memory_limit:,}"
             )
         self._list_budget = min(shared.memory_limit - needed, 1 << 61)
-        self._recipe = parse(image.weights)
         self._library = jit.Library(image.objects, [abi.ENTRY])
 
     def bind(self, weights: Sequence[Array], identities: Sequence[Hashable]) -> Executable:
-        prepared = self._shared.weights.prepare(self._recipe, weights, identities)
+        prepared = self._shared.weights.prepare(self._image.weights, weights, identities)
         table = np.array([x.ctypes.data for x in prepared], np.uint64)
         fields = host().fields | {
             Context.WEIGHTS: table.ctypes.data,

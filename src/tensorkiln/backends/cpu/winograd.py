@@ -13,6 +13,8 @@ from fractions import Fraction
 from functools import cache, reduce
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tensorkiln import hlo
 from tensorkiln.backends.cpu import costs, epilogue
 from tensorkiln.backends.cpu.epilogue import Epilogue
@@ -73,11 +75,6 @@ def _build_term(x: Value, factor: float, total: Value) -> Value:
     return total + (x if factor == 1 else x * factor)
 
 
-def _along(x: Value, axis: int, matrix: Matrix) -> Value:
-    slices = [hlo.slice_axis(x, axis, i, i + 1) for i in range(x.shape[axis])]
-    return hlo.concatenate(_apply(matrix, slices, _build_term), axis)
-
-
 def _tile_counts(shape: hlo.Shape, size: int) -> hlo.Shape:
     return shape[0], -(-shape[1] // size), -(-shape[2] // size)
 
@@ -101,8 +98,10 @@ def tile_size(it: Instruction, target: Target) -> int | None:
 
 
 def transformed_filter(kernel: Value, size: int) -> Value:
-    matrix = transforms(size).filter
-    return hlo.reshape(_along(_along(kernel, 0, matrix), 1, matrix), ((size + 2) ** 2, *kernel.shape[2:]))
+    both_ways = hlo.constant(np.kron(transforms(size).filter, transforms(size).filter), F32)
+    return hlo.reshape(
+        hlo.dot(both_ways, hlo.reshape(kernel, (9, kernel.size // 9))), ((size + 2) ** 2, *kernel.shape[2:])
+    )
 
 
 def transformed_input(x: Value, it: Instruction, size: int) -> Value:

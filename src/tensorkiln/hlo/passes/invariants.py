@@ -14,8 +14,9 @@ _CONTROL = (Opcode.WHILE, Opcode.CONDITIONAL)
 _VARYING = EFFECTS | {Opcode.PARAMETER, Opcode.TOKEN, Opcode.LOAD}
 # These cost nothing where they are used, and memory if they are moved.
 _FREE = {Opcode.PARAMETER, Opcode.CONSTANT, Opcode.IOTA, Opcode.BROADCAST, Opcode.RESHAPE}
-# The evaluator prepares weights, so it gets only what takes time in proportion to their size.
-_PREPARABLE = _FREE | ELEMENTWISE | VIEWS | {Opcode.PAD, Opcode.CONCATENATE, Opcode.GATHER, Opcode.REDUCE}
+# The evaluator prepares weights, so it gets only what takes time in proportion to their size. The model's own
+# products are fusions by then, and any dot is a backend's small transform.
+_PREPARABLE = _FREE | ELEMENTWISE | VIEWS | {Opcode.PAD, Opcode.CONCATENATE, Opcode.GATHER, Opcode.REDUCE, Opcode.DOT}
 _SMALL = 4096
 _MAX_GROWTH = 32
 
