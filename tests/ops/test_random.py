@@ -89,6 +89,8 @@ STATEFUL = {
     "truncated": lambda: raw.TruncatedNormal(shape=[99], dtype=F32, **SEEDS),
     "multinomial": lambda: raw.Multinomial(logits=floats(2, 5), num_samples=5, **SEEDS),
     "shuffle": lambda: raw.RandomShuffle(value=values(10, 2), **SEEDS),
+    "seeded gamma": lambda: raw.StatelessRandomGammaV2(shape=[9, 2], seed=[1, 2], alpha=[0.5, 3.0]),
+    "keyed gamma": lambda: tf.random.stateless_gamma([9, 2], [1, 2], [0.5, 3.0]),
     "gamma": lambda: raw.RandomGamma(shape=[20, 5], alpha=np.array([[0.05, 0.7], [1, 1.01], [3, 500]]), **SEEDS),
     "parameterized": lambda: [
         raw.ParameterizedTruncatedNormal(shape=shape, means=1.0, stdevs=2.0, minvals=low, maxvals=5.0, **SEEDS)

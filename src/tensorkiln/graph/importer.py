@@ -19,6 +19,11 @@ _CALL = "StatefulPartitionedCall"
 # Up to this version of the format, a Placeholder's empty shape meant an unknown one, as a Variable's still does.
 _LAST_PRODUCER_WITHOUT_SCALAR_PLACEHOLDERS = 21
 _ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"  # the shared_name of a variable that is not to be shared
+# Retired ops that mean what a newer one does, though their handles were strings.
+_SUCCESSORS = {
+    f"TensorArray{verb}V2": f"TensorArray{verb}V3"
+    for verb in ("", "Grad", "Size", "Read", "Write", "Gather", "Scatter", "Concat", "Split", "Close")
+}
 
 Bindings = Mapping[str, Any]  # what a generic function's attributes stand for in one use of it
 
@@ -96,7 +101,7 @@ class _Importer:
         return self._node(node_def, tuple(map(parse_endpoint, _data_inputs(node_def))), {})
 
     def _node(self, node_def: Message, inputs: tuple[Endpoint, ...], bindings: Bindings) -> Node:
-        op = node_def.op
+        op = _SUCCESSORS.get(node_def.op, node_def.op)
         try:
             attrs = self._defaults(op) | self._attrs(node_def.attr, bindings)
             if op in self._functions:
@@ -105,6 +110,9 @@ class _Importer:
             raise error._at(node_def) from None
         if op == "Placeholder" and self._producer <= _LAST_PRODUCER_WITHOUT_SCALAR_PLACEHOLDERS:
             attrs["shape"] = attrs.get("shape") or None
+        if op == "BatchFunction":  # Each request is a batch of its own.
+            op, attrs = _CALL, self._defaults(_CALL) | attrs
+            attrs["Tin"] = [*_bound(attrs, "Tin", list), *_bound(attrs, "Tcaptured", list)]
         if op == "XlaVariadicSort" and "dimension" in attrs:
             op = "XlaVariadicSortLegacy"
         return Node(node_def.name, op, inputs, _control_inputs(node_def), attrs)
@@ -185,6 +193,8 @@ class _Importer:
         return Function(name, scope.nodes, arguments, results, tuple(targets))
 
     def _output_ports(self, node: Node, saved_op: str) -> dict[str, range] | None:
+        if saved_op == "BatchFunction":
+            return {"out_tensors": range(len(_bound(node.attrs, "Tout", list)))}
         if saved_op not in self._functions and (signature := self._lookup(saved_op)):
             return signature.output_ports(node.attrs)
         if saved_op not in self._op_defs:

@@ -18,11 +18,13 @@ from tensorkiln.ops.symbolic import UNSET, PartialShape, TracingContext, Unset
 _MOST_SHOWN = 32
 
 
+@op("HostConst", outputs=["output: dtype"])
 @op("Const", outputs=["output: dtype"])
 def const(*, value: Array, context: TracingContext) -> Value:
     return context.embed(value)
 
 
+@host_op("HostConst")
 @host_op("Const")
 def const_on_host(*, value: Array) -> Array:
     return value
@@ -44,9 +46,13 @@ def _everywhere(name: str, function: Any, **signature: Any) -> None:
 _everywhere("Placeholder", placeholder, outputs=["output: dtype"], attrs={"shape": None})
 _everywhere("PlaceholderV2", placeholder, outputs=["output: dtype"])
 _everywhere("PlaceholderWithDefault", identity, inputs=["input: dtype"], outputs=["output: dtype"])
-for _name in ("Identity", "Snapshot", "StopGradient"):
+for _name in ("Identity", "Snapshot", "StopGradient", "DebugGradientIdentity"):
     _everywhere(_name, identity, inputs=["input: T"], outputs=["output: T"])
 _everywhere("PreventGradient", identity, inputs=["input: T"], outputs=["output: T"], attrs={"message": ""})
+_everywhere("GuaranteeConst", identity, inputs=["input: T"], outputs=["output: T"], stateful=True)
+_everywhere(
+    "XlaSharding", identity, inputs=["input: T"], outputs=["output: T"], attrs={"sharding": "", "unspecified_dims": []}
+)
 _everywhere("IdentityN", identity, inputs=["input: list(T)"], outputs=["output: list(T)"])
 _everywhere("RefIdentity", identity, inputs=["input: Ref(T)"], outputs=["output: Ref(T)"])
 _everywhere("DeepCopy", identity, inputs=["x: T"], outputs=["y: T"], stateful=True)
@@ -63,6 +69,12 @@ def fake_param() -> Unset:
 @host_op("FakeParam")
 def fake_param_on_host(*, dtype: DType, shape: PartialShape) -> Array:
     return dtypes.zeros(tuple(max(size, 0) for size in shape or ()), dtype)
+
+
+@op("DeviceIndex", outputs=["index: int32"], stateful=True)
+def device_index(*, device_names: list[str]) -> Value:
+    """Picks among versions of a function. The CPU's is the reference on every device."""
+    return hlo.constant([*device_names, "CPU"].index("CPU"), dtypes.I32)
 
 
 @op("ToBool", inputs=["input: T"], outputs=["output: bool"])

@@ -134,6 +134,8 @@ def _batch_norm_grad(name: str, statistic: str, reserves: int) -> None:
         require_rank("x", x, 4, 5)
         require_shape("y_backprop", gradient, x.shape)
         channels = _Channels.of(x, data_format, scale=scale, reserve_space_1=mean, reserve_space_2=variance)
+        if not x.size:
+            return [x, *[hlo.full_like(scale, 0)] * 2, *[hlo.zeros([0], F32)] * 2]
         dy, centered = widen(gradient), widen(x) - channels.spread(mean)
         inverse_deviation = hlo.rsqrt(variance + epsilon)
         total, correlation = channels.sum(dy), channels.sum(dy * centered)

@@ -96,3 +96,51 @@ test_ctc = table(
     ),
     rejected("CTCBeamSearchDecoder", floats(2, 1, 4), [2], beam_width=1, top_paths=2),
 )
+
+LABELS = np.array([[0, 0], [0, 1], [0, 2], [1, 0], [2, 0], [2, 1]]), [1, 1, 2, 1, 0, 2]
+
+test_ctc_loss = table(
+    *(
+        Row("CTCLoss", floats(6, 3, 4), *LABELS, [6, 2, 4], ctc_merge_repeated=merge, preprocess_collapse_repeated=pre)
+        for merge in (True, False)
+        for pre in (True, False)
+    ),
+    Row("CTCLoss", floats(6, 3, 4, dtype=F64), *LABELS, [3, 1, 2]),
+    Row("CTCLoss", floats(6, 3, 4), *LABELS, [2, 0, 4], ignore_longer_outputs_than_inputs=True),
+    rejected("CTCLoss", floats(6, 3, 4), *LABELS, [2, 0, 4]),
+    rejected("CTCLoss", floats(6, 3, 4), *LABELS, [7, 0, 4]),
+    Row("CTCLoss", floats(6, 3, 3), *LABELS, [6, 2, 4]),
+    rejected("CTCLoss", floats(6, 3, 3), LABELS[0], [2, 1, 1, 1, 1, 1], [6, 2, 4]),
+    rejected("CTCLoss", floats(6, 4, 3), *LABELS, [6, 2, 4, 4]),
+    rejected("CTCLoss", floats(6, 2, 2), *LABELS, [6, 2, 4]),
+)
+
+COUNTED, NO_WEIGHTS = integers(3, 5, low=0, high=6), np.zeros(0, np.int64)
+PLACES, ROW_SPLITS = np.array([[0, 1], [0, 2], [2, 0]]), np.array([0, 2, 2, 5])
+
+test_sparse_counts = table(
+    *(
+        Row("DenseCountSparseOutput", values, NO_WEIGHTS, binary_output=binary, **limits)
+        for values, binary in ((COUNTED, False), (COUNTED[0], True))
+        for limits in ({}, {"minlength": 9}, {"maxlength": 3}, {"maxlength": 0})
+    ),
+    Row("DenseCountSparseOutput", COUNTED, floats(3, 5), binary_output=False),
+    Row("SparseCountSparseOutput", PLACES, [4, 4, 1], [3, 3], floats(3), binary_output=False),
+    Row("SparseCountSparseOutput", PLACES[:, 1:], [4, 4, 1], [3], NO_WEIGHTS, binary_output=False),
+    Row("RaggedCountSparseOutput", ROW_SPLITS, COUNTED[0], floats(5), binary_output=False),
+    rejected("DenseCountSparseOutput", [-1], NO_WEIGHTS, binary_output=False),
+    rejected("DenseCountSparseOutput", COUNTED, floats(5), binary_output=False),
+)
+
+OUTLINES = np.sort(floats(2, 12, 2, 2, low=-0.3, high=1.3), axis=2).reshape(2, 12, 4)
+
+test_drawing = table(
+    *(Row("DrawBoundingBoxes", floats(2, 19, 14, channels), OUTLINES) for channels in (1, 3, 4)),
+    *(Row("DrawBoundingBoxesV2", floats(2, 19, 14, channels), OUTLINES, floats(3, 4)) for channels in (1, 3)),
+    rejected("DrawBoundingBoxes", floats(2, 9, 9, 2), OUTLINES),
+)
+
+test_isotonic_regression = table(
+    Row("IsotonicRegression", floats(2, 3, 9)),
+    Row("IsotonicRegression", [[3, 3, 1, 2, 2, 0]], output_dtype=F64),
+)

@@ -10,6 +10,7 @@ from tensorkiln.dtypes import Array
 from tensorkiln.graph.nodes import Callee
 from tensorkiln.ops import functional
 from tensorkiln.ops.context import HostContext
+from tensorkiln.ops.host.arrays import scalar
 from tensorkiln.ops.preconditions import require, require_rank
 from tensorkiln.ops.registry import host_op
 from tensorkiln.ops.resources import Variable
@@ -58,3 +59,18 @@ def while_(state: list[Any], *, cond: Callee, body: Callee, context: HostContext
         results = context.call(body, state)
         require(len(results) == len(state), f"has {len(state)} loop variables, but its body returns {len(results)}")
         state = [read(x) if is_tensor else x for x, is_tensor in zip(results, holds_tensor)]
+
+
+@host_op(
+    "For",
+    inputs=["start: int32", "limit: int32", "delta: int32", "input: list(T)"],
+    outputs=["output: list(T)"],
+)
+def for_(
+    start: Array, limit: Array, delta: Array, state: list[Any], *, body: Callee, context: HostContext
+) -> list[Any]:
+    first, end, step = scalar("start", start), scalar("limit", limit), scalar("delta", delta)
+    require(first == end or (end - first) * step > 0, f"steps of {step} do not lead from {first} to {end}")
+    for index in range(first, end, step or 1):
+        state = context.call(body, [np.array(index, start.dtype), *state])
+    return state

@@ -20,7 +20,7 @@ from tensorkiln.ops.registry import host_op
 from tensorkiln.ops.symbolic import PartialShape, is_complete, merge_shapes
 
 
-class _Variant:
+class Variant:
     """To other ops, a scalar."""
 
     dtype: ClassVar[DType] = dtypes.VARIANT
@@ -28,7 +28,7 @@ class _Variant:
 
 
 @dataclass(frozen=True)
-class HostList(_Variant):
+class HostList(Variant):
     element_dtype: DType
     element_shape: PartialShape
     items: Items  # None where nothing was written
@@ -51,7 +51,7 @@ class HostList(_Variant):
 
 
 @dataclass(frozen=True)
-class HostOptional(_Variant):
+class HostOptional(Variant):
     components: tuple[Any, ...] | None
 
 

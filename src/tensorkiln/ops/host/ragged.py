@@ -24,7 +24,8 @@ from tensorkiln.ops.host.arrays import (
     vector,
 )
 from tensorkiln.ops.host.sparse import fill_empty_rows
-from tensorkiln.ops.preconditions import require, require_rank, require_shape
+from tensorkiln.ops.operands import shape_from
+from tensorkiln.ops.preconditions import require, require_min_rank, require_rank, require_shape
 from tensorkiln.ops.registry import host_op
 
 
@@ -250,3 +251,24 @@ def ragged_from_variant(
     lengths += ([n for part in parts for n in np.diff(part.splits[level]).tolist()] for level in range(rank))
     splits = [*_uniform_splits(encoded.shape, Tsplits), *(splits_of(level, Tsplits) for level in lengths)]
     return splits, np.concatenate(values)
+
+
+@host_op(
+    "RaggedTensorToVariantGradient",
+    inputs=["encoded_ragged_grad: variant", "row_splits: Tsplits", "dense_values_shape: int32"],
+    outputs=["dense_values_grad: Tvalues"],
+    attrs={"Tsplits": I64},
+    Tvalues=ALL,
+    Tsplits=INDICES,
+)
+def ragged_to_variant_gradient(encoded: Array, splits: Array, values_shape: Array, *, Tvalues: DType) -> Array:
+    require(isinstance(encoded, np.ndarray), "the input does not hold ragged tensors")
+    gradient = dtypes.zeros(shape_from("dense_values_shape", values_shape), Tvalues)
+    require_min_rank("the values", gradient, 1)
+    require_splits("row_splits", splits, len(gradient))
+    require(len(splits) == encoded.size + 1, f"row_splits must cut the values into {encoded.size} rows")
+    for part, (start, stop) in zip(elements(encoded["variant"]), pairwise(splits)):
+        if isinstance(part, Ragged):  # A row that nothing used has no gradient.
+            require(part.values.size == gradient[start:stop].size, "a row's gradient differs from it in size")
+            gradient[start:stop] = part.values.reshape(gradient[start:stop].shape)
+    return gradient

@@ -113,6 +113,7 @@ def sparse_concat(indices: list[Array], values: list[Array], shapes: list[Array]
 def sparse_slice(indices: Array, values: Array, shape: Array, start: Array, size: Array) -> Sparse:
     require_shape("start", start, shape.shape)
     require_shape("size", size, shape.shape)
+    require((size >= 0).all(), f"size is {size.tolist()}, but must not be negative")
     return Sparse.checked(indices, values, shape).window(start, size)
 
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tensorkiln import hlo
-from tensorkiln.dtypes import BOOL, F64, FLOATS, INDICES, Array, DType
-from tensorkiln.hlo import Value, rng
+from tensorkiln.dtypes import BOOL, F64, FLOATS, I32, I64, INDICES, Array, DType
+from tensorkiln.hlo import Shape, Value, rng
 from tensorkiln.ops.context import LoweringContext
 from tensorkiln.ops.operands import shape_from
+from tensorkiln.ops.preconditions import require
 from tensorkiln.ops.random import streams
 from tensorkiln.ops.random.samplers import BLOCKS_PER_ELEMENT, normal_lanes, uniform_lanes
 from tensorkiln.ops.registry import op
@@ -74,7 +75,43 @@ def _gamma(stream: rng.Stream, alpha: Value) -> Value:
 )
 def random_gamma(shape: Array, alpha: Value, *, context: LoweringContext) -> Value:
     sizes = shape_from("shape", shape)
+    return _samples(streams.reserve(context, math.prod(sizes) * alpha.size * BLOCKS_PER_ELEMENT), sizes, alpha)
+
+
+def _samples(stream: rng.Stream, sizes: Shape, alpha: Value) -> Value:
     by_alpha = hlo.broadcast(hlo.reshape(alpha, [alpha.size]), [alpha.size, math.prod(sizes)], [0])
-    stream = streams.reserve(context, by_alpha.size * BLOCKS_PER_ELEMENT)
     samples = hlo.reshape(_gamma(stream, hlo.convert(hlo.reshape(by_alpha, [by_alpha.size]), F64)), by_alpha.shape)
     return hlo.reshape(hlo.transpose(hlo.convert(samples, alpha.dtype), [1, 0]), sizes + alpha.shape)
+
+
+def _stateless_gamma(stream: rng.Stream, shape: Array, alpha: Value) -> Value:
+    sizes = shape_from("shape", shape)
+    leading = len(sizes) - alpha.rank
+    require(sizes[leading:] == alpha.shape, f"the shape {list(sizes)} must end with alpha's, {list(alpha.shape)}")
+    return _samples(stream, sizes[:leading], alpha)
+
+
+_STATELESS: dict[str, Any] = {"outputs": ["output: dtype"], "dtype": FLOATS}
+
+
+@op(
+    "StatelessRandomGammaV2",
+    inputs=["shape: T", "seed: Tseed", "alpha: dtype"],
+    attrs={"Tseed": I64},
+    constants=["shape"],
+    **_STATELESS,
+)
+def seeded_gamma(shape: Array, seed: Value, alpha: Value) -> Value:
+    return _stateless_gamma(streams.seeded_stream(seed), shape, alpha)
+
+
+@op(
+    "StatelessRandomGammaV3",
+    inputs=["shape: shape_dtype", "key: uint64", "counter: uint64", "alg: int32", "alpha: dtype"],
+    attrs={"shape_dtype": I32},
+    constants=["shape", "alg"],
+    **_STATELESS,
+)
+def keyed_gamma(shape: Array, key: Value, counter: Value, algorithm: Array, alpha: Value) -> Value:
+    require(streams.algorithm_name(algorithm) != "threefry", "only Philox can draw from the gamma distribution")
+    return _stateless_gamma(streams.keyed_sampler(key, counter, algorithm).stream, shape, alpha)
