@@ -122,8 +122,8 @@ def _conditional(
     columns = list(zip(*(parts_of(result, form) for result in results)))
     distinct = list(dict.fromkeys(columns))
     branches = [(effects, [filled(column[index]) for column in distinct]) for index, effects in enumerate(scopes)]
-    index = hlo.convert(~selector, dtypes.I32) if selector.dtype == dtypes.BOOL else selector
-    parts = dict(zip(distinct, switch_traced(index, branches)))
+    number = hlo.convert(~selector, dtypes.I32) if selector.dtype == dtypes.BOOL else selector
+    parts = dict(zip(distinct, switch_traced(number, branches)))
     tracer.variables.forget(stored)
     if form is UNSET and outcome.error:
         raise outcome.error

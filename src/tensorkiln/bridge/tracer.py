@@ -198,7 +198,7 @@ class Tracer:
             return hlo.full(array.shape, array.flat[0], array.dtype)
         if self.node not in self.weights:
             weight = hlo.parameter(TensorType(array.dtype, array.shape), weight=True)
-            self.weights[self.node] = weight, np.require(array, requirements="CA")
+            self.weights[self.node] = weight, np.require(array, requirements=["C", "A"])
             self.constants.define(weight, array)
         return self.weights[self.node][0]
 

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Callable
+
 from tensorkiln import dtypes, hlo
 from tensorkiln.backends.cpu import jit
 from tensorkiln.backends.cpu.entry import Entry
 from tensorkiln.backends.cpu.image import Image
+from tensorkiln.backends.cpu.kernel import NativeKernel
 from tensorkiln.backends.cpu.llvm_printer import print_module
 from tensorkiln.backends.cpu.lowering import lower_for_cpu
 from tensorkiln.backends.dumps import Dumps
@@ -26,6 +30,11 @@ def _refuse_strings(entry: Computation) -> None:
             raise UnimplementedError("cannot compile strings", node=x.origin, hint='load with engine="auto"')
 
 
+def _dump_code(dumps: Dumps, name: str, llvm: Callable[[], str], target: Target) -> None:
+    dumps.write(f"{name}.ll", llvm)
+    dumps.write(f"{name}.s", lambda: jit.assembly(llvm(), target))
+
+
 def compile_image(entry: Computation, target: Target, flags: Flags) -> Image:
     _refuse_strings(entry)
     dumps, disabled = Dumps(flags.xla_dump_to), flags.xla_disable_hlo_passes
@@ -41,11 +50,15 @@ def compile_image(entry: Computation, target: Target, flags: Flags) -> Image:
     function = Entry(schedule, len(entry.parameters) - len(weights.parameters), target)
     text = print_module(function.functions, target)
     for name, llvm in (("entry", lambda: text), *((kernel.name, kernel.llvm) for kernel in function.kernels)):
-        dumps.write(f"{name}.ll", llvm)
-        dumps.write(f"{name}.s", lambda llvm=llvm: jit.assembly(llvm(), target))  # type: ignore[misc]
+        _dump_code(dumps, name, llvm, target)
+
+    new = [kernel for kernel in function.kernels if not kernel.code]
+    entry_code, *codes = jit.object_codes(itertools.chain([text], map(NativeKernel.llvm, new)), target)
+    for kernel, code in zip(new, codes):
+        kernel.code = code
 
     return Image(
-        objects=[jit.object_code(text, target), *(kernel.code for kernel in function.kernels)],
+        objects=[entry_code, *(kernel.code for kernel in function.kernels)],
         weights=recipes_of(Computation(weights.parameters, [*weights.results, *map(hlo.constant, schedule.constants)])),
         arena_bytes=function.arena_bytes,
         record_bytes=function.record_bytes,

@@ -30,8 +30,10 @@ from tensorkiln.target import Target
 
 # Below this a kernel is part of the entry function, where its operands can stay in registers.
 _INLINE_CYCLES = 200
+_MAX_INLINED_SIZE = 2500  # in instructions of HLO
+_PRODUCT_SIZE = 100
 _REGISTER_BYTES = 128
-_MAX_IN_REGISTERS = 2000
+_MAX_IN_REGISTERS = 500
 # Below this, handing work to other threads takes longer than doing it.
 _PARALLEL_CYCLES = 16_000
 _GRAIN_CYCLES = 2000
@@ -48,7 +50,8 @@ class Entry:
         steps = list(walk(schedule.steps))
         launches = [step for step in steps if isinstance(step, Launch) and step.instruction.opcode not in LISTS]
         self._kernel = {step: kernel_for(step.instruction, target) for step in launches}
-        called = [step for step in launches if not self._is_inlined(step)]
+        self._inlined = self._choose_inlined(steps, launches)
+        called = [step for step in launches if step not in self._inlined]
         natives = [self._kernel[step] for step in called]
         self.kernels = list({x.name: x for native in natives for x in (native, *native.kernel.callees)}.values())
         self.checks: list[Instruction] = []
@@ -67,9 +70,18 @@ class Entry:
         if headers:
             self.functions.append(lists.reserve_function())
 
-    def _is_inlined(self, step: Launch) -> bool:
-        cycles = sum(phase.cycles for phase in self._kernel[step].kernel.phases)
-        return step.instruction.opcode is Opcode.FUSION and cycles < _INLINE_CYCLES
+    def _choose_inlined(self, steps: Sequence[Step], launches: Sequence[Launch]) -> set[Launch]:
+        """Small kernels, those in loops first, up to a size of code that LLVM still compiles in linear time."""
+        in_loops = {inner for step in steps if isinstance(step, Loop) for inner in walk([step])}
+        inlined, budget = set(), _MAX_INLINED_SIZE
+        for step in sorted(launches, key=lambda step: step not in in_loops):
+            it = step.instruction
+            if it.opcode is Opcode.FUSION and self._cycles(step) < _INLINE_CYCLES:
+                size = sum(_PRODUCT_SIZE if x.opcode is Opcode.FUSION else 1 for x in it.body.instructions)
+                if size <= budget:
+                    inlined.add(step)
+                    budget -= size
+        return inlined
 
     def _in_arena(self, step: Step) -> Iterator[Hashable]:
         for buffer in buffers_of(step):
@@ -147,7 +159,7 @@ class Entry:
         native = self._kernel[step]
         pointers = [self._pointer(buffer) for buffer in buffers_of(step)]
         pointers.append(self._arena + self._offsets.get(step, 0))
-        if self._is_inlined(step):
+        if step in self._inlined:
             for phase in native.kernel.phases:
                 phase.emit([pointer.cast(dtype) for pointer, dtype in zip(pointers, native.dtypes)], 0, phase.tasks)
             return

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import itertools
+import sys
 import threading
 from collections.abc import Iterable, Sequence
-from functools import cache
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
 from typing import Any
 
 import llvmlite.binding as llvm
 
 from tensorkiln.target import Target, host
+
+_SWITCH_INTERVAL = 2.0**-13
 
 _lock = threading.RLock()
 _library_numbers = itertools.count()
@@ -41,6 +45,19 @@ def _optimized(text: str, target: Target) -> Any:
 def object_code(text: str, target: Target) -> bytes:
     with _lock:
         return _machine(target).emit_object(_optimized(text, target))
+
+
+def object_codes(texts: Iterable[str], target: Target) -> list[bytes]:
+    """Compiles each text on another thread while the next is being made. The two take about as long."""
+    interval = sys.getswitchinterval()
+    # That thread needs the GIL between its many calls of LLVM, and by default would wait 5 ms each time.
+    sys.setswitchinterval(min(interval, _SWITCH_INTERVAL))
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            return list(pool.map(partial(object_code, target=target), texts))
+    finally:
+        if interval > _SWITCH_INTERVAL:  # or else another compilation had lowered it, and will restore it
+            sys.setswitchinterval(interval)
 
 
 def assembly(text: str, target: Target) -> str:

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
-from tensorkiln.backends.cpu import jit
 from tensorkiln.backends.cpu.abi import address_at
 from tensorkiln.backends.cpu.llvm_printer import print_module
 from tensorkiln.dtypes import I64, DType
@@ -47,6 +45,7 @@ class NativeKernel:
     kernel: Kernel
     dtypes: Sequence[DType]  # of what each buffer points to
     target: Target
+    code: bytes = b""  # once it has been compiled
 
     def phase_name(self, number: int) -> str:
         return f"{self.name}_{number}"
@@ -59,7 +58,3 @@ class NativeKernel:
                 phase.emit([address_at(table, i, dtype) for i, dtype in enumerate(self.dtypes)], begin, end)
             functions.append(function)
         return print_module(functions, self.target)
-
-    @cached_property
-    def code(self) -> bytes:
-        return jit.object_code(self.llvm(), self.target)

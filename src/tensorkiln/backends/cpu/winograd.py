@@ -46,7 +46,9 @@ def transforms(size: int) -> Transforms:
     def with_roots(roots: Sequence[Fraction]) -> list[float]:
         coefficients = [Fraction(1)]
         for root in roots:
-            coefficients = [low - root * high for low, high in zip([Fraction(0), *coefficients], [*coefficients, 0])]
+            coefficients = [
+                low - root * high for low, high in zip([Fraction(0), *coefficients], [*coefficients, Fraction(0)])
+            ]
         return [*map(float, coefficients), 0.0][: size + 2]
 
     others = [[other for other in points if other != point] for point in points]
@@ -154,13 +156,13 @@ def input_kernel(body: Computation, target: Target) -> Kernel:
                 for vector in counting(count):
                     channel = vector * width + start
                     for j in range(points):
-                        column = [pixels[i * points + j].cast(F32).load(channel.emit(), width) for i in range(points)]
-                        for i, value in enumerate(_apply(matrix, column, _emit_term)):
-                            half_done.store((i * points + j) * lanes, value)
+                        column = [pixels[n * points + j].cast(F32).load(channel.emit(), width) for n in range(points)]
+                        for n, value in enumerate(_apply(matrix, column, _emit_term)):
+                            half_done.store((n * points + j) * lanes, value)
                     for row in counting(points):
                         line = [half_done.load((row.emit() * points + j) * lanes, width) for j in range(points)]
-                        offset = ravel((row * points, task, channel), fusion.shape)
-                        out.finish(offset, math.prod(fusion.shape[1:]), _apply(matrix, line, _emit_term))
+                        first = ravel((row * points, task, channel), fusion.shape)
+                        out.finish(first, math.prod(fusion.shape[1:]), _apply(matrix, line, _emit_term))
 
     return Kernel([Phase(math.prod(tiles), 4 * fusion.size / lanes + epilogue.cycles(body, target), emit)])
 
@@ -199,16 +201,16 @@ def output_kernel(body: Computation, target: Target) -> Kernel:
             source, stride = out.operands.address(products, (ZERO, task, channel)), math.prod(products.shape[1:])
             for j in k.loop(points):
                 column = [source.load((i * points + j) * stride, count) for i in range(points)]
-                for i, value in enumerate(_apply(matrix, column, _emit_term)):
-                    half_done.store((i * points + j) * lanes, value)
+                for n, value in enumerate(_apply(matrix, column, _emit_term)):
+                    half_done.store((n * points + j) * lanes, value)
             total = k.Variable(k.constant(0, F32, count))
             for i in k.loop(size):
                 line = _apply(
                     matrix, [half_done.load((i * points + j) * lanes, count) for j in range(points)], _emit_term
                 )
                 total.value = total.value + reduce(lambda a, b: a + b, line)
-                for j, value in enumerate(line):
-                    done.store((i * size + j) * lanes, value)
+                for n, value in enumerate(line):
+                    done.store((i * size + n) * lanes, value)
             top, left = (down * size).emit(), (across * size).emit()
             with k.when(k.any_lane((total.value * 0).ne(0)), likely=False):
                 for at in k.loop(size * size):
