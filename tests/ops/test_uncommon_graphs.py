@@ -59,10 +59,18 @@ def test_for(bounds):
     Engines(UNCOMPILED).agree(result)
 
 
-def test_the_gradient_of_a_map_over_ragged_rows():
-    values = tf.constant(floats(6))
-    rows = tf.RaggedTensor.from_row_lengths(values, [2, 0, 4])
-    encoded = rows._to_variant(batched_input=True)
-    squares = tf.RaggedTensor._from_variant(encoded, tf.float32, 1, 0).values ** 2
-    gradient = tf.gradients(squares, values)
-    Engines(UNCOMPILED).agree(gradient)
+@pytest.mark.parametrize("functional", [True, False])
+def test_the_gradient_of_a_map_over_ragged_rows(functional):
+    with twins(functional=functional):
+        values = tf.constant(floats(6))
+        rows = tf.RaggedTensor.from_nested_row_lengths(values, [[1, 0, 3], [2, 0, 3, 1]])
+        squares = tf.map_fn(lambda row: row * row, rows).flat_values
+        gradient = tf.gradients(squares, values)
+        Engines(UNCOMPILED).agree(gradient)
+
+
+@pytest.mark.parametrize("serialize", [tf.io.serialize_sparse, tf.io.serialize_many_sparse])
+def test_sparse_tensors_as_variants(serialize):
+    encoded = serialize(tf.SparseTensor([[0, 1], [2, 0]], ["a", "b"], [3, 2]), tf.variant)
+    decoded = list(raw.DeserializeSparse(serialized_sparse=encoded, dtype=tf.string))
+    Engines(UNCOMPILED).agree(decoded)

@@ -69,7 +69,8 @@ def _split(x: Value, axis: int, sizes: Sequence[int]) -> list[Value]:
 
 @op("Split", inputs=["split_dim: int32", "value: T"], outputs=["output: num_split * T"], constants=["split_dim"])
 def split(split_dim: Array, x: Value, *, num_split: int) -> list[Value]:
-    axis = normalize_axis(int_scalar("split_dim", split_dim), x.rank, "split_dim")
+    require_rank("split_dim", split_dim, 0)
+    axis = normalize_axis(int(split_dim), x.rank, "split_dim")
     fits = num_split > 0 and x.shape[axis] % num_split == 0
     require(fits, f"cannot split axis {axis} of shape {list(x.shape)} into {num_split} equal parts")
     return _split(x, axis, [x.shape[axis] // num_split] * num_split)

@@ -217,7 +217,8 @@ def range_(start: Array, limit: Array, delta: Array, *, Tidx: DType) -> Value:
 def lin_space(start: Value, stop: Value, num: Array) -> Value:
     require_rank("start", start, 0)
     require_rank("stop", stop, 0)
-    count = int_scalar("num", num)
+    require_rank("num", num, 0)
+    count = int(num)
     require(count > 0, f"num must be positive, but is {count}")
     if count == 1:
         return hlo.reshape(start, [1])

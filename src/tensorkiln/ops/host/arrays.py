@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln.dtypes import I64, STRING, Array, DType
+from tensorkiln.dtypes import I64, STRING, VARIANT, Array, DType
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.ops.preconditions import require, require_rank
 
@@ -52,6 +52,11 @@ def elements(array: Array) -> list[Any]:
 
 def vector(items: Iterable[Any], dtype: DType = STRING) -> Array:
     return np.fromiter(items, dtype)
+
+
+def variants(items: Iterable[Any]) -> Array:
+    """A vector of encoded ragged or sparse tensors."""
+    return vector(((item,) for item in items), VARIANT)
 
 
 def string(text: bytes) -> Array:

@@ -13,7 +13,9 @@ from tensorkiln import dtypes
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.ops.host import list_items
+from tensorkiln.ops.host.arrays import elements, variants
 from tensorkiln.ops.host.list_items import Items, check_dtype, check_index, scalar
+from tensorkiln.ops.host.ragged import Ragged
 from tensorkiln.ops.lists import partial_shape
 from tensorkiln.ops.preconditions import require
 from tensorkiln.ops.registry import host_op
@@ -219,7 +221,16 @@ def _zeros_like(x: Any) -> Any:
         return replace(x, items=Items.of(map(_zeros_like, x.items)))
     if isinstance(x, HostOptional):
         return x if x.components is None else HostOptional(tuple(map(_zeros_like, x.components)))
-    return dtypes.zeros(x.shape, x.dtype) if isinstance(x, np.ndarray) else x
+    if isinstance(x, Ragged):
+        return Ragged(x.splits, _zeros_like(x.values))
+    if isinstance(x, np.ndarray):
+        return _each_variant(_zeros_like, x) if x.dtype == dtypes.VARIANT else dtypes.zeros(x.shape, x.dtype)
+    return x
+
+
+def _each_variant(function: Callable[..., Any], *arrays: Array) -> Array:
+    require(len({x.shape for x in arrays}) == 1, "the encoded tensors differ in number")
+    return variants(map(function, *(elements(x["variant"]) for x in arrays))).reshape(arrays[0].shape)
 
 
 def _add(a: Any, b: Any) -> Any:
@@ -227,7 +238,9 @@ def _add(a: Any, b: Any) -> Any:
         case (None, x) | (x, None):
             return x
         case np.ndarray(), np.ndarray() if a.dtype == b.dtype:
-            return list_items.added(a, b)
+            return _each_variant(_add, a, b) if a.dtype == dtypes.VARIANT else list_items.added(a, b)
+        case Ragged(), Ragged():
+            return Ragged(a.splits, _add(a.values, b.values))
         case HostList(), HostList():
             check_dtype(a.element_dtype, b.element_dtype)
             require(len(a.items) == len(b.items), f"cannot add lists of {len(a.items)} and {len(b.items)} elements")

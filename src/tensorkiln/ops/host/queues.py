@@ -71,7 +71,7 @@ def _padded(rows: list[Array], declared: tuple[int, ...], dtype: DType) -> Array
     sizes = [max([size, 0, *(row.shape[axis] for row in rows)]) for axis, size in enumerate(declared)]
     batch = dtypes.zeros((len(rows), *sizes), dtype)
     for index, row in enumerate(rows):
-        batch[index, *map(slice, row.shape), ...] = row
+        batch[index, ...][(*map(slice, row.shape),)] = row[()]
     return batch
 
 

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
 
 from tensorkiln import dtypes
-from tensorkiln.dtypes import ALL, F32, F64, I32, I64, INDICES, VARIANT, Array, DType
+from tensorkiln.dtypes import ALL, F32, F64, I32, I64, INDICES, Array, DType
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.ops.host.arrays import (
     column_ids,
@@ -21,11 +21,11 @@ from tensorkiln.ops.host.arrays import (
     row_ids,
     scalar,
     splits_of,
-    vector,
+    variants,
 )
 from tensorkiln.ops.host.sparse import fill_empty_rows
 from tensorkiln.ops.operands import shape_from
-from tensorkiln.ops.preconditions import require, require_min_rank, require_rank, require_shape
+from tensorkiln.ops.preconditions import require, require_rank, require_shape
 from tensorkiln.ops.registry import host_op
 
 
@@ -54,10 +54,6 @@ class Ragged:
             taken.append(splits_of(lengths, splits.dtype))
             rows = np.repeat(splits[rows], lengths) + column_ids(lengths)
         return Ragged(taken, self.values[rows])
-
-
-def _variants(items: Iterable[Ragged]) -> Array:
-    return vector(((item,) for item in items), VARIANT)
 
 
 def _uniform_splits(shape: tuple[int, ...], dtype: DType) -> list[Array]:
@@ -214,12 +210,12 @@ def ragged_fill_empty_rows(rows: Array, values: Array, nrows: Array, default: Ar
 def ragged_to_variant(splits: list[Array], values: Array, *, batched_input: bool) -> Array:
     ragged = Ragged.checked(splits, values)
     if not batched_input:
-        return _variants([ragged]).reshape(())
+        return variants([ragged]).reshape(())
     require(values.ndim, "a batch must have at least one dimension")
     if not splits:
-        return _variants(Ragged([], values[row, ...]) for row in range(len(values)))
+        return variants(Ragged([], values[row, ...]) for row in range(len(values)))
     items = Ragged(splits[1:], values)
-    return _variants(items.take(np.arange(start, stop)) for start, stop in pairwise(splits[0]))
+    return variants(items.take(np.arange(start, stop)) for start, stop in pairwise(splits[0]))
 
 
 @host_op(
@@ -263,12 +259,16 @@ def ragged_from_variant(
 )
 def ragged_to_variant_gradient(encoded: Array, splits: Array, values_shape: Array, *, Tvalues: DType) -> Array:
     require(isinstance(encoded, np.ndarray), "the input does not hold ragged tensors")
-    gradient = dtypes.zeros(shape_from("dense_values_shape", values_shape), Tvalues)
-    require_min_rank("the values", gradient, 1)
-    require_splits("row_splits", splits, len(gradient))
-    require(len(splits) == encoded.size + 1, f"row_splits must cut the values into {encoded.size} rows")
-    for part, (start, stop) in zip(elements(encoded["variant"]), pairwise(splits)):
-        if isinstance(part, Ragged):  # A row that nothing used has no gradient.
-            require(part.values.size == gradient[start:stop].size, "a row's gradient differs from it in size")
-            gradient[start:stop] = part.values.reshape(gradient[start:stop].shape)
-    return gradient
+    shape = shape_from("dense_values_shape", values_shape)
+    require(shape, "the values must not be a scalar")
+    rows = [dtypes.zeros((0, *shape[1:]), Tvalues).ravel()]
+    for row, part in enumerate(elements(encoded["variant"])):
+        if isinstance(part, Ragged):
+            rows.append(part.values.ravel())
+        else:  # Nothing used this row, so it has no gradient.
+            bounds = splits.ravel()[row : row + 2].tolist()
+            require(len(bounds) == 2 and 0 <= bounds[1] - bounds[0] <= shape[0], f"row_splits does not bound row {row}")
+            rows.append(dtypes.zeros((bounds[1] - bounds[0], *shape[1:]), Tvalues).ravel())
+    gradient = np.concatenate(rows)
+    require((gradient.dtype, gradient.size) == (Tvalues, math.prod(shape)), "the gradients do not fit the values")
+    return gradient.reshape(shape)

@@ -1,13 +1,13 @@
-"""Sparse tensors as three strings each, which is how input pipelines batch them."""
+"""Sparse tensors as three strings or variants each, which is how input pipelines batch them."""
 
 from __future__ import annotations
 
 import numpy as np
 
-from tensorkiln.dtypes import ALL, I64, STRING, Array, DType
+from tensorkiln.dtypes import ALL, I64, STRING, VARIANT, Array, DType
 from tensorkiln.formats import tensors
 from tensorkiln.formats.encoding import varints
-from tensorkiln.ops.host.arrays import vector
+from tensorkiln.ops.host.arrays import variants, vector
 from tensorkiln.ops.host.parsing import parse_tensor
 from tensorkiln.ops.host.sparse import Sparse, sparse_arguments
 from tensorkiln.ops.preconditions import require, require_rank
@@ -18,7 +18,7 @@ _SERIALIZE = {
     "outputs": ["serialized_sparse: out_type"],
     "attrs": {"out_type": STRING},
     "T": ALL,
-    "out_type": {STRING},
+    "out_type": {STRING, VARIANT},
 }
 _DESERIALIZED = sparse_arguments("sparse_", "dtype")
 
@@ -32,20 +32,29 @@ def _serialized(part: Array) -> bytes:
     return proto.SerializeToString()
 
 
+def _deserialized(part: Array, dtype: DType) -> Array:
+    if part.dtype == STRING:
+        return parse_tensor(part, out_type=dtype)
+    held = part["variant"].item()
+    require(isinstance(held, np.ndarray) and held.dtype == dtype, "the input holds no sparse tensor of this type")
+    return held
+
+
 @host_op("SerializeSparse", **_SERIALIZE)
-def serialize_sparse(*parts: Array) -> Array:
-    return vector(map(_serialized, Sparse.checked(*parts)))
+def serialize_sparse(*parts: Array, out_type: DType = STRING) -> Array:
+    sparse = Sparse.checked(*parts)
+    return variants(sparse) if out_type == VARIANT else vector(map(_serialized, sparse))
 
 
 @host_op("SerializeManySparse", **_SERIALIZE)
-def serialize_many_sparse(indices: Array, values: Array, shape: Array) -> Array:
+def serialize_many_sparse(indices: Array, values: Array, shape: Array, *, out_type: DType = STRING) -> Array:
     Sparse.bounded(indices, values, shape)
     require(shape.size >= 2, f"the input has rank {shape.size}, but needs at least 2")
     require((np.diff(indices[:, 0]) >= 0).all(), "the indices are out of order")
-    serialized = np.empty((shape[0], 3), STRING)
+    serialized = np.empty((shape[0], 3), out_type)
     splits = np.searchsorted(indices[:, 0], np.arange(shape[0] + 1))
     for row, entries in enumerate(map(slice, splits, splits[1:])):
-        serialized[row] = serialize_sparse(indices[entries, 1:], values[entries], shape[1:])
+        serialized[row] = serialize_sparse(indices[entries, 1:], values[entries], shape[1:], out_type=out_type)
     return serialized
 
 
@@ -54,13 +63,13 @@ def serialize_many_sparse(indices: Array, values: Array, shape: Array) -> Array:
     inputs=["serialized_sparse: Tserialized"],
     outputs=_DESERIALIZED,
     attrs={"Tserialized": STRING},
-    Tserialized={STRING},
+    Tserialized={STRING, VARIANT},
 )
 def deserialize_sparse(serialized: Array, *, dtype: DType) -> Sparse:
-    require(serialized.shape[-1:] == (3,) and serialized.size, "serialized_sparse must hold triples of strings")
+    require(serialized.shape[-1:] == (3,) and serialized.size, "serialized_sparse must hold triples")
     batch, parts = serialized.shape[:-1], []
     for place in np.ndindex(batch):
-        triple = (parse_tensor(serialized[*place, n, ...], out_type=t) for n, t in enumerate([I64, dtype, I64]))
+        triple = (_deserialized(serialized[*place, n, ...], t) for n, t in enumerate([I64, dtype, I64]))
         part = Sparse.checked(*triple)
         prefix = np.tile(np.array(place, I64), (len(part.values), 1))
         parts.append(Sparse(np.hstack([prefix, part.indices]), part.values, np.array([*batch, *part.shape], I64)))
