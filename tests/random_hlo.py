@@ -11,12 +11,14 @@ import sys
 import numpy as np
 from backend_testing import assert_compiles_right
 
-from tensorkiln import dtypes, hlo, target
+from tensorkiln import dtypes, flags, hlo, target
+from tensorkiln.hlo.passes.pipeline import FUSION_PASSES, standard_passes
 from tensorkiln.hlo.printer import to_text
 
 DTYPES = [dtypes.F32] * 6 + [dtypes.I32, dtypes.I32, dtypes.F64, dtypes.I64, dtypes.I8, dtypes.U16]
 SIZES = [1, 1, 2, 2, 3, 3, 4, 5, 7, 8, 8, 13, 16, 17, 24, 33, 64, 70]
 MAX_ELEMENTS = 30_000
+OPTIONAL_PASSES = [x.name for x in (*standard_passes("philox", None), *FUSION_PASSES) if not x.required]
 
 
 class Program:
@@ -261,10 +263,14 @@ def arguments(computation, seed):
 def check(seed):
     computation = Program(seed).computation
     machine = target.SSE2 if seed % 7 == 0 and target.host().is_x86 else None
+    disabled = tuple(
+        name for name in OPTIONAL_PASSES if seed % 4 == 0 and random.Random(f"{seed} {name}").random() < 0.7
+    )
     try:
-        assert_compiles_right(
-            computation, arguments(computation, seed), tolerance=0, threads=1 + seed % 3, target=machine
-        )
+        with flags.overridden(flags.Flags(xla_disable_hlo_passes=disabled)):
+            assert_compiles_right(
+                computation, arguments(computation, seed), tolerance=0, threads=1 + seed % 3, target=machine
+            )
     except Exception as error:
         error.add_note(f"seed {seed}:\n{to_text(computation)}")
         raise
