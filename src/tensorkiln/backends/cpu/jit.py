@@ -2,72 +2,94 @@
 
 from __future__ import annotations
 
+import ctypes
 import itertools
-import sys
 import threading
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
 import llvmlite.binding as llvm
+from llvmlite.binding import ffi
 
-from tensorkiln.target import Target, host
+from tensorkiln.target import Target, usable_cpus
 
-_SWITCH_INTERVAL = 2.0**-13
+_MAX_THREADS = 4  # more would only wait for the Python that makes the modules
+# llvmlite makes all its calls under one lock. LLVM needs none for modules that share no context or target machine.
+_emit_unlocked = ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn
 
 _lock = threading.RLock()
 _library_numbers = itertools.count()
+_idle_machines: defaultdict[Target, list[Any]] = defaultdict(list)
 
 
 @cache
-def _machine(target: Target) -> Any:
+def _initialize() -> None:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    return llvm.Target.from_triple(target.triple).create_target_machine(
-        target.cpu, target.features, opt=2, reloc="pic", codemodel="small"
-    )
+
+
+@contextmanager
+def _machine(target: Target) -> Iterator[Any]:
+    """A target machine that no other thread is using."""
+    with _lock:
+        _initialize()
+        idle = _idle_machines[target]
+        options = {"opt": 2, "reloc": "pic", "codemodel": "small"}
+        family = llvm.Target.from_triple(target.triple)
+        machine = idle.pop() if idle else family.create_target_machine(target.cpu, target.features, **options)
+    try:
+        yield machine
+    finally:
+        idle.append(machine)
 
 
 def _optimized(text: str, target: Target) -> Any:
-    # A context of its own, because a context keeps every type and constant that it has ever seen.
+    # A context of its own, also because a context keeps every type and constant that it has ever seen.
     module = llvm.parse_assembly(text, llvm.create_context())
-    module.data_layout = str(_machine(target).target_data)
     # Kernels come vectorised and unrolled, so LLVM's full pipeline would cost time and gain nothing.
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()
     passes.add_instruction_combine_pass()
     passes.add_simplify_cfg_pass()
-    passes.run(module, llvm.create_pass_builder(_machine(target), llvm.create_pipeline_tuning_options()))
+    with _machine(target) as machine:
+        module.data_layout = str(machine.target_data)
+        passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
     return module
 
 
+def _emit(module: Any, target: Target) -> bytes:
+    with _machine(target) as machine, ffi.OutputString() as error:
+        buffer = _emit_unlocked(machine, module, True, error)
+        if not buffer:
+            raise RuntimeError(str(error))
+    try:
+        return ctypes.string_at(ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer))
+    finally:
+        ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
+
+
 def object_code(text: str, target: Target) -> bytes:
-    with _lock:
-        return _machine(target).emit_object(_optimized(text, target))
+    return _emit(_optimized(text, target), target)
 
 
 def object_codes(texts: Iterable[str], target: Target) -> list[bytes]:
-    """Compiles each text on another thread while the next is being made. The two take about as long."""
-    interval = sys.getswitchinterval()
-    # That thread needs the GIL between its many calls of LLVM, and by default would wait 5 ms each time.
-    sys.setswitchinterval(min(interval, _SWITCH_INTERVAL))
-    try:
-        with ThreadPoolExecutor(1) as pool:
-            return list(pool.map(partial(object_code, target=target), texts))
-    finally:
-        if interval > _SWITCH_INTERVAL:  # or else another compilation had lowered it, and will restore it
-            sys.setswitchinterval(interval)
+    """Generates code on other threads while the next texts are being made."""
+    with ThreadPoolExecutor(min(usable_cpus(), _MAX_THREADS)) as pool:
+        return list(pool.map(partial(_emit, target=target), (_optimized(text, target) for text in texts)))
 
 
 def assembly(text: str, target: Target) -> str:
-    with _lock:
-        return _machine(target).emit_assembly(_optimized(text, target))
+    with _machine(target) as machine:
+        return machine.emit_assembly(_optimized(text, target))
 
 
 @cache
 def _linker() -> Any:
-    _machine(host())
+    _initialize()
     return llvm.create_lljit_compiler(use_jit_link=True)
 
 
