@@ -91,6 +91,8 @@ STATEFUL = {
     "shuffle": lambda: raw.RandomShuffle(value=values(10, 2), **SEEDS),
     "seeded gamma": lambda: raw.StatelessRandomGammaV2(shape=[9, 2], seed=[1, 2], alpha=[0.5, 3.0]),
     "keyed gamma": lambda: tf.random.stateless_gamma([9, 2], [1, 2], [0.5, 3.0]),
+    "poisson": lambda: raw.RandomPoissonV2(shape=[50], rate=np.array([0, 2, 9.9, 10, 300]), **SEEDS),
+    "seeded poisson": lambda: tf.random.stateless_poisson([40, 2], [1, 2], [2.0, 30.0]),
     "gamma": lambda: raw.RandomGamma(shape=[20, 5], alpha=np.array([[0.05, 0.7], [1, 1.01], [3, 500]]), **SEEDS),
     "parameterized": lambda: [
         raw.ParameterizedTruncatedNormal(shape=shape, means=1.0, stdevs=2.0, minvals=low, maxvals=5.0, **SEEDS)

@@ -79,16 +79,8 @@ def random_gamma(shape: Array, alpha: Value, *, context: LoweringContext) -> Val
 
 
 def _samples(stream: rng.Stream, sizes: Shape, alpha: Value) -> Value:
-    by_alpha = hlo.broadcast(hlo.reshape(alpha, [alpha.size]), [alpha.size, math.prod(sizes)], [0])
-    samples = hlo.reshape(_gamma(stream, hlo.convert(hlo.reshape(by_alpha, [by_alpha.size]), F64)), by_alpha.shape)
-    return hlo.reshape(hlo.transpose(hlo.convert(samples, alpha.dtype), [1, 0]), sizes + alpha.shape)
-
-
-def _stateless_gamma(stream: rng.Stream, shape: Array, alpha: Value) -> Value:
-    sizes = shape_from("shape", shape)
-    leading = len(sizes) - alpha.rank
-    require(sizes[leading:] == alpha.shape, f"the shape {list(sizes)} must end with alpha's, {list(alpha.shape)}")
-    return _samples(stream, sizes[:leading], alpha)
+    samples = streams.for_each_parameter(lambda each: _gamma(stream, each), sizes, hlo.convert(alpha, F64))
+    return hlo.convert(samples, alpha.dtype)
 
 
 _STATELESS: dict[str, Any] = {"outputs": ["output: dtype"], "dtype": FLOATS}
@@ -102,7 +94,7 @@ _STATELESS: dict[str, Any] = {"outputs": ["output: dtype"], "dtype": FLOATS}
     **_STATELESS,
 )
 def seeded_gamma(shape: Array, seed: Value, alpha: Value) -> Value:
-    return _stateless_gamma(streams.seeded_stream(seed), shape, alpha)
+    return _samples(streams.seeded_stream(seed), streams.sample_shape(shape, alpha), alpha)
 
 
 @op(
@@ -114,4 +106,4 @@ def seeded_gamma(shape: Array, seed: Value, alpha: Value) -> Value:
 )
 def keyed_gamma(shape: Array, key: Value, counter: Value, algorithm: Array, alpha: Value) -> Value:
     require(streams.algorithm_name(algorithm) != "threefry", "only Philox can draw from the gamma distribution")
-    return _stateless_gamma(streams.keyed_sampler(key, counter, algorithm).stream, shape, alpha)
+    return _samples(streams.keyed_sampler(key, counter, algorithm).stream, streams.sample_shape(shape, alpha), alpha)

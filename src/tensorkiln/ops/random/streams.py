@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import math
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
 
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import I32, I64, INDICES, U64, Array
-from tensorkiln.hlo import TensorType, Value, rng
+from tensorkiln.hlo import Shape, TensorType, Value, rng
 from tensorkiln.hlo.rng import Stream
 from tensorkiln.ops.context import LoweringContext, VariableHandle
+from tensorkiln.ops.operands import shape_from
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
 from tensorkiln.ops.random.samplers import BLOCKS_PER_ELEMENT, Philox, Sampler, ThreeFry
 from tensorkiln.ops.registry import op
@@ -58,6 +60,21 @@ def reserve(context: LoweringContext, blocks: int) -> Stream:
     with node_sampler(context) as sampler:
         start, sampler.stream = sampler.stream, sampler.stream.skip(blocks % 2**64)
     return start
+
+
+def sample_shape(shape: Array, parameters: Value) -> Shape:
+    """A stateless op is given its result's whole shape, which ends with that of the distribution's parameters."""
+    sizes = shape_from("shape", shape)
+    leading = len(sizes) - parameters.rank
+    require(sizes[leading:] == parameters.shape, f"the shape {list(sizes)} must end with {list(parameters.shape)}")
+    return sizes[:leading]
+
+
+def for_each_parameter(draw: Callable[[Value], Value], sizes: Shape, parameters: Value) -> Value:
+    """Samples of shape `sizes + parameters.shape`. Those of one parameter are adjacent in the stream."""
+    repeated = hlo.broadcast(hlo.reshape(parameters, [parameters.size]), [parameters.size, math.prod(sizes)], [0])
+    samples = hlo.reshape(draw(hlo.reshape(repeated, [repeated.size])), repeated.shape)
+    return hlo.reshape(hlo.transpose(samples, [1, 0]), sizes + parameters.shape)
 
 
 def seeded_stream(seed: Value) -> Stream:
