@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import bisect
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -39,7 +39,8 @@ class Variants:
         self.template, self.lowered, self.rows = template, lowered, template.rows
         self._padded, self._build = padded, build
         self.built: dict[Sizes, Variant] = {}
-        self.savings: Counter[Sizes] = Counter()  # the seconds that each program not yet built would have saved
+        # The seconds that each program not yet built would have saved.
+        self.savings: defaultdict[Sizes, float] = defaultdict(float)
         self._refused: set[Sizes] = set()
 
     def adopt(
@@ -64,7 +65,7 @@ class Variants:
         if not choices:
             few = 1 if rows is None else min(largest[rows], _ROW_FACTOR)
             return max((it for it in self.candidates(values, largest) if rows is None or it[rows] <= few), default=None)
-        due = [it for it in self.candidates(values, values) if self.savings[it] > compile_seconds]
+        due = [it for it in self.candidates(values, values) if self.savings.get(it, 0) > compile_seconds]
         return max(due, key=self.savings.__getitem__, default=None)
 
     def build(self, capacities: Sizes, argument_count: int) -> None:
