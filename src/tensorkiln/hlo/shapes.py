@@ -13,6 +13,7 @@ from tensorkiln import dtypes
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.hlo.opcodes import Opcode
+from tensorkiln.hlo.rule_tables import registrar
 from tensorkiln.hlo.sizes import are_natural
 from tensorkiln.hlo.types import TOKEN, ListType, RefType, Shape, TensorType, TupleType, Type
 
@@ -25,14 +26,7 @@ RULES: dict[Opcode, Rule] = {}
 
 _PREDICATE = TensorType(dtypes.BOOL)
 _LENGTH = TensorType(dtypes.I32)
-
-
-def rule(*opcodes: Opcode) -> Callable[[Rule], Rule]:
-    def register(function: Rule) -> Rule:
-        RULES.update(dict.fromkeys(opcodes, function))
-        return function
-
-    return register
+rule = registrar(RULES)
 
 
 def _need(holds: object, message: str, *values: object) -> None:

@@ -12,6 +12,7 @@ from tensorkiln.dtypes import I64
 from tensorkiln.hlo import Computation, Instruction, Opcode, Shape, Value
 from tensorkiln.hlo.ir import post_order
 from tensorkiln.hlo.opcodes import ELEMENTWISE
+from tensorkiln.hlo.rule_tables import registrar
 from tensorkiln.kernels import elementwise, indexing, storage
 from tensorkiln.kernels import loops as k
 from tensorkiln.kernels.indexing import Index, Lane, Member, Position, counting, ravel, unravel
@@ -175,14 +176,7 @@ def locate(value: Value, position: Position) -> tuple[Value, Index]:
 
 _Element = Callable[[Instruction, Position, Elements], k.Number]
 _ELEMENTS: dict[Opcode, _Element] = {}
-
-
-def element(*opcodes: Opcode) -> Callable[[_Element], _Element]:
-    def register(function: _Element) -> _Element:
-        _ELEMENTS.update(dict.fromkeys(opcodes, function))
-        return function
-
-    return register
+element = registrar(_ELEMENTS)
 
 
 @element(Opcode.PARAMETER)

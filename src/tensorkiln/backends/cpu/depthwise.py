@@ -19,7 +19,6 @@ MAX_SIDE_PADDING = 8
 
 def depthwise_kernel(body: Computation, target: Target) -> Kernel:
     fusion = epilogue.product_in(body)
-    assert fusion is not None
     (it,) = fusion.body.results
     x, weights = it.operands
     (images, rows, columns, channels), (_, height, width, _) = it.shape, x.shape

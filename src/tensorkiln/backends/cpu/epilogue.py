@@ -17,9 +17,13 @@ from tensorkiln.target import Target
 _INTERLEAVED_BYTES = 384
 
 
-def product_in(body: Computation) -> Instruction | None:
+def has_product(body: Computation) -> bool:
+    return any(x.opcode is Opcode.FUSION for x in body.instructions)
+
+
+def product_in(body: Computation) -> Instruction:
     """The nested fusion, made by `lowering`, that holds a fusion's dot or convolution."""
-    return next((x for x in body.instructions if x.opcode is Opcode.FUSION), None)
+    return next(x for x in body.instructions if x.opcode is Opcode.FUSION)
 
 
 def cycles(body: Computation, target: Target) -> float:
@@ -29,7 +33,6 @@ def cycles(body: Computation, target: Target) -> float:
 class Epilogue:
     def __init__(self, body: Computation, buffers: Sequence[k.Pointer]) -> None:
         product = product_in(body)
-        assert product is not None
         self._product, self._outputs = product, list(zip(buffers[len(body.parameters) :], body.results))
         self._read = Elements(dict(zip(body.parameters, buffers)))
         pointers = [self._read.address(x, (indexing.ZERO,) * x.rank) for x in product.operands]

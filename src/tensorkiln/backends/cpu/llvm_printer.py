@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any
 
 from tensorkiln.dtypes import BOOL, F32, F64, I32, DType
+from tensorkiln.hlo.rule_tables import registrar
 from tensorkiln.kernels.loops import ADDRESS, Function, Kind, Op, Statement
 from tensorkiln.target import ARM_FLUSH_BITS, X86_FLUSH_BITS, Target
 
@@ -161,14 +162,7 @@ class _Printer:
 
 _Rule = Callable[..., str | None]
 _RULES: dict[Op, _Rule] = {}
-
-
-def _rule(*ops: Op) -> Callable[[_Rule], _Rule]:
-    def register(function: _Rule) -> _Rule:
-        _RULES.update(dict.fromkeys(ops, function))
-        return function
-
-    return register
+_rule = registrar(_RULES)
 
 
 @_rule(*_BINARY)

@@ -141,7 +141,6 @@ def _only_if(condition: Condition) -> AbstractContextManager[None]:
 
 def product_kernel(body: Computation, target: Target) -> Kernel:
     fusion = epilogue.product_in(body)
-    assert fusion is not None
     product = as_product(fusion.body.results[0])
     tiles = (
         _NarrowTiles(product, target) if fusion.kind == "narrow" else _Tiles(product, fusion.kind == "packed", target)

@@ -43,8 +43,8 @@ def _choose(it: Instruction, target: Target) -> Kernel:
             return top_k_kernel(it, target)
         case Opcode.MAP:
             return map_kernel(it, lambda fusion: kernel_for(fusion, target))
-    if product := epilogue.product_in(it.body):
-        return _BY_KIND[product.kind](it.body, target)
+    if epilogue.has_product(it.body):
+        return _BY_KIND[epilogue.product_in(it.body).kind](it.body, target)
     return _BY_ROOT.get(it.body.results[0].opcode, loop_kernel)(it.body, target)
 
 

@@ -130,7 +130,6 @@ def _pixel_offset(row: k.Number, column: k.Number, x: Value) -> tuple[k.Number, 
 
 def input_kernel(body: Computation, target: Target) -> Kernel:
     fusion = epilogue.product_in(body)
-    assert fusion is not None
     (x,), (_, _, channels) = fusion.body.parameters, fusion.shape
     (padded,) = fusion.body.users[x]
     points, lanes = math.isqrt(fusion.shape[0]), target.vector_bytes // 4
@@ -186,7 +185,6 @@ def _directly(
 def output_kernel(body: Computation, target: Target) -> Kernel:
     """The kernel of a fusion that says it is the convolution, and has the batch of products as a third operand."""
     fusion = epilogue.product_in(body)
-    assert fusion is not None
     (it,), products = fusion.body.results, fusion.body.parameters[2]
     points, lanes = math.isqrt(products.shape[0]), target.vector_bytes // 4
     size, (_, height, width, channels) = points - 2, it.shape

@@ -15,6 +15,7 @@ from tensorkiln import dtypes, errors
 from tensorkiln.dtypes import Array
 from tensorkiln.hlo.ir import Computation, Instruction, Origin
 from tensorkiln.hlo.opcodes import ELEMENTWISE, Opcode
+from tensorkiln.hlo.rule_tables import registrar
 from tensorkiln.hlo.types import ListType, RefType, TensorType
 from tensorkiln.target import flushing_denormals
 
@@ -23,14 +24,7 @@ Rule = Callable[..., Any]
 RULES: dict[Opcode, Rule] = {}
 
 _deadline: ContextVar[float | None] = ContextVar("deadline", default=None)
-
-
-def rule(*opcodes: Opcode) -> Callable[[Rule], Rule]:
-    def register(function: Rule) -> Rule:
-        RULES.update(dict.fromkeys(opcodes, function))
-        return function
-
-    return register
+rule = registrar(RULES)
 
 
 @dataclass

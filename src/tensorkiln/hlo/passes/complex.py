@@ -20,6 +20,7 @@ from tensorkiln.hlo import complex_math
 from tensorkiln.hlo.complex_math import Parts
 from tensorkiln.hlo.ir import Computation, Instruction, Value, origin
 from tensorkiln.hlo.opcodes import ELEMENTWISE, Opcode
+from tensorkiln.hlo.rule_tables import registrar
 from tensorkiln.hlo.types import ListType, RefType, TensorType
 
 _FUNCTIONS: dict[Opcode, Callable[..., Any]] = {
@@ -175,14 +176,7 @@ def _elementwise(old: Instruction, *operands: Any) -> Parts | Value:
 
 Rule = Callable[[_Expansion, Instruction], Any]
 _RULES: dict[Opcode, Rule] = {}
-
-
-def _rule(*opcodes: Opcode) -> Callable[[Rule], Rule]:
-    def register(function: Rule) -> Rule:
-        _RULES.update(dict.fromkeys(opcodes, function))
-        return function
-
-    return register
+_rule = registrar(_RULES)
 
 
 @_rule(Opcode.CONSTANT)

@@ -15,20 +15,14 @@ from tensorkiln.dtypes import I32
 from tensorkiln.hlo import Instruction, Opcode, TensorType, Value
 from tensorkiln.hlo.opcodes import ELEMENTWISE
 from tensorkiln.hlo.resizing.tensors import Layout, NotResizableError, Padded, Padder, layout_of, where
+from tensorkiln.hlo.rule_tables import registrar
 from tensorkiln.hlo.sizes import Extent, exact_quotient, is_fixed
 
 # A rule takes the padder, the instruction and its operands. It gives the stored results and their one layout.
 Result = tuple[Value | Sequence[Value], Sequence[Layout]]
 Rule = Callable[..., Result]
 RULES: dict[Opcode, Rule] = {}
-
-
-def rule(*opcodes: Opcode) -> Callable[[Rule], Rule]:
-    def register(function: Rule) -> Rule:
-        RULES.update(dict.fromkeys(opcodes, function))
-        return function
-
-    return register
+rule = registrar(RULES)
 
 
 def _need_fixed(it: Instruction, *sizes: Extent) -> None:
