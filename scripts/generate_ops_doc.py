@@ -1,9 +1,9 @@
-"""Writes docs/ops.md from the op registry. Run it after adding or changing an op."""
+"""Writes docs/ops.md and the index of op families from the registry. Run it after adding or changing an op."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from pathlib import Path
 
 from tensorkiln import dtypes, ops
@@ -65,19 +65,8 @@ def how_it_runs(op: OpDef) -> str:
     return ("both" if op.host else "compiled") if op.lower else "host" if op.host else "structural"
 
 
-def home(op: OpDef) -> Sequence[str]:
-    """The path under `ops` of the module that registers the op."""
-    module = (op.lower or op.host).__module__.split(".")
-    if module[1:2] == ["ops"] and module[2] != "operands":
-        return module[2:]
-    # The op is just a shared helper, so look for its name.
-    root = Path(ops.__file__).parent
-    source = next(path for path in sorted(root.rglob("*.py")) if f'"{op.name}"' in path.read_text("utf-8"))
-    return source.relative_to(root).with_suffix("").parts
-
-
 def family(op: OpDef) -> str:
-    name = next(part for part in home(op) if part != "host") if op.lower or op.host else "dataflow"
+    name = op.families[0].removeprefix("host.").partition(".")[0]
     return TITLES.get(name, name.replace("_", " ").capitalize())
 
 
@@ -98,5 +87,14 @@ def render() -> str:
     return "\n".join(lines) + "\n"
 
 
+def render_index() -> str:
+    names: dict[str, list[str]] = defaultdict(list)
+    for name, op in sorted(ops.all_ops().items()):
+        for module in op.families:
+            names[module].append(name)
+    return "".join(f"{module} {' '.join(names[module])}\n" for module in sorted(names))
+
+
 if __name__ == "__main__":
+    ops.INDEX.write_text(render_index(), "utf-8")
     PAGE.write_text(render(), "utf-8")

@@ -224,7 +224,7 @@ class _Partition:
         for name, node in self.nodes.items():
             if name in self.reasons or name in self.ties or not written.isdisjoint(node.inputs):
                 continue
-            is_pure = node.op in _READERS or node.op in SOURCES or not ops.all_ops()[node.op].stateful
+            is_pure = node.op in _READERS or node.op in SOURCES or not ops.definition(node.op).stateful
             if is_pure and all(x in self.nodes and is_fixed(x) for x in predecessors(node)):
                 weights.add(name)
         return weights

@@ -55,7 +55,7 @@ def _region(tracer: Tracer, stored: set[Value]) -> Iterator[Outcome]:
 
 def _carried(tracer: Tracer, values: Sequence[Any], forwarded: Sequence[int | None]) -> tuple[Any, ...]:
     """One value for each output of the node, with references read. UNSET where an input is passed on."""
-    types = ops.all_ops()[tracer.node.op].output_dtypes(tracer.node.attrs)
+    types = ops.definition(tracer.node.op).output_dtypes(tracer.node.attrs)
     if not len(values) == len(types) == len(forwarded):
         raise InvalidArgumentError(f"has {len(types)} outputs, but its function does not return as many")
 

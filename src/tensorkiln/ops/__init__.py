@@ -1,22 +1,52 @@
-"""What each TensorFlow op means. Every module here that is not shared plumbing holds one family of ops."""
+"""What each TensorFlow op means. Every module here that is not shared plumbing holds one family of ops.
+
+Importing a family registers its ops. A model needs few families, so `index.txt` tells which to import for an op.
+"""
 
 from __future__ import annotations
 
 import importlib
-import pkgutil
 from collections.abc import Mapping
 from functools import cache
+from pathlib import Path
 
 from tensorkiln.ops.registry import OPS, OpDef
+
+INDEX = Path(__file__).with_name("index.txt")
+
+
+@cache
+def _families() -> dict[str, list[str]]:
+    families: dict[str, list[str]] = {}
+    for family, *names in map(str.split, INDEX.read_text("utf-8").splitlines()):
+        for name in names:
+            families.setdefault(name, []).append(family)
+    return families
+
+
+@cache
+def _imported(name: str) -> OpDef:
+    for family in _families()[name]:
+        importlib.import_module(f"{__name__}.{family}")
+    return OPS[name]
+
+
+def lookup(name: str) -> OpDef | None:
+    return _imported(name) if name in _families() else OPS.get(name)
+
+
+def definition(name: str) -> OpDef:
+    """For an op that is known to be supported."""
+    found = lookup(name)
+    assert found, name
+    return found
 
 
 @cache
 def all_ops() -> Mapping[str, OpDef]:
-    """The whole registry. Importing a family registers its ops."""
+    """The whole registry, whatever the index says."""
+    import pkgutil
+
     for module in pkgutil.walk_packages(__path__, f"{__name__}."):
         importlib.import_module(module.name)
     return OPS
-
-
-def lookup(name: str) -> OpDef | None:
-    return all_ops().get(name)

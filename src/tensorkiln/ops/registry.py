@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -78,6 +79,7 @@ class OpDef:
     stateful: bool = False
     lower: Callable[..., Any] | None = None
     host: Callable[..., Any] | None = None
+    families: list[str] = field(default_factory=list)  # the modules under `ops` that register its parts
 
     def input_ports(self, attrs: Mapping[str, Any]) -> dict[str, range]:
         return _ports(self.inputs, attrs)
@@ -155,12 +157,23 @@ def declare(
         frozenset(shape_only),
         stateful,
     )
+    _note_family(OPS[name])
     return OPS[name]
+
+
+def _note_family(definition: OpDef) -> None:
+    """The family is the module that is being imported, whichever helpers it registers its ops through."""
+    frame = sys._getframe()
+    while frame.f_code.co_name != "<module>" and frame.f_back:
+        frame = frame.f_back
+    if (family := frame.f_globals["__name__"].removeprefix(f"{__package__}.")) not in definition.families:
+        definition.families.append(family)
 
 
 def _implementing(role: str, name: str, signature: dict[str, Any]) -> Callable[[Implementation], Implementation]:
     def register(function: Implementation) -> Implementation:
         setattr(declare(name, **signature) if signature else OPS[name], role, function)
+        _note_family(OPS[name])
         return function
 
     return register

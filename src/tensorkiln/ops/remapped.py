@@ -6,13 +6,13 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from tensorkiln import hlo
+from tensorkiln import hlo, ops
 from tensorkiln.dtypes import FLOATS
 from tensorkiln.errors import UnimplementedError
 from tensorkiln.hlo import Value
 from tensorkiln.ops.context import LoweringContext
 from tensorkiln.ops.preconditions import require
-from tensorkiln.ops.registry import OPS, op
+from tensorkiln.ops.registry import op
 
 _EPILOGUE = {"fused_ops": [], "epsilon": 1e-4, "leakyrelu_alpha": 0.2}
 _ARGUMENT_COUNTS = {"BiasAdd": 1, "Add": 1, "FusedBatchNorm": 4}
@@ -20,7 +20,7 @@ _ACTIVATIONS = ("Relu", "Relu6", "Elu", "LeakyRelu", "Tanh", "Sigmoid")
 
 
 def _part(name: str, operands: list[Value], context: LoweringContext, **attrs: Any) -> Value:
-    definition = OPS[name]
+    definition = ops.definition(name)
     assert definition.lower
     node = replace(context.node, attrs={**definition.defaults, **context.node.attrs, **attrs})
     return definition.invoke(definition.lower, node, operands, context)[0]
