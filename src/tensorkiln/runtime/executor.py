@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorkiln import profiling
 from tensorkiln.bridge.clustering import CLUSTER, SOURCES, Rules, cluster
 from tensorkiln.bridge.survey import Survey
 from tensorkiln.errors import OpError
@@ -33,6 +34,7 @@ class Executor:
         self.survey = Survey(custom_ops)
         self._custom_ops, self._rules = custom_ops, rules
         self._steps: dict[Function, Steps] = {}
+        self._profile = profiling.current()
 
     def run(self, function: Function, arguments: Sequence[Any], deadline: float | None) -> list[Any]:
         """Takes and returns arrays and live resources. The arrays that it returns are the caller's own."""
@@ -60,8 +62,18 @@ class Executor:
             except OpError as error:
                 raise error._at(node) from None
 
+        def timed_kernel(node: Node) -> Kernel:
+            return self._profile.timed(_work_of(node), kernel(node)) if self._profile else kernel(node)
+
         with self.programs.resources.lock:
-            return Steps(cluster(function, self.survey, rules).function if rules else function, kernel)
+            return Steps(cluster(function, self.survey, rules).function if rules else function, timed_kernel)
+
+
+def _work_of(node: Node) -> profiling.Work:
+    if node.op != CLUSTER:
+        return profiling.Work("host", node.op, (node.name,))
+    members = (x.name for x in node.attrs["f"].function.nodes.values() if x.op not in (ARGUMENT, *SOURCES))
+    return profiling.Work("cluster", "dispatch, and what is too small to compile", tuple(members))
 
 
 class _Cluster:

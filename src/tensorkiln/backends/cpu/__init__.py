@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from tensorkiln import flags
+from tensorkiln import flags, profiling
 from tensorkiln.backends import disk_cache
 from tensorkiln.backends.cpu.image import Image
 from tensorkiln.backends.cpu.program import CpuProgram, Shared
@@ -22,18 +22,20 @@ class CpuBackend:
         threads = threads or usable_cpus()
         if memory_limit is None:
             memory_limit = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        self._shared = Shared(threads, memory_limit, PreparedWeights(threads), Recycler())
+        self._shared = Shared(threads, memory_limit, PreparedWeights(threads), Recycler(), profiling.current())
         self._target = target or host()
         self._flags = flags.current()
 
     def compile(self, computation: Computation) -> CpuProgram:
+        timed = self._shared.profile is not None
+
         def build() -> bytes:
             # Imported here, so that a warm start does not load the compiler.
             from tensorkiln.backends.cpu.compiler import compile_image
 
-            return compile_image(computation, self._target, self._flags).to_bytes()
+            return compile_image(computation, self._target, self._flags, timed=timed).to_bytes()
 
-        options = self._target, self._flags.rng_algorithm, self._flags.xla_disable_hlo_passes
+        options = self._target, self._flags.rng_algorithm, self._flags.xla_disable_hlo_passes, timed
         if self._flags.xla_dump_to:
             image = build()
         else:

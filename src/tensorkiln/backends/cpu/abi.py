@@ -7,10 +7,11 @@ from __future__ import annotations
 
 from enum import IntEnum, auto
 
-from tensorkiln.dtypes import DType
+from tensorkiln.dtypes import I32, I64, DType
 from tensorkiln.kernels import loops as k
 
 ENTRY = "entry"
+_CLOCK_MONOTONIC = 1
 
 
 class Context(IntEnum):
@@ -24,6 +25,7 @@ class Context(IntEnum):
     PARALLEL_FOR = auto()  # (pool, kernel, buffers, tasks, grain, threads)
     POLL = auto()  # (context) -> status; called from loops every few milliseconds
     LIST_BUDGET = auto()  # the bytes that lists may still take
+    TIMERS = auto()  # used only by code that is built for a profile
     # The rest is for the Python caller and its POLL.
     ENTRY = auto()
     DEADLINE = auto()  # nanoseconds on the monotonic clock, or 0
@@ -53,3 +55,10 @@ def address_at(fields: k.Pointer, field: k.Operand, dtype: DType | None = None) 
     """The address that a field holds."""
     address = fields.cast(k.ADDRESS)[field]
     return address if dtype is None else address.cast(dtype)
+
+
+def nanoseconds() -> k.Number:
+    """The monotonic clock."""
+    time = k.stack_array(I64, 2)
+    k.call("clock_gettime", k.constant(_CLOCK_MONOTONIC, I32), time)
+    return time[0] * 1_000_000_000 + time[1]

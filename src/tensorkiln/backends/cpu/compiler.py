@@ -35,7 +35,7 @@ def _dump_code(dumps: Dumps, name: str, llvm: Callable[[], str], target: Target)
     dumps.write(f"{name}.s", lambda: jit.assembly(llvm(), target))
 
 
-def compile_image(entry: Computation, target: Target, flags: Flags) -> Image:
+def compile_image(entry: Computation, target: Target, flags: Flags, *, timed: bool = False) -> Image:
     _refuse_strings(entry)
     dumps, disabled = Dumps(flags.xla_dump_to), flags.xla_disable_hlo_passes
     dumps.hlo("input", entry)
@@ -47,7 +47,7 @@ def compile_image(entry: Computation, target: Target, flags: Flags) -> Image:
 
     schedule = plan(request)
     dumps.write("schedule.txt", lambda: schedules.to_text(schedule))
-    function = Entry(schedule, len(entry.parameters) - len(weights.parameters), target)
+    function = Entry(schedule, len(entry.parameters) - len(weights.parameters), target, timed=timed)
     text = print_module(function.functions, target)
     for name, llvm in (("entry", lambda: text), *((kernel.name, kernel.llvm) for kernel in function.kernels)):
         _dump_code(dumps, name, llvm, target)
@@ -68,4 +68,5 @@ def compile_image(entry: Computation, target: Target, flags: Flags) -> Image:
             (it.error, it.message, it.origin and tuple(it.origin), [x.dtype.name for x in it.operands[2:]])
             for it in function.checks
         ],
+        timed=list(map(tuple, function.timers.works)) if function.timers else [],
     )

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 from tensorkiln.backends.cpu import abi, costs, lists
 from tensorkiln.backends.cpu.abi import Context, ListHeader, Status, address_at
 from tensorkiln.backends.cpu.kernel import Phase
 from tensorkiln.backends.cpu.selection import kernel_for
+from tensorkiln.backends.cpu.timers import Timers
 from tensorkiln.dtypes import I32, I64, U8, U32
 from tensorkiln.hlo import Instruction, ListType, Opcode
 from tensorkiln.hlo.opcodes import LISTS
@@ -26,6 +28,7 @@ from tensorkiln.kernels.schedule import (
     buffers_of,
     walk,
 )
+from tensorkiln.kernels.work import kernel_work, remaining_work
 from tensorkiln.target import Target
 
 # Below this a kernel is part of the entry function, where its operands can stay in registers.
@@ -45,8 +48,8 @@ _STEP_CYCLES = 10
 class Entry:
     """The entry function, and the layout of the memory that it works in."""
 
-    def __init__(self, schedule: Schedule, argument_count: int, target: Target) -> None:
-        self._argument_count = argument_count
+    def __init__(self, schedule: Schedule, argument_count: int, target: Target, *, timed: bool = False) -> None:
+        self._argument_count, self._is_timed = argument_count, timed
         steps = list(walk(schedule.steps))
         launches = [step for step in steps if isinstance(step, Launch) and step.instruction.opcode not in LISTS]
         self._kernel = {step: kernel_for(step.instruction, target) for step in launches}
@@ -107,7 +110,8 @@ class Entry:
             self._until_poll = k.Variable(_CYCLES_BETWEEN_POLLS)
             self._status = k.Variable(Status.OK)
             mode = k.flush_denormals()
-            with k.escapable() as self._escape:
+            self.timers = Timers(self._context) if self._is_timed else None
+            with k.escapable() as self._escape, self._timing(schedule):
                 self._steps(schedule.steps)
             k.restore_float_mode(mode)
             k.return_(self._status.value)
@@ -137,23 +141,37 @@ class Entry:
         with k.when(status.ne(Status.OK), likely=False):
             self._stop(status)
 
+    def _timing(self, part: Schedule | Step) -> AbstractContextManager[None]:
+        if self.timers is None or isinstance(part, Check | Branch):
+            return nullcontext()
+        if isinstance(part, Launch | Copy):
+            return nullcontext() if self._is_quick(part) else self.timers.timing(kernel_work(part))
+        steps = walk(part.steps if isinstance(part, Schedule) else [part])
+        return self.timers.timing(remaining_work(part, filter(self._is_quick, steps)))
+
+    def _is_quick(self, step: Step) -> bool:
+        """Reading the clock takes about as long, so its time counts for the loop or the program around it."""
+        return self._cycles(step) < _INLINE_CYCLES
+
     def _steps(self, steps: Sequence[Step]) -> None:
         for step in steps:
-            match step:
-                case Launch() if step in self._kernel:
-                    self._launch(step)
-                case Launch():
-                    lists.emit(
-                        step.instruction, [self._operand(x) for x in step.inputs], self._operand(step.outputs[0])
-                    )
-                case Copy():
-                    self._copy(step)
-                case Check():
-                    self._check(step)
-                case Loop():
-                    self._loop(step)
-                case Branch():
-                    self._branch(self._pointer(step.index).cast(I32)[0], step.branches)
+            with self._timing(step):
+                self._step(step)
+
+    def _step(self, step: Step) -> None:
+        match step:
+            case Launch() if step in self._kernel:
+                self._launch(step)
+            case Launch():
+                lists.emit(step.instruction, [self._operand(x) for x in step.inputs], self._operand(step.outputs[0]))
+            case Copy():
+                self._copy(step)
+            case Check():
+                self._check(step)
+            case Loop():
+                self._loop(step)
+            case Branch():
+                self._branch(self._pointer(step.index).cast(I32)[0], step.branches)
 
     def _launch(self, step: Launch) -> None:
         native = self._kernel[step]

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from tensorkiln import target
 from tensorkiln.backends import disk_cache
 from tensorkiln.backends.cpu import jit, thread_pool
-from tensorkiln.backends.cpu.abi import Context, Status, address_at
+from tensorkiln.backends.cpu.abi import Context, Status, address_at, nanoseconds
 from tensorkiln.backends.cpu.llvm_printer import print_module
 from tensorkiln.dtypes import I32, I64, U8
 from tensorkiln.formats.tensors import aligned_empty
@@ -21,7 +21,6 @@ _BYTES, _WORDS = k.pointer_to(U8), k.pointer_to(I64)
 # A NumPy array's data pointer follows the object header, which is fixed by NumPy's C ABI.
 _ARRAY_DATA = object.__basicsize__ // 8
 _METH_FASTCALL = 0x80
-_CLOCK_MONOTONIC = 1
 _NANOSECONDS_BETWEEN_SIGNAL_CHECKS = 50_000_000
 
 
@@ -54,9 +53,7 @@ def _call() -> k.Function:
 def _poll() -> k.Function:
     with k.function(_POLL, [_WORDS], I64) as function:
         (context,) = function.parameters
-        time = k.stack_array(I64, 2)
-        k.call("clock_gettime", k.constant(_CLOCK_MONOTONIC, I32), time)
-        now = time[0] * 1_000_000_000 + time[1]
+        now = nanoseconds()
         deadline, due = context[Context.DEADLINE], context[Context.NEXT_SIGNAL_CHECK]
         with k.when(deadline.ne(0) & (now > deadline)):
             k.return_(Status.TIMED_OUT)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import marshal
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from tensorkiln.backends.weights import Recipe
 
@@ -18,6 +18,7 @@ class Image:
     list_headers: list[int]  # offsets in the records
     result_headers: dict[int, int]  # for each result that is a list
     checks: list[tuple[str, tuple[str, ...], tuple[str, ...] | None, list[str]]]  # error, message, origin, dtypes
+    timed: list[tuple[Any, ...]]  # the Work of each timer, in an image that is built for a profile
 
     def to_bytes(self) -> bytes:
         return marshal.dumps(vars(self))

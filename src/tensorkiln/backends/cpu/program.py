@@ -21,6 +21,7 @@ from tensorkiln.errors import OpError, ResourceExhaustedError
 from tensorkiln.formats.tensors import aligned_empty
 from tensorkiln.hlo import Computation, ListType, Origin, TensorType
 from tensorkiln.hlo.evaluator import check_failure, timed_out
+from tensorkiln.profiling import Profile, Work
 
 _free = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(("free", ctypes.CDLL(None)))
 
@@ -42,6 +43,7 @@ class Shared:
     memory_limit: int
     weights: PreparedWeights
     recycler: Recycler
+    profile: Profile | None
 
 
 class _Workspace:
@@ -65,6 +67,18 @@ class _Workspace:
         return result
 
 
+def _reporting(executable: Executable, image: Image, timers: Array, profile: Profile) -> Executable:
+    works = [Work(*fields) for fields in image.timed]
+
+    def run(arguments: Sequence[Array], deadline: float | None) -> list[Array]:
+        timers.fill(0)
+        results = executable(arguments, deadline)
+        profile.add((work, nanoseconds / 1e9, runs) for work, (nanoseconds, runs) in zip(works, timers.tolist()))
+        return results
+
+    return run
+
+
 class CpuProgram:
     def __init__(self, image: Image, entry: Computation, shared: Shared) -> None:
         self._image, self._shared = image, shared
@@ -81,7 +95,9 @@ class CpuProgram:
     def bind(self, weights: Sequence[Array], identities: Sequence[Hashable]) -> Executable:
         prepared = self._shared.weights.prepare(self._image.weights, weights, identities)
         table = np.array([x.ctypes.data for x in prepared], np.uint64)
+        timers = np.zeros((len(self._image.timed), 2), I64)
         fields = host().fields | {
+            Context.TIMERS: timers.ctypes.data,
             Context.WEIGHTS: table.ctypes.data,
             Context.THREADS: self._shared.threads,
             Context.LIST_BUDGET: self._list_budget,
@@ -117,7 +133,7 @@ class CpuProgram:
             idle.append(workspace)
             return results
 
-        return run
+        return _reporting(run, self._image, timers, self._shared.profile) if self._shared.profile else run
 
     def _failure(self, status: int, workspace: _Workspace) -> OpError:
         if status == Status.TIMED_OUT:

@@ -1,0 +1,39 @@
+"""The clock of an entry function that is built for a profile."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tensorkiln.backends.cpu.abi import Context, address_at, nanoseconds
+from tensorkiln.dtypes import I64
+from tensorkiln.kernels import loops as k
+from tensorkiln.profiling import Work
+
+
+class Timers:
+    """Counts the nanoseconds and the runs of each of `works`, in a row of the context's table of timers."""
+
+    def __init__(self, context: k.Pointer) -> None:
+        self.works: list[Work] = []
+        self._table = address_at(context, Context.TIMERS, I64)
+        self._open: list[int] = []
+        self._last = k.Variable(nanoseconds())
+
+    @contextmanager
+    def timing(self, work: Work) -> Iterator[None]:
+        """Charges `work` for the code emitted inside, but for what is charged to another."""
+        if self._open:
+            self._lap()
+        row = len(self.works)
+        self.works.append(work)
+        self._open.append(row)
+        yield
+        self._lap()
+        self._table[2 * row + 1] = self._table[2 * row + 1] + 1
+        self._open.pop()
+
+    def _lap(self) -> None:
+        now, row = nanoseconds(), self._open[-1]
+        self._table[2 * row] = self._table[2 * row] + now - self._last.value
+        self._last.value = now

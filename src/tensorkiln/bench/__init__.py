@@ -1,0 +1,1 @@
+"""What `tensorkiln bench` measures, and how."""

@@ -1,0 +1,103 @@
+"""Times the start and the warm calls of any runtime, so that tensorkiln and TensorFlow are measured alike."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from tensorkiln.profiling import Part, Profile, Work
+
+Result = TypeVar("Result")
+
+_LEAST_CALLS = 5
+_MOST_CALLS = 100_000
+_MOST_PROFILED_CALLS = 500
+_WARM_UP_SHARE = 0.25
+
+
+class Stopwatch:
+    """The seconds that each stage of a start took."""
+
+    def __init__(self) -> None:
+        self.stages: dict[str, float] = {}
+
+    def time(self, stage: str, function: Callable[[], Result]) -> Result:
+        start = time.perf_counter()
+        result = function()
+        self.stages[stage] = time.perf_counter() - start
+        return result
+
+
+@dataclass(frozen=True)
+class Measurement:
+    start_up: dict[str, float]
+    latencies: list[float]  # in seconds, sorted
+    peak_bytes: int
+    resident_bytes: int
+
+    def percentile(self, percent: int) -> float:
+        """The least latency that this share of the calls did not exceed."""
+        return self.latencies[max(-(-len(self.latencies) * percent // 100) - 1, 0)]
+
+
+def measure(call: Callable[[], object], seconds: float, start_up: Stopwatch) -> Measurement:
+    _warm_up(call, seconds)
+    memory = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    peak, resident = (int(memory[field].split()[0]) << 10 for field in ("VmHWM", "VmRSS"))
+    return Measurement(start_up.stages, sorted(_latencies(call, seconds)), peak, resident)
+
+
+def _warm_up(call: Callable[[], object], seconds: float) -> None:
+    """Lets threads start, caches fill, and the clusters that are worth it be compiled."""
+    _latencies(call, seconds * _WARM_UP_SHARE, least=1)
+
+
+def _latencies(
+    call: Callable[[], object], seconds: float, least: int = _LEAST_CALLS, most: int = _MOST_CALLS
+) -> list[float]:
+    clock, latencies = time.perf_counter, []
+    end = clock() + seconds
+    for count in range(1, most + 1):
+        start = clock()
+        call()
+        now = clock()
+        latencies.append(now - start)
+        if now >= end and count >= least:
+            break
+    return latencies
+
+
+class Cost(NamedTuple):
+    """Of one part in one call: the medians over many."""
+
+    part: Part
+    seconds: float
+    runs: int
+
+
+def costs(call: Callable[[], object], seconds: float, profile: Profile) -> list[Cost]:
+    """The parts of a call, the dearest first. Its model must have been loaded while `profile` was recording."""
+    timed = profile.timed(Work("call", "checking inputs, allocating results, and all else"), call)
+    samples: list[tuple[dict[Part, float], dict[Part, int]]] = []
+
+    def sample() -> None:
+        profile.clear()
+        timed()
+        samples.append((dict(profile.seconds), dict(profile.runs)))
+
+    call()
+    _warm_up(call, seconds)
+    _latencies(sample, seconds, most=_MOST_PROFILED_CALLS)
+    found = [
+        Cost(
+            part,
+            statistics.median_high(spent.get(part, 0) for spent, _ in samples),
+            statistics.median_high(runs.get(part, 0) for _, runs in samples),
+        )
+        for part in {part: None for spent, _ in samples for part in spent}
+    ]
+    return sorted((cost for cost in found if cost.runs), key=lambda cost: -cost.seconds)
