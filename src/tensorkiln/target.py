@@ -20,6 +20,7 @@ class Target:
     features: str  # in LLVM's spelling: "+avx2,-avx512f"
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
+    tuning: str = ""  # the CPU to choose and order instructions for, if that is not `cpu`
 
     def has(self, feature: str) -> bool:
         return f"+{feature}," in f"{self.features},"

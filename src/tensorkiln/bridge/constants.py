@@ -30,8 +30,9 @@ def is_shape_like(x: Array | Value) -> bool:
 class Constants:
     """The values that one trace has worked out, and the inputs that it has assumed not to change."""
 
-    def __init__(self) -> None:
+    def __init__(self, pins_only_weights: bool = False) -> None:
         self.pinned: set[Value] = set()
+        self._pins_only_weights = pins_only_weights
         self._values: dict[Value, Any] = {}
         self._samples: dict[Value, Array] = {}
         self._unknown: set[Value] = set()
@@ -42,7 +43,8 @@ class Constants:
 
     def offer(self, value: Value, contents: Array) -> None:
         """Allows the program to be specialised on what the input `value` holds in this call."""
-        self._samples[value] = contents
+        if not self._pins_only_weights or value.attrs.get("weight"):
+            self._samples[value] = contents
 
     def known(self, value: Value) -> Array | None:
         """What `value` holds, if that is cheap to tell without assuming anything new."""

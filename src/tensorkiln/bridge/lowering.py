@@ -66,6 +66,7 @@ def lower(
     resources: Resources,
     op_filter: OpFilter,
     shapes: Sequence[Shape] | None = None,
+    lessons: Lessons | None = None,
 ) -> Lowered:
     """`arguments` holds arrays and live resources, and `shapes` theirs if some sizes are to stay open.
 
@@ -75,7 +76,7 @@ def lower(
     """
     if (size := Survey(()).of_function(function).size) > MAX_NODES:
         raise NotCompilableError(f"cannot compile {size} nodes as one program, since the limit is {MAX_NODES}")
-    lessons = Lessons()
+    lessons = lessons or Lessons()
     while True:
         tracer = Tracer(resources, op_filter, lessons)
         try:

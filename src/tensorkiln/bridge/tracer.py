@@ -55,12 +55,13 @@ class Lessons:
 
     written: set[Variable] = field(default_factory=set)
     facts: dict[Hashable, Any] = field(default_factory=dict)
+    pins_only_weights: bool = False  # for a program that must serve whatever it is fed, and whatever it writes
 
 
 class Tracer:
     def __init__(self, resources: Resources, op_filter: OpFilter, lessons: Lessons) -> None:
         self._resources, self._op_filter, self._lessons = resources, op_filter, lessons
-        self.constants = Constants()
+        self.constants = Constants(lessons.pins_only_weights)
         self.variables = Variables(self.constants, lessons.written)
         self.weights: dict[Node, tuple[Value, Array]] = {}
         self.has_xla_op = False
@@ -208,10 +209,10 @@ class Tracer:
     def temporary(self, value: Value) -> TemporaryVariable:
         return TemporaryVariable(self.variables, value)
 
-    def node_state(self, initial: Callable[[], Array]) -> ModelVariable:
+    def node_state(self, initial: Callable[[], Array], *, is_random: bool = False) -> ModelVariable:
         def create() -> Variable:
             value = np.array(initial(), order="C")
-            return Variable(self.node.name, value.dtype, value)
+            return Variable(self.node.name, value.dtype, value, starts_at_random=is_random)
 
         # Pruning and clustering copy a node, but every copy shares its attributes.
         state = self.variables.handle(self._resources.get(("state", self.node.name, id(self.node.attrs)), create))

@@ -68,6 +68,7 @@ AssetFileDef = _class("AssetFileDef")
 BundleEntryProto = _class("BundleEntryProto")
 BundleHeaderProto = _class("BundleHeaderProto")
 CheckpointState = _class("CheckpointState")
+Config = _class("Config")
 ConvolutionDimensionNumbers = _class("ConvolutionDimensionNumbers")
 DotDimensionNumbers = _class("DotDimensionNumbers")
 Example = _class("Example")
@@ -92,13 +93,13 @@ def parse(kind: Any, data: bytes | memoryview) -> Message:
         raise DataLossError(f"the bytes are not a valid {kind.DESCRIPTOR.name}") from None
 
 
-def parse_text(kind: Any, data: bytes) -> Message:
-    """Reads protobuf's text format, passing over the fields that our schema leaves out."""
+def parse_text(kind: Any, data: bytes, *, strict: bool = False) -> Message:
+    """Reads protobuf's text format. Unless `strict`, it passes over the fields that our schema leaves out."""
     from google.protobuf import text_format
 
     try:
         # The parser would look for a spelled-out Any's type under TensorFlow's package name.
         text = re.sub(r"(?m)^([ \t]*)\[type\.googleapis\.com/(?:\w+\.)*(\w+)\]", r"\1\2", data.decode("utf-8-sig"))
-        return text_format.Merge(text, kind(), allow_unknown_field=True)
+        return text_format.Merge(text, kind(), allow_unknown_field=not strict)
     except (text_format.ParseError, ValueError, TypeError, RecursionError) as error:
         raise DataLossError(f"the text is not a valid {kind.DESCRIPTOR.name}: {str(error)[:300]!r}") from None

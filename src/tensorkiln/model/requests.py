@@ -121,7 +121,7 @@ class Requests:
         if broken := next((name for name in self.unusable if name in pruned.nodes), None):
             raise UnimplementedError(f"cannot be initialised: {self.unusable[broken]}", node=pruned.nodes[broken])
         inputs = [
-            _Feed(key, _feed_spec(source, tensor, pruned, argument))
+            _Feed(key, feed_spec(source, tensor, pruned, argument))
             for (key, tensor), argument in zip(feeds.items(), pruned.arguments)
         ]
         request = _checked(session.prepare(fed, tensors, targets), inputs)
@@ -177,7 +177,7 @@ def output_dtype(source: Source, tensor: Endpoint) -> DType | None:
     return definition.output_dtypes(node.attrs)[tensor.port] if definition else None
 
 
-def _feed_spec(source: Source, tensor: NamedTensor, request: Function, argument: str) -> TensorSpec:
+def feed_spec(source: Source, tensor: NamedTensor, request: Function, argument: str) -> TensorSpec:
     """The graph's word counts for more than a signature's, which may have been written by hand."""
     node = source.node(tensor.name)
     if node.op in (*PLACEHOLDERS, "PlaceholderWithDefault"):

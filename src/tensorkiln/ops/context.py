@@ -38,7 +38,7 @@ class LoweringContext(Protocol):
     def call(self, callee: Callee, arguments: Sequence[Any]) -> list[Any]:
         """Lowers a function's body in place, and returns its results."""
 
-    def node_state(self, initial: Callable[[], Array]) -> VariableHandle:
+    def node_state(self, initial: Callable[[], Array], *, is_random: bool = False) -> VariableHandle:
         """A hidden variable that belongs to this node and lasts between requests, such as an RNG's counter."""
 
 

@@ -23,6 +23,7 @@ class Variable:
     # C-contiguous and owned by the variable, since compiled code updates it in place. None until it is assigned.
     value: Array | None = None
     version: int = 0  # grows with every write, so that what was prepared from the value can be redone
+    starts_at_random: bool = False  # any bits will do for its first value, and no two loads should have the same
 
     def assign(self, value: Array | None) -> None:
         """Takes `value` over: nobody else may keep it."""

@@ -48,12 +48,18 @@ def _rules() -> Rules | None:
     return Rules(current.tf_xla_min_cluster_size, current.tf_xla_max_cluster_size)
 
 
-def _compiled(request: Function, programs: Programs, custom_ops: Collection[str]) -> Run:
+def fully_structured(request: Function) -> Function:
+    """The request with no Switch or Merge left. Raises if that cannot be."""
+
     def refuse(error: UnstructuredError) -> None:
         error.message, error.hint = f"cannot be compiled: it {error.message}", _HINT
         raise error
 
-    request = Structurer(ops.lookup, refuse).structure(request)
+    return Structurer(ops.lookup, refuse).structure(request)
+
+
+def _compiled(request: Function, programs: Programs, custom_ops: Collection[str]) -> Run:
+    request = fully_structured(request)
     if custom_ops and (node := Survey(custom_ops).of_function(request).custom_op):
         raise UnimplementedError("a custom op cannot be compiled", node=node, hint=_HINT)
     runner = programs.runner(request)

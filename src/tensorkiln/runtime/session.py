@@ -61,9 +61,7 @@ class Session:
         return self._prepare(request, "dataflow", Programs(self.resources, lambda: self.programs.backend))
 
     def _prepare(self, pruned: Function, engine: str, programs: Programs) -> Request:
-        request = keep_aliases(pruned, ops.lookup)
-        if unsupported := unsupported_nodes(request, self.custom_ops):
-            raise _unsupported_error(unsupported)
+        request = runnable(pruned, self.custom_ops)
         run = engines.prepare(request, engine, programs, self.custom_ops, self.folder)
         types = TensorTypes(request.nodes, ops.lookup)
         if all(types[result] in dtypes.ALL for result in request.results):
@@ -84,6 +82,14 @@ class Session:
     def close(self) -> None:
         with self.resources.lock:
             self.resources.items.clear()
+
+
+def runnable(pruned: Function, custom_ops: Collection[str] = ()) -> Function:
+    """A pruned request as the engines take it. Raises if any of its ops is not supported."""
+    request = keep_aliases(pruned, ops.lookup)
+    if unsupported := unsupported_nodes(request, custom_ops):
+        raise _unsupported_error(unsupported)
+    return request
 
 
 def _gives_reference(node: Node, port: int) -> bool:

@@ -6,7 +6,7 @@ import ctypes
 import itertools
 import threading
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache, partial
@@ -30,6 +30,7 @@ _idle_machines: defaultdict[Target, list[Any]] = defaultdict(list)
 def _initialize() -> None:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    llvm.initialize_native_asmparser()
 
 
 @contextmanager
@@ -47,9 +48,9 @@ def _machine(target: Target) -> Iterator[Any]:
         idle.append(machine)
 
 
-def _optimized(text: str, target: Target) -> Any:
+def _optimized(text: str, target: Target, context: Any = None) -> Any:
     # A context of its own, also because a context keeps every type and constant that it has ever seen.
-    module = llvm.parse_assembly(text, llvm.create_context())
+    module = llvm.parse_assembly(text, context or llvm.create_context())
     # Kernels come vectorised and unrolled, so LLVM's full pipeline would cost time and gain nothing.
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()
@@ -80,6 +81,18 @@ def object_codes(texts: Iterable[str], target: Target) -> list[bytes]:
     """Generates code on other threads while the next texts are being made."""
     with ThreadPoolExecutor(min(usable_cpus(), _MAX_THREADS)) as pool:
         return list(pool.map(partial(_emit, target=target), (_optimized(text, target) for text in texts)))
+
+
+def linked_object_code(texts: Iterable[str], exports: Collection[str], target: Target) -> bytes:
+    """One object for several modules, in which only `exports` are global."""
+    context = llvm.create_context()
+    whole, *parts = (_optimized(text, target, context) for text in texts)
+    for part in parts:
+        whole.link_in(part)
+    for function in whole.functions:
+        if not function.is_declaration and function.name not in exports:
+            function.linkage = llvm.Linkage.internal
+    return _emit(whole, target)
 
 
 def assembly(text: str, target: Target) -> str:

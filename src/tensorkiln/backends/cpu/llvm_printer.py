@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import struct
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -82,11 +83,19 @@ def print_module(functions: Sequence[Function], target: Target) -> str:
     definitions = [_Printer(target, declarations).function(function) for function in functions]
     defined = {function.name for function in functions}
     width = 8 * target.vector_bytes
+    # Each function names its CPU, so that code for several can be linked into one module.
+    attributes = {
+        "target-cpu": target.cpu,
+        "target-features": target.features,
+        "tune-cpu": target.tuning or target.cpu,
+        "min-legal-vector-width": width,
+        "prefer-vector-width": width,
+    }
     lines = [
         f'target triple = "{target.triple}"',
         *(text for name, text in declarations.items() if name not in defined),
         *definitions,
-        f'attributes #0 = {{ nounwind "min-legal-vector-width"="{width}" "prefer-vector-width"="{width}" }}',
+        "attributes #0 = { nounwind " + " ".join(f'"{key}"="{value}"' for key, value in attributes.items()) + " }",
         '!0 = !{!"branch_weights", i32 1, i32 2000}',
         '!1 = !{!"branch_weights", i32 2000, i32 1}',
     ]
@@ -450,3 +459,38 @@ def _flush_denormals(out: _Printer, it: Statement) -> str:
 @_rule(Op.RESTORE_FLOAT_MODE)
 def _restore_float_mode(out: _Printer, it: Statement, mode: Statement) -> None:
     _set_float_mode(out, out.name(mode))
+
+
+@_rule(Op.STATIC_BYTES)
+def _static_bytes(out: _Printer, it: Statement) -> str:
+    name, escaped = f"bytes_{hashlib.sha256(it.detail).hexdigest()}", "".join(f"\\{byte:02X}" for byte in it.detail)
+    out.declarations[name] = f'@{name} = private constant [{len(it.detail)} x i8] c"{escaped}", align 8'
+    return f"@{name}"
+
+
+@_rule(Op.GLOBAL_WORDS)
+def _global_words(out: _Printer, it: Statement) -> str:
+    name, length = it.detail
+    out.declarations[name] = f"@{name} = internal global [{length} x i64] zeroinitializer"
+    return f"@{name}"
+
+
+@_rule(Op.FORMAT_TEXT)
+def _format_text(out: _Printer, it: Statement, *operands: Statement) -> None:
+    out.declarations["snprintf"] = "declare i32 @snprintf(ptr, i64, ptr, ...)"
+    out.invoke("i32 (ptr, i64, ptr, ...)", "@snprintf", [out.typed(x) for x in operands])
+
+
+@_rule(Op.CPUID)
+def _cpuid(out: _Printer, it: Statement, leaf: Statement) -> str:
+    type, code = "{i32, i32, i32, i32}", 'asm sideeffect "cpuid", "={ax},={bx},={cx},={dx},{ax},{cx}"'
+    registers, vector = out.invoke(type, code, [out.typed(leaf), "i32 0"]), "poison"
+    for lane in range(it.kind.lanes):
+        word = out.let(f"extractvalue {type} {registers}, {lane}")
+        vector = out.let(f"insertelement {_type(it.kind)} {vector}, i32 {word}, i32 {lane}")
+    return vector
+
+
+@_rule(Op.SAVED_REGISTERS)
+def _saved_registers(out: _Printer, it: Statement) -> str:
+    return out.invoke("i32", 'asm sideeffect "xgetbv", "={ax},{cx},~{dx}"', ["i32 0"])

@@ -16,13 +16,14 @@ MAX_THREADS = 256
 
 # Offsets in 64-bit words. What different threads write lies on different pairs of cache lines.
 _LINE = 16
-_EPOCH, _KERNEL, _BUFFERS, _TASKS, _GRAIN, _PARTS = range(6)  # the epoch is odd while a job is open
-_BUSY, _WORKERS = _LINE, _LINE + 1
+_EPOCH, _KERNEL, _BUFFERS, _TASKS, _GRAIN, _PARTS, _STOPPING = range(7)  # the epoch is odd while a job is open
+_BUSY, _WORKERS, _PROCESS = range(_LINE, _LINE + 3)
 _ACTIVE = 2 * _LINE
 _SLEEPERS, _STARTED = 3 * _LINE, 3 * _LINE + 1
 _MUTEX, _CONDITION = 4 * _LINE, 5 * _LINE
 _CURSORS = 6 * _LINE
-POOL_WORDS = _CURSORS + MAX_THREADS * _LINE
+_THREAD_IDS = _CURSORS + MAX_THREADS * _LINE
+POOL_WORDS = _THREAD_IDS + MAX_THREADS
 
 _SPINS_BETWEEN_YIELDS = 512
 _SPINS_BEFORE_SLEEP = 32 * _SPINS_BETWEEN_YIELDS  # a few hundred microseconds
@@ -54,6 +55,17 @@ def _spin(spins: k.Variable) -> None:
         k.call("sched_yield")  # the thread that we wait for may need this core
 
 
+def _wake_sleepers(pool: k.Pointer) -> None:
+    with k.when((pool + _SLEEPERS).atomic("load") > 0):
+        k.call("pthread_mutex_lock", pool + _MUTEX)
+        k.call("pthread_mutex_unlock", pool + _MUTEX)
+        k.call("pthread_cond_broadcast", pool + _CONDITION)
+
+
+def _process() -> k.Number:
+    return k.convert(k.call("getpid", returns=I32), I64)
+
+
 def _worker() -> k.Function:
     with k.function("tensorkiln_worker", [_WORDS]) as function:
         (pool,) = function.parameters
@@ -71,6 +83,7 @@ def _worker() -> k.Function:
                 (pool + _ACTIVE).atomic("add", -1)
                 spins.value = 0
             with k.otherwise():
+                k.leave_if((pool + _STOPPING).atomic("load").ne(0))
                 _spin(spins)
                 with k.when(spins.value > _SPINS_BEFORE_SLEEP):
                     k.call("pthread_mutex_lock", pool + _MUTEX)
@@ -95,18 +108,15 @@ def _parallel_for(worker: k.Function) -> k.Function:
             k.return_()
 
         for count in k.loop(pool[_WORKERS], parts - 1):
-            arguments = k.stack_array(I64, 1), k.null(), k.function_address(worker.name), pool
+            arguments = pool + (_THREAD_IDS + count), k.null(), k.function_address(worker.name), pool
             k.leave_if(k.call("pthread_create", *arguments, returns=I32).ne(0))
-            pool[_WORKERS] = count + 1
+            pool[_WORKERS], pool[_PROCESS] = count + 1, _process()
         for part in k.loop(parts):
             _cursor(pool, part)[0] = part * tasks // parts
         pool.cast(k.ADDRESS)[_KERNEL], pool.cast(k.ADDRESS)[_BUFFERS] = kernel, buffers
         pool[_TASKS], pool[_GRAIN], pool[_PARTS] = tasks, grain, parts
         (pool + _EPOCH).atomic("add", 1)
-        with k.when((pool + _SLEEPERS).atomic("load") > 0):
-            k.call("pthread_mutex_lock", pool + _MUTEX)
-            k.call("pthread_mutex_unlock", pool + _MUTEX)
-            k.call("pthread_cond_broadcast", pool + _CONDITION)
+        _wake_sleepers(pool)
 
         _work(pool, 0)
         (pool + _EPOCH).atomic("add", 1)
@@ -116,6 +126,22 @@ def _parallel_for(worker: k.Function) -> k.Function:
             _spin(spins)
         (pool + _BUSY).atomic("store", 0)
     return function
+
+
+def forget_threads_if_forked(pool: k.Pointer) -> None:
+    """For an owner that is not told of a fork, after which the pool's threads are gone. No job may be open."""
+    with k.when(pool[_WORKERS] > 0), k.when(pool[_PROCESS].ne(_process())):
+        k.zero_bytes(pool, 8 * POOL_WORDS)
+
+
+def join_threads(pool: k.Pointer) -> None:
+    """Ends the pool. No job may be open."""
+    forget_threads_if_forked(pool)
+    (pool + _STOPPING).atomic("store", 1)
+    (pool + _EPOCH).atomic("add", 2)  # so that nobody goes to sleep on the old one
+    _wake_sleepers(pool)
+    for worker in k.loop(pool[_WORKERS]):
+        k.call("pthread_join", pool[_THREAD_IDS + worker], k.null())
 
 
 def functions() -> list[k.Function]:

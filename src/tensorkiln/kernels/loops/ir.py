@@ -90,6 +90,12 @@ class Op(Enum):
     FLUSH_DENORMALS = auto()  # gives the mode that was in force
     RESTORE_FLOAT_MODE = auto()
 
+    STATIC_BYTES = auto()  # detail: the bytes
+    GLOBAL_WORDS = auto()  # detail: the name and the length
+    FORMAT_TEXT = auto()  # the operands of C's snprintf
+    CPUID = auto()  # (leaf); x86 only
+    SAVED_REGISTERS = auto()  # x86 only
+
     __hash__ = object.__hash__
 
 

@@ -49,7 +49,7 @@ def node_sampler(context: LoweringContext) -> Iterator[Sampler]:
         key, high = (seed, seed2) if seed or seed2 else (secrets.randbits(64), secrets.randbits(64))
         return np.array([key, 0, high], U64)
 
-    state = context.node_state(initial)
+    state = context.node_state(initial, is_random=not (seed or seed2))
     sampler = Philox(Stream(*rng.elements(state.read())))
     yield sampler
     state.write(hlo.stack(sampler.stream))
