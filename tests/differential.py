@@ -172,6 +172,26 @@ def _reference(node, inputs):
     return [np.asarray(x.numpy(), object if x.dtype == tf.string else None) for x in results]
 
 
+def graph_of(row):
+    """The row as a GraphDef, in which the node "tested" takes constants, and the names of that node's outputs."""
+    tf = tensorflow()
+    from tensorflow.python.framework import op_def_library, op_def_registry
+
+    node, inputs = _node_and_inputs(row)
+    graph = tf.compat.v1.GraphDef(versions={"producer": tf.version.GRAPH_DEF_VERSION})
+    for port, x in enumerate(inputs):
+        value = tf.make_tensor_proto(x, tf.string if x.dtype == dtypes.STRING else None)
+        graph.node.add(
+            name=f"input{port}", op="Const", attr={"dtype": {"type": value.dtype}, "value": {"tensor": value}}
+        )
+    tested = graph.node.add(name=node.name, op=node.op, input=[x.name for x in graph.node])
+    for attr in op_def_registry.get(node.op).attr:
+        if attr.name in node.attrs:
+            value = _tensorflow_attribute(node.attrs[attr.name], attr.type)
+            tested.attr[attr.name].CopyFrom(op_def_library.value_to_attr_value(value, attr.type, attr.name))
+    return graph, [f"{node.name}:{port}" for port in range(len(ops.lookup(node.op).output_dtypes(node.attrs)))]
+
+
 class _Context:
     """A lowering's context, for a graph of one node."""
 
