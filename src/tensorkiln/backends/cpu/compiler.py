@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
 
 from tensorkiln import dtypes, hlo
 from tensorkiln.backends.cpu import jit
@@ -35,7 +37,24 @@ def _dump_code(dumps: Dumps, name: str, llvm: Callable[[], str], target: Target)
     dumps.write(f"{name}.s", lambda: jit.assembly(llvm(), target))
 
 
+class Translation(NamedTuple):
+    """A program just before LLVM's code generator."""
+
+    image: Image  # with no objects yet
+    entry: str  # LLVM IR
+    kernels: list[NativeKernel]
+
+
 def compile_image(entry: Computation, target: Target, flags: Flags, *, timed: bool = False) -> Image:
+    image, text, kernels = translate(entry, target, flags, timed=timed)
+    new = [kernel for kernel in kernels if not kernel.code]
+    entry_code, *codes = jit.object_codes(itertools.chain([text], map(NativeKernel.llvm, new)), target)
+    for kernel, code in zip(new, codes):
+        kernel.code = code
+    return replace(image, objects=[entry_code, *(kernel.code for kernel in kernels)])
+
+
+def translate(entry: Computation, target: Target, flags: Flags, *, timed: bool = False) -> Translation:
     _refuse_strings(entry)
     dumps, disabled = Dumps(flags.xla_dump_to), flags.xla_disable_hlo_passes
     dumps.hlo("input", entry)
@@ -52,13 +71,8 @@ def compile_image(entry: Computation, target: Target, flags: Flags, *, timed: bo
     for name, llvm in (("entry", lambda: text), *((kernel.name, kernel.llvm) for kernel in function.kernels)):
         _dump_code(dumps, name, llvm, target)
 
-    new = [kernel for kernel in function.kernels if not kernel.code]
-    entry_code, *codes = jit.object_codes(itertools.chain([text], map(NativeKernel.llvm, new)), target)
-    for kernel, code in zip(new, codes):
-        kernel.code = code
-
-    return Image(
-        objects=[entry_code, *(kernel.code for kernel in function.kernels)],
+    image = Image(
+        objects=[],
         weights=recipes_of(Computation(weights.parameters, [*weights.results, *map(hlo.constant, schedule.constants)])),
         arena_bytes=function.arena_bytes,
         record_bytes=function.record_bytes,
@@ -70,3 +84,4 @@ def compile_image(entry: Computation, target: Target, flags: Flags, *, timed: bo
         ],
         timed=list(map(tuple, function.timers.works)) if function.timers else [],
     )
+    return Translation(image, text, function.kernels)
