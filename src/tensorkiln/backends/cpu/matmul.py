@@ -55,10 +55,8 @@ class _Tiles:
         ahead = panels[0].cast(U8) + (share * pace + stretch) * product.depth
 
         # An edge that is a small part of the work gets short code, which compiles faster.
-        is_minor = (
-            min(_share(height, self.tiling.rows, product.rows), _share(width, self.tiling.columns, product.columns))
-            < _MINOR
-        )
+        covered = sum(x.tiles * height for x in tiling.bands(product.rows, self.tiling.rows) if x.height == height)
+        is_minor = min(covered / product.rows, 1 if width == self.tiling.columns else width / product.columns) < _MINOR
         unroll = 1 if is_minor else next(n for n in (4, 3, 5, 2, 1) if product.run % n == 0 or product.run >= 8 * n)
         for depth, lefts in product.runs(out.operands, batch, [row + i for i in range(height)]):
             rights = [panel + depth.emit() * self.right_stride for panel in panels]
@@ -117,11 +115,6 @@ class _NarrowTiles:
         out.finish(product.result_offset(batch, row, column), 0, [sums])
 
 
-def _share(size: int, full_size: int, total: int) -> float:
-    """The part of an axis that tiles of this size cover."""
-    return 1 if size == full_size else size / total
-
-
 def _outer_product(
     totals: Sequence[Sequence[k.Variable]],
     lefts: Sequence[k.Pointer],
@@ -145,9 +138,9 @@ def product_kernel(body: Computation, target: Target) -> Kernel:
     tiles = (
         _NarrowTiles(product, target) if fusion.kind == "narrow" else _Tiles(product, fusion.kind == "packed", target)
     )
-    height, width, block = tiles.tiling.rows, tiles.tiling.columns, tiles.tiling.block_tiles
-    (down, last_height), (across, last_width) = divmod(product.rows, height), divmod(product.columns, width)
-    tasks = (product.batch, -(-(down + bool(last_height)) // block), across + bool(last_width))
+    width, block = tiles.tiling.columns, tiles.tiling.block_tiles
+    bands, (across, last_width) = tiling.bands(product.rows, tiles.tiling.rows), divmod(product.columns, width)
+    tasks = (product.batch, -(-sum(band.tiles for band in bands) // block), across + bool(last_width))
 
     def emit(buffers: Sequence[k.Pointer], begin: k.Operand, end: k.Operand) -> None:
         out = Epilogue(body, buffers)
@@ -155,12 +148,14 @@ def product_kernel(body: Computation, target: Target) -> Kernel:
 
         def emit_block(batch: Index, number: Index, column: Index, width: int) -> None:
             first = (number * block).emit()
-            bounds = (first, k.minimum(first + block, down)) if tasks[1] > 1 else (0, down)
-            for tile in counting(down, *bounds):
-                tiles.emit(out, batch, tile * height, height, column, width, tile.emit() - first)
-            if last_height:
-                with _only_if(tasks[1] == 1 or number.emit().eq(tasks[1] - 1)):
-                    tiles.emit(out, batch, fixed(down * height), last_height, column, width, down - first)
+            for band in bands:
+                start = first - band.first_tile
+                bounds = (
+                    (k.maximum(start, 0), k.minimum(start + block, band.tiles)) if tasks[1] > 1 else (0, band.tiles)
+                )
+                for tile in counting(band.tiles, *bounds):
+                    row = tile * band.height + band.first_row
+                    tiles.emit(out, batch, row, band.height, column, width, tile.emit() - start)
 
         for task in counting(math.prod(tasks), begin, end):
             batch, number, stretch = unravel(task, tasks)

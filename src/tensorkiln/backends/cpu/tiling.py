@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tensorkiln.backends.cpu.costs import FMA_LATENCY, FMAS_PER_CYCLE
 from tensorkiln.dtypes import DType
@@ -29,6 +30,23 @@ class Tiling:
     cycles: float
 
 
+class Band(NamedTuple):
+    """Consecutive tiles of one height."""
+
+    first_tile: int
+    tiles: int
+    first_row: int
+    height: int
+
+
+def bands(rows: int, most: int) -> list[Band]:
+    """Tiles whose heights differ by at most one. A low tile at the end would wait on the latency of its FMAs."""
+    tiles = -(-rows // most)
+    height, taller = divmod(rows, tiles)
+    both = Band(0, taller, 0, height + 1), Band(taller, tiles - taller, taller * (height + 1), height)
+    return [band for band in both if band.tiles]
+
+
 def _step_cycles(rows: int, vectors: int) -> float:
     if not rows or not vectors:
         return 0
@@ -45,9 +63,9 @@ def choose(rows: int, columns: int, depth: int, row_bytes: int, dtype: DType, ta
     registers = target.vector_registers - (target.is_x86 and not target.has("fma"))
 
     def cycles(tile: tuple[int, int]) -> float:
-        (down, last_rows), (across, last_vectors) = divmod(rows, tile[0]), divmod(vectors, tile[1])
-        heights, widths = ((down, tile[0]), (1, last_rows)), ((across, tile[1]), (1, last_vectors))
-        return sum(m * n * _step_cycles(height, width) for m, height in heights for n, width in widths)
+        across, last_vectors = divmod(vectors, tile[1])
+        widths = (across, tile[1]), (1, last_vectors)
+        return sum(x.tiles * n * _step_cycles(x.height, width) for x in bands(rows, tile[0]) for n, width in widths)
 
     tiles = [
         (height, width)
