@@ -92,7 +92,7 @@ def test_the_dimension_may_be_an_attribute_as_in_older_graphs():
         (lambda a, b, *_: tf.stack([a < b] * 2), 0, 3, r"must return \[pred\[\]\], but returns \[pred\[2\]\]"),
         (lambda a, b, *_: a - b, 0, 3, r"but returns \[s32\[\]\]"),
         (by_remainder, 1, 3, "dimension is 1"),
-        (by_remainder, 0, 4, r"one shape, not \[\[3\], \[4\]\]"),
+        (by_remainder, 0, 4, r"must have shape \[3\], but has shape \[4\]"),
     ],
 )
 def test_bad_sorts_name_the_node(less, dimension, other, message):

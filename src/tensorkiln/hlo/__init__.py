@@ -75,6 +75,8 @@ from tensorkiln.hlo.composites import (
     full,
     full_like,
     index_axis,
+    is_finite,
+    is_inf,
     is_nan,
     move_axis,
     reduce_all,
@@ -84,7 +86,10 @@ from tensorkiln.hlo.composites import (
     reduce_product,
     reduce_sum,
     slice_axis,
+    split,
     stack,
+    swap_last_axes,
+    unstack,
     zeros,
 )
 from tensorkiln.hlo.evaluator import evaluate

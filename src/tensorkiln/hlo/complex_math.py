@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from tensorkiln import dtypes
 from tensorkiln.hlo import builder as b
-from tensorkiln.hlo.composites import full_like, is_nan
+from tensorkiln.hlo.composites import full_like, is_inf, is_nan
 from tensorkiln.hlo.ir import Operand, Value
 
 
@@ -22,10 +22,6 @@ class Parts(NamedTuple):
 
 def _is_zero(x: Value) -> Value:
     return b.equal(x, 0)
-
-
-def _is_infinite(x: Value) -> Value:
-    return b.equal(abs(x), math.inf)
 
 
 def _times_sign(sign: Value, x: Value) -> Value:
@@ -73,8 +69,8 @@ def divide(z: Parts, w: Parts) -> Parts:
 def _larger_and_ratio(z: Parts) -> tuple[Value, Value]:
     """The larger magnitude of the two parts, and the smaller one's share of it."""
     x, y = abs(z.real), abs(z.imag)
-    large = b.select(_is_infinite(x) | _is_infinite(y), math.inf, b.maximum(x, y))
-    return large, b.select(_is_zero(large) | _is_infinite(large), 0, b.minimum(x, y) / large)
+    large = b.select(is_inf(x) | is_inf(y), math.inf, b.maximum(x, y))
+    return large, b.select(_is_zero(large) | is_inf(large), 0, b.minimum(x, y) / large)
 
 
 def absolute(z: Parts) -> Value:
@@ -87,7 +83,7 @@ def sqrt(z: Parts) -> Parts:
     large, ratio = _larger_and_ratio(z)
     share = b.select(abs(x) >= abs(y), 1, ratio)
     major = b.sqrt(large) * b.sqrt((share + b.sqrt(1 + ratio * ratio)) / 2)
-    minor = b.select(_is_infinite(y), math.inf, b.select(_is_zero(major), 0, abs(y) / (2 * major)))
+    minor = b.select(is_inf(y), math.inf, b.select(_is_zero(major), 0, abs(y) / (2 * major)))
     real, imag = select(x < 0, Parts(minor, major), Parts(major, minor))
     return Parts(real, _times_sign(y, imag))
 
@@ -99,7 +95,7 @@ def rsqrt(z: Parts) -> Parts:
 def _scaled_exp(x: Value, factor: Value) -> Value:
     """`factor * exp(x)`, which can be finite where exp(x) is not."""
     whole, half = b.exp(x), b.exp(x / 2)
-    return b.select(_is_zero(factor), factor, b.select(_is_infinite(whole), factor * half * half, factor * whole))
+    return b.select(_is_zero(factor), factor, b.select(is_inf(whole), factor * half * half, factor * whole))
 
 
 def exp(z: Parts) -> Parts:
@@ -163,7 +159,7 @@ def tanh(z: Parts) -> Parts:
     result = Parts(
         _times_sign(x, rest * (1 + decay) / scale), b.select(_is_zero(y), y, 4 * decay * sine * cosine / scale)
     )
-    return select(_is_infinite(x), Parts(_times_sign(x, full_like(x, 1)), full_like(x, 0)), result)
+    return select(is_inf(x), Parts(_times_sign(x, full_like(x, 1)), full_like(x, 0)), result)
 
 
 def tan(z: Parts) -> Parts:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Iterable, Sequence
 
 from tensorkiln import dtypes
@@ -32,6 +34,14 @@ def is_nan(x: Value) -> Value:
     return b.not_equal(x, x)
 
 
+def is_inf(x: Value) -> Value:
+    return b.equal(abs(x), math.inf)
+
+
+def is_finite(x: Value) -> Value:
+    return abs(x) < math.inf
+
+
 def expand_dims(x: Value, axis: int) -> Value:
     return b.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
 
@@ -40,6 +50,10 @@ def move_axis(x: Value, source: int, destination: int) -> Value:
     order = [axis for axis in range(x.rank) if axis != source]
     order.insert(destination, source)
     return b.transpose(x, order)
+
+
+def swap_last_axes(x: Value) -> Value:
+    return move_axis(x, x.rank - 1, x.rank - 2)
 
 
 def slice_axis(x: Value, axis: int, start: int, stop: int, step: int = 1) -> Value:
@@ -52,6 +66,16 @@ def slice_axis(x: Value, axis: int, start: int, stop: int, step: int = 1) -> Val
 def index_axis(x: Value, axis: int, position: int) -> Value:
     """The slice at `position`, without that axis."""
     return b.reshape(slice_axis(x, axis, position, position + 1), x.shape[:axis] + x.shape[axis + 1 :])
+
+
+def split(x: Value, axis: int, sizes: Iterable[int]) -> list[Value]:
+    """Adjacent slices of these sizes, from the start of `axis`."""
+    bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    return [slice_axis(x, axis, start, stop) for start, stop in bounds]
+
+
+def unstack(x: Value, axis: int = 0) -> list[Value]:
+    return [index_axis(x, axis, position) for position in range(x.shape[axis])]
 
 
 def stack(pieces: Sequence[Value], axis: int = 0) -> Value:

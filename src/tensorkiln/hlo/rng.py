@@ -13,7 +13,7 @@ import numpy as np
 
 from tensorkiln.dtypes import U32, U64
 from tensorkiln.hlo import builder as b
-from tensorkiln.hlo.composites import index_axis, stack
+from tensorkiln.hlo.composites import index_axis, stack, unstack
 from tensorkiln.hlo.ir import Computation, Operand, Value
 from tensorkiln.hlo.tracing import trace
 from tensorkiln.hlo.types import Shape, TensorType
@@ -44,7 +44,7 @@ def philox(key: Value, counter: Sequence[Value]) -> list[Value]:
     # Each word sits in the low half of a u64, which is where vector units take the factors of a wide product from.
     x0, x1, x2, x3 = (b.convert(word, U64) for word in counter)
     # All the round keys at once, in one small kernel.
-    round_keys = elements(b.reshape(stack([key, key >> 32]) + _PHILOX_KEY_OFFSETS, [_PHILOX_KEY_OFFSETS.size]))
+    round_keys = unstack(b.reshape(stack([key, key >> 32]) + _PHILOX_KEY_OFFSETS, [_PHILOX_KEY_OFFSETS.size]))
     for key0, key1 in zip(round_keys[::2], round_keys[1::2]):
         first, second = (x0 & _WORD_MASK) * _PHILOX_MULTIPLIERS[0], (x2 & _WORD_MASK) * _PHILOX_MULTIPLIERS[1]
         x0, x1, x2, x3 = (second >> 32) ^ (x1 ^ key0), second, (first >> 32) ^ (x3 ^ key1), first
@@ -141,9 +141,8 @@ class Halving(NamedTuple):
 
     def merge(self, halves: Sequence[Value], shape: Shape) -> Value:
         paired = stack([b.reshape(half, self.sizes(self.pairs)) for half in halves], self.axis + 1)
-        return b.reshape(
-            b.slice(b.reshape(paired, self.sizes(2 * self.pairs)), [0] * len(self.shape), self.shape), shape
-        )
+        merged = b.reshape(paired, self.sizes(2 * self.pairs))
+        return b.reshape(b.slice(merged, [0] * merged.rank, self.shape), shape)
 
 
 def _philox_bits(stream: Stream, type: TensorType) -> tuple[Stream, Value]:
@@ -167,7 +166,7 @@ def generator(algorithm: str, state: TensorType, bits: TensorType) -> Computatio
 
     def generate(words: Value) -> list[Value]:
         # A state of two words has its key stand in for the counter's high half.
-        key, low, high, *_ = *elements(words), index_axis(words, 0, 0)
+        key, low, high, *_ = *unstack(words), index_axis(words, 0, 0)
         stream, result = ALGORITHMS[algorithm](Stream(key, low, high), bits)
         return [stack(stream[: state.size]), result]
 

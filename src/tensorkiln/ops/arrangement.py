@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -19,9 +18,17 @@ from tensorkiln.ops.operands import (
     int_vector,
     normalize_axis,
     replaced,
+    scalar_axis,
     valid_shape,
 )
-from tensorkiln.ops.preconditions import require, require_choice, require_min_rank, require_rank, require_shape
+from tensorkiln.ops.preconditions import (
+    require,
+    require_choice,
+    require_min_rank,
+    require_one_shape,
+    require_rank,
+    require_shape,
+)
 from tensorkiln.ops.registry import op
 
 
@@ -62,18 +69,12 @@ def concat_offset(concat_dim: Array, given: list[Array]) -> list[Value]:
     return [hlo.constant(replaced([0] * given[0].size, axis, start), given[0].dtype) for start in starts]
 
 
-def _split(x: Value, axis: int, sizes: Sequence[int]) -> list[Value]:
-    bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-    return [hlo.slice_axis(x, axis, start, stop) for start, stop in bounds]
-
-
 @op("Split", inputs=["split_dim: int32", "value: T"], outputs=["output: num_split * T"], constants=["split_dim"])
 def split(split_dim: Array, x: Value, *, num_split: int) -> list[Value]:
-    require_rank("split_dim", split_dim, 0)
-    axis = normalize_axis(int(split_dim), x.rank, "split_dim")
+    axis = scalar_axis(split_dim, x.rank, "split_dim")
     fits = num_split > 0 and x.shape[axis] % num_split == 0
     require(fits, f"cannot split axis {axis} of shape {list(x.shape)} into {num_split} equal parts")
-    return _split(x, axis, [x.shape[axis] // num_split] * num_split)
+    return hlo.split(x, axis, [x.shape[axis] // num_split] * num_split)
 
 
 @op(
@@ -88,17 +89,16 @@ def split_v(x: Value, size_splits: Array, split_dim: Array, *, num_split: int) -
     axis = normalize_axis(int_scalar("split_dim", split_dim), x.rank, "split_dim")
     sizes = int_vector("size_splits", size_splits, num_split)
     if -1 in sizes:
-        sizes[sizes.index(-1)] = x.shape[axis] - sum(sizes) - 1
+        others = sum(sizes) + 1
+        sizes[sizes.index(-1)] = x.shape[axis] - others
     fits = min(sizes, default=0) >= 0 and sum(sizes) == x.shape[axis]
     require(fits, f"cannot split axis {axis} of shape {list(x.shape)} into sizes {size_splits.tolist()}")
-    return _split(x, axis, sizes)
+    return hlo.split(x, axis, sizes)
 
 
 @op("Pack", inputs=["values: N * T"], outputs=["output: T"], attrs={"axis": 0})
 def pack(pieces: list[Value], *, axis: int) -> Value:
-    require(pieces, "needs at least one tensor")
-    for piece in pieces:
-        require_shape("each input", piece, pieces[0].shape)
+    require_one_shape(pieces)
     return hlo.stack(pieces, normalize_axis(axis, pieces[0].rank + 1))
 
 
@@ -113,7 +113,7 @@ def parallel_concat(rows: list[Value], *, shape: Shape) -> Value:
 def unpack(x: Value, *, num: int, axis: int) -> list[Value]:
     axis = normalize_axis(axis, x.rank)
     require(x.shape[axis] == num, f"axis {axis} of shape {list(x.shape)} must have size {num}")
-    return [hlo.index_axis(x, axis, position) for position in range(num)]
+    return hlo.unstack(x, axis)
 
 
 def read_paddings(name: str, paddings: Array, rank: int) -> tuple[list[int], list[int]]:
@@ -166,7 +166,7 @@ def mirror_pad_grad(x: Value, paddings: Array, *, mode: str) -> Value:
     none = [0] * x.rank
     for axis, (before, after) in enumerate(zip(*read_paddings("paddings", paddings, x.rank))):
         size = x.shape[axis] - before - after
-        head, total, tail = _split(x, axis, [before, size, after])
+        head, total, tail = hlo.split(x, axis, [before, size, after])
         for margin, positions in zip((head, tail), _mirrored_ranges(size, before, after, mode)):
             if positions:
                 low, high = replaced(none, axis, positions.start), replaced(none, axis, size - positions.stop)
@@ -186,6 +186,7 @@ def mirror_pad_grad(x: Value, paddings: Array, *, mode: str) -> Value:
 def tile(x: Value, multiples: Array) -> Value:
     counts = valid_shape("multiples", int_vector("multiples", multiples, x.rank))
     shape = valid_shape("the tiled shape", [count * size for count, size in zip(counts, x.shape)])
+    # A broadcast puts a new axis of repeats before each old one, and a reshape merges each pair.
     split_shape: list[int] = []
     axes = []
     for count, size in zip(counts, x.shape):
@@ -240,7 +241,7 @@ def _rolled(x: Value, axis: int, shift: Operand) -> Value:
     size = x.shape[axis]
     if isinstance(shift, int):
         cut = -shift % size
-        return hlo.concatenate(_split(x, axis, [cut, size - cut])[::-1], axis) if cut else x
+        return hlo.concatenate(hlo.split(x, axis, [cut, size - cut])[::-1], axis) if cut else x
     start = size - hlo.remainder(hlo.convert(shift, I64), size)
     return hlo.gather(x, [hlo.remainder(hlo.iota(I64, [size]) + start, size)], axis)
 

@@ -10,7 +10,7 @@ from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.hlo import Value
 from tensorkiln.ops.context import LoweringContext
-from tensorkiln.ops.preconditions import require
+from tensorkiln.ops.preconditions import require_one_element
 from tensorkiln.ops.registry import host_op, op
 from tensorkiln.ops.symbolic import UNSET, PartialShape, TracingContext, Unset
 
@@ -87,7 +87,7 @@ def to_bool(x: Value) -> Value:
 
 @op("Assert", inputs=["condition: bool", "data: list(T)"], attrs={"summarize": 3}, stateful=True)
 def assert_(condition: Value, data: list[Value], *, summarize: int, context: LoweringContext) -> None:
-    require(condition.shape in ((), (1,)), f"the condition must be a scalar, but has shape {list(condition.shape)}")
+    require_one_element("the condition", condition)
     holds = hlo.reshape(condition, ())
     if not context.known(holds):
         count = min(summarize, _MOST_SHOWN) if summarize >= 0 else _MOST_SHOWN

@@ -71,8 +71,7 @@ def bitcast(x: Value, *, type: DType) -> Value:
     parts = hlo.bitcast(_regroup(_as_words(x), dtypes.unsigned(part)), part)
     if type not in COMPLEX:
         return hlo.reshape(parts, shape)
-    pairs = hlo.reshape(parts, (*shape, 2))
-    return hlo.make_complex(hlo.index_axis(pairs, len(shape), 0), hlo.index_axis(pairs, len(shape), 1))
+    return hlo.make_complex(*hlo.unstack(hlo.reshape(parts, (*shape, 2)), len(shape)))
 
 
 @op("Complex", inputs=["real: T", "imag: T"], outputs=["out: Tout"], attrs={"T": F32, "Tout": C64}, T={F32, F64})

@@ -8,6 +8,7 @@ from tensorkiln import dtypes
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import AbortedError, InvalidArgumentError
 from tensorkiln.hlo import Value
+from tensorkiln.ops.preconditions import require, require_rank
 from tensorkiln.ops.registry import declare, host_op, op
 
 for _prefix, _type in (("", "T"), ("Ref", "Ref(T)")):
@@ -53,10 +54,8 @@ def scalar_predicate(predicate: Any) -> Any:
 
 @host_op("RefSelect", inputs=["index: int32", "inputs: N * Ref(T)"], outputs=["output: Ref(T)"], host_memory=["index"])
 def ref_select(index: Array, variables: list[Any]) -> Any:
-    if index.ndim:
-        raise InvalidArgumentError(f"the index must be a scalar, but has shape {list(index.shape)}")
-    if not 0 <= index < len(variables):
-        raise InvalidArgumentError(f"the index must be in [0, {len(variables)}), but is {index}")
+    require_rank("the index", index, 0)
+    require(0 <= index < len(variables), f"the index must be in [0, {len(variables)}), but is {index}")
     return variables[int(index)]
 
 

@@ -12,7 +12,7 @@ from tensorkiln.errors import FailedPreconditionError, InvalidArgumentError
 from tensorkiln.hlo import Value
 from tensorkiln.ops.context import LoweringContext
 from tensorkiln.ops.operands import conjugate, keep_larger, keep_smaller, widened
-from tensorkiln.ops.preconditions import require, require_min_rank, require_shape
+from tensorkiln.ops.preconditions import require_min_rank, require_one_shape, require_shape
 from tensorkiln.ops.registry import op
 
 Lowering = Callable[..., Value]
@@ -47,6 +47,8 @@ unary("Square", NUMBERS)(lambda x: x * x)
 unary("Invert", INTEGERS)(lambda x: ~x)
 unary("PopulationCount", INTEGERS, "uint8")(lambda x: hlo.convert(hlo.popcount(x), dtypes.U8))
 unary("IsNan", FLOATS, "bool")(hlo.is_nan)
+unary("IsInf", FLOATS, "bool")(hlo.is_inf)
+unary("IsFinite", FLOATS, "bool")(hlo.is_finite)
 
 binary("Add", NUMBERS | {dtypes.STRING})(hlo.add)
 binary("AddV2", NUMBERS)(hlo.add)
@@ -65,16 +67,6 @@ binary("GreaterEqual", REALS, "bool")(lambda x, y: x >= y)
 op("LogicalNot", inputs=["x: bool"], outputs=["y: bool"])(lambda x: ~x)
 op("LogicalAnd", inputs=["x: bool", "y: bool"], outputs=["z: bool"])(hlo.logical_and)
 op("LogicalOr", inputs=["x: bool", "y: bool"], outputs=["z: bool"])(hlo.logical_or)
-
-
-@unary("IsInf", FLOATS, "bool")
-def is_inf(x: Value) -> Value:
-    return hlo.equal(abs(x), math.inf)
-
-
-@unary("IsFinite", FLOATS, "bool")
-def is_finite(x: Value) -> Value:
-    return abs(x) < math.inf
 
 
 @unary("Inv", INEXACT)
@@ -244,9 +236,7 @@ def select(condition: Value, then: Value, otherwise: Value) -> Value:
 @op("AccumulateNV2", inputs=["inputs: N * T"], outputs=["sum: T"], T=NUMBERS)
 @op("AddN", inputs=["inputs: N * T"], outputs=["sum: T"], T=NUMBERS | {dtypes.VARIANT})
 def add_n(terms: list[Value]) -> Value:
-    require(terms, "needs at least one input")
-    for term in terms:
-        require_shape("each input", term, terms[0].shape)
+    require_one_shape(terms)
     return functools.reduce(hlo.add, terms)
 
 
@@ -284,7 +274,7 @@ def cross(a: Value, b: Value) -> Value:
     if a.shape[-1] != 3:
         raise FailedPreconditionError(f"the last axis must have size 3, but the shape is {list(a.shape)}")
     last = a.rank - 1
-    u, v = ([hlo.slice_axis(x, last, i, i + 1) for i in range(3)] for x in (a, b))
+    u, v = (hlo.split(x, last, [1, 1, 1]) for x in (a, b))
     return hlo.concatenate([u[i] * v[j] - u[j] * v[i] for i, j in ((1, 2), (2, 0), (0, 1))], last)
 
 

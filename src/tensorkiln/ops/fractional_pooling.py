@@ -13,8 +13,7 @@ from tensorkiln.errors import UnimplementedError
 from tensorkiln.hlo import Shape, TensorType, Value
 from tensorkiln.hlo.rng import Stream
 from tensorkiln.ops.context import LoweringContext
-from tensorkiln.ops.operands import int_vector, keep_larger, lowest_finite, shape_from
-from tensorkiln.ops.pooling import add_at, flat_positions
+from tensorkiln.ops.operands import add_at, flat_positions, int_vector, keep_larger, lowest_finite, shape_from
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
 from tensorkiln.ops.random import streams
 from tensorkiln.ops.random.discrete import random_permutation

@@ -10,11 +10,10 @@ import numpy as np
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import F32, F64, I32, INDICES, REALS, Array, DType
 from tensorkiln.hlo import Value
-from tensorkiln.ops.operands import check_indices, normalize_axis
+from tensorkiln.ops.operands import INDEX_TYPES, check_indices, normalize_axis
 from tensorkiln.ops.preconditions import require, require_choice, require_min_rank, require_rank
 from tensorkiln.ops.registry import op
 
-INDEX_TYPES = INDICES | {dtypes.I16}
 BAD_INDICES_POLICY = {"bad_indices_policy": ""}
 
 
@@ -61,11 +60,9 @@ def gather_v2(params: Value, indices: Value, axis: Array, *, batch_dims: int) ->
 def coordinates(indices: Value, shape: Sequence[int], bad_indices_policy: str = "") -> list[Value]:
     """Splits indices [..., depth] into a tensor for each of the first axes of `shape`, and checks their range."""
     require_choice("bad_indices_policy", bad_indices_policy, ("", "DEFAULT", "ERROR", "IGNORE"))
-    depth = indices.shape[-1]
-    require(
-        depth <= len(shape), f"indices of shape {list(indices.shape)} have too many entries for shape {list(shape)}"
-    )
-    columns = [hlo.index_axis(indices, indices.rank - 1, axis) for axis in range(depth)]
+    fits = indices.shape[-1] <= len(shape)
+    require(fits, f"indices of shape {list(indices.shape)} have too many entries for shape {list(shape)}")
+    columns = hlo.unstack(indices, indices.rank - 1)
     if bad_indices_policy != "IGNORE":
         for axis, column in enumerate(columns):
             check_indices(column, shape[axis], f"for axis {axis} of shape {list(shape)}, index")
@@ -84,9 +81,8 @@ def gather_nd(params: Value, indices: Value, *, bad_indices_policy: str = "") ->
     result = hlo.gather(params, columns)
     if bad_indices_policy == "IGNORE":
         for column, size in zip(columns, params.shape):
-            inside = hlo.broadcast(
-                (column >= 0) & (hlo.convert(column, dtypes.I64) < size), result.shape, range(len(wanted))
-            )
+            inside = (column >= 0) & (hlo.convert(column, dtypes.I64) < size)
+            inside = hlo.broadcast(inside, result.shape, range(len(wanted)))
             result = hlo.select(inside, result, hlo.zeros((), params.dtype))
     return result
 
@@ -112,9 +108,9 @@ def unravel_index(indices: Value, dims: Array) -> Value:
     return hlo.remainder(indices / strides, dims.reshape(column))
 
 
-def _count_leading(length: int, shape: Sequence[int], holds_at: Callable[[Value], Value]) -> Value:
-    """A binary search for each element of `shape`: at how many of the first `length` positions a predicate holds."""
-    count = hlo.zeros(shape, I32 if length < 2**30 else dtypes.I64)
+def _count_leading(length: int, sought: Value, holds_at: Callable[[Value], Value]) -> Value:
+    """A binary search for each element of `sought`: at how many of the first `length` positions a predicate holds."""
+    count = hlo.zeros(sought.shape, I32 if length < 2**30 else dtypes.I64)
     for bit in reversed(range(length.bit_length())):
         longer = count + (1 << bit)
         count = hlo.select((longer <= length) & holds_at(longer - 1), longer, count)
@@ -136,9 +132,7 @@ def _bound(name: str, comes_before: Callable[[Value, Value], Value]) -> None:
         fits = rows.shape[0] == values.shape[0]
         require(fits, f"shapes {list(rows.shape)} and {list(values.shape)} must have the same number of rows")
         row = hlo.iota(I32, values.shape)
-        count = _count_leading(
-            rows.shape[1], values.shape, lambda at: comes_before(hlo.gather(rows, [row, at]), values)
-        )
+        count = _count_leading(rows.shape[1], values, lambda at: comes_before(hlo.gather(rows, [row, at]), values))
         return hlo.convert(count, out_type)
 
 
@@ -151,4 +145,4 @@ def bucketize(x: Value, *, boundaries: list[float]) -> Value:
     require(boundaries == sorted(boundaries), "the boundaries must be sorted")
     x = hlo.convert(x, F64 if x.dtype == F64 else F32)
     table = hlo.constant(np.array(boundaries, F32), x.dtype)
-    return _count_leading(len(boundaries), x.shape, lambda at: ~(x < hlo.gather(table, [at])))
+    return _count_leading(len(boundaries), x, lambda at: ~(x < hlo.gather(table, [at])))

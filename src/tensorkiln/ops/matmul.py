@@ -11,7 +11,7 @@ from tensorkiln.dtypes import BF16, F32, NUMBERS, DType
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.hlo import Value
 from tensorkiln.hlo.sizes import identical
-from tensorkiln.ops.operands import conjugate, widen
+from tensorkiln.ops.operands import adjoint_of, widen
 from tensorkiln.ops.preconditions import require, require_min_rank, require_rank
 from tensorkiln.ops.registry import op
 
@@ -19,10 +19,6 @@ from tensorkiln.ops.registry import op
 Labels = Sequence[Hashable]
 
 _SUBSCRIPT = re.compile(r"([^.]*)(\.\.\.)?([^.]*)")
-
-
-def swap_last_axes(x: Value) -> Value:
-    return hlo.move_axis(x, x.rank - 1, x.rank - 2)
 
 
 def batch_matmul(left: Value, right: Value) -> Value:
@@ -50,7 +46,7 @@ _TRANSPOSES = {"transpose_a": False, "transpose_b": False}
 def matmul(a: Value, b: Value, *, transpose_a: bool, transpose_b: bool) -> Value:
     require_rank("a", a, 2)
     require_rank("b", b, 2)
-    return batch_matmul(swap_last_axes(a) if transpose_a else a, swap_last_axes(b) if transpose_b else b)
+    return batch_matmul(hlo.swap_last_axes(a) if transpose_a else a, hlo.swap_last_axes(b) if transpose_b else b)
 
 
 @op(
@@ -72,7 +68,7 @@ _ADJOINTS = {"adj_x": False, "adj_y": False, "grad_x": False, "grad_y": False}
 def batch_matmul_v2(x: Value, y: Value, *, adj_x: bool, adj_y: bool) -> Value:
     require_min_rank("x", x, 2)
     require_min_rank("y", y, 2)
-    return batch_matmul(conjugate(swap_last_axes(x)) if adj_x else x, conjugate(swap_last_axes(y)) if adj_y else y)
+    return batch_matmul(adjoint_of(x) if adj_x else x, adjoint_of(y) if adj_y else y)
 
 
 @op("BatchMatMul", inputs=["x: T", "y: T"], outputs=["output: T"], attrs=_ADJOINTS, T=NUMBERS)

@@ -1,4 +1,4 @@
-"""Reads the inputs of ops as sizes and axes, and prepares them for arithmetic."""
+"""What lowerings share: reading inputs as sizes, axes and indices, and preparing them for arithmetic."""
 
 from __future__ import annotations
 
@@ -10,14 +10,10 @@ from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.hlo import Shape, Value
 from tensorkiln.hlo.sizes import are_natural
-from tensorkiln.ops.preconditions import require, require_rank, require_shape
+from tensorkiln.ops.preconditions import require, require_one_element, require_rank, require_shape
 
 MAX_RANK = 64  # NumPy's limit
-
-
-def require_one_element(name: str, x: Value | Array) -> None:
-    """Old graphs pass a vector of one element where a scalar is meant."""
-    require(x.shape in ((), (1,)), f"{name} must be a scalar, but has shape {list(x.shape)}")
+INDEX_TYPES = dtypes.INDICES | {dtypes.I16}  # what gathers and scatters take
 
 
 def int_scalar(name: str, x: Array) -> int:
@@ -48,6 +44,11 @@ def shape_from(name: str, x: Array) -> Shape:
 def normalize_axis(axis: int, rank: int, name: str = "axis") -> int:
     require(-rank <= axis < rank, f"{name} is {axis}, but must be in [{-rank}, {rank})")
     return axis % rank
+
+
+def scalar_axis(axis: Array, rank: int, name: str = "axis") -> int:
+    require_rank(name, axis, 0)
+    return normalize_axis(axis.item(), rank, name)
 
 
 def distinct_axes(axes: Iterable[int], rank: int) -> list[int]:
@@ -85,6 +86,10 @@ def conjugate(x: Value) -> Value:
     return hlo.make_complex(hlo.real(x), -hlo.imag(x)) if x.dtype in dtypes.COMPLEX else x
 
 
+def adjoint_of(matrices: Value) -> Value:
+    return conjugate(hlo.swap_last_axes(matrices))
+
+
 def keep_larger(best: Value, other: Value) -> Value:
     """C++'s `std::max`: unlike `hlo.maximum`, it ignores an `other` that is NaN."""
     return hlo.select(best < other, other, best)
@@ -100,6 +105,17 @@ def lowest_finite(dtype: DType) -> int | float:
 
 def highest_finite(dtype: DType) -> int | float:
     return float(dtypes.finfo(dtype).max) if dtype in dtypes.FLOATS else dtypes.highest(dtype)
+
+
+def flat_positions(shape: Shape) -> Value:
+    """Each element's place in row-major order."""
+    size = math.prod(shape)
+    return hlo.reshape(hlo.iota(dtypes.I32 if size < 2**31 else dtypes.I64, [size]), shape)
+
+
+def add_at(positions: Value, updates: Value, shape: Shape) -> Value:
+    """Zeros of `shape`, with the updates added at flat positions."""
+    return hlo.reshape(hlo.scatter(hlo.zeros([math.prod(shape)], updates.dtype), [positions], updates, hlo.add), shape)
 
 
 def check_indices(indices: Value, limit: int, name: str = "index") -> None:

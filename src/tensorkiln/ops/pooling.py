@@ -1,4 +1,4 @@
-"""Pooling and morphological dilation, with their gradients."""
+"""Pooling, with its gradients."""
 
 from __future__ import annotations
 
@@ -13,8 +13,17 @@ from tensorkiln.errors import UnimplementedError
 from tensorkiln.hlo import Operand, Shape, Value
 from tensorkiln.hlo.builder import ScalarFunction
 from tensorkiln.ops.context import LoweringContext
-from tensorkiln.ops.operands import check_indices, int_vector, keep_larger, lowest_finite, shape_from, widen
-from tensorkiln.ops.preconditions import require, require_rank, require_shape
+from tensorkiln.ops.operands import (
+    add_at,
+    check_indices,
+    flat_positions,
+    int_vector,
+    keep_larger,
+    lowest_finite,
+    shape_from,
+    widen,
+)
+from tensorkiln.ops.preconditions import require, require_shape
 from tensorkiln.ops.registry import op
 from tensorkiln.ops.windows import Layout, Window
 
@@ -122,16 +131,6 @@ class Pool:
         return hlo.select(first < x.size, hlo.gather(hlo.reshape(gradient, [x.size]), [first]), 0)
 
 
-def flat_positions(shape: Shape) -> Value:
-    size = math.prod(shape)
-    return hlo.reshape(hlo.iota(I32 if size < 2**31 else I64, [size]), shape)
-
-
-def add_at(positions: Value, updates: Value, shape: Shape) -> Value:
-    """Zeros of `shape`, with the updates added at flat positions."""
-    return hlo.reshape(hlo.scatter(hlo.zeros([math.prod(shape)], updates.dtype), [positions], updates, hlo.add), shape)
-
-
 def _max_pool_op(name: str, method: Callable[..., Value], rank: int, inputs: list[str], attrs: dict[str, Any]) -> None:
     @op(name, inputs=inputs, outputs=["output: T"], attrs=attrs, T=REALS)
     def lower(*operands: Value, context: LoweringContext) -> Value:
@@ -234,15 +233,3 @@ def max_pool_grad_with_argmax(
         positions = positions + _image_starts(positions, x.shape)
     check_indices(positions, x.size, "argmax")
     return add_at(positions, gradient, x.shape)
-
-
-@op("Dilation2D", inputs=["input: T", "filter: T"], outputs=["output: T"], T=REALS)
-def dilation_2d(x: Value, kernel: Value, *, strides: list[int], rates: list[int], padding: str) -> Value:
-    require_rank("the input", x, 4)
-    require_rank("the filter", kernel, 3)
-    require_shape("the filter", kernel, (*kernel.shape[:2], x.shape[3]))
-    layout, lowest = Layout("NHWC", 4), lowest_finite(x.dtype)
-    steps, gaps = layout.spatial("strides", strides), layout.spatial("rates", rates)
-    window = Window.over(x.shape[1:3], kernel.shape[:2], steps, layout.padding(padding), gaps)
-    inside = window.taps(hlo.full((1, *window.input, 1), True, dtypes.BOOL), False)
-    return hlo.reduce([hlo.select(inside, window.taps(x, 0) + kernel, lowest)], [lowest], [3, 4], hlo.maximum)[0]

@@ -27,5 +27,16 @@ def require_shape(name: str, x: Value | Array, shape: Sequence[int]) -> None:
     require(x.shape == tuple(shape), f"{name} must have shape {list(shape)}, but has shape {list(x.shape)}")
 
 
+def require_one_element(name: str, x: Value | Array) -> None:
+    """Old graphs pass a vector of one element where a scalar is meant."""
+    require(x.shape in ((), (1,)), f"{name} must be a scalar, but has shape {list(x.shape)}")
+
+
+def require_one_shape(inputs: Sequence[Value]) -> None:
+    require(inputs, "needs at least one input")
+    for x in inputs:
+        require_shape("each input", x, inputs[0].shape)
+
+
 def require_choice(name: str, found: str, choices: Collection[str]) -> None:
     require(found in choices, f"{name} is {found!r}, but must be one of {', '.join(choices)}")

@@ -14,12 +14,12 @@ from tensorkiln.ops.operands import (
     distinct_axes,
     highest_finite,
     lowest_finite,
-    normalize_axis,
     replaced,
+    scalar_axis,
     widen,
     widened,
 )
-from tensorkiln.ops.preconditions import require, require_rank
+from tensorkiln.ops.preconditions import require
 from tensorkiln.ops.registry import op
 
 Reduction = Callable[[Value, Sequence[int]], Value]
@@ -67,13 +67,9 @@ _reduction("All", hlo.reduce_all)
 _reduction("Any", hlo.reduce_any)
 
 
-def _scalar_axis(axis: Array, rank: int) -> int:
-    require_rank("the axis", axis, 0)
-    return normalize_axis(axis.item(), rank)
-
-
 def _arg_reduction(name: str, beats: Callable[[Value, Operand], Value], worst: Callable[[DType], Operand]) -> None:
     def keep_better(best: Value, best_at: Value, other: Value, other_at: Value) -> list[Value]:
+        # A reduction may run in any order, so a tie must name its winner: the earlier.
         wins = beats(other, best) | (hlo.equal(other, best) & (other_at < best_at))
         return [hlo.select(wins, other, best), hlo.select(wins, other_at, best_at)]
 
@@ -87,10 +83,12 @@ def _arg_reduction(name: str, beats: Callable[[Value, Operand], Value], worst: C
         output_type={dtypes.I16, dtypes.U16, I32, I64},
     )
     def lower(x: Value, dimension: Array, *, output_type: DType) -> Value:
-        axis = _scalar_axis(dimension, x.rank)
+        axis = scalar_axis(dimension, x.rank)
         require(x.shape[axis], f"axis {axis} is empty in shape {list(x.shape)}")
-        x, start = hlo.convert(x, dtypes.U8) if x.dtype == BOOL else x, worst(x.dtype)
-        if x.dtype in FLOATS:
+        start = worst(x.dtype)
+        if x.dtype == BOOL:
+            x = hlo.convert(x, dtypes.U8)
+        elif x.dtype in FLOATS:
             x = hlo.select(beats(x, start), x, start)  # NaN never wins
         positions = hlo.iota(I32 if x.shape[axis] < 2**31 else I64, x.shape, axis)
         return hlo.convert(hlo.reduce([x, positions], [start, 0], [axis], keep_better)[1], output_type)
@@ -111,7 +109,7 @@ def _cumulative(name: str, combine: Callable[[Value, Value], Value], identity: f
         Tidx=INDICES,
     )
     def lower(x: Value, given_axis: Array, *, exclusive: bool, reverse: bool) -> Value:
-        axis = _scalar_axis(given_axis, x.rank)
+        axis = scalar_axis(given_axis, x.rank)
         if exclusive and x.size:
             shift, none = -1 if reverse else 1, [0] * x.rank
             x = hlo.pad(x, identity, replaced(none, axis, shift), replaced(none, axis, -shift))
@@ -121,7 +119,7 @@ def _cumulative(name: str, combine: Callable[[Value, Value], Value], identity: f
 @widened
 def _log_add_exp(a: Value, b: Value) -> Value:
     low, high = hlo.minimum(a, b), hlo.maximum(a, b)
-    return hlo.select(hlo.equal(abs(high), math.inf), high, high + hlo.log1p(hlo.exp(low - high)))
+    return hlo.select(hlo.is_inf(high), high, high + hlo.log1p(hlo.exp(low - high)))
 
 
 _cumulative("Cumsum", hlo.add, 0, NUMBERS)

@@ -9,17 +9,14 @@ import numpy as np
 
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import ALL, BOOL, I32, INDICES, NUMBERS, PLAIN, REALS, Array, DType
-from tensorkiln.hlo import Operand, Shape, Value
-from tensorkiln.ops.gather import BAD_INDICES_POLICY, INDEX_TYPES, coordinates
+from tensorkiln.hlo import Shape, Value
+from tensorkiln.ops.gather import BAD_INDICES_POLICY, coordinates
 from tensorkiln.ops.operands import (
+    INDEX_TYPES,
     check_indices,
-    highest_finite,
-    int_scalar,
     keep_larger,
     keep_smaller,
-    lowest_finite,
     shape_from,
-    valid_shape,
 )
 from tensorkiln.ops.preconditions import require, require_min_rank, require_rank, require_shape
 from tensorkiln.ops.registry import host_op, op
@@ -94,40 +91,6 @@ _inplace("InplaceAdd", _accumulate)
 _inplace("InplaceSub", hlo.subtract)
 
 
-def _segment_reduction(
-    kind: str, combiner: Combiner, identity: Callable[[DType], Operand], types: Collection[DType]
-) -> None:
-    signature = {
-        "inputs": ["data: T", "segment_ids: Tindices", "num_segments: Tnumsegments"],
-        "outputs": ["output: T"],
-        "attrs": {"Tnumsegments": I32},
-        "constants": ["num_segments"],
-        "T": types,
-        "Tindices": INDEX_TYPES,
-    }
-
-    @op(f"Segment{kind}V2", **signature)
-    def dropping(data: Value, ids: Value, num_segments: Array) -> Value:
-        fits = data.shape[: ids.rank] == ids.shape
-        require(fits, f"the shape of data, {list(data.shape)}, must start with that of segment_ids, {list(ids.shape)}")
-        shape = valid_shape("the result's shape", [int_scalar("num_segments", num_segments), *data.shape[ids.rank :]])
-        return hlo.scatter(hlo.full(shape, identity(data.dtype), data.dtype), [ids], data, combiner)
-
-    @op(f"UnsortedSegment{kind}", **signature)
-    def checking(data: Value, ids: Value, num_segments: Array) -> Value:
-        result = dropping(data, ids, num_segments)
-        if data.size:  # negative ids are dropped
-            largest, count = hlo.convert(hlo.reduce_max(ids), dtypes.I64), result.shape[0]
-            hlo.check(largest < count, "segment id ", largest, f" is out of range [0, {count})")
-        return result
-
-
-_segment_reduction("Sum", hlo.add, lambda dtype: 0, NUMBERS)
-_segment_reduction("Prod", hlo.multiply, lambda dtype: 1, NUMBERS)
-_segment_reduction("Max", hlo.maximum, lowest_finite, REALS)
-_segment_reduction("Min", hlo.minimum, highest_finite, REALS)
-
-
 def _stitching(indices: list[Array], data: Sequence[Value | Array]) -> tuple[Array, Shape]:
     """Where each row of all the data goes, and the shape of the result."""
     require(data, "needs at least one tensor")
@@ -193,55 +156,3 @@ def sparse_to_dense(
         hlo.check(hlo.reduce_all(increasing), "an index is repeated or out of order")
     flat = hlo.scatter(hlo.broadcast_to(default, [math.prod(shape)]), [position], hlo.broadcast_to(values, [count]))
     return hlo.reshape(flat, shape)
-
-
-def _bincount(numbers: Value, size: Array, weights: Value, rows: Shape, binary: bool) -> Value:
-    """Counts, for the whole of `numbers` or for each of its `rows`. Numbers from `size` up are dropped."""
-    require_rank("size", size, 0)
-    bins = hlo.zeros(valid_shape("size", [*rows, size.item()]), weights.dtype)
-    if weights.size:
-        require_shape("weights", weights, numbers.shape)
-    hlo.check(hlo.reduce_all(numbers >= 0), "the input must not be negative")
-    updates = weights if weights.size and not binary else hlo.full(numbers.shape, 1, weights.dtype)
-    indices = [hlo.iota(I32, numbers.shape), numbers] if rows else [numbers]
-    return hlo.scatter(bins, indices, updates, None if binary else hlo.add)
-
-
-@op("Bincount", inputs=["arr: int32", "size: int32", "weights: T"], outputs=["bins: T"], constants=["size"], T=NUMBERS)
-def bincount(numbers: Value, size: Array, weights: Value) -> Value:
-    return _bincount(hlo.reshape(numbers, [numbers.size]), size, hlo.reshape(weights, [weights.size]), (), binary=False)
-
-
-@op(
-    "DenseBincount",
-    inputs=["input: Tidx", "size: Tidx", "weights: T"],
-    outputs=["output: T"],
-    attrs={"binary_output": False},
-    constants=["size"],
-    T=NUMBERS,
-    Tidx=INDICES,
-)
-def dense_bincount(numbers: Value, size: Array, weights: Value, *, binary_output: bool) -> Value:
-    require_rank("the input", numbers, 0, 1, 2)
-    return _bincount(numbers, size, weights, numbers.shape[:-1], binary_output)
-
-
-@op(
-    "HistogramFixedWidth",
-    inputs=["values: T", "value_range: T", "nbins: int32"],
-    outputs=["out: dtype"],
-    attrs={"dtype": I32},
-    constants=["nbins"],
-    T=REALS,
-    dtype=INDICES,
-)
-def histogram_fixed_width(values: Value, value_range: Value, nbins: Array, *, dtype: DType) -> Value:
-    require_shape("value_range", value_range, [2])
-    count = int_scalar("nbins", nbins)
-    require(count > 0, f"nbins must be positive, but is {count}")
-    values, bounds = hlo.convert(values, dtypes.F64), hlo.convert(value_range, dtypes.F64)
-    low, high = hlo.index_axis(bounds, 0, 0), hlo.index_axis(bounds, 0, 1)
-    hlo.check(low < high, "value_range must be increasing, but goes from ", low, " to ", high)
-    hlo.check(~hlo.reduce_any(hlo.is_nan(values)), "the values must not be NaN")
-    bins = hlo.convert(hlo.clamp((values - low) / (high / count - low / count), 0, count - 1), I32)
-    return hlo.scatter(hlo.zeros([count], dtype), [bins], hlo.full(bins.shape, 1, dtype), hlo.add)

@@ -15,11 +15,10 @@ from tensorkiln.ops.operands import (
     int_scalar,
     int_vector,
     normalize_axis,
-    require_one_element,
     shape_from,
     valid_shape,
 )
-from tensorkiln.ops.preconditions import require, require_rank
+from tensorkiln.ops.preconditions import require, require_one_element, require_rank
 from tensorkiln.ops.registry import op
 
 _OF_SHAPE = {"attrs": {"out_type": I32}, "shape_only": ["input"], "host_memory": ["output"], "out_type": INDICES}
@@ -128,17 +127,19 @@ def broadcast_to(x: Value, shape: Array) -> Value:
 _TWO_SHAPES = {"inputs": ["s0: T", "s1: T"], "attrs": {"T": I32}, "constants": ["s0", "s1"], "T": INDICES}
 
 
+def _two_shapes(first: Array, second: Array) -> tuple[Shape, Shape]:
+    return tuple(int_vector("s0", first)), tuple(int_vector("s1", second))
+
+
 @op("BroadcastArgs", outputs=["r0: T"], host_memory=["r0"], **_TWO_SHAPES)
 def broadcast_args(first: Array, second: Array) -> Value:
-    return hlo.constant(
-        hlo.broadcast_shapes(tuple(int_vector("s0", first)), tuple(int_vector("s1", second))), first.dtype
-    )
+    return hlo.constant(hlo.broadcast_shapes(*_two_shapes(first, second)), first.dtype)
 
 
 @op("BroadcastGradientArgs", outputs=["r0: T", "r1: T"], host_memory=["r0", "r1"], **_TWO_SHAPES)
 def broadcast_gradient_args(first: Array, second: Array) -> list[Value]:
     """The axes over which each operand's gradient must be summed."""
-    shapes = tuple(int_vector("s0", first)), tuple(int_vector("s1", second))
+    shapes = _two_shapes(first, second)
     rank = len(hlo.broadcast_shapes(*shapes))
     if shapes[0] == shapes[1]:
         return [hlo.constant([], first.dtype)] * 2

@@ -27,7 +27,7 @@ def _entries(vector: Value, context: TracingContext) -> list[int | Value]:
         return known.tolist()
     if vector.opcode is Opcode.CONCATENATE:
         return [entry for piece in vector.operands for entry in _entries(piece, context)]
-    return [hlo.index_axis(vector, 0, position) for position in range(vector.size)]
+    return list(hlo.unstack(vector))
 
 
 def _fixed(entry: int | Value, context: TracingContext) -> int:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from tensorkiln.graph.nodes import Callee
 from tensorkiln.hlo import Value
 from tensorkiln.ops.context import LoweringContext
 from tensorkiln.ops.operands import normalize_axis
-from tensorkiln.ops.preconditions import require, require_min_rank, require_rank
+from tensorkiln.ops.preconditions import require, require_min_rank, require_one_shape, require_rank
 from tensorkiln.ops.registry import op
 from tensorkiln.ops.xla.scalar_functions import scalar_function
 
@@ -114,11 +113,6 @@ def approx_top_k(
     return [hlo.move_axis(result, x.rank - 1, axis) for result in results]
 
 
-def _require_one_shape(operands: Sequence[Value]) -> None:
-    shapes = [list(x.shape) for x in operands]
-    require(shapes and all(shape == shapes[0] for shape in shapes), f"the operands must have one shape, not {shapes}")
-
-
 _VARIADIC = {"outputs": ["outputs: list(T)"], "attrs": {"is_stable": False}, "T": dtypes.PLAIN}
 
 
@@ -133,7 +127,7 @@ def variadic_sort(
 @op("XlaVariadicSortLegacy", inputs=["inputs: list(T)"], **_VARIADIC)
 def sort_along(inputs: list[Value], *, dimension: int, comparator: Callee, context: LoweringContext) -> list[Value]:
     """What the importer makes of an older XlaVariadicSort, whose dimension is an attribute."""
-    _require_one_shape(inputs)
+    require_one_shape(inputs)
     axis, last = normalize_axis(dimension, inputs[0].rank, "dimension"), inputs[0].rank - 1
     rows = [hlo.move_axis(x, axis, last) for x in inputs]
     return [hlo.move_axis(x, last, axis) for x in hlo.sort(rows, scalar_function(context, comparator))]
@@ -146,7 +140,7 @@ def _flip_negatives(bits: Value) -> Value:
 
 def _sort_by_key(keys: Value, *payloads: Value) -> list[Value]:
     """Ascending, and for floats in IEEE's total order: -NaN, -inf, ..., -0, +0, ..., inf, NaN."""
-    _require_one_shape([keys, *payloads])
+    require_one_shape([keys, *payloads])
     require_min_rank("the keys", keys, 1)
     if keys.dtype not in FLOATS:
         return hlo.sort([keys, *payloads], lambda left, right, *_: left < right)

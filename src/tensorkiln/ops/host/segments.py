@@ -1,4 +1,4 @@
-"""Reductions over sorted segments, of which the last id gives the number, and counts by row."""
+"""Reductions over sorted segments, of which the last id gives the number."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln.dtypes import FLOATS, I32, I64, INDICES, INTEGERS, NUMBERS, REALS, Array
-from tensorkiln.ops.host.arrays import count, require_below, require_splits, row_ids
+from tensorkiln.dtypes import FLOATS, I32, INDICES, INTEGERS, NUMBERS, REALS, Array
+from tensorkiln.ops.host.arrays import count, require_below
 from tensorkiln.ops.operands import accumulator
 from tensorkiln.ops.preconditions import require, require_min_rank, require_rank, require_shape
 from tensorkiln.ops.registry import host_op
@@ -119,41 +119,3 @@ def _register_sparse_segment(name: str, types: Any, divisor: Divisor | None) -> 
 _register_sparse_segment("SparseSegmentSum", REALS, None)
 _register_sparse_segment("SparseSegmentMean", FLOATS, np.positive)
 _register_sparse_segment("SparseSegmentSqrtN", FLOATS, np.sqrt)
-
-_BINCOUNT: dict[str, Any] = {"outputs": ["output: T"], "attrs": {"binary_output": False}, "T": NUMBERS, "Tidx": INDICES}
-
-
-def _count_by_row(rows: Array, height: int, values: Array, size: Array, weights: Array, binary: bool) -> Array:
-    require((values >= 0).all(), "values must not be negative")
-    if weights.size:
-        require_shape("weights", weights, values.shape)
-    counts = np.zeros((height, count("size", size)), weights.dtype)
-    kept = values.ravel() < size
-    places = rows[kept], values.ravel()[kept]
-    if binary:
-        counts[places] = 1
-    else:
-        np.add.at(counts, places, weights.ravel()[kept] if weights.size else counts.dtype.type(1))
-    return counts
-
-
-@host_op("RaggedBincount", inputs=["splits: int64", "values: Tidx", "size: Tidx", "weights: T"], **_BINCOUNT)
-def ragged_bincount(splits: Array, values: Array, size: Array, weights: Array, *, binary_output: bool) -> Array:
-    require_splits("splits", splits, values.size)
-    return _count_by_row(row_ids(np.diff(splits)), len(splits) - 1, values, size, weights, binary_output)
-
-
-@host_op(
-    "SparseBincount",
-    inputs=["indices: int64", "values: Tidx", "dense_shape: int64", "size: Tidx", "weights: T"],
-    **_BINCOUNT,
-)
-def sparse_bincount(
-    indices: Array, values: Array, dense_shape: Array, size: Array, weights: Array, *, binary_output: bool
-) -> Array:
-    require(dense_shape.shape in ((1,), (2,)), "the sparse tensor must have rank 1 or 2")
-    require_shape("indices", indices, [values.size, dense_shape.size])
-    require_below("indices", indices, dense_shape)
-    if dense_shape.size == 1:
-        return _count_by_row(np.zeros(values.size, I64), 1, values, size, weights, binary_output)[0]
-    return _count_by_row(indices[:, 0], dense_shape[0], values, size, weights, binary_output)

@@ -15,7 +15,7 @@ _SIGNATURE: dict[str, Any] = {"outputs": ["output: T"], "attrs": {"T": F32}}
 
 def _channels(images: Value) -> list[Value]:
     require(images.shape[-1:] == (3,), f"the images must have 3 channels, but have shape {list(images.shape)}")
-    return [hlo.index_axis(images, images.rank - 1, channel) for channel in range(3)]
+    return hlo.unstack(images, images.rank - 1)
 
 
 def _hue_value_chroma(images: Value) -> tuple[Value, Value, Value]:

@@ -5,8 +5,6 @@ from __future__ import annotations
 import itertools
 from dataclasses import dataclass
 
-import numpy as np
-
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import F32, I32, REALS, Array, DType
 from tensorkiln.errors import OutOfRangeError
@@ -104,15 +102,14 @@ def crop_and_resize(
 ) -> Value:
     require_shape("crop_size", size, (2,))
     crops = _Crops(image.shape, boxes, indices, tuple(size.tolist()), method)
-    hlo.check(hlo.reduce_all(abs(boxes) < np.inf), "boxes holds a value that is not finite")
+    hlo.check(hlo.reduce_all(hlo.is_finite(boxes)), "boxes holds a value that is not finite")
     if method == "nearest":
         values = crops.pixels(image, crops.rows.nearest, crops.columns.nearest)
     else:
         top_left, top_right, bottom_left, bottom_right = crops.corners(image)
         across = crops.columns.fraction
-        values = _lerp(
-            _lerp(top_left, top_right, across), _lerp(bottom_left, bottom_right, across), crops.rows.fraction
-        )
+        top, bottom = _lerp(top_left, top_right, across), _lerp(bottom_left, bottom_right, across)
+        values = _lerp(top, bottom, crops.rows.fraction)
     return hlo.select(crops.outside, extrapolation_value, values)
 
 

@@ -20,9 +20,8 @@ from tensorkiln.ops.windows import Layout
 )
 def pad_and_convolve(x: Value, paddings: Array, kernel: Value, *, mode: str, strides: list[int], padding: str) -> Value:
     padded = mirror_pad(x, paddings, mode=mode)
-    convolution = Convolution.of(
-        padded.shape, kernel.shape, Layout("NHWC", 4), {"strides": strides, "padding": padding}
-    )
+    attrs = {"strides": strides, "padding": padding}
+    convolution = Convolution.of(padded.shape, kernel.shape, Layout("NHWC", 4), attrs)
     return convolution.forward(padded, kernel)
 
 

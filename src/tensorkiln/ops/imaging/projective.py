@@ -52,7 +52,7 @@ def projective_transform(
     fill = hlo.convert(fill_value, images.dtype)
     grid = (batch, *size.tolist())
     image, row, column = hlo.iota(I32, grid), hlo.iota(F32, grid, 1), hlo.iota(F32, grid, 2)
-    matrix = [hlo.reshape(hlo.index_axis(transforms, 1, k), (transforms.shape[0], 1, 1)) for k in range(8)]
+    matrix = [hlo.reshape(entry, (entry.size, 1, 1)) for entry in hlo.unstack(transforms, 1)]
 
     def affine(across: Value, down: Value, offset: hlo.Operand) -> Value:
         return across * column + down * row + offset

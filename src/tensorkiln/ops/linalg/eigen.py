@@ -12,7 +12,8 @@ from tensorkiln.hlo import Value
 from tensorkiln.ops.diagonals import diagonal_numbers
 from tensorkiln.ops.linalg import stacks
 from tensorkiln.ops.linalg.householder import Reflection
-from tensorkiln.ops.linalg.stacks import COLUMNS, ROWS, TYPES, adjoint_of, largest, line, on_stacks, pick
+from tensorkiln.ops.linalg.stacks import COLUMNS, ROWS, TYPES, largest, line, on_stacks, pick
+from tensorkiln.ops.operands import adjoint_of
 from tensorkiln.ops.registry import op
 
 _MOST_STEPS_A_ROW = 30
@@ -108,11 +109,11 @@ def _decompose(a: Value, with_vectors: bool) -> list[Value]:
         hlo.check(steps < _MOST_STEPS_A_ROW * size, "the eigenvalues did not converge")
         return [steps + 1, *_qr_step(*state)]
 
-    start = [hlo.constant(0, dtypes.I32), main, _deflated(main, below), stacks.transposed(basis)]
+    start = [hlo.constant(0, dtypes.I32), main, _deflated(main, below), hlo.swap_last_axes(basis)]
     _, main, _, vectors = hlo.while_loop(unfinished, step, start)
     order = stacks.sorting_order(main)
     values = hlo.reshape(pick(main, COLUMNS, order) * scale, (count, size))
-    return [values, pick(stacks.transposed(vectors), COLUMNS, order)]
+    return [values, pick(hlo.swap_last_axes(vectors), COLUMNS, order)]
 
 
 @op("BatchSelfAdjointEigV2", T=TYPES, **_SIGNATURE)

@@ -24,10 +24,8 @@ def _square_root(a: Value) -> Value:
     tolerance = float(dtypes.finfo(a.dtype).eps) ** 0.5 / 8
 
     def step(steps: Value, unsettled: Value, root: Value, inverse: Value) -> list[Value]:
-        better, better_inverse = (
-            (root + Elimination(inverse).inverse()) / 2,
-            (inverse + Elimination(root).inverse()) / 2,
-        )
+        better = (root + Elimination(inverse).inverse()) / 2
+        better_inverse = (inverse + Elimination(root).inverse()) / 2
         moved = largest(abs(better - root)) > largest(abs(root)) * tolerance
         return [steps + 1, unsettled & moved, hlo.select(unsettled, better, root), better_inverse]
 

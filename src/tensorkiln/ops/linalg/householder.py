@@ -8,8 +8,8 @@ from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import I32
 from tensorkiln.hlo import Operand, Value
 from tensorkiln.ops.linalg import stacks
-from tensorkiln.ops.linalg.stacks import COLUMNS, ROWS, TYPES, adjoint_of, line, squared, total, with_line
-from tensorkiln.ops.operands import conjugate
+from tensorkiln.ops.linalg.stacks import COLUMNS, ROWS, TYPES, line, squared, total, with_line
+from tensorkiln.ops.operands import adjoint_of, conjugate
 from tensorkiln.ops.registry import op
 
 
@@ -37,7 +37,7 @@ class Reflection:
 
     def undo_on_right(self, a: Value) -> Value:
         """`a` times the adjoint."""
-        return a - total(a * stacks.transposed(self.vector), COLUMNS) * adjoint_of(self.vector * self.factor)
+        return a - total(a * hlo.swap_last_axes(self.vector), COLUMNS) * adjoint_of(self.vector * self.factor)
 
 
 def qr_factors(a: Value, full: bool, pivoting: bool = False) -> tuple[Value, Value, Value]:

@@ -7,9 +7,10 @@ from typing import Any
 from tensorkiln import dtypes, hlo
 from tensorkiln.hlo import Value
 from tensorkiln.ops.linalg import stacks
-from tensorkiln.ops.linalg.stacks import COLUMNS, TYPES, adjoint_of
+from tensorkiln.ops.linalg.stacks import COLUMNS, TYPES
 from tensorkiln.ops.linalg.svd import decompose
 from tensorkiln.ops.linalg.triangular import cholesky_factor, solve_lower, solve_upper
+from tensorkiln.ops.operands import adjoint_of
 from tensorkiln.ops.preconditions import require_shape
 from tensorkiln.ops.registry import op
 

@@ -9,8 +9,9 @@ from tensorkiln.dtypes import I32, DType
 from tensorkiln.hlo import Value
 from tensorkiln.ops.diagonals import diagonal_numbers, matrix_diag_part
 from tensorkiln.ops.linalg import stacks
-from tensorkiln.ops.linalg.stacks import COLUMNS, ROWS, TYPES, adjoint_of, line, on_stacks
+from tensorkiln.ops.linalg.stacks import COLUMNS, ROWS, TYPES, line, on_stacks
 from tensorkiln.ops.linalg.triangular import solve_lower, solve_upper
+from tensorkiln.ops.operands import adjoint_of
 from tensorkiln.ops.registry import op
 
 _UNARY: dict[str, Any] = {"inputs": ["input: T"], "outputs": ["output: T"]}

@@ -90,14 +90,6 @@ def sorting_order(keys: Value) -> Value:
     return hlo.sort([keys, hlo.iota(I32, keys.shape, COLUMNS)], lambda left, right, *_: left < right)[1]
 
 
-def transposed(x: Value) -> Value:
-    return hlo.transpose(x, (0, COLUMNS, ROWS))
-
-
-def adjoint_of(x: Value) -> Value:
-    return conjugate(transposed(x))
-
-
 def identity(shape: Shape, dtype: DType) -> Value:
     return hlo.broadcast_to(hlo.convert(hlo.equal(diagonal_numbers(*shape[1:]), 0), dtype), shape)
 

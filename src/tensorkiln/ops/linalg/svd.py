@@ -11,8 +11,8 @@ from tensorkiln.dtypes import I32
 from tensorkiln.hlo import Value
 from tensorkiln.ops.linalg import stacks
 from tensorkiln.ops.linalg.householder import qr_factors
-from tensorkiln.ops.linalg.stacks import COLUMNS, ROWS, TYPES, adjoint_of, on_stacks, over, pick, squared, transposed
-from tensorkiln.ops.operands import conjugate
+from tensorkiln.ops.linalg.stacks import COLUMNS, ROWS, TYPES, on_stacks, over, pick, squared
+from tensorkiln.ops.operands import adjoint_of, conjugate
 from tensorkiln.ops.registry import op
 
 _MOST_SWEEPS = 60
@@ -104,26 +104,24 @@ def _jacobi(a: Value, with_vectors: bool) -> list[Value]:
     *_, a, u, v = hlo.while_loop(lambda sweeps, changed, *_: changed & (sweeps < _MOST_SWEEPS), sweep, start)
     values = stacks.diagonal(a)
     order = stacks.sorting_order(-abs(values))
-    return [pick(x, COLUMNS, order) for x in (abs(values), transposed(u) * stacks.phase(values), transposed(v))]
+    return [
+        pick(x, COLUMNS, order)
+        for x in (abs(values), hlo.swap_last_axes(u) * stacks.phase(values), hlo.swap_last_axes(v))
+    ]
 
 
 def _of_tall(a: Value, with_vectors: bool, full: bool, was_wide: bool) -> list[Value]:
     """A pivoted QR factorisation makes the problem square."""
-    _, rows, columns = a.shape
+    columns = a.shape[COLUMNS]
     q, r, order = qr_factors(a, full, pivoting=True)
     r = hlo.slice_axis(r, ROWS, 0, columns)
     values, u, v = _jacobi(adjoint_of(r) if was_wide else r, with_vectors)
     if not with_vectors:
         return [values, u, v]
     u, v = (v, u) if was_wide else (u, v)
-    spanning, rest = (
-        hlo.slice_axis(q, COLUMNS, 0, columns),
-        hlo.slice_axis(q, COLUMNS, columns, rows if full else columns),
-    )
-    u, v = (
-        hlo.concatenate([hlo.dot(spanning, u), rest], COLUMNS),
-        pick(v, ROWS, transposed(stacks.sorting_order(order))),
-    )
+    spanning, rest = hlo.split(q, COLUMNS, [columns, q.shape[COLUMNS] - columns])
+    u = hlo.concatenate([hlo.dot(spanning, u), rest], COLUMNS)
+    v = pick(v, ROWS, hlo.swap_last_axes(stacks.sorting_order(order)))
     return [values, v, u] if was_wide else [values, u, v]
 
 
@@ -135,7 +133,7 @@ def decompose(a: Value, with_vectors: bool = True, full: bool = False) -> list[V
         values, u, v = _jacobi(a, with_vectors)
     else:
         values, u, v = _of_tall(a if rows > columns else adjoint_of(a), with_vectors, full, was_wide=rows < columns)
-    values, u, v = (hlo.select(scale < np.inf, x, np.nan) for x in (values * scale, u, v))
+    values, u, v = (hlo.select(hlo.is_finite(scale), x, np.nan) for x in (values * scale, u, v))
     return [hlo.reshape(values, (count, min(rows, columns))), u, v]
 
 

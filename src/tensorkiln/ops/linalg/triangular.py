@@ -9,8 +9,8 @@ from tensorkiln.dtypes import BOOL, I32
 from tensorkiln.hlo import Value
 from tensorkiln.ops.diagonals import diagonal_numbers
 from tensorkiln.ops.linalg import stacks
-from tensorkiln.ops.linalg.stacks import COLUMNS, ROWS, TYPES, adjoint_of, line, on_stacks, with_line
-from tensorkiln.ops.operands import conjugate
+from tensorkiln.ops.linalg.stacks import COLUMNS, ROWS, TYPES, line, on_stacks, with_line
+from tensorkiln.ops.operands import adjoint_of, conjugate
 from tensorkiln.ops.preconditions import require, require_min_rank
 from tensorkiln.ops.registry import op
 
@@ -19,14 +19,15 @@ _SYSTEM = ["matrix: T", "rhs: T"]
 _ATTRS = {"lower": True, "adjoint": False}
 
 
-def _halves(x: Value, axis: int) -> tuple[Value, Value]:
+def _halves(x: Value, axis: int) -> list[Value]:
     size = x.shape[axis]
-    return hlo.slice_axis(x, axis, 0, size // 2), hlo.slice_axis(x, axis, size // 2, size)
+    return hlo.split(x, axis, [size // 2, size - size // 2])
 
 
-def _lower_blocks(a: Value) -> tuple[Value, Value, Value]:
+def _lower_blocks(a: Value) -> list[Value]:
+    """The top left, bottom left and bottom right quarters."""
     top, bottom = _halves(a, ROWS)
-    return _halves(top, COLUMNS)[0], *_halves(bottom, COLUMNS)
+    return [_halves(top, COLUMNS)[0], *_halves(bottom, COLUMNS)]
 
 
 def solve_lower(a: Value, rhs: Value) -> Value:

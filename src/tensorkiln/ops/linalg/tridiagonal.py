@@ -21,7 +21,7 @@ def _multiply(above: Value, main: Value, below: Value, rhs: Value) -> Value:
 
     def term(band: Value, offset: int) -> Value:
         start, stop = max(-offset, 0), size - max(offset, 0)
-        weights = hlo.slice_axis(stacks.transposed(band), ROWS, start, stop)
+        weights = hlo.slice_axis(hlo.swap_last_axes(band), ROWS, start, stop)
         product = weights * hlo.slice_axis(rhs, ROWS, start + offset, stop + offset)
         return hlo.pad(product, 0, [0, start, 0], [0, size - stop, 0])
 
@@ -52,7 +52,7 @@ def _solve(diagonals: Value, rhs: Value, pivoting: bool, perturb: bool) -> Value
     require_shape("diagonals", diagonals, (count, 3, size))
     if not rhs.size:
         return rhs
-    bands = stacks.transposed(hlo.reverse(diagonals, [ROWS]))
+    bands = hlo.swap_last_axes(hlo.reverse(diagonals, [ROWS]))
     column = stacks.positions(bands, ROWS) + stacks.positions(bands, COLUMNS) - 1
     bands = hlo.select((column >= 0) & (column < size), bands, 0)
     equations = hlo.concatenate([bands, rhs], COLUMNS)

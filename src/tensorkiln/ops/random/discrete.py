@@ -27,7 +27,7 @@ def _categorical(stream: Stream, logits: Value, count: int) -> Value:
     """Searches each row's running total. The stream is the one that TensorFlow has on one thread."""
     rows, classes = logits.shape
     logits = hlo.convert(logits, F64)
-    logits = hlo.select(abs(logits) < np.inf, logits, -np.inf)
+    logits = hlo.select(hlo.is_finite(logits), logits, -np.inf)
     peaks = hlo.maximum(hlo.reduce_max(logits, [1]), dtypes.finfo(F64).min)
     totals = hlo.scan(hlo.exp(logits - hlo.expand_dims(peaks, 1)), 1, hlo.add)
     targets = Philox(stream).uniform(TensorType(F64, (rows, count))) * hlo.slice_axis(totals, 1, classes - 1, classes)

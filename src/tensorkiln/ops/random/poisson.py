@@ -45,7 +45,7 @@ def _poisson(stream: rng.Stream, rate: Value) -> Value:
         is_taken = pending & ~is_small & is_accepted
         return [block + 1, pending & ~is_taken, hlo.select(is_taken, proposed, counts), product]
 
-    is_finite = abs(rate) < math.inf
+    is_finite = hlo.is_finite(rate)
     start = [hlo.constant(0, starts.dtype), is_finite, hlo.select(is_finite, 0, rate), hlo.full_like(rate, 1)]
     return hlo.while_loop(lambda _, pending, *rest: hlo.reduce_any(pending), attempt, start)[2]
 

@@ -91,7 +91,7 @@ class Philox(Sampler):
         def draw(offset: Value, rows: Value) -> list[Value]:
             """Shifts candidates into each row from the right, until its NaNs are gone."""
             words = stream.skip(offset).blocks(rng.block_offsets(groups, width * BLOCKS_PER_ELEMENT // 4))
-            kept = [hlo.index_axis(rows, 1, lane) for lane in range(width)]
+            kept = hlo.unstack(rows, 1)
             for candidate in normal_lanes(words, dtype):
                 keep = (abs(candidate) < _TRUNCATION) & hlo.is_nan(kept[0])
                 kept = [hlo.select(keep, newer, older) for older, newer in zip(kept, [*kept[1:], candidate])]
@@ -128,7 +128,7 @@ class ThreeFry(Sampler):
         halving = rng.Halving.of(type.shape)
         # A scalar takes one pair, and the order of the bits depends on the rank.
         paired = self.uniform(TensorType(_through_f32(type).dtype, halving.sizes(halving.pairs, 2)))
-        first, turns = (hlo.index_axis(paired, halving.axis + 1, side) for side in (0, 1))
+        first, turns = hlo.unstack(paired, halving.axis + 1)
         return _truncate_to(halving.merge(_box_muller(first, turns * math.tau), type.shape), type.dtype)
 
     def truncated_normal(self, type: TensorType) -> Value:

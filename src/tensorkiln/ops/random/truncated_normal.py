@@ -68,7 +68,7 @@ def _sample(stream: Stream, count: int, parameters: Sequence[Value]) -> Value:
     samples = hlo.zeros([means.size, count], means.dtype)
     if not samples.size:
         return samples
-    valid = (deviations > 0) & (lows < highs) & ((abs(lows) < np.inf) | (abs(highs) < np.inf))
+    valid = (deviations > 0) & (lows < highs) & (hlo.is_finite(lows) | hlo.is_finite(highs))
     hlo.check(hlo.reduce_all(valid), "needs deviations above 0, and minvals below maxvals with one of them finite")
     # An interval below the mean is mirrored.
     mirrored = hlo.equal(lows, -np.inf) | (highs < means)

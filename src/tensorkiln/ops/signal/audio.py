@@ -31,7 +31,7 @@ def audio_spectrogram(audio: Value, *, window_size: int, stride: int, magnitude_
     windowed = hlo.convert(framed, F64) * np.hanning(window_size + 1)[:-1, None, None]
     padded = hlo.pad(windowed, 0, [0, 0, 0], [length - window_size, 0, 0])
     spectrum = along_axis(hlo.expand_dims(padded, 0), 1, real_dft)
-    real, imag = (hlo.index_axis(spectrum, 0, part) for part in (0, 1))
+    real, imag = hlo.unstack(spectrum)
     power = hlo.transpose(hlo.convert(real * real + imag * imag, F32), (2, 1, 0))
     return power if magnitude_squared else hlo.sqrt(power)
 
@@ -67,12 +67,8 @@ def mfcc(
     filterbank_channel_count: int,
     dct_coefficient_count: int,
 ) -> Value:
-    low, high, bands, kept = (
-        lower_frequency_limit,
-        upper_frequency_limit,
-        filterbank_channel_count,
-        dct_coefficient_count,
-    )
+    low, high = lower_frequency_limit, upper_frequency_limit
+    bands, kept = filterbank_channel_count, dct_coefficient_count
     require_rank("spectrogram", spectrogram, 3)
     require_shape("sample_rate", sample_rate, ())
     channels, frames, bins = spectrogram.shape

@@ -32,7 +32,7 @@ def _planes(x: Value) -> Value:
 
 
 def _joined(planes: Value) -> Value:
-    parts = [hlo.index_axis(planes, 0, part) for part in range(planes.shape[0])]
+    parts = hlo.unstack(planes)
     return hlo.make_complex(*parts) if len(parts) == 2 else parts[0]
 
 

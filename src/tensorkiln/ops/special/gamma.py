@@ -83,7 +83,7 @@ def _alternating(n: Value) -> Value:
 def zeta(x: Value, q: Value) -> Value:
     fraction = q - hlo.floor(q)
     sums = _positive_zeta(x, hlo.stack([hlo.select(q > 0, q, fraction), 1 - fraction, 1 - q]))
-    positive, from_nearest, from_beyond = (hlo.index_axis(sums, 0, k) for k in range(3))
+    positive, from_nearest, from_beyond = hlo.unstack(sums)
     return cases(
         (hlo.equal(x, 1), np.inf),
         (x < 1, np.nan),

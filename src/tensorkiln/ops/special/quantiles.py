@@ -23,7 +23,7 @@ def _inverse_erf(y: Value, rest: Value) -> Value:
     for _ in range(_NEWTON_STEPS):
         excess = hlo.select(rest > 0.5, abs(y) - hlo.erf(z), hlo.erfc(z) - rest)
         step = hlo.log1p(excess / rest) * (rest + excess) * hlo.exp(z * z) * (math.sqrt(math.pi) / 2)
-        z = hlo.select(abs(step) < np.inf, z + step, z)
+        z = hlo.select(hlo.is_finite(step), z + step, z)
     z = cases((rest < 0, np.nan), (rest <= 0, np.inf), otherwise=z)
     return hlo.select(y < 0, -z, z)
 

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
+
 import numpy as np
 
-from tensorkiln import dtypes, hlo
+from tensorkiln import hlo
 from tensorkiln.dtypes import COMPLEX, INDICES, NUMBERS, Array, DType
 from tensorkiln.formats import messages
 from tensorkiln.hlo import Value
 from tensorkiln.ops.matmul import contract, einsum
-from tensorkiln.ops.operands import int_scalar, int_vector
+from tensorkiln.ops.operands import accumulator, int_scalar, int_vector
 from tensorkiln.ops.preconditions import require
 from tensorkiln.ops.registry import op
-from tensorkiln.ops.xla.dimensions import dimension_numbers as read_numbers
-from tensorkiln.ops.xla.dimensions import other_axes, padding_pairs
+from tensorkiln.ops.xla.dimensions import other_axes, padding_pairs, read_numbers
 
 _ONE_TYPE = {"outputs": ["output: T"], "attrs": {"precision_config": ""}, "T": NUMBERS}
 _THREE_TYPES = {
@@ -27,9 +28,7 @@ _THREE_TYPES = {
 def _in_result_type(lhs: Value, rhs: Value, dtype: DType) -> list[Value]:
     """Both sides in a type that holds them and the result."""
     types = {lhs.dtype, rhs.dtype, dtype}
-    wide = (
-        dtype if len(types) == 1 else np.result_type(*(dtypes.F32 if t in dtypes.NARROW_FLOATS else t for t in types))
-    )
+    wide = dtype if len(types) == 1 else np.result_type(*map(accumulator, types))
     return [hlo.convert(x, wide) for x in (lhs, rhs)]
 
 
@@ -68,14 +67,10 @@ def _batch_groups_as_features(x: Value, groups: int) -> Value:
 def _convolve(x: Value, kernel: Value, *geometry: Array, batch_groups: int) -> Value:
     """On operands in the layout of `hlo.convolution`."""
     if x.dtype in COMPLEX:
-        (a, b), (c, d) = (
-            [
-                _convolve(first(x), second(kernel), *geometry, batch_groups=batch_groups)
-                for second in (hlo.real, hlo.imag)
-            ]
-            for first in (hlo.real, hlo.imag)
-        )
-        return hlo.make_complex(a - d, b + c)
+        pairs = itertools.product([hlo.real(x), hlo.imag(x)], [hlo.real(kernel), hlo.imag(kernel)])
+        products = (_convolve(*pair, *geometry, batch_groups=batch_groups) for pair in pairs)
+        real_real, real_imag, imag_real, imag_imag = products
+        return hlo.make_complex(real_real - imag_imag, real_imag + imag_real)
     strides, padding, input_dilation, dilation, feature_groups = geometry
     count, groups = x.rank - 2, int_scalar("feature_group_count", feature_groups)
     require(1 in (groups, batch_groups), "cannot have both feature groups and batch groups")

@@ -11,7 +11,7 @@ from tensorkiln.formats import messages
 from tensorkiln.ops.preconditions import require, require_shape
 
 
-def dimension_numbers(kind: Any, serialized: str) -> messages.Message:
+def read_numbers(kind: Any, serialized: str) -> messages.Message:
     try:
         return messages.parse(kind, serialized.encode(errors="surrogateescape"))
     except DataLossError as error:

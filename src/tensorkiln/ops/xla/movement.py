@@ -10,13 +10,11 @@ from tensorkiln.dtypes import BOOL, I64, INDICES, PLAIN, Array
 from tensorkiln.formats import messages
 from tensorkiln.graph.nodes import Callee
 from tensorkiln.hlo import Shape, Value
-from tensorkiln.hlo.rng import elements
 from tensorkiln.ops.context import LoweringContext
 from tensorkiln.ops.operands import int_vector, replaced
 from tensorkiln.ops.preconditions import require, require_shape
 from tensorkiln.ops.registry import op
-from tensorkiln.ops.xla.dimensions import dimension_numbers as read_numbers
-from tensorkiln.ops.xla.dimensions import other_axes
+from tensorkiln.ops.xla.dimensions import other_axes, read_numbers
 from tensorkiln.ops.xla.scalar_functions import scalar_function
 
 _INDEXED = {"outputs": ["output: T"], "T": PLAIN, "Tindices": INDICES}
@@ -54,7 +52,7 @@ def broadcast_helper(lhs: Value, rhs: Value, broadcast_dims: Array) -> tuple[Val
 
 def _offsets(name: str, starts: Value, x: Value) -> list[Value]:
     require_shape(name, starts, [x.rank])
-    return elements(starts)
+    return hlo.unstack(starts)
 
 
 @op(
@@ -98,10 +96,8 @@ class _Windows(NamedTuple):
     def spanned_axes(self, rank: int) -> list[int]:
         """The operand's axis for each of `window_axes`."""
         spanned = other_axes("the collapsed and batching dimensions", [*self.dropped_axes, *self.batch_axes], rank)
-        require(
-            len(spanned) == len(self.window_axes),
-            f"a window needs {len(spanned)} dimensions, not {list(self.window_axes)}",
-        )
+        fits = len(spanned) == len(self.window_axes)
+        require(fits, f"a window needs {len(spanned)} dimensions, not {list(self.window_axes)}")
         return spanned
 
     def starts(self, indices: Value, rank: int) -> list[Value]:
@@ -109,9 +105,8 @@ class _Windows(NamedTuple):
         axis = self.vector_axis
         require(0 <= axis <= indices.rank, f"index_vector_dim is {axis}, but must be in [0, {indices.rank}]")
         vectors = hlo.expand_dims(indices, axis) if axis == indices.rank else indices
-        require(
-            vectors.shape[axis] == len(self.indexed_axes), f"each index must have {len(self.indexed_axes)} components"
-        )
+        depth = len(self.indexed_axes)
+        require(vectors.shape[axis] == depth, f"each index must have {depth} components")
         other_axes("the indexed and batching dimensions", [*self.indexed_axes, *self.batch_axes], rank)
         other_axes("the indices' batching and vector dimensions", [*self.index_batch_axes, axis], vectors.rank)
         require(len(self.batch_axes) == len(self.index_batch_axes), "the batching dimensions must come in pairs")

@@ -35,11 +35,8 @@ def reduce_precision(x: Value, *, exponent_bits: int, mantissa_bits: int) -> Val
         magnitude += ((magnitude >> dropped) & 1) + ((1 << (dropped - 1)) - 1)
         magnitude = (magnitude >> dropped) << dropped
     if exponent_bits < limits.nexp:
-        exponent, bias, narrow_bias = (
-            magnitude >> limits.nmant,
-            2 ** (limits.nexp - 1) - 1,
-            2 ** (exponent_bits - 1) - 1,
-        )
+        exponent = magnitude >> limits.nmant
+        bias, narrow_bias = 2 ** (limits.nexp - 1) - 1, 2 ** (exponent_bits - 1) - 1
         magnitude = hlo.select(exponent > bias + narrow_bias, (2 * bias + 1) << limits.nmant, magnitude)
         magnitude = hlo.select(exponent <= bias - narrow_bias, 0, magnitude)
     return hlo.select(hlo.is_nan(x), x, hlo.bitcast(sign | magnitude, x.dtype))

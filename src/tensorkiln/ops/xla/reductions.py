@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from tensorkiln import hlo
-from tensorkiln.dtypes import I64, INDICES, PLAIN, Array
+from tensorkiln.dtypes import INDICES, PLAIN, Array
 from tensorkiln.graph.nodes import Callee
 from tensorkiln.hlo import Value
 from tensorkiln.ops.context import LoweringContext
-from tensorkiln.ops.operands import int_vector
+from tensorkiln.ops.operands import flat_positions, int_vector
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
 from tensorkiln.ops.registry import op
 from tensorkiln.ops.xla.dimensions import padding_pairs
@@ -27,9 +27,7 @@ def variadic_reduce(
 def reduce(
     x: Value, initial: Value, *, dimensions_to_reduce: list[int], reducer: Callee, context: LoweringContext
 ) -> Value:
-    return variadic_reduce([x], [initial], dimensions_to_reduce=dimensions_to_reduce, reducer=reducer, context=context)[
-        0
-    ]
+    return hlo.reduce([x], [initial], dimensions_to_reduce, scalar_function(context, reducer))[0]
 
 
 _WINDOW = ["window_dimensions", "window_strides"]
@@ -48,9 +46,8 @@ def reduce_window(x: Value, initial: Value, *geometry: Array, computation: Calle
     window, strides, spacing, dilation = (int_vector(name, v, x.rank) for name, v in zip(_DILATED_WINDOW, geometry))
     padding = padding_pairs(geometry[-1], x.rank)
     spread = hlo.pad(x, initial, [0] * x.rank, [0] * x.rank, [gap - 1 for gap in spacing])
-    return hlo.reduce_window(
-        [spread], [initial], scalar_function(context, computation), window, strides, padding, dilation
-    )[0]
+    reducer = scalar_function(context, computation)
+    return hlo.reduce_window([spread], [initial], reducer, window, strides, padding, dilation)[0]
 
 
 @op(
@@ -87,11 +84,9 @@ def select_and_scatter(
         return [hlo.select(keep, best, other), hlo.select(keep, best_place, place)]
 
     require_rank("init_value", initial, 0)
-    geometry = [int_vector(name, vector, x.rank) for name, vector in zip(_WINDOW, (window, strides))]
-    places = hlo.reshape(hlo.iota(I64, [x.size]), x.shape)
-    _, chosen = hlo.reduce_window(
-        [x, places], [0, -1], choose, geometry[0], geometry[1], padding_pairs(padding, x.rank)
-    )
+    sizes, steps = (int_vector(name, vector, x.rank) for name, vector in zip(_WINDOW, (window, strides)))
+    edges = padding_pairs(padding, x.rank)
+    _, chosen = hlo.reduce_window([x, flat_positions(x.shape)], [0, -1], choose, sizes, steps, edges)
     require_shape("source", source, chosen.shape)
     result = hlo.scatter(hlo.full([x.size], initial, x.dtype), [chosen], source, scalar_function(context, scatter))
     return hlo.reshape(result, x.shape)

@@ -1,0 +1,62 @@
+"""Counts of values, and histograms."""
+
+from __future__ import annotations
+
+from tensorkiln import dtypes, hlo
+from tensorkiln.dtypes import I32, INDICES, NUMBERS, REALS, Array, DType
+from tensorkiln.hlo import Shape, Value
+from tensorkiln.ops.operands import int_scalar, valid_shape
+from tensorkiln.ops.preconditions import require, require_rank, require_shape
+from tensorkiln.ops.registry import op
+
+
+def _bincount(numbers: Value, size: Array, weights: Value, rows: Shape, binary: bool) -> Value:
+    """Counts, for the whole of `numbers` or for each of its `rows`. Numbers from `size` up are dropped."""
+    require_rank("size", size, 0)
+    bins = hlo.zeros(valid_shape("size", [*rows, size.item()]), weights.dtype)
+    if weights.size:
+        require_shape("weights", weights, numbers.shape)
+    hlo.check(hlo.reduce_all(numbers >= 0), "the input must not be negative")
+    updates = weights if weights.size and not binary else hlo.full(numbers.shape, 1, weights.dtype)
+    indices = [hlo.iota(I32, numbers.shape), numbers] if rows else [numbers]
+    return hlo.scatter(bins, indices, updates, None if binary else hlo.add)
+
+
+@op("Bincount", inputs=["arr: int32", "size: int32", "weights: T"], outputs=["bins: T"], constants=["size"], T=NUMBERS)
+def bincount(numbers: Value, size: Array, weights: Value) -> Value:
+    return _bincount(hlo.reshape(numbers, [numbers.size]), size, hlo.reshape(weights, [weights.size]), (), binary=False)
+
+
+@op(
+    "DenseBincount",
+    inputs=["input: Tidx", "size: Tidx", "weights: T"],
+    outputs=["output: T"],
+    attrs={"binary_output": False},
+    constants=["size"],
+    T=NUMBERS,
+    Tidx=INDICES,
+)
+def dense_bincount(numbers: Value, size: Array, weights: Value, *, binary_output: bool) -> Value:
+    require_rank("the input", numbers, 0, 1, 2)
+    return _bincount(numbers, size, weights, numbers.shape[:-1], binary_output)
+
+
+@op(
+    "HistogramFixedWidth",
+    inputs=["values: T", "value_range: T", "nbins: int32"],
+    outputs=["out: dtype"],
+    attrs={"dtype": I32},
+    constants=["nbins"],
+    T=REALS,
+    dtype=INDICES,
+)
+def histogram_fixed_width(values: Value, value_range: Value, nbins: Array, *, dtype: DType) -> Value:
+    require_shape("value_range", value_range, [2])
+    count = int_scalar("nbins", nbins)
+    require(count > 0, f"nbins must be positive, but is {count}")
+    values = hlo.convert(values, dtypes.F64)
+    low, high = hlo.unstack(hlo.convert(value_range, dtypes.F64))
+    hlo.check(low < high, "value_range must be increasing, but goes from ", low, " to ", high)
+    hlo.check(~hlo.reduce_any(hlo.is_nan(values)), "the values must not be NaN")
+    bins = hlo.convert(hlo.clamp((values - low) / (high / count - low / count), 0, count - 1), I32)
+    return hlo.scatter(hlo.zeros([count], dtype), [bins], hlo.full(bins.shape, 1, dtype), hlo.add)

@@ -1,0 +1,46 @@
+"""Reductions over segments, whose number is given."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+
+from tensorkiln import dtypes, hlo
+from tensorkiln.dtypes import I32, NUMBERS, REALS, Array, DType
+from tensorkiln.hlo import Operand, Value
+from tensorkiln.ops.operands import INDEX_TYPES, highest_finite, int_scalar, lowest_finite, valid_shape
+from tensorkiln.ops.preconditions import require
+from tensorkiln.ops.registry import op
+
+
+def _segment_reduction(
+    kind: str, combiner: Callable[[Value, Value], Value], identity: Callable[[DType], Operand], types: Collection[DType]
+) -> None:
+    signature = {
+        "inputs": ["data: T", "segment_ids: Tindices", "num_segments: Tnumsegments"],
+        "outputs": ["output: T"],
+        "attrs": {"Tnumsegments": I32},
+        "constants": ["num_segments"],
+        "T": types,
+        "Tindices": INDEX_TYPES,
+    }
+
+    @op(f"Segment{kind}V2", **signature)
+    def dropping(data: Value, ids: Value, num_segments: Array) -> Value:
+        fits = data.shape[: ids.rank] == ids.shape
+        require(fits, f"the shape of data, {list(data.shape)}, must start with that of segment_ids, {list(ids.shape)}")
+        shape = valid_shape("the result's shape", [int_scalar("num_segments", num_segments), *data.shape[ids.rank :]])
+        return hlo.scatter(hlo.full(shape, identity(data.dtype), data.dtype), [ids], data, combiner)
+
+    @op(f"UnsortedSegment{kind}", **signature)
+    def checking(data: Value, ids: Value, num_segments: Array) -> Value:
+        result = dropping(data, ids, num_segments)
+        if data.size:  # negative ids are dropped
+            largest, count = hlo.convert(hlo.reduce_max(ids), dtypes.I64), result.shape[0]
+            hlo.check(largest < count, "segment id ", largest, f" is out of range [0, {count})")
+        return result
+
+
+_segment_reduction("Sum", hlo.add, lambda dtype: 0, NUMBERS)
+_segment_reduction("Prod", hlo.multiply, lambda dtype: 1, NUMBERS)
+_segment_reduction("Max", hlo.maximum, lowest_finite, REALS)
+_segment_reduction("Min", hlo.minimum, highest_finite, REALS)
