@@ -6,14 +6,20 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from tensorkiln.locks import forks_postponed
+
 
 @contextmanager
 def paused() -> Iterator[None]:
-    """For loading and compiling, which make many objects and little cyclic garbage: collecting only slows them."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+    """For loading and compiling, which make many objects and little cyclic garbage: collecting only slows them.
+
+    A fork waits for its end, or the child would never collect again.
+    """
+    with forks_postponed():
+        was_enabled = gc.isenabled()
+        try:
+            gc.disable()
+            yield
+        finally:
+            if was_enabled:
+                gc.enable()

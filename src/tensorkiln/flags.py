@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import shlex
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, fields, replace
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorkiln.errors import InvalidArgumentError, NotFoundError, OpError, nearest
+from tensorkiln.locks import Lock
 
 
 def _one_of(choices: dict[str, Any]) -> Callable[[str], Any]:
@@ -76,7 +76,7 @@ class Flags:
 
 DEFINITIONS = {flag.name: flag for flag in fields(Flags)}
 
-_lock = threading.Lock()
+_lock = Lock()
 _current: Flags | None = None
 
 

@@ -5,7 +5,6 @@ Fresh memory costs a page fault and a page of zeros, which is as much as a fast 
 
 from __future__ import annotations
 
-import threading
 import weakref
 
 import numpy as np
@@ -13,6 +12,7 @@ import numpy as np
 from tensorkiln.dtypes import U8, Array, DType
 from tensorkiln.formats.tensors import aligned_empty
 from tensorkiln.hlo import TensorType
+from tensorkiln.locks import Lock
 
 # Below this, malloc does as well.
 MIN_RECYCLED_BYTES = 256 << 10
@@ -23,7 +23,7 @@ _MAX_IDLE_BYTES = 128 << 20  # past this, a request for another size frees the i
 class Recycler:
     def __init__(self) -> None:
         self._blocks: list[tuple[Array, weakref.ref[Array]]] = []  # each with the array that is using it
-        self._lock = threading.Lock()
+        self._lock = Lock()
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
         size = TensorType(dtype, shape).nbytes

@@ -13,6 +13,7 @@ from tensorkiln.hlo.ir import post_order
 from tensorkiln.hlo.opcodes import EFFECTS
 from tensorkiln.hlo.resizing.arithmetic import evaluate_open, fixed, holds_sizes
 from tensorkiln.hlo.sizes import is_fixed, is_recording
+from tensorkiln.limits import MAX_FOLDED_BYTES
 from tensorkiln.ops.symbolic import DataDependentError
 
 # The most elements of a tensor that is taken for a shape, a list of axes or the like, and not for data.
@@ -62,6 +63,8 @@ class Constants:
         for step in steps:
             if step.opcode in _RUN_TIME and step not in self._samples:
                 raise _depends_on(step)
+            if step.opcode not in _RUN_TIME and _is_too_large_to_fold(step):
+                raise _depends_on(step, f" (over {MAX_FOLDED_BYTES >> 20} MiB, the limit of constant folding)")
         for step in steps:
             if step in self._samples:
                 self.pinned.add(step)
@@ -107,8 +110,14 @@ def _is_costly(value: Value) -> bool:
     return isinstance(value.type, ListType)
 
 
-def _depends_on(value: Value) -> DataDependentError:
+def _is_too_large_to_fold(value: Value) -> bool:
+    if not isinstance(value.type, TensorType) or _has_open_shape(value) or value.opcode is Opcode.CONSTANT:
+        return False
+    return value.type.nbytes > MAX_FOLDED_BYTES
+
+
+def _depends_on(value: Value, remark: str = "") -> DataDependentError:
     source = value.origin.name if value.origin else None
-    error = DataDependentError(f"needs at compile time a value that depends on the data in {source!r}")
+    error = DataDependentError(f"needs at compile time a value that depends on the data in {source!r}{remark}")
     error.source = source
     return error

@@ -12,7 +12,7 @@ from tensorkiln import dtypes, errors, hlo, ops
 from tensorkiln.bridge.forms import Choice, Form, Forms, filled, flatten, parts_of, unflatten, varying
 from tensorkiln.bridge.plans import commonly_forwarded, plan
 from tensorkiln.bridge.variables import TracedVariable
-from tensorkiln.errors import InvalidArgumentError, OpError, UnimplementedError
+from tensorkiln.errors import DeadlineExceededError, InvalidArgumentError, OpError, UnimplementedError
 from tensorkiln.graph.nodes import Callee, Node
 from tensorkiln.hlo import Origin, Value
 from tensorkiln.hlo.tracing import switch_traced
@@ -33,7 +33,7 @@ def failing_at_run_time(node: Node | None = None) -> Iterator[Outcome]:
     outcome = Outcome()
     try:
         yield outcome
-    except UnimplementedError:
+    except (UnimplementedError, DeadlineExceededError):
         raise
     except OpError as error:
         outcome.error = error._at(node)

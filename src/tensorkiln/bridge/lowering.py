@@ -13,13 +13,14 @@ from tensorkiln.bridge.constants import is_shape_like
 from tensorkiln.bridge.control_flow import failing_at_run_time
 from tensorkiln.bridge.plans import plan
 from tensorkiln.bridge.survey import Survey
-from tensorkiln.bridge.tracer import MAX_NODES, Lessons, Tracer
+from tensorkiln.bridge.tracer import Lessons, Tracer
 from tensorkiln.bridge.variables import ModelVariable, Replacement
 from tensorkiln.dtypes import Array
 from tensorkiln.graph.nodes import Function, Node
 from tensorkiln.hlo import Computation, ListType, Origin, RefType, Shape, TensorType, Value
 from tensorkiln.hlo.ir import post_order
 from tensorkiln.hlo.sizes import is_fixed
+from tensorkiln.limits import MAX_COMPILED_NODES
 from tensorkiln.ops.filters import OpFilter
 from tensorkiln.ops.functional import BRANCHES, CALLS, LOOPS
 from tensorkiln.ops.resources import Resources, Variable
@@ -74,8 +75,8 @@ def lower(
 
     Raises NotCompilableError. Any other error that a node is sure to raise is raised by the computation.
     """
-    if (size := Survey(()).of_function(function).size) > MAX_NODES:
-        raise NotCompilableError(f"cannot compile {size} nodes as one program, since the limit is {MAX_NODES}")
+    if (size := Survey(()).of_function(function).size) > MAX_COMPILED_NODES:
+        raise NotCompilableError(f"cannot compile {size} nodes as one program, since the limit is {MAX_COMPILED_NODES}")
     lessons = lessons or Lessons()
     while True:
         tracer = Tracer(resources, op_filter, lessons)

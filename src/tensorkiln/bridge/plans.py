@@ -9,10 +9,8 @@ from weakref import WeakKeyDictionary
 from tensorkiln.graph.nodes import ARGUMENT, Endpoint, Function, Node
 from tensorkiln.graph.pruning import execution_order
 from tensorkiln.graph.structuring import callees_of
+from tensorkiln.limits import MAX_COMPILED_DEPTH
 from tensorkiln.ops.functional import BRANCHES, CALLS, LOOPS
-
-# Functions nested deeper than this are not compiled.
-MAX_NESTING = 48
 
 _IDENTITIES = ("Identity", "IdentityN", "RefIdentity", "StopGradient", "Snapshot")
 _FORWARDERS = {*_IDENTITIES, *CALLS, *BRANCHES, *LOOPS}
@@ -52,7 +50,7 @@ def _forwarded_inputs(node: Node, callers: tuple[Function, ...]) -> list[int | N
     if node.op in _IDENTITIES:
         return list(range(len(node.inputs)))
     functions = [callee.function for callee in callees_of(node)]
-    if not functions or len(callers) > MAX_NESTING or not set(functions).isdisjoint(callers):
+    if not functions or len(callers) > MAX_COMPILED_DEPTH or not set(functions).isdisjoint(callers):
         return []
     if node.op in CALLS:
         return plan(functions[0], callers).forwarded
@@ -75,7 +73,8 @@ def _whole_array_gather(node: Node, function: Function) -> Node | None:
         return found if found and found.op == op else None
 
     def holds(constant: Node | None, number: int) -> bool:
-        return constant is not None and "value" in constant.attrs and constant.attrs["value"].tolist() == number
+        value = constant.attrs.get("value") if constant else None
+        return value is not None and value.shape == () and value.item() == number
 
     if node.op != "TensorArrayGatherV3" or len(node.inputs) != 3:
         return None

@@ -6,10 +6,10 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from tensorkiln import dtypes, ops
-from tensorkiln.bridge.plans import MAX_NESTING
 from tensorkiln.graph.frames import PRIMITIVES
 from tensorkiln.graph.nodes import ARGUMENT, Function, Node
 from tensorkiln.graph.structuring import callees_of
+from tensorkiln.limits import MAX_COMPILED_DEPTH
 
 UNSTRUCTURED = "its control flow does not form branches and loops"
 
@@ -51,7 +51,7 @@ class Survey:
     def _of_callee(self, caller: Node, function: Function) -> Findings:
         if function not in self._functions:
             self._functions[function] = Findings(1, Obstacle(caller, "its function is recursive or nested too deeply"))
-            if self._depth < MAX_NESTING:
+            if self._depth < MAX_COMPILED_DEPTH:
                 self._depth += 1
                 try:
                     self._functions[function] = self.of_function(function)

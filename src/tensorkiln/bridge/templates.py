@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensorkiln.bridge.lowering import Lowered, lower, shapes_of, string_user
+from tensorkiln.errors import DeadlineExceededError
 from tensorkiln.graph.nodes import Function
 from tensorkiln.hlo import Opcode, Shape, TensorType
 from tensorkiln.hlo.resizing.padding import PaddedComputation, pad_computation
@@ -72,6 +73,8 @@ def lower_template(
         if not (lowered.handles or string_user(lowered.computation) or _always_fails(lowered)):
             padded = pad_computation(lowered.computation, conditions.values)
             return Template(shapes, open_axes, conditions, lowered, padded)
+    except DeadlineExceededError:
+        raise
     except Exception:  # A lowering may hand a size to any library function, which may take only an int.
         pass
     return Template(shapes, open_axes, conditions, None, None)

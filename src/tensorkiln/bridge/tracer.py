@@ -8,17 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln import dtypes, hlo, ops
+from tensorkiln import deadlines, dtypes, hlo, ops
 from tensorkiln.bridge import control_flow
 from tensorkiln.bridge.constants import Constants
-from tensorkiln.bridge.plans import MAX_NESTING, plan
+from tensorkiln.bridge.plans import plan
 from tensorkiln.bridge.variables import ModelVariable, TemporaryVariable, TracedVariable, Variables
 from tensorkiln.dtypes import Array, DType
-from tensorkiln.errors import InvalidArgumentError, OpError, UnimplementedError
+from tensorkiln.errors import InvalidArgumentError, OpError, ResourceExhaustedError, UnimplementedError
 from tensorkiln.graph.nodes import Callee, Endpoint, Function, Node
 from tensorkiln.hlo import Origin, TensorType, Value
 from tensorkiln.hlo.resizing.arithmetic import fixed
-from tensorkiln.hlo.sizes import is_recording
+from tensorkiln.hlo.sizes import is_fixed, is_recording
+from tensorkiln.limits import MAX_COMPILED_DEPTH, MAX_COMPILED_NODES, MAX_RANK, MAX_TENSOR_BYTES
 from tensorkiln.ops.filters import OpFilter
 from tensorkiln.ops.functional import BRANCHES, CALLS, LOOPS
 from tensorkiln.ops.lists import VARIANT_LOWERINGS
@@ -36,8 +37,6 @@ from tensorkiln.ops.symbolic import (
 
 # A constant with more elements than this is a weight.
 _LARGEST_LITERAL = 64
-# The most nodes that one trace lowers. Inlining can make a small file into a program of any size.
-MAX_NODES = 2_000_000
 # These hand on whatever they get, so a list need not become a tensor for them.
 _FORWARDING = {"Identity", "IdentityN", "OptionalFromValue", *CALLS, *BRANCHES, *LOOPS}
 # The lowerings that can take constants with open sizes in them. For any other, the sizes are fixed first.
@@ -80,7 +79,7 @@ class Tracer:
         if len(arguments) != len(function.arguments):
             needed = len(function.arguments)
             raise InvalidArgumentError(f"passes {len(arguments)} arguments to {function.name!r}, which takes {needed}")
-        if function in self._functions or len(self._functions) > MAX_NESTING:
+        if function in self._functions or len(self._functions) > MAX_COMPILED_DEPTH:
             raise NotCompilableError(f"cannot compile {function.name!r}, which is recursive or nested too deeply")
         outputs = {name: [value] for name, value in zip(function.arguments, arguments)}
 
@@ -98,10 +97,12 @@ class Tracer:
         return [output(result) for result in function.results]
 
     def _lower(self, node: Node, inputs: list[Any]) -> list[Any]:
+        deadlines.check()
         self._nodes.append(node)
         try:
             with hlo.origin(Origin(node.name, node.op)):
                 outputs = self._invoke(node, inputs)
+                _require_within_limits(outputs)
                 # So that one entry of a shape does not seem to depend on the others.
                 return [self.constants.shared(x) or x for x in outputs] if is_recording() else outputs
         except UnimplementedError as error:
@@ -122,8 +123,8 @@ class Tracer:
         if reason := self._op_filter(node):
             raise NotCompilableError(reason)
         self._count += 1
-        if self._count > MAX_NODES:
-            raise NotCompilableError(f"cannot compile more than {MAX_NODES} nodes as one program")
+        if self._count > MAX_COMPILED_NODES:
+            raise NotCompilableError(f"cannot compile more than {MAX_COMPILED_NODES} nodes as one program")
         self.has_xla_op |= node.op.startswith("Xla")
         ports = [(argument, dtype) for argument in definition.inputs for dtype in argument.dtypes(node.attrs)]
         if len(ports) != len(inputs):
@@ -236,6 +237,15 @@ class Tracer:
 
     def trace_again(self) -> None:
         self._is_stale = True
+
+
+def _require_within_limits(outputs: Sequence[Any]) -> None:
+    for x in outputs:
+        if isinstance(x, Value) and isinstance(type := x.type, TensorType) and type.shape:
+            if len(type.shape) > MAX_RANK:
+                raise ResourceExhaustedError(f"gives a tensor of {len(type.shape)} axes, but the limit is {MAX_RANK}")
+            if is_fixed(*type.shape) and type.nbytes > MAX_TENSOR_BYTES:
+                raise ResourceExhaustedError(f"gives {type}, but a tensor's limit is {MAX_TENSOR_BYTES >> 30} GiB")
 
 
 def _is_splat(array: Array) -> bool:

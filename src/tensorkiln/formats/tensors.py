@@ -13,14 +13,14 @@ from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import InvalidArgumentError, ResourceExhaustedError, UnimplementedError
 from tensorkiln.formats.encoding import read_varints
 from tensorkiln.formats.messages import Message, TensorProto
+from tensorkiln.limits import MAX_RANK, MAX_REPEATED_BYTES, MAX_TENSOR_BYTES
 
 Shape = tuple[int, ...]
 Contents = Mapping[int, Array]  # large tensors' bytes, by their `content_key`
 
 ALIGNMENT = 64
-MAX_RANK = 64
-# A few bytes in a file can ask for one value to be repeated any number of times.
-MAX_REPEATED_BYTES = 4 << 30
+# A larger constant of one repeated value is a view of that value, and takes no memory.
+_LARGEST_FILLED_BYTES = 1 << 12
 
 _REF = 100  # what a reference type adds to its element type's number
 NUMBER_OF_DTYPE = {
@@ -138,8 +138,11 @@ def listed_values(proto: Message, dtype: DType) -> Array:
 
 def _repeat_last(values: Array, shape: Shape) -> Array:
     count = math.prod(shape)
-    if count > len(values) and count * values.itemsize > MAX_REPEATED_BYTES:
-        raise ResourceExhaustedError(f"a constant of shape {shape} passes the limit of {MAX_REPEATED_BYTES >> 30} GiB")
+    limit = MAX_TENSOR_BYTES if len(values) <= 1 else MAX_REPEATED_BYTES
+    if count > len(values) and count * values.itemsize > limit:
+        raise ResourceExhaustedError(f"a constant of shape {shape} passes the limit of {limit >> 30} GiB")
+    if len(values) <= 1 and count * values.itemsize > _LARGEST_FILLED_BYTES:
+        return np.broadcast_to(_repeat_last(values, ()), shape)
     array = aligned_empty((count,), values.dtype)
     array[: len(values)] = values[:count]
     if count > len(values):

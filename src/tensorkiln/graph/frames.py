@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from tensorkiln.errors import InvalidArgumentError, ResourceExhaustedError
 from tensorkiln.graph.nodes import Function, Node
 from tensorkiln.graph.pruning import execution_order, needed_nodes, predecessors, users_by_name
+from tensorkiln.limits import MAX_DEPTH
 
 SWITCHES = frozenset({"Switch", "RefSwitch"})
 MERGES = frozenset({"Merge", "RefMerge"})
@@ -16,8 +17,6 @@ EXITS = frozenset({"Exit", "RefExit"})
 NEXT_ITERATIONS = frozenset({"NextIteration", "RefNextIteration"})
 # The ops that only the executor can run, because they make, end or carry deadness, or cross iterations.
 PRIMITIVES = SWITCHES | MERGES | ENTERS | EXITS | NEXT_ITERATIONS | {"ControlTrigger"}
-
-MAX_LOOP_DEPTH = 100
 
 
 @dataclass(eq=False)
@@ -76,8 +75,8 @@ def _assign(nodes: list[Node]) -> tuple[list[Frame], dict[str, tuple[Frame, Fram
     def output_frame(node: Node, frame: Frame) -> Frame:
         if node.op in ENTERS:
             name = str(node.attrs.get("frame_name", ""))
-            if frame.depth == MAX_LOOP_DEPTH:
-                raise ResourceExhaustedError(f"loops may be nested at most {MAX_LOOP_DEPTH} deep", node=node)
+            if frame.depth == MAX_DEPTH:
+                raise ResourceExhaustedError(f"loops may be nested at most {MAX_DEPTH} deep", node=node)
             return children.setdefault((frame, name), Frame(name, frame, frame.depth + 1))
         if node.op not in EXITS and node.op not in NEXT_ITERATIONS:
             return frame

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -12,8 +11,8 @@ from tensorkiln.errors import InvalidArgumentError, NotFoundError, OpError, Reso
 from tensorkiln.formats import messages, tensors
 from tensorkiln.formats.messages import Message
 from tensorkiln.graph.nodes import ARGUMENT, Callee, Endpoint, Function, Node, SignatureLookup
-
-MAX_NODES = 5_000_000
+from tensorkiln.limits import MAX_NODES
+from tensorkiln.locks import Lock
 
 _CALL = "StatefulPartitionedCall"
 # Up to this version of the format, a Placeholder's empty shape meant an unknown one, as a Variable's still does.
@@ -41,7 +40,7 @@ class SavedNodes(Mapping[str, Node]):
         self.ops: dict[str, str] = {}
         # Bytes, because any one message would keep the memory of the whole parsed file.
         self._nodes: dict[str, Node | bytes] = {}
-        self._convert, self._lock = convert, threading.Lock()
+        self._convert, self._lock = convert, Lock()
         for node_def in node_defs:
             if (name := node_def.name) in self.ops:
                 raise InvalidArgumentError(f"two nodes are named {name!r}")

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 from tensorkiln.dtypes import DType
+from tensorkiln.locks import cached_property
 
 # The op of the nodes that stand for a function's arguments and for a request's feeds.
 ARGUMENT = "_Arg"

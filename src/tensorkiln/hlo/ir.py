@@ -10,7 +10,6 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -22,6 +21,7 @@ from tensorkiln.hlo import shapes
 from tensorkiln.hlo.opcodes import EFFECTS, Opcode
 from tensorkiln.hlo.sizes import as_extent, identical, is_fixed, is_recording
 from tensorkiln.hlo.types import Shape, TupleType, Type
+from tensorkiln.locks import cached_property
 
 
 class Origin(NamedTuple):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import time
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln import collector, ops
+from tensorkiln import collector, deadlines, ops
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import (
     FailedPreconditionError,
@@ -24,6 +23,7 @@ from tensorkiln.errors import (
 )
 from tensorkiln.graph.nodes import Endpoint, Function
 from tensorkiln.graph.pruning import prune
+from tensorkiln.locks import Lock
 from tensorkiln.model.inputs import TensorSpec, convert, declared_spec
 from tensorkiln.model.source import PLACEHOLDERS, NamedTensor, Source
 from tensorkiln.runtime.session import Session
@@ -76,7 +76,7 @@ class Requests:
         # Resources that could not be initialised, by their nodes' names, each with the reason.
         self.unusable: dict[str, UnimplementedError] = {}
         self._open: tuple[Source, Session] | None = source, session
-        self._lock = threading.Lock()
+        self._lock = Lock()
 
     def _opened(self) -> tuple[Source, Session]:
         if self._open is None:
@@ -124,7 +124,7 @@ class Requests:
             _Feed(key, feed_spec(source, tensor, pruned, argument))
             for (key, tensor), argument in zip(feeds.items(), pruned.arguments)
         ]
-        request = _checked(session.prepare(fed, tensors, targets), inputs)
+        request = _checked(session.prepare(fed, tensors, targets), inputs, session.resources.lock)
         if not targets:
             return request
         gaps = [position for position, fetch in enumerate(fetches) if isinstance(fetch, str)]
@@ -138,7 +138,7 @@ class Requests:
         return with_targets
 
 
-def _checked(run: Callable[[list[Array], float | None], list[Array]], feeds: list[_Feed]) -> Request:
+def _checked(run: Callable[[list[Array], float | None], list[Array]], feeds: list[_Feed], lock: Lock) -> Request:
     checks = [(feed.key, feed.spec.dtype, feed.good_shapes, feed.accept) for feed in feeds]
     ndarray = np.ndarray
 
@@ -156,10 +156,14 @@ def _checked(run: Callable[[list[Array], float | None], list[Array]], feeds: lis
                 x = accept(x)
             arrays.append(x)
         try:
-            return run(arrays, deadline)
-        except OpError:
-            raise
-        except Exception as error:
+            if deadline is None:
+                return run(arrays, None)
+            with deadlines.until(deadline):
+                return run(arrays, deadline)
+        except BaseException as error:
+            lock.let_go()
+            if isinstance(error, OpError) or not isinstance(error, Exception):
+                raise
             raise as_op_error(error) from error
 
     return request

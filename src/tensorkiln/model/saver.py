@@ -12,9 +12,9 @@ from tensorkiln import dtypes
 from tensorkiln.errors import InvalidArgumentError, ResourceExhaustedError, UnimplementedError
 from tensorkiln.formats import slices
 from tensorkiln.formats.tensors import Shape
-from tensorkiln.graph.importer import MAX_NODES
 from tensorkiln.graph.nodes import Callee, Endpoint, Function, Node
 from tensorkiln.graph.pruning import prune
+from tensorkiln.limits import MAX_NODES
 
 VARIABLE_OPS = ("VarHandleOp", "VariableV2", "Variable")
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from functools import cached_property
 from typing import Any
 
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import NotFoundError, nearest
 from tensorkiln.formats import slices
 from tensorkiln.formats.tensors import aligned_copy
+from tensorkiln.locks import cached_property
 from tensorkiln.model import saver
 from tensorkiln.model.inputs import TensorSpec, convert, declared_spec
 from tensorkiln.model.requests import Requests

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import threading
+import os
+import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -10,6 +11,7 @@ from typing import Any, TypeVar
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.graph.nodes import Node
+from tensorkiln.locks import Lock
 
 Resource = TypeVar("Resource")
 
@@ -36,15 +38,15 @@ class Resources:
 
     def __init__(self) -> None:
         self.items: dict[Hashable, Any] = {}
-        self.lock = threading.RLock()
+        self.lock = Lock()
         # For each program that is running without the lock, the variables whose arrays it reads.
         self.being_read: list[list[Variable]] = []
+        _all.add(self)
 
     def get(self, key: Hashable, create: Callable[[], Resource]) -> Resource:
-        with self.lock:
-            if key not in self.items:
-                self.items[key] = create()
-            return self.items[key]
+        if (resource := self.items.get(key)) is None:
+            resource = self.items.setdefault(key, create())
+        return resource
 
     def named_by(self, node: Node, kind: type[Resource], create: Callable[[], Resource]) -> Resource:
         """The resource of a node such as VarHandleOp or HashTableV2, which its container and shared_name identify."""
@@ -60,3 +62,13 @@ class Resources:
 
 def resource_name(node: Node) -> str:
     return node.attrs.get("shared_name") or node.name
+
+
+def _forget_readers() -> None:
+    """A forked child has none of the threads that were reading."""
+    for resources in _all:
+        resources.being_read.clear()
+
+
+_all: weakref.WeakSet[Resources] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_forget_readers)

@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln import profiling
+from tensorkiln import collector, profiling
 from tensorkiln.bridge.clustering import CLUSTER, SOURCES, Rules, cluster
 from tensorkiln.bridge.survey import Survey
 from tensorkiln.errors import OpError
 from tensorkiln.graph.nodes import ARGUMENT, Function, Node
+from tensorkiln.locks import Lock
 from tensorkiln.ops.symbolic import DataDependentError, NotCompilableError
 from tensorkiln.runtime.node_kernels import CustomOp, builtin_kernel, custom_kernel
 from tensorkiln.runtime.programs import Programs
@@ -34,6 +35,7 @@ class Executor:
         self.survey = Survey(custom_ops)
         self._custom_ops, self._rules = custom_ops, rules
         self._steps: dict[Function, Steps] = {}
+        self._lock = Lock()
         self._profile = profiling.current()
 
     def run(self, function: Function, arguments: Sequence[Any], deadline: float | None) -> list[Any]:
@@ -65,7 +67,7 @@ class Executor:
         def timed_kernel(node: Node) -> Kernel:
             return self._profile.timed(_work_of(node), kernel(node)) if self._profile else kernel(node)
 
-        with self.programs.resources.lock:
+        with self._lock, collector.paused():
             return Steps(cluster(function, self.survey, rules).function if rules else function, timed_kernel)
 
 

@@ -6,7 +6,7 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import cached_property
+from contextlib import contextmanager
 from typing import Any
 
 from numpy import asarray, ndarray
@@ -15,9 +15,11 @@ from tensorkiln import collector
 from tensorkiln.backends.base import Backend, Program
 from tensorkiln.bridge.lowering import Lowered, lower, shapes_of, string_user
 from tensorkiln.bridge.templates import OpenAxes, Template, lower_template
+from tensorkiln.deadlines import Grace
 from tensorkiln.errors import UnimplementedError
 from tensorkiln.graph.nodes import Function
 from tensorkiln.hlo import Computation, Shape
+from tensorkiln.locks import cached_property
 from tensorkiln.ops.filters import OpFilter, cpu_filter
 from tensorkiln.ops.resources import Resources, Variable
 from tensorkiln.ops.symbolic import NotCompilableError
@@ -55,13 +57,20 @@ class Programs:
     ) -> None:
         self.resources, self.op_filter, self.native_only = resources, op_filter, native_only
         self._open_backend, self.memory_limit = open_backend, memory_limit
+        self._grace = Grace()
 
     @cached_property
     def backend(self) -> Backend:
         return self._open_backend()
 
+    @contextmanager
+    def compiling(self) -> Iterator[None]:
+        with collector.paused(), self._grace.granted():
+            yield
+
     def compile(self, computation: Computation) -> Program:
-        return self.backend.compile(computation)
+        with self.compiling():
+            return self.backend.compile(computation)
 
     def runner(self, function: Function, *, lazy: bool = False) -> Runner:
         """A `lazy` runner, for a lone op or a cluster, takes strings and compiles only what proves worth it."""
@@ -102,7 +111,7 @@ class Runner:
             resizer = None if tried or self._is_hot(key) else self._resizers.get(_family(key))
             if resizer and (results := resizer.run(key, arguments, deadline)) is not None:
                 return results
-            with self._programs.resources.lock:
+            with self._programs.resources.lock, self._programs.compiling():
                 if self._cache.get(key, ()) is tried:
                     self._specialize(key, arguments)
 
@@ -112,7 +121,6 @@ class Runner:
         self._streak = key, count, now
         return count >= HOT_STREAK
 
-    @collector.paused()
     def _specialize(self, key: Key, arguments: Sequence[Any]) -> None:
         resources = self._programs.resources
         lowered = lower(self._function, arguments, resources, self._programs.op_filter)
@@ -123,9 +131,10 @@ class Runner:
             self._resizers[_family(key)] = Resizer(self, _family(key), shapes_of(arguments), resources.lock)
 
     def template(self, arguments: Sequence[Any], open_axes: OpenAxes) -> Template:
-        return lower_template(self._function, arguments, open_axes, self._programs.resources, self._programs.op_filter)
+        programs = self._programs
+        with programs.compiling():
+            return lower_template(self._function, arguments, open_axes, programs.resources, programs.op_filter)
 
-    @collector.paused()
     def build(self, lowered: Lowered) -> Specialization:
         start = time.perf_counter()
         program = self._program(lowered)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import threading
-import time
 from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any
@@ -12,9 +10,9 @@ import numpy as np
 
 from tensorkiln.backends.base import Executable, Program
 from tensorkiln.bridge.lowering import Lowered
+from tensorkiln.deadlines import patience, timed_out
 from tensorkiln.dtypes import Array
 from tensorkiln.formats.tensors import aligned_copy, aligned_empty
-from tensorkiln.hlo.evaluator import timed_out
 from tensorkiln.ops.resources import Resources
 
 _version = attrgetter("version")
@@ -111,6 +109,5 @@ class Specialization:
                     replacement.variable.assign(value)
 
     def _wait_for_lock(self, deadline: float | None) -> None:
-        patience = -1 if deadline is None else min(max(deadline - time.monotonic(), 0), threading.TIMEOUT_MAX)
-        if not self._lock.acquire(True, patience):
+        if not (self._lock.acquire(False) or self._lock.acquire(True, patience(deadline))):
             raise timed_out()

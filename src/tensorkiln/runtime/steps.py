@@ -9,14 +9,12 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
+from tensorkiln.deadlines import timed_out
 from tensorkiln.errors import InvalidArgumentError, OpError, ResourceExhaustedError
 from tensorkiln.graph.frames import EXITS, MERGES, NEXT_ITERATIONS, PRIMITIVES, Frame, find_frames
 from tensorkiln.graph.nodes import ARGUMENT, Endpoint, Function, Node
 from tensorkiln.graph.subgraphs import CONTROL
-from tensorkiln.hlo.evaluator import timed_out
-
-# Each level of calls and loops takes a few of Python's stack frames.
-MAX_DEPTH = 100
+from tensorkiln.limits import MAX_DEPTH
 
 
 class Dead(Enum):

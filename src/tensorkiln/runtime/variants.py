@@ -10,7 +10,7 @@ from typing import Any
 
 from tensorkiln.bridge.lowering import Lowered
 from tensorkiln.bridge.templates import Template
-from tensorkiln.errors import OpError
+from tensorkiln.errors import DeadlineExceededError, OpError
 from tensorkiln.hlo import Shape
 from tensorkiln.hlo.resizing.padding import PaddedComputation, pad_computation
 from tensorkiln.runtime.pieces import Pieces, Sizes, Variant, cost, cut, with_size
@@ -75,6 +75,8 @@ class Variants:
             positions = [*self.lowered.arguments, *range(argument_count, argument_count + len(padded.sizes))]
             lowered = replace(self.lowered, computation=padded.computation, arguments=positions)
             self._keep(Variant(capacities, self._build(lowered), padded.sizes))
+        except DeadlineExceededError:
+            raise
         except OpError:
             self._refused.add(capacities)
 

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
-
-from tensorkiln import flags, profiling
+from tensorkiln import flags, memory, profiling
 from tensorkiln.backends import disk_cache
 from tensorkiln.backends.cpu.image import Image
 from tensorkiln.backends.cpu.program import CpuProgram, Shared
@@ -20,8 +18,7 @@ class CpuBackend:
         self, threads: int | None = None, memory_limit: int | None = None, target: Target | None = None
     ) -> None:
         threads = threads or usable_cpus()
-        if memory_limit is None:
-            memory_limit = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        memory_limit = memory_limit or memory.machine_bytes()
         self._shared = Shared(threads, memory_limit, PreparedWeights(threads), Recycler(), profiling.current())
         self._target = target or host()
         self._flags = flags.current()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import os
-import threading
 from collections.abc import Callable
 
 from tensorkiln import target
@@ -15,6 +14,7 @@ from tensorkiln.backends.cpu.llvm_printer import print_module
 from tensorkiln.dtypes import I32, I64, U8
 from tensorkiln.formats.tensors import aligned_empty
 from tensorkiln.kernels import loops as k
+from tensorkiln.locks import Lock, forks_postponed
 
 _CALL, _POLL = "tensorkiln_call", "tensorkiln_poll"
 _BYTES, _WORDS = k.pointer_to(U8), k.pointer_to(I64)
@@ -100,11 +100,12 @@ class Host:
 
 
 _hosts: list[Host] = []
-_lock = threading.Lock()
+_lock = Lock()
 
 
 def host() -> Host:
-    with _lock:
-        if not _hosts:
-            _hosts.append(Host())
-        return _hosts[0]
+    if not _hosts:
+        with forks_postponed(), _lock:
+            if not _hosts:
+                _hosts.append(Host())
+    return _hosts[0]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import itertools
-import threading
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,13 +14,16 @@ from typing import Any
 import llvmlite.binding as llvm
 from llvmlite.binding import ffi
 
+from tensorkiln import deadlines
+from tensorkiln.locks import hold_across_forks
 from tensorkiln.target import Target, usable_cpus
 
 _MAX_THREADS = 4  # more would only wait for the Python that makes the modules
 # llvmlite makes all its calls under one lock. LLVM needs none for modules that share no context or target machine.
 _emit_unlocked = ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn
 
-_lock = threading.RLock()
+_lock = ffi.lib._lock._lock
+hold_across_forks(_lock)
 _library_numbers = itertools.count()
 _idle_machines: defaultdict[Target, list[Any]] = defaultdict(list)
 
@@ -49,6 +51,7 @@ def _machine(target: Target) -> Iterator[Any]:
 
 
 def _optimized(text: str, target: Target, context: Any = None) -> Any:
+    deadlines.check()
     # A context of its own, also because a context keeps every type and constant that it has ever seen.
     module = llvm.parse_assembly(text, context or llvm.create_context())
     # Kernels come vectorised and unrolled, so LLVM's full pipeline would cost time and gain nothing.

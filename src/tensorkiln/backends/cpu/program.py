@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tensorkiln import memory
 from tensorkiln.backends.base import Executable
 from tensorkiln.backends.cpu import abi, jit
 from tensorkiln.backends.cpu.abi import Context, ListHeader, Status
@@ -16,11 +17,12 @@ from tensorkiln.backends.cpu.host import host
 from tensorkiln.backends.cpu.image import Image
 from tensorkiln.backends.recycling import MIN_RECYCLED_BYTES, Recycler
 from tensorkiln.backends.weights import PreparedWeights
+from tensorkiln.deadlines import timed_out
 from tensorkiln.dtypes import I64, U8, Array
 from tensorkiln.errors import OpError, ResourceExhaustedError
 from tensorkiln.formats.tensors import aligned_empty
 from tensorkiln.hlo import Computation, ListType, Origin, TensorType
-from tensorkiln.hlo.evaluator import check_failure, timed_out
+from tensorkiln.hlo.evaluator import check_failure
 from tensorkiln.profiling import Profile, Work
 
 _free = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(("free", ctypes.CDLL(None)))
@@ -86,9 +88,7 @@ class CpuProgram:
         self._buffer_count = len(entry.parameters) + len(entry.results)
         needed = image.arena_bytes + sum(type.nbytes for type in self._results if isinstance(type, TensorType))
         if needed > shared.memory_limit:
-            raise ResourceExhaustedError(
-                f"the request needs {needed:,} bytes, but the limit is {shared.memory_limit:,}"
-            )
+            raise memory.too_much(needed, shared.memory_limit)
         self._list_budget = min(shared.memory_limit - needed, 1 << 61)
         self._library = jit.Library(image.objects, [abi.ENTRY])
 

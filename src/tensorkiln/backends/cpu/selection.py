@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import hashlib
-import threading
 from collections import OrderedDict
 
-from tensorkiln import hlo
+from tensorkiln import deadlines, hlo
 from tensorkiln.backends.cpu import epilogue, winograd
 from tensorkiln.backends.cpu.blocks import map_kernel
 from tensorkiln.backends.cpu.depthwise import depthwise_kernel
@@ -19,6 +18,7 @@ from tensorkiln.dtypes import U8
 from tensorkiln.hlo import Computation, Instruction, Opcode
 from tensorkiln.hlo.printer import to_text
 from tensorkiln.kernels import storage
+from tensorkiln.locks import Lock
 from tensorkiln.target import Target
 
 _MAX_KEPT_KERNELS = 4096
@@ -49,10 +49,11 @@ def _choose(it: Instruction, target: Target) -> Kernel:
 
 
 _kernels: OrderedDict[tuple[str, Target], NativeKernel] = OrderedDict()
-_lock = threading.RLock()
+_lock = Lock()
 
 
 def kernel_for(instruction: Instruction, target: Target) -> NativeKernel:
+    deadlines.check()
     # A copy on parameters of its own, which keeps no graph alive and has no name in it.
     it = instruction.replace(hlo.parameter(x.type) for x in instruction.operands)
     digest = hashlib.sha256(to_text(Computation(it.operands, it.unpack())).encode()).hexdigest()

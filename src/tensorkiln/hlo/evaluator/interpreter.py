@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from tensorkiln import dtypes, errors
+from tensorkiln import deadlines, dtypes, errors
 from tensorkiln.dtypes import Array
 from tensorkiln.hlo.ir import Computation, Instruction, Origin
 from tensorkiln.hlo.opcodes import ELEMENTWISE, Opcode
@@ -23,7 +21,6 @@ from tensorkiln.target import flushing_denormals
 Rule = Callable[..., Any]
 RULES: dict[Opcode, Rule] = {}
 
-_deadline: ContextVar[float | None] = ContextVar("deadline", default=None)
 rule = registrar(RULES)
 
 
@@ -46,16 +43,14 @@ def evaluate(computation: Computation, arguments: Sequence[Array], deadline: flo
     """
     refs = {i: arguments[i] for i, p in enumerate(computation.parameters) if isinstance(p.type, RefType)}
     values: list[Any] = [_Cell(x) if i in refs else x for i, x in enumerate(arguments)]
-    previous = _deadline.set(deadline)
     try:
-        with _arithmetic():
+        with deadlines.until(deadline), _arithmetic():
             results = run(computation, values)
         return [
             _stack(value, result.type.element) if isinstance(result.type, ListType) else _apart(value, refs.values())
             for result, value in zip(computation.results, results)
         ]
     finally:
-        _deadline.reset(previous)
         written = {i: _apart(values[i].value, refs.values()) for i in refs if values[i].value is not refs[i]}
         for index, value in written.items():
             refs[index][...] = value
@@ -81,6 +76,7 @@ def run(computation: Computation, arguments: Sequence[Any]) -> list[Any]:
     values = dict(zip(computation.parameters, arguments, strict=True))
     users, results = computation.users, set(computation.results)
     for instruction in computation.instructions[len(arguments) :]:
+        deadlines.check()
         values[instruction] = _apply(instruction, [values[operand] for operand in instruction.operands])
         for operand in instruction.operands:
             if users[operand][-1] is instruction and operand not in results:
@@ -139,18 +135,13 @@ def map_(instruction: Instruction, *operands: Array) -> Any:
     return one_or_all([result.ravel() for result in results])
 
 
-def timed_out() -> errors.OpError:
-    return errors.DeadlineExceededError("the request ran past its timeout")
-
-
 @rule(Opcode.WHILE)
 def while_(instruction: Instruction, token: None, *operands: Any) -> Any:
     count = len(instruction.body.results)
-    state, captures, deadline = list(operands[:count]), operands[count:], _deadline.get()
+    state, captures = list(operands[:count]), operands[count:]
     while run(instruction.condition, [*state, *captures])[0]:
         state = run(instruction.body, [*state, *captures])
-        if deadline is not None and time.monotonic() > deadline:
-            raise timed_out()
+        deadlines.check()
     return [None, *state]
 
 

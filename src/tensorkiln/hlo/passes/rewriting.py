@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
+from tensorkiln import deadlines
 from tensorkiln.hlo.ir import Computation, Instruction, Value, current_origin, post_order
 from tensorkiln.hlo.opcodes import Opcode
 
@@ -39,6 +40,7 @@ class Rebuilder:
         """Copies `old` onto the new operands, and lets `visit` replace the copy."""
         if old in self.values:
             return
+        deadlines.check()
         if old.opcode is Opcode.GET and old.operands[0] in self.tuples:
             self.values[old] = self.tuples[old.operands[0]][old.index]
             return

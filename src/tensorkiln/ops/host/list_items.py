@@ -12,10 +12,10 @@ import numpy as np
 from tensorkiln import dtypes
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import InvalidArgumentError, ResourceExhaustedError, UnimplementedError
+from tensorkiln.limits import MAX_LIST_LENGTH
 from tensorkiln.ops.preconditions import require, require_min_rank, require_rank, require_shape
 from tensorkiln.ops.symbolic import PartialShape, is_complete, merge_shapes
 
-MAX_LENGTH = 1 << 27
 _CHUNK = 512
 
 
@@ -48,8 +48,8 @@ class Items:
 
     def resized(self, length: int) -> Items:
         """New elements are None."""
-        if length > MAX_LENGTH:
-            raise ResourceExhaustedError(f"a list may have {MAX_LENGTH} elements, but {length} are asked for")
+        if length > MAX_LIST_LENGTH:
+            raise ResourceExhaustedError(f"a list may have {MAX_LIST_LENGTH} elements, but {length} are asked for")
         whole, kept = divmod(min(length, self.length), _CHUNK)
         tail = self.chunks[whole][:kept] if kept else ()
         rest = Items.of(tail + (None,) * (length - self.length))

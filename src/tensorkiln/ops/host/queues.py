@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections import deque
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,6 +12,7 @@ import numpy as np
 from tensorkiln import dtypes
 from tensorkiln.dtypes import I32, Array, DType
 from tensorkiln.errors import CancelledError, OutOfRangeError, UnimplementedError
+from tensorkiln.locks import Lock
 from tensorkiln.ops.context import HostContext
 from tensorkiln.ops.host.arrays import count
 from tensorkiln.ops.host.list_items import rows_of
@@ -33,7 +33,7 @@ class _Queue:
     pads: bool
     is_closed: bool = False
     elements: deque[Element] = field(default_factory=deque)
-    lock: threading.Lock = field(default_factory=threading.Lock)
+    lock: Lock = field(default_factory=Lock)
 
     def put(self, elements: list[Element]) -> None:
         for element in elements:

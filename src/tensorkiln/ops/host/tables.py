@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import threading
 from collections.abc import Callable, Iterable, Sequence
 from itertools import repeat
 from typing import Any
@@ -13,6 +12,7 @@ import numpy as np
 from tensorkiln import dtypes
 from tensorkiln.dtypes import I64, STRING, Array, DType
 from tensorkiln.errors import AbortedError, FailedPreconditionError, InvalidArgumentError, UnimplementedError
+from tensorkiln.locks import Lock
 from tensorkiln.ops.context import HostContext
 from tensorkiln.ops.host.arrays import elements, scalar
 from tensorkiln.ops.host.files import read_asset
@@ -33,7 +33,7 @@ class Table:
         self.key_dtype, self.value_dtype = key_dtype, value_dtype
         self.key_shape, self.value_shape = key_shape, value_shape
         self.entries: dict[Any, Any] = {}
-        self.lock = threading.RLock()
+        self.lock = Lock()
 
     def find(self, keys: Array, default: Array) -> Array:
         self.require_dtypes(keys.dtype, default.dtype)

@@ -1,0 +1,18 @@
+"""The stated limits, which docs/reliability.md lists. Each lies well above what real models need."""
+
+# In a file, and in one request with every call counted each time it is made.
+MAX_NODES = 5_000_000
+# In one compiled program, with its calls inlined.
+MAX_COMPILED_NODES = 1_000_000
+# Of calls, branches and loops inside one another. Each level takes a few of Python's stack frames.
+MAX_DEPTH = 100
+MAX_COMPILED_DEPTH = 48
+
+MAX_RANK = 64  # NumPy's limit
+# This also holds for a tensor that is fused away, since a kernel cannot be interrupted.
+MAX_TENSOR_BYTES = 256 << 30
+MAX_LIST_LENGTH = 1 << 27
+# A few bytes in a file can ask for the last of several values to be repeated any number of times.
+MAX_REPEATED_BYTES = 1 << 30
+# Of a value that is computed at compile time, because a shape depends on it.
+MAX_FOLDED_BYTES = 16 << 20
