@@ -49,7 +49,7 @@ class OpError(Exception):
 
     def __str__(self) -> str:
         place = "" if self.node_name is None else f"node {self.node_name!r} ({self.node_op}): "
-        return place + self.message + (f"; {self.hint}" if self.hint else "")
+        return escaped(place + self.message + (f"; {self.hint}" if self.hint else ""))
 
 
 class AbortedError(OpError):
@@ -112,6 +112,11 @@ class UnimplementedError(OpError):
 
 class UnknownError(OpError):
     """A failure of no other kind, such as an exception in a custom op."""
+
+
+def escaped(text: str, keep: str = "") -> str:
+    """Text that may come from a model, made so that it cannot act on a terminal or forge a line in a log."""
+    return text if text.isprintable() else "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)
 
 
 def nearest(name: str, known: Iterable[str]) -> str:

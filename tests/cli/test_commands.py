@@ -125,3 +125,9 @@ def test_inspect_lists_every_obstacle_and_keeps_names_as_text(command):
 def test_commands_take_the_flags(command, words):
     assert "clustering is turned off" in command("inspect", *words, EXAMPLE)[1]
     assert flags.current().tf_xla_auto_jit != -1
+
+
+def test_an_output_that_was_private_stays_so(command):
+    Path("y.npz").touch(0o600)
+    assert command("run", "odd.pbtxt", "--input", "text=a", "--fetch", "file", "--output", "y.npz")[0] == 0
+    assert Path("y.npz").stat().st_mode & 0o777 == 0o600

@@ -1,8 +1,13 @@
+import os
+
 import numpy as np
 import pytest
+from saved_files import WEIGHTS, X, tf, tf1, write_graph, write_saved_model
 
+import tensorkiln
 from tensorkiln import dtypes, errors
 from tensorkiln.model.inputs import TensorSpec, convert
+from tensorkiln.runtime.session import ENGINES
 
 CLEAN = np.arange(6, dtype=np.float32).reshape(2, 3)
 
@@ -15,22 +20,25 @@ class OnlyDLPack:
         return CLEAN.__dlpack_device__()
 
 
-@pytest.mark.parametrize(
-    "value",
-    [
-        CLEAN.tolist(),
-        [[0, 1, 2], (3, 4, 5)],
-        CLEAN.astype(np.float64),
-        CLEAN.astype(dtypes.BF16),
-        CLEAN.astype(np.uint8),
-        CLEAN.astype(">f4"),
-        CLEAN.astype(object),
-        np.asfortranarray(CLEAN),
-        CLEAN.repeat(2, axis=1)[:, ::2],
-        np.frombuffer(b"\0" + CLEAN.tobytes(), np.float32, offset=1).reshape(2, 3),
-        OnlyDLPack(),
-    ],
-)
+FORMS = [
+    CLEAN.tolist(),
+    [[0, 1, 2], (3, 4, 5)],
+    CLEAN.astype(np.float64),
+    CLEAN.astype(dtypes.BF16),
+    CLEAN.astype(np.uint8),
+    CLEAN.astype(">f4"),
+    CLEAN.astype(object),
+    np.asfortranarray(CLEAN),
+    CLEAN.repeat(2, axis=1)[:, ::2],
+    np.frombuffer(b"\0" + CLEAN.tobytes(), np.float32, offset=1).reshape(2, 3),
+    np.frombuffer(CLEAN.tobytes(), np.float32).reshape(2, 3),
+    CLEAN[::-1].copy()[::-1],
+    memoryview(CLEAN),
+    OnlyDLPack(),
+]
+
+
+@pytest.mark.parametrize("value", FORMS)
 def test_every_form_gives_the_clean_array(value):
     array = convert(value, TensorSpec(dtypes.F32, (None, 3)), "x")
     np.testing.assert_array_equal(array, CLEAN, strict=True)
@@ -82,3 +90,21 @@ def test_casts(value, dtype, expected):
 def test_refusals(value, dtype, message):
     with pytest.raises(errors.InvalidArgumentError, match=f"the input must be {dtypes.name(dtype)}, but .*{message}"):
         convert(value, TensorSpec(dtype, None), "the input")
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_every_form_gives_the_clean_result_and_is_left_alone(tmp_path, engine):
+    folder = tmp_path / "my [new] модель 模型 #1"
+    path = write_graph(folder / "é *.pb", lambda: tf.square(tf1.placeholder(tf.float32, [None, 3], "x"), "y"))
+    model = tensorkiln.load(path, engine=engine)
+    for value in [CLEAN, *FORMS]:  # The clean array first, so that the others meet the path of a warm call.
+        for name in ("x", "x:0"):
+            np.testing.assert_array_equal(model.run("y:0", {name: value}), CLEAN**2, strict=True)
+    np.testing.assert_array_equal(CLEAN.ravel(), range(6))
+
+
+def test_a_saved_model_and_its_checkpoint_in_any_alphabet(tmp_path):
+    folder = write_saved_model(tmp_path / "plain").rename(tmp_path / os.fsdecode("模型 [1] ".encode() + b"\xe9"))
+    tensorkiln.load(folder).save_checkpoint(folder / "точка *" / "é 1")
+    model = tensorkiln.load(folder, checkpoint=folder / "точка *")
+    np.testing.assert_array_equal(model.signatures["serving_default"](x=X)["y"], X @ WEIGHTS)

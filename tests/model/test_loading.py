@@ -159,6 +159,7 @@ LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 
         ("m.tar.gz", b"\x1f\x8b\x08" + bytes(40), "archive.*unpack"),
         ("m.pb", LFS_POINTER, "Git LFS pointer.*git lfs pull"),
         ("m.pb", b"<!DOCTYPE html><html>", "web page"),
+        ("m.pbtxt", 'node { name: "x" op: "NoOp" }'.encode("utf-16"), "UTF-16.*save it as UTF-8"),
         ("m.pb", b"", "empty"),
         ("m.pb", bytes(range(256)), "not a TensorFlow model"),
         ("m.pbtxt", b'node { name: "x" op: "NoOp"\n  input: 3 }', "not a valid GraphDef.*2:10"),
@@ -192,18 +193,6 @@ def test_missing_files(saved_model, tmp_path):
 def test_bad_options(original, options):
     with pytest.raises(errors.InvalidArgumentError):
         tensorkiln.load(original, **options)
-
-
-def test_a_damaged_graph_runs_or_gives_an_op_error(saved_model):
-    path, random, refused = saved_model / "saved_model.pb", np.random.default_rng(0), 0
-    good = path.read_bytes()
-    for at in random.integers(len(good), size=150):
-        path.write_bytes(good[:at] + bytes([good[at] ^ 1 << random.integers(7)]) + good[at + 1 :])
-        try:
-            load(saved_model).signatures["serving_default"](x=X)
-        except errors.OpError:
-            refused += 1
-    assert 0 < refused < 150
 
 
 def test_loading_imports_nothing_heavy(original):

@@ -17,6 +17,8 @@ from tensorkiln.dtypes import Array
 from tensorkiln.errors import DataLossError, InvalidArgumentError
 from tensorkiln.formats import files
 
+_MAX_NAME_LENGTH = 16_000  # A zip file allows 65,535 bytes.
+
 
 def read_inputs(assignments: Iterable[str], archive: Path | None) -> dict[str, Any]:
     """What --input gives, over what --inputs does."""
@@ -54,6 +56,10 @@ def _read(path: Path, kind: str) -> Any:
 
 
 def write_outputs(path: Path, results: Mapping[str, Array]) -> None:
+    for name in results:
+        parts = name.replace("\\", "/").split("/")
+        if ".." in parts or not parts[0] or "\0" in name or len(name) > _MAX_NAME_LENGTH:
+            raise InvalidArgumentError(f"the output {name!r} cannot be saved under that name in an archive")
     # Not numpy.savez, which would take an output named "file" for its own argument.
     with files.replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in results.items():

@@ -6,9 +6,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import TextIO
 
-
-def escaped(text: str) -> str:
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+from tensorkiln.errors import escaped
 
 
 def show(line: str = "", stream: TextIO | None = None) -> None:

@@ -140,6 +140,7 @@ def write_bundle(prefix: Path, values: Mapping[str, Array]) -> None:
             return path
 
         index, spare = new_index(1), None
+        cleanup.enter_context(files.taking_turns(index_file.parent))  # lest one's index describe another's data
         if index_file.exists():
             # Two files cannot be replaced at once. But the number of shards is part of a data file's name, so an
             # index that claims more of them takes readers to a second name for the new data in the meantime.

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import errno
+import fcntl
 import os
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from io import BufferedReader
 from pathlib import Path
 from typing import BinaryIO
@@ -87,6 +88,20 @@ def durable(path: Path) -> Iterator[BinaryIO]:
 
 
 @contextmanager
+def taking_turns(folder: Path) -> Iterator[None]:
+    """Keeps out other writers that ask the same, in any process, where the file system has locks."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        with suppress(OSError):  # Closing would not unlock it if a child has been forked meanwhile.
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
+        os.close(descriptor)
+
+
+@contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file that takes `path`'s place once it is whole."""
     with accessing(path, "write"):
@@ -95,5 +110,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         target = path.resolve()
         with temporary_beside(target) as temporary:
             with durable(temporary) as file:
+                with suppress(OSError):  # There may be no old file, or no permissions on this file system.
+                    os.fchmod(file.fileno(), target.stat().st_mode & 0o777)
                 yield file
             temporary.replace(target)

@@ -34,6 +34,7 @@ _BY_HEAD = {
     rb"PK\x03\x04.{26}(metadata|config)\.json": _KERAS,
     rb"PK\x03\x04|\x1f\x8b|BZh\d1AY|\xfd7zXZ|7z\xbc\xaf|\x28\xb5\x2f\xfd|.{257}ustar": _ARCHIVE,
     rb"\x08[\x03-\x20]\x12[\x01-\x40]\w|\x08[\x03-\x20]\x3a": _ONNX,  # a version, then a producer's name or the graph
+    rb"\xff\xfe|\xfe\xff": ("UTF-16 text", "save it as UTF-8"),
     rb"(?i)\s*<(!doctype html|html)": ("a web page", "download the file itself, not the page about it"),
 }
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tensorkiln.dtypes import Array
-from tensorkiln.errors import FailedPreconditionError, NotFoundError
+from tensorkiln.formats import files
 from tensorkiln.ops.context import HostContext
 from tensorkiln.ops.host.arrays import each
 from tensorkiln.ops.preconditions import require_rank
@@ -11,11 +11,8 @@ from tensorkiln.ops.registry import host_op
 
 
 def read_asset(name: bytes, context: HostContext) -> bytes:
-    try:
-        return context.asset(name).read_bytes()
-    except OSError as error:
-        kind = NotFoundError if isinstance(error, FileNotFoundError) else FailedPreconditionError
-        raise kind(f"cannot read {name!r}: {error.strerror}") from None
+    with files.opened(context.asset(name)) as file:
+        return file.read()
 
 
 @host_op("ReadFile", inputs=["filename: string"], outputs=["contents: string"], stateful=True)

@@ -10,7 +10,7 @@ from typing import Any
 
 from tensorkiln import dtypes
 from tensorkiln.dtypes import ALL, BOOL, COMPLEX, F64, FLOATS, INEXACT, STRING, Array, DType
-from tensorkiln.errors import PermissionDeniedError
+from tensorkiln.errors import PermissionDeniedError, escaped
 from tensorkiln.ops.context import HostContext
 from tensorkiln.ops.host.arrays import each, elements, raw, scalar, string
 from tensorkiln.ops.preconditions import require, require_choice
@@ -104,7 +104,7 @@ def string_format(inputs: list[Array], *, template: str, placeholder: str, summa
 
 
 def _printable(text: bytes) -> str:
-    return text.decode(errors="backslashreplace")
+    return escaped(text.decode(errors="backslashreplace"), keep="\n\t")
 
 
 @host_op(
