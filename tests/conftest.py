@@ -1,9 +1,19 @@
 import os
 import tempfile
 
+import local_ray
+import pytest
+
 # Tests compile everything afresh, and leave the user's cache alone. Subprocesses inherit this.
 _cache = tempfile.TemporaryDirectory(prefix="tensorkiln-tests-")
 os.environ["XDG_CACHE_HOME"] = _cache.name
 # The reference is TensorFlow's own CPU kernels.
 os.environ["TF_ENABLE_ONEDNN_OPTS"] = "0"
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+os.environ.update(local_ray.SETTINGS)
+
+
+@pytest.fixture(scope="module")
+def ray_cluster(tmp_path_factory):
+    with local_ray.cluster(tmp_path_factory.mktemp("home")) as ray:
+        yield ray

@@ -1,0 +1,50 @@
+"""The only way in which a test starts Ray: on this machine's loopback address, asking nothing of any other."""
+
+import os
+from contextlib import contextmanager
+
+import pytest
+
+CPUS = 4  # Ray only counts them, so the machine may have fewer. Nor need it have the GPU.
+
+# Ray reads these when it is imported, here or in a subprocess.
+SETTINGS = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On Linux too, this keeps Ray from the machine's outward address.
+    # Outside `cluster`, Ray does not start by itself, and a plain ray.init() fails on an address that has no port.
+    "RAY_ENABLE_AUTO_CONNECT": "0",
+    "RAY_ADDRESS": "use-the-ray_cluster-fixture",
+}
+
+
+def make_home(folder):
+    """Ray asks the clouds' metadata addresses where it runs, even with usage statistics off, unless it finds this."""
+    (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
+    return folder
+
+
+@contextmanager
+def cluster(home):
+    import ray
+    import ray.data
+
+    assert SETTINGS.items() <= os.environ.items()
+    assert ray.util.get_node_ip_address() == "127.0.0.1", "Ray was imported before its settings were made"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HOME", str(make_home(home)))
+        patch.delenv("RAY_ADDRESS")
+        # On a machine with TPUs, Ray would ask a metadata address for their type.
+        resources = {"TPU": 0}
+        try:
+            context = ray.init(
+                "local",
+                num_cpus=CPUS,
+                num_gpus=1,
+                resources=resources,
+                object_store_memory=200 << 20,
+                include_dashboard=False,
+            )
+            patch.setenv("RAY_ADDRESS", context.address_info["gcs_address"])
+            yield ray
+        finally:
+            ray.shutdown()
