@@ -28,3 +28,21 @@ test_sequences = table(
     rejected("BlockLSTM", [5], *lstm_inputs(5)),
     rejected("BlockLSTM", 1, *lstm_inputs()),
 )
+
+
+def saved(count, *shape):
+    """Stand-ins for what the forward op gave, and for the gradients that come back."""
+    return [floats(*shape, low=0, high=1, seed=seed) for seed in range(count)]
+
+
+test_gradients = table(
+    *(Row("LSTMBlockCellGrad", *lstm_inputs(), *saved(8, 2, 4), use_peephole=peep) for peep in (False, True)),
+    *(
+        Row(op, length, *lstm_inputs(5), *saved(9, 5, 2, 4), use_peephole=peep, tolerance=1e-4)
+        for op in ("BlockLSTMGrad", "BlockLSTMGradV2")
+        for length, peep in [(5, False), (5, True), (3, True), (0, False)]
+    ),
+    Row("GRUBlockCellGrad", *GRU_INPUTS, *saved(4, 2, 4)),
+    rejected("LSTMBlockCellGrad", *lstm_inputs(), *saved(8, 2, 3), use_peephole=False),
+    rejected("GRUBlockCellGrad", *GRU_INPUTS, *saved(4, 1, 4)),
+)
