@@ -1,0 +1,1 @@
+"""`tensorkiln export`: a model as a C header, an object file and a file of weights."""

@@ -1,0 +1,74 @@
+"""Calls from generated code into Linux's C library. The numbers are the same on x86-64 and AArch64."""
+
+from __future__ import annotations
+
+from tensorkiln.dtypes import I32, I64, U8
+from tensorkiln.kernels import loops as k
+
+BYTES = k.pointer_to(U8)
+MUTEX_BYTES = 48  # all zeros is an unlocked one
+
+_PROT_READ_WRITE, _MAP_PRIVATE_ANONYMOUS, _MADV_HUGEPAGE = 0x3, 0x22, 14
+_SC_PAGESIZE, _SC_NPROCESSORS_ONLN, _SC_PHYS_PAGES = 30, 84, 85
+_BYTES_WORTH_HUGE_PAGES = 4 << 20
+_AFFINITY_WORDS = 128
+
+
+def c_int(value: int) -> k.Number:
+    return k.constant(value, I32)
+
+
+def is_null(pointer: k.Pointer) -> k.Number:
+    return pointer.as_integer().eq(0)
+
+
+def literally(text: str) -> str:
+    """The template that formats to `text`."""
+    return text.replace("%", "%%")
+
+
+def open_to_read(path: k.Pointer) -> k.Pointer:
+    return k.call("fopen", path, k.text("rbe"), returns=BYTES)
+
+
+def read(file: k.Pointer, destination: k.Pointer, count: k.Operand) -> k.Number:
+    return k.call("fread", destination, 1, count, file, returns=I64)
+
+
+def map_zeros(size: int) -> k.Pointer:
+    """Whole pages, or null."""
+    protection, kind = c_int(_PROT_READ_WRITE), c_int(_MAP_PRIVATE_ANONYMOUS)
+    pages = k.call("mmap", k.null(), size, protection, kind, c_int(-1), 0, returns=BYTES)
+    is_mapped = pages.as_integer().ne(-1)
+    if size >= _BYTES_WORTH_HUGE_PAGES:
+        with k.when(is_mapped):
+            k.call("madvise", pages, size, c_int(_MADV_HUGEPAGE))
+    return k.select(is_mapped, pages, k.null())
+
+
+def _sysconf(name: int) -> k.Number:
+    return k.call("sysconf", c_int(name), returns=I64)
+
+
+def physical_memory() -> k.Number:
+    return _sysconf(_SC_PHYS_PAGES) * _sysconf(_SC_PAGESIZE)
+
+
+def usable_cpus() -> k.Number:
+    """The CPUs that the process may use, by its affinity and by its quota in a version 2 cgroup."""
+    mask, count = k.stack_array(I64, _AFFINITY_WORDS), k.Variable(0)
+    with k.when(k.call("sched_getaffinity", c_int(0), 8 * _AFFINITY_WORDS, mask, returns=I32).eq(0)):
+        for word in k.loop(_AFFINITY_WORDS):
+            count.value = count.value + k.popcount(mask[word])
+    with k.otherwise():
+        count.value = _sysconf(_SC_NPROCESSORS_ONLN)
+    file = open_to_read(k.text("/sys/fs/cgroup/cpu.max"))
+    with k.when(~is_null(file)):
+        line, rest = k.stack_array(U8, 64), k.stack_array(k.ADDRESS, 1)
+        line[read(file, line, 63)] = 0
+        k.call("fclose", file)
+        quota = k.call("strtol", line, rest, c_int(10), returns=I64)  # "max" gives 0
+        period = k.call("strtol", rest[0], k.null(), c_int(10), returns=I64)
+        with k.when((quota > 0) & (period > 0)):
+            count.value = k.minimum(count.value, (quota + period - 1) // period)
+    return k.maximum(count.value, 1)

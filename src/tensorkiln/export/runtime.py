@@ -1,0 +1,216 @@
+"""The four C functions, and the handle that they share. All of it is code for the baseline CPU."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from tensorkiln.backends.cpu import abi, thread_pool
+from tensorkiln.backends.cpu.abi import Context, ListHeader, Status, address_at
+from tensorkiln.backends.cpu.image import Image
+from tensorkiln.dtypes import I32, I64, U8
+from tensorkiln.export import failures, libc, machines
+from tensorkiln.export.libc import BYTES, c_int, is_null
+from tensorkiln.export.program import Port, State, StaticProgram
+from tensorkiln.export.weights_file import WeightsFile
+from tensorkiln.kernels import loops as k
+from tensorkiln.target import Target
+
+_POLL = "never_interrupt"
+_TABLE = k.pointer_to(k.ADDRESS)
+_PART_ALIGNMENT = 128  # as the pool needs
+_OPEN_MESSAGE_BYTES = 2048
+
+
+class _Layout:
+    """A handle is one block of memory that starts as zeros. These are the offsets of its parts."""
+
+    def __init__(self, program: StaticProgram, image: Image, data_bytes: int) -> None:
+        self.size = 0
+        self.context = self._part(8 * len(Context))
+        self.mutex = self._part(libc.MUTEX_BYTES)
+        self.buffers = self._part(8 * (len(program.arguments) + len(program.results)))
+        self.weights = self._part(8 * len(image.weights))
+        self.records = self._part(image.record_bytes)
+        self.message = self._part(failures.MESSAGE_BYTES)
+        self.pool = self._part(8 * thread_pool.POOL_WORDS)
+        self.data = self._part(data_bytes)
+        self.arena = self._part(image.arena_bytes)
+
+    def _part(self, size: int) -> int:
+        start = self.size
+        self.size += size + -size % _PART_ALIGNMENT
+        return start
+
+
+class Runtime:
+    """`weight_offsets` and `state_offsets` are places in the file's data."""
+
+    def __init__(
+        self,
+        program: StaticProgram,
+        image: Image,
+        file: WeightsFile,
+        weight_offsets: Sequence[int],
+        state_offsets: Mapping[State, int],
+    ) -> None:
+        self._program, self._image, self._file = program, image, file
+        self._at = _Layout(program, image, file.data_bytes)
+        self._weights = [self._at.data + offset for offset in weight_offsets]
+        self._states = {state: self._at.data + offset for state, offset in state_offsets.items()}
+
+    def public_functions(self, name: str, machine: Target) -> list[k.Function]:
+        return [
+            self._open(f"{name}_open", machine),
+            self._run(f"{name}_run"),
+            self._error(f"{name}_error"),
+            self._close(f"{name}_close"),
+        ]
+
+    def _open(self, name: str, machine: Target) -> k.Function:
+        with k.function(name, [BYTES, I32], BYTES) as function:
+            path, threads = function.parameters
+            message = k.stack_array(U8, _OPEN_MESSAGE_BYTES)
+            file, handle = k.Variable(k.null()), k.Variable(k.null())
+            with k.escapable() as give_up:
+
+                def fail(template: str, *values: k.Number | k.Pointer) -> None:
+                    k.format_text(message, _OPEN_MESSAGE_BYTES, template, *values)
+                    give_up()
+
+                def refuse_file(template: str, *values: k.Number) -> None:
+                    fail(f"the weights file '%.1024s' {template}", path, *values)
+
+                machines.emit_check(machine, fail)
+                with k.when(is_null(path)):
+                    fail("the path of the weights file is NULL")
+                file.value = libc.open_to_read(path)
+                with k.when(is_null(file.value)):
+                    refuse_file("cannot be read: %m")
+                handle.value = libc.map_zeros(self._at.size)
+                with k.when(is_null(handle.value)):
+                    fail(f"cannot allocate the model's {self._at.size:,} bytes: %m")
+                self._file.emit_reader(file.value, handle.value + self._at.data, refuse_file)
+                for state, offset in self._states.items():
+                    if state.starts_at_random:
+                        with k.when(k.call("getentropy", handle.value + offset, state.value.nbytes, returns=I32).ne(0)):
+                            fail("cannot seed the random ops: %m")
+                k.call("fclose", file.value)
+                self._initialize(handle.value, k.convert(threads, I64))
+                k.return_(handle.value)
+            with k.when(~is_null(file.value)):
+                k.call("fclose", file.value)
+            with k.when(~is_null(handle.value)):
+                k.call("munmap", handle.value, self._at.size)
+            failures.remember_failed_open(message)
+            k.return_(k.null())
+        return function
+
+    def _initialize(self, handle: k.Pointer, threads: k.Number) -> None:
+        at, context = self._at, self._context(handle)
+        addresses = {
+            Context.ARENA: handle + at.arena,
+            Context.RECORDS: handle + at.records,
+            Context.WEIGHTS: handle + at.weights,
+            Context.POOL: handle + at.pool,
+            Context.PARALLEL_FOR: k.function_address(thread_pool.PARALLEL_FOR),
+            Context.POLL: k.function_address(_POLL),
+        }
+        for field, address in addresses.items():
+            context.cast(k.ADDRESS)[field] = address
+        context[Context.THREADS], context[Context.LIST_BUDGET] = threads, libc.physical_memory()
+        with k.when(threads < 1):
+            context[Context.THREADS] = libc.usable_cpus()
+        offsets = k.static_bytes(np.array(self._weights, I64).tobytes()).cast(I64)
+        for i in k.loop(len(self._weights)):
+            (handle + at.weights).cast(k.ADDRESS)[i] = handle + offsets[i]
+
+    def _run(self, name: str) -> k.Function:
+        with k.function(name, [BYTES, _TABLE, _TABLE], I32) as function:
+            handle, inputs, outputs = function.parameters
+            with k.when(is_null(handle)):
+                k.return_(c_int(1))
+            message, result = handle + self._at.message, k.Variable(c_int(1))
+            k.call("pthread_mutex_lock", handle + self._at.mutex)
+            message[0] = 0
+            with k.escapable() as give_up:
+                for side, table, ports in (
+                    ("input", inputs, self._program.inputs),
+                    ("output", outputs, self._program.outputs),
+                ):
+                    for missing, what in _null_pointers(side, table, ports):
+                        with k.when(missing, likely=False):
+                            failures.write(message, libc.literally(f"InvalidArgumentError: {what} is NULL"))
+                            give_up()
+                status = self._call_entry(handle, inputs, outputs)
+                with k.when(status.ne(Status.OK), likely=False):
+                    failures.describe(status, self._image, handle + self._at.records, message)
+                    self._free_lists(handle)  # which may be huge
+                    give_up()
+                for state, offset in self._states.items():
+                    for position in state.outputs:
+                        k.copy_bytes(outputs[position], handle + offset, state.value.nbytes)
+                result.value = 0
+            k.call("pthread_mutex_unlock", handle + self._at.mutex)
+            k.return_(result.value)
+        return function
+
+    def _call_entry(self, handle: k.Pointer, inputs: k.Pointer, outputs: k.Pointer) -> k.Number:
+        program, buffers = self._program, (handle + self._at.buffers).cast(k.ADDRESS)
+        for state, offset in self._states.items():
+            if state.input is not None:
+                k.copy_bytes(handle + offset, inputs[state.input], state.value.nbytes)
+        for i, x in enumerate(program.arguments):
+            buffers[i] = handle + self._states[x] if isinstance(x, State) else inputs[x]
+        for i, position in enumerate(program.results, len(program.arguments)):
+            buffers[i] = outputs[position]
+        thread_pool.forget_threads_if_forked(self._pool(handle))
+        return k.call(abi.ENTRY, self._context(handle), buffers, returns=I64)
+
+    def _error(self, name: str) -> k.Function:
+        with k.function(name, [BYTES], BYTES) as function:
+            (handle,) = function.parameters
+            with k.when(is_null(handle)):
+                k.return_(failures.last_failed_open())
+            k.return_(handle + self._at.message)
+        return function
+
+    def _close(self, name: str) -> k.Function:
+        with k.function(name, [BYTES]) as function:
+            (handle,) = function.parameters
+            with k.when(~is_null(handle)):
+                thread_pool.join_threads(self._pool(handle))
+                self._free_lists(handle)
+                k.call("munmap", handle, self._at.size)
+        return function
+
+    def _free_lists(self, handle: k.Pointer) -> None:
+        context = self._context(handle)
+        for offset in self._image.list_headers:
+            header = (handle + (self._at.records + offset)).cast(I64)
+            k.call("free", address_at(header, ListHeader.DATA))
+            context[Context.LIST_BUDGET] = context[Context.LIST_BUDGET] + header[ListHeader.CAPACITY]
+            k.zero_bytes(header, 8 * len(ListHeader))
+
+    def _context(self, handle: k.Pointer) -> k.Pointer:
+        return (handle + self._at.context).cast(I64)
+
+    def _pool(self, handle: k.Pointer) -> k.Pointer:
+        return (handle + self._at.pool).cast(I64)
+
+
+def _null_pointers(side: str, table: k.Pointer, ports: Sequence[Port]) -> Iterator[tuple[k.Number, str]]:
+    """For each pointer that will be followed, in turn: whether it is null, and what it stands for."""
+    if ports:
+        yield is_null(table), f"the array of {side}s"
+    for position, port in enumerate(ports):
+        if port.type.nbytes:
+            yield is_null(table[position]), f"{side} {position} ({port.key!r})"
+
+
+def private_functions() -> list[k.Function]:
+    """What the public functions and the entry function call."""
+    with k.function(_POLL, [BYTES], I64) as poll:
+        k.return_(Status.OK)
+    return [poll, failures.key_maker(), *thread_pool.functions()]

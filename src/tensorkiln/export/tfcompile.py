@@ -1,0 +1,75 @@
+"""Reads tfcompile's configuration, tf2xla.pbtxt."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+
+from tensorkiln.errors import InvalidArgumentError, NotFoundError, OpError, nearest
+from tensorkiln.export.calls import Call, CallerVariable
+from tensorkiln.formats import files, messages, tensors
+from tensorkiln.formats.messages import Message
+from tensorkiln.hlo import Shape
+from tensorkiln.model.inputs import TensorSpec, partial_shape
+from tensorkiln.model.saver import VARIABLE_OPS
+from tensorkiln.model.source import NamedTensor, Source
+from tensorkiln.ops.symbolic import is_complete
+
+
+def read_call(path: Path, source: Source, shapes: Mapping[str, Shape]) -> Call:
+    """`shapes` count for more than the file's own."""
+    with files.opened(path) as file:
+        text = file.read()
+    try:
+        return _call(messages.parse_text(messages.Config, text, strict=True), source, shapes)
+    except OpError as error:
+        error.message = f"in {files.quoted(path)}: {error.message}"
+        raise
+
+
+def _call(config: Message, source: Source, shapes: Mapping[str, Shape]) -> Call:
+    feeds = [(x.name or _tensor_name(x), x) for x in config.feed]
+    fetches = [(x.name or _tensor_name(x), x) for x in config.fetch]
+    variables = [(x.name or x.node_name, x) for x in config.variable]
+    written = [(key, x) for key, x in variables if not x.readonly]
+    if not fetches and not written:
+        raise InvalidArgumentError("there is no fetch")
+    for side, entries in ("inputs", feeds + variables), ("outputs", fetches + written):
+        for key, count in Counter(key for key, _ in entries).items():
+            if count > 1:
+                raise InvalidArgumentError(f"{count} {side} have the name {key!r}")
+    for _, entry in feeds + fetches:
+        source.tensor(_tensor_name(entry))
+
+    given = dict(feeds + variables)
+    for key in shapes:
+        if key not in given:
+            raise NotFoundError(f"there is no feed {key!r}, which --shape names", hint=nearest(key, given))
+    stated = {key: tensors.to_shape(x.shape) for key, x in given.items() if x.HasField("shape")}
+    return Call(
+        # To tfcompile, a feed without a shape is a scalar.
+        {key: NamedTensor(_tensor_name(x), _spec(x, unstated=())) for key, x in feeds},
+        {key: NamedTensor(_tensor_name(x), _spec(x, unstated=None)) for key, x in fetches},
+        {**{key: shape for key, shape in stated.items() if is_complete(shape)}, **shapes},
+        variables={key: _variable(x, source) for key, x in variables},
+        input_promises={key: TensorSpec(_spec(x, unstated=None).dtype, None) for key, x in given.items()},
+        output_promises={key: _spec(x, unstated=None) for key, x in fetches},
+    )
+
+
+def _tensor_name(entry: Message) -> str:
+    node, port = entry.id.node_name, entry.id.output_index
+    return f"{node}:{port}" if port else node
+
+
+def _spec(entry: Message, unstated: Shape | None) -> TensorSpec:
+    shape = partial_shape(tensors.to_shape(entry.shape)) if entry.HasField("shape") else unstated
+    return TensorSpec(tensors.to_dtype(entry.type) if entry.type else None, shape)
+
+
+def _variable(entry: Message, source: Source) -> CallerVariable:
+    node = source.node(entry.node_name)
+    if node.op not in VARIABLE_OPS:
+        raise InvalidArgumentError("this is not a variable", node=node)
+    return CallerVariable(node, _spec(entry, unstated=()), entry.readonly)
