@@ -14,7 +14,7 @@ def write_together(folder: Path, contents: Mapping[str, Sequence[bytes | memoryv
     """No old file is replaced until every new one is whole and on the disk."""
     with files.accessing(folder, "write"):
         folder.mkdir(parents=True, exist_ok=True)
-    with ExitStack() as replacements:
+    with files.accessing(folder, "write"), files.taking_turns(folder), ExitStack() as replacements:
         for name, pieces in contents.items():
             file = replacements.enter_context(files.replacing(folder / name))
             file.writelines(pieces)
