@@ -9,7 +9,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from tensorkiln import __version__, flags
-from tensorkiln.cli import inspect, run
+from tensorkiln.cli import bench, inspect, run
 from tensorkiln.cli.terminal import show
 from tensorkiln.errors import AbortedError, OpError
 
@@ -23,6 +23,7 @@ _FLAGS_HELP = "\n\n".join(
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, epilog=_FLAGS_HELP)
 app.command(epilog=_FLAGS_HELP)(run.run)
 app.command(epilog=_FLAGS_HELP)(inspect.inspect)
+app.command(epilog=_FLAGS_HELP)(bench.bench)
 
 
 def _print_version(asked: bool) -> None:

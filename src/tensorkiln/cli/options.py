@@ -1,9 +1,12 @@
 """The arguments and options that several commands take."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
+
+from tensorkiln.errors import InvalidArgumentError
 
 Model = Annotated[Path, Argument(help="A SavedModel folder, a GraphDef (.pb, .pbtxt) or a .meta file.", readable=False)]
 Tags = Annotated[str | None, Option(metavar="A,B", help="Which MetaGraph. By default the only one, or else serve.")]
@@ -21,7 +24,28 @@ Assignments = Annotated[
 InputsFile = Annotated[
     Path | None, Option("--inputs", metavar="FILE.npz", help="Several inputs, each under its name.", readable=False)
 ]
+Shapes = Annotated[
+    list[str] | None, Option("--shape", metavar="NAME=1,784", help="The shape of one input. Repeatable.")
+]
 Fetches = Annotated[
     list[str] | None,
     Option("--fetch", metavar="TENSOR", help="A tensor or an op to run, or an output of --signature. Repeatable."),
 ]
+OutputFile = Annotated[
+    Path | None, Option(metavar="FILE.npz", help="Save the results, and do not print them.", readable=False)
+]
+Timeout = Annotated[float | None, Option(metavar="SECONDS", help="Stop a request after this long.")]
+
+
+def parse_shapes(assignments: Iterable[str]) -> dict[str, tuple[int, ...]]:
+    """What the --shape options say."""
+    shapes = {}
+    for assignment in assignments:
+        name, _, text = assignment.rpartition("=")
+        sizes = text.strip("[]() ").replace(",", " ").split()
+        if not name or not all(size.isdecimal() and len(size) < 19 for size in sizes):
+            raise InvalidArgumentError(f"--shape {assignment!r} must be NAME=SIZES, such as x=1,784")
+        if name in shapes:
+            raise InvalidArgumentError(f"--shape gives {name!r} twice")
+        shapes[name] = tuple(map(int, sizes))
+    return shapes

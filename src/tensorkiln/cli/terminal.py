@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import TextIO
 
 from tensorkiln.errors import escaped
@@ -14,12 +14,17 @@ def show(line: str = "", stream: TextIO | None = None) -> None:
     print(escaped(line).encode(stream.encoding, "backslashreplace").decode(stream.encoding), file=stream)
 
 
-def show_table(title: str, rows: Iterable[Sequence[str]]) -> None:
-    """A titled section of aligned columns, or nothing if there are no rows."""
+def show_table(title: str, rows: Iterable[Sequence[str]], numeric: Container[int] = ()) -> None:
+    """A titled section of aligned columns, or nothing if there are no rows. `numeric` columns align at the right."""
     cells = [list(map(escaped, row)) for row in rows]
     if cells:
-        widths = [min(max(map(len, column)), 64) for column in zip(*cells)]
+        widths = [min(max(map(len, column)), 80) for column in zip(*cells)]
+        aligners = [str.rjust if column in numeric else str.ljust for column in range(len(widths))]
         show()
         show(title)
         for row in cells:
-            show("  " + "  ".join(map(str.ljust, row, widths)).rstrip())
+            show("  " + "  ".join(align(cell, width) for align, cell, width in zip(aligners, row, widths)).rstrip())
+
+
+def some(names: Sequence[str], most: int) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

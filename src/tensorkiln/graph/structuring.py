@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -75,6 +75,20 @@ class Structurer:
         remaining = {name: node for name, node in nodes.items() if name not in moved}
         targets = tuple(map(outermost, function.targets))
         return replace(function, nodes=remaining, targets=targets), len(loops) < len(frames)
+
+
+def functions_within(root: Function) -> Iterator[Function]:
+    """`root`, and then each function that its needed nodes call, directly or not."""
+    functions, seen = [root], {root}
+    for function in functions:
+        yield function
+        called = {x.function: None for node in needed_nodes(function).values() for x in callees_of(node)}
+        functions += [inner for inner in called if inner not in seen]
+        seen.update(called)
+
+
+def nodes_within(root: Function) -> Iterator[Node]:
+    return (node for function in functions_within(root) for node in needed_nodes(function).values())
 
 
 def callees_of(node: Node) -> list[Callee]:

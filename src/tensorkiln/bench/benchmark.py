@@ -1,0 +1,85 @@
+"""Measures one request of a model, and sets it beside TensorFlow."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from tensorkiln import profiling, target
+from tensorkiln.bench import agreement, reference, timing
+from tensorkiln.bench.agreement import Verdict
+from tensorkiln.bench.feeds import Feeds
+from tensorkiln.bench.timing import Cost, Measurement, Stopwatch
+from tensorkiln.errors import InvalidArgumentError, OpError
+from tensorkiln.hlo import Shape
+from tensorkiln.model import Model, guesses
+from tensorkiln.model.calls import choose_call, pruned
+
+
+class Benchmark:
+    """Making one loads the model and makes the first call, whose `results` it keeps. `measure` comes next."""
+
+    def __init__(
+        self,
+        load: Callable[[], Model],
+        signature: str | None,
+        fetches: Sequence[str],
+        given: Mapping[str, Any],
+        shapes: Mapping[str, Shape],
+        timeout: float | None,
+        start_up: Stopwatch,
+    ) -> None:
+        self._load, self._timeout, self._start_up = load, timeout, start_up
+        self._model = model = start_up.time("load", load)
+        self.source = source = model._requests.source
+        if not (source.signatures or signature or fetches):
+            fetches = [tensor.name for tensor in guesses.likely_outputs(source)]
+        self.call = choose_call(model, signature, fetches)
+        self.feeds = Feeds(source, self.call, given, shapes)
+        try:
+            self.results = start_up.time("first call", partial(self.call.run, model, self.feeds.values, timeout))
+        except InvalidArgumentError as error:
+            raise self._with_hint(error) from None
+
+    def _with_hint(self, error: OpError) -> OpError:
+        if self.feeds.made_up:
+            listed = ", ".join(f"{key!r} as {self.feeds.spec(key)}" for key in self.feeds.made_up)
+            error.hint = f"give --input or --shape if the model cannot take what was made up: {listed}"
+        return error
+
+    def measure(self, seconds: float) -> Measurement:
+        with self._model as model:
+            return timing.measure(self.call.bind(model, self.feeds.values, self._timeout), seconds, self._start_up)
+
+    def profile(self, seconds: float) -> list[Cost]:
+        """Loads the model again, so that the timers are in no other figure."""
+        with profiling.recording() as profile, self._load() as model:
+            return timing.costs(self.call.bind(model, self.feeds.values, self._timeout), seconds, profile)
+
+    def job(self, threads: int | None, device: str) -> reference.Job:
+        """The same request, for TensorFlow."""
+        source = self.source
+        return reference.Job(
+            source.path,
+            source.kind,
+            source.tags,
+            source.checkpoint,
+            source.restore_op,
+            self.feeds.by_tensor(),
+            dict(self.call.fetches),
+            threads or target.usable_cpus(),
+            device.startswith("cuda"),
+            self._timeout,
+        )
+
+    def verdicts(self, job: reference.Job, tolerance: float | None) -> dict[str, Verdict]:
+        """On the first call's results, when both runtimes have the state that was saved."""
+        expected = reference.answers(job)
+        verdicts = {key: agreement.compare(x, expected[key], tolerance) for key, x in self.results.items()}
+        for key, verdict in verdicts.items():
+            if not verdict.agrees and self.results[key].dtype == expected[key].dtype:
+                needed = [job.fetches[key], *filter(None, [self.source.init_op])]
+                if node := agreement.unseeded_node(pruned(self.source, job.feeds, needed)):
+                    verdicts[key] = Verdict(True, f"cannot be compared: {node.name!r} ({node.op}) has no seed")
+        return verdicts

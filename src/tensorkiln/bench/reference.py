@@ -1,0 +1,130 @@
+"""Runs the same request in TensorFlow. Each run has a process of its own, so start-up and memory are its own too."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import multiprocessing
+import os
+from collections.abc import Callable
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from tensorkiln.bench.timing import Measurement, Stopwatch, measure
+from tensorkiln.dtypes import Array
+from tensorkiln.errors import UnavailableError, UnknownError
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Job:
+    path: Path
+    kind: str
+    tags: list[str]
+    checkpoint: Path | None
+    restore_op: str | None
+    feeds: dict[str, Array]  # by tensor
+    fetches: dict[str, str]  # by key
+    threads: int
+    uses_gpu: bool
+    timeout: float | None
+
+
+def require_tensorflow() -> None:
+    if importlib.util.find_spec("tensorflow") is None:
+        hint = "install it with `pip install tensorflow-cpu`"
+        raise UnavailableError("--compare needs TensorFlow, which is not installed", hint=hint)
+
+
+def answers(job: Job) -> dict[str, Array]:
+    """Of the first call, from the kernels that tensorkiln follows: on the CPU, with neither oneDNN nor Grappler."""
+    return _in_new_process(partial(_answers, job))
+
+
+def measurement(job: Job, seconds: float) -> Measurement:
+    """With TensorFlow's default settings."""
+    return _in_new_process(partial(_measurement, job, seconds))
+
+
+def _in_new_process(function: Callable[[], Result]) -> Result:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        try:
+            return pool.submit(_quietly, function).result()
+        except BrokenExecutor:
+            raise UnknownError("TensorFlow crashed on this model") from None
+
+
+def _quietly(function: Callable[[], Result]) -> Result:
+    with open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), 1)
+        os.dup2(nowhere.fileno(), 2)
+    try:
+        return function()
+    except Exception as error:  # Unpickling one of TensorFlow's would import it into the caller.
+        detail = " ".join(str(getattr(error, "message", error)).split())
+        raise UnknownError(f"TensorFlow cannot run this model: {type(error).__name__}: {detail[:500]}") from None
+
+
+def _answers(job: Job) -> dict[str, Array]:
+    os.environ["TF_ENABLE_ONEDNN_OPTS"] = "0"
+    results = _load(job, _import(), is_reference=True)()
+    return {key: _as_array(value) for key, value in zip(job.fetches, results) if value is not None}
+
+
+def _as_array(value: Any) -> Array:
+    array = np.asarray(value, object if isinstance(value, bytes) else None)
+    return array[array.dtype.names[0]] if array.dtype.names else array  # A quantized type is a record of one integer.
+
+
+def _measurement(job: Job, seconds: float) -> Measurement:
+    start_up = Stopwatch()
+    tf = start_up.time("import", _import)
+    call = start_up.time("load", partial(_load, job, tf, is_reference=False))
+    start_up.time("first call", call)
+    return measure(call, seconds, start_up)
+
+
+def _import() -> Any:
+    return importlib.import_module("tensorflow").compat.v1
+
+
+def _load(job: Job, tf: Any, *, is_reference: bool) -> Callable[[], list[Any]]:
+    """A session runs the models of TensorFlow 1 and 2 alike, as it does in TensorFlow Serving."""
+    config = tf.ConfigProto(allow_soft_placement=True, intra_op_parallelism_threads=job.threads)
+    config.operation_timeout_in_ms = round(1000 * (job.timeout or 0))
+    config.graph_options.rewrite_options.disable_meta_optimizer = is_reference
+    if is_reference or not job.uses_gpu:
+        config.device_count["GPU"] = 0
+    session = tf.Session(graph=tf.Graph(), config=config)
+    with session.graph.as_default():
+        saver_def = _import_graph(job, tf, session)
+    if job.checkpoint and job.restore_op:
+        session.run(job.restore_op, {saver_def.filename_tensor_name or "save/Const:0": str(job.checkpoint)})
+    graph = session.graph
+    fetches = [graph.as_graph_element(name) for name in job.fetches.values()]
+    return partial(session.run, fetches, {graph.get_tensor_by_name(name): x for name, x in job.feeds.items()})
+
+
+def _import_graph(job: Job, tf: Any, session: Any) -> Any:
+    """Returns the description of the model's saver, which is empty if it has none."""
+    from google.protobuf import message, text_format
+
+    if job.kind == "SavedModel":
+        return tf.saved_model.load(session, job.tags, str(job.path.parent), clear_devices=True).saver_def
+    meta_graph = tf.MetaGraphDef()
+    contents = meta_graph.graph_def if job.kind == "GraphDef" else meta_graph
+    try:
+        contents.ParseFromString(job.path.read_bytes())
+    except message.DecodeError:
+        contents.Clear()
+        text_format.Parse(job.path.read_text("utf-8-sig"), contents)
+    for node in meta_graph.graph_def.node:
+        node.device = ""
+    tf.import_graph_def(meta_graph.graph_def, name="")
+    return meta_graph.saver_def

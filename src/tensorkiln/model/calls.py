@@ -1,0 +1,63 @@
+"""A request as the command line names it: by a signature, by tensors, or not at all."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from tensorkiln.dtypes import Array
+from tensorkiln.errors import InvalidArgumentError, NotFoundError, nearest
+from tensorkiln.graph.nodes import Function
+from tensorkiln.graph.pruning import prune
+from tensorkiln.model.interface import Model
+from tensorkiln.model.source import Source
+
+
+@dataclass(frozen=True)
+class Call:
+    signature: str | None
+    fetches: Mapping[str, str]  # the name of a tensor or an op, by the key of its result
+    keys: Sequence[str]  # of the results that are wanted
+
+    def bind(self, model: Model, inputs: Mapping[str, Any], timeout: float | None) -> Callable[[], Any]:
+        """The call as a program would make it, with no work around it."""
+        if self.signature is None:
+            return partial(model.run, list(self.fetches.values()), inputs, timeout)
+        return partial(model.signatures[self.signature].run, inputs, timeout)
+
+    def run(self, model: Model, inputs: Mapping[str, Any], timeout: float | None) -> dict[str, Array]:
+        results = self.bind(model, inputs, timeout)()
+        if self.signature is None:
+            results = dict(zip(self.fetches, results))
+        return {key: results[key] for key in self.keys if results[key] is not None}
+
+
+def pruned(source: Source, feeds: Iterable[str], fetches: Collection[str]) -> Function:
+    """What a request needs of the graph. A fetch that is a node's name is an op to run."""
+    tensors = [source.tensor(name) for name in fetches if name not in source.nodes]
+    return prune(source.graph, list(map(source.tensor, feeds)), tensors, [x for x in fetches if x in source.nodes])
+
+
+def choose_call(model: Model, signature: str | None, fetches: Sequence[str]) -> Call:
+    """With a signature, `fetches` picks among its outputs."""
+    source = model._requests.source
+    if fetches and signature is None:
+        # Unlike in Python, "y" means "y:0" if there is such a tensor: nobody runs a command to see nothing.
+        names = {x: f"{x}:0" if x in source.nodes and source.output_count(x) != 0 else x for x in fetches}
+        return Call(None, names, fetches)
+    signature = signature or _default_signature(model)
+    keys = model.signatures[signature].outputs
+    for key in fetches:
+        if key not in keys:
+            raise NotFoundError(f"the signature {signature!r} has no output {key!r}", hint=nearest(key, keys))
+    names = {key: str(source.tensor(x.name)) for key, x in source.signatures[signature].outputs.items()}
+    return Call(signature, names, fetches or list(keys))
+
+
+def _default_signature(model: Model) -> str:
+    if not model.signatures:
+        hint = "name what to compute with --fetch; `tensorkiln inspect` lists the likely outputs"
+        raise InvalidArgumentError("the model has no signatures", hint=hint)
+    return next(iter(model.signatures)) if len(model.signatures) == 1 else "serving_default"
