@@ -34,8 +34,8 @@ def test_values(read, text, expected):
 
 def test_a_file_from_windows(read, tmp_path):
     file = tmp_path / "my flags.txt"
-    file.write_bytes("\ufeff--rng_algorithm=threefry\r\n# it's a comment\r\n--xla_dump_to='δ ε'\r\n".encode())
-    assert read(TENSORKILN_FLAGS=str(file)) == Flags(rng_algorithm="threefry", xla_dump_to=Path("δ ε"))
+    file.write_bytes("\ufeff--rng_algorithm=threefry\r\n# it's a comment\r\n--xla_dump_to='δ #ε'/c# # why\r\n".encode())
+    assert read(TENSORKILN_FLAGS=str(file)) == Flags(rng_algorithm="threefry", xla_dump_to=Path("δ #ε/c#"))
 
 
 def test_tensorflows_variables_count_for_less_and_may_hold_anything(read):

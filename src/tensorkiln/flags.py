@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -12,6 +13,9 @@ from typing import Any
 
 from tensorkiln.errors import InvalidArgumentError, NotFoundError, OpError, nearest
 from tensorkiln.locks import Lock
+
+# Not shlex's own comments, which may start inside a word, and so would cut a path such as c#/dumps short.
+_COMMENT = re.compile(r"""("[^"]*"|'[^']*')|(?<!\S)#.*""")
 
 
 def _one_of(choices: dict[str, Any]) -> Callable[[str], Any]:
@@ -116,7 +120,7 @@ def _words(variable: str) -> list[str]:
     text = os.environ.get(variable, "").strip()
     is_file = bool(text) and not text.lstrip("'\"").startswith("-")
     try:
-        return shlex.split(Path(text).read_text("utf-8-sig"), comments=True) if is_file else shlex.split(text)
+        return shlex.split(_COMMENT.sub(r"\1", Path(text).read_text("utf-8-sig")) if is_file else text)
     except OSError as error:
         raise NotFoundError(
             f"{variable} is {text!r}, which is neither flags nor a readable file of them ({error.strerror})",

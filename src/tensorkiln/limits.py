@@ -8,6 +8,9 @@ MAX_COMPILED_NODES = 1_000_000
 MAX_DEPTH = 100
 MAX_COMPILED_DEPTH = 48
 
+# Of the tensors in one input or output of a node, such as the values of a concatenation.
+MAX_ARGUMENT_LENGTH = 1_000_000
+
 MAX_RANK = 64  # NumPy's limit
 # This also holds for a tensor that is fused away, since a kernel cannot be interrupted.
 MAX_TENSOR_BYTES = 256 << 30

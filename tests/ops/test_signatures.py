@@ -70,5 +70,7 @@ def test_signature_is_tensorflows(name):
     assert {
         name: comparable(value, attrs[name].type) for name, value in ours.defaults.items() if name in expected
     } == expected
+    kinds = {attr.name: attr.type for attr in theirs.attr if attr.name in ours.attr_kinds}
+    assert {name: str(ours.attr_kinds[name]) for name in kinds} == kinds
     assert {*ours.defaults, *ours.constraints} <= {attr.name for attr in theirs.attr}
     assert ours.host_memory | ours.shape_only <= {argument.name for argument in ours.inputs + ours.outputs}

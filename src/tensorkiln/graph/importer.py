@@ -7,10 +7,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from tensorkiln.errors import InvalidArgumentError, NotFoundError, OpError, ResourceExhaustedError
 from tensorkiln.formats import messages, tensors
 from tensorkiln.formats.messages import Message
-from tensorkiln.graph.nodes import ARGUMENT, Callee, Endpoint, Function, Node, SignatureLookup
+from tensorkiln.graph.nodes import ARGUMENT, Attributes, Callee, Endpoint, Function, Node, SignatureLookup
 from tensorkiln.limits import MAX_NODES
 from tensorkiln.locks import Lock
 
@@ -100,21 +102,27 @@ class _Importer:
         return self._node(node_def, tuple(map(parse_endpoint, _data_inputs(node_def))), {})
 
     def _node(self, node_def: Message, inputs: tuple[Endpoint, ...], bindings: Bindings) -> Node:
-        op = _SUCCESSORS.get(node_def.op, node_def.op)
         try:
-            attrs = self._defaults(op) | self._attrs(node_def.attr, bindings)
-            if op in self._functions:
-                op, attrs = _CALL, self._defaults(_CALL) | self._call_attrs(op, attrs)
+            op, attrs = self._op_and_attrs(node_def, bindings)
+            if signature := self._lookup(op):
+                signature.check_attrs(attrs)
         except OpError as error:
             raise error._at(node_def) from None
+        return Node(node_def.name, op, inputs, _control_inputs(node_def), Attributes(attrs))
+
+    def _op_and_attrs(self, node_def: Message, bindings: Bindings) -> tuple[str, dict[str, Any]]:
+        op = _SUCCESSORS.get(node_def.op, node_def.op)
+        attrs = self._defaults(op) | self._attrs(node_def.attr, bindings)
+        if op in self._functions:
+            op, attrs = _CALL, self._defaults(_CALL) | self._call_attrs(op, attrs)
         if op == "Placeholder" and self._producer <= _LAST_PRODUCER_WITHOUT_SCALAR_PLACEHOLDERS:
-            attrs["shape"] = attrs.get("shape") or None
+            attrs["shape"] = None if isinstance(shape := attrs["shape"], tuple | list) and not shape else shape
         if op == "BatchFunction":  # Each request is a batch of its own.
             op, attrs = _CALL, self._defaults(_CALL) | attrs
             attrs["Tin"] = [*_bound(attrs, "Tin", list), *_bound(attrs, "Tcaptured", list)]
         if op == "XlaVariadicSort" and "dimension" in attrs:
             op = "XlaVariadicSortLegacy"
-        return Node(node_def.name, op, inputs, _control_inputs(node_def), attrs)
+        return op, attrs
 
     def _op_def(self, op: str) -> Message:
         return messages.OpDef.FromString(self._op_defs.get(op, b""))
@@ -277,5 +285,5 @@ def _dtypes(argument: Message, attrs: Bindings) -> list[Any]:
     """The dtype of each tensor that an input or output of a function stands for."""
     if argument.type_list_attr:
         return _bound(attrs, argument.type_list_attr, list)
-    dtype = _bound(attrs, argument.type_attr) if argument.type_attr else tensors.to_dtype(argument.type)
+    dtype = _bound(attrs, argument.type_attr, np.dtype) if argument.type_attr else tensors.to_dtype(argument.type)
     return [dtype] * _count(argument, attrs)

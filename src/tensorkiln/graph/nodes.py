@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 from tensorkiln.dtypes import DType
+from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.locks import cached_property
 
 # The op of the nodes that stand for a function's arguments and for a request's feeds.
@@ -21,6 +22,19 @@ class Endpoint(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.node}:{self.port}"
+
+
+def missing_attribute(name: str) -> InvalidArgumentError:
+    return InvalidArgumentError(f"the attribute {name!r} is missing")
+
+
+class Attributes(dict[str, Any]):
+    """Those of a node from a file, which may lack any of them."""
+
+    __slots__ = ()
+
+    def __missing__(self, name: str) -> NoReturn:
+        raise missing_attribute(name)
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -73,6 +87,9 @@ class OpSignature(Protocol):
 
     @property
     def stateful(self) -> bool: ...
+
+    def check_attrs(self, attrs: Mapping[str, Any]) -> None:
+        """Raises if an attribute is of the wrong kind."""
 
     def output_ports(self, attrs: Mapping[str, Any]) -> dict[str, range]:
         """The ports of each named output."""

@@ -26,7 +26,8 @@ def prune(
         name = str(feed)
         while name in fed or name in graph.nodes:
             name += "'"
-        fed[name] = Node(name, ARGUMENT)
+        origin = graph.nodes[feed.node]
+        fed[name] = Node(name, ARGUMENT, attrs={"T": origin.attrs.get("dtype") if origin.op in _PLACEHOLDERS else None})
     arguments = dict(zip(feeds, map(Endpoint, fed)))
     # A fed placeholder must not run, even for those that only wait for it.
     replaced = {feed.node: x.node for feed, x in arguments.items() if graph.nodes[feed.node].op in _PLACEHOLDERS}

@@ -19,7 +19,7 @@ from tensorkiln.model.interface import parse_tags
 from tensorkiln.model.requests import only_op_errors, output_dtype
 from tensorkiln.model.source import PLACEHOLDERS, NamedTensor, Source, read_source
 from tensorkiln.runtime import engines
-from tensorkiln.runtime.session import unsupported_nodes
+from tensorkiln.runtime.validation import unsupported_nodes
 
 # Ops and scopes that are often left unused in a graph, and are hardly ever what it is for.
 _NO_RESULT = re.compile(

@@ -11,11 +11,20 @@ from typing import Any, TypeVar
 from tensorkiln import dtypes
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import InvalidArgumentError
-from tensorkiln.graph.nodes import Node
+from tensorkiln.graph.nodes import Node, missing_attribute
+from tensorkiln.limits import MAX_ARGUMENT_LENGTH
+from tensorkiln.locks import cached_property
+from tensorkiln.ops import attribute_kinds
+from tensorkiln.ops.attribute_kinds import Kind
 
 Implementation = TypeVar("Implementation", bound=Callable[..., Any])
 
 _NAMED_DTYPES = {dtypes.name(dtype): dtype for dtype in dtypes.ALL | {dtypes.RESOURCE, dtypes.VARIANT}}
+# Whichever op has a type attribute of one of these names, it is that of sizes or indices.
+_INTEGER_ATTRS = {
+    *("Index", "Taxis", "Tblock_shape", "Tcrops", "Tidx", "Tindices", "Tnumsegments", "Tpaddings", "Tseed"),
+    *("Tsegmentids", "Tshape", "shape_dtype", "shape_type"),
+}
 _ARGUMENT = re.compile(r"(\w+): (?:(\w+) \* )?(?:(Ref|list)\()?(\w+)\)?")
 
 
@@ -54,7 +63,7 @@ class Argument:
 
 def _attribute(attrs: Mapping[str, Any], name: str) -> Any:
     if name not in attrs:
-        raise InvalidArgumentError(f"the attribute {name!r} is missing")
+        raise missing_attribute(name)
     return attrs[name]
 
 
@@ -80,6 +89,27 @@ class OpDef:
     lower: Callable[..., Any] | None = None
     host: Callable[..., Any] | None = None
     families: list[str] = field(default_factory=list)  # the modules under `ops` that register its parts
+
+    @cached_property
+    def argument_attrs(self) -> dict[str, Kind]:
+        """The attributes that give the dtypes and the lengths of inputs and outputs."""
+        arguments = self.inputs + self.outputs
+        types = {x.type: Kind("type", x.is_type_list) for x in arguments if x.type not in _NAMED_DTYPES}
+        return types | {x.count_attr: Kind("int") for x in arguments if x.count_attr}
+
+    @cached_property
+    def attr_kinds(self) -> dict[str, Kind]:
+        constrained = dict.fromkeys(self.constraints, Kind("type"))
+        return constrained | attribute_kinds.infer(self.defaults, self.lower, self.host) | self.argument_attrs
+
+    def check_attrs(self, attrs: Mapping[str, Any]) -> None:
+        """Refuses an attribute of the wrong kind. Newer writers add attributes, so unknown ones pass."""
+        kinds = self.attr_kinds
+        for name, value in attrs.items():
+            if name in kinds:
+                attribute_kinds.check(name, value, kinds[name])
+                if type(value) is int and name in self.argument_attrs and not 0 <= value <= MAX_ARGUMENT_LENGTH:
+                    raise InvalidArgumentError(f"{name} is {value}, but must be from 0 to {MAX_ARGUMENT_LENGTH}")
 
     def input_ports(self, attrs: Mapping[str, Any]) -> dict[str, range]:
         return _ports(self.inputs, attrs)
@@ -116,12 +146,10 @@ class OpDef:
         if (needed := sum(map(len, ports))) != len(inputs):
             raise InvalidArgumentError(f"has {len(inputs)} inputs, but needs {needed}")
         grouped = [list(inputs[p.start : p.stop]) if a.is_list else inputs[p.start] for a, p in zip(self.inputs, ports)]
-        code = function.__code__
-        names = code.co_varnames[code.co_argcount : code.co_argcount + code.co_kwonlyargcount]
         optional = function.__kwdefaults__ or {}
         keywords = {
             name: context if name == "context" else _attribute(node.attrs, name)
-            for name in names
+            for name in attribute_kinds.keyword_names(function)
             if name in node.attrs or name == "context" or name not in optional
         }
         returned = function(*grouped, **keywords)
@@ -146,9 +174,11 @@ def declare(
 ) -> OpDef:
     """Registers a signature. `attrs` holds the defaults; other keywords give the dtypes of a type attribute."""
     assert name not in OPS, f"{name} is registered twice"
+    taken = tuple(map(Argument.parse, inputs))
+    constraints = {x.type: dtypes.INTEGERS for x in taken if x.type in _INTEGER_ATTRS} | constraints
     OPS[name] = OpDef(
         name,
-        tuple(map(Argument.parse, inputs)),
+        taken,
         tuple(map(Argument.parse, outputs)),
         attrs or {},
         constraints,

@@ -12,18 +12,17 @@ import numpy as np
 from tensorkiln import dtypes, ops, target
 from tensorkiln.backends.base import Backend
 from tensorkiln.dtypes import Array
-from tensorkiln.errors import InvalidArgumentError, OpError, UnavailableError, UnimplementedError
+from tensorkiln.errors import InvalidArgumentError, OpError, UnavailableError
 from tensorkiln.graph.aliases import keep_aliases
-from tensorkiln.graph.frames import PRIMITIVES
-from tensorkiln.graph.nodes import ARGUMENT, Endpoint, Function, Node
-from tensorkiln.graph.pruning import needed_nodes, prune
-from tensorkiln.graph.structuring import callees_of
+from tensorkiln.graph.nodes import Endpoint, Function, Node
+from tensorkiln.graph.pruning import prune
 from tensorkiln.graph.subgraphs import TensorTypes
 from tensorkiln.ops.preconditions import require
 from tensorkiln.ops.resources import Resources, Variable
 from tensorkiln.ops.variables import snapshot
 from tensorkiln.runtime import engines
 from tensorkiln.runtime.programs import Programs
+from tensorkiln.runtime.validation import validate
 
 ENGINES = ("auto", "compiled", "dataflow")
 
@@ -85,41 +84,14 @@ class Session:
 
 
 def runnable(pruned: Function, custom_ops: Collection[str] = ()) -> Function:
-    """A pruned request as the engines take it. Raises if any of its ops is not supported."""
-    request = keep_aliases(pruned, ops.lookup)
-    if unsupported := unsupported_nodes(request, custom_ops):
-        raise _unsupported_error(unsupported)
-    return request
+    """A pruned request as the engines take it. Raises if it is malformed, or if any of its ops is not supported."""
+    validate(pruned, custom_ops)
+    return keep_aliases(pruned, ops.lookup)
 
 
 def _gives_reference(node: Node, port: int) -> bool:
     definition = ops.lookup(node.op)
     return definition is not None and definition.output_dtypes(node.attrs)[port] != dtypes.RESOURCE
-
-
-def unsupported_nodes(request: Function, custom_ops: Collection[str] = ()) -> list[Node]:
-    """The nodes that a request needs, in whichever function, and that no engine can run."""
-    functions, seen, found = [request], {request}, []
-    for function in functions:
-        for node in needed_nodes(function).values():
-            if node.op == ARGUMENT or node.op in custom_ops:
-                continue
-            definition = ops.lookup(node.op)
-            if definition is None or not (definition.lower or definition.host or node.op in PRIMITIVES):
-                found.append(node)
-                continue
-            for callee in callees_of(node):
-                if callee.function not in seen:
-                    seen.add(callee.function)
-                    functions.append(callee.function)
-    return found
-
-
-def _unsupported_error(nodes: Sequence[Node]) -> UnimplementedError:
-    first, *others = sorted({node.op: node for node in reversed(nodes)}.values(), key=lambda node: node.op)
-    listed = ", ".join(f"{node.op} (node {node.name!r})" for node in others)
-    message = "this op is not supported" + (f", nor is {listed}" if others else "")
-    return UnimplementedError(message, node=first, hint="pass a Python function for an op in custom_ops")
 
 
 def _cpu_backend(threads: int, memory_limit: int | None) -> Backend:

@@ -15,7 +15,6 @@ from tensorkiln.ops.host.features import FeatureLists, Features
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
 from tensorkiln.ops.registry import host_op
 
-Keys = Sequence[str]
 Outputs = list[Sequence[Array]]
 
 
@@ -33,7 +32,7 @@ def _keys(*arrays: Array) -> list[str]:
     return [key.decode(errors="replace") for array in arrays for key in elements(array)]
 
 
-def _read_each(read: Callable[..., Any], keys: Keys, *specifications: Sequence[Any]) -> list[Any]:
+def _read_each(read: Callable[..., Any], keys: Sequence[str], *specifications: Sequence[Any]) -> list[Any]:
     sizes = [len(specification) for specification in specifications]
     require(set(sizes) == {len(keys)}, f"there are {len(keys)} keys, but types, shapes or defaults for {sizes}")
     return list(map(read, keys, *specifications))
@@ -48,9 +47,9 @@ def _read_features(
     attrs: Mapping[str, Any],
     prefix: str,
     defaults: list[Array],
-    sparse: Keys,
-    dense: Keys,
-    ragged: Keys | None = None,
+    sparse: Sequence[str],
+    dense: Sequence[str],
+    ragged: Sequence[str] | None = None,
 ) -> Outputs:
     outputs = _by_output(_read_each(features.sparse, sparse, attrs[f"{prefix}sparse_types"]), 3)
     outputs.append(_read_each(features.dense, dense, attrs[f"{prefix}dense_shapes"], defaults))
@@ -64,9 +63,9 @@ def _read_feature_lists(
     lists: FeatureLists,
     attrs: Mapping[str, Any],
     optional: Sequence[bool],
-    sparse: Keys,
-    dense: Keys,
-    ragged: Keys = (),
+    sparse: Sequence[str],
+    dense: Sequence[str],
+    ragged: Sequence[str] = (),
 ) -> Outputs:
     def specifications(*names: str) -> list[Any]:
         return [attrs.get(f"feature_list_{name}", []) for name in names]
@@ -171,7 +170,12 @@ def parse_example_v2(
 
 @host_op("ParseSingleExample", inputs=["serialized: string", _DEFAULTS], outputs=_outputs("", "num_sparse", "Tdense"))
 def parse_single_example(
-    serialized: Array, defaults: list[Array], *, sparse_keys: Keys, dense_keys: Keys, context: HostContext
+    serialized: Array,
+    defaults: list[Array],
+    *,
+    sparse_keys: Sequence[str],
+    dense_keys: Sequence[str],
+    context: HostContext,
 ) -> Outputs:
     require_rank("serialized", serialized, 0)
     return _read_features(_examples(serialized), context.node.attrs, "", defaults, sparse_keys, dense_keys)
@@ -211,11 +215,11 @@ def parse_sequence_example(
     names: Array,
     defaults: list[Array],
     *,
-    context_sparse_keys: Keys,
-    context_dense_keys: Keys,
-    feature_list_sparse_keys: Keys,
-    feature_list_dense_keys: Keys,
-    feature_list_dense_missing_assumed_empty: Keys,
+    context_sparse_keys: Sequence[str],
+    context_dense_keys: Sequence[str],
+    feature_list_sparse_keys: Sequence[str],
+    feature_list_dense_keys: Sequence[str],
+    feature_list_dense_missing_assumed_empty: Sequence[str],
     context: HostContext,
 ) -> Outputs:
     (features, lists), attrs = _sequence_examples(serialized, names), context.node.attrs
