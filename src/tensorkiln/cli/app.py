@@ -9,7 +9,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from tensorkiln import __version__, flags
-from tensorkiln.cli import bench, inspect, run
+from tensorkiln.cli import bench, export, inspect, run
 from tensorkiln.cli.terminal import show
 from tensorkiln.errors import AbortedError, OpError
 
@@ -24,6 +24,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 app.command(epilog=_FLAGS_HELP)(run.run)
 app.command(epilog=_FLAGS_HELP)(inspect.inspect)
 app.command(epilog=_FLAGS_HELP)(bench.bench)
+app.command(epilog=_FLAGS_HELP)(export.export)
 
 
 def _print_version(asked: bool) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
-from tensorkiln import flags
+from tensorkiln import collector, flags
 from tensorkiln.backends.cpu import jit
 from tensorkiln.backends.cpu.compiler import translate
 from tensorkiln.backends.cpu.kernel import NativeKernel
@@ -19,6 +19,7 @@ from tensorkiln.hlo.printer import to_text
 from tensorkiln.target import Target, usable_cpus
 
 
+@collector.paused()
 def build(program: StaticProgram, name: str, machine: Target) -> dict[str, Sequence[bytes | memoryview]]:
     """The pieces of each file, by its name."""
     image, entry, kernels = translate(program.computation, machine, flags.current())

@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 
-from tensorkiln.errors import InvalidArgumentError, NotFoundError, OpError, nearest
-from tensorkiln.export.calls import Call, CallerVariable
+from tensorkiln.errors import InvalidArgumentError, OpError
+from tensorkiln.export.interface import CallerVariable, Interface, require_fed_once, require_inputs
 from tensorkiln.formats import files, messages, tensors
 from tensorkiln.formats.messages import Message
 from tensorkiln.hlo import Shape
@@ -17,18 +17,18 @@ from tensorkiln.model.source import NamedTensor, Source
 from tensorkiln.ops.symbolic import is_complete
 
 
-def read_call(path: Path, source: Source, shapes: Mapping[str, Shape]) -> Call:
+def read_interface(path: Path, source: Source, shapes: Mapping[str, Shape]) -> Interface:
     """`shapes` count for more than the file's own."""
     with files.opened(path) as file:
         text = file.read()
     try:
-        return _call(messages.parse_text(messages.Config, text, strict=True), source, shapes)
+        return _interface(messages.parse_text(messages.Config, text, strict=True), source, shapes)
     except OpError as error:
         error.message = f"in {files.quoted(path)}: {error.message}"
         raise
 
 
-def _call(config: Message, source: Source, shapes: Mapping[str, Shape]) -> Call:
+def _interface(config: Message, source: Source, shapes: Mapping[str, Shape]) -> Interface:
     feeds = [(x.name or _tensor_name(x), x) for x in config.feed]
     fetches = [(x.name or _tensor_name(x), x) for x in config.fetch]
     variables = [(x.name or x.node_name, x) for x in config.variable]
@@ -39,22 +39,20 @@ def _call(config: Message, source: Source, shapes: Mapping[str, Shape]) -> Call:
         for key, count in Counter(key for key, _ in entries).items():
             if count > 1:
                 raise InvalidArgumentError(f"{count} {side} have the name {key!r}")
-    for _, entry in feeds + fetches:
-        source.tensor(_tensor_name(entry))
 
     given = dict(feeds + variables)
-    for key in shapes:
-        if key not in given:
-            raise NotFoundError(f"there is no feed {key!r}, which --shape names", hint=nearest(key, given))
+    require_inputs(shapes, given)
+    # To tfcompile, a feed without a shape is a scalar.
+    inputs = {key: NamedTensor(_tensor_name(x), _spec(x, unstated=())) for key, x in feeds}
+    require_fed_once(inputs, source)
     stated = {key: tensors.to_shape(x.shape) for key, x in given.items() if x.HasField("shape")}
-    return Call(
-        # To tfcompile, a feed without a shape is a scalar.
-        {key: NamedTensor(_tensor_name(x), _spec(x, unstated=())) for key, x in feeds},
-        {key: NamedTensor(_tensor_name(x), _spec(x, unstated=None)) for key, x in fetches},
+    return Interface(
+        inputs,
+        {key: str(source.tensor(_tensor_name(x))) for key, x in fetches},
         {**{key: shape for key, shape in stated.items() if is_complete(shape)}, **shapes},
         variables={key: _variable(x, source) for key, x in variables},
-        input_promises={key: TensorSpec(_spec(x, unstated=None).dtype, None) for key, x in given.items()},
-        output_promises={key: _spec(x, unstated=None) for key, x in fetches},
+        promised_inputs={key: TensorSpec(_spec(x, unstated=None).dtype, None) for key, x in given.items()},
+        promised_outputs={key: _spec(x, unstated=None) for key, x in fetches},
     )
 
 
