@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 from differential import floats
-from engine_testing import UNCOMPILED, Engines
-from twins import raw, tf, tf1, twins
+from engine_testing import UNCOMPILED, Engine, Engines
+from twins import after, handle, raw, read, tf, tf1, twins
 
 import tensorkiln
+from tensorkiln.runtime import tiering
 
 
 @pytest.fixture(autouse=True)
@@ -74,3 +75,39 @@ def test_sparse_tensors_as_variants(serialize):
     encoded = serialize(tf.SparseTensor([[0, 1], [2, 0]], ["a", "b"], [3, 2]), tf.variant)
     decoded = list(raw.DeserializeSparse(serialized_sparse=encoded, dtype=tf.string))
     Engines(UNCOMPILED).agree(decoded)
+
+
+def test_an_anonymous_variable_is_new_each_time():
+    fetches = []
+    for start in (1.0, 2.0):
+        variable = raw.VarHandleOp(dtype=tf.float32, shape=[], shared_name="cd2c89b7-88b7-44c8-ad83-06c2a9158347")
+        had_a_value = raw.VarIsInitializedOp(resource=variable)
+        with after(had_a_value, fetches):
+            assigned = raw.AssignVariableOp(resource=variable, value=start)
+        with after(assigned):
+            added = raw.AssignAddVariableOp(resource=variable, value=10.0)
+        fetches += [had_a_value, read(variable, tf.float32, added)]
+    engines = Engines()
+    engines.agree(fetches)
+    engines.agree(fetches)
+
+
+def test_resources_and_lists_are_elements_like_any_other():
+    variables = [handle(tf.float32), handle(tf.float32)]
+    assigned = [raw.AssignVariableOp(resource=x, value=float(k)) for k, x in enumerate(variables)]
+    lists = [raw.TensorListFromTensor(tensor=floats(rows, 2), element_shape=[2]) for rows in (1, 3)]
+    fetches = [
+        read(tf.unstack(tf.stack(variables))[1], tf.float32, assigned),
+        raw.Shape(input=variables[0]),
+        raw.TensorListStack(input_handle=tf.stack(lists)[1], element_shape=[2], element_dtype=tf.float32),
+    ]
+    Engines(UNCOMPILED).agree(fetches)
+    with pytest.raises(tensorkiln.errors.UnimplementedError, match=r"\(Pack\): cannot compile this op for resources"):
+        Engine("compiled").run(fetches[0])
+
+
+def test_a_tensor_of_ragged_rows_is_never_given_to_native_code(monkeypatch):
+    monkeypatch.setattr(tiering, "_COMPILE_PROGRAM", -1)
+    rows = tf.RaggedTensor.from_row_lengths(floats(6), [2, 0, 3, 1])._to_variant(batched_input=True)
+    picked = tf.RaggedTensor._from_variant(tf.gather(tf.reshape(rows, [2, 2])[1], [1, 0]), tf.float32, 1, 0)
+    Engines(UNCOMPILED, native=True).agree([picked.values, picked.row_splits])

@@ -28,7 +28,7 @@ SOURCES = frozenset({"Const", "VarHandleOp", "Variable", "VariableV2"})
 
 _READERS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"}
 # The resources of these ops, like lists and strings, cannot pass into or out of a program.
-_LOCAL_RESOURCE_OPS = ("TensorArray", "Stack", "TemporaryVariable", "DestroyTemporaryVariable")
+_LOCAL_RESOURCE_OPS = ("TensorArray", "Stack", "TemporaryVariable", "DestroyTemporaryVariable", "_AnonymousVarHandleOp")
 
 
 @dataclass(frozen=True)

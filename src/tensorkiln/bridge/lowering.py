@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorkiln import dtypes, hlo
+from tensorkiln import hlo
 from tensorkiln.bridge.constants import is_shape_like
 from tensorkiln.bridge.control_flow import failing_at_run_time
 from tensorkiln.bridge.plans import plan
@@ -17,9 +17,10 @@ from tensorkiln.bridge.tracer import Lessons, Tracer
 from tensorkiln.bridge.variables import ModelVariable, Replacement
 from tensorkiln.dtypes import Array
 from tensorkiln.graph.nodes import Function, Node
-from tensorkiln.hlo import Computation, ListType, Origin, RefType, Shape, TensorType, Value
+from tensorkiln.hlo import Computation, Origin, RefType, Shape, TensorType, Value
 from tensorkiln.hlo.ir import post_order
 from tensorkiln.hlo.sizes import is_fixed
+from tensorkiln.hlo.types import tensor_type
 from tensorkiln.limits import MAX_COMPILED_NODES
 from tensorkiln.ops.filters import OpFilter
 from tensorkiln.ops.functional import BRANCHES, CALLS, LOOPS
@@ -145,11 +146,8 @@ def _input(tracer: Tracer, node: Node, argument: Any, shape: Shape, is_lone: boo
         return argument
     with hlo.origin(Origin(node.name, node.op)):
         parameter = hlo.parameter(TensorType(argument.dtype, shape))
-    if (
-        argument.dtype != dtypes.STRING
-        and is_fixed(*shape)
-        and (is_lone or is_shape_like(argument) or not argument.ndim)
-    ):
+    may_decide_a_shape = is_lone or is_shape_like(argument) or not argument.ndim
+    if may_decide_a_shape and is_fixed(*shape) and not argument.dtype.hasobject:
         tracer.constants.offer(parameter, argument)
     return parameter
 
@@ -170,12 +168,6 @@ def _guard(traced: ModelVariable, pinned: set[Value]) -> VariableGuard:
 
 
 def string_user(computation: Computation) -> Value | None:
-    """An instruction that holds strings, which no backend does; if possible, one that comes from an op."""
-
-    def holds_strings(type: Any) -> bool:
-        type = type.content if isinstance(type, RefType) else type
-        type = type.element if isinstance(type, ListType) else type
-        return isinstance(type, TensorType) and type.dtype == dtypes.STRING
-
-    found = [instruction for instruction in computation.walk() if holds_strings(instruction.type)]
+    """An instruction that holds strings or variants, which no backend does; if possible, one that comes from an op."""
+    found = [x for x in computation.walk() if (tensor := tensor_type(x.type)) and tensor.dtype.hasobject]
     return min(found, key=lambda instruction: instruction.opcode is hlo.Opcode.PARAMETER, default=None)

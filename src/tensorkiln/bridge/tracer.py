@@ -20,6 +20,7 @@ from tensorkiln.hlo import Origin, TensorType, Value
 from tensorkiln.hlo.resizing.arithmetic import fixed
 from tensorkiln.hlo.sizes import is_fixed, is_recording
 from tensorkiln.limits import MAX_COMPILED_DEPTH, MAX_COMPILED_NODES, MAX_RANK, MAX_TENSOR_BYTES
+from tensorkiln.ops.basic import identity
 from tensorkiln.ops.filters import OpFilter
 from tensorkiln.ops.functional import BRANCHES, CALLS, LOOPS
 from tensorkiln.ops.lists import VARIANT_LOWERINGS
@@ -149,6 +150,8 @@ class Tracer:
         x = control_flow.chosen(self, x)
         if x is UNSET:
             raise NotCompilableError(f"{argument.name} stands in for a tensor of a branch that did not run")
+        if dtype == dtypes.RESOURCE and argument.type != "resource" and definition.lower is not identity:
+            raise NotCompilableError("cannot compile this op for resources")
         if argument.is_ref or dtype == dtypes.RESOURCE:
             if not isinstance(x, RequestResource if definition.name.startswith(_LIST_RESOURCE_OPS) else TracedVariable):
                 raise NotCompilableError(f"cannot tell at compile time what {argument.name} refers to")
@@ -207,8 +210,8 @@ class Tracer:
     def variable(self) -> ModelVariable:
         return self.variables.handle(self._resources.variable(self.node))
 
-    def temporary(self, value: Value) -> TemporaryVariable:
-        return TemporaryVariable(self.variables, value)
+    def temporary(self, dtype: DType) -> TemporaryVariable:
+        return TemporaryVariable(self.variables, self.node.name, dtype)
 
     def node_state(self, initial: Callable[[], Array], *, is_random: bool = False) -> ModelVariable:
         def create() -> Variable:

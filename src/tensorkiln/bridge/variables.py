@@ -73,19 +73,29 @@ class Variables:
 class TemporaryVariable:
     """A variable that lives in the program's own memory."""
 
-    is_initialized = True
+    def __init__(self, variables: Variables, name: str, dtype: DType) -> None:
+        self._variables, self._name, self.dtype = variables, name, dtype
+        self._home = variables.regions[-1]
+        self._ref: Value | None = None
 
-    def __init__(self, variables: Variables, value: Value) -> None:
-        self._variables, self._ref = variables, hlo.new_ref(value)
-        self.dtype: DType = value.dtype
+    @property
+    def is_initialized(self) -> bool:
+        return self._ref is not None
 
     def read(self) -> Value:
+        if self._ref is None:
+            raise uninitialized(self._name)
         return self._variables.load(self._ref)
 
     def write(self, value: Value) -> None:
-        if value.type != self._ref.type.content:
-            raise NotCompilableError("cannot compile a change to the shape of a temporary variable")
-        self._variables.store(self._ref, value)
+        if self._ref is None and self._variables.regions[-1] is self._home:
+            self._ref = hlo.new_ref(value)
+        elif self._ref is None:
+            raise NotCompilableError(f"cannot compile a branch or loop that initialises {self._name!r}")
+        elif value.type != self._ref.type.content:
+            raise NotCompilableError(f"cannot compile a change to the shape of {self._name!r}")
+        else:
+            self._variables.store(self._ref, value)
 
 
 class ModelVariable:
@@ -108,7 +118,7 @@ class ModelVariable:
     def read(self) -> Value:
         storage = self._storage()
         if storage is None:
-            raise uninitialized(self.variable)
+            raise uninitialized(self.variable.name)
         if not isinstance(storage.type, RefType):
             return self._offered(storage)
         value = self._variables.load(storage)

@@ -120,6 +120,8 @@ class _Importer:
         if op == "BatchFunction":  # Each request is a batch of its own.
             op, attrs = _CALL, self._defaults(_CALL) | attrs
             attrs["Tin"] = [*_bound(attrs, "Tin", list), *_bound(attrs, "Tcaptured", list)]
+        if op == "VarHandleOp" and attrs.get("shared_name") == _ANONYMOUS:
+            op = "_AnonymousVarHandleOp"
         if op == "XlaVariadicSort" and "dimension" in attrs:
             op = "XlaVariadicSortLegacy"
         return op, attrs

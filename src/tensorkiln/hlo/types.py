@@ -21,7 +21,7 @@ DTYPE_NAMES: dict[DType, str] = {
 
 @dataclass(frozen=True, slots=True)
 class TensorType:
-    """A dense, row-major array. Only the evaluator can hold strings."""
+    """A dense, row-major array. Only the evaluator can hold Python objects, such as strings."""
 
     dtype: DType
     shape: Shape = ()
@@ -78,3 +78,10 @@ class TupleType:
 
 Type: TypeAlias = TensorType | ListType | RefType | TokenType | TupleType
 TOKEN = TokenType()
+
+
+def tensor_type(type: Type) -> TensorType | None:
+    """That of a tensor, or of the tensors in a list or ref."""
+    type = type.content if isinstance(type, RefType) else type
+    type = type.element if isinstance(type, ListType) else type
+    return type if isinstance(type, TensorType) else None

@@ -120,8 +120,8 @@ class TracingContext(LoweringContext, Protocol):
     def variable(self) -> VariableHandle:
         """The model's variable that the node names."""
 
-    def temporary(self, value: Value) -> VariableHandle:
-        """A variable that lasts for this request."""
+    def temporary(self, dtype: DType) -> VariableHandle:
+        """A variable with no value yet, which lasts for this request."""
 
     def branch(self, selector: Value, branches: Sequence[Callee], arguments: Sequence[Any]) -> list[Any]:
         """Runs the branch at an s32 `selector`, or the last if there is no such one. True selects the first."""

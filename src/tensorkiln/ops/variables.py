@@ -35,16 +35,21 @@ def require_dtype(variable: VariableHandle | Variable, dtype: DType) -> None:
     require(variable.dtype == dtype, f"the variable is {found}, but is used as {needed}")
 
 
-def uninitialized(variable: Variable) -> OpError:
-    return FailedPreconditionError(f"the variable {variable.name!r} has no value yet")
+def uninitialized(name: str) -> OpError:
+    return FailedPreconditionError(f"the variable {name!r} has no value yet")
 
 
 def snapshot(variable: Variable, resources: Resources) -> Array:
     """A copy of the variable's value, which later writes leave alone."""
     with resources.lock:
         if variable.value is None:
-            raise uninitialized(variable)
+            raise uninitialized(variable.name)
         return variable.value.copy()
+
+
+def dereferenced(x: Any, resources: Resources) -> Any:
+    """`x`, or its value if it is a reference. TensorFlow reads a reference when its consumer runs."""
+    return snapshot(x, resources) if type(x) is Variable else x
 
 
 def _live(resource: Any, dtype: DType | None = None) -> Variable:
@@ -184,6 +189,17 @@ def destroy_resource(resource: Any, *, ignore_lookup_error: bool, context: HostC
         raise NotFoundError("the resource does not exist")
 
 
+@op("_AnonymousVarHandleOp", outputs=["resource: resource"], stateful=True)
+def anonymous_variable(*, dtype: DType, context: TracingContext) -> VariableHandle:
+    """What the importer makes of a VarHandleOp that gives a new variable each time that it runs."""
+    return context.temporary(dtype)
+
+
+@host_op("_AnonymousVarHandleOp")
+def anonymous_variable_on_host(*, dtype: DType, context: HostContext) -> Variable:
+    return Variable(context.node.name, dtype)
+
+
 def _complete(shape: PartialShape) -> Shape:
     if not is_complete(shape):
         raise InvalidArgumentError("the shape of a temporary variable must be fully known")
@@ -192,7 +208,9 @@ def _complete(shape: PartialShape) -> Shape:
 
 @op("TemporaryVariable", outputs=["ref: Ref(dtype)"], attrs={"var_name": ""}, stateful=True)
 def temporary_variable(*, shape: PartialShape, dtype: DType, context: TracingContext) -> VariableHandle:
-    return context.temporary(hlo.zeros(_complete(shape), dtype))
+    variable = context.temporary(dtype)
+    variable.write(hlo.zeros(_complete(shape), dtype))
+    return variable
 
 
 @host_op("TemporaryVariable")

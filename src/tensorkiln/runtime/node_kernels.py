@@ -16,14 +16,17 @@ from tensorkiln.errors import InvalidArgumentError, OpError, PermissionDeniedErr
 from tensorkiln.graph.frames import MERGES, PRIMITIVES, SWITCHES
 from tensorkiln.graph.nodes import ARGUMENT, Callee, Endpoint, Function, Node
 from tensorkiln.ops.dataflow import scalar_predicate
-from tensorkiln.ops.host.lists import VARIANT_KERNELS
+from tensorkiln.ops.host.arrays import variants
+from tensorkiln.ops.host.lists import VARIANT_KERNELS, Variant
 from tensorkiln.ops.registry import OpDef
-from tensorkiln.ops.resources import Resources, Variable
-from tensorkiln.ops.variables import snapshot
+from tensorkiln.ops.resources import Resources
+from tensorkiln.ops.variables import dereferenced
 from tensorkiln.runtime.programs import Programs
 from tensorkiln.runtime.steps import DEAD, Kernel, Request
 
 CustomOp = Callable[..., Any]
+
+_OPAQUE = (dtypes.RESOURCE, dtypes.VARIANT)
 
 
 class Host(Protocol):
@@ -49,27 +52,23 @@ def builtin_kernel(node: Node, host: Host) -> Kernel:
         return lambda inputs, request: value
     if node.op in VARIANT_KERNELS and node.attrs.get("T") == dtypes.VARIANT:
         return lambda inputs, request: [VARIANT_KERNELS[node.op](*inputs)]
-    return _host_kernel(node, definition, host) if definition.host else _lone_program(node, definition, host.programs)
-
-
-def _is_handle(dtype: DType | None) -> bool:
-    return dtype is not None and dtype == dtypes.RESOURCE
-
-
-def _read(x: Any, resources: Resources) -> Any:
-    """A reference is read when its consumer runs."""
-    return snapshot(x, resources) if type(x) is Variable else x
+    if definition.host:
+        return _host_kernel(node, definition, host)
+    opaque = {x.type for x in definition.inputs if not x.is_type_list and node.attrs.get(x.type) in _OPAQUE}
+    if opaque:
+        return _boxing_program(node, opaque, definition, host.programs)
+    return _lone_program(node, definition, host.programs)
 
 
 def _forwarding(node: Node, resources: Resources) -> Kernel:
-    keeps_handles = node.op.startswith("Ref") or _is_handle(node.attrs.get("T"))
+    keeps_handles = node.op.startswith("Ref") or node.attrs.get("T") == dtypes.RESOURCE
 
     def passed(x: Any) -> Any:
-        return x if keeps_handles else _read(x, resources)
+        return x if keeps_handles else dereferenced(x, resources)
 
     def switch(inputs: list[Any], request: Request) -> Sequence[Any]:
         data = passed(inputs[0])
-        return (DEAD, data) if scalar_predicate(_read(inputs[1], resources)) else (data, DEAD)
+        return (DEAD, data) if scalar_predicate(dereferenced(inputs[1], resources)) else (data, DEAD)
 
     def merge(inputs: list[Any], request: Request) -> Sequence[Any] | None:
         for index, x in enumerate(inputs):
@@ -77,9 +76,9 @@ def _forwarding(node: Node, resources: Resources) -> Kernel:
                 return passed(x), np.array(index, dtypes.I32)
         return None
 
-    return (
-        switch if node.op in SWITCHES else merge if node.op in MERGES else lambda inputs, request: [passed(inputs[0])]
-    )
+    if node.op in SWITCHES:
+        return switch
+    return merge if node.op in MERGES else lambda inputs, request: [passed(inputs[0])]
 
 
 @dataclass(slots=True)
@@ -107,20 +106,23 @@ def _host_kernel(node: Node, definition: OpDef, host: Host) -> Kernel:
     takes = [
         (position, argument.name, dtype)
         for position, (argument, dtype) in enumerate((a, d) for a in definition.inputs for d in a.dtypes(node.attrs))
-        if not argument.is_ref and not _is_handle(dtype) and position < len(node.inputs)
+        if not argument.is_ref and dtype != dtypes.RESOURCE and position < len(node.inputs)
     ]
     gives = definition.carried_dtypes(node.attrs)
 
     def run(inputs: list[Any], request: Request) -> list[Any]:
         for position, name, dtype in takes:
-            x = inputs[position] = _read(inputs[position], resources)
+            x = inputs[position] = dereferenced(inputs[position], resources)
             if dtype is not None and getattr(x, "dtype", dtypes.STRING) != dtype:
                 found = dtypes.name(x.dtype) if hasattr(x, "dtype") else "a resource"
                 raise InvalidArgumentError(f"{name} is {found}, but must be {dtypes.name(dtype)}")
         results = definition.invoke(function, node, inputs, _Context(node, resources, host, request))
         if len(results) != len(gives):
             raise InvalidArgumentError(f"has {len(gives)} outputs, but gives {len(results)} values")
-        return [x if _is_handle(dtype) else _as_tensor(_read(x, resources), dtype) for x, dtype in zip(results, gives)]
+        return [
+            x if dtype == dtypes.RESOURCE else _as_tensor(dereferenced(x, resources), dtype)
+            for x, dtype in zip(results, gives)
+        ]
 
     return run
 
@@ -138,19 +140,34 @@ def _lone_program(node: Node, definition: OpDef, programs: Programs) -> Kernel:
     gives = definition.carried_dtypes(node.attrs)
     results = tuple(Endpoint(node.name, port) for port in range(len(gives)))
     runner = programs.runner(Function(node.name, nodes, names, results, (node.name,)), lazy=True)
-    if not (definition.shape_only and node.attrs.get("T") == dtypes.VARIANT):
-        return lambda inputs, request: runner(inputs, request.deadline)
-    # A list is a scalar, whatever it holds; a batch of ragged tensors is a vector.
-    scalars = replace(nodes[node.name], attrs={**node.attrs, "T": dtypes.BOOL})
-    on_scalars = _lone_program(scalars, definition, programs)
-    return lambda inputs, request: on_scalars([np.zeros(x.shape, bool) for x in inputs], request)
+    return lambda inputs, request: runner(inputs, request.deadline)
+
+
+def _boxing_program(node: Node, type_attrs: set[str], definition: OpDef, programs: Programs) -> Kernel:
+    """For an op such as Pack or Shape on resources or lists, which become the elements of tensors of variants."""
+    on_variants = replace(node, attrs={**node.attrs, **dict.fromkeys(type_attrs, dtypes.VARIANT)})
+    program, gives = _lone_program(on_variants, definition, programs), definition.output_dtypes(node.attrs)
+    boxes = [x.type in type_attrs for x in definition.inputs for _ in range(x.count(node.attrs))]
+
+    def boxed(x: Any) -> Array:
+        return x if isinstance(x, np.ndarray) else variants([x]).reshape(())
+
+    def unboxed(x: Array, dtype: DType | None) -> Any:
+        item = x["variant"].item() if x.dtype == dtypes.VARIANT and not x.ndim else None
+        return item if isinstance(item, Variant) or (item is not None and dtype == dtypes.RESOURCE) else x
+
+    def run(inputs: list[Any], request: Request) -> list[Any]:
+        operands = [boxed(x) if takes_box else x for x, takes_box in zip(inputs, boxes)]
+        return list(map(unboxed, program(operands, request) or (), gives))
+
+    return run
 
 
 def custom_kernel(node: Node, function: CustomOp, resources: Resources) -> Kernel:
     attrs = {name: _plain(value) for name, value in node.attrs.items() if not name.startswith("_")}
 
     def run(inputs: list[Any], request: Request) -> list[Any]:
-        arrays = [_read_only(_read(x, resources)) for x in inputs]
+        arrays = [_read_only(dereferenced(x, resources)) for x in inputs]
         try:
             results = function(*arrays, **attrs)
         except OpError:

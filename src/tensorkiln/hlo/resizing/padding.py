@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tensorkiln import errors, hlo
-from tensorkiln.hlo import Computation, Instruction, ListType, Opcode, RefType, TensorType, Type, Value
+from tensorkiln.hlo import Computation, Instruction, Opcode, TensorType, Type, Value
 from tensorkiln.hlo.ir import post_order
 from tensorkiln.hlo.resizing.arithmetic import plain_reducer
 from tensorkiln.hlo.resizing.rules import RULES
 from tensorkiln.hlo.resizing.tensors import NotResizableError, Padded, Padder
 from tensorkiln.hlo.sizes import Extent, Size, exact_quotient, is_fixed, symbol, symbols_in, value_of
 from tensorkiln.hlo.tracing import Traceable
-from tensorkiln.hlo.types import TOKEN, TupleType
+from tensorkiln.hlo.types import TOKEN, TupleType, tensor_type
 
 
 @dataclass(frozen=True)
@@ -51,9 +51,8 @@ def pad_computation(entry: Computation, capacities: Sequence[int]) -> PaddedComp
 
 def shape_of(type: Type) -> tuple[Extent, ...]:
     """That of a tensor, or of the tensors in a list or ref."""
-    type = type.content if isinstance(type, RefType) else type
-    type = type.element if isinstance(type, ListType) else type
-    return type.shape if isinstance(type, TensorType) else ()
+    tensor = tensor_type(type)
+    return tensor.shape if tensor else ()
 
 
 def _has_plain_rows(shape: Sequence[Extent], number: int) -> bool:

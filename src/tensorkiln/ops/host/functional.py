@@ -14,7 +14,7 @@ from tensorkiln.ops.host.arrays import scalar
 from tensorkiln.ops.preconditions import require, require_rank
 from tensorkiln.ops.registry import host_op
 from tensorkiln.ops.resources import Variable
-from tensorkiln.ops.variables import snapshot
+from tensorkiln.ops.variables import dereferenced
 
 for _name in functional.CALLS:
     host_op(_name)(functional.call)
@@ -48,17 +48,14 @@ def case(index: Array, arguments: list[Any], *, branches: list[Callee], context:
 def while_(state: list[Any], *, cond: Callee, body: Callee, context: HostContext) -> list[Any]:
     holds_tensor = [type(x) is not Variable for x in state]
 
-    def read(x: Any) -> Any:
-        return snapshot(x, context.resources) if type(x) is Variable else x
-
     while True:
         results = context.call(cond, state)
         require(len(results) == 1, f"the loop's condition must return one value, but returns {len(results)}")
-        if not _is_true(read(results[0])):
+        if not _is_true(dereferenced(results[0], context.resources)):
             return state
         results = context.call(body, state)
         require(len(results) == len(state), f"has {len(state)} loop variables, but its body returns {len(results)}")
-        state = [read(x) if is_tensor else x for x, is_tensor in zip(results, holds_tensor)]
+        state = [dereferenced(x, context.resources) if is_tensor else x for x, is_tensor in zip(results, holds_tensor)]
 
 
 @host_op(
