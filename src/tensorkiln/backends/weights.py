@@ -10,13 +10,14 @@ from functools import cache
 
 import numpy as np
 
-from tensorkiln.dtypes import U8, Array
+from tensorkiln.dtypes import F32, U8, Array
 from tensorkiln.formats.tensors import aligned_empty
 from tensorkiln.hlo import Computation, Opcode, TensorType, evaluate
 from tensorkiln.hlo.ir import post_order
 from tensorkiln.hlo.parser import parse
 from tensorkiln.hlo.printer import to_text
 from tensorkiln.kernels.arena import aligned
+from tensorkiln.target import flushing_denormals
 
 # HLO that makes one array, or None for a weight that is used as it is, and the positions of the weights that it takes.
 Recipe = tuple[str | None, tuple[int, ...]]
@@ -42,11 +43,19 @@ def recipes_of(computation: Computation) -> list[Recipe]:
 
 
 def _fill(destination: Array, recipe: Computation, sources: Sequence[Array]) -> None:
+    """Where it can, the last step writes straight to `destination`: fresh memory costs more than the arithmetic."""
     (root,) = recipe.results
+    while root.opcode is Opcode.RESHAPE:
+        (root,) = root.operands
+    destination = destination.reshape(root.shape)
     if root.opcode is Opcode.CONCATENATE:
         np.concatenate(evaluate(Computation(recipe.parameters, root.operands), sources), root.axis, destination)
+    elif root.opcode is Opcode.DOT and root.dtype == F32:
+        left, right = evaluate(Computation(recipe.parameters, root.operands), sources)
+        with flushing_denormals(), np.errstate(all="ignore"):
+            np.matmul(left, right, out=destination)
     else:
-        (destination[...],) = evaluate(recipe, sources)
+        (destination[...],) = evaluate(Computation(recipe.parameters, [root]), sources)
 
 
 class PreparedWeights:

@@ -64,7 +64,7 @@ def _packed(matrices: Value, target: Target) -> View:
         return hlo.transpose(hlo.reshape(part, [*batch, depth, part.shape[-1] // width, width]), swap)
 
     def view(stored: Value) -> Value:
-        joined = hlo.reshape(hlo.transpose(stored, swap), [*batch, depth, panels * width])
+        joined = hlo.reshape(hlo.transpose(stored, swap), [*stored.shape[:rank], depth, panels * width])
         return hlo.slice_axis(joined, rank + 1, 0, columns)
 
     # Only the last panel is padded, so that the rest is copied just once.
@@ -118,7 +118,9 @@ def _padded(x: Value, padding: Sequence[tuple[int, int]], gaps: Sequence[int] | 
 def _winograd(it: Instruction, size: int, target: Target) -> Value:
     x, kernel = it.operands
     tiles = _fused("winograd-input", [_plain(x)], lambda stored: winograd.transformed_input(stored, it, size))
-    products = _fused("packed", [_plain(tiles), _packed(winograd.transformed_filter(kernel, size), target)], hlo.dot)
+    # Packed first, while the filter is still small.
+    taps, view = _packed(hlo.reshape(kernel, (9, *kernel.shape[2:])), target)
+    products = _fused("packed", [_plain(tiles), (winograd.transformed_filter(taps, size), view)], hlo.dot)
     return _fused("winograd-output", [_plain(x), _plain(kernel), _plain(products)], lambda a, b, _: it.replace([a, b]))
 
 

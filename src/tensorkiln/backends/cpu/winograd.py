@@ -99,11 +99,10 @@ def tile_size(it: Instruction, target: Target) -> int | None:
     return min((None, 2, 4), key=cycles)
 
 
-def transformed_filter(kernel: Value, size: int) -> Value:
+def transformed_filter(taps: Value, size: int) -> Value:
+    """From [9, ...] to [points, ...]."""
     both_ways = hlo.constant(np.kron(transforms(size).filter, transforms(size).filter), F32)
-    return hlo.reshape(
-        hlo.dot(both_ways, hlo.reshape(kernel, (9, kernel.size // 9))), ((size + 2) ** 2, *kernel.shape[2:])
-    )
+    return hlo.reshape(hlo.dot(both_ways, hlo.reshape(taps, (9, taps.size // 9))), ((size + 2) ** 2, *taps.shape[1:]))
 
 
 def transformed_input(x: Value, it: Instruction, size: int) -> Value:
