@@ -6,7 +6,8 @@ import platform
 import numpy as np
 
 from tensorkiln import target as targets
-from tensorkiln.backends.cpu import jit, llvm_printer
+from tensorkiln.backends.cpu import jit, linker, llvm_printer
+from tensorkiln.backends.cpu.library import Library
 from tensorkiln.dtypes import I64
 from tensorkiln.kernels import loops as k
 
@@ -21,7 +22,7 @@ def object_code(functions, target):
 
 def native(functions, target):
     """For each function, a callable that takes arrays and ints, and runs it with denormals flushed."""
-    library = jit.Library([object_code(functions, target)], [function.name for function in functions])
+    library = Library(linker.link([object_code(functions, target)], [function.name for function in functions]))
 
     def caller(function):
         def call(*arguments):

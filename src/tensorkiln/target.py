@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 import math
 import os
 import platform
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+
+_CLOCK_RATE = re.compile("mhz|bogomips", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,16 @@ def host() -> Target:
             if level in ("1", "2") and kind != "Instruction":
                 caches[f"l{level}_bytes"] = int(size.removesuffix("K")) << 10
     return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten(), **caches)
+
+
+def processor_description() -> str | None:
+    """Text that is equal wherever `host()` is, and is had without LLVM."""
+    from numpy._core._multiarray_umath import __cpu_features__  # an emulator changes these, but not /proc
+
+    with suppress(OSError), open("/proc/cpuinfo") as file:
+        lines = [line for line in itertools.takewhile(str.strip, file) if not _CLOCK_RATE.search(line)]
+        return repr((platform.machine(), lines, __cpu_features__))
+    return None
 
 
 def usable_cpus() -> int:

@@ -81,7 +81,8 @@ def test_the_disk_cache_serves_only_sound_entries(harm, tmp_path, monkeypatch):
         elif harm == "writable by others":
             entry.chmod(0o666)
     monkeypatch.setattr(
-        "tensorkiln.backends.cpu.compiler.compile_image", lambda *args: builds.append(args) or compile_image(*args)
+        "tensorkiln.backends.cpu.compiler.compile_image",
+        lambda *args, **options: builds.append(args) or compile_image(*args, **options),
     )
     assert_compiles_right(computation)
     assert len(builds) == (harm != "none")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
 from tensorkiln.dtypes import Array
 from tensorkiln.hlo import Computation
@@ -12,6 +12,24 @@ from tensorkiln.hlo import Computation
 # aligned, C-contiguous and of exactly the parameters' types: nothing checks that again. A ref's array is updated
 # in place. Returns new arrays, with a list stacked. Several threads may call it at once.
 Executable = Callable[[Sequence[Array], float | None], list[Array]]
+
+# Takes a dict of inputs. Returns the results, or None where the call must go the long way.
+Shortcut = Callable[[Any], Any]
+
+
+class CallForm(NamedTuple):
+    """A call that has just succeeded, and is likely to come again. Each layer on the way down adds what it knows."""
+
+    keys: Sequence[str]
+    arguments: Sequence[Array]  # one for each key
+    result_keys: Sequence[str] | None  # None if the results go in a list
+    passed: Sequence[int] = ()  # the positions of the arguments that the executable takes
+    guards: Sequence[tuple[object, str, object]] = ()  # an object, an attribute, and the very object that it must be
+
+
+def shortcut_of(callee: object, form: CallForm) -> Shortcut | None:
+    """A quicker way to make such calls, if `callee` has a `shortcut` method that knows one."""
+    return callee.shortcut(form) if hasattr(callee, "shortcut") else None
 
 
 class Program(Protocol):

@@ -24,7 +24,7 @@ def _compiler_version() -> str:
 
     package = Path(__file__).parents[1]
     layers = (package / layer for layer in ("hlo", "kernels", "backends"))
-    files = sorted(file for layer in layers for file in layer.rglob("*.py"))
+    files = [package / "target.py", *sorted(file for layer in layers for file in layer.rglob("*.py"))]
     return repr([llvmlite.__version__, *((str(file), (s := file.stat()).st_size, s.st_mtime_ns) for file in files)])
 
 

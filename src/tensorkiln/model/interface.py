@@ -31,7 +31,8 @@ class Model:
     def __init__(self, requests: Requests, bindings: list[Binding]) -> None:
         self.signatures: Mapping[str, Signature] = Signatures(requests)
         self.variables = Variables(requests, bindings)
-        self._requests, self._cache, self._bindings = requests, requests.cache, bindings
+        self._requests, self._bindings = requests, bindings
+        self._cache, self._shortcuts = requests.cache, requests.shortcuts
 
     @overload
     def run(self, fetches: str, feeds: Mapping[str, Any] | None = None, timeout: float | None = None) -> Any: ...
@@ -57,11 +58,18 @@ class Model:
             fetches = list(fetches) if isinstance(fetches, Iterable) else [fetches]
         if type(feeds) is not dict:
             feeds = _NO_FEEDS if feeds is None else _checked_option("feeds", feeds, Mapping, "a mapping of names")
+        owner = tuple(fetches)
         try:
-            request = self._cache[tuple(fetches), *feeds]
-        except (KeyError, TypeError):
+            shortcut = self._shortcuts.get(owner) if timeout is None else None
+            if shortcut and (results := shortcut(feeds)):
+                return results
+            request = self._cache.get((owner, *feeds))
+        except TypeError:  # a fetch is no name, which `_prepare` will say
             request = None
-        return (request or self._prepare(fetches, feeds))(feeds, timeout)
+        request = request or self._prepare(fetches, feeds)
+        results = request(feeds, timeout)
+        self._requests.note_long_call(owner, request, feeds, None)
+        return results
 
     def _prepare(self, fetches: list[Any], feeds: Mapping[str, Any]) -> Request:
         source = self._requests.source

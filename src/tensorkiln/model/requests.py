@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from tensorkiln import collector, deadlines, ops
+from tensorkiln.backends.base import CallForm, Shortcut, shortcut_of
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import (
     FailedPreconditionError,
@@ -30,6 +32,7 @@ from tensorkiln.runtime.session import Session
 
 CACHE_SIZE = 512
 _REMEMBERED_SHAPES = 1024
+_CALLS_BETWEEN_SHORTCUTS = 13  # a prime, so that requests that take turns all get one
 _CONTIGUOUS_AND_ALIGNED = 0x101  # in an array's flags
 
 # Takes the values by key, and a timeout. Returns a value for each fetch.
@@ -73,6 +76,8 @@ class Requests:
 
     def __init__(self, source: Source, session: Session) -> None:
         self.cache: dict[Hashable, Request] = {}
+        self.shortcuts: dict[Hashable, Shortcut] = {}  # by what is fetched
+        self._long_calls = itertools.count(1)
         # Resources that could not be initialised, by their nodes' names, each with the reason.
         self.unusable: dict[str, UnimplementedError] = {}
         self._open: tuple[Source, Session] | None = source, session
@@ -95,6 +100,7 @@ class Requests:
         with self._lock:
             opened, self._open = self._open, None
             self.cache.clear()
+            self.shortcuts.clear()
         if opened:
             opened[1].close()
 
@@ -111,6 +117,21 @@ class Requests:
                 del self.cache[next(iter(self.cache))]
         return request
 
+    def note_long_call(
+        self, owner: Hashable, request: Request, values: Mapping[str, Any], result_keys: Sequence[str] | None
+    ) -> None:
+        """Now and then, looks for a shortcut for calls like this one."""
+        if next(self._long_calls) % _CALLS_BETWEEN_SHORTCUTS or any(type(x) is not np.ndarray for x in values.values()):
+            return
+        shortcut = shortcut_of(request, CallForm(list(values), list(values.values()), result_keys))
+        if self._lock.acquire(False):
+            try:
+                self.shortcuts.pop(owner, None)
+                if shortcut and self._open and len(self.shortcuts) < CACHE_SIZE:
+                    self.shortcuts[owner] = shortcut
+            finally:
+                self._lock.release()
+
     @collector.paused()
     def _prepare(self, feeds: Mapping[str, NamedTensor], fetches: Sequence[Endpoint | str]) -> Request:
         source, session = self._opened()
@@ -124,7 +145,7 @@ class Requests:
             _Feed(key, feed_spec(source, tensor, pruned, argument))
             for (key, tensor), argument in zip(feeds.items(), pruned.arguments)
         ]
-        request = _checked(session.prepare(fed, tensors, targets), inputs, session.resources.lock)
+        request = _Checked(session.prepare(fed, tensors, targets), inputs, session.resources.lock)
         if not targets:
             return request
         gaps = [position for position, fetch in enumerate(fetches) if isinstance(fetch, str)]
@@ -138,17 +159,20 @@ class Requests:
         return with_targets
 
 
-def _checked(run: Callable[[list[Array], float | None], list[Array]], feeds: list[_Feed], lock: Lock) -> Request:
-    checks = [(feed.key, feed.spec.dtype, feed.good_shapes, feed.accept) for feed in feeds]
-    ndarray = np.ndarray
+class _Checked:
+    """A request that converts its inputs, unless they are just what it needs."""
 
-    def request(values: Mapping[str, Any], timeout: float | None) -> list[Any]:
+    def __init__(self, run: Callable[[list[Array], float | None], list[Array]], feeds: list[_Feed], lock: Lock) -> None:
+        self._run, self._keys, self._lock = run, [feed.key for feed in feeds], lock
+        self._checks = [(feed.key, feed.spec.dtype, feed.good_shapes, feed.accept) for feed in feeds]
+
+    def __call__(self, values: Mapping[str, Any], timeout: float | None) -> list[Any]:
         deadline = None if timeout is None else _deadline(timeout)
         arrays = []
-        for key, dtype, good_shapes, accept in checks:
+        for key, dtype, good_shapes, accept in self._checks:
             x = values[key]
             if (
-                type(x) is not ndarray
+                type(x) is not np.ndarray
                 or x.dtype is not dtype
                 or x.shape not in good_shapes
                 or x.flags.num & _CONTIGUOUS_AND_ALIGNED != _CONTIGUOUS_AND_ALIGNED
@@ -157,16 +181,19 @@ def _checked(run: Callable[[list[Array], float | None], list[Array]], feeds: lis
             arrays.append(x)
         try:
             if deadline is None:
-                return run(arrays, None)
+                return self._run(arrays, None)
             with deadlines.until(deadline):
-                return run(arrays, deadline)
+                return self._run(arrays, deadline)
         except BaseException as error:
-            lock.let_go()
+            self._lock.let_go()
             if isinstance(error, OpError) or not isinstance(error, Exception):
                 raise
             raise as_op_error(error) from error
 
-    return request
+    def shortcut(self, form: CallForm) -> Shortcut | None:
+        """Inputs that had to be converted match no program's key, and so get none."""
+        given = dict(zip(form.keys, form.arguments))
+        return shortcut_of(self._run, form._replace(keys=self._keys, arguments=[given[key] for key in self._keys]))
 
 
 def _deadline(timeout: object) -> float:

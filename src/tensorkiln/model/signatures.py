@@ -25,21 +25,28 @@ class Signature:
         self.inputs = MappingProxyType({key: tensor.spec for key, tensor in definition.inputs.items()})
         self.outputs = MappingProxyType({key: tensor.spec for key, tensor in definition.outputs.items()})
         self._name, self._definition, self._requests = name, definition, requests
-        self._cache, self._keys = requests.cache, tuple(definition.outputs)
+        self._cache, self._shortcuts, self._keys = requests.cache, requests.shortcuts, tuple(definition.outputs)
 
     def __call__(self, inputs: Mapping[str, Any] | None = None, /, **keywords: Any) -> dict[str, Array]:
         if inputs is None:
-            return self.run(keywords)
-        return self.run({**self._mapping(inputs), **keywords} if keywords else inputs)
+            inputs = keywords
+        elif keywords:
+            inputs = {**self._mapping(inputs), **keywords}
+        shortcut = self._shortcuts.get(self._name)
+        return (shortcut and shortcut(inputs)) or self._run(inputs, None)
 
     def run(self, inputs: Mapping[str, Any], timeout: float | None = None) -> dict[str, Array]:
         """As a call, but raises DeadlineExceededError after `timeout` seconds."""
+        shortcut = self._shortcuts.get(self._name) if timeout is None else None
+        return (shortcut and shortcut(inputs)) or self._run(inputs, timeout)
+
+    def _run(self, inputs: Mapping[str, Any], timeout: float | None) -> dict[str, Array]:
         if type(inputs) is not dict:
             inputs = self._mapping(inputs)
         request = self._cache.get((self._name, *inputs)) or self._prepare(inputs)
-        keys, results = self._keys, request(inputs, timeout)
-        # Zipping takes a quarter of the time that a warm call spends in Python.
-        return {keys[0]: results[0]} if len(keys) == 1 else dict(zip(keys, results))
+        results = dict(zip(self._keys, request(inputs, timeout)))
+        self._requests.note_long_call(self._name, request, inputs, self._keys)
+        return results
 
     def _mapping(self, inputs: object) -> Mapping[str, Any]:
         if not isinstance(inputs, Mapping):

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorkiln import flags, ops
+from tensorkiln.backends.base import CallForm, Shortcut, shortcut_of
 from tensorkiln.bridge.clustering import Rules, cluster
 from tensorkiln.bridge.survey import Obstacle, Survey
 from tensorkiln.errors import UnimplementedError
@@ -17,7 +18,7 @@ from tensorkiln.graph.structuring import Structurer, callees_of
 from tensorkiln.ops.symbolic import NotCompilableError
 from tensorkiln.runtime.executor import Executor
 from tensorkiln.runtime.node_kernels import CustomOp
-from tensorkiln.runtime.programs import Programs
+from tensorkiln.runtime.programs import Programs, Runner
 
 # Takes the feeds and a `time.monotonic()` deadline. Returns arrays, and the resource itself for a reference or handle.
 Run = Callable[[Sequence[Any], float | None], list[Any]]
@@ -36,9 +37,8 @@ def prepare(
     if rules:
         request = Structurer(ops.lookup, lambda error: None).structure(request)
         if _may_be_one_program(request, executor.survey, rules):
-            return _one_program_if_possible(request, executor)
-    executor.prepare(request)
-    return partial(executor.run, request)
+            return _OneProgram(programs.runner(request), partial(_node_by_node, request, executor))
+    return _node_by_node(request, executor)
 
 
 def _rules() -> Rules | None:
@@ -62,16 +62,33 @@ def _compiled(request: Function, programs: Programs, custom_ops: Collection[str]
     request = fully_structured(request)
     if custom_ops and (node := Survey(custom_ops).of_function(request).custom_op):
         raise UnimplementedError("a custom op cannot be compiled", node=node, hint=_HINT)
-    runner = programs.runner(request)
 
-    def run(arguments: Sequence[Any], deadline: float | None) -> list[Any]:
+    def refuse(refusal: NotCompilableError) -> Run:
+        refusal.hint = refusal.hint or _HINT
+        raise refusal
+
+    return _OneProgram(programs.runner(request), refuse)
+
+
+class _OneProgram:
+    """Runs a request as one program until that is refused, and from then on as `fall_back` says."""
+
+    def __init__(self, runner: Runner, fall_back: Callable[[NotCompilableError], Run]) -> None:
+        self._run: Run = runner
+        self._fall_back = fall_back
+
+    def __call__(self, arguments: Sequence[Any], deadline: float | None) -> list[Any]:
+        run = self._run
         try:
-            return runner(arguments, deadline)
+            return run(arguments, deadline)
         except NotCompilableError as refusal:
-            refusal.hint = refusal.hint or _HINT
-            raise
+            if not isinstance(run, Runner):
+                raise
+            self._run = run = self._fall_back(refusal)
+        return run(arguments, deadline)
 
-    return run
+    def shortcut(self, form: CallForm) -> Shortcut | None:
+        return shortcut_of(self._run, form)
 
 
 def _may_be_one_program(request: Function, survey: Survey, rules: Rules) -> bool:
@@ -87,20 +104,9 @@ def _may_be_one_program(request: Function, survey: Survey, rules: Rules) -> bool
     return all(map(has_lowering, request.nodes.values()))
 
 
-def _one_program_if_possible(request: Function, executor: Executor) -> Run:
-    runner: Run | None = executor.programs.runner(request)
-
-    def run(arguments: Sequence[Any], deadline: float | None) -> list[Any]:
-        nonlocal runner
-        if (whole := runner) is not None:
-            try:
-                return whole(arguments, deadline)
-            except NotCompilableError as refusal:
-                executor.prepare(request, refusal)
-                runner = None
-        return executor.run(request, arguments, deadline)
-
-    return run
+def _node_by_node(request: Function, executor: Executor, refusal: NotCompilableError | None = None) -> Run:
+    executor.prepare(request, refusal)
+    return partial(executor.run, request)
 
 
 def uncompiled(request: Function, custom_ops: Collection[str] = ()) -> list[Obstacle]:

@@ -12,7 +12,7 @@ from typing import Any
 from numpy import asarray, ndarray
 
 from tensorkiln import collector
-from tensorkiln.backends.base import Backend, Program
+from tensorkiln.backends.base import Backend, CallForm, Program, Shortcut
 from tensorkiln.bridge.lowering import Lowered, lower, shapes_of, string_user
 from tensorkiln.bridge.templates import OpenAxes, Template, lower_template
 from tensorkiln.deadlines import Grace
@@ -114,6 +114,10 @@ class Runner:
             with self._programs.resources.lock, self._programs.compiling():
                 if self._cache.get(key, ()) is tried:
                     self._specialize(key, arguments)
+
+    def shortcut(self, form: CallForm) -> Shortcut | None:
+        candidates = self._cache.get(tuple((x.shape, x.dtype) for x in form.arguments), ())
+        return max(candidates, key=lambda x: x.last_used).shortcut(form) if candidates else None
 
     def _is_hot(self, key: Hashable) -> bool:
         (last, count, then), now = self._streak, next(self._clock)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln.backends.base import Executable, Program
+from tensorkiln.backends.base import CallForm, Executable, Program, Shortcut, shortcut_of
 from tensorkiln.bridge.lowering import Lowered
 from tensorkiln.deadlines import patience, timed_out
 from tensorkiln.dtypes import Array
@@ -48,6 +48,14 @@ class Specialization:
             for position, variable in lowered.handles:
                 results.insert(position, variable)
         return results
+
+    def shortcut(self, form: CallForm) -> Shortcut | None:
+        """Only for a program that has no effects, and assumes nothing that a variable's version does not tell."""
+        lowered, (versions, executable) = self.lowered, self._binding
+        if versions is None or self._writes or lowered.argument_guards or lowered.handles:
+            return None
+        guards = [(variable, "version", version) for variable, version in zip(self._guarded, versions)]
+        return shortcut_of(executable, form._replace(passed=lowered.arguments, guards=guards))
 
     def _read(self, arrays: Sequence[Array], deadline: float | None) -> list[Any] | None:
         # Listed before the versions are compared, and a writer changes those before it looks at the list.

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from tensorkiln import flags, memory, profiling
 from tensorkiln.backends import disk_cache
+from tensorkiln.backends.cpu.host import host
 from tensorkiln.backends.cpu.image import Image
 from tensorkiln.backends.cpu.program import CpuProgram, Shared
 from tensorkiln.backends.recycling import Recycler
 from tensorkiln.backends.weights import PreparedWeights
 from tensorkiln.hlo import Computation
 from tensorkiln.hlo.printer import to_text
-from tensorkiln.target import Target, host, usable_cpus
+from tensorkiln.target import Target, usable_cpus
 
 
 class CpuBackend:
@@ -20,7 +21,7 @@ class CpuBackend:
         threads = threads or usable_cpus()
         memory_limit = memory_limit or memory.machine_bytes()
         self._shared = Shared(threads, memory_limit, PreparedWeights(threads), Recycler(), profiling.current())
-        self._target = target or host()
+        self._target = target or host().target
         self._flags = flags.current()
 
     def compile(self, computation: Computation) -> CpuProgram:

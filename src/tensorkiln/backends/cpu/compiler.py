@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tensorkiln import dtypes, hlo
-from tensorkiln.backends.cpu import jit
+from tensorkiln.backends.cpu import abi, jit, linker
 from tensorkiln.backends.cpu.entry import Entry
 from tensorkiln.backends.cpu.image import Image
 from tensorkiln.backends.cpu.kernel import NativeKernel
@@ -40,7 +40,7 @@ def _dump_code(dumps: Dumps, name: str, llvm: Callable[[], str], target: Target)
 class Translation(NamedTuple):
     """A program just before LLVM's code generator."""
 
-    image: Image  # with no objects yet
+    image: Image  # with no code yet
     entry: str  # LLVM IR
     kernels: list[NativeKernel]
 
@@ -51,7 +51,7 @@ def compile_image(entry: Computation, target: Target, flags: Flags, *, timed: bo
     entry_code, *codes = jit.object_codes(itertools.chain([text], map(NativeKernel.llvm, new)), target)
     for kernel, code in zip(new, codes):
         kernel.code = code
-    return replace(image, objects=[entry_code, *(kernel.code for kernel in kernels)])
+    return replace(image, code=linker.link([entry_code, *(kernel.code for kernel in kernels)], [abi.ENTRY]))
 
 
 def translate(entry: Computation, target: Target, flags: Flags, *, timed: bool = False) -> Translation:
@@ -72,7 +72,6 @@ def translate(entry: Computation, target: Target, flags: Flags, *, timed: bool =
         _dump_code(dumps, name, llvm, target)
 
     image = Image(
-        objects=[],
         weights=recipes_of(Computation(weights.parameters, [*weights.results, *map(hlo.constant, schedule.constants)])),
         arena_bytes=function.arena_bytes,
         record_bytes=function.record_bytes,
@@ -83,5 +82,6 @@ def translate(entry: Computation, target: Target, flags: Flags, *, timed: bool =
             for it in function.checks
         ],
         timed=list(map(tuple, function.timers.works)) if function.timers else [],
+        is_brief=function.is_brief,
     )
     return Translation(image, text, function.kernels)

@@ -43,6 +43,7 @@ _GRAIN_CYCLES = 2000
 _GRAINS_FOR_EACH_THREAD = 12
 _CYCLES_BETWEEN_POLLS = 5_000_000
 _STEP_CYCLES = 10
+_BRIEF_CYCLES = 100_000
 
 
 class Entry:
@@ -68,6 +69,8 @@ class Entry:
         start = 8 * max((len(step.shown) for step in steps if isinstance(step, Check)), default=0)
         self.headers = {buffer: start + 8 * len(ListHeader) * i for i, buffer in enumerate(headers)}
         self.record_bytes = start + 8 * len(ListHeader) * len(headers)
+        is_bounded = not headers and not any(isinstance(step, Loop) for step in steps)
+        self.is_brief = is_bounded and sum(map(self._cycles, steps)) < _BRIEF_CYCLES
         self._offsets, self.arena_bytes = arena.lay_out(schedule.steps, self._in_arena, self._size_of)
         self.functions = [self._function(schedule, max((len(buffers_of(step)) + 1 for step in called), default=0))]
         if headers:

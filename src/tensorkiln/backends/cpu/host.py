@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import ctypes
+import marshal
 import os
-from collections.abc import Callable
+from dataclasses import astuple
 
 from tensorkiln import target
 from tensorkiln.backends import disk_cache
-from tensorkiln.backends.cpu import jit, thread_pool
+from tensorkiln.backends.cpu import python_api as api
+from tensorkiln.backends.cpu import shortcuts, thread_pool
 from tensorkiln.backends.cpu.abi import Context, Status, address_at, nanoseconds
-from tensorkiln.backends.cpu.llvm_printer import print_module
+from tensorkiln.backends.cpu.library import Library
+from tensorkiln.backends.cpu.python_api import ArrayField
 from tensorkiln.dtypes import I32, I64, U8
 from tensorkiln.formats.tensors import aligned_empty
 from tensorkiln.kernels import loops as k
@@ -18,9 +21,6 @@ from tensorkiln.locks import Lock, forks_postponed
 
 _CALL, _POLL = "tensorkiln_call", "tensorkiln_poll"
 _BYTES, _WORDS = k.pointer_to(U8), k.pointer_to(I64)
-# A NumPy array's data pointer follows the object header, which is fixed by NumPy's C ABI.
-_ARRAY_DATA = object.__basicsize__ // 8
-_METH_FASTCALL = 0x80
 _NANOSECONDS_BETWEEN_SIGNAL_CHECKS = 50_000_000
 
 
@@ -36,10 +36,10 @@ def _call() -> k.Function:
     """The Python function `call(context, *arrays) -> status`, several times cheaper than a call through ctypes."""
     with k.function(_CALL, [_BYTES, _WORDS, I64], _BYTES) as function:
         _, objects, count = function.parameters
-        context = address_at(address_at(objects, 0), _ARRAY_DATA, I64)
+        context = address_at(address_at(objects, 0), ArrayField.DATA, I64)
         buffers = (context + Context.BUFFERS).cast(k.ADDRESS)
         for i in k.loop(1, count):
-            buffers[i - 1] = address_at(address_at(objects, i), _ARRAY_DATA)
+            buffers[i - 1] = address_at(address_at(objects, i), ArrayField.DATA)
         context[Context.NEXT_SIGNAL_CHECK] = 0
         _release_gil(context)
         status = k.call(address_at(context, Context.ENTRY), context, buffers, returns=I64)
@@ -69,18 +69,20 @@ def _poll() -> k.Function:
     return function
 
 
-class _MethodDefinition(ctypes.Structure):
-    _fields_ = (("name", ctypes.c_char_p), ("code", ctypes.c_void_p), ("flags", ctypes.c_int), ("doc", ctypes.c_char_p))
+def _build() -> bytes:
+    # Imported here, so that a warm start does not load LLVM.
+    from tensorkiln.backends.cpu import jit, linker, llvm_printer
+
+    functions, machine = [*thread_pool.functions(), _call(), _poll(), shortcuts.function()], target.host()
+    code = jit.object_code(llvm_printer.print_module(functions, machine), machine)
+    return marshal.dumps((astuple(machine), linker.link([code], [function.name for function in functions])))
 
 
 class Host:
     def __init__(self) -> None:
-        def build() -> bytes:
-            text = print_module([*thread_pool.functions(), _call(), _poll()], target.host())
-            return jit.object_code(text, target.host())
-
-        code = disk_cache.fetch(disk_cache.key("host", repr(target.host())), build)
-        self._library = jit.Library([code], [_CALL, _POLL, thread_pool.PARALLEL_FOR])
+        processor = target.processor_description()
+        fields, linked = marshal.loads(disk_cache.fetch(disk_cache.key(processor), _build) if processor else _build())
+        self.target, self._library = target.Target(*fields), Library(linked)
         self._pool = aligned_empty((thread_pool.POOL_WORDS,), I64)
         self._forget_threads()
         os.register_at_fork(after_in_child=self._forget_threads)
@@ -89,9 +91,9 @@ class Host:
             Context.PARALLEL_FOR: self._library.address(thread_pool.PARALLEL_FOR),
             Context.POLL: self._library.address(_POLL),
         }
-        self._definition = _MethodDefinition(b"call", self._library.address(_CALL), _METH_FASTCALL)
-        make = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)(("PyCFunction_NewEx", ctypes.pythonapi))
-        self.call: Callable[..., int] = make(ctypes.addressof(self._definition), None, None)
+        self._call = api.Method(b"call", self._library.address(_CALL), api.METH_FASTCALL)
+        self.call = self._call.bound_to(None)
+        self.shortcut = api.Method(b"shortcut", self._library.address(shortcuts.SHORTCUT), api.METH_O)
         # Workers run this code until the process ends, so not even the interpreter's shutdown may free it.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 

@@ -6,12 +6,12 @@ import marshal
 from dataclasses import dataclass
 from typing import Any, Self
 
+from tensorkiln.backends.cpu.library import Linked
 from tensorkiln.backends.weights import Recipe
 
 
 @dataclass(frozen=True)
 class Image:
-    objects: list[bytes]
     weights: list[Recipe]  # for each entry in the table of weights: prepared ones, then constants
     arena_bytes: int
     record_bytes: int
@@ -19,6 +19,8 @@ class Image:
     result_headers: dict[int, int]  # for each result that is a list
     checks: list[tuple[str, tuple[str, ...], tuple[str, ...] | None, list[str]]]  # error, message, origin, dtypes
     timed: list[tuple[Any, ...]]  # the Work of each timer, in an image that is built for a profile
+    is_brief: bool  # a call is sure to end within microseconds
+    code: Linked | None = None
 
     def to_bytes(self) -> bytes:
         return marshal.dumps(vars(self))

@@ -1,11 +1,10 @@
-"""From LLVM IR to object code, and from object code into this process."""
+"""From LLVM IR to object code."""
 
 from __future__ import annotations
 
 import ctypes
-import itertools
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache, partial
@@ -24,7 +23,6 @@ _emit_unlocked = ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn
 
 _lock = ffi.lib._lock._lock
 hold_across_forks(_lock)
-_library_numbers = itertools.count()
 _idle_machines: defaultdict[Target, list[Any]] = defaultdict(list)
 
 
@@ -101,25 +99,3 @@ def linked_object_code(texts: Iterable[str], exports: Collection[str], target: T
 def assembly(text: str, target: Target) -> str:
     with _machine(target) as machine:
         return machine.emit_assembly(_optimized(text, target))
-
-
-@cache
-def _linker() -> Any:
-    _initialize()
-    return llvm.create_lljit_compiler(use_jit_link=True)
-
-
-class Library:
-    """Objects linked into this process. Their code is freed with this object."""
-
-    def __init__(self, objects: Iterable[bytes], exports: Sequence[str]) -> None:
-        builder = llvm.JITLibraryBuilder().add_current_process()
-        for code in objects:
-            builder.add_object_img(code)
-        for name in exports:
-            builder.export_symbol(name)
-        with _lock:
-            self._tracker = builder.link(_linker(), f"library{next(_library_numbers)}")
-
-    def address(self, name: str) -> int:
-        return self._tracker[name]

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import ctypes
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from tensorkiln import memory
-from tensorkiln.backends.base import Executable
-from tensorkiln.backends.cpu import abi, jit
+from tensorkiln.backends.base import CallForm, Executable, Shortcut
+from tensorkiln.backends.cpu import abi, shortcuts
 from tensorkiln.backends.cpu.abi import Context, ListHeader, Status
 from tensorkiln.backends.cpu.host import host
 from tensorkiln.backends.cpu.image import Image
+from tensorkiln.backends.cpu.library import Library
 from tensorkiln.backends.recycling import MIN_RECYCLED_BYTES, Recycler
 from tensorkiln.backends.weights import PreparedWeights
 from tensorkiln.deadlines import timed_out
@@ -51,8 +52,7 @@ class Shared:
 class _Workspace:
     """The context of one call at a time. It has an arena of its own only if that is small."""
 
-    def __init__(self, image: Image, fields: dict[Context, int], buffer_count: int, kept_alive: object) -> None:
-        self.kept_alive = kept_alive
+    def __init__(self, image: Image, fields: dict[Context, int], buffer_count: int) -> None:
         self.arena = aligned_empty((image.arena_bytes if image.arena_bytes < MIN_RECYCLED_BYTES else 0,), U8)
         self.records = np.zeros(image.record_bytes, U8)
         self.context = np.zeros(Context.BUFFERS + buffer_count, I64)
@@ -83,63 +83,81 @@ def _reporting(executable: Executable, image: Image, timers: Array, profile: Pro
 
 class CpuProgram:
     def __init__(self, image: Image, entry: Computation, shared: Shared) -> None:
-        self._image, self._shared = image, shared
-        self._results = [x.type for x in entry.results]
-        self._buffer_count = len(entry.parameters) + len(entry.results)
-        needed = image.arena_bytes + sum(type.nbytes for type in self._results if isinstance(type, TensorType))
+        self.image, self.shared = image, shared
+        self.results = [x.type for x in entry.results]
+        self.buffer_count = len(entry.parameters) + len(entry.results)
+        needed = image.arena_bytes + sum(type.nbytes for type in self.results if isinstance(type, TensorType))
         if needed > shared.memory_limit:
             raise memory.too_much(needed, shared.memory_limit)
-        self._list_budget = min(shared.memory_limit - needed, 1 << 61)
-        self._library = jit.Library(image.objects, [abi.ENTRY])
+        self.list_budget = min(shared.memory_limit - needed, 1 << 61)
+        assert image.code
+        self.library = Library(image.code)
 
     def bind(self, weights: Sequence[Array], identities: Sequence[Hashable]) -> Executable:
-        prepared = self._shared.weights.prepare(self._image.weights, weights, identities)
-        table = np.array([x.ctypes.data for x in prepared], np.uint64)
-        timers = np.zeros((len(self._image.timed), 2), I64)
-        fields = host().fields | {
+        timers = np.zeros((len(self.image.timed), 2), I64)
+        bound = _BoundProgram(self, self.shared.weights.prepare(self.image.weights, weights, identities), timers)
+        return _reporting(bound, self.image, timers, self.shared.profile) if self.shared.profile else bound
+
+
+class _BoundProgram:
+    """A program with its weights."""
+
+    def __init__(self, program: CpuProgram, weights: list[Array], timers: Array) -> None:
+        self._program, self._weights = program, weights
+        self._table = np.array([x.ctypes.data for x in weights], np.uint64)
+        self._fields = host().fields | {
             Context.TIMERS: timers.ctypes.data,
-            Context.WEIGHTS: table.ctypes.data,
-            Context.THREADS: self._shared.threads,
-            Context.LIST_BUDGET: self._list_budget,
-            Context.ENTRY: self._library.address(abi.ENTRY),
+            Context.WEIGHTS: self._table.ctypes.data,
+            Context.THREADS: program.shared.threads,
+            Context.LIST_BUDGET: program.list_budget,
+            Context.ENTRY: program.library.address(abi.ENTRY),
         }
-        tensors = [type for type in self._results if isinstance(type, TensorType)]
-        layouts = [(type.shape, type.dtype) for type in tensors]
-        lists = [(i, type.element) for i, type in enumerate(self._results) if isinstance(type, ListType)]
-        call, recycled = host().call, self._shared.recycler.empty
-        empty = recycled if any(type.nbytes >= MIN_RECYCLED_BYTES for type in tensors) else np.empty
-        borrowed_bytes = self._image.arena_bytes if self._image.arena_bytes >= MIN_RECYCLED_BYTES else 0
-        idle: list[_Workspace] = []
+        self._tensors = [type for type in program.results if isinstance(type, TensorType)]
+        self._lists = [(i, type.element) for i, type in enumerate(program.results) if isinstance(type, ListType)]
+        self._call, self._recycled = host().call, program.shared.recycler.empty
+        has_large_result = any(type.nbytes >= MIN_RECYCLED_BYTES for type in self._tensors)
+        self._empty: Callable[..., Array] = self._recycled if has_large_result else np.empty
+        self._borrowed_bytes = program.image.arena_bytes if program.image.arena_bytes >= MIN_RECYCLED_BYTES else 0
+        self._idle: list[_Workspace] = []
 
-        def run(arguments: Sequence[Array], deadline: float | None) -> list[Array]:
-            try:
-                workspace = idle.pop()
-            except IndexError:
-                workspace = _Workspace(self._image, fields, self._buffer_count, (prepared, table))
-            if borrowed_bytes:
-                arena = recycled((borrowed_bytes,), U8)
-                workspace.context[Context.ARENA] = arena.ctypes.data
-            results = [empty(shape, dtype) for shape, dtype in layouts]
-            if deadline is None:
-                status = call(workspace.context, *arguments, *results)
-            else:
-                workspace.context[Context.DEADLINE] = max(int(min(deadline, 9e9) * 1e9), 1)
-                status = call(workspace.context, *arguments, *results)
-                workspace.context[Context.DEADLINE] = 0
-            if status:
-                raise self._failure(status, workspace)  # and the workspace goes, with lists that may be huge
-            for index, element in lists:
-                results.insert(index, workspace.stacked(self._image.result_headers[index], element))
-            idle.append(workspace)
-            return results
+    def _new_workspace(self) -> _Workspace:
+        return _Workspace(self._program.image, self._fields, self._program.buffer_count)
 
-        return _reporting(run, self._image, timers, self._shared.profile) if self._shared.profile else run
+    def __call__(self, arguments: Sequence[Array], deadline: float | None) -> list[Array]:
+        try:
+            workspace = self._idle.pop()
+        except IndexError:
+            workspace = self._new_workspace()
+        if self._borrowed_bytes:
+            arena = self._recycled((self._borrowed_bytes,), U8)
+            workspace.context[Context.ARENA] = arena.ctypes.data
+        results = [self._empty(type.shape, type.dtype) for type in self._tensors]
+        if deadline is None:
+            status = self._call(workspace.context, *arguments, *results)
+        else:
+            workspace.context[Context.DEADLINE] = max(int(min(deadline, 9e9) * 1e9), 1)
+            status = self._call(workspace.context, *arguments, *results)
+            workspace.context[Context.DEADLINE] = 0
+        if status:
+            raise self._failure(status, workspace)  # and the workspace goes, with lists that may be huge
+        for index, element in self._lists:
+            results.insert(index, workspace.stacked(self._program.image.result_headers[index], element))
+        self._idle.append(workspace)
+        return results
+
+    def shortcut(self, form: CallForm) -> Shortcut | None:
+        is_small = not self._borrowed_bytes and 0 < len(self._tensors) <= shortcuts.MAX_ARRAYS - len(form.passed)
+        if not (self._program.image.is_brief and is_small):
+            return None
+        workspace = self._new_workspace()
+        return host().shortcut.bound_to(shortcuts.table(form, self._tensors, workspace.context, (self, workspace)))
 
     def _failure(self, status: int, workspace: _Workspace) -> OpError:
         if status == Status.TIMED_OUT:
             return timed_out()
         if status == Status.OUT_OF_MEMORY:
-            return ResourceExhaustedError(f"the request's lists need more than the {self._list_budget:,} bytes left")
-        error, message, origin, dtypes = self._image.checks[status - 1]
+            budget = self._program.list_budget
+            return ResourceExhaustedError(f"the request's lists need more than the {budget:,} bytes left")
+        error, message, origin, dtypes = self._program.image.checks[status - 1]
         shown = [np.ndarray((), dtype, workspace.records.data, 8 * i) for i, dtype in enumerate(dtypes)]
         return check_failure(error, message, Origin(*origin) if origin else None, shown)
