@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from numbers import Integral
-from pathlib import Path
 from typing import Any, Self, overload
 
 from tensorkiln import collector, flags
-from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.formats import bundle
 from tensorkiln.model import state
+from tensorkiln.model.arguments import PathLike, checked_count, checked_option, checked_path, parse_tags
 from tensorkiln.model.inputs import TensorSpec
 from tensorkiln.model.requests import Request, Requests, only_op_errors
 from tensorkiln.model.saver import Binding
@@ -19,8 +16,6 @@ from tensorkiln.model.signatures import Signature, Signatures
 from tensorkiln.model.source import NamedTensor, read_source
 from tensorkiln.model.variables import Variables
 from tensorkiln.runtime.session import Session
-
-PathLike = str | os.PathLike[str]
 
 _NO_FEEDS: dict[str, Any] = {}
 
@@ -57,7 +52,7 @@ class Model:
                 return dict(zip(fetches, self.run(list(fetches.values()), feeds, timeout)))
             fetches = list(fetches) if isinstance(fetches, Iterable) else [fetches]
         if type(feeds) is not dict:
-            feeds = _NO_FEEDS if feeds is None else _checked_option("feeds", feeds, Mapping, "a mapping of names")
+            feeds = _NO_FEEDS if feeds is None else checked_option("feeds", feeds, Mapping, "a mapping of names")
         owner = tuple(fetches)
         try:
             shortcut = self._shortcuts.get(owner) if timeout is None else None
@@ -74,7 +69,7 @@ class Model:
     def _prepare(self, fetches: list[Any], feeds: Mapping[str, Any]) -> Request:
         source = self._requests.source
         for name in (*fetches, *feeds):
-            _checked_option("a fetch or a feed's key", name, str, "the name of a tensor or an op")
+            checked_option("a fetch or a feed's key", name, str, "the name of a tensor or an op")
         with only_op_errors():
             wanted = [name if name in source.nodes else source.tensor(name) for name in fetches]
         fed = {name: NamedTensor(name, TensorSpec(None, None)) for name in feeds}
@@ -82,7 +77,7 @@ class Model:
 
     def save_checkpoint(self, prefix: PathLike) -> None:
         """Writes PREFIX.index and PREFIX.data-00000-of-00001, which TensorFlow and `load` can restore."""
-        path = _path("prefix", prefix)
+        path = checked_path("prefix", prefix)
         with only_op_errors():
             bundle.write_bundle(path, state.checkpoint_values(self._requests, self.variables, self._bindings))
 
@@ -121,13 +116,13 @@ def load(
         custom_ops: a function `f(*arrays, **attributes) -> tuple of arrays` for each op type of your own.
     """
     flags.current()
-    threads, memory_limit = _count("threads", threads), _count("memory_limit", memory_limit)
-    custom_ops = dict(_checked_option("custom_ops", custom_ops or {}, Mapping, "a mapping from op types to functions"))
+    threads, memory_limit = checked_count("threads", threads), checked_count("memory_limit", memory_limit)
+    custom_ops = dict(checked_option("custom_ops", custom_ops or {}, Mapping, "a mapping from op types to functions"))
     for name, function in custom_ops.items():
-        _checked_option(f"the custom op {name!r}", function, Callable, "a function")
-    prefix = None if checkpoint is None else _path("checkpoint", checkpoint)
+        checked_option(f"the custom op {name!r}", function, Callable, "a function")
+    prefix = None if checkpoint is None else checked_path("checkpoint", checkpoint)
     with only_op_errors():
-        source = read_source(_path("path", path), parse_tags(tags), prefix)
+        source = read_source(checked_path("path", path), parse_tags(tags), prefix)
         session = Session(
             source.graph,
             engine=engine,
@@ -142,29 +137,3 @@ def load(
             state.restore(requests, restorer, source.checkpoint, is_default=prefix is None)
         state.initialize(requests)
         return Model(requests, restorer.bindings)
-
-
-def parse_tags(tags: str | Iterable[str] | None) -> list[str] | None:
-    if tags is None or isinstance(tags, str):
-        return None if tags is None else [tag.strip() for tag in tags.split(",")]
-    return [
-        _checked_option("a tag", tag, str, "a string") for tag in _checked_option("tags", tags, Iterable, "strings")
-    ]
-
-
-def _checked_option(name: str, value: Any, kind: Any, needed: str) -> Any:
-    if not isinstance(value, kind):
-        raise InvalidArgumentError(f"{name} must be {needed}, but is a {type(value).__name__}")
-    return value
-
-
-def _path(name: str, value: PathLike) -> Path:
-    if not (text := os.fsdecode(_checked_option(name, value, str | bytes | os.PathLike, "a path"))):
-        raise InvalidArgumentError(f"{name} is empty")
-    return Path(text)
-
-
-def _count(name: str, value: Any) -> int | None:
-    if value is not None and (not isinstance(value, Integral) or int(value) < 1):
-        raise InvalidArgumentError(f"{name} is {value!r}, but must be None or a positive integer")
-    return None if value is None else int(value)

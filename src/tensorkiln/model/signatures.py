@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from types import MappingProxyType
 from typing import Any
 
@@ -11,7 +11,7 @@ from tensorkiln.errors import InvalidArgumentError, nearest
 from tensorkiln.graph.pruning import prune
 from tensorkiln.model.inputs import TensorSpec
 from tensorkiln.model.requests import Request, Requests, only_op_errors
-from tensorkiln.model.source import SignatureDef
+from tensorkiln.model.source import SignatureDef, Source
 from tensorkiln.model.variables import NotFoundKeyError
 
 
@@ -67,16 +67,10 @@ class Signature:
             return lambda values, timeout: complete({**values, **defaults}, timeout)
         with only_op_errors():
             fetches = [source.tensor(tensor.name) for tensor in definition.outputs.values()]
-            if absent := {key: source.node(x.name) for key, x in definition.inputs.items() if key not in inputs}:
-                fed = [source.tensor(definition.inputs[key].name) for key in inputs]
-                needed = prune(source.graph, fed, fetches).nodes
-                missing = [
-                    f"{key!r} ({self.inputs[key]})"
-                    for key, node in absent.items()
-                    if node.name in needed and node.op not in ("PlaceholderWithDefault", "Const")
-                ]
-                if missing:
-                    raise InvalidArgumentError(f"the signature {self._name!r} needs the input {', '.join(missing)}")
+            if missing := missing_inputs(source, definition, inputs):
+                raise InvalidArgumentError(
+                    f"the signature {self._name!r} needs the input {described(definition, missing)}"
+                )
         return self._requests.add(self._name, {key: definition.inputs[key] for key in inputs}, fetches)
 
     def __repr__(self) -> str:
@@ -92,8 +86,7 @@ class Signatures(Mapping[str, Signature]):
         try:
             return self._signatures[name]
         except KeyError:
-            hint = f"it has {list(self)}" if self._signatures else "it has none, so fetch its tensors by name"
-            raise NotFoundKeyError(f"the model has no signature {name!r}", hint=hint) from None
+            raise no_such_signature(name, self) from None
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._signatures)
@@ -103,3 +96,22 @@ class Signatures(Mapping[str, Signature]):
 
     def __repr__(self) -> str:
         return repr(self._signatures)
+
+
+def no_such_signature(name: str, known: Collection[str]) -> NotFoundKeyError:
+    hint = f"it has {list(known)}" if known else "it has none, so fetch its tensors by name"
+    return NotFoundKeyError(f"the model has no signature {name!r}", hint=hint)
+
+
+def missing_inputs(source: Source, definition: SignatureDef, given: Collection[str]) -> list[str]:
+    """The keys of the inputs that the outputs need, beyond those that are given."""
+    absent = {key: source.node(x.name) for key, x in definition.inputs.items() if key not in given}
+    if not absent:
+        return []
+    fed = [source.tensor(x.name) for key, x in definition.inputs.items() if key in given]
+    needed = prune(source.graph, fed, [source.tensor(x.name) for x in definition.outputs.values()]).nodes
+    return [key for key, x in absent.items() if x.name in needed and x.op not in ("PlaceholderWithDefault", "Const")]
+
+
+def described(definition: SignatureDef, keys: Iterable[str]) -> str:
+    return ", ".join(f"{key!r} ({definition.inputs[key].spec})" for key in keys)
