@@ -1,0 +1,43 @@
+"""Damages copies of models, and requires each to run, or to raise an OpError that says where the fault is."""
+
+import random
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from fuzz.damage import edits, files
+from fuzz.damage.trials import Copy, Model, attempt
+from fuzz.isolation import Crash, isolated
+
+SEEDS = range(30_000)
+
+# A lowering is the same on every engine, and the dataflow engine gets through most copies without LLVM.
+_ENGINES = {"dataflow": 3, "auto": 1, "compiled": 1}
+
+
+def damaged(seed: int, models: Sequence[Model], single_ops: Sequence[Sequence[Model]]) -> Copy:
+    """Every other seed takes a whole model, and the rest a graph of one op."""
+    chance = random.Random(seed)
+    (engine,) = chance.choices(list(_ENGINES), list(_ENGINES.values()))
+    if seed % 2:
+        model, damage = edits.edited(chance.choice(chance.choice(single_ops)), chance)
+        return Copy(seed, engine, replace(model, feeds=edits.some_constants(model, chance)), damage)
+    original = chance.choice(models)
+    if original.entry.endswith(".pbtxt") or chance.random() < 0.25:
+        model, name, damage = files.damaged(original, chance)
+        return Copy(seed, engine, model, damage, original if files.has_checksums(name) else None)
+    return Copy(seed, engine, *edits.edited(original, chance))
+
+
+def run(seeds: range) -> Iterator[str]:
+    from fuzz.damage import originals  # Not above, since each child process would import TensorFlow.
+
+    models, single_ops = originals.models(), originals.single_ops()
+    outcomes: Counter[str] = Counter()
+    for copy, outcome in isolated(attempt, (damaged(seed, models, single_ops) for seed in seeds)):
+        if isinstance(outcome, Crash):
+            yield f"seed {copy.seed}, {copy.model.name} with {copy.damage}, on {copy.engine}: {outcome.description}"
+        outcomes["fault" if isinstance(outcome, Crash) else outcome] += 1
+    print(f"{len(seeds)} copies of {len(models)} models and of graphs of {len(single_ops)} ops")
+    for outcome, count in outcomes.most_common():
+        print(f"{count:8} {outcome}")

@@ -1,0 +1,71 @@
+"""Loads and runs one damaged copy. This is all that the child process imports."""
+
+import contextlib
+import io
+import resource
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import tensorkiln
+from tensorkiln import errors
+
+_TIMEOUT = 2.0  # Damage makes many a loop endless.
+_MEMORY_LIMIT = 64 << 20
+_ADDRESS_SPACE = 6 << 30  # So that a copy that gets round the limit cannot exhaust the machine.
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    files: Mapping[str, bytes]
+    entry: str  # the file that holds the graph
+    steps: Sequence[Sequence[str] | str]  # each the fetches of a run, or a signature's name
+    feeds: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Copy:
+    seed: int
+    engine: str
+    model: Model
+    damage: str
+    answers_as: Model | None = None  # the original, where the damage must not change an answer
+
+
+def answers(model: Model, engine: str) -> list[Any]:
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
+        for name, content in model.files.items():
+            Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+            Path(folder, name).write_bytes(content)
+        with tensorkiln.load(Path(folder, model.entry), engine=engine, memory_limit=_MEMORY_LIMIT) as loaded:
+            results = [
+                loaded.signatures[step].run(model.feeds, _TIMEOUT)
+                if isinstance(step, str)
+                else loaded.run(step, model.feeds, _TIMEOUT)
+                for step in model.steps
+            ]
+            if loaded.variables:
+                loaded.save_checkpoint(Path(folder, "saved"))
+            return [results, dict(loaded.variables)]
+
+
+def attempt(copy: Copy) -> str:
+    """Returns "ran" or the error's class. Whatever this raises is a fault."""
+    resource.setrlimit(resource.RLIMIT_AS, (_ADDRESS_SPACE, _ADDRESS_SPACE))
+    try:
+        found = answers(copy.model, copy.engine)
+    except errors.DeadlineExceededError as error:
+        return type(error).__name__
+    except errors.OpError as error:
+        # The interface wraps any other exception, but that says nothing of what is wrong with the model.
+        if error.__cause__ is not None or (error.node_name is None and "'" not in str(error)):
+            raise
+        return next(kind.__name__ for kind in type(error).__mro__ if kind.__name__ in errors.__all__)
+    if copy.answers_as:
+        np.testing.assert_equal(found, answers(copy.answers_as, copy.engine))
+    return "ran"
