@@ -7,7 +7,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from tensorkiln import dtypes, hlo
+from tensorkiln import hlo
+from tensorkiln.backends.base import refuse_strings
 from tensorkiln.backends.cpu import abi, jit, linker
 from tensorkiln.backends.cpu.entry import Entry
 from tensorkiln.backends.cpu.image import Image
@@ -16,20 +17,13 @@ from tensorkiln.backends.cpu.llvm_printer import print_module
 from tensorkiln.backends.cpu.lowering import lower_for_cpu
 from tensorkiln.backends.dumps import Dumps
 from tensorkiln.backends.weights import recipes_of
-from tensorkiln.errors import UnimplementedError
 from tensorkiln.flags import Flags
-from tensorkiln.hlo import Computation, TensorType
+from tensorkiln.hlo import Computation
 from tensorkiln.hlo.passes.invariants import split_weights
 from tensorkiln.hlo.passes.pipeline import FUSION_PASSES, run_passes, standard_passes
 from tensorkiln.kernels import schedule as schedules
 from tensorkiln.kernels.planning import plan
 from tensorkiln.target import Target
-
-
-def _refuse_strings(entry: Computation) -> None:
-    for x in entry.walk():
-        if isinstance(x.type, TensorType) and x.dtype == dtypes.STRING:
-            raise UnimplementedError("cannot compile strings", node=x.origin, hint='load with engine="auto"')
 
 
 def _dump_code(dumps: Dumps, name: str, llvm: Callable[[], str], target: Target) -> None:
@@ -55,7 +49,7 @@ def compile_image(entry: Computation, target: Target, flags: Flags, *, timed: bo
 
 
 def translate(entry: Computation, target: Target, flags: Flags, *, timed: bool = False) -> Translation:
-    _refuse_strings(entry)
+    refuse_strings(entry)
     dumps, disabled = Dumps(flags.xla_dump_to), flags.xla_disable_hlo_passes
     dumps.hlo("input", entry)
     passes = standard_passes(flags.rng_algorithm, lambda computation: lower_for_cpu(computation, target))

@@ -11,6 +11,7 @@ from tensorkiln.backends.cpu.loop_nest import vectors_along
 from tensorkiln.hlo import Computation
 from tensorkiln.kernels import loops as k
 from tensorkiln.kernels.indexing import ZERO, Index, counting, fixed, ravel, unravel
+from tensorkiln.kernels.products import product_in
 from tensorkiln.target import Target
 
 # The pixels that reach into the padding get code of their own, so wider padding must be made explicit.
@@ -18,7 +19,7 @@ MAX_SIDE_PADDING = 8
 
 
 def depthwise_kernel(body: Computation, target: Target) -> Kernel:
-    fusion = epilogue.product_in(body)
+    fusion = product_in(body)
     (it,) = fusion.body.results
     x, weights = it.operands
     (images, rows, columns, channels), (_, height, width, _) = it.shape, x.shape

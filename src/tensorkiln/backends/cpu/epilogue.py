@@ -6,24 +6,16 @@ from collections.abc import Sequence
 from functools import partial
 
 from tensorkiln.backends.cpu import costs
-from tensorkiln.hlo import Computation, Instruction, Opcode
+from tensorkiln.hlo import Computation
 from tensorkiln.hlo.opcodes import ELEMENTWISE, TRANSCENDENTAL
 from tensorkiln.kernels import indexing, storage
 from tensorkiln.kernels import loops as k
 from tensorkiln.kernels.elements import Elements
 from tensorkiln.kernels.indexing import Index, unravel
+from tensorkiln.kernels.products import product_in
 from tensorkiln.target import Target
 
 _INTERLEAVED_BYTES = 384
-
-
-def has_product(body: Computation) -> bool:
-    return any(x.opcode is Opcode.FUSION for x in body.instructions)
-
-
-def product_in(body: Computation) -> Instruction:
-    """The nested fusion, made by `lowering`, that holds a fusion's dot or convolution."""
-    return next(x for x in body.instructions if x.opcode is Opcode.FUSION)
 
 
 def cycles(body: Computation, target: Target) -> float:

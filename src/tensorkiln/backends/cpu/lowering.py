@@ -9,47 +9,18 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from tensorkiln import dtypes, hlo
+from tensorkiln import hlo
 from tensorkiln.backends.cpu import tiling, winograd
 from tensorkiln.backends.cpu.depthwise import MAX_SIDE_PADDING
 from tensorkiln.backends.cpu.kernel import MAX_STACK_BYTES
 from tensorkiln.hlo import Computation, Instruction, Opcode, Value
-from tensorkiln.hlo.opcodes import VIEWS
 from tensorkiln.hlo.passes.invariants import rewrite_knowing_invariants
-from tensorkiln.kernels import indexing
-from tensorkiln.kernels import loops as k
-from tensorkiln.kernels.elements import locate
+from tensorkiln.kernels.products import View, fused, plain, strided, widened
 from tensorkiln.target import Target
-
-# An operand as a kernel gets it: a value in memory, and how to view that as the operand.
-View = tuple[Value, Callable[[Value], Value]]
 
 _FEW_ROWS = 16
 _FEW_CHANNELS = 16
 _REDUCTION_CHUNK = 4096
-
-
-def _plain(x: Value) -> View:
-    return x, lambda stored: stored
-
-
-def _strided(x: Value) -> tuple[View, list[int]]:
-    """The longest chain of views at the top of `x` that steps evenly along each axis, and those steps."""
-    position = tuple(indexing.symbol(k.constant(0), size) for size in x.shape)
-    base, offset = locate(x, position)
-    if len(list(offset.nested())) > 1 or base.opcode is Opcode.IOTA:
-        return _plain(x), [math.prod(x.shape[axis + 1 :]) for axis in range(x.rank)]
-
-    def view(stored: Value) -> Value:
-        chain, at = [], x
-        while at.opcode in VIEWS:
-            chain.append(at)
-            (at,) = at.operands
-        for instruction in reversed(chain):
-            stored = instruction.replace([stored])
-        return stored
-
-    return (base, view), [offset.terms.get(next(iter(index.terms)), 0) if index.terms else 1 for index in position]
 
 
 def _packed(matrices: Value, target: Target) -> View:
@@ -82,18 +53,10 @@ def _by_column(matrices: Value) -> View:
     return swapped(matrices), swapped
 
 
-def _fused(kind: str, operands: Sequence[View], compute: Callable[..., Value]) -> Value:
-    def body(*stored: Value) -> Value:
-        return compute(*(view(x) for (_, view), x in zip(operands, stored)))
-
-    values = [x for x, _ in operands]
-    return Instruction(Opcode.FUSION, values, body=hlo.trace(body, *(x.type for x in values)), kind=kind)
-
-
 def _dot(left: Value, right: Value, is_invariant: bool, target: Target) -> Value:
     *batch, rows, depth = left.shape
     columns, rank = right.shape[-1], left.rank
-    (left_view, left_strides), (right_view, strides) = _strided(left), _strided(right)
+    (left_view, left_strides), (right_view, strides) = strided(left), strided(right)
     if columns == 1 or (rows == 1 and strides[-2] == 1 and not is_invariant):
         # Both sides run along the depth, so each result is a sum of adjacent products.
         shape, axes = [*batch, rows, columns, depth], range(rank - 2)
@@ -103,11 +66,11 @@ def _dot(left: Value, right: Value, is_invariant: bool, target: Target) -> Value
         )
         return hlo.reduce_sum(products, [rank])
     if left_strides[-1] == 1 and tiling.is_narrow(columns, depth, right.dtype, target):
-        return _fused("narrow", [left_view, _by_column(right)], hlo.dot)
+        return fused("narrow", [left_view, _by_column(right)], hlo.dot)
     is_small = depth * strides[-2] * right.dtype.itemsize <= target.l1_bytes
     if strides[-1] == 1 and not is_invariant and (rows <= _FEW_ROWS or is_small):
-        return _fused("direct", [left_view, right_view], hlo.dot)
-    return _fused("packed", [left_view, _packed(right, target)], hlo.dot)
+        return fused("direct", [left_view, right_view], hlo.dot)
+    return fused("packed", [left_view, _packed(right, target)], hlo.dot)
 
 
 def _padded(x: Value, padding: Sequence[tuple[int, int]], gaps: Sequence[int] | None = None) -> Value:
@@ -117,11 +80,11 @@ def _padded(x: Value, padding: Sequence[tuple[int, int]], gaps: Sequence[int] | 
 
 def _winograd(it: Instruction, size: int, target: Target) -> Value:
     x, kernel = it.operands
-    tiles = _fused("winograd-input", [_plain(x)], lambda stored: winograd.transformed_input(stored, it, size))
+    tiles = fused("winograd-input", [plain(x)], lambda stored: winograd.transformed_input(stored, it, size))
     # Packed first, while the filter is still small.
     taps, view = _packed(hlo.reshape(kernel, (9, *kernel.shape[2:])), target)
-    products = _fused("packed", [_plain(tiles), (winograd.transformed_filter(taps, size), view)], hlo.dot)
-    return _fused("winograd-output", [_plain(x), _plain(kernel), _plain(products)], lambda a, b, _: it.replace([a, b]))
+    products = fused("packed", [plain(tiles), (winograd.transformed_filter(taps, size), view)], hlo.dot)
+    return fused("winograd-output", [plain(x), plain(kernel), plain(products)], lambda a, b, _: it.replace([a, b]))
 
 
 def _convolution(it: Instruction, x: Value, kernel: Value, is_invariant: bool, target: Target) -> Value:
@@ -149,9 +112,9 @@ def _convolution(it: Instruction, x: Value, kernel: Value, is_invariant: bool, t
         repeated = hlo.broadcast(x, (*x.shape, outputs // groups), range(x.rank))
         flat = (1,) * (2 - len(window))
         x = hlo.reshape(repeated if outputs > groups else x, (x.shape[0], *flat, *x.shape[1:-1], outputs))
-        operands = [_plain(x), _plain(hlo.reshape(kernel, flat + kernel.shape))]
+        operands = [plain(x), plain(hlo.reshape(kernel, flat + kernel.shape))]
         geometry = flat + it.strides, ((0, 0),) * len(flat) + padding, flat + it.dilation
-        result = _fused("depthwise", operands, lambda a, b: hlo.convolution(a, b, *geometry, groups=outputs))
+        result = fused("depthwise", operands, lambda a, b: hlo.convolution(a, b, *geometry, groups=outputs))
         return hlo.reshape(result, it.shape)
 
     by_group = hlo.transpose(hlo.reshape(kernel, (kernel.size // outputs, groups, outputs // groups)), (1, 0, 2))
@@ -163,8 +126,8 @@ def _convolution(it: Instruction, x: Value, kernel: Value, is_invariant: bool, t
         return hlo.convolution(a, filters, it.strides, padding, it.dilation, groups=groups)
 
     if is_narrow:
-        return _fused("narrow", [_plain(x), _by_column(by_group)], convolve)
-    return _fused("packed", [_plain(x), _packed(by_group, target)], convolve)
+        return fused("narrow", [plain(x), _by_column(by_group)], convolve)
+    return fused("packed", [plain(x), _packed(by_group, target)], convolve)
 
 
 def _split_reduction(it: Instruction) -> Sequence[Value] | None:
@@ -193,9 +156,7 @@ def lower_for_cpu(entry: Computation, target: Target) -> Computation:
             return _split_reduction(it)
         if it.opcode not in (Opcode.DOT, Opcode.CONVOLUTION):
             return None
-        is_narrow = it.dtype in dtypes.NARROW_FLOATS or it.dtype.itemsize < 4
-        wide = it.dtype if not is_narrow else dtypes.F32 if it.dtype in dtypes.FLOATS else dtypes.I32
-        left, right = (hlo.convert(x, wide) for x in it.operands)
+        left, right = map(widened, it.operands)
         if it.opcode is Opcode.DOT:
             return hlo.convert(_dot(left, right, is_invariant(1), target), it.dtype)
         return hlo.convert(_convolution(it, left, right, is_invariant(1), target), it.dtype)

@@ -18,6 +18,7 @@ from tensorkiln.kernels import indexing
 from tensorkiln.kernels import loops as k
 from tensorkiln.kernels.elements import Condition, locate
 from tensorkiln.kernels.indexing import ZERO, Index, counting, fixed, unravel
+from tensorkiln.kernels.products import product_in
 from tensorkiln.target import Target
 
 _MINOR = 0.05
@@ -133,7 +134,7 @@ def _only_if(condition: Condition) -> AbstractContextManager[None]:
 
 
 def product_kernel(body: Computation, target: Target) -> Kernel:
-    fusion = epilogue.product_in(body)
+    fusion = product_in(body)
     product = as_product(fusion.body.results[0])
     tiles = (
         _NarrowTiles(product, target) if fusion.kind == "narrow" else _Tiles(product, fusion.kind == "packed", target)

@@ -6,7 +6,7 @@ import hashlib
 from collections import OrderedDict
 
 from tensorkiln import deadlines, hlo
-from tensorkiln.backends.cpu import epilogue, winograd
+from tensorkiln.backends.cpu import winograd
 from tensorkiln.backends.cpu.blocks import map_kernel
 from tensorkiln.backends.cpu.depthwise import depthwise_kernel
 from tensorkiln.backends.cpu.kernel import Kernel, NativeKernel
@@ -18,6 +18,7 @@ from tensorkiln.dtypes import U8
 from tensorkiln.hlo import Computation, Instruction, Opcode
 from tensorkiln.hlo.printer import to_text
 from tensorkiln.kernels import storage
+from tensorkiln.kernels.products import has_product, product_in
 from tensorkiln.locks import Lock
 from tensorkiln.target import Target
 
@@ -43,8 +44,8 @@ def _choose(it: Instruction, target: Target) -> Kernel:
             return top_k_kernel(it, target)
         case Opcode.MAP:
             return map_kernel(it, lambda fusion: kernel_for(fusion, target))
-    if epilogue.has_product(it.body):
-        return _BY_KIND[epilogue.product_in(it.body).kind](it.body, target)
+    if has_product(it.body):
+        return _BY_KIND[product_in(it.body).kind](it.body, target)
     return _BY_ROOT.get(it.body.results[0].opcode, loop_kernel)(it.body, target)
 
 

@@ -24,6 +24,7 @@ from tensorkiln.dtypes import F32, U64
 from tensorkiln.hlo import Computation, Instruction, Opcode, Value
 from tensorkiln.kernels import loops as k
 from tensorkiln.kernels.indexing import ZERO, Index, counting, ravel, unravel
+from tensorkiln.kernels.products import product_in
 from tensorkiln.target import Target
 
 Matrix = list[list[float]]
@@ -128,7 +129,7 @@ def _pixel_offset(row: k.Number, column: k.Number, x: Value) -> tuple[k.Number, 
 
 
 def input_kernel(body: Computation, target: Target) -> Kernel:
-    fusion = epilogue.product_in(body)
+    fusion = product_in(body)
     (x,), (_, _, channels) = fusion.body.parameters, fusion.shape
     (padded,) = fusion.body.users[x]
     points, lanes = math.isqrt(fusion.shape[0]), target.vector_bytes // 4
@@ -183,7 +184,7 @@ def _directly(
 
 def output_kernel(body: Computation, target: Target) -> Kernel:
     """The kernel of a fusion that says it is the convolution, and has the batch of products as a third operand."""
-    fusion = epilogue.product_in(body)
+    fusion = product_in(body)
     (it,), products = fusion.body.results, fusion.body.parameters[2]
     points, lanes = math.isqrt(products.shape[0]), target.vector_bytes // 4
     size, (_, height, width, channels) = points - 2, it.shape

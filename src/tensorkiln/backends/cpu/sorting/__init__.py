@@ -11,11 +11,12 @@ from tensorkiln.backends.cpu.kernel import Kernel
 from tensorkiln.backends.cpu.sorting import merge, radix, threshold
 from tensorkiln.backends.cpu.sorting.keys import MAX_LENGTH, KeyedSort
 from tensorkiln.hlo import Computation, Instruction, Opcode
+from tensorkiln.kernels.ordering import plain_order
 from tensorkiln.target import Target
 
 
 def sort_kernel(sort: Instruction, target: Target) -> Kernel:
-    order = _plain_order(sort.comparator)
+    order = plain_order(sort.comparator)
     if order is None or sort.operands[0].shape[-1] > MAX_LENGTH:
         return merge.kernel(sort)
     key, descending = order
@@ -25,14 +26,3 @@ def sort_kernel(sort: Instruction, target: Target) -> Kernel:
 def top_k_kernel(top_k: Instruction, target: Target) -> Kernel:
     sort = KeyedSort(top_k, 0, True, target)
     return threshold.kernel(sort) if threshold.suits(sort) else radix.kernel(sort)
-
-
-def _plain_order(comparator: Computation) -> tuple[int, bool] | None:
-    """If all it does is `<` or `>` on one operand: which operand, and whether the larger comes first."""
-    (test,) = comparator.results
-    if test.opcode is not Opcode.COMPARE or test.direction not in ("lt", "gt"):
-        return None
-    for key, pair in enumerate(zip(comparator.parameters[::2], comparator.parameters[1::2])):
-        if set(pair) == set(test.operands):
-            return key, (test.direction == "gt") == (pair == test.operands)
-    return None
