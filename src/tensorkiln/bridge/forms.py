@@ -15,7 +15,8 @@ from tensorkiln.bridge.constants import Constants
 from tensorkiln.bridge.variables import ModelVariable
 from tensorkiln.hlo import ListType, TensorType, Value
 from tensorkiln.hlo.ir import next_serial
-from tensorkiln.ops.symbolic import UNSET, NotCompilableError, OptionalValue, PartialShape, TensorList, common_element
+from tensorkiln.ops.partial_shapes import PartialShape
+from tensorkiln.ops.symbolic import UNSET, NotCompilableError, OptionalValue, TensorList, common_element
 
 Form: TypeAlias = Any
 

@@ -35,10 +35,6 @@ def join_words(low: Value, high: Value) -> Value:
     return b.convert(low, U64) | (b.convert(high, U64) << 32)
 
 
-def elements(vector: Value) -> list[Value]:
-    return [index_axis(vector, 0, position) for position in range(vector.shape[0])]
-
-
 def philox(key: Value, counter: Sequence[Value]) -> list[Value]:
     """The four u32 words that a u64 key makes of the four words of a counter."""
     # Each word sits in the low half of a u64, which is where vector units take the factors of a wide product from.

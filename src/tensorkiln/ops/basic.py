@@ -10,9 +10,10 @@ from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.hlo import Value
 from tensorkiln.ops.context import LoweringContext
+from tensorkiln.ops.partial_shapes import PartialShape
 from tensorkiln.ops.preconditions import require_one_element
 from tensorkiln.ops.registry import host_op, op
-from tensorkiln.ops.symbolic import UNSET, PartialShape, TracingContext, Unset
+from tensorkiln.ops.symbolic import UNSET, TracingContext, Unset
 
 # The most elements of one tensor that a failed assertion shows, whatever it asks for.
 _MOST_SHOWN = 32

@@ -15,7 +15,7 @@ from tensorkiln.hlo.rng import Stream
 from tensorkiln.ops.context import LoweringContext
 from tensorkiln.ops.operands import add_at, flat_positions, int_vector, keep_larger, lowest_finite, shape_from
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
-from tensorkiln.ops.random import streams
+from tensorkiln.ops.random import SEEDS, streams
 from tensorkiln.ops.random.discrete import random_permutation
 from tensorkiln.ops.random.samplers import Philox
 from tensorkiln.ops.registry import op
@@ -78,7 +78,7 @@ def _random_edges(stream: Stream, size: int, count: int) -> tuple[Stream, Value]
 
 
 def _stream(context: LoweringContext, deterministic: bool, blocks: int) -> Stream:
-    seed, seed2 = (context.node.attrs[name] % 2**64 for name in streams.SEEDS)
+    seed, seed2 = streams.node_seeds(context)
     if seed or seed2:
         require(deterministic, "seed and seed2 must be 0 unless deterministic is set")
         return Stream(*(hlo.constant(word, U64) for word in (seed, 0, seed2)))
@@ -90,7 +90,7 @@ def _pool(name: str, reduce: Callable[[_Cells, Value], Value]) -> None:
         name,
         inputs=["value: T"],
         outputs=["output: T", "row_pooling_sequence: int64", "col_pooling_sequence: int64"],
-        attrs={"pseudo_random": False, "overlapping": False, "deterministic": False, **streams.SEEDS},
+        attrs={"pseudo_random": False, "overlapping": False, "deterministic": False, **SEEDS},
         stateful=True,
         T=_TYPES,
     )

@@ -1,4 +1,4 @@
-"""TensorList and Optional ops in compiled code, where a list's elements all have one shape."""
+"""TensorList ops in compiled code, where a list's elements all have one shape."""
 
 from __future__ import annotations
 
@@ -11,22 +11,18 @@ import numpy as np
 
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import Array, DType
-from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.hlo import Opcode, TensorType, Value
-from tensorkiln.ops import elements
+from tensorkiln.ops import list_items
+from tensorkiln.ops.partial_shapes import PartialShape, is_complete, merge_shapes, partial_shape, unknown_element_shape
 from tensorkiln.ops.preconditions import require, require_min_rank, require_rank
 from tensorkiln.ops.registry import op
 from tensorkiln.ops.symbolic import (
     UNSET,
     NotCompilableError,
-    OptionalValue,
-    PartialShape,
     Stacked,
     TensorList,
     TracingContext,
     common_element,
-    is_complete,
-    merge_shapes,
 )
 
 _LIST = "input_handle: variant"
@@ -34,17 +30,8 @@ _GIVES_LIST: dict[str, Any] = {"outputs": ["output_handle: variant"]}
 _SHAPE = "element_shape: shape_type"
 
 
-def partial_shape(shape: Array) -> PartialShape:
-    """What an `element_shape` input says. The scalar -1 stands for an unknown rank."""
-    if not shape.ndim and shape == -1:
-        return None
-    require(shape.ndim == 1 and (shape >= -1).all(), f"element_shape must be a shape or -1, but is {shape.tolist()}")
-    return tuple(shape.tolist())
-
-
 def _new(dtype: DType, shape: PartialShape, length: Value) -> TensorList:
-    if dtype not in dtypes.ALL:
-        raise NotCompilableError("cannot compile a list of lists, optionals or resources")
+    list_items.require_compilable(dtype)
     items = hlo.list_new(TensorType(dtype, shape), length) if is_complete(shape) else UNSET
     return TensorList(dtype, shape, length, hlo.constant(-1, dtypes.I32), items)
 
@@ -52,7 +39,7 @@ def _new(dtype: DType, shape: PartialShape, length: Value) -> TensorList:
 def _as_list(x: Any, dtype: DType | None = None) -> TensorList:
     require(isinstance(x, TensorList), "the input is not a list")
     if dtype is not None:
-        require(x.dtype == dtype, f"the list holds {dtypes.name(x.dtype)}, but is used for {dtypes.name(dtype)}")
+        list_items.require_element_dtype(x.dtype, dtype)
     return x
 
 
@@ -61,7 +48,7 @@ def _items_for(list_: TensorList, element: TensorType) -> Value:
     merge_shapes(_as_list(list_, element.dtype).declared_shape, element.shape)
     if list_.items is UNSET:
         return hlo.list_new(element, list_.length)
-    elements.require_uniform(list_.items.type.element, element)
+    list_items.require_uniform(list_.items.type.element, element)
     return list_.items
 
 
@@ -72,7 +59,7 @@ def _items(list_: TensorList, dtype: DType, element_shape: Value, context: Traci
         return list_.items
     shape = merge_shapes(list_.declared_shape, partial_shape(context.constant(element_shape)))
     if not is_complete(shape):
-        raise InvalidArgumentError("nothing was written to the list, and the shape of its elements is not known")
+        raise unknown_element_shape()
     return hlo.list_new(TensorType(dtype, shape), list_.length)
 
 
@@ -124,7 +111,7 @@ def from_tensor(rows: Value, element_shape: Array) -> TensorList:
     constants=["element_shape", "lengths"],
 )
 def split(x: Value, element_shape: Array, lengths: Array) -> TensorList:
-    rows, shape = elements.split_evenly(x, lengths), partial_shape(element_shape)
+    rows, shape = list_items.split_evenly(x, lengths), partial_shape(element_shape)
     # The first size of element_shape is not held against the pieces.
     merge_shapes(shape and shape[1:], x.shape[1:])
     return replace(from_tensor(rows, np.array(-1)), declared_shape=shape)
@@ -178,7 +165,7 @@ def pop_back(
 def get_item(
     list_: TensorList, index: Value, element_shape: Value, *, element_dtype: DType, context: TracingContext
 ) -> Value:
-    elements.check_index(index, _as_list(list_).length)
+    list_items.check_index(index, _as_list(list_).length)
     return hlo.list_get(_items(list_, element_dtype, element_shape, context), index)
 
 
@@ -193,7 +180,7 @@ def set_item(list_: TensorList, index: Value, x: Value, *, resize_if_index_out_o
         require_rank("index", index, 0)
         list_ = _resized(list_, hlo.maximum(_as_list(list_).length, index + 1))
     items = _items_for(list_, x.type)
-    elements.check_index(index, list_.length)
+    list_items.check_index(index, list_.length)
     return replace(list_, items=hlo.list_set(items, index, x), repeated=None)
 
 
@@ -213,7 +200,7 @@ def stack(
         if not is_complete(shape):
             hlo.check(length > 0, "cannot stack an empty list, since the shape of its elements is not known")
     if num_elements < 0:
-        return elements.stacked(items, length, context)
+        return list_items.stacked(items, length, context)
     hlo.check(hlo.equal(length, num_elements), f"the list must have {num_elements} elements, but has ", length)
     return hlo.list_to_tensor(items, num_elements)
 
@@ -226,7 +213,7 @@ def concat(list_: TensorList, *, element_dtype: DType, context: TracingContext) 
     list_ = _as_list(list_, element_dtype)
     if list_.items is UNSET:
         raise NotCompilableError("cannot compile the concatenation of a list to which nothing was written")
-    return elements.concatenated(context.tensor(Stacked(list_.items, list_.length)))
+    return list_items.concatenated(context.tensor(Stacked(list_.items, list_.length)))
 
 
 @op(
@@ -249,17 +236,17 @@ def gather(
     list_: TensorList, indices: Value, element_shape: Value, *, element_dtype: DType, context: TracingContext
 ) -> Value:
     indices = hlo.reshape(indices, [indices.size])
-    elements.for_each(indices, lambda index: elements.check_index(index, _as_list(list_).length))
-    return elements.gather(_items(list_, element_dtype, element_shape, context), indices, context)
+    list_items.for_each(indices, lambda index: list_items.check_index(index, _as_list(list_).length))
+    return list_items.gather(_items(list_, element_dtype, element_shape, context), indices, context)
 
 
 @op("TensorListScatterIntoExistingList", inputs=[_LIST, "tensor: element_dtype", "indices: int32"], **_GIVES_LIST)
 def scatter_into(list_: TensorList, rows: Value, indices: Value, *, context: TracingContext) -> TensorList:
-    element = elements.row_type(rows, indices)
+    element = list_items.row_type(rows, indices)
     if indices.size:
         _length("an index", hlo.reduce_min(indices))
         list_ = _resized(list_, hlo.maximum(_as_list(list_).length, hlo.reduce_max(indices) + 1))
-    items = elements.scatter(_items_for(list_, element), list_.length, indices, rows, context)
+    items = list_items.scatter(_items_for(list_, element), list_.length, indices, rows, context)
     return replace(list_, items=items, repeated=None)
 
 
@@ -297,18 +284,19 @@ def _zeros_like(context: TracingContext, x: Any) -> TensorList:
 
 def _add(a: TensorList, b: TensorList) -> TensorList:
     hlo.check(hlo.equal(a.length, b.length), "cannot add lists of ", a.length, " and ", b.length, " elements")
-    total = replace(
-        a, declared_shape=merge_shapes(a.declared_shape, _as_list(b, a.dtype).declared_shape), repeated=None
-    )
+    shape = merge_shapes(a.declared_shape, _as_list(b, a.dtype).declared_shape)
+    total = replace(a, declared_shape=shape, repeated=None)
     if a.items is UNSET or b.items is UNSET:
         return replace(total, items=b.items if a.items is UNSET else a.items)
-    elements.require_uniform(a.items.type.element, b.items.type.element)
+    list_items.require_uniform(a.items.type.element, b.items.type.element)
     # The gradient of one read is a list of zeros but for one element. A loop adds up as many as the list is long.
     for dense, sparse in ((a.items, b.items), (b.items, a.items)):
         if sparse.opcode is Opcode.LIST_SET and sparse.operands[0].opcode is Opcode.LIST_NEW:
-            return replace(total, items=elements.accumulate(dense, *sparse.operands[1:]))
+            return replace(total, items=list_items.accumulate(dense, *sparse.operands[1:]))
     addend = b.items
-    (items,) = hlo.for_loop(a.length, lambda i, sums: elements.accumulate(sums, i, hlo.list_get(addend, i)), [a.items])
+    (items,) = hlo.for_loop(
+        a.length, lambda i, sums: list_items.accumulate(sums, i, hlo.list_get(addend, i)), [a.items]
+    )
     return replace(total, items=items)
 
 
@@ -317,29 +305,3 @@ VARIANT_LOWERINGS: dict[str, Callable[..., Any]] = {
     "ZerosLike": _zeros_like,
     "AddN": lambda context, *lists: reduce(_add, map(_compiled_list, lists)),
 }
-
-
-@op("OptionalNone", outputs=["optional: variant"])
-def optional_none() -> OptionalValue:
-    return OptionalValue(hlo.constant(False), UNSET)
-
-
-@op("OptionalFromValue", inputs=["components: list(Toutput_types)"], outputs=["optional: variant"])
-def optional_from_value(components: list[Any]) -> OptionalValue:
-    return OptionalValue(hlo.constant(True), tuple(components))
-
-
-@op("OptionalHasValue", inputs=["optional: variant"], outputs=["has_value: bool"])
-def optional_has_value(optional: OptionalValue) -> Value:
-    require(isinstance(optional, OptionalValue), "the input is not an optional")
-    return optional.present
-
-
-@op("OptionalGetValue", inputs=["optional: variant"], outputs=["components: list(output_types)"])
-def optional_get_value(optional: OptionalValue, *, output_types: list[DType]) -> list[Any]:
-    hlo.check(optional_has_value(optional), "the optional has no value")
-    if optional.components is UNSET:
-        raise InvalidArgumentError("the optional has no value")
-    found, needed = len(optional.components), len(output_types)
-    require(found == needed, f"the optional has {found} components, but {needed} are needed")
-    return list(optional.components)

@@ -60,6 +60,12 @@ class Resources:
         return self.named_by(node, Variable, lambda: Variable(resource_name(node), node.attrs["dtype"]))
 
 
+def resource_as(kind: type[Resource], handle: object) -> Resource:
+    if not isinstance(handle, kind):
+        raise InvalidArgumentError("the handle refers to another kind of resource")
+    return handle
+
+
 def resource_name(node: Node) -> str:
     return node.attrs.get("shared_name") or node.name
 

@@ -5,29 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any, Protocol, TypeGuard, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from tensorkiln.dtypes import Array, DType
-from tensorkiln.errors import InvalidArgumentError, UnimplementedError
+from tensorkiln.errors import UnimplementedError
 from tensorkiln.graph.nodes import Callee
-from tensorkiln.hlo import Shape, Value
+from tensorkiln.hlo import Value
 from tensorkiln.ops.context import LoweringContext, VariableHandle
+from tensorkiln.ops.partial_shapes import PartialShape
 
 Facts = TypeVar("Facts")
-PartialShape = Shape | None  # -1 is an unknown size, None an unknown rank
-
-
-def is_complete(shape: PartialShape) -> TypeGuard[Shape]:
-    return shape is not None and all(size >= 0 for size in shape)
-
-
-def merge_shapes(a: PartialShape, b: PartialShape) -> PartialShape:
-    """All that two descriptions of an element's shape say together."""
-    if a is None or b is None:
-        return b if a is None else a
-    if len(a) != len(b) or any(x != y and min(x, y) >= 0 for x, y in zip(a, b)):
-        raise InvalidArgumentError(f"the element shapes {list(a)} and {list(b)} are incompatible")
-    return tuple(map(max, a, b))
 
 
 class NotCompilableError(UnimplementedError):

@@ -7,26 +7,17 @@ noted among the node's facts, and the graph is traced again.
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import Array, DType
-from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.hlo import ListType, RefType, TensorType, Value
-from tensorkiln.ops import elements
+from tensorkiln.ops import list_items
+from tensorkiln.ops.partial_shapes import PartialShape, is_complete, merge_shapes, unknown_element_shape
 from tensorkiln.ops.preconditions import require, require_rank
 from tensorkiln.ops.registry import op
-from tensorkiln.ops.symbolic import (
-    NotCompilableError,
-    PartialShape,
-    RequestResource,
-    Stacked,
-    TracingContext,
-    is_complete,
-    merge_shapes,
-)
-
-Kind = TypeVar("Kind", bound=RequestResource)
+from tensorkiln.ops.resources import resource_as
+from tensorkiln.ops.symbolic import NotCompilableError, RequestResource, Stacked, TracingContext
 
 # What has happened to an element of a TensorArray.
 _MARK = TensorType(dtypes.I8)
@@ -45,30 +36,22 @@ class _Storage:
     """A ref to a list of `dtype` elements, whose shape `facts` may not know yet."""
 
     def __init__(self, facts: _Facts, dtype: DType, length: Value) -> None:
-        if dtype not in dtypes.ALL:
-            raise NotCompilableError("cannot compile a list of lists, optionals or resources")
+        list_items.require_compilable(dtype)
         self.facts, self.dtype = facts, dtype
         self._ref = hlo.new_ref(hlo.list_new(facts.element, length)) if facts.element else None
 
     def ref(self, context: TracingContext, element: TensorType | None = None) -> Value:
         """The ref, which is to hold `element` if that is given."""
         if element:
-            found, needed = dtypes.name(element.dtype), dtypes.name(self.dtype)
-            require(found == needed, f"the list holds {needed}, but is used for {found}")
+            list_items.require_element_dtype(self.dtype, element.dtype)
             self.facts.element = self.facts.element or element
-            elements.require_uniform(self.facts.element, element)
+            list_items.require_uniform(self.facts.element, element)
         if self.facts.element is None:
-            raise InvalidArgumentError("nothing was written to the list, and the shape of its elements is not known")
+            raise unknown_element_shape()
         if self._ref is None:
             context.trace_again()
             self._ref = hlo.parameter(RefType(ListType(self.facts.element)))
         return self._ref
-
-
-def _as(kind: type[Kind], handle: RequestResource) -> Kind:
-    if not isinstance(handle, kind):
-        raise InvalidArgumentError("the handle refers to another kind of resource")
-    return handle
 
 
 class _Array(RequestResource):
@@ -76,20 +59,19 @@ class _Array(RequestResource):
 
     storage: _Storage
     shape: PartialShape
+    put = staticmethod(hlo.list_set)  # how a write goes into the list
 
     def size(self) -> Value:
         raise NotImplementedError
 
     def before_read(self, index: Value) -> None:
-        elements.check_index(index, self.size())
+        list_items.check_index(index, self.size())
 
     def before_write(self, index: Value) -> None:
-        elements.check_index(index, self.size())
+        list_items.check_index(index, self.size())
 
     def make_room(self, end: Value, ref: Value, context: TracingContext) -> None:
         """Lets the array have `end` elements, if it may grow."""
-
-    put = staticmethod(hlo.list_set)
 
     def items(self, dtype: DType, context: TracingContext, shape: PartialShape = None) -> Value:
         shape, known = merge_shapes(self.shape, shape), self.storage.facts.element
@@ -144,7 +126,7 @@ class _Forward(_Array):
 class _Gradient(_Array):
     """Adds up what is written to it."""
 
-    put = staticmethod(elements.accumulate)
+    put = staticmethod(list_items.accumulate)
 
     def __init__(self, forward: _Forward, size: Value) -> None:
         self.storage = _Storage(forward.storage.facts, forward.storage.dtype, size)
@@ -190,7 +172,7 @@ def tensor_array(
 def gradient(handle: RequestResource, flow: Value, *, source: str, context: TracingContext) -> tuple[_Array, Value]:
     if isinstance(handle, _Gradient):
         raise NotCompilableError("cannot compile the gradient of a TensorArray's gradient")
-    forward = _as(_Forward, handle)
+    forward = resource_as(_Forward, handle)
     if source not in forward.gradients:
         forward.storage.facts.gradients.append(source)
         context.trace_again()
@@ -204,19 +186,19 @@ def gradient(handle: RequestResource, flow: Value, *, source: str, context: Trac
 
 @op("TensorArraySizeV3", inputs=[_HANDLE, _FLOW], outputs=["size: int32"], host_memory=["size"], stateful=True)
 def size(handle: RequestResource, flow: Value) -> Value:
-    return _as(_Array, handle).size()
+    return resource_as(_Array, handle).size()
 
 
 @op("TensorArrayReadV3", inputs=[_HANDLE, "index: int32", _FLOW], **_READS)
 def read(handle: RequestResource, index: Value, flow: Value, *, dtype: DType, context: TracingContext) -> Value:
-    array = _as(_Array, handle)
+    array = resource_as(_Array, handle)
     array.before_read(index)
     return hlo.list_get(array.items(dtype, context), index)
 
 
 @op("TensorArrayWriteV3", inputs=[_HANDLE, "index: int32", "value: T", _FLOW], **_WRITES)
 def write(handle: RequestResource, index: Value, x: Value, flow: Value, *, context: TracingContext) -> Value:
-    array = _as(_Array, handle)
+    array = resource_as(_Array, handle)
     ref = array.ref_for(x.type, context)
     require_rank("index", index, 0)
     array.make_room(index + 1, ref, context)
@@ -235,10 +217,10 @@ def gather(
     element_shape: PartialShape,
     context: TracingContext,
 ) -> Value:
-    array = _as(_Array, handle)
+    array = resource_as(_Array, handle)
     require_rank("indices", indices, 1)
-    elements.for_each(indices, array.before_read)
-    return elements.gather(array.items(dtype, context, element_shape), indices, context)
+    list_items.for_each(indices, array.before_read)
+    return list_items.gather(array.items(dtype, context, element_shape), indices, context)
 
 
 @op("_TensorArrayStack", inputs=[_HANDLE, _FLOW], **_READS)
@@ -246,19 +228,19 @@ def stack(
     handle: RequestResource, flow: Value, *, dtype: DType, element_shape: PartialShape, context: TracingContext
 ) -> Value | Stacked:
     """A gather of every element, which the bridge recognises."""
-    array = _as(_Array, handle)
-    elements.repeat(array.size(), array.before_read)
-    return elements.stacked(array.items(dtype, context, element_shape), array.size(), context)
+    array = resource_as(_Array, handle)
+    list_items.repeat(array.size(), array.before_read)
+    return list_items.stacked(array.items(dtype, context, element_shape), array.size(), context)
 
 
 @op("TensorArrayScatterV3", inputs=[_HANDLE, "indices: int32", "value: T", _FLOW], **_WRITES)
 def scatter(handle: RequestResource, indices: Value, rows: Value, flow: Value, *, context: TracingContext) -> Value:
-    array = _as(_Array, handle)
-    ref = array.ref_for(elements.row_type(rows, indices), context)
+    array = resource_as(_Array, handle)
+    ref = array.ref_for(list_items.row_type(rows, indices), context)
     if indices.size:
         array.make_room(hlo.reduce_max(indices) + 1, ref, context)
-    elements.for_each(indices, array.before_write)
-    hlo.store(ref, elements.scatter(hlo.load(ref), array.size(), indices, rows, context, array.put))
+    list_items.for_each(indices, array.before_write)
+    hlo.store(ref, list_items.scatter(hlo.load(ref), array.size(), indices, rows, context, array.put))
     return flow
 
 
@@ -270,14 +252,15 @@ def scatter(handle: RequestResource, indices: Value, rows: Value, flow: Value, *
     stateful=True,
 )
 def concat(handle: RequestResource, flow: Value, *, dtype: DType, context: TracingContext) -> tuple[Value, Value]:
-    if _as(_Array, handle).storage.facts.element is None:
+    if resource_as(_Array, handle).storage.facts.element is None:
         raise NotCompilableError("cannot compile the concatenation of a list to which nothing was written")
-    return elements.concatenated(context.tensor(stack(handle, flow, dtype=dtype, element_shape=None, context=context)))
+    rows = stack(handle, flow, dtype=dtype, element_shape=None, context=context)
+    return list_items.concatenated(context.tensor(rows))
 
 
 @op("TensorArraySplitV3", inputs=[_HANDLE, "value: T", "lengths: int64", _FLOW], **_WRITES, constants=["lengths"])
 def split(handle: RequestResource, x: Value, lengths: Array, flow: Value, *, context: TracingContext) -> Value:
-    rows, count = elements.split_evenly(x, lengths), len(lengths)
+    rows, count = list_items.split_evenly(x, lengths), len(lengths)
     flow = scatter(handle, hlo.iota(dtypes.I32, [count]), rows, flow, context=context)
     found = size(handle, flow)
     hlo.check(hlo.equal(found, count), f"cannot put {count} pieces in an array of ", found)
@@ -315,7 +298,7 @@ _PUSH: dict[str, Any] = {"outputs": ["output: T"], "attrs": {"swap_memory": Fals
 @op("StackPushV2", inputs=[_HANDLE, "elem: T"], **_PUSH, stateful=True)
 @op("StackPush", inputs=["handle: Ref(string)", "elem: T"], **_PUSH)
 def push(handle: RequestResource, x: Value, *, context: TracingContext) -> Value:
-    stack = _as(_Stack, handle)
+    stack = resource_as(_Stack, handle)
     ref, facts = stack.storage.ref(context, x.type), stack.storage.facts
     constant = context.shared_constant(x)
     stack.repeated = stack.repeated or constant
@@ -332,7 +315,7 @@ def push(handle: RequestResource, x: Value, *, context: TracingContext) -> Value
 @op("StackPopV2", inputs=[_HANDLE], outputs=["elem: elem_type"], stateful=True)
 @op("StackPop", inputs=["handle: Ref(string)"], outputs=["elem: elem_type"])
 def pop(handle: RequestResource, *, context: TracingContext) -> Value:
-    stack = _as(_Stack, handle)
+    stack = resource_as(_Stack, handle)
     require(stack.storage.facts.element, "cannot pop from an empty stack")
     ref = stack.storage.ref(context)
     items = hlo.load(ref)

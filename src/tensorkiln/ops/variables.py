@@ -13,10 +13,11 @@ from tensorkiln.errors import FailedPreconditionError, InvalidArgumentError, Not
 from tensorkiln.formats.tensors import aligned_copy
 from tensorkiln.hlo import Shape, Value
 from tensorkiln.ops.context import HostContext, VariableHandle
+from tensorkiln.ops.partial_shapes import PartialShape, is_complete
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
 from tensorkiln.ops.registry import declare, host_op, op
 from tensorkiln.ops.resources import Resources, Variable
-from tensorkiln.ops.symbolic import PartialShape, TracingContext, is_complete
+from tensorkiln.ops.symbolic import TracingContext
 
 _NAMES = {"container": "", "shared_name": ""}
 

@@ -16,8 +16,8 @@ from tensorkiln.errors import InvalidArgumentError, OpError, PermissionDeniedErr
 from tensorkiln.graph.frames import MERGES, PRIMITIVES, SWITCHES
 from tensorkiln.graph.nodes import ARGUMENT, Callee, Endpoint, Function, Node
 from tensorkiln.ops.dataflow import scalar_predicate
-from tensorkiln.ops.host.arrays import variants
-from tensorkiln.ops.host.lists import VARIANT_KERNELS, Variant
+from tensorkiln.ops.host.arrays import Variant, variants
+from tensorkiln.ops.host.variant_math import VARIANT_KERNELS
 from tensorkiln.ops.registry import OpDef
 from tensorkiln.ops.resources import Resources
 from tensorkiln.ops.variables import dereferenced

@@ -4,13 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from itertools import chain, pairwise
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from tensorkiln.dtypes import I64, STRING, VARIANT, Array, DType
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.ops.preconditions import require, require_rank
+
+
+class Variant:
+    """A list, an optional or a map in the executor. To other ops, it is a scalar."""
+
+    dtype: ClassVar[DType] = VARIANT
+    shape: ClassVar[tuple[()]] = ()
 
 
 def require_below(name: str, array: Array, limit: int | Array) -> None:
@@ -55,7 +62,7 @@ def vector(items: Iterable[Any], dtype: DType = STRING) -> Array:
 
 
 def variants(items: Iterable[Any]) -> Array:
-    """A vector of encoded ragged or sparse tensors."""
+    """A vector of objects, such as encoded ragged or sparse tensors."""
     return vector(((item,) for item in items), VARIANT)
 
 

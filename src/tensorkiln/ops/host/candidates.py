@@ -7,7 +7,7 @@ import numpy as np
 from tensorkiln import dtypes
 from tensorkiln.dtypes import F32, I32, I64, Array
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
-from tensorkiln.ops.random.streams import SEEDS
+from tensorkiln.ops.random import SEEDS
 from tensorkiln.ops.registry import host_op
 
 

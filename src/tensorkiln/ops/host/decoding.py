@@ -137,9 +137,8 @@ def decode_csv(
     delimiter, columns = raw(field_delim), select_cols or list(range(len(defaults)))
     require(len(delimiter) == 1, f"field_delim is {field_delim!r}, but must be one byte")
     require(len(columns) == len(defaults), f"{len(columns)} columns are selected for {len(defaults)} outputs")
-    require(
-        columns == sorted(set(columns)) and min(columns, default=0) >= 0, "select_cols must increase from 0 or more"
-    )
+    increase = columns == sorted(set(columns)) and min(columns, default=0) >= 0
+    require(increase, "select_cols must increase from 0 or more")
     width = max(columns, default=-1) + 1
     rows = [_fields(text, delimiter, use_quote_delim, width if select_cols else np.inf) for text in elements(records)]
     for number, row in enumerate(rows):

@@ -11,10 +11,21 @@ from tensorkiln.dtypes import F16, F32, Array
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
 from tensorkiln.ops.registry import host_op
 
-# Yellow, blue, red, lime, purple, olive, maroon, navy, aqua and fuchsia, all opaque.
-_HALVES = ["2202", "0022", "2002", "0202", "1012", "1102", "1002", "0012", "0222", "2022"]
-_PALETTE = np.array([list(map(int, color)) for color in _HALVES], F32) / 2
-
+_PALETTE = np.array(
+    [
+        (1, 1, 0, 1),  # yellow
+        (0, 0, 1, 1),  # blue
+        (1, 0, 0, 1),  # red
+        (0, 1, 0, 1),  # lime
+        (0.5, 0, 0.5, 1),  # purple
+        (0.5, 0.5, 0, 1),  # olive
+        (0.5, 0, 0, 1),  # maroon
+        (0, 0, 0.5, 1),  # navy
+        (0, 1, 1, 1),  # aqua
+        (1, 0, 1, 1),  # fuchsia
+    ],
+    F32,
+)
 _DRAW: dict[str, Any] = {"outputs": ["output: T"], "attrs": {"T": F32}, "T": {F16, F32}}
 
 

@@ -13,10 +13,9 @@ from tensorkiln import dtypes
 from tensorkiln.dtypes import F32, I64, STRING, Array, DType
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.formats.messages import Message
+from tensorkiln.hlo import Shape
 from tensorkiln.ops.host.arrays import as_sparse, column_ids, flatten_rows, row_ids, splits_of, vector
 from tensorkiln.ops.preconditions import require
-
-Shape = tuple[int, ...]
 
 _LIST_OF_DTYPE = {F32: "float_list", I64: "int64_list", STRING: "bytes_list"}
 

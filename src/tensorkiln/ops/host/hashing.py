@@ -13,7 +13,7 @@ from tensorkiln import dtypes
 from tensorkiln.dtypes import I64, INDICES, STRING, U8, U64, Array, DType
 from tensorkiln.ops.host.arrays import as_sparse, column_ids, each, require_splits, row_ids, scalar, splits_of, vector
 from tensorkiln.ops.host.fingerprints import MASK, concatenate_fingerprints, farmhash, murmur, siphash
-from tensorkiln.ops.host.sparse import Sparse
+from tensorkiln.ops.host.sparse import Sparse, sparse_arguments
 from tensorkiln.ops.preconditions import require, require_min_rank, require_rank, require_shape
 from tensorkiln.ops.registry import host_op
 
@@ -112,11 +112,9 @@ def _cross_as_hash(columns: Sequence[_Column], hash_key: int, num_buckets: int) 
     return _cross_bucket(hashes, num_buckets), lengths
 
 
-def _sparse_outputs(values_type: str) -> list[str]:
-    return ["output_indices: int64", f"output_values: {values_type}", "output_shape: int64"]
-
-
-@host_op("SparseCross", inputs=_SPARSE_FEATURES, outputs=_sparse_outputs("out_type"), out_type=_FEATURE_TYPES)
+@host_op(
+    "SparseCross", inputs=_SPARSE_FEATURES, outputs=sparse_arguments("output_", "out_type"), out_type=_FEATURE_TYPES
+)
 def sparse_cross(
     indices: list[Array],
     values: list[Array],
@@ -131,7 +129,7 @@ def sparse_cross(
     return as_sparse(*_cross_as_text(columns) if out_type == STRING else _cross_as_hash(columns, hash_key, num_buckets))
 
 
-@host_op("SparseCrossV2", inputs=[*_SPARSE_FEATURES, "sep: string"], outputs=_sparse_outputs("string"))
+@host_op("SparseCrossV2", inputs=[*_SPARSE_FEATURES, "sep: string"], outputs=sparse_arguments("output_", "string"))
 def sparse_cross_v2(
     indices: list[Array], values: list[Array], shapes: list[Array], dense: list[Array], sep: Array
 ) -> tuple[Array, Array, Array]:
@@ -142,7 +140,7 @@ def sparse_cross_v2(
 @host_op(
     "SparseCrossHashed",
     inputs=[*_SPARSE_FEATURES, "num_buckets: int64", "strong_hash: bool", "salt: int64"],
-    outputs=_sparse_outputs("int64"),
+    outputs=sparse_arguments("output_", "int64"),
 )
 def sparse_cross_hashed(
     indices: list[Array],
@@ -173,9 +171,8 @@ def sparse_cross_hashed(
         *(map(as_bytes, dense_columns) if is_strong else dense_columns),
     ]
     parts, lengths = _cross(columns, encode)
-    return as_sparse(
-        _cross_bucket(reduce(concatenate_fingerprints, parts), scalar("num_buckets", num_buckets)), lengths
-    )
+    hashes = reduce(concatenate_fingerprints, parts)
+    return as_sparse(_cross_bucket(hashes, scalar("num_buckets", num_buckets)), lengths)
 
 
 @host_op(

@@ -244,9 +244,8 @@ def _png_chunk(kind: bytes, body: bytes) -> bytes:
 @host_op("EncodePng", inputs=["image: T"], outputs=_CONTENTS, attrs={"compression": -1, "T": U8}, T={U8, U16})
 def encode_png(images: Array, *, compression: int) -> Array:
     """Pillow cannot write 16-bit colour, and a PNG file without filters is little more than zlib's output."""
-    require(
-        images.ndim >= 3 and images.size, f"image has shape {list(images.shape)}, but needs pixels and 3 dimensions"
-    )
+    has_pixels = images.ndim >= 3 and images.size
+    require(has_pixels, f"image has shape {list(images.shape)}, but needs pixels and 3 dimensions")
     height, width, channels = images.shape[-3:]
     require(channels in _PNG_COLOR_TYPES, f"image has {channels} channels, but must have 1 to 4")
     require(-1 <= compression <= 9, f"compression is {compression}, but must be from -1 to 9")
@@ -261,9 +260,7 @@ def encode_png(images: Array, *, compression: int) -> Array:
 
 
 def _encode_jpeg(image: Array, quality: int, **options: Any) -> bytes:
-    require(
-        image.ndim == 3 and image.shape[2] in (1, 3), f"image has shape {list(image.shape)}, but needs 1 or 3 channels"
-    )
+    require(image.shape[2:] in ((1,), (3,)), f"image has shape {list(image.shape)}, but needs 1 or 3 channels")
     require(0 < min(image.shape) <= max(image.shape) <= _MAX_JPEG_SIDE, f"JPEG cannot hold shape {list(image.shape)}")
     require(0 <= quality <= 100, f"quality is {quality}, but must be from 0 to 100")
     buffer, is_gray = io.BytesIO(), image.shape[2] == 1

@@ -11,10 +11,11 @@ import numpy as np
 
 from tensorkiln import dtypes
 from tensorkiln.dtypes import Array, DType
-from tensorkiln.errors import InvalidArgumentError, ResourceExhaustedError, UnimplementedError
+from tensorkiln.errors import ResourceExhaustedError, UnimplementedError
 from tensorkiln.limits import MAX_LIST_LENGTH
-from tensorkiln.ops.preconditions import require, require_min_rank, require_rank, require_shape
-from tensorkiln.ops.symbolic import PartialShape, is_complete, merge_shapes
+from tensorkiln.ops.list_items import piece_sizes
+from tensorkiln.ops.partial_shapes import PartialShape, is_complete, merge_shapes, unknown_element_shape
+from tensorkiln.ops.preconditions import require, require_min_rank, require_shape
 
 _CHUNK = 512
 
@@ -56,19 +57,9 @@ class Items:
         return Items(self.chunks[:whole] + rest.chunks, length)
 
 
-def scalar(name: str, x: Array) -> int:
-    require_rank(name, x, 0)
-    return int(x)
-
-
-def check_index(index: int, length: int) -> int:
+def valid_index(index: int, length: int) -> int:
     require(0 <= index < length, f"index {index} is outside a list of {length} elements")
     return index
-
-
-def check_dtype(held: DType, used: DType) -> None:
-    if held != used:
-        raise InvalidArgumentError(f"the list holds {dtypes.name(held)}, but is used for {dtypes.name(used)}")
 
 
 def common_shape(shape: PartialShape, items: Iterable[Any]) -> PartialShape:
@@ -80,7 +71,7 @@ def common_shape(shape: PartialShape, items: Iterable[Any]) -> PartialShape:
 
 def zeros(shape: PartialShape, dtype: DType) -> Array:
     if not is_complete(shape) or dtype not in dtypes.ALL:
-        raise InvalidArgumentError("nothing was written to the list, and the shape of its elements is not known")
+        raise unknown_element_shape()
     return dtypes.zeros(shape, dtype)
 
 
@@ -131,11 +122,7 @@ def indexed_rows(x: Array, indices: Array) -> list[tuple[int, Array]]:
 
 
 def pieces_of(x: Array, lengths: Array) -> list[Array]:
-    require_min_rank("the tensor", x, 1)
-    require_rank("lengths", lengths, 1)
-    sizes = lengths.tolist()
-    require(min(sizes, default=0) >= 0 and sum(sizes) == len(x), f"cannot split {len(x)} rows into {sizes}")
-    return np.split(x, np.cumsum(lengths))[:-1]
+    return np.split(x, np.cumsum(piece_sizes(x, lengths), dtype=int))[:-1]
 
 
 def added(a: Array, b: Array) -> Array:

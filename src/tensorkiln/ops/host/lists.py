@@ -1,32 +1,23 @@
-"""TensorList and Optional ops in the executor, where lists may be ragged and hold strings or other lists."""
+"""TensorList ops in the executor, where lists may be ragged and hold strings or other lists."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import reduce
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
+import tensorkiln.ops.lists  # noqa: F401 - declares these ops
 from tensorkiln import dtypes
 from tensorkiln.dtypes import Array, DType
-from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.ops.host import list_items
-from tensorkiln.ops.host.arrays import elements, variants
-from tensorkiln.ops.host.list_items import Items, check_dtype, check_index, scalar
-from tensorkiln.ops.host.ragged import Ragged
-from tensorkiln.ops.lists import partial_shape
+from tensorkiln.ops.host.arrays import Variant, scalar
+from tensorkiln.ops.host.list_items import Items, valid_index
+from tensorkiln.ops.list_items import require_element_dtype
+from tensorkiln.ops.partial_shapes import PartialShape, is_complete, merge_shapes, partial_shape
 from tensorkiln.ops.preconditions import require
 from tensorkiln.ops.registry import host_op
-from tensorkiln.ops.symbolic import PartialShape, is_complete, merge_shapes
-
-
-class Variant:
-    """To other ops, a scalar."""
-
-    dtype: ClassVar[DType] = dtypes.VARIANT
-    shape: ClassVar[tuple[()]] = ()
 
 
 @dataclass(frozen=True)
@@ -39,9 +30,9 @@ class HostList(Variant):
     def with_items(self, indexed: Iterable[tuple[int, Any]]) -> HostList:
         items = self.items
         for index, item in indexed:
-            check_dtype(self.element_dtype, getattr(item, "dtype", dtypes.RESOURCE))
+            require_element_dtype(self.element_dtype, getattr(item, "dtype", dtypes.RESOURCE))
             merge_shapes(self.element_shape, getattr(item, "shape", ()))
-            items = items.with_item(check_index(index, len(items)), item)
+            items = items.with_item(valid_index(index, len(items)), item)
         return replace(self, items=items)
 
     def resized(self, length: int) -> HostList:
@@ -52,15 +43,10 @@ class HostList(Variant):
         return merge_shapes(self.element_shape, partial_shape(element_shape))
 
 
-@dataclass(frozen=True)
-class HostOptional(Variant):
-    components: tuple[Any, ...] | None
-
-
 def _as_list(x: Any, dtype: DType | None = None) -> HostList:
     require(isinstance(x, HostList), "the input is not a list")
     if dtype is not None:
-        check_dtype(x.element_dtype, dtype)
+        require_element_dtype(x.element_dtype, dtype)
     return x
 
 
@@ -121,7 +107,7 @@ def pop_back(list_: Any, element_shape: Array, *, element_dtype: DType) -> tuple
 @host_op("TensorListGetItem")
 def get_item(list_: Any, index: Array, element_shape: Array, *, element_dtype: DType) -> Any:
     items = _as_list(list_, element_dtype).items
-    item = items[check_index(scalar("index", index), len(items))]
+    item = items[valid_index(scalar("index", index), len(items))]
     if item is not None:
         return item
     shape = list_.shape_with(element_shape)
@@ -146,7 +132,7 @@ def stack(list_: Any, element_shape: Array, *, element_dtype: DType, num_element
 @host_op("TensorListGather")
 def gather(list_: Any, indices: Array, element_shape: Array, *, element_dtype: DType) -> Array:
     items = _as_list(list_, element_dtype).items
-    picked = [items[check_index(index, len(items))] for index in indices.ravel().tolist()]
+    picked = [items[valid_index(index, len(items))] for index in indices.ravel().tolist()]
     return list_items.stacked(picked, list_.shape_with(element_shape), element_dtype)
 
 
@@ -192,69 +178,3 @@ def scatter_v2(rows: Array, indices: Array, element_shape: Array, num_elements: 
     if count == -1:
         return scatter_into(empty, rows, indices)
     return empty.resized(count).with_items(list_items.indexed_rows(rows, indices))
-
-
-@host_op("OptionalNone")
-def optional_none() -> HostOptional:
-    return HostOptional(None)
-
-
-@host_op("OptionalFromValue")
-def optional_from_value(components: list[Any]) -> HostOptional:
-    return HostOptional(tuple(components))
-
-
-@host_op("OptionalHasValue")
-def optional_has_value(optional: Any) -> Array:
-    require(isinstance(optional, HostOptional), "the input is not an optional")
-    return np.array(optional.components is not None)
-
-
-@host_op("OptionalGetValue")
-def optional_get_value(optional: Any) -> list[Any]:
-    require(optional_has_value(optional), "the optional has no value")
-    return list(optional.components)
-
-
-def _zeros_like(x: Any) -> Any:
-    if isinstance(x, HostList):
-        return replace(x, items=Items.of(map(_zeros_like, x.items)))
-    if isinstance(x, HostOptional):
-        return x if x.components is None else HostOptional(tuple(map(_zeros_like, x.components)))
-    if isinstance(x, Ragged):
-        return Ragged(x.splits, _zeros_like(x.values))
-    if isinstance(x, np.ndarray):
-        return _each_variant(_zeros_like, x) if x.dtype == dtypes.VARIANT else dtypes.zeros(x.shape, x.dtype)
-    return x
-
-
-def _each_variant(function: Callable[..., Any], *arrays: Array) -> Array:
-    require(len({x.shape for x in arrays}) == 1, "the encoded tensors differ in number")
-    return variants(map(function, *(elements(x["variant"]) for x in arrays))).reshape(arrays[0].shape)
-
-
-def _add(a: Any, b: Any) -> Any:
-    match a, b:
-        case (None, x) | (x, None):
-            return x
-        case np.ndarray(), np.ndarray() if a.dtype == b.dtype:
-            return _each_variant(_add, a, b) if a.dtype == dtypes.VARIANT else list_items.added(a, b)
-        case Ragged(), Ragged():
-            return Ragged(a.splits, _add(a.values, b.values))
-        case HostList(), HostList():
-            check_dtype(a.element_dtype, b.element_dtype)
-            require(len(a.items) == len(b.items), f"cannot add lists of {len(a.items)} and {len(b.items)} elements")
-            shape = merge_shapes(a.element_shape, b.element_shape)
-            return replace(a, element_shape=shape, items=Items.of(map(_add, a.items, b.items)))
-        case HostOptional(None), HostOptional(None):
-            return a
-        case HostOptional(tuple(left)), HostOptional(tuple(right)) if len(left) == len(right):
-            return HostOptional(tuple(map(_add, left, right)))
-    raise InvalidArgumentError("cannot add lists or optionals that differ in kind")
-
-
-# What the ops that gradients use mean when their type is variant.
-VARIANT_KERNELS: dict[str, Callable[..., Any]] = {
-    "ZerosLike": _zeros_like,
-    "AddN": lambda *terms: reduce(_add, terms, None),
-}

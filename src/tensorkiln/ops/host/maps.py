@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.dtypes import I32, Array, DType
-from tensorkiln.ops.host.arrays import elements
+from tensorkiln.ops.host.arrays import Variant, elements
 from tensorkiln.ops.host.list_items import stacked
-from tensorkiln.ops.host.lists import Variant
 from tensorkiln.ops.preconditions import require
 from tensorkiln.ops.registry import host_op
 

@@ -31,22 +31,22 @@ _ESCAPES = {code: f"\\{code:03o}" for code in [*range(32), 127]} | str.maketrans
 )
 def as_string(x: Array, *, precision: int, scientific: bool, shortest: bool, width: int, fill: str) -> Array:
     if x.dtype not in INEXACT:
-        require(
-            not scientific and not shortest and precision < 0, f"{dtypes.name(x.dtype)} has no precision or exponent"
-        )
+        is_plain = not scientific and not shortest and precision < 0
+        require(is_plain, f"{dtypes.name(x.dtype)} has no precision or exponent")
     require(not (scientific and shortest), "scientific and shortest exclude each other")
     require(fill in ("", *" +-0#"), f"fill is {fill!r}, but must be empty or one of ' +-0#'")
     if x.dtype == BOOL:
         return each(lambda flag: b"true" if flag else b"false", x)
     if x.dtype == STRING:
         return each(lambda text: text.ljust(width) if fill == "-" else text.rjust(width), x)
+    if x.dtype in dtypes.UNSIGNED and fill in "+ ":
+        fill = ""  # C gives an unsigned number no sign
     field = f"%{fill}{width if width > 0 else ''}"
     if x.dtype not in INEXACT:
-        is_signless = x.dtype in dtypes.UNSIGNED and fill in "+ "
-        return each(f"{field.replace(fill, '', is_signless)}d".encode().__mod__, x)
-    layout = (
-        f"{field}{f'.{precision}' if precision >= 0 else ''}{'g' if shortest else 'e' if scientific else 'f'}".encode()
-    )
+        return each(f"{field}d".encode().__mod__, x)
+    digits = f".{precision}" if precision >= 0 else ""
+    notation = "g" if shortest else "e" if scientific else "f"
+    layout = f"{field}{digits}{notation}".encode()
 
     def real(number: float) -> bytes:
         text = layout % number

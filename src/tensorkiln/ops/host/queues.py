@@ -16,9 +16,10 @@ from tensorkiln.locks import Lock
 from tensorkiln.ops.context import HostContext
 from tensorkiln.ops.host.arrays import count
 from tensorkiln.ops.host.list_items import rows_of
+from tensorkiln.ops.partial_shapes import PartialShape, is_complete, merge_shapes
 from tensorkiln.ops.preconditions import require
 from tensorkiln.ops.registry import host_op
-from tensorkiln.ops.symbolic import PartialShape, is_complete, merge_shapes
+from tensorkiln.ops.resources import resource_as
 
 Element = tuple[Array, ...]
 
@@ -75,11 +76,6 @@ def _padded(rows: list[Array], declared: tuple[int, ...], dtype: DType) -> Array
     return batch
 
 
-def _as_queue(handle: Any) -> _Queue:
-    require(isinstance(handle, _Queue), "the handle refers to another kind of resource")
-    return handle
-
-
 def _register_queue(name: str, *, pads: bool) -> None:
     attrs = {"shapes": [], "capacity": -1, "container": "", "shared_name": ""}
 
@@ -101,41 +97,41 @@ _TAKES: dict[str, Any] = {"outputs": ["components: list(component_types)"], **_W
 
 @host_op("QueueEnqueueV2", **_PUTS)
 def enqueue(handle: Any, components: list[Array]) -> None:
-    _as_queue(handle).put([tuple(components)])
+    resource_as(_Queue, handle).put([tuple(components)])
 
 
 @host_op("QueueEnqueueManyV2", **_PUTS)
 def enqueue_many(handle: Any, components: list[Array]) -> None:
     columns = list(map(rows_of, components))
     require(len(set(map(len, columns))) == 1, "the components must have the same number of rows")
-    _as_queue(handle).put(list(zip(*columns)))
+    resource_as(_Queue, handle).put(list(zip(*columns)))
 
 
 @host_op("QueueDequeueV2", inputs=[_HANDLE], **_TAKES)
 def dequeue(handle: Any) -> Element:
-    return _as_queue(handle).take(1)[0]
+    return resource_as(_Queue, handle).take(1)[0]
 
 
 @host_op("QueueDequeueManyV2", inputs=[_HANDLE, "n: int32"], **_TAKES)
 def dequeue_many(handle: Any, n: Array) -> list[Array]:
-    return _as_queue(handle).take_batch(count("n", n), or_fewer=False)
+    return resource_as(_Queue, handle).take_batch(count("n", n), or_fewer=False)
 
 
 @host_op("QueueDequeueUpToV2", inputs=[_HANDLE, "n: int32"], **_TAKES)
 def dequeue_up_to(handle: Any, n: Array) -> list[Array]:
-    return _as_queue(handle).take_batch(count("n", n), or_fewer=True)
+    return resource_as(_Queue, handle).take_batch(count("n", n), or_fewer=True)
 
 
 @host_op("QueueCloseV2", inputs=[_HANDLE], attrs={"cancel_pending_enqueues": False}, stateful=True)
 def close(handle: Any) -> None:
-    _as_queue(handle).is_closed = True
+    resource_as(_Queue, handle).is_closed = True
 
 
 @host_op("QueueIsClosedV2", inputs=[_HANDLE], outputs=["is_closed: bool"], stateful=True)
 def is_closed(handle: Any) -> Array:
-    return np.array(_as_queue(handle).is_closed)
+    return np.array(resource_as(_Queue, handle).is_closed)
 
 
 @host_op("QueueSizeV2", inputs=[_HANDLE], outputs=["size: int32"], stateful=True)
 def size(handle: Any) -> Array:
-    return np.array(len(_as_queue(handle).elements), I32)
+    return np.array(len(resource_as(_Queue, handle).elements), I32)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Collection
 
 import numpy as np
 
-from tensorkiln.dtypes import FLOATS, I32, INDICES, INTEGERS, NUMBERS, REALS, Array
+from tensorkiln.dtypes import FLOATS, I32, INDICES, INTEGERS, NUMBERS, REALS, Array, DType
 from tensorkiln.ops.host.arrays import count, require_below
 from tensorkiln.ops.operands import accumulator
 from tensorkiln.ops.preconditions import require, require_min_rank, require_rank, require_shape
@@ -51,7 +50,7 @@ def reduce_segments(
     return result
 
 
-def _register_segment(name: str, combine: np.ufunc, types: Any, divisor: Divisor | None = None) -> None:
+def _register_segment(name: str, combine: np.ufunc, types: Collection[DType], divisor: Divisor | None = None) -> None:
     @host_op(name, inputs=["data: T", "segment_ids: Tindices"], outputs=["output: T"], T=types, Tindices=INDICES)
     def segment(data: Array, segment_ids: Array) -> Array:
         return reduce_segments(combine, data, segment_ids, divisor=divisor)
@@ -64,15 +63,17 @@ _register_segment("SegmentMax", np.maximum, REALS)
 _register_segment("SegmentMin", np.minimum, REALS)
 
 
-def _register_sparse_segment(name: str, types: Any, divisor: Divisor | None) -> None:
-    selection = ["indices: Tidx", "segment_ids: Tsegmentids"]
-    index_types = {"Tidx": I32, "Tsegmentids": I32}
-    attrs = {**index_types, "sparse_gradient": False}
+_SELECTION = ["indices: Tidx", "segment_ids: Tsegmentids"]
+_INDEX_TYPES = {"Tidx": I32, "Tsegmentids": I32}
 
-    @host_op(name, inputs=["data: T", *selection], outputs=["output: T"], attrs=attrs, T=types)
+
+def _register_sparse_segment(name: str, types: Collection[DType], divisor: Divisor | None) -> None:
+    attrs = {**_INDEX_TYPES, "sparse_gradient": False}
+
+    @host_op(name, inputs=["data: T", *_SELECTION], outputs=["output: T"], attrs=attrs, T=types)
     @host_op(
         f"{name}WithNumSegments",
-        inputs=["data: T", *selection, "num_segments: Tnumsegments"],
+        inputs=["data: T", *_SELECTION, "num_segments: Tnumsegments"],
         outputs=["output: T"],
         attrs={**attrs, "Tnumsegments": I32},
         T=types,
@@ -84,11 +85,13 @@ def _register_sparse_segment(name: str, types: Any, divisor: Divisor | None) -> 
         segments = None if num_segments is None else count("num_segments", num_segments)
         return reduce_segments(np.add, data.take(indices, axis=0), segment_ids, segments, divisor)
 
+
+def _register_sparse_segment_gradients(name: str, divisor: Divisor | None) -> None:
     @host_op(
         f"{name}GradV2",
-        inputs=["grad: T", *selection, "dense_output_dim0: int32"],
+        inputs=["grad: T", *_SELECTION, "dense_output_dim0: int32"],
         outputs=["output: T", "sorted_unique_indices: Tidx"],
-        attrs=index_types,
+        attrs=_INDEX_TYPES,
         T=FLOATS,
     )
     def sparse_gradient(grad: Array, indices: Array, segment_ids: Array, rows: Array) -> tuple[Array, Array]:
@@ -106,9 +109,9 @@ def _register_sparse_segment(name: str, types: Any, divisor: Divisor | None) -> 
 
     @host_op(
         f"{name}Grad",
-        inputs=["grad: T", *selection, "output_dim0: int32"],
+        inputs=["grad: T", *_SELECTION, "output_dim0: int32"],
         outputs=["output: T"],
-        attrs=index_types,
+        attrs=_INDEX_TYPES,
         T=FLOATS,
     )
     def dense_gradient(grad: Array, indices: Array, segment_ids: Array, rows: Array) -> Array:
@@ -116,6 +119,6 @@ def _register_sparse_segment(name: str, types: Any, divisor: Divisor | None) -> 
         return reduce_segments(np.add, values, used, rows.item())
 
 
-_register_sparse_segment("SparseSegmentSum", REALS, None)
-_register_sparse_segment("SparseSegmentMean", FLOATS, np.positive)
-_register_sparse_segment("SparseSegmentSqrtN", FLOATS, np.sqrt)
+for _kind, _types, _divisor in (("Sum", REALS, None), ("Mean", FLOATS, np.positive), ("SqrtN", FLOATS, np.sqrt)):
+    _register_sparse_segment(f"SparseSegment{_kind}", _types, _divisor)
+    _register_sparse_segment_gradients(f"SparseSegment{_kind}", _divisor)

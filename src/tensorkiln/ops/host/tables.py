@@ -12,6 +12,7 @@ import numpy as np
 from tensorkiln import dtypes
 from tensorkiln.dtypes import I64, STRING, Array, DType
 from tensorkiln.errors import AbortedError, FailedPreconditionError, InvalidArgumentError, UnimplementedError
+from tensorkiln.hlo import Shape
 from tensorkiln.locks import Lock
 from tensorkiln.ops.context import HostContext
 from tensorkiln.ops.host.arrays import elements, scalar
@@ -20,8 +21,7 @@ from tensorkiln.ops.host.fingerprints import MASK, murmur
 from tensorkiln.ops.host.numerals import parse_numbers
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
 from tensorkiln.ops.registry import Implementation, host_op
-
-Shape = tuple[int, ...]
+from tensorkiln.ops.resources import resource_as
 
 _LINE_NUMBER, _WHOLE_LINE = -1, -2
 
@@ -282,46 +282,34 @@ def _table_op(name: str, inputs: Sequence[str] = (), **signature: Any) -> Callab
     return register
 
 
-def _table(handle: object) -> Table:
-    if not isinstance(handle, Table):
-        raise InvalidArgumentError("table_handle is not a lookup table")
-    return handle
-
-
-def _static_table(handle: object) -> StaticTable:
-    if not isinstance(handle, StaticTable):
-        raise InvalidArgumentError("table_handle is not a table that takes an initializer")
-    return handle
-
-
 @_table_op("LookupTableFind", ["keys: Tin", "default_value: Tout"], outputs=["values: Tout"])
 def find(handle: object, keys: Array, default_value: Array) -> Array:
-    return _table(handle).find(keys, default_value)
+    return resource_as(Table, handle).find(keys, default_value)
 
 
 @_table_op("LookupTableInsert", ["keys: Tin", "values: Tout"])
 def insert(handle: object, keys: Array, values: Array) -> None:
-    _table(handle).insert(keys, values)
+    resource_as(Table, handle).insert(keys, values)
 
 
 @host_op("LookupTableRemoveV2", inputs=["table_handle: resource", "keys: Tin"], stateful=True)
 def remove(handle: object, keys: Array) -> None:
-    _table(handle).remove(keys)
+    resource_as(Table, handle).remove(keys)
 
 
 @_table_op("LookupTableSize", outputs=["size: int64"])
 def size(handle: object) -> Array:
-    return np.array(len(_table(handle).entries), I64)
+    return np.array(len(resource_as(Table, handle).entries), I64)
 
 
 @_table_op("LookupTableImport", ["keys: Tin", "values: Tout"])
 def load(handle: object, keys: Array, values: Array) -> None:
-    _table(handle).load(keys, values)
+    resource_as(Table, handle).load(keys, values)
 
 
 @_table_op("LookupTableExport", outputs=["keys: Tkeys", "values: Tvalues"])
 def export(handle: object, *, Tkeys: DType, Tvalues: DType) -> tuple[Array, Array]:
-    table = _table(handle)
+    table = resource_as(Table, handle)
     table.require_dtypes(Tkeys, Tvalues)
     return table.export()
 
@@ -330,7 +318,7 @@ def export(handle: object, *, Tkeys: DType, Tvalues: DType) -> tuple[Array, Arra
 def initialize(handle: object, keys: Array, values: Array) -> None:
     require_rank("keys", keys, 1)
     require_rank("values", values, 1)
-    _static_table(handle).load(keys, values)
+    resource_as(StaticTable, handle).load(keys, values)
 
 
 @_table_op(
@@ -347,7 +335,7 @@ def initialize_from_text_file(
     offset: int,
     context: HostContext,
 ) -> None:
-    table, name = _static_table(handle), scalar("filename", filename)
+    table, name = resource_as(StaticTable, handle), scalar("filename", filename)
     require(len(delimiter) == 1 and delimiter.isascii(), f"the delimiter is {delimiter!r}, but must be one byte")
     lines = read_asset(name, context).replace(b"\r", b"").removesuffix(b"\n").split(b"\n")
     if vocab_size != -1:

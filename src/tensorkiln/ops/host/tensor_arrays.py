@@ -10,13 +10,16 @@ import numpy as np
 import tensorkiln.ops.tensor_arrays  # noqa: F401 - declares these ops
 from tensorkiln import dtypes
 from tensorkiln.dtypes import Array, DType
-from tensorkiln.errors import InvalidArgumentError, UnimplementedError
+from tensorkiln.errors import UnimplementedError
 from tensorkiln.hlo import Shape
 from tensorkiln.ops.host import list_items
-from tensorkiln.ops.host.list_items import check_dtype, check_index, scalar
+from tensorkiln.ops.host.arrays import scalar
+from tensorkiln.ops.host.list_items import valid_index
+from tensorkiln.ops.list_items import require_element_dtype
+from tensorkiln.ops.partial_shapes import PartialShape, is_complete, merge_shapes
 from tensorkiln.ops.preconditions import require, require_rank
 from tensorkiln.ops.registry import host_op
-from tensorkiln.ops.symbolic import PartialShape, is_complete, merge_shapes
+from tensorkiln.ops.resources import resource_as
 
 _FLOW = np.zeros((), dtypes.F32)
 
@@ -31,11 +34,10 @@ Kind = TypeVar("Kind", bound=_Closable)
 
 
 def _as(kind: type[Kind], handle: Any, dtype: DType | None = None) -> Kind:
-    if not isinstance(handle, kind):
-        raise InvalidArgumentError("the handle refers to another kind of resource")
+    handle = resource_as(kind, handle)
     require(not handle.is_closed, "the resource has been closed")
     if dtype is not None:
-        check_dtype(handle.element_dtype, dtype)
+        require_element_dtype(handle.element_dtype, dtype)
     return handle
 
 
@@ -54,8 +56,8 @@ class _Array(_Closable):
     def write(self, index: int, x: Any) -> None:
         if self.grows:
             self.size = max(self.size, index + 1)
-        check_index(index, self.size)
-        check_dtype(self.element_dtype, x.dtype)
+        valid_index(index, self.size)
+        require_element_dtype(self.element_dtype, x.dtype)
         shape = merge_shapes(self.element_shape, x.shape)
         if self.is_uniform:
             self.element_shape = shape
@@ -66,7 +68,7 @@ class _Array(_Closable):
         self.values[index], self.shapes[index] = x, x.shape
 
     def read(self, index: int) -> Any:
-        x = self.values.get(check_index(index, self.size))
+        x = self.values.get(valid_index(index, self.size))
         if x is None:
             require(self.is_gradient or index not in self.shapes, f"element {index} was cleared when it was first read")
             x = list_items.zeros(self.shapes.get(index, self.element_shape), self.element_dtype)

@@ -83,9 +83,8 @@ def unicode_decode(
     replace_control_characters: bool,
     Tsplits: DType,
 ) -> tuple[Array, Array]:
-    splits, points, _ = _decode(
-        _characters(strings, input_encoding), errors, replacement_char, replace_control_characters
-    )
+    texts = _characters(strings, input_encoding)
+    splits, points, _ = _decode(texts, errors, replacement_char, replace_control_characters)
     return splits.astype(Tsplits), points
 
 
@@ -140,7 +139,6 @@ def unicode_transcode(
     replacement_char: int,
     replace_control_characters: bool,
 ) -> Array:
-    splits, points, _ = _decode(
-        _characters(strings, input_encoding), errors, replacement_char, replace_control_characters
-    )
+    texts = _characters(strings, input_encoding)
+    splits, points, _ = _decode(texts, errors, replacement_char, replace_control_characters)
     return _encode(points, splits, output_encoding).reshape(strings.shape)

@@ -11,7 +11,7 @@ from tensorkiln.hlo import TensorType, Value
 from tensorkiln.ops.context import LoweringContext, VariableHandle
 from tensorkiln.ops.operands import shape_from
 from tensorkiln.ops.preconditions import require_rank
-from tensorkiln.ops.random import streams
+from tensorkiln.ops.random import SEEDS, streams
 from tensorkiln.ops.random.samplers import Philox, Sampler
 from tensorkiln.ops.registry import op
 
@@ -61,7 +61,7 @@ def _from_node(name: str, distribution: _Distribution) -> None:
 
     @op(
         name,
-        **distribution.signature(["shape: T"], streams.SEEDS, type_attr),
+        **distribution.signature(["shape: T"], SEEDS, type_attr),
         constants=["shape"],
         stateful=True,
         T=INDICES,

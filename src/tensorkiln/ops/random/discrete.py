@@ -10,7 +10,7 @@ from tensorkiln.hlo import TensorType, Value
 from tensorkiln.hlo.rng import Stream
 from tensorkiln.ops.context import LoweringContext
 from tensorkiln.ops.preconditions import require, require_rank
-from tensorkiln.ops.random import streams
+from tensorkiln.ops.random import SEEDS, streams
 from tensorkiln.ops.random.samplers import BLOCKS_PER_ELEMENT, Philox
 from tensorkiln.ops.registry import op
 
@@ -46,7 +46,7 @@ _CATEGORICAL = {"outputs": ["output: output_dtype"], "constants": ["num_samples"
 @op(
     "Multinomial",
     inputs=["logits: T", "num_samples: int32"],
-    attrs={**streams.SEEDS, "output_dtype": I64},
+    attrs={**SEEDS, "output_dtype": I64},
     stateful=True,
     **_CATEGORICAL,
 )
@@ -94,7 +94,7 @@ def _shuffle(stream: Stream, x: Value) -> Value:
     return hlo.gather(x, [random_permutation(stream, x.shape[0])]) if _swap_count(x) else x
 
 
-@op("RandomShuffle", inputs=["value: T"], outputs=["output: T"], attrs=streams.SEEDS, stateful=True, T=dtypes.ALL)
+@op("RandomShuffle", inputs=["value: T"], outputs=["output: T"], attrs=SEEDS, stateful=True, T=dtypes.ALL)
 def shuffle(x: Value, *, context: LoweringContext) -> Value:
     return _shuffle(streams.reserve(context, (_swap_count(x) + 3) // 4), x)
 
@@ -107,5 +107,4 @@ def shuffle(x: Value, *, context: LoweringContext) -> Value:
     T=dtypes.ALL,
 )
 def stateless_shuffle(x: Value, key: Value, counter: Value, algorithm: Array) -> Value:
-    require(streams.algorithm_name(algorithm) != "threefry", "only Philox can shuffle")
-    return _shuffle(streams.keyed_sampler(key, counter, algorithm).stream, x)
+    return _shuffle(streams.keyed_philox(key, counter, algorithm), x)

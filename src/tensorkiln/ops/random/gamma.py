@@ -11,8 +11,7 @@ from tensorkiln.dtypes import BOOL, F64, FLOATS, I32, I64, INDICES, Array, DType
 from tensorkiln.hlo import Shape, Value, rng
 from tensorkiln.ops.context import LoweringContext
 from tensorkiln.ops.operands import shape_from
-from tensorkiln.ops.preconditions import require
-from tensorkiln.ops.random import streams
+from tensorkiln.ops.random import SEEDS, streams
 from tensorkiln.ops.random.samplers import BLOCKS_PER_ELEMENT, normal_lanes, uniform_lanes
 from tensorkiln.ops.registry import op
 
@@ -67,7 +66,7 @@ def _gamma(stream: rng.Stream, alpha: Value) -> Value:
     "RandomGamma",
     inputs=["shape: S", "alpha: T"],
     outputs=["output: T"],
-    attrs=streams.SEEDS,
+    attrs=SEEDS,
     constants=["shape"],
     stateful=True,
     S=INDICES,
@@ -105,5 +104,4 @@ def seeded_gamma(shape: Array, seed: Value, alpha: Value) -> Value:
     **_STATELESS,
 )
 def keyed_gamma(shape: Array, key: Value, counter: Value, algorithm: Array, alpha: Value) -> Value:
-    require(streams.algorithm_name(algorithm) != "threefry", "only Philox can draw from the gamma distribution")
-    return _samples(streams.keyed_sampler(key, counter, algorithm).stream, streams.sample_shape(shape, alpha), alpha)
+    return _samples(streams.keyed_philox(key, counter, algorithm), streams.sample_shape(shape, alpha), alpha)

@@ -9,7 +9,7 @@ from tensorkiln.dtypes import F16, F32, F64, I32, I64, INDICES, Array, DType
 from tensorkiln.hlo import Shape, Value, rng
 from tensorkiln.ops.context import LoweringContext
 from tensorkiln.ops.operands import shape_from
-from tensorkiln.ops.random import streams
+from tensorkiln.ops.random import SEEDS, streams
 from tensorkiln.ops.random.samplers import BLOCKS_PER_ELEMENT, uniform_lanes
 from tensorkiln.ops.registry import op
 from tensorkiln.ops.special.gamma import positive_lgamma
@@ -59,7 +59,7 @@ def _samples(stream: rng.Stream, sizes: Shape, rate: Value, dtype: DType) -> Val
     "RandomPoissonV2",
     inputs=["shape: S", "rate: R"],
     outputs=["output: dtype"],
-    attrs={**streams.SEEDS, "R": F64, "dtype": I64},
+    attrs={**SEEDS, "R": F64, "dtype": I64},
     constants=["shape"],
     stateful=True,
     S=INDICES,

@@ -11,7 +11,7 @@ import numpy as np
 
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import I32, I64, INDICES, U64, Array
-from tensorkiln.hlo import Shape, TensorType, Value, rng
+from tensorkiln.hlo import Shape, TensorType, Value
 from tensorkiln.hlo.rng import Stream
 from tensorkiln.ops.context import LoweringContext, VariableHandle
 from tensorkiln.ops.operands import shape_from
@@ -19,7 +19,6 @@ from tensorkiln.ops.preconditions import require, require_rank, require_shape
 from tensorkiln.ops.random.samplers import BLOCKS_PER_ELEMENT, Philox, Sampler, ThreeFry
 from tensorkiln.ops.registry import op
 
-SEEDS = {"seed": 0, "seed2": 0}
 _ALGORITHMS = {1: "philox", 2: "threefry", 3: "default"}
 _SCRAMBLING_KEY = 0x02461E29_3EC8F720
 
@@ -35,22 +34,27 @@ def _counter_size(algorithm: Array) -> int:
 
 
 def _sampler(key: Value, counter: list[Value]) -> Sampler:
-    return (
-        Philox(Stream(key, *counter)) if len(counter) == 2 else ThreeFry(Stream(key, counter[0], hlo.constant(0, U64)))
-    )
+    if len(counter) == 2:
+        return Philox(Stream(key, *counter))
+    return ThreeFry(Stream(key, counter[0], hlo.constant(0, U64)))
+
+
+def node_seeds(context: LoweringContext) -> tuple[int, int]:
+    """Both are 0 if the node is not seeded."""
+    return context.node.attrs["seed"] % 2**64, context.node.attrs["seed2"] % 2**64
 
 
 @contextmanager
 def node_sampler(context: LoweringContext) -> Iterator[Sampler]:
     """The stream of a stateful op, which goes on from where it is left."""
-    seed, seed2 = (context.node.attrs[name] % 2**64 for name in SEEDS)
+    seed, seed2 = node_seeds(context)
 
     def initial() -> Array:
         key, high = (seed, seed2) if seed or seed2 else (secrets.randbits(64), secrets.randbits(64))
         return np.array([key, 0, high], U64)
 
     state = context.node_state(initial, is_random=not (seed or seed2))
-    sampler = Philox(Stream(*rng.elements(state.read())))
+    sampler = Philox(Stream(*hlo.unstack(state.read())))
     yield sampler
     state.write(hlo.stack(sampler.stream))
 
@@ -80,19 +84,23 @@ def for_each_parameter(draw: Callable[[Value], Value], sizes: Shape, parameters:
 def seeded_stream(seed: Value) -> Stream:
     """Scrambles a pair of seeds, so that near ones give unrelated streams."""
     require_shape("seed", seed, (2,))
-    mixed = Stream(hlo.constant(_SCRAMBLING_KEY, U64), *rng.elements(hlo.convert(seed, U64)))
-    key, high = rng.elements(Philox(mixed).bits(TensorType(U64, (2,))))
+    mixed = Stream(hlo.constant(_SCRAMBLING_KEY, U64), *hlo.unstack(hlo.convert(seed, U64)))
+    key, high = hlo.unstack(Philox(mixed).bits(TensorType(U64, (2,))))
     return Stream(key, hlo.constant(0, U64), high)
 
 
 def keyed_sampler(key: Value, counter: Value, algorithm: Array) -> Sampler:
     size = _counter_size(algorithm)
     require_shape("key", key, (1,))
-    require(
-        counter.rank == 1 and counter.size >= size,
-        f"counter must hold {size} words, but has shape {list(counter.shape)}",
-    )
-    return _sampler(hlo.reshape(key, ()), rng.elements(hlo.slice(counter, [0], [size])))
+    fits = counter.rank == 1 and counter.size >= size
+    require(fits, f"counter must hold {size} words, but has shape {list(counter.shape)}")
+    return _sampler(hlo.reshape(key, ()), hlo.unstack(hlo.slice(counter, [0], [size])))
+
+
+def keyed_philox(key: Value, counter: Value, algorithm: Array) -> Stream:
+    """For the ops that TensorFlow has only for Philox."""
+    require(algorithm_name(algorithm) != "threefry", "this op needs the algorithm Philox, not ThreeFry")
+    return keyed_sampler(key, counter, algorithm).stream
 
 
 @contextmanager
@@ -102,7 +110,7 @@ def variable_sampler(variable: VariableHandle, algorithm: Array) -> Iterator[Sam
     valid = state.dtype == I64 and state.rank == 1 and state.size > size
     found = f"{dtypes.name(state.dtype)}{list(state.shape)}"
     require(valid, f"the RNG state must be a vector of at least {size + 1} int64, not {found}")
-    *counter, key = rng.elements(hlo.bitcast(hlo.slice(state, [0], [size + 1]), U64))
+    *counter, key = hlo.unstack(hlo.bitcast(hlo.slice(state, [0], [size + 1]), U64))
     sampler = _sampler(key, counter)
     yield sampler
     counted = hlo.bitcast(hlo.stack(sampler.stream[1 : size + 1]), I64)

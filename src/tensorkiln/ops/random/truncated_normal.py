@@ -18,7 +18,7 @@ from tensorkiln.hlo.rng import Stream, leading
 from tensorkiln.ops.context import LoweringContext
 from tensorkiln.ops.operands import shape_from
 from tensorkiln.ops.preconditions import require
-from tensorkiln.ops.random import streams
+from tensorkiln.ops.random import SEEDS, streams
 from tensorkiln.ops.random.samplers import Philox
 from tensorkiln.ops.registry import op
 
@@ -98,7 +98,7 @@ def _sample(stream: Stream, count: int, parameters: Sequence[Value]) -> Value:
     "ParameterizedTruncatedNormal",
     inputs=["shape: T", "means: dtype", "stdevs: dtype", "minvals: dtype", "maxvals: dtype"],
     outputs=["output: dtype"],
-    attrs=streams.SEEDS,
+    attrs=SEEDS,
     constants=["shape"],
     stateful=True,
     dtype=FLOATS,

@@ -7,11 +7,23 @@ from collections.abc import Callable
 import numpy as np
 
 from tensorkiln import dtypes, hlo
-from tensorkiln.dtypes import Array
+from tensorkiln.dtypes import Array, DType
+from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.hlo import Operand, TensorType, Value
 from tensorkiln.ops.context import LoweringContext
+from tensorkiln.ops.operands import int_vector
 from tensorkiln.ops.preconditions import require, require_min_rank, require_rank, require_shape
 from tensorkiln.ops.symbolic import NotCompilableError, Stacked
+
+
+def require_element_dtype(held: DType, used: DType) -> None:
+    if held != used:
+        raise InvalidArgumentError(f"the list holds {dtypes.name(held)}, but is used for {dtypes.name(used)}")
+
+
+def require_compilable(dtype: DType) -> None:
+    if dtype not in dtypes.ALL:
+        raise NotCompilableError("cannot compile a list of lists, optionals or resources")
 
 
 def require_uniform(element: TensorType, other: TensorType) -> None:
@@ -99,12 +111,17 @@ def concatenated(rows: Value) -> tuple[Value, Value]:
     return hlo.reshape(rows, (count * size, *rest)), hlo.full([count], size, dtypes.I64)
 
 
+def piece_sizes(x: Value | Array, lengths: Array) -> list[int]:
+    """`lengths`, once they are found to split the rows of `x`."""
+    require_min_rank("the tensor", x, 1)
+    sizes = int_vector("lengths", lengths)
+    require(min(sizes, default=0) >= 0 and sum(sizes) == x.shape[0], f"cannot split {x.shape[0]} rows into {sizes}")
+    return sizes
+
+
 def split_evenly(x: Value, lengths: Array) -> Value:
     """The pieces of these lengths, stacked."""
-    require_min_rank("the tensor", x, 1)
-    require_rank("lengths", lengths, 1)
-    sizes = lengths.tolist()
-    require(min(sizes, default=0) >= 0 and sum(sizes) == x.shape[0], f"cannot split {x.shape[0]} rows into {sizes}")
+    sizes = piece_sizes(x, lengths)
     if len(set(sizes)) != 1:
         raise NotCompilableError("cannot compile a list of pieces whose lengths differ")
     return hlo.reshape(x, (len(sizes), sizes[0], *x.shape[1:]))
