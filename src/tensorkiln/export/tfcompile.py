@@ -14,7 +14,7 @@ from tensorkiln.hlo import Shape
 from tensorkiln.model.inputs import TensorSpec, partial_shape
 from tensorkiln.model.saver import VARIABLE_OPS
 from tensorkiln.model.source import NamedTensor, Source
-from tensorkiln.ops.symbolic import is_complete
+from tensorkiln.ops.partial_shapes import is_complete
 
 
 def read_interface(path: Path, source: Source, shapes: Mapping[str, Shape]) -> Interface:
