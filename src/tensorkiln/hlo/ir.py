@@ -105,7 +105,13 @@ class Instruction:
 
     def replace(self, operands: Iterable[Instruction] | None = None, /, **attrs: Any) -> Instruction:
         """A copy with other operands or attributes, and the same origin."""
-        copy = Instruction(self.opcode, self.operands if operands is None else operands, **{**self.attrs, **attrs})
+        operands = self.operands if operands is None else tuple(operands)
+        if attrs or [id(x.type) for x in operands] != [id(x.type) for x in self.operands]:
+            copy = Instruction(self.opcode, operands, **{**self.attrs, **attrs})
+        else:  # Passes copy all that follows a change, and inferring its type again would take most of their time.
+            copy = object.__new__(Instruction)
+            copy.opcode, copy.operands, copy.attrs, copy.type = self.opcode, operands, self.attrs, self.type
+            copy.serial = next(_serials)
         copy.origin = self.origin
         return copy
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from tensorkiln.backends.cpu import abi, costs, lists
 from tensorkiln.backends.cpu.abi import Context, ListHeader, Status, address_at
 from tensorkiln.backends.cpu.kernel import Phase
+from tensorkiln.backends.cpu.sections import Section, cut
 from tensorkiln.backends.cpu.selection import kernel_for
 from tensorkiln.backends.cpu.timers import Timers
 from tensorkiln.dtypes import I32, I64, U8, U32
@@ -28,6 +30,7 @@ from tensorkiln.kernels.schedule import (
     buffers_of,
     walk,
 )
+from tensorkiln.kernels.stopping import stopping_points
 from tensorkiln.kernels.work import kernel_work, remaining_work
 from tensorkiln.target import Target
 
@@ -35,6 +38,7 @@ from tensorkiln.target import Target
 _INLINE_CYCLES = 200
 _MAX_INLINED_SIZE = 2500  # in instructions of HLO
 _PRODUCT_SIZE = 100
+_MAX_COPIES_OUTSIDE_LOOPS = 16
 _REGISTER_BYTES = 128
 _MAX_IN_REGISTERS = 500
 # Below this, handing work to other threads takes longer than doing it.
@@ -42,6 +46,7 @@ _PARALLEL_CYCLES = 16_000
 _GRAIN_CYCLES = 2000
 _GRAINS_FOR_EACH_THREAD = 12
 _CYCLES_BETWEEN_POLLS = 5_000_000
+_STRAIGHT_CYCLES_BETWEEN_POLLS = 300_000_000
 _STEP_CYCLES = 10
 _BRIEF_CYCLES = 100_000
 
@@ -54,17 +59,20 @@ class Entry:
         steps = list(walk(schedule.steps))
         launches = [step for step in steps if isinstance(step, Launch) and step.instruction.opcode not in LISTS]
         self._kernel = {step: kernel_for(step.instruction, target) for step in launches}
+        # A profile's clock is local to one function.
+        sections = [] if timed else cut(schedule.steps)
+        self._section_of = {step: section for section in sections for step in walk(section.steps)}
         self._inlined = self._choose_inlined(steps, launches)
+        self._polls = set(stopping_points(schedule.steps, self._cycles, _STRAIGHT_CYCLES_BETWEEN_POLLS))
         called = [step for step in launches if step not in self._inlined]
         natives = [self._kernel[step] for step in called]
         self.kernels = list({x.name: x for native in natives for x in (native, *native.kernel.callees)}.values())
         self.checks: list[Instruction] = []
+        self.timers: Timers | None = None
 
         temporaries = dict.fromkeys(b for step in steps for b in buffers_of(step) if b.space is Space.TEMPORARY)
         headers = [buffer for buffer in temporaries if isinstance(buffer.type, ListType)]
-        shared = {buffer for step in called for buffer in buffers_of(step)}
-        private = [b for b in temporaries if b not in shared and not isinstance(b.type, ListType)]
-        self._on_stack = dict.fromkeys([b for b in private if b.type.nbytes <= _REGISTER_BYTES][:_MAX_IN_REGISTERS])
+        self._on_stack = self._choose_on_stack(steps, {buffer for step in called for buffer in buffers_of(step)})
 
         start = 8 * max((len(step.shown) for step in steps if isinstance(step, Check)), default=0)
         self.headers = {buffer: start + 8 * len(ListHeader) * i for i, buffer in enumerate(headers)}
@@ -72,22 +80,35 @@ class Entry:
         is_bounded = not headers and not any(isinstance(step, Loop) for step in steps)
         self.is_brief = is_bounded and sum(map(self._cycles, steps)) < _BRIEF_CYCLES
         self._offsets, self.arena_bytes = arena.lay_out(schedule.steps, self._in_arena, self._size_of)
-        self.functions = [self._function(schedule, max((len(buffers_of(step)) + 1 for step in called), default=0))]
+        self._table_length = max((len(buffers_of(step)) + 1 for step in called), default=0)
+        self.functions = [*map(self._section_function, sections), self._entry_function(schedule)]
         if headers:
             self.functions.append(lists.reserve_function())
 
     def _choose_inlined(self, steps: Sequence[Step], launches: Sequence[Launch]) -> set[Launch]:
         """Small kernels, those in loops first, up to a size of code that LLVM still compiles in linear time."""
         in_loops = {inner for step in steps if isinstance(step, Loop) for inner in walk([step])}
-        inlined, budget = set(), _MAX_INLINED_SIZE
+        inlined, budget, uses = set(), _MAX_INLINED_SIZE, Counter(self._kernel.values())
         for step in sorted(launches, key=lambda step: step not in in_loops):
             it = step.instruction
+            if step not in in_loops and uses[self._kernel[step]] > _MAX_COPIES_OUTSIDE_LOOPS:
+                continue
             if it.opcode is Opcode.FUSION and self._cycles(step) < _INLINE_CYCLES:
                 size = sum(_PRODUCT_SIZE if x.opcode is Opcode.FUSION else 1 for x in it.body.instructions)
                 if size <= budget:
                     inlined.add(step)
                     budget -= size
         return inlined
+
+    def _choose_on_stack(self, steps: Sequence[Step], passed: set[Buffer]) -> dict[Buffer, Section | None]:
+        """The small temporaries that only one function sees, each with that function's section."""
+        homes: defaultdict[Buffer, set[Section | None]] = defaultdict(set)
+        for step in steps:
+            for buffer in buffers_of(step):
+                if buffer.space is Space.TEMPORARY and buffer not in passed and not isinstance(buffer.type, ListType):
+                    homes[buffer].add(self._section_of.get(step))
+        small = [buffer for buffer in homes if len(homes[buffer]) == 1 and buffer.type.nbytes <= _REGISTER_BYTES]
+        return {buffer: homes[buffer].pop() for buffer in small[:_MAX_IN_REGISTERS]}
 
     def _in_arena(self, step: Step) -> Iterator[Hashable]:
         for buffer in buffers_of(step):
@@ -102,23 +123,42 @@ class Entry:
         assert isinstance(item, Buffer)
         return item.type.nbytes
 
-    def _function(self, schedule: Schedule, table_length: int) -> k.Function:
-        with k.function(abi.ENTRY, [k.pointer_to(I64), k.pointer_to(k.ADDRESS)], I64) as function:
-            self._context, self._buffers = function.parameters
-            self._arena = address_at(self._context, Context.ARENA)
-            self._records = address_at(self._context, Context.RECORDS)
-            self._weights = address_at(self._context, Context.WEIGHTS)
-            self._table = k.stack_array(k.ADDRESS, table_length)
-            self._stack = {buffer: k.stack_array(U8, buffer.type.nbytes) for buffer in self._on_stack}
-            self._until_poll = k.Variable(_CYCLES_BETWEEN_POLLS)
-            self._status = k.Variable(Status.OK)
+    def _entry_function(self, schedule: Schedule) -> k.Function:
+        with self._function(None) as function:
             mode = k.flush_denormals()
             self.timers = Timers(self._context) if self._is_timed else None
             with k.escapable() as self._escape, self._timing(schedule):
                 self._steps(schedule.steps)
             k.restore_float_mode(mode)
-            k.return_(self._status.value)
         return function
+
+    def _section_function(self, section: Section) -> k.Function:
+        with self._function(section) as function, k.escapable() as self._escape:
+            self._steps(section.steps)
+        function.is_cold = self._inlined.isdisjoint(walk(section.steps))
+        return function
+
+    @contextmanager
+    def _function(self, section: Section | None) -> Iterator[k.Function]:
+        self._section = section
+        with k.function(
+            section.name if section else abi.ENTRY, [k.pointer_to(I64), k.pointer_to(k.ADDRESS)], I64
+        ) as function:
+            self._context, self._buffers = function.parameters
+            self._arena = address_at(self._context, Context.ARENA)
+            self._records = address_at(self._context, Context.RECORDS)
+            self._weights = address_at(self._context, Context.WEIGHTS)
+            self._table = k.stack_array(k.ADDRESS, self._table_length)
+            self._stack = {
+                buffer: k.stack_array(U8, buffer.type.nbytes)
+                for buffer, home in self._on_stack.items()
+                if home is section
+            }
+            # A section does not know when the last poll was, so its first loop polls at once.
+            self._until_poll = k.Variable(0 if section else _CYCLES_BETWEEN_POLLS)
+            self._status = k.Variable(Status.OK)
+            yield function
+            k.return_(self._status.value)
 
     def _pointer(self, buffer: Buffer) -> k.Pointer:
         match buffer.space:
@@ -134,7 +174,9 @@ class Entry:
 
     def _operand(self, buffer: Buffer) -> k.Pointer | lists.List:
         pointer = self._pointer(buffer)
-        return lists.List(pointer, buffer.type, self._context, self._stop_if) if buffer in self.headers else pointer
+        if buffer not in self.headers:
+            return pointer
+        return lists.List(pointer, buffer.type, self._context, self._stop_if, self._until_poll)
 
     def _stop(self, status: k.Operand) -> None:
         self._status.value = status
@@ -158,8 +200,14 @@ class Entry:
 
     def _steps(self, steps: Sequence[Step]) -> None:
         for step in steps:
-            with self._timing(step):
-                self._step(step)
+            section = self._section_of.get(step)
+            if section is self._section:
+                with self._timing(step):
+                    self._step(step)
+                if step in self._polls:
+                    self._poll()
+            elif section and step is section.steps[0]:
+                self._stop_if(k.call(section.name, self._context, self._buffers, returns=I64))
 
     def _step(self, step: Step) -> None:
         match step:
@@ -228,16 +276,16 @@ class Entry:
             self._until_poll.value = self._until_poll.value - int(sum(map(self._cycles, walk([step]))))
             with k.when(self._until_poll.value < 0, likely=False):
                 self._until_poll.value = _CYCLES_BETWEEN_POLLS
-                self._stop_if(k.call(address_at(self._context, Context.POLL), self._context, returns=I64))
+                self._poll()
+
+    def _poll(self) -> None:
+        self._stop_if(k.call(address_at(self._context, Context.POLL), self._context, returns=I64))
 
     def _cycles(self, step: Step) -> float:
         if step in self._kernel:
             assert isinstance(step, Launch)
             return sum(phase.cycles for phase in self._kernel[step].kernel.phases)
-        # The length of a list is not known here, so copying one counts as a lot.
-        if isinstance(step, Copy) and step.source in self.headers:
-            return _STEP_CYCLES if step.may_spoil_source else _CYCLES_BETWEEN_POLLS / 16
-        moved = sum(buffer.type.nbytes for buffer in buffers_of(step) if buffer not in self.headers)
+        moved = sum(buffer.type.nbytes for buffer in buffers_of(step) if not isinstance(buffer.type, ListType))
         return _STEP_CYCLES + moved / costs.BYTES_PER_CYCLE
 
     def _branch(self, index: k.Number, branches: Sequence[Sequence[Step]]) -> None:

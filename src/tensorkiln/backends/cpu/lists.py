@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from tensorkiln.backends.cpu.abi import Context, ListHeader, Status, address_at
+from tensorkiln.backends.cpu.costs import BYTES_PER_CYCLE
 from tensorkiln.dtypes import I32, I64, U8, U64
 from tensorkiln.hlo import Instruction, ListType, Opcode
 from tensorkiln.kernels import loops as k
@@ -31,10 +32,21 @@ def reserve_function() -> k.Function:
 
 
 class List:
+    """`until_poll` counts cycles down, and pays for the work whose size is known only at run time."""
+
     def __init__(
-        self, header: k.Pointer, type: ListType, context: k.Pointer, stop_if: Callable[[k.Number], None]
+        self,
+        header: k.Pointer,
+        type: ListType,
+        context: k.Pointer,
+        stop_if: Callable[[k.Number], None],
+        until_poll: k.Variable,
     ) -> None:
         self.header, self.size, self.context, self.stop_if = header.cast(I64), type.element.nbytes, context, stop_if
+        self.until_poll = until_poll
+
+    def charge(self, items: k.Number) -> None:
+        self.until_poll.value = self.until_poll.value - items * (self.size // BYTES_PER_CYCLE + 1)
 
     @property
     def length(self) -> k.Number:
@@ -56,11 +68,13 @@ class List:
     def fill(self, source: k.Pointer, length: k.Number) -> None:
         self.set_length(length)
         k.copy_bytes(self.item(0), source, length * self.size)
+        self.charge(length)
 
     def resize(self, length: k.Number, kept: k.Operand) -> None:
         self.set_length(length)
         with k.when(length > kept):
             k.zero_bytes(self.item(kept), (length - kept) * self.size)
+            self.charge(length - kept)
 
     def swap(self, other: List) -> None:
         mine, theirs = self.header.load(0, len(ListHeader)), other.header.load(0, len(ListHeader))

@@ -116,7 +116,8 @@ class _Printer:
             self.names[parameter] = self.fresh()
         self.block(function.body)
         parameters = ", ".join(map(self.typed, function.parameters))
-        head = f"define {_type(function.returns)} @{function.name}({parameters}) #0 {{"
+        attributes = "#0 noinline optnone" if function.is_cold else "#0"
+        head = f"define {_type(function.returns)} @{function.name}({parameters}) {attributes} {{"
         return "\n".join([head, *self.allocations, *self.lines, "unreachable" if function.returns else "ret void", "}"])
 
     def block(self, statements: list[Statement]) -> None:

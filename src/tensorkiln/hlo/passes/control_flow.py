@@ -8,9 +8,19 @@ from tensorkiln.hlo import Computation, Instruction, Opcode, TensorType, Value, 
 from tensorkiln.hlo.ir import post_order
 from tensorkiln.hlo.opcodes import ELEMENTWISE
 from tensorkiln.hlo.passes.patterns import known_scalar
-from tensorkiln.hlo.passes.rewriting import Rebuilder, Replacement, Transformation, everywhere, inline, rebuild, rewrite
+from tensorkiln.hlo.passes.rewriting import (
+    Rebuilder,
+    Replacement,
+    Transformation,
+    everywhere,
+    inline,
+    map_nested,
+    rewrite,
+    with_attributes_of,
+)
 from tensorkiln.hlo.tracing import is_free
 
+_CONTROL = (Opcode.WHILE, Opcode.CONDITIONAL)
 _MAX_UNROLLED_ITERATIONS = 8
 _MAX_UNROLLED_INSTRUCTIONS = 256
 
@@ -38,12 +48,10 @@ def with_regions(it: Instruction, computations: Sequence[Computation], values: S
 def in_every_region(transform: Transformation) -> Transformation:
     """Applies `transform` to the entry and to loops and branches, but not to fusions or functions of scalars."""
 
-    def visit(it: Instruction) -> Replacement:
-        is_control = it.opcode in (Opcode.WHILE, Opcode.CONDITIONAL)
-        return with_regions(it, list(map(run, regions(it))), arguments(it)) if is_control else None
-
     def run(computation: Computation) -> Computation:
-        return transform(rebuild(computation, visit))
+        controls = [x for x in computation.instructions if x.opcode in _CONTROL]
+        changed = {x: new for x in controls if (new := map_nested(x, run)) is not x}
+        return transform(with_attributes_of(changed, computation))
 
     return run
 
@@ -112,6 +120,14 @@ def trim_captures(it: Instruction) -> Replacement:
     return with_regions(it, trimmed, [values[i] for i in kept])
 
 
+def _is_scalar_arithmetic(x: Value) -> bool:
+    return (x.opcode in ELEMENTWISE or x.opcode is Opcode.CONSTANT) and not x.shape
+
+
+def _operands_of_arithmetic(x: Value) -> Sequence[Value]:
+    return x.operands if _is_scalar_arithmetic(x) else ()
+
+
 @rewrite(Opcode.WHILE)
 def unroll_short_loop(it: Instruction) -> Replacement:
     """A few iterations of a small, pure body become straight code, which later passes can treat as a whole."""
@@ -122,7 +138,7 @@ def unroll_short_loop(it: Instruction) -> Replacement:
         return None
     for _ in range(min(_MAX_UNROLLED_ITERATIONS, _MAX_UNROLLED_INSTRUCTIONS // (len(it.body.instructions) + 1)) + 1):
         (holds,) = inline(it.condition, [*state, *captures])
-        if any(x.opcode not in ELEMENTWISE | {Opcode.CONSTANT} or x.shape for x in post_order([holds])):
+        if not all(map(_is_scalar_arithmetic, post_order([holds], _operands_of_arithmetic))):
             return None
         if not evaluate(Computation([], [holds]), [])[0]:
             return [it.operands[0], *state]
@@ -149,10 +165,12 @@ def _live_results(it: Instruction, used: set[int]) -> list[int]:
 
 
 def _drop_dead_results(computation: Computation) -> Computation:
+    if computation.token is None:
+        return computation
     rebuilder = Rebuilder()
     for old in computation.instructions:
         rebuilder.add(old)
-        if old.opcode in (Opcode.WHILE, Opcode.CONDITIONAL):
+        if old.opcode in _CONTROL:
             it = rebuilder.values[old]
             live = _live_results(it, {get.index - 1 for get in computation.users[old] if get.index})
             if len(live) < len(it.type.elements) - 1:

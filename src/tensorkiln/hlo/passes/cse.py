@@ -14,7 +14,7 @@ from tensorkiln.hlo.passes.rewriting import everywhere, rebuild
 from tensorkiln.hlo.printer import to_text
 
 
-def _key(attribute: Any) -> Hashable:
+def attribute_key(attribute: Any) -> Hashable:
     if isinstance(attribute, np.ndarray):
         content = tuple(attribute.flat) if attribute.dtype == dtypes.STRING else attribute.tobytes()
         return attribute.dtype, attribute.shape, content
@@ -27,7 +27,9 @@ def _merge(computation: Computation) -> Computation:
     def visit(it: Instruction) -> Instruction:
         if it.opcode is Opcode.PARAMETER or it.opcode in EFFECTS:
             return it
-        return first.setdefault((it.opcode, it.operands, *[(name, _key(x)) for name, x in it.attrs.items()]), it)
+        return first.setdefault(
+            (it.opcode, it.operands, *[(name, attribute_key(x)) for name, x in it.attrs.items()]), it
+        )
 
     return rebuild(computation, visit)
 

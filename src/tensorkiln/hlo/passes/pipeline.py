@@ -18,6 +18,7 @@ from tensorkiln.hlo.passes.merging import merge_fusions
 from tensorkiln.hlo.passes.rewriting import Transformation, until_unchanged
 from tensorkiln.hlo.passes.rng import RngBitGeneratorExpander
 from tensorkiln.hlo.passes.scales import fold_scales
+from tensorkiln.hlo.passes.sharing import share_fusions, split_wide_concatenates
 from tensorkiln.hlo.passes.simplify import inline_call, simplify
 
 Observer = Callable[[str, Computation], None]
@@ -53,9 +54,11 @@ def standard_passes(default_rng: str, lower_for_target: Transformation) -> tuple
 
 # These follow the preparation of weights, since they hide instructions from all other passes.
 FUSION_PASSES = (
+    Pass("split-wide-concatenates", split_wide_concatenates),
     Pass("fusion", fuse, required=True),
     Pass("block-rows", block_rows),
     Pass("merge-fusions", merge_fusions),
+    Pass("share-fusions", share_fusions),
 )
 
 

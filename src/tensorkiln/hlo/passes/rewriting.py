@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tensorkiln import deadlines
@@ -53,7 +53,10 @@ class Rebuilder:
                 replacement = visit(new)
             finally:
                 current_origin.reset(previous)
-        self.set(old, new if replacement is None else replacement)
+        if replacement is None:
+            self.values[old] = new
+        else:
+            self.set(old, replacement)
 
     def set(self, old: Instruction, new: Value | Sequence[Value]) -> None:
         if isinstance(new, Instruction):
@@ -79,6 +82,19 @@ def rebuild(computation: Computation, visit: Visitor) -> Computation:
     return rebuilder.finish(computation)
 
 
+def with_attributes_of(changed: Mapping[Instruction, Instruction], computation: Computation) -> Computation:
+    """`computation` with some instructions replaced by others on the same operands."""
+    if not changed:
+        return computation
+    rebuilder = Rebuilder()
+    for old in computation.instructions:
+        if old in changed:
+            rebuilder.set(old, changed[old].replace([rebuilder.values[x] for x in old.operands]))
+        else:
+            rebuilder.add(old)
+    return rebuilder.finish(computation)
+
+
 def everywhere(transform: Transformation) -> Transformation:
     """Applies `transform` to a computation and to all those in it, innermost first."""
 
@@ -87,7 +103,10 @@ def everywhere(transform: Transformation) -> Transformation:
 
         def nested(computation: Computation) -> Computation:
             if computation not in done:
-                done[computation] = transform(rebuild(computation, lambda x: map_nested(x, nested) if x.attrs else x))
+                changed = {
+                    x: new for x in computation.instructions if x.attrs and (new := map_nested(x, nested)) is not x
+                }
+                done[computation] = transform(with_attributes_of(changed, computation))
             return done[computation]
 
         return nested(entry)

@@ -15,6 +15,7 @@ from tensorkiln.hlo.passes.patterns import known_scalar, repeated_scalar, withou
 from tensorkiln.hlo.passes.rewriting import Replacement, inline, rewrite, until_unchanged
 
 _MAX_PHASES = 64
+_MAX_SEARCHED_PIECES = 512  # since each slice of a concatenate searches again
 
 
 def _long_axes(shape: hlo.Shape) -> list[int]:
@@ -123,7 +124,7 @@ def narrow_slice(it: Instruction) -> Replacement:
             [first + (stop - 1) * step + 1 for first, stop, step in zip(x.starts, stops, x.steps)],
             [a * b for a, b in zip(x.steps, it.steps)],
         )
-    if x.opcode is Opcode.CONCATENATE:
+    if x.opcode is Opcode.CONCATENATE and len(x.operands) <= _MAX_SEARCHED_PIECES:
         for piece in x.operands:
             if starts[x.axis] >= 0 and stops[x.axis] <= piece.shape[x.axis]:
                 return hlo.slice(piece, starts, stops, it.steps)

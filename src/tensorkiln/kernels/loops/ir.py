@@ -126,3 +126,4 @@ class Function:
     parameters: list[Any]
     returns: Kind | None
     body: Block = field(default_factory=Block)
+    is_cold: bool = False  # it had better be quick to compile than quick to run
