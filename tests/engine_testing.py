@@ -3,11 +3,10 @@
 import numpy as np
 import pytest
 from differential import assert_same
-from twins import RecordingBackend, tf, tf1
+from twins import RecordingBackend, imported, request_of, tf, tf1
 
 from tensorkiln import errors, flags, ops
-from tensorkiln.formats import messages
-from tensorkiln.graph.importer import import_graph, parse_endpoint
+from tensorkiln.graph.importer import parse_endpoint
 from tensorkiln.graph.nodes import Endpoint, Function, Node
 from tensorkiln.graph.pruning import prune
 from tensorkiln.runtime.session import Session
@@ -17,19 +16,8 @@ UNCOMPILED = ("auto", "clustered", "dataflow")
 ALL = (*UNCOMPILED, "compiled")
 
 
-def imported():
-    graph_def = tf1.get_default_graph().as_graph_def().SerializeToString()
-    return import_graph(messages.parse(messages.GraphDef, graph_def), ops.lookup)
-
-
-def _request(fetches, feeds):
-    names = [x.name for x in tf.nest.flatten(fetches)]
-    tensors = [parse_endpoint(name) for name in names if ":" in name]
-    return [parse_endpoint(x.name) for x in feeds], tensors, [name for name in names if ":" not in name]
-
-
 def request(fetches, *feeds):
-    return prune(imported(), *_request(fetches, feeds))
+    return prune(imported(), *request_of(fetches, feeds))
 
 
 class Engine:
@@ -43,7 +31,7 @@ class Engine:
 
     def run(self, fetches, feeds=None, deadline=None):
         feeds = feeds or {}
-        key = tuple(map(tuple, _request(fetches, feeds)))
+        key = request_of(fetches, feeds)
         if key not in self._requests:
             with flags.overridden(self._flags):
                 self._requests[key] = self.session.prepare(*key)

@@ -25,6 +25,19 @@ tf = tensorflow()
 tf1, raw = tf.compat.v1, tf.raw_ops
 
 
+def imported(graph=None):
+    """A graph of TensorFlow's as one of ours. By default, the default graph."""
+    serialized = (graph or tf1.get_default_graph()).as_graph_def().SerializeToString()
+    return import_graph(messages.parse(messages.GraphDef, serialized), ops.lookup)
+
+
+def request_of(fetches, feeds):
+    """The feeds, the fetched tensors and the ops to run, as `prune` takes them."""
+    names = [x.name for x in tf.nest.flatten(fetches)]
+    tensors = tuple(parse_endpoint(name) for name in names if ":" in name)
+    return tuple(parse_endpoint(x.name) for x in feeds), tensors, tuple(name for name in names if ":" not in name)
+
+
 class RecordingBackend:
     """Keeps the computations that it is given."""
 
@@ -50,12 +63,10 @@ class Twins:
         self._programs = Programs(self.resources, lambda: self.backend, native_only=True)
 
     def ours(self, fetches, feeds=None):
-        fetches, feeds = tf.nest.flatten(fetches), feeds or {}
-        key = tuple(x.name for x in fetches), tuple(x.name for x in feeds)
+        feeds = feeds or {}
+        key = request_of(fetches, feeds)
         if key not in self._runners:
-            tensors = [parse_endpoint(name) for name in key[0] if ":" in name]
-            targets = [name for name in key[0] if ":" not in name]
-            request = prune(self._graph(), list(map(parse_endpoint, key[1])), tensors, targets)
+            request = prune(self._graph(), *key)
             self._runners[key] = self._programs.runner(Structurer(ops.lookup, lambda error: None).structure(request))
         results = self._runners[key]([np.asarray(value, x.dtype.as_numpy_dtype) for x, value in feeds.items()])
         return [snapshot(x, self.resources) if isinstance(x, Variable) else x for x in results]
@@ -63,8 +74,7 @@ class Twins:
     def _graph(self):
         graph = self._session.graph
         if graph.version != self._version:
-            message = messages.parse(messages.GraphDef, graph.as_graph_def().SerializeToString())
-            self._version, self._imported = graph.version, import_graph(message, ops.lookup)
+            self._version, self._imported = graph.version, imported(graph)
         return self._imported
 
     def agree(self, fetches, feeds=None, tolerance=None):

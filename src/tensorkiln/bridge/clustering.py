@@ -16,7 +16,7 @@ from tensorkiln.bridge.survey import UNSTRUCTURED, Survey
 from tensorkiln.graph.components import strong_components
 from tensorkiln.graph.deadness import Deadness, Guard
 from tensorkiln.graph.frames import NEXT_ITERATIONS, Frame, find_frames
-from tensorkiln.graph.nodes import ARGUMENT, Callee, Endpoint, Function, Node
+from tensorkiln.graph.nodes import ARGUMENT, VARIABLES, Callee, Endpoint, Function, Node
 from tensorkiln.graph.pruning import needed_nodes, predecessors
 from tensorkiln.graph.structuring import callees_of
 from tensorkiln.graph.subgraphs import TensorTypes, closure, extract, outside_inputs
@@ -24,7 +24,7 @@ from tensorkiln.graph.subgraphs import TensorTypes, closure, extract, outside_in
 # The op of a node that stands for a cluster. Its attribute "f" is the cluster's function.
 CLUSTER = "_Cluster"
 # Each cluster gets its own copy of these, so that it sees constants and weights as such.
-SOURCES = frozenset({"Const", "VarHandleOp", "Variable", "VariableV2"})
+SOURCES = VARIABLES | {"Const"}
 
 _READERS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"}
 # The resources of these ops, like lists and strings, cannot pass into or out of a program.
@@ -125,9 +125,8 @@ class _Partition:
                 has_local_resources.add(node.name)
             for source, dtype in zip(node.inputs, definition.input_dtypes(node.attrs) if definition else []):
                 is_handle = self.types.is_handle(source)
-                if not self._is_copied(source.node) and (
-                    is_local(source, dtype) or (is_handle and takes_local_resources)
-                ):
+                is_shared = is_local(source, dtype) or (is_handle and takes_local_resources)
+                if is_shared and not self._is_copied(source.node):
                     ties[node.name].append(source.node)
                     ties[source.node].append(node.name)
                     if is_handle:
@@ -244,9 +243,9 @@ class _Partition:
 
 def _takes_handles(node: Node) -> bool:
     definition = ops.lookup(node.op)
-    return (
-        definition is None or bool(callees_of(node)) or definition.stateful or any(x.is_ref for x in definition.inputs)
-    )
+    if definition is None or callees_of(node):
+        return True
+    return definition.stateful or any(x.is_ref for x in definition.inputs)
 
 
 def _sources(frame: Frame, nodes: Mapping[str, Node]) -> dict[str, list[str]]:
@@ -289,7 +288,5 @@ def _encapsulate(function: Function, clusters: list[list[Node]], types: TensorTy
     for name, body, arguments in bodies:
         inner = extract(name, body.values(), {x: types[x] for x in arguments}, list(exports[name]), body)
         nodes[name] = replace(nodes[name], attrs={"f": Callee.of(inner)})
-    whole = Function(
-        function.name, nodes, function.arguments, results, tuple(homes.get(x, x) for x in function.targets)
-    )
+    whole = replace(function, nodes=nodes, results=results, targets=tuple(homes.get(x, x) for x in function.targets))
     return replace(whole, nodes=needed_nodes(whole))

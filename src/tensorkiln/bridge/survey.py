@@ -71,7 +71,7 @@ def _own_obstacle(node: Node) -> str | None:
     if node.op in _STRING_CARRIERS or callees_of(node):
         return None
     types = [x for a in (*definition.inputs, *definition.outputs) if not a.is_ref for x in a.dtypes(node.attrs)]
-    return "it works on strings" if any(dtype is not None and dtype == dtypes.STRING for dtype in types) else None
+    return "it works on strings" if dtypes.STRING in types else None
 
 
 def _sum(parts: Iterable[Findings]) -> Findings:

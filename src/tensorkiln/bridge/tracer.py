@@ -127,7 +127,7 @@ class Tracer:
         if self._count > MAX_COMPILED_NODES:
             raise NotCompilableError(f"cannot compile more than {MAX_COMPILED_NODES} nodes as one program")
         self.has_xla_op |= node.op.startswith("Xla")
-        ports = [(argument, dtype) for argument in definition.inputs for dtype in argument.dtypes(node.attrs)]
+        ports = definition.typed_inputs(node.attrs)
         if len(ports) != len(inputs):
             raise InvalidArgumentError(f"has {len(inputs)} inputs, but needs {len(ports)}")
         if node.op in VARIANT_LOWERINGS and node.attrs.get("T") == dtypes.VARIANT:

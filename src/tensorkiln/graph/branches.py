@@ -231,10 +231,8 @@ class _Structurer:
         for tensors in self._replace_by_stand_ins(claimed, name, len(result_types)):
             optional = Endpoint(f"{name}:optional{len(result_types)}")
             attrs = {"Toutput_types": self.nodes[tensors[0].node].attrs["output_types"]}
-            some, none = (
-                Node(optional.node, "OptionalFromValue", tensors, attrs=attrs),
-                Node(optional.node, "OptionalNone"),
-            )
+            some = Node(optional.node, "OptionalFromValue", tensors, attrs=attrs)
+            none = Node(optional.node, "OptionalNone")
             for value, side in sides.items():
                 side[optional.node] = some if tensors[0].node in side else none
                 results[value].append(optional)
@@ -243,9 +241,8 @@ class _Structurer:
         for value, role in ((True, "then_branch"), (False, "else_branch")):
             side = sides[value]
             branches[role] = Callee.of(extract(f"{name}:{role}", side.values(), arguments, results[value], side))
-        check = Node(
-            f"{self.switches[predicate]}:predicate{self.count}", SCALAR_PREDICATE, (self._either_side(predicate),)
-        )
+        check_name = f"{self.switches[predicate]}:predicate{self.count}"
+        check = Node(check_name, SCALAR_PREDICATE, (self._either_side(predicate),))
         attrs = {"Tcond": dtypes.BOOL, "Tin": [*arguments.values()], "Tout": result_types, "output_shapes": []}
         self._add(check, guard)
         self._add(Node(name, "If", (Endpoint(check.name), *arguments), tuple(controls), attrs | branches), guard)

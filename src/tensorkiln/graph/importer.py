@@ -12,7 +12,7 @@ import numpy as np
 from tensorkiln.errors import InvalidArgumentError, NotFoundError, OpError, ResourceExhaustedError
 from tensorkiln.formats import messages, tensors
 from tensorkiln.formats.messages import Message
-from tensorkiln.graph.nodes import ARGUMENT, Attributes, Callee, Endpoint, Function, Node, SignatureLookup
+from tensorkiln.graph.nodes import ARGUMENT, Attributes, Callee, Endpoint, Function, Node, SignatureLookup, port_ranges
 from tensorkiln.limits import MAX_NODES
 from tensorkiln.locks import Lock
 
@@ -208,11 +208,7 @@ class _Importer:
             return signature.output_ports(node.attrs)
         if saved_op not in self._op_defs:
             return None
-        ports, start = {}, 0
-        for output in self._op_def(saved_op).output_arg:
-            ports[output.name] = range(start, start + _count(output, node.attrs))
-            start = ports[output.name].stop
-        return ports
+        return port_ranges((x.name, _count(x, node.attrs)) for x in self._op_def(saved_op).output_arg)
 
 
 class _FunctionScope:

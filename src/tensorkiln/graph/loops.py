@@ -65,9 +65,8 @@ class _Loop:
 
         conditions = [node for node in nodes if node.op == "LoopCond" and len(node.inputs) == 1]
         if len(conditions) != 1:
-            raise UnstructuredError(
-                f"enters a frame with {len(conditions)} LoopCond nodes, not one", node=frame.enters[0]
-            )
+            message = f"enters a frame with {len(conditions)} LoopCond nodes, not one"
+            raise UnstructuredError(message, node=frame.enters[0])
         self.predicate = Endpoint(conditions[0].name)
         self.deadness = Deadness(self.nodes.values(), types, dict.fromkeys((*self.merges, *self.constants), ALWAYS))
         self.switches = {name for name, x in self.deadness.predicates.items() if x == self.predicate}
@@ -86,9 +85,8 @@ class _Loop:
         targets = _last([node for x, node in header.items() if x not in shared and x not in self.switches])
         condition = extract(f"{name}:cond", header.values(), self.variables, [self.predicate], targets)
         results = [*(Endpoint(step.name) for step in steps), *map(Endpoint, self.constants)]
-        step = extract(
-            f"{name}:body", [*shared.values(), *body.values()], self.variables, results, _last(body.values())
-        )
+        repeated = [*shared.values(), *body.values()]
+        step = extract(f"{name}:body", repeated, self.variables, results, _last(body.values()))
         enters = [*starts, *self.constants.values()]
         attrs = {
             "T": [self.types[Endpoint(enter.name)] for enter in enters],
@@ -173,9 +171,8 @@ class _Loop:
             for name in (*(x.node for x in user.inputs), *filter(self.deadness.of_node, user.controls)):
                 if name in header and name not in needed:
                     if not self._can_repeat(header[name]):
-                        raise UnstructuredError(
-                            "has state, and serves both the condition and the body", node=header[name]
-                        )
+                        message = "has state, and serves both the condition and the body"
+                        raise UnstructuredError(message, node=header[name])
                     needed.add(name)
                     pending.append(header[name])
         return {name: node for name, node in header.items() if name in needed}

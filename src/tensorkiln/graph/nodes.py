@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn, Protocol
 
@@ -12,6 +12,10 @@ from tensorkiln.locks import cached_property
 
 # The op of the nodes that stand for a function's arguments and for a request's feeds.
 ARGUMENT = "_Arg"
+PLACEHOLDERS = frozenset({"Placeholder", "PlaceholderV2"})
+FEEDABLE = PLACEHOLDERS | {"PlaceholderWithDefault"}  # the ops that are there to be fed
+REFERENCE_VARIABLES = frozenset({"Variable", "VariableV2"})
+VARIABLES = REFERENCE_VARIABLES | {"VarHandleOp"}
 
 
 class Endpoint(NamedTuple):
@@ -77,6 +81,15 @@ class Callee:
     @classmethod
     def of(cls, function: Function) -> Callee:
         return cls(function.name, lambda: function)
+
+
+def port_ranges(counts: Iterable[tuple[str, int]]) -> dict[str, range]:
+    """The ports of each named input or output, given how many tensors each has."""
+    ports, start = {}, 0
+    for name, count in counts:
+        ports[name] = range(start, start + count)
+        start += count
+    return ports
 
 
 class OpSignature(Protocol):

@@ -6,9 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
 from tensorkiln.errors import InvalidArgumentError, NotFoundError
-from tensorkiln.graph.nodes import ARGUMENT, Endpoint, Function, Node
-
-_PLACEHOLDERS = ("Placeholder", "PlaceholderV2", "PlaceholderWithDefault")
+from tensorkiln.graph.nodes import ARGUMENT, FEEDABLE, Endpoint, Function, Node
 
 
 def prune(
@@ -27,10 +25,10 @@ def prune(
         while name in fed or name in graph.nodes:
             name += "'"
         origin = graph.nodes[feed.node]
-        fed[name] = Node(name, ARGUMENT, attrs={"T": origin.attrs.get("dtype") if origin.op in _PLACEHOLDERS else None})
+        fed[name] = Node(name, ARGUMENT, attrs={"T": origin.attrs.get("dtype") if origin.op in FEEDABLE else None})
     arguments = dict(zip(feeds, map(Endpoint, fed)))
     # A fed placeholder must not run, even for those that only wait for it.
-    replaced = {feed.node: x.node for feed, x in arguments.items() if graph.nodes[feed.node].op in _PLACEHOLDERS}
+    replaced = {feed.node: x.node for feed, x in arguments.items() if graph.nodes[feed.node].op in FEEDABLE}
 
     def rewired(name: str) -> Node | None:
         node = fed.get(name) or graph.nodes.get(name)

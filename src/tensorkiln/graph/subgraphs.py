@@ -33,7 +33,7 @@ class TensorTypes:
         return outputs[tensor.port] if tensor.port < len(outputs) else None
 
     def is_handle(self, tensor: Endpoint) -> bool:
-        return (dtype := self[tensor]) is not None and dtype == dtypes.RESOURCE
+        return self[tensor] == dtypes.RESOURCE
 
     def forwards(self, node: Node) -> bool:
         """Whether the node's output is its input. An Identity of a reference is not: it reads the variable."""

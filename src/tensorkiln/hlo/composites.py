@@ -10,6 +10,7 @@ from tensorkiln import dtypes
 from tensorkiln.dtypes import DType
 from tensorkiln.hlo import builder as b
 from tensorkiln.hlo.ir import Operand, Value, constant
+from tensorkiln.hlo.types import replaced
 
 Axes = Iterable[int] | None
 
@@ -57,15 +58,13 @@ def swap_last_axes(x: Value) -> Value:
 
 
 def slice_axis(x: Value, axis: int, start: int, stop: int, step: int = 1) -> Value:
-    def along(value: int, others: Sequence[int]) -> list[int]:
-        return [*others[:axis], value, *others[axis + 1 :]]
-
-    return b.slice(x, along(start, [0] * x.rank), along(stop, x.shape), along(step, [1] * x.rank))
+    starts, steps = replaced([0] * x.rank, axis, start), replaced([1] * x.rank, axis, step)
+    return b.slice(x, starts, replaced(x.shape, axis, stop), steps)
 
 
 def index_axis(x: Value, axis: int, position: int) -> Value:
     """The slice at `position`, without that axis."""
-    return b.reshape(slice_axis(x, axis, position, position + 1), x.shape[:axis] + x.shape[axis + 1 :])
+    return b.reshape(slice_axis(x, axis, position, position + 1), replaced(x.shape, axis))
 
 
 def split(x: Value, axis: int, sizes: Iterable[int]) -> list[Value]:

@@ -125,5 +125,6 @@ TRANSCENDENTAL = _between(Opcode.EXP, Opcode.TAN) | {Opcode.POWER, Opcode.ATAN2}
 # Each only looks at its operand differently.
 VIEWS = frozenset({Opcode.BROADCAST, Opcode.RESHAPE, Opcode.TRANSPOSE, Opcode.SLICE, Opcode.REVERSE})
 LISTS = _between(Opcode.LIST_NEW, Opcode.LIST_RESIZE)
+CONTROL_FLOW = frozenset({Opcode.WHILE, Opcode.CONDITIONAL})
 # Each takes a token as its first operand and gives the next one.
-EFFECTS = frozenset({Opcode.WHILE, Opcode.CONDITIONAL, Opcode.CHECK, Opcode.NEW_REF, Opcode.STORE})
+EFFECTS = CONTROL_FLOW | {Opcode.CHECK, Opcode.NEW_REF, Opcode.STORE}

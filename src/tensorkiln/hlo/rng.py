@@ -16,7 +16,7 @@ from tensorkiln.hlo import builder as b
 from tensorkiln.hlo.composites import index_axis, stack, unstack
 from tensorkiln.hlo.ir import Computation, Operand, Value
 from tensorkiln.hlo.tracing import trace
-from tensorkiln.hlo.types import Shape, TensorType
+from tensorkiln.hlo.types import Shape, TensorType, replaced
 
 _WORD_MASK = 0xFFFFFFFF
 _PHILOX_ROUNDS = 10
@@ -129,7 +129,7 @@ class Halving(NamedTuple):
         return cls(shape, next((axis for axis, size in enumerate(shape) if size % 2 == 0), shape.index(max(shape))))
 
     def sizes(self, *middle: int) -> Shape:
-        return (*self.shape[: self.axis], *middle, *self.shape[self.axis + 1 :])
+        return replaced(self.shape, self.axis, *middle)
 
     @property
     def pairs(self) -> int:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 from tensorkiln import dtypes
 from tensorkiln.dtypes import DType
 
 Shape: TypeAlias = tuple[int, ...]
+Item = TypeVar("Item")
 
 DTYPE_NAMES: dict[DType, str] = {
     dtypes.BOOL: "pred",
@@ -78,6 +80,12 @@ class TupleType:
 
 Type: TypeAlias = TensorType | ListType | RefType | TokenType | TupleType
 TOKEN = TokenType()
+
+
+def replaced(items: Iterable[Item], axis: int, *new: Item) -> tuple[Item, ...]:
+    """A shape, or whatever else has an item for each axis, with any number of others in place of that at `axis`."""
+    old = tuple(items)
+    return (*old[:axis], *new, *old[axis + 1 :])
 
 
 def tensor_type(type: Type) -> TensorType | None:

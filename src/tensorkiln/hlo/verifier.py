@@ -11,10 +11,10 @@ from __future__ import annotations
 
 from tensorkiln.errors import InternalError
 from tensorkiln.hlo.ir import Computation, Instruction, Value
-from tensorkiln.hlo.opcodes import EFFECTS, Opcode
+from tensorkiln.hlo.opcodes import CONTROL_FLOW, EFFECTS, Opcode
 from tensorkiln.hlo.types import TOKEN, ListType, RefType, TensorType, TupleType
 
-_TAKE_REFS = (Opcode.LOAD, Opcode.STORE, Opcode.WHILE, Opcode.CONDITIONAL)
+_TAKE_REFS = CONTROL_FLOW | {Opcode.LOAD, Opcode.STORE}
 
 
 def verify(computation: Computation) -> None:

@@ -13,6 +13,7 @@ from tensorkiln.hlo import Computation, Instruction, Opcode, Shape, Value
 from tensorkiln.hlo.ir import post_order
 from tensorkiln.hlo.opcodes import ELEMENTWISE
 from tensorkiln.hlo.rule_tables import registrar
+from tensorkiln.hlo.types import replaced
 from tensorkiln.kernels import elementwise, indexing, storage
 from tensorkiln.kernels import loops as k
 from tensorkiln.kernels.indexing import Index, Lane, Member, Position, counting, ravel, unravel
@@ -151,10 +152,6 @@ def lanes_of(position: Position) -> int:
     return max((index.lanes for index in position), default=1)
 
 
-def _replaced(position: Position, axis: int, index: Index) -> Position:
-    return (*position[:axis], index, *position[axis + 1 :])
-
-
 # The instructions that only look at their operand differently: from a position to the operand's.
 _VIEWS: dict[Opcode, Callable[[Instruction, Position], Position]] = {
     Opcode.BROADCAST: lambda it, at: tuple(at[axis] for axis in it.axes),
@@ -198,7 +195,7 @@ def iota(it: Instruction, position: Position, read: Elements) -> k.Number:
 def concatenate(it: Instruction, position: Position, read: Elements) -> k.Number:
     result, start = [storage.literal(0, it.dtype)], 0
     for piece in it.operands:
-        stop, source = start + piece.shape[it.axis], _replaced(position, it.axis, position[it.axis] - start)
+        stop, source = start + piece.shape[it.axis], replaced(position, it.axis, position[it.axis] - start)
         chosen = read.inside(position[it.axis], start, stop)
         result = read.guarded(chosen, lanes_of(position), _reader(read, [piece], source), result)
         start = stop

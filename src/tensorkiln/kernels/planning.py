@@ -11,7 +11,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 
 from tensorkiln.hlo import Computation, Instruction, ListType, Opcode, RefType, Value
-from tensorkiln.hlo.opcodes import EFFECTS
+from tensorkiln.hlo.opcodes import CONTROL_FLOW, EFFECTS
 from tensorkiln.hlo.passes.control_flow import arguments, regions
 from tensorkiln.hlo.types import TupleType
 from tensorkiln.kernels.aliasing import is_update, overwritable_operands, running_order
@@ -40,14 +40,14 @@ def plan(entry: Computation) -> Schedule:
 
 def _constants(computation: Computation) -> list[Value]:
     found = [x for x in computation.instructions if x.opcode is Opcode.CONSTANT]
-    controls = [x for x in computation.instructions if x.opcode in (Opcode.WHILE, Opcode.CONDITIONAL)]
+    controls = [x for x in computation.instructions if x.opcode in CONTROL_FLOW]
     return found + [constant for x in controls for region in regions(x) for constant in _constants(region)]
 
 
 def _stores_to(it: Instruction, ref: Value) -> bool:
     if it.opcode is Opcode.STORE:
         return it.operands[1] is ref
-    return it.opcode in (Opcode.WHILE, Opcode.CONDITIONAL) and any(
+    return it.opcode in CONTROL_FLOW and any(
         _stores_to(user, parameter)
         for region in regions(it)
         for parameter, argument in zip(region.parameters, arguments(it))
@@ -268,14 +268,12 @@ class _Planner:
         pending = {destination: source for destination, source in sources.items() if source is not destination}
         while pending:
             ready = [destination for destination in pending if not readers[destination]]
-            if not ready:
+            if not ready:  # The copies form a cycle, which a spare buffer breaks.
                 blocked = next(iter(pending))
                 saved = self.new(blocked.type)
                 self.steps.append(Copy(blocked, saved, may_spoil_source=True))
                 readers[saved], readers[blocked] = readers[blocked], 0
-                pending = {
-                    destination: saved if source is blocked else source for destination, source in pending.items()
-                }
+                pending |= {destination: saved for destination, source in pending.items() if source is blocked}
             for destination in ready:
                 source = pending.pop(destination)
                 readers[source] -= 1

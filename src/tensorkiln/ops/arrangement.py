@@ -10,6 +10,7 @@ from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import I32, I64, INDICES, NUMBERS, Array
 from tensorkiln.hlo import Operand, Shape, Value
 from tensorkiln.hlo.sizes import identical
+from tensorkiln.hlo.types import replaced
 from tensorkiln.ops.context import LoweringContext
 from tensorkiln.ops.operands import (
     check_indices,
@@ -17,7 +18,6 @@ from tensorkiln.ops.operands import (
     int_scalar,
     int_vector,
     normalize_axis,
-    replaced,
     scalar_axis,
     valid_shape,
 )

@@ -57,12 +57,6 @@ def distinct_axes(axes: Iterable[int], rank: int) -> list[int]:
     return normalized
 
 
-def replaced(sizes: Iterable[int], axis: int, *new: int) -> Shape:
-    """`sizes` with any number of others in place of the one at `axis`."""
-    shape = tuple(sizes)
-    return (*shape[:axis], *new, *shape[axis + 1 :])
-
-
 def accumulator(dtype: DType) -> DType:
     """The type in which the steps of one op are computed, so that f16 and bf16 round only once."""
     return dtypes.F32 if dtype in dtypes.NARROW_FLOATS else dtype

@@ -9,16 +9,8 @@ from collections.abc import Callable, Collection, Sequence
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import BOOL, FLOATS, I32, I64, INDICES, INTEGERS, NUMBERS, REALS, Array, DType
 from tensorkiln.hlo import Operand, Value
-from tensorkiln.ops.operands import (
-    conjugate,
-    distinct_axes,
-    highest_finite,
-    lowest_finite,
-    replaced,
-    scalar_axis,
-    widen,
-    widened,
-)
+from tensorkiln.hlo.types import replaced
+from tensorkiln.ops.operands import conjugate, distinct_axes, highest_finite, lowest_finite, scalar_axis, widen, widened
 from tensorkiln.ops.preconditions import require
 from tensorkiln.ops.registry import op
 

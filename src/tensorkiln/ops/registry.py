@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from tensorkiln import dtypes
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import InvalidArgumentError
-from tensorkiln.graph.nodes import Node, missing_attribute
+from tensorkiln.graph.nodes import Node, missing_attribute, port_ranges
 from tensorkiln.limits import MAX_ARGUMENT_LENGTH
 from tensorkiln.locks import cached_property
 from tensorkiln.ops import attribute_kinds
@@ -68,11 +68,7 @@ def _attribute(attrs: Mapping[str, Any], name: str) -> Any:
 
 
 def _ports(arguments: Sequence[Argument], attrs: Mapping[str, Any]) -> dict[str, range]:
-    ports, start = {}, 0
-    for argument in arguments:
-        ports[argument.name] = range(start, start + argument.count(attrs))
-        start = ports[argument.name].stop
-    return ports
+    return port_ranges((argument.name, argument.count(attrs)) for argument in arguments)
 
 
 @dataclass(eq=False)
@@ -117,8 +113,12 @@ class OpDef:
     def output_ports(self, attrs: Mapping[str, Any]) -> dict[str, range]:
         return _ports(self.outputs, attrs)
 
+    def typed_inputs(self, attrs: Mapping[str, Any]) -> list[tuple[Argument, DType | None]]:
+        """For each input port, the argument that it belongs to and its dtype."""
+        return [(argument, dtype) for argument in self.inputs for dtype in argument.dtypes(attrs)]
+
     def input_dtypes(self, attrs: Mapping[str, Any]) -> list[DType | None]:
-        return [dtype for argument in self.inputs for dtype in argument.dtypes(attrs)]
+        return [dtype for _, dtype in self.typed_inputs(attrs)]
 
     def output_dtypes(self, attrs: Mapping[str, Any]) -> list[DType | None]:
         return [dtype for argument in self.outputs for dtype in argument.dtypes(attrs)]

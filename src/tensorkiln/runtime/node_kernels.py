@@ -105,7 +105,7 @@ def _host_kernel(node: Node, definition: OpDef, host: Host) -> Kernel:
     assert function
     takes = [
         (position, argument.name, dtype)
-        for position, (argument, dtype) in enumerate((a, d) for a in definition.inputs for d in a.dtypes(node.attrs))
+        for position, (argument, dtype) in enumerate(definition.typed_inputs(node.attrs))
         if not argument.is_ref and dtype != dtypes.RESOURCE and position < len(node.inputs)
     ]
     gives = definition.carried_dtypes(node.attrs)
@@ -147,7 +147,7 @@ def _boxing_program(node: Node, type_attrs: set[str], definition: OpDef, program
     """For an op such as Pack or Shape on resources or lists, which become the elements of tensors of variants."""
     on_variants = replace(node, attrs={**node.attrs, **dict.fromkeys(type_attrs, dtypes.VARIANT)})
     program, gives = _lone_program(on_variants, definition, programs), definition.output_dtypes(node.attrs)
-    boxes = [x.type in type_attrs for x in definition.inputs for _ in range(x.count(node.attrs))]
+    boxes = [x.type in type_attrs for x, _ in definition.typed_inputs(node.attrs)]
 
     def boxed(x: Any) -> Array:
         return x if isinstance(x, np.ndarray) else variants([x]).reshape(())

@@ -6,11 +6,10 @@ from collections.abc import Callable, Collection, Iterable
 
 from tensorkiln import hlo
 from tensorkiln.hlo import Computation, Instruction, Opcode, TensorType, Value
-from tensorkiln.hlo.opcodes import EFFECTS, ELEMENTWISE, VIEWS
+from tensorkiln.hlo.opcodes import CONTROL_FLOW, EFFECTS, ELEMENTWISE, VIEWS
 from tensorkiln.hlo.passes.control_flow import arguments, regions, state_count, substituted, with_regions
 from tensorkiln.hlo.passes.rewriting import Rebuilder, Replacement, inline
 
-_CONTROL = (Opcode.WHILE, Opcode.CONDITIONAL)
 _VARYING = EFFECTS | {Opcode.PARAMETER, Opcode.TOKEN, Opcode.LOAD}
 # These cost nothing where they are used, and memory if they are moved.
 _FREE = {Opcode.PARAMETER, Opcode.CONSTANT, Opcode.IOTA, Opcode.BROADCAST, Opcode.RESHAPE}
@@ -64,7 +63,7 @@ def rewrite_knowing_invariants(
         for old in computation.instructions:
 
             def replace(it: Instruction, old: Instruction = old) -> Replacement:
-                if it.opcode in _CONTROL:
+                if it.opcode in CONTROL_FLOW:
                     inner = [run(region, _steady_parameters(old, region, invariants)) for region in regions(it)]
                     return with_regions(it, inner, arguments(it))
                 return visit(it, lambda index: old.operands[index] in invariants)
@@ -91,7 +90,7 @@ def _hoist(computation: Computation, sources: Iterable[Value]) -> Computation:
     invariants, rebuilder = _invariants(computation, sources), Rebuilder()
     for old in computation.instructions:
         rebuilder.add(old)
-        if old.opcode not in _CONTROL:
+        if old.opcode not in CONTROL_FLOW:
             continue
         it = rebuilder.values[old]
         values, inner, moved = list(arguments(it)), [], []

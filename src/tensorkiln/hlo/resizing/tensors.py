@@ -12,6 +12,7 @@ from tensorkiln.dtypes import I32, I64, DType
 from tensorkiln.errors import UnimplementedError
 from tensorkiln.hlo import Operand, TensorType, Value
 from tensorkiln.hlo.sizes import Extent, Size, is_fixed, symbols_in, value_of
+from tensorkiln.hlo.types import replaced
 
 # The sizes of the axes that were merged into one, each of which is padded at its end. None if the tensor does not
 # vary along the axis, so that any layout will do.
@@ -45,9 +46,7 @@ class Padded:
         return cls(value, tuple(shape), tuple(map(layout_of, shape)))
 
     def with_axis(self, axis: int, value: Value, size: Extent) -> Padded:
-        shape, layouts = list(self.shape), list(self.layouts)
-        shape[axis], layouts[axis] = size, layout_of(size)
-        return Padded(value, tuple(shape), tuple(layouts))
+        return Padded(value, replaced(self.shape, axis, size), replaced(self.layouts, axis, layout_of(size)))
 
     def is_interleaved(self, axis: int) -> bool:
         """Whether padding lies between the true elements."""
@@ -113,7 +112,7 @@ class Padder:
             if len(layouts) > 1:
                 xs = [self.ordered(x, axis) for x in xs]
             elif any(x.layouts[axis] is None for x in xs) and layouts:
-                xs = [replace(x, layouts=(*x.layouts[:axis], *layouts, *x.layouts[axis + 1 :])) for x in xs]
+                xs = [replace(x, layouts=replaced(x.layouts, axis, *layouts)) for x in xs]
         return list(xs)
 
     def masked(self, x: Padded, axes: Iterable[int], fill: Operand) -> Padded:

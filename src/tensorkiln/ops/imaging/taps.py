@@ -10,6 +10,7 @@ import numpy as np
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import Array
 from tensorkiln.hlo import Value
+from tensorkiln.hlo.types import replaced
 
 _MOST_UNROLLED_TAPS = 8
 
@@ -20,9 +21,8 @@ def take(x: Value, positions: Array, axis: int) -> Value:
     repeats = len(positions) // size if size else 0
     if not repeats or not np.array_equal(positions, np.arange(size).repeat(repeats)):
         return hlo.gather(x, [hlo.constant(positions, dtypes.I32)], axis)
-    before, after = x.shape[:axis], x.shape[axis + 1 :]
-    repeated = hlo.broadcast_to(hlo.expand_dims(x, axis + 1), (*before, size, repeats, *after))
-    return hlo.reshape(repeated, (*before, len(positions), *after))
+    repeated = hlo.broadcast_to(hlo.expand_dims(x, axis + 1), replaced(x.shape, axis, size, repeats))
+    return hlo.reshape(repeated, replaced(x.shape, axis, len(positions)))
 
 
 def along(table: Array, like: Value, axis: int) -> Value:

@@ -10,8 +10,9 @@ from tensorkiln.dtypes import BOOL, I64, INDICES, PLAIN, Array
 from tensorkiln.formats import messages
 from tensorkiln.graph.nodes import Callee
 from tensorkiln.hlo import Shape, Value
+from tensorkiln.hlo.types import replaced
 from tensorkiln.ops.context import LoweringContext
-from tensorkiln.ops.operands import int_vector, replaced
+from tensorkiln.ops.operands import int_vector
 from tensorkiln.ops.preconditions import require, require_shape
 from tensorkiln.ops.registry import op
 from tensorkiln.ops.xla.dimensions import other_axes, read_numbers
