@@ -81,13 +81,15 @@ def _edit(message: Message, chance: Random) -> str:
         return _function(graph, chance)
     if draw < 0.25 and getattr(meta_graph, "signature_def", None):
         return _any_field(meta_graph.signature_def[chance.choice(sorted(meta_graph.signature_def))], chance)
+    if draw > 0.85:
+        return _resize(chance.choice(bodies), chance)
     # Constants and other nodes are each taken half of the time, however many there are of them.
     wants_constant = chance.random() < 0.45
     node, body = chance.choice([pair for pair in placed if (pair[0].op == "Const") == wants_constant] or placed)
     place = f"{node.name} ({node.op})"
     if node.op == "Const" and chance.random() < 0.85:
         return f"{place}: {_constant(node, chance)}"
-    edit = chance.choice([_attribute_value] * 5 + [_attribute_kind, _retype, _retype, _wiring, _wiring, _op])
+    edit = chance.choice([_attribute_value] * 6 + [_retype] * 3 + [_attribute_kind, _wiring, _wiring, _op])
     return f"{place}: {edit(node, body, chance)}"
 
 
@@ -233,6 +235,10 @@ def _with_other_size(array: np.ndarray, chance: Random) -> np.ndarray:
     shape = list(array.shape) or [1]
     axis = chance.randrange(len(shape))
     shape[axis] = chance.choice([0, 0, 1, shape[axis] + 1, max(shape[axis] - 1, 0)])
+    return _resized(array, shape)
+
+
+def _resized(array: np.ndarray, shape: list[int]) -> np.ndarray:
     return np.resize(array, shape) if array.size else dtypes.zeros(tuple(shape), array.dtype)
 
 
@@ -256,6 +262,18 @@ def _constant(node: Message, chance: Random) -> str:
             attr.value.tensor.CopyFrom(tensors.from_array(array))
             return f"shape {list(array.shape)}, values {array.reshape(-1)[:6].tolist()!r:.120}"
     return "nothing"
+
+
+def _resize(body: Any, chance: Random) -> str:
+    """Changes one size in every constant that has it, so that their shapes still agree."""
+    constants = [attr.value.tensor for node in body for attr in node.attr if attr.value.HasField("tensor")]
+    old = chance.choice([dim.size for tensor in constants for dim in tensor.tensor_shape.dim] or [1])
+    new = chance.choice([0, 0, 0, 1, 2, 3, 17])
+    for tensor in constants:
+        with suppress(errors.OpError):
+            array = _small(tensor)
+            tensor.CopyFrom(tensors.from_array(_resized(array, [new if size == old else size for size in array.shape])))
+    return f"every size {old} as {new}"
 
 
 def _function(graph: Message, chance: Random) -> str:

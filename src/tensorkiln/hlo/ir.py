@@ -160,8 +160,11 @@ def constant(value: Any, dtype: DType | None = None) -> Value:
     if is_recording() and _holds_open_sizes(array := np.asarray(value)):
         sizes = Instruction(Opcode.SIZES, value=array)
         return sizes if dtype is None or dtype == sizes.dtype else Instruction(Opcode.CONVERT, [sizes], to=dtype)
-    with np.errstate(over="ignore"):
-        array = np.asarray(value, dtypes.STRING if isinstance(value, bytes) else dtype)
+    try:
+        with np.errstate(over="ignore"):
+            array = np.asarray(value, dtypes.STRING if isinstance(value, bytes) else dtype)
+    except OverflowError:  # Attributes have 64 bits, and what is computed from them may have more.
+        raise InvalidArgumentError(f"{value} is out of range for {dtype}") from None
     return Instruction(Opcode.CONSTANT, value=array)
 
 

@@ -175,7 +175,7 @@ def declare(
     """Registers a signature. `attrs` holds the defaults; other keywords give the dtypes of a type attribute."""
     assert name not in OPS, f"{name} is registered twice"
     taken = tuple(map(Argument.parse, inputs))
-    constraints = {x.type: dtypes.INTEGERS for x in taken if x.type in _INTEGER_ATTRS} | constraints
+    constraints = {x.type: dtypes.INDICES | {dtypes.I16} for x in taken if x.type in _INTEGER_ATTRS} | constraints
     OPS[name] = OpDef(
         name,
         taken,

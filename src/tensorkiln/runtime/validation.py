@@ -24,11 +24,11 @@ _HANDLES = {dtypes.RESOURCE, dtypes.STRING}
 
 
 class _Port(NamedTuple):
-    """An input or an output. None stands for what the graph does not say."""
+    """An input or an output. Its dtype is None where the graph does not say."""
 
     name: str
     dtype: DType | None
-    is_ref: bool | None = None
+    is_ref: bool = False
 
 
 _UNKNOWN = _Port("", None)
@@ -107,10 +107,14 @@ class _Checker:
             may_be_old = node.op.startswith("TensorArray") or nodes[source.node].op.startswith("TensorArray")
             if not _agree(found, port) and not (may_be_old and {found.dtype, port.dtype} == _HANDLES):
                 raise InvalidArgumentError(f"{port.name} must be {_name(port)}, but {str(source)!r} is {_name(found)}")
-            if port.is_ref and found.is_ref is False:
+            if port.is_ref and not found.is_ref:
                 raise InvalidArgumentError(
                     f"{port.name} must be a reference to a variable, but {str(source)!r} is none"
                 )
+        if node.op in ("Const", "HostConst") and (held := node.attrs["value"].dtype) != node.attrs["dtype"]:
+            raise InvalidArgumentError(
+                f"its value is {dtypes.name(held)}, but its dtype is {dtypes.name(node.attrs['dtype'])}"
+            )
         self._check_callees(node, needed)
 
     def _tensor(self, source: Endpoint, nodes: _Nodes) -> _Port:

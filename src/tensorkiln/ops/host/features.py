@@ -58,7 +58,10 @@ class _Batch:
         self.maps, self.is_batch = maps, is_batch
 
     def _entries(self, key: str) -> list[Message | None]:
-        return [entries.get(key) for entries in self.maps]
+        try:
+            return [entries.get(key) for entries in self.maps]
+        except UnicodeEncodeError:
+            raise InvalidArgumentError(f"the key {key!r} is not UTF-8, so no record can have it") from None
 
     def _dense(self, dense: Array) -> Array:
         return dense if self.is_batch else dense[0, ...]
@@ -104,7 +107,7 @@ class FeatureLists(_Batch):
 
     def dense(self, key: str, dtype: DType, shape: Shape | None, may_be_missing: bool) -> tuple[Array, Array]:
         shape = _known(shape, key)
-        require(may_be_missing or all(key in entries for entries in self.maps), f"the feature list {key!r} is missing")
+        require(may_be_missing or None not in self._entries(key), f"the feature list {key!r} is missing")
         values, lengths, steps = self._steps(key, dtype)
         _require_size(lengths, shape, key)
         dense = _padded(values.reshape(len(lengths), *shape), steps, dtypes.zeros((), dtype))
