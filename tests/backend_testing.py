@@ -46,7 +46,7 @@ def assert_compiles_right(computation, arguments=None, tolerance=None, **options
         return
     for x, wanted in zip(found, expected, strict=True):
         assert (x.dtype, x.shape) == (wanted.dtype, wanted.shape)
-        x, wanted = x.astype(float), wanted.astype(float)
+        x, wanted = x.astype(complex), wanted.astype(complex)
         np.testing.assert_allclose(
             x, wanted, rtol=0, atol=tolerance * np.abs(wanted[np.isfinite(wanted)]).max(initial=1)
         )

@@ -26,6 +26,7 @@ DOTS = {
     "outer": (hlo.dot, "f32[13,1]", "f32[1,21]"),
     "unpacked": (hlo.dot, "f64[7,19]", "f64[19,29]"),
     "packed at run time": (hlo.dot, "f32[70,130]", "f32[130,99]"),
+    "complex weights": (lambda x, w, scale: hlo.dot(x, w * scale), "c64[5,9]", "weight c64[9,20]", "weight c64[]"),
     "blocks": (hlo.dot, "f32[700,300]", "weight f32[300,301]"),
     "transposed": (lambda a, b: hlo.dot(swapped(a), swapped(b)), "f32[19,25]", "f32[23,19]"),
     "attention": (

@@ -10,7 +10,7 @@ from functools import cache
 
 import numpy as np
 
-from tensorkiln.dtypes import F32, U8, Array
+from tensorkiln.dtypes import COMPLEX, F32, U8, Array, real_part
 from tensorkiln.formats.tensors import aligned_empty
 from tensorkiln.hlo import Computation, Opcode, TensorType, evaluate
 from tensorkiln.hlo.ir import post_order
@@ -40,6 +40,11 @@ def recipes_of(computation: Computation) -> list[Recipe]:
         text = None if result in position else to_text(Computation(sources, [result]))
         recipes.append((text, tuple(position[x] for x in sources)))
     return recipes
+
+
+def _as_real(weight: Array) -> Array:
+    """Recipes are made after complex tensors have become real ones with a last axis of 2."""
+    return weight[..., None].view(real_part(weight.dtype)) if weight.dtype in COMPLEX else weight
 
 
 def _fill(destination: Array, recipe: Computation, sources: Sequence[Array]) -> None:
@@ -76,7 +81,7 @@ class PreparedWeights:
             elif (array := self._arrays.get(key)) is not None:
                 arrays[key] = array
             else:
-                missing[key] = parsed(text), [weights[i] for i in sources]
+                missing[key] = parsed(text), [_as_real(weights[i]) for i in sources]
 
         fresh = _empty_together([recipe.results[0].type for recipe, _ in missing.values()])
         threads = min(self._threads, sum(x.nbytes for x in fresh) // _BYTES_WORTH_A_THREAD)
