@@ -1,6 +1,7 @@
 """Helpers for tests of HLO passes and backends."""
 
 import numpy as np
+from differential import assert_same
 
 from tensorkiln import dtypes, hlo
 from tensorkiln.hlo.parser import parse
@@ -33,13 +34,7 @@ def random_arguments(computation, seed=0):
 def assert_arrays_match(actual, expected):
     """Two sequences of arrays are equal, but for the rounding of floats."""
     for found, wanted in zip(actual, expected, strict=True):
-        assert (found.dtype, found.shape) == (wanted.dtype, wanted.shape)
-        if wanted.dtype in dtypes.INEXACT:
-            tolerance = _TOLERANCES[dtypes.real_part(wanted.dtype)]
-            wide = dtypes.C128 if wanted.dtype in dtypes.COMPLEX else dtypes.F64
-            np.testing.assert_allclose(found.astype(wide), wanted.astype(wide), rtol=tolerance, atol=tolerance)
-        else:
-            np.testing.assert_array_equal(found, wanted)
+        assert_same(found, wanted, _TOLERANCES.get(dtypes.real_part(wanted.dtype)))
 
 
 def outcome(computation, arguments):

@@ -18,7 +18,7 @@ from tensorkiln import dtypes
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.hlo import shapes
-from tensorkiln.hlo.opcodes import EFFECTS, Opcode
+from tensorkiln.hlo.opcodes import EFFECTS, ELEMENTWISE, Opcode
 from tensorkiln.hlo.sizes import as_extent, identical, is_fixed, is_recording
 from tensorkiln.hlo.types import Shape, TupleType, Type
 from tensorkiln.locks import cached_property
@@ -275,6 +275,12 @@ class Computation:
             for operand in dict.fromkeys(instruction.operands):
                 users[operand].append(instruction)
         return users
+
+    @property
+    def is_elementwise(self) -> bool:
+        """Whether it is arithmetic on scalars, which may then be done on whole tensors instead."""
+        allowed = ELEMENTWISE | {Opcode.PARAMETER, Opcode.CONSTANT}
+        return all(x.opcode in allowed and not x.shape for x in self.instructions)
 
     def walk(self) -> Iterator[Instruction]:
         """Every instruction, those of nested computations included."""

@@ -15,6 +15,7 @@ from tensorkiln.dtypes import U32, U64
 from tensorkiln.hlo import builder as b
 from tensorkiln.hlo.composites import index_axis, stack, unstack
 from tensorkiln.hlo.ir import Computation, Operand, Value
+from tensorkiln.hlo.sizes import ceil_divide
 from tensorkiln.hlo.tracing import trace
 from tensorkiln.hlo.types import Shape, TensorType, replaced
 
@@ -107,7 +108,7 @@ def interleave(lanes: Sequence[Value], shape: Shape) -> Value:
 
 def block_count(type: TensorType) -> int:
     """How many Philox blocks fill `type`. An element takes at least a whole word."""
-    return -(-type.size // (2 if type.dtype.itemsize == 8 else 4))
+    return ceil_divide(type.size, 2 if type.dtype.itemsize == 8 else 4)
 
 
 def integer_lanes(words: Sequence[Value], type: TensorType) -> list[Value]:

@@ -240,6 +240,19 @@ def identical(a: Any, b: Any) -> bool:
         _conditions.reset(previous)
 
 
+def ceil_divide(size: int, divisor: int) -> int:
+    return -(-size // divisor)
+
+
+def round_up(size: int, unit: int) -> int:
+    return ceil_divide(size, unit) * unit
+
+
+def even_piece(size: int, most: int) -> int:
+    """The size of the fewest pieces of at most `most` that cover `size`, if they are as equal as can be."""
+    return ceil_divide(size, ceil_divide(size, most))
+
+
 def are_natural(sizes: Iterable[Extent]) -> bool:
     """Whether none is negative. Unlike `min`, it does not compare them with each other."""
     return all(size >= 0 for size in sizes)

@@ -7,13 +7,13 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
+from tensorkiln.formats.tensors import ALIGNMENT
+from tensorkiln.hlo.sizes import round_up
 from tensorkiln.kernels.schedule import Loop, Step, nested_steps
-
-ALIGNMENT = 64
 
 
 def aligned(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT
+    return round_up(size, ALIGNMENT)
 
 
 def _lifetimes(steps: Sequence[Step], touched: Callable[[Step], Iterable[Hashable]]) -> dict[Hashable, list[int]]:

@@ -9,6 +9,7 @@ from typing import TypeVar
 from tensorkiln import dtypes, hlo
 from tensorkiln.errors import UnimplementedError
 from tensorkiln.hlo import Operand, Shape, Value
+from tensorkiln.hlo.sizes import ceil_divide
 from tensorkiln.ops.preconditions import require, require_choice, require_rank
 
 Item = TypeVar("Item")
@@ -134,5 +135,5 @@ class Window:
 
 
 def _same_padding(size: int, span: int, stride: int) -> tuple[int, int]:
-    total = max((-(-size // stride) - 1) * stride + span - size, 0)
+    total = max((ceil_divide(size, stride) - 1) * stride + span - size, 0)
     return total // 2, total - total // 2

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from tensorkiln.backends.cpu.kernel import Kernel, NativeKernel, Phase
 from tensorkiln.dtypes import U8
 from tensorkiln.hlo import Instruction
+from tensorkiln.hlo.sizes import ceil_divide
 from tensorkiln.kernels import arena
 from tensorkiln.kernels import loops as k
 from tensorkiln.kernels.planning import plan
@@ -21,7 +22,7 @@ def map_kernel(it: Instruction, kernel_for: Callable[[Instruction], NativeKernel
         steps, lambda step: [x for x in buffers_of(step) if x.space is Space.TEMPORARY], lambda x: x.type.nbytes
     )
     # Where blocks overlap, two threads write the same values: the plan puts nothing else in a result's memory.
-    count = -(-it.rows // it.height)
+    count = ceil_divide(it.rows, it.height)
 
     def emit(buffers: Sequence[k.Pointer], begin: k.Operand, end: k.Operand) -> None:
         temporaries = k.stack_array(U8, size)

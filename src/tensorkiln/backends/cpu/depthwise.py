@@ -9,6 +9,7 @@ from tensorkiln.backends.cpu.epilogue import Epilogue
 from tensorkiln.backends.cpu.kernel import Kernel, Phase
 from tensorkiln.backends.cpu.loop_nest import vectors_along
 from tensorkiln.hlo import Computation
+from tensorkiln.hlo.sizes import even_piece
 from tensorkiln.kernels import loops as k
 from tensorkiln.kernels.indexing import ZERO, Index, counting, fixed, ravel, unravel
 from tensorkiln.kernels.products import product_in
@@ -28,7 +29,7 @@ def depthwise_kernel(body: Computation, target: Target) -> Kernel:
     lanes = target.vector_bytes // it.dtype.itemsize
 
     most = max(min(target.vector_registers - taps_across - 2, 12), 4)
-    span = -(-columns // -(-columns // most))  # pixels in a tile
+    span = even_piece(columns, most)  # pixels in a tile
 
     def is_interior(start: int) -> bool:
         last = (start + span - 1) * stride + (taps_across - 1) * gap - left
@@ -48,10 +49,8 @@ def depthwise_kernel(body: Computation, target: Target) -> Kernel:
             first_tap = k.maximum(gap_down - 1 - first_row.emit(), 0) // gap_down
             last_tap = k.minimum((height + gap_down - 1 - first_row.emit()) // gap_down, taps_down)
             for tap in k.loop(first_tap, last_tap):
-                line, line_filters = (
-                    corner + tap * (gap_down * width * channels),
-                    filters + tap * taps_across * channels,
-                )
+                line = corner + tap * (gap_down * width * channels)
+                line_filters = filters + tap * taps_across * channels
                 factors = [line_filters.load(i * channels, lanes) for i in range(taps_across)]
                 # Each input pixel is loaded once, for all the outputs that it reaches.
                 reached: dict[int, list[tuple[k.Variable, k.Number]]] = {}

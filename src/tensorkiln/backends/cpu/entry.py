@@ -141,9 +141,8 @@ class Entry:
     @contextmanager
     def _function(self, section: Section | None) -> Iterator[k.Function]:
         self._section = section
-        with k.function(
-            section.name if section else abi.ENTRY, [k.pointer_to(I64), k.pointer_to(k.ADDRESS)], I64
-        ) as function:
+        name = section.name if section else abi.ENTRY
+        with k.function(name, [k.pointer_to(I64), k.pointer_to(k.ADDRESS)], I64) as function:
             self._context, self._buffers = function.parameters
             self._arena = address_at(self._context, Context.ARENA)
             self._records = address_at(self._context, Context.RECORDS)
@@ -245,9 +244,8 @@ class Entry:
         context = self._context
         threads = k.minimum(context[Context.THREADS], most_threads)
         least = max(int(phase.tasks * _GRAIN_CYCLES / phase.cycles), 1)
-        grain = (
-            phase.tasks if phase.splits_evenly else k.maximum(phase.tasks / (threads * _GRAINS_FOR_EACH_THREAD), least)
-        )
+        grains = threads * _GRAINS_FOR_EACH_THREAD
+        grain = phase.tasks if phase.splits_evenly else k.maximum(phase.tasks / grains, least)
         arguments = k.function_address(name), self._table, phase.tasks, grain, threads
         k.call(address_at(context, Context.PARALLEL_FOR), address_at(context, Context.POOL), *arguments)
 

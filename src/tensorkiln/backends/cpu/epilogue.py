@@ -8,6 +8,7 @@ from functools import partial
 from tensorkiln.backends.cpu import costs
 from tensorkiln.hlo import Computation
 from tensorkiln.hlo.opcodes import ELEMENTWISE, TRANSCENDENTAL
+from tensorkiln.hlo.sizes import even_piece
 from tensorkiln.kernels import indexing, storage
 from tensorkiln.kernels import loops as k
 from tensorkiln.kernels.elements import Elements
@@ -53,7 +54,7 @@ class Epilogue:
         for i, values in enumerate(rows):
             tile.store(i * lanes, values)
         most = max(_INTERLEAVED_BYTES // (lanes * rows[0].dtype.itemsize), 1) if self._is_slow and not is_minor else 1
-        together = -(-len(rows) // -(-len(rows) // most))
+        together = even_piece(len(rows), most)
         groups, rest = divmod(len(rows), together)
 
         def finish_row(row: Index) -> None:

@@ -11,6 +11,7 @@ from tensorkiln.backends.cpu import costs
 from tensorkiln.backends.cpu.kernel import Kernel, Phase
 from tensorkiln.hlo import Computation, Instruction, Opcode, Shape, Value
 from tensorkiln.hlo.opcodes import TRANSCENDENTAL
+from tensorkiln.hlo.sizes import ceil_divide
 from tensorkiln.kernels import indexing, storage
 from tensorkiln.kernels import loops as k
 from tensorkiln.kernels.elements import MAX_SHUFFLED_STRIDE, REDUCTIONS, Elements, reduced_run, window_position
@@ -60,6 +61,7 @@ class _Rows:
 
 
 def _find_rows(body: Computation, shape: Shape, produce: Producer) -> _Rows:
+    """Asks for one element at a symbolic position, and reads the rows off the indices that this takes."""
     with k.function("probe", []):
         probe = _Probe(body)
         position = tuple(indexing.symbol(k.constant(0), size) for size in shape)
@@ -68,12 +70,14 @@ def _find_rows(body: Computation, shape: Shape, produce: Producer) -> _Rows:
     if not axes:
         return _Rows(1)
     (inner, length), group = axes.pop(), 1
+    # A reshape that splits the last axis shows as a division of its counter.
     divisors = {
         atom.divisor
         for index in probe.indices
         for atom in index.terms
         if isinstance(atom, Quotient) and atom.numerator.terms.get(inner) == 1
     }
+    # An outer axis extends the row if every index steps along it as if the inner one went on.
     first, step = inner, length
     for outer, size in reversed(axes):
         if any(index.terms.get(outer, 0) != index.terms.get(inner, 0) * step for index in probe.indices):
@@ -117,9 +121,8 @@ class _Writer:
             produced = [self._produce(self._read, unravel(flat, self._shape)) for flat in members]
         offsets = [offset for _, offset in produced]
         for i, (pointer, result) in enumerate(self._outputs):
-            _store(
-                pointer, offsets, [k.splat(storage.encode(values[i], result.dtype), lanes) for values, _ in produced]
-            )
+            vectors = [k.splat(storage.encode(values[i], result.dtype), lanes) for values, _ in produced]
+            _store(pointer, offsets, vectors)
 
 
 def _phase(body: Computation, shape: Shape, produce: Producer, cycles: float, target: Target) -> Phase:
@@ -129,9 +132,8 @@ def _phase(body: Computation, shape: Shape, produce: Producer, cycles: float, ta
     rows = _Rows(math.prod(shape)) if is_scalar else _find_rows(body, shape, produce)
     writer = partial(_Writer, body, shape, produce, lanes=register)
     side = min(register, _MAX_TILE)
-    is_simple = len(body.instructions) <= _MAX_TILED_INSTRUCTIONS and REDUCTIONS.keys().isdisjoint(
-        x.opcode for x in body.instructions
-    )
+    has_reduction = any(x.opcode in REDUCTIONS for x in body.instructions)
+    is_simple = len(body.instructions) <= _MAX_TILED_INSTRUCTIONS and not has_reduction
     if rows.crossing is not None and is_simple and min(shape[rows.crossing], rows.length) >= side > 1:
         return _tiled_phase(writer, shape, rows.crossing, rows.length, side, cycles)
     registers = _registers_per_value(body, cycles)
@@ -144,8 +146,8 @@ def _row_phase(writer: _MakeWriter, row_count: int, rows: _Rows, lanes: int, cyc
     group, span = rows.group, lanes * rows.group
     steps, rest = divmod(rows.length, span)
     chunks = max(1, min(steps, int(cycles / row_count / _TASK_CYCLES))) if row_count < 64 else 1
-    chunk_steps = max(-(-steps // chunks), 1)
-    chunks = max(-(-steps // chunk_steps), 1)
+    chunk_steps = max(ceil_divide(steps, chunks), 1)
+    chunks = max(ceil_divide(steps, chunk_steps), 1)
 
     def emit(buffers: Sequence[k.Pointer], begin: k.Operand, end: k.Operand) -> None:
         write = writer(buffers)
@@ -234,9 +236,8 @@ def loop_kernel(body: Computation, target: Target) -> Kernel:
     if root.opcode is Opcode.CONCATENATE and not is_interleaving(root):
         phases, start = [], 0
         for piece in root.operands:
-            phases.append(
-                _phase(body, piece.shape, _placed(root, piece, start), cycles * piece.size / root.size, target)
-            )
+            share = cycles * piece.size / root.size
+            phases.append(_phase(body, piece.shape, _placed(root, piece, start), share, target))
             start += piece.shape[root.axis]
         return Kernel(phases)
 

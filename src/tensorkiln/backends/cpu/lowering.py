@@ -15,6 +15,7 @@ from tensorkiln.backends.cpu.depthwise import MAX_SIDE_PADDING
 from tensorkiln.backends.cpu.kernel import MAX_STACK_BYTES
 from tensorkiln.hlo import Computation, Instruction, Opcode, Value
 from tensorkiln.hlo.passes.invariants import rewrite_knowing_invariants
+from tensorkiln.hlo.sizes import ceil_divide
 from tensorkiln.kernels.products import View, fused, plain, strided, widened
 from tensorkiln.target import Target
 
@@ -27,7 +28,7 @@ def _packed(matrices: Value, target: Target) -> View:
     """Cuts [..., depth, columns] into panels of columns, each of which lies whole in memory."""
     *batch, depth, columns = matrices.shape
     width = tiling.panel_width(columns, matrices.dtype, target)
-    panels, rank = -(-columns // width), len(batch)
+    panels, rank = ceil_divide(columns, width), len(batch)
     swap = [*range(rank), rank + 1, rank, rank + 2]
     whole = columns // width * width
 
@@ -141,7 +142,7 @@ def _split_reduction(it: Instruction) -> Sequence[Value] | None:
         return None
     # Equal chunks need no padding, and so no test in the loop.
     chunk = next((size for size in range(chunk, chunk // 2, -1) if count % size == 0), chunk)
-    chunks = -(-count // chunk)
+    chunks = ceil_divide(count, chunk)
     pieces = []
     for x, identity in zip(xs, identities):
         padded = hlo.pad(hlo.reshape(x, (before, count, after)), identity, (0, 0, 0), (0, chunks * chunk - count, 0))

@@ -14,6 +14,7 @@ from tensorkiln.backends.cpu.loop_nest import vectors_along
 from tensorkiln.backends.cpu.products import Product, as_product
 from tensorkiln.dtypes import U8
 from tensorkiln.hlo import Computation
+from tensorkiln.hlo.sizes import ceil_divide
 from tensorkiln.kernels import indexing
 from tensorkiln.kernels import loops as k
 from tensorkiln.kernels.elements import Condition, locate
@@ -21,7 +22,7 @@ from tensorkiln.kernels.indexing import ZERO, Index, counting, fixed, unravel
 from tensorkiln.kernels.products import product_in
 from tensorkiln.target import Target
 
-_MINOR = 0.05
+_MINOR = 0.05  # a smaller share of the work is not worth long code
 _DEEP = 200  # from here on, the epilogue is a small part of a tile's time
 
 
@@ -52,7 +53,7 @@ class _Tiles:
             for start in range(0, width, self.lanes)
         ]
         stretch = self.tiling.columns * self.dtype.itemsize
-        pace = -(-stretch // self.tiling.block_tiles)  # bytes to prefetch in one step
+        pace = ceil_divide(stretch, self.tiling.block_tiles)  # bytes to prefetch in one step
         ahead = panels[0].cast(U8) + (share * pace + stretch) * product.depth
 
         # An edge that is a small part of the work gets short code, which compiles faster.
@@ -136,12 +137,11 @@ def _only_if(condition: Condition) -> AbstractContextManager[None]:
 def product_kernel(body: Computation, target: Target) -> Kernel:
     fusion = product_in(body)
     product = as_product(fusion.body.results[0])
-    tiles = (
-        _NarrowTiles(product, target) if fusion.kind == "narrow" else _Tiles(product, fusion.kind == "packed", target)
-    )
+    is_packed = fusion.kind == "packed"
+    tiles = _NarrowTiles(product, target) if fusion.kind == "narrow" else _Tiles(product, is_packed, target)
     width, block = tiles.tiling.columns, tiles.tiling.block_tiles
     bands, (across, last_width) = tiling.bands(product.rows, tiles.tiling.rows), divmod(product.columns, width)
-    tasks = (product.batch, -(-sum(band.tiles for band in bands) // block), across + bool(last_width))
+    tasks = (product.batch, ceil_divide(sum(band.tiles for band in bands), block), across + bool(last_width))
 
     def emit(buffers: Sequence[k.Pointer], begin: k.Operand, end: k.Operand) -> None:
         out = Epilogue(body, buffers)
@@ -151,9 +151,9 @@ def product_kernel(body: Computation, target: Target) -> Kernel:
             first = (number * block).emit()
             for band in bands:
                 start = first - band.first_tile
-                bounds = (
-                    (k.maximum(start, 0), k.minimum(start + block, band.tiles)) if tasks[1] > 1 else (0, band.tiles)
-                )
+                bounds: tuple[k.Operand, k.Operand] = 0, band.tiles
+                if tasks[1] > 1:
+                    bounds = k.maximum(start, 0), k.minimum(start + block, band.tiles)
                 for tile in counting(band.tiles, *bounds):
                     row = tile * band.height + band.first_row
                     tiles.emit(out, batch, row, band.height, column, width, tile.emit() - start)

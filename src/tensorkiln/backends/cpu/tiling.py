@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tensorkiln.backends.cpu.costs import FMA_LATENCY, FMAS_PER_CYCLE
 from tensorkiln.dtypes import DType
+from tensorkiln.hlo.sizes import ceil_divide
 from tensorkiln.target import Target
 
 _LOADS_PER_CYCLE = 2
@@ -18,7 +19,7 @@ _MAX_NARROW_COLUMNS = 6
 def panel_width(columns: int, dtype: DType, target: Target) -> int:
     """The columns in one panel of a packed right side. No batch size changes it, so one packed copy serves all."""
     lanes = target.vector_bytes // dtype.itemsize
-    vectors = -(-columns // lanes)
+    vectors = ceil_divide(columns, lanes)
     return lanes * (vectors if vectors <= 3 else 2)
 
 
@@ -41,7 +42,7 @@ class Band(NamedTuple):
 
 def bands(rows: int, most: int) -> list[Band]:
     """Tiles whose heights differ by at most one. A low tile at the end would wait on the latency of its FMAs."""
-    tiles = -(-rows // most)
+    tiles = ceil_divide(rows, most)
     height, taller = divmod(rows, tiles)
     both = Band(0, taller, 0, height + 1), Band(taller, tiles - taller, taller * (height + 1), height)
     return [band for band in both if band.tiles]
@@ -58,7 +59,7 @@ def _step_cycles(rows: int, vectors: int) -> float:
 def choose(rows: int, columns: int, depth: int, row_bytes: int, dtype: DType, target: Target) -> Tiling:
     """`row_bytes` is how much more of the left side each further row brings into the cache."""
     lanes = target.vector_bytes // dtype.itemsize
-    panel, vectors = panel_width(columns, dtype, target) // lanes, -(-columns // lanes)
+    panel, vectors = panel_width(columns, dtype, target) // lanes, ceil_divide(columns, lanes)
     # Without FMA a product needs a register of its own.
     registers = target.vector_registers - (target.is_x86 and not target.has("fma"))
 
@@ -82,15 +83,15 @@ def choose(rows: int, columns: int, depth: int, row_bytes: int, dtype: DType, ta
     else:
         # Blocks make us read the right side again, which has to be spread over many rows.
         block_rows = max(target.l2_bytes // 2 // row_bytes, 160)
-    down = -(-rows // height)
+    down = ceil_divide(rows, height)
     blocks = max(round(rows / block_rows), 1)
-    return Tiling(height, width * lanes, -(-down // blocks), cycles((height, width)) * depth)
+    return Tiling(height, width * lanes, ceil_divide(down, blocks), cycles((height, width)) * depth)
 
 
 def is_narrow(columns: int, run: int, dtype: DType, target: Target) -> bool:
     """Whether vectors along runs of the depth would be much fuller than vectors along the columns."""
     lanes = target.vector_bytes // dtype.itemsize
-    return columns <= _MAX_NARROW_COLUMNS and run / -(-run // lanes) >= 2 * columns + 1 and run >= lanes
+    return columns <= _MAX_NARROW_COLUMNS and run / ceil_divide(run, lanes) >= 2 * columns + 1 and run >= lanes
 
 
 def choose_narrow(rows: int, columns: int, depth: int, dtype: DType, target: Target) -> Tiling:

@@ -22,6 +22,7 @@ from tensorkiln.backends.cpu.kernel import Kernel, Phase
 from tensorkiln.backends.cpu.loop_nest import vectors_along
 from tensorkiln.dtypes import F32, U64
 from tensorkiln.hlo import Computation, Instruction, Opcode, Value
+from tensorkiln.hlo.sizes import ceil_divide
 from tensorkiln.kernels import loops as k
 from tensorkiln.kernels.indexing import ZERO, Index, counting, ravel, unravel
 from tensorkiln.kernels.products import product_in
@@ -79,7 +80,7 @@ def _build_term(x: Value, factor: float, total: Value) -> Value:
 
 
 def _tile_counts(shape: hlo.Shape, size: int) -> hlo.Shape:
-    return shape[0], -(-shape[1] // size), -(-shape[2] // size)
+    return shape[0], ceil_divide(shape[1], size), ceil_divide(shape[2], size)
 
 
 def tile_size(it: Instruction, target: Target) -> int | None:

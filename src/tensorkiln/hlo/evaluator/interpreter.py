@@ -12,7 +12,7 @@ import numpy as np
 from tensorkiln import deadlines, dtypes, errors
 from tensorkiln.dtypes import Array
 from tensorkiln.hlo.ir import Computation, Instruction, Origin
-from tensorkiln.hlo.opcodes import ELEMENTWISE, Opcode
+from tensorkiln.hlo.opcodes import Opcode
 from tensorkiln.hlo.rule_tables import registrar
 from tensorkiln.hlo.types import ListType, RefType, TensorType
 from tensorkiln.target import flushing_denormals
@@ -86,10 +86,7 @@ def run(computation: Computation, arguments: Sequence[Any]) -> list[Any]:
 
 def vectorized(computation: Computation) -> Callable[..., list[Array]]:
     """A function of scalars, applied to each element of arrays of one shape."""
-    plain = all(
-        (i.opcode in ELEMENTWISE or i.opcode in (Opcode.PARAMETER, Opcode.CONSTANT)) and not i.shape
-        for i in computation.instructions
-    )
+    plain = computation.is_elementwise
 
     def apply(*arrays: Array) -> list[Array]:
         shape = arrays[0].shape

@@ -17,6 +17,7 @@ from tensorkiln.hlo.opcodes import ELEMENTWISE
 from tensorkiln.hlo.passes.control_flow import in_every_region
 from tensorkiln.hlo.passes.grouping import replace_groups
 from tensorkiln.hlo.passes.patterns import without_reshapes
+from tensorkiln.hlo.sizes import ceil_divide
 
 _BLOCK_BYTES = 8 << 10
 _MAX_BLOCK_BYTES = 32 << 10
@@ -116,7 +117,7 @@ def _natural_cut(fusion: Instruction) -> _Cut | None:
             rows, height = x.shape[0], max(min(_MAX_BLOCK_BYTES * x.shape[0] // widest // 2, _PRODUCT_ROWS[-1]), 1)
         else:
             continue
-        return _Cut(rows, -(-rows // max(-(-rows // height), 2))) if rows > 1 else None
+        return _Cut(rows, ceil_divide(rows, max(ceil_divide(rows, height), 2))) if rows > 1 else None
     return None
 
 

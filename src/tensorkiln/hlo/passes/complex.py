@@ -84,7 +84,7 @@ def expand_complex(entry: Computation) -> Computation:
 
 
 def _split(x: Value) -> Parts:
-    return Parts(hlo.index_axis(x, x.rank - 1, 0), hlo.index_axis(x, x.rank - 1, 1))
+    return Parts(*hlo.unstack(x, x.rank - 1))
 
 
 def _join(z: Parts) -> Value:

@@ -71,9 +71,8 @@ def take_known_branch(it: Instruction) -> Replacement:
     if (known := known_scalar(index)) is None:
         return None
     branch = it.branches[known if 0 <= known < len(it.branches) else -1]
-    changes = dict(zip(branch.parameters, captures)) | {
-        x: token for x in branch.instructions if x.opcode is Opcode.TOKEN
-    }
+    changes = dict(zip(branch.parameters, captures))
+    changes |= {x: token for x in branch.instructions if x.opcode is Opcode.TOKEN}
     taken = substituted(branch, changes, ())
     return [taken.token or token, *taken.results]
 

@@ -72,15 +72,15 @@ def _find_groups(computation: Computation) -> list[_Group]:
         return x in groups and len(groups[x].members) > 1
 
     for x in computation.instructions:
-        if not _is_mergeable(x, True):
+        if not _is_mergeable(x, may_have_product=True):
             continue
         # A group that made an operand, or that reads one too.
         alike = [y for y in map(without_reshapes, x.operands) if y.size == x.size]
         neighbours = [group for y in alike for group in (groups.get(y), last_reader.get(y)) if group]
         nearest = max(neighbours, key=lambda group: position[group.members[0]], default=None)
-        if not (nearest and _is_mergeable(x, False) and join(x, nearest)):
+        if not (nearest and _is_mergeable(x, may_have_product=False) and join(x, nearest)):
             groups[x] = _Group([x])
-        if _is_mergeable(groups[x].members[0], False):
+        if _is_mergeable(groups[x].members[0], may_have_product=False):
             last_reader.update(dict.fromkeys(alike, groups[x]))
     return [group for group in dict.fromkeys(groups.values()) if len(group.members) > 1]
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -13,6 +12,8 @@ from tensorkiln.hlo.opcodes import ELEMENTWISE, VIEWS
 from tensorkiln.hlo.passes import control_flow, folding
 from tensorkiln.hlo.passes.patterns import known_scalar, repeated_scalar, without_reshapes
 from tensorkiln.hlo.passes.rewriting import Replacement, inline, rewrite, until_unchanged
+from tensorkiln.hlo.sizes import ceil_divide
+from tensorkiln.hlo.types import replaced
 
 _MAX_PHASES = 64
 _MAX_SEARCHED_PIECES = 512  # since each slice of a concatenate searches again
@@ -63,9 +64,8 @@ def merge_broadcasts(it: Instruction) -> Replacement:
         return hlo.reshape(x, it.shape)
     if 1 in x.shape:
         kept = _long_axes(x.shape)
-        return hlo.broadcast(
-            hlo.reshape(x, [x.shape[axis] for axis in kept]), it.shape, [it.axes[axis] for axis in kept]
-        )
+        squeezed = hlo.reshape(x, [x.shape[axis] for axis in kept])
+        return hlo.broadcast(squeezed, it.shape, [it.axes[axis] for axis in kept])
     return None
 
 
@@ -111,10 +111,8 @@ def cancel_involution(it: Instruction) -> Replacement:
 @rewrite(Opcode.SLICE)
 def narrow_slice(it: Instruction) -> Replacement:
     (x,) = it.operands
-    starts, stops = (
-        list(it.starts),
-        [start + (n - 1) * step + 1 for start, n, step in zip(it.starts, it.shape, it.steps)],
-    )
+    starts = list(it.starts)
+    stops = [start + (n - 1) * step + 1 for start, n, step in zip(it.starts, it.shape, it.steps)]
     if x.shape == it.shape:
         return x
     if x.opcode is Opcode.SLICE:
@@ -187,22 +185,19 @@ def split_transposed_convolution(it: Instruction) -> Replacement:
         return None
     x, kernel = it.operands
     gap, low, length = it.input_dilation[axis], it.padding[axis][0], it.shape[axis + 1]
-    count = -(-length // gap)
-
-    def changed(values: tuple[Any, ...], at: int, value: Any) -> tuple[Any, ...]:
-        return (*values[:at], value, *values[at + 1 :])
+    count = ceil_divide(length, gap)
 
     phases = []
     for phase in range(gap):
         first = (low - phase) % gap
         if first >= kernel.shape[axis]:
-            phases.append(hlo.zeros(changed(it.shape, axis + 1, count), it.dtype))
+            phases.append(hlo.zeros(replaced(it.shape, axis + 1, count), it.dtype))
             continue
         taps = hlo.slice_axis(kernel, axis, first, kernel.shape[axis], gap)
         before = (low - phase - first) // gap
-        padding = changed(it.padding, axis, (before, count + taps.shape[axis] - 1 - before - x.shape[axis + 1]))
-        phases.append(it.replace([x, taps], padding=padding, input_dilation=changed(it.input_dilation, axis, 1)))
-    joined = hlo.reshape(hlo.stack(phases, axis + 2), changed(it.shape, axis + 1, count * gap))
+        padding = replaced(it.padding, axis, (before, count + taps.shape[axis] - 1 - before - x.shape[axis + 1]))
+        phases.append(it.replace([x, taps], padding=padding, input_dilation=replaced(it.input_dilation, axis, 1)))
+    joined = hlo.reshape(hlo.stack(phases, axis + 2), replaced(it.shape, axis + 1, count * gap))
     return hlo.slice_axis(joined, axis + 1, 0, length)
 
 
@@ -223,9 +218,8 @@ def dilate_instead_of_batching(it: Instruction) -> Replacement:
     blocks, batch = moved.shape[:count], moved.shape[count]
     whole = hlo.reshape(moved.operands[0], (batch, *(n * b for n, b in zip(x.shape[1:], blocks)), x.shape[-1]))
     split = (batch, *(size for pair in zip(it.shape[1:], blocks) for size in pair), it.shape[-1])
-    return hlo.reshape(
-        hlo.transpose(hlo.reshape(it.replace([whole, kernel], dilation=blocks), split), permutation), it.shape
-    )
+    dilated = it.replace([whole, kernel], dilation=blocks)
+    return hlo.reshape(hlo.transpose(hlo.reshape(dilated, split), permutation), it.shape)
 
 
 @rewrite(Opcode.SLICE)
@@ -259,7 +253,7 @@ def merge_batch_into_rows(it: Instruction) -> Replacement:
 def reduce_single_elements(it: Instruction) -> Replacement:
     count = len(it.operands) // 2
     xs, identities = it.operands[:count], it.operands[count:]
-    if any(xs[0].shape[axis] != 1 for axis in it.axes) or not _is_elementwise(it.reducer):
+    if any(xs[0].shape[axis] != 1 for axis in it.axes) or not it.reducer.is_elementwise:
         return None
     shape = it.unpack()[0].shape
     arguments = [hlo.broadcast(x, shape, ()) for x in identities] + [hlo.reshape(x, shape) for x in xs]
@@ -267,12 +261,6 @@ def reduce_single_elements(it: Instruction) -> Replacement:
     for x in it.reducer.instructions[2 * count :]:
         values[x] = x.replace(values[y] for y in x.operands) if x.operands else hlo.broadcast(x, shape, ())
     return [values[result] for result in it.reducer.results]
-
-
-def _is_elementwise(function: hlo.Computation) -> bool:
-    return all(
-        x.opcode in ELEMENTWISE | {Opcode.PARAMETER, Opcode.CONSTANT} and not x.shape for x in function.instructions
-    )
 
 
 simplify = until_unchanged(

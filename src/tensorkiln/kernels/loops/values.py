@@ -161,9 +161,8 @@ def convert(x: Number, dtype: DType) -> Number:
 
 def bitcast(x: Number, dtype: DType) -> Number:
     """The same bits. A dtype of another size changes the number of lanes."""
-    return (
-        x if x.dtype == dtype else Number(Op.BITCAST, Kind(dtype, x.lanes * x.dtype.itemsize // dtype.itemsize), (x,))
-    )
+    lanes = x.lanes * x.dtype.itemsize // dtype.itemsize
+    return x if x.dtype == dtype else Number(Op.BITCAST, Kind(dtype, lanes), (x,))
 
 
 def from_lanes(scalars: Sequence[Number]) -> Number:

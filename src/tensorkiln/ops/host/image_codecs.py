@@ -14,6 +14,7 @@ import numpy as np
 
 from tensorkiln.dtypes import F32, I32, INDICES, U8, U16, U32, Array, DType
 from tensorkiln.errors import InvalidArgumentError
+from tensorkiln.hlo.sizes import ceil_divide
 from tensorkiln.ops.context import HostContext
 from tensorkiln.ops.host.arrays import raw, scalar, string, vector
 from tensorkiln.ops.host.libraries import library
@@ -77,7 +78,7 @@ def _decode_jpeg(data: bytes, attrs: dict[str, Any]) -> Array:
     require(ratio in (1, 2, 4, 8), f"ratio is {ratio}, but must be 1, 2, 4 or 8")
     require(method in ("", "INTEGER_FAST", "INTEGER_ACCURATE"), f"the dct_method {method!r} is unknown")
     _require_small(height, width, components)
-    scaling = {"min_height": -(-height // ratio), "min_width": -(-width // ratio)} if ratio > 1 else {}
+    scaling = {"min_height": ceil_divide(height, ratio), "min_width": ceil_divide(width, ratio)} if ratio > 1 else {}
     with _reading("JPEG"):
         pixels = library("simplejpeg").decode_jpeg(
             data,

@@ -15,6 +15,7 @@ from tensorkiln.dtypes import F64, FLOATS, I32, I64, INDICES, U64, Array
 from tensorkiln.errors import InternalError
 from tensorkiln.hlo import TensorType, Value
 from tensorkiln.hlo.rng import Stream, leading
+from tensorkiln.hlo.sizes import ceil_divide
 from tensorkiln.ops.context import LoweringContext
 from tensorkiln.ops.operands import shape_from
 from tensorkiln.ops.preconditions import require
@@ -110,7 +111,7 @@ def parameterized(shape: Array, *parameters: Value, context: LoweringContext) ->
     means, deviations, lows, highs = parameters
     size, batches, count = math.prod(sizes), sizes[0], math.prod(sizes[1:])
     if means.size == deviations.size == 1 and not lows.rank and not highs.rank:
-        batches, count = -(-size // _SHARED_BATCH_SIZE), _SHARED_BATCH_SIZE
+        batches, count = ceil_divide(size, _SHARED_BATCH_SIZE), _SHARED_BATCH_SIZE
     stream = streams.reserve(context, batches * 2 * _MOST_REJECTIONS * (count + 3) // 4)
     samples = _sample(stream, count, [hlo.broadcast_to(x, [batches]) for x in parameters])
     return leading(samples, sizes)

@@ -16,6 +16,7 @@ from tensorkiln.dtypes import I64
 from tensorkiln.hlo import Instruction
 from tensorkiln.kernels import elementwise, storage
 from tensorkiln.kernels import loops as k
+from tensorkiln.kernels.arena import aligned
 
 _WANTED_TASKS = 16
 _MIN_PART_LENGTH = 1 << 11
@@ -48,7 +49,7 @@ class _MergeSort:
             self.part_levels -= 1
         self.offsets = [0]
         for operand in sort.operands:
-            self.offsets.append(self.offsets[-1] + -(-self.size * operand.dtype.itemsize // 64) * 64)
+            self.offsets.append(self.offsets[-1] + aligned(self.size * operand.dtype.itemsize))
 
     @property
     def rows(self) -> int:

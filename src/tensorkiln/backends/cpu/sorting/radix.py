@@ -10,7 +10,9 @@ from tensorkiln.backends.cpu.sorting.items import PADDING, Items, Spread, accumu
 from tensorkiln.backends.cpu.sorting.keys import KeyedSort
 from tensorkiln.backends.cpu.sorting.ranges import phase, share, strips, unrolled
 from tensorkiln.dtypes import I32, I64, U8, U32, DType
+from tensorkiln.hlo.sizes import ceil_divide
 from tensorkiln.kernels import loops as k
+from tensorkiln.kernels.arena import aligned
 
 STACK_BYTES = 192 << 10  # for items
 SORTING_CYCLES = 16  # for each item
@@ -41,7 +43,7 @@ class _Buckets:
 
     def __init__(self, sort: KeyedSort) -> None:
         self.sort = sort
-        self.chunks = min(-(-sort.length // _CHUNK_LENGTH), _MAX_CHUNKS)
+        self.chunks = min(ceil_divide(sort.length, _CHUNK_LENGTH), _MAX_CHUNKS)
         self.buckets = min(sort.length // _BUCKET_LENGTH, _MAX_BUCKETS)
         self.bin_bits = min(sort.length.bit_length() - 4, _MAX_BIN_BITS)
         self.bins = 1 << self.bin_bits
@@ -57,7 +59,7 @@ class _Buckets:
     def _reserve(self, dtype: DType, length: int) -> Callable[[Sequence[k.Pointer], k.Number], k.Pointer]:
         """An array for each row in the scratch memory, as a function of the kernel's pointers and the row."""
         offset = self.row_bytes
-        self.row_bytes += -(-length * dtype.itemsize // 64) * 64
+        self.row_bytes += aligned(length * dtype.itemsize)
         return lambda pointers, row: (pointers[-1] + (row * self.row_bytes + offset)).cast(dtype)
 
     def kernel(self) -> Kernel:

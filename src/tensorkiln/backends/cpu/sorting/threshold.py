@@ -12,6 +12,7 @@ from tensorkiln.backends.cpu.sorting.items import PADDING, Items, sort_items
 from tensorkiln.backends.cpu.sorting.keys import KeyedSort
 from tensorkiln.backends.cpu.sorting.radix import SORTING_CYCLES, STACK_BYTES
 from tensorkiln.backends.cpu.sorting.ranges import phase, set_bits, share
+from tensorkiln.hlo.sizes import ceil_divide, round_up
 from tensorkiln.kernels import loops as k
 from tensorkiln.kernels import storage
 
@@ -22,7 +23,7 @@ _MAX_DEPTH = 16  # the blocks in a row that go to the same groups
 
 def _group_count(sort: KeyedSort) -> int:
     block = _BLOCK_VECTORS * sort.lanes
-    return -(-5 * sort.kept // (2 * block)) * block
+    return round_up(ceil_divide(5 * sort.kept, 2), block)
 
 
 def suits(sort: KeyedSort) -> bool:
