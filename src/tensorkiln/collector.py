@@ -1,7 +1,8 @@
-"""Control of Python's cycle collector."""
+"""Control of Python's cycle collector, and of the C library's free memory."""
 
 from __future__ import annotations
 
+import ctypes
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,3 +24,9 @@ def paused() -> Iterator[None]:
         finally:
             if was_enabled:
                 gc.enable()
+
+
+def return_free_memory() -> None:
+    """glibc keeps freed blocks for later, and the process would look as large as ever."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -4,6 +4,8 @@
 MAX_NODES = 5_000_000
 # In one compiled program, with its calls inlined.
 MAX_COMPILED_NODES = 1_000_000
+# In one of the programs that `auto` makes, so that its compilation takes minutes at most.
+MAX_CLUSTER_NODES = 200_000
 # Of calls, branches and loops inside one another. Each level takes a few of Python's stack frames.
 MAX_DEPTH = 100
 MAX_COMPILED_DEPTH = 48
@@ -17,5 +19,6 @@ MAX_TENSOR_BYTES = 256 << 30
 MAX_LIST_LENGTH = 1 << 27
 # A few bytes in a file can ask for the last of several values to be repeated any number of times.
 MAX_REPEATED_BYTES = 1 << 30
+MAX_DECOMPRESSED_BYTES = 2 << 30
 # Of a value that is computed at compile time, because a shape depends on it.
 MAX_FOLDED_BYTES = 16 << 20

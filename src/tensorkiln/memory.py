@@ -5,17 +5,21 @@ from __future__ import annotations
 import math
 import os
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
+from tensorkiln import dtypes
+from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import ResourceExhaustedError
 
 # Watching an array costs time, so one that is a smaller part of the limit than this is not counted.
 _LEAST_COUNTED_SHARE = 2**-24
+_ARRAY_OVERHEAD = 128
 
 
 @cache
@@ -27,24 +31,28 @@ def too_much(needed: int, limit: int) -> ResourceExhaustedError:
     return ResourceExhaustedError(f"the request needs {needed:,} bytes, but the memory limit is {limit:,}")
 
 
+def _owner(array: Array) -> Array:
+    return array.base if isinstance(array.base, np.ndarray) else array
+
+
 class Budget:
     """One request's limit, and the arrays that it has made and that something still refers to."""
 
-    def __init__(self, limit: int | None) -> None:
+    def __init__(self, limit: int | None, given: Iterable[Any] = ()) -> None:
         self.limit = limit or machine_bytes()
         self.least_counted = self.limit * _LEAST_COUNTED_SHARE
         self._used = 0
-        self._watched: dict[int, weakref.ref[Any]] = {}
+        self._watched: dict[int, object] = {id(_owner(x)): None for x in given if isinstance(x, np.ndarray)}
 
     def require(self, size: int) -> None:
         if self._used + size > self.limit:
             raise too_much(self._used + size, self.limit)
 
-    def count(self, array: np.ndarray[Any, Any]) -> None:
-        """`array` is new, and counts until it is freed."""
-        if id(array) not in self._watched:
-            size = array.nbytes + (sum(map(len, array.flat)) if array.dtype == object else 0)
-            self.require(size)
+    def count(self, result: Array) -> None:
+        """Counts the memory of an op's result until it is freed. A constant is read-only, and is the model's."""
+        array = _owner(result)
+        if id(array) not in self._watched and result.flags.writeable:
+            self.require(size := array.nbytes + _ARRAY_OVERHEAD)
             self._used += size
             self._watched[id(array)] = weakref.ref(array, partial(self._forget, id(array), size))
 
@@ -52,17 +60,34 @@ class Budget:
         self._used -= size
         self._watched.pop(identity, None)
 
-    def close(self) -> None:
-        self._watched.clear()
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        previous = _current.set(self)
+        try:
+            yield
+        finally:
+            _current.reset(previous)
+            self._watched.clear()
 
 
-current: ContextVar[Budget | None] = ContextVar("budget", default=None)
+_current: ContextVar[Budget | None] = ContextVar("budget", default=None)
+
+
+def budget() -> Budget:
+    """That of the running request."""
+    return _current.get() or Budget(None)
 
 
 def require(size: int) -> None:
     """Call it before allocating `size` bytes, if data or an attribute decides that number."""
-    (current.get() or Budget(None)).require(size)
+    budget().require(size)
 
 
-def require_array(shape: Iterable[Any], dtype: Any) -> None:
-    require(math.prod(map(int, shape)) * np.dtype(dtype).itemsize)
+def require_array(shape: Iterable[Any], dtype: DType) -> None:
+    require(math.prod(map(int, shape)) * dtype.itemsize)
+
+
+def zeros(shape: Iterable[Any], dtype: DType) -> Array:
+    """Zeros or empty strings, of a shape that data or an attribute decides."""
+    require_array(shape := tuple(map(int, shape)), dtype)
+    return dtypes.zeros(shape, dtype)

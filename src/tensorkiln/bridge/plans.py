@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from weakref import WeakKeyDictionary
 
 from tensorkiln.graph.nodes import ARGUMENT, Endpoint, Function, Node
 from tensorkiln.graph.pruning import execution_order
@@ -27,11 +26,8 @@ class Plan:
         return [at if at == position else None for position, at in enumerate(self.forwarded)]
 
 
-_plans: WeakKeyDictionary[Function, Plan] = WeakKeyDictionary()
-
-
 def plan(function: Function, callers: tuple[Function, ...] = ()) -> Plan:
-    if function not in _plans:
+    if Plan not in function.analyses:
         nodes = {name: _whole_array_gather(node, function) or node for name, node in function.nodes.items()}
         order = [node for node in execution_order(replace(function, nodes=nodes)) if node.op != ARGUMENT]
         arguments = {Endpoint(name): index for index, name in enumerate(function.arguments)}
@@ -40,8 +36,8 @@ def plan(function: Function, callers: tuple[Function, ...] = ()) -> Plan:
                 for port, position in enumerate(_forwarded_inputs(node, (*callers, function))):
                     if position is not None and position < len(node.inputs) and node.inputs[position] in arguments:
                         arguments[Endpoint(node.name, port)] = arguments[node.inputs[position]]
-        _plans[function] = Plan(order, [arguments.get(result) for result in function.results])
-    return _plans[function]
+        function.analyses[Plan] = Plan(order, [arguments.get(result) for result in function.results])
+    return function.analyses[Plan]
 
 
 def _forwarded_inputs(node: Node, callers: tuple[Function, ...]) -> list[int | None]:

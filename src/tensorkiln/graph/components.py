@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
+from typing import TypeVar
+
+Name = TypeVar("Name", bound=Hashable)
 
 
-def strong_components(sources: Mapping[str, Iterable[str]]) -> list[list[str]]:
+def strong_components(sources: Mapping[Name, Iterable[Name]]) -> list[list[Name]]:
     """The groups of names that depend on each other, each after the groups that it depends on."""
-    components: list[list[str]] = []
-    open_names: list[str] = []
-    lowest: dict[str, int] = {}  # the first position in `open_names` that a name is known to reach
+    components: list[list[Name]] = []
+    open_names: list[Name] = []
+    lowest: dict[Name, int] = {}  # the first position in `open_names` that a name is known to reach
     closed = len(sources)
     for root in sources:
         if root in lowest:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -96,7 +97,7 @@ class _Importer:
         self._lookup, self._contents, self._producer = lookup, contents, graph_def.versions.producer
         self._functions = {function.signature.name: function.SerializeToString() for function in functions}
         self._op_defs = {op.name: op.SerializeToString() for op in [*op_defs, *(f.signature for f in functions)]}
-        self._callees: dict[tuple[str, str], Callee] = {}
+        self._callees: WeakValueDictionary[tuple[str, str], Callee] = WeakValueDictionary()  # each refers to this
 
     def graph_node(self, node_def: Message) -> Node:
         return self._node(node_def, tuple(map(parse_endpoint, _data_inputs(node_def))), {})

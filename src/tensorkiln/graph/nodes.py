@@ -65,6 +65,8 @@ class Function:
     arguments: tuple[str, ...] = ()  # names of ARGUMENT nodes
     results: tuple[Endpoint, ...] = ()
     targets: tuple[str, ...] = ()  # nodes that must run even if no result needs them
+    # What higher layers have worked out about it, by type. A table of theirs could keep the function alive.
+    analyses: dict[type, Any] = field(default_factory=dict, init=False, repr=False)
 
 
 @dataclass(eq=False)

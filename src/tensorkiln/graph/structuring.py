@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
+from weakref import WeakValueDictionary
 
 from tensorkiln.graph.branches import UnstructuredError, structure_branches
 from tensorkiln.graph.frames import PRIMITIVES, Frame, find_frames
@@ -19,7 +20,7 @@ class Structurer:
 
     def __init__(self, lookup: SignatureLookup, on_failure: Callable[[UnstructuredError], None]) -> None:
         self._lookup, self._on_failure = lookup, on_failure
-        self._callees: dict[Callee, Callee] = {}
+        self._callees: WeakValueDictionary[Callee, Callee] = WeakValueDictionary()  # each refers to this
 
     def structure(self, function: Function) -> Function:
         nodes = {name: self._with_structured_callees(node) for name, node in needed_nodes(function).items()}
@@ -41,9 +42,7 @@ class Structurer:
     def _structured(self, callee: Any) -> Any:
         if isinstance(callee, list):
             return list(map(self._structured, callee))
-        if callee not in self._callees:
-            self._callees[callee] = Callee(callee.name, lambda: self.structure(callee.function))
-        return self._callees[callee]
+        return self._callees.setdefault(callee, Callee(callee.name, lambda: self.structure(callee.function)))
 
     def _structure_loops(self, function: Function) -> tuple[Function, bool]:
         """The function with a While for each loop that can be one, and whether any frame is left."""

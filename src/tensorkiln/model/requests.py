@@ -97,12 +97,12 @@ class Requests:
         return self._opened()[1]
 
     def close(self) -> None:
+        """Calls in flight finish as usual, and the last of them frees what it was using."""
         with self._lock:
-            opened, self._open = self._open, None
+            self._open = None
             self.cache.clear()
             self.shortcuts.clear()
-        if opened:
-            opened[1].close()
+        collector.return_free_memory()
 
     def add(self, owner: Hashable, feeds: Mapping[str, NamedTensor], fetches: Sequence[Endpoint | str]) -> Request:
         """Prepares a request. A fetch that is a node's name gives None."""

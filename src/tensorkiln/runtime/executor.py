@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +16,9 @@ from tensorkiln.bridge.survey import Survey
 from tensorkiln.errors import OpError
 from tensorkiln.graph.nodes import ARGUMENT, Function, Node
 from tensorkiln.locks import Lock
+from tensorkiln.memory import Budget
 from tensorkiln.ops.symbolic import DataDependentError, NotCompilableError
+from tensorkiln.runtime.lone_ops import LoneOps
 from tensorkiln.runtime.node_kernels import CustomOp, builtin_kernel, custom_kernel
 from tensorkiln.runtime.programs import Programs
 from tensorkiln.runtime.steps import Kernel, Request, Steps
@@ -32,7 +35,7 @@ class Executor:
         self, programs: Programs, custom_ops: Mapping[str, CustomOp], folder: Path | None, rules: Rules | None = None
     ) -> None:
         self.programs, self.folder = programs, folder
-        self.survey = Survey(custom_ops)
+        self.survey, self.lone_ops = Survey(custom_ops), LoneOps(programs)
         self._custom_ops, self._rules = custom_ops, rules
         self._steps: dict[Function, Steps] = {}
         self._lock = Lock()
@@ -40,8 +43,9 @@ class Executor:
 
     def run(self, function: Function, arguments: Sequence[Any], deadline: float | None) -> list[Any]:
         """Takes and returns arrays and live resources. The arrays that it returns are the caller's own."""
-        with flushing_denormals(), np.errstate(all="ignore"):
-            results = self.call(function, arguments, Request(deadline))
+        budget = Budget(self.programs.memory_limit, arguments)
+        with flushing_denormals(), np.errstate(all="ignore"), budget.applied():
+            results = self.call(function, arguments, Request(deadline, budget))
         return [np.array(x, order="C") if isinstance(x, np.ndarray) else x for x in results]
 
     def call(self, function: Function, arguments: Sequence[Any], request: Request) -> list[Any]:
@@ -54,13 +58,15 @@ class Executor:
         return self._steps[function]
 
     def plan(self, function: Function, rules: Rules | None, splits: int) -> Steps:
+        host = weakref.proxy(self)  # With no cycle, closing a model frees it at once.
+
         def kernel(node: Node) -> Kernel:
             if node.op in self._custom_ops:
                 return custom_kernel(node, self._custom_ops[node.op], self.programs.resources)
             if node.op == CLUSTER and rules:
-                return _Cluster(self, node.attrs["f"].function, rules, splits)
+                return _Cluster(host, node.attrs["f"].function, rules, splits)
             try:
-                return builtin_kernel(node, self)
+                return builtin_kernel(node, host)
             except OpError as error:
                 raise error._at(node) from None
 

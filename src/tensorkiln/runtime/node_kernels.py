@@ -14,13 +14,14 @@ from tensorkiln import dtypes, ops
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import InvalidArgumentError, OpError, PermissionDeniedError, UnimplementedError, UnknownError
 from tensorkiln.graph.frames import MERGES, PRIMITIVES, SWITCHES
-from tensorkiln.graph.nodes import ARGUMENT, Callee, Endpoint, Function, Node
+from tensorkiln.graph.nodes import Callee, Function, Node
 from tensorkiln.ops.dataflow import scalar_predicate
 from tensorkiln.ops.host.arrays import Variant, variants
 from tensorkiln.ops.host.variant_math import VARIANT_KERNELS
 from tensorkiln.ops.registry import OpDef
 from tensorkiln.ops.resources import Resources
 from tensorkiln.ops.variables import dereferenced
+from tensorkiln.runtime.lone_ops import LoneOps
 from tensorkiln.runtime.programs import Programs
 from tensorkiln.runtime.steps import DEAD, Kernel, Request
 
@@ -33,6 +34,7 @@ class Host(Protocol):
     """What kernels need of the executor."""
 
     programs: Programs
+    lone_ops: LoneOps
     folder: Path | None
 
     def call(self, function: Function, arguments: Sequence[Any], request: Request) -> list[Any]: ...
@@ -48,16 +50,24 @@ def builtin_kernel(node: Node, host: Host) -> Kernel:
     if node.op in PRIMITIVES or (node.op == "Identity" and len(node.inputs) == 1):
         return _forwarding(node, resources)
     if node.op == "Const" and "value" in node.attrs:
-        value = (node.attrs["value"],)
-        return lambda inputs, request: value
+        return _constant(node.attrs["value"])
     if node.op in VARIANT_KERNELS and node.attrs.get("T") == dtypes.VARIANT:
         return lambda inputs, request: [VARIANT_KERNELS[node.op](*inputs)]
     if definition.host:
         return _host_kernel(node, definition, host)
     opaque = {x.type for x in definition.inputs if not x.is_type_list and node.attrs.get(x.type) in _OPAQUE}
     if opaque:
-        return _boxing_program(node, opaque, definition, host.programs)
-    return _lone_program(node, definition, host.programs)
+        return _boxing_program(node, opaque, definition, host.lone_ops)
+    return host.lone_ops.kernel(node, definition)
+
+
+def _constant(value: Array) -> Kernel:
+    def filled(inputs: list[Any], request: Request) -> Sequence[Array]:
+        """A constant of one repeated value takes memory only while a request needs it."""
+        request.budget.require(value.nbytes)
+        return (value.copy(),)
+
+    return filled if value.size > 1 and not any(value.strides) else lambda inputs, request: (value,)
 
 
 def _forwarding(node: Node, resources: Resources) -> Kernel:
@@ -132,21 +142,10 @@ def _as_tensor(x: Any, dtype: DType | None) -> Any:
     return np.asarray(x, dtype) if isinstance(x, np.generic | bytes) else x
 
 
-def _lone_program(node: Node, definition: OpDef, programs: Programs) -> Kernel:
-    """Compiles the node on demand. The program reads references by itself."""
-    names = tuple(f"{node.name}:input{position}" for position in range(len(node.inputs)))
-    nodes = {name: Node(name, ARGUMENT) for name in names}
-    nodes[node.name] = replace(node, inputs=tuple(map(Endpoint, names)), controls=())
-    gives = definition.carried_dtypes(node.attrs)
-    results = tuple(Endpoint(node.name, port) for port in range(len(gives)))
-    runner = programs.runner(Function(node.name, nodes, names, results, (node.name,)), lazy=True)
-    return lambda inputs, request: runner(inputs, request.deadline)
-
-
-def _boxing_program(node: Node, type_attrs: set[str], definition: OpDef, programs: Programs) -> Kernel:
+def _boxing_program(node: Node, type_attrs: set[str], definition: OpDef, lone_ops: LoneOps) -> Kernel:
     """For an op such as Pack or Shape on resources or lists, which become the elements of tensors of variants."""
     on_variants = replace(node, attrs={**node.attrs, **dict.fromkeys(type_attrs, dtypes.VARIANT)})
-    program, gives = _lone_program(on_variants, definition, programs), definition.output_dtypes(node.attrs)
+    program, gives = lone_ops.kernel(on_variants, definition), definition.output_dtypes(node.attrs)
     boxes = [x.type in type_attrs for x, _ in definition.typed_inputs(node.attrs)]
 
     def boxed(x: Any) -> Array:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+import weakref
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -53,7 +54,9 @@ class Resizer:
     """Runs a function on arguments that differ from call to call only in their sizes."""
 
     def __init__(self, source: Source, family: Hashable, first: Sequence[Shape], lock: Any) -> None:
-        self._source, self._family, self._lock = source, family, lock
+        # The source owns this. With no cycle, closing a model frees its programs at once.
+        self._source: Source = weakref.proxy(source)
+        self._family, self._lock = family, lock
         self._first, self._largest = first, list(first)
         # Axes are in one group if their sizes have been equal in every call.
         self._groups = {(at, axis): size for at, shape in enumerate(first) for axis, size in enumerate(shape)}
@@ -128,6 +131,7 @@ class Resizer:
             return None, ()
         template, variants = self._source.template(arguments, open_axes), None
         if template.lowered and template.padded:
-            variants = Variants(template, template.lowered, template.padded, self._source.build)
+            source = self._source
+            variants = Variants(template, template.lowered, template.padded, lambda lowered: source.build(lowered))
         self._templates.insert(0, (template, variants))
         return variants, tuple(template.conditions.values)

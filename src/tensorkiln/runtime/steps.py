@@ -9,12 +9,15 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
+from numpy import ndarray
+
 from tensorkiln.deadlines import timed_out
 from tensorkiln.errors import InvalidArgumentError, OpError, ResourceExhaustedError
 from tensorkiln.graph.frames import EXITS, MERGES, NEXT_ITERATIONS, PRIMITIVES, Frame, find_frames
 from tensorkiln.graph.nodes import ARGUMENT, Endpoint, Function, Node
 from tensorkiln.graph.subgraphs import CONTROL
 from tensorkiln.limits import MAX_DEPTH
+from tensorkiln.memory import Budget
 
 
 class Dead(Enum):
@@ -28,12 +31,13 @@ DEAD = Dead.DEAD
 
 class Request(NamedTuple):
     deadline: float | None
+    budget: Budget
     depth: int = 0
 
     def deeper(self) -> Request:
         if self.depth == MAX_DEPTH:
             raise ResourceExhaustedError(f"calls and loops may be nested at most {MAX_DEPTH} deep")
-        return Request(self.deadline, self.depth + 1)
+        return Request(self.deadline, self.budget, self.depth + 1)
 
     def check_deadline(self) -> None:
         if self.deadline is not None and time.monotonic() > self.deadline:
@@ -58,6 +62,9 @@ class _Step:
         if not self.guards or all(values[slot] is not DEAD for slot in self.guards):
             try:
                 results = self.kernel([values[slot] for slot in self.inputs], request)
+                for x in results or ():
+                    if type(x) is ndarray and x.nbytes >= request.budget.least_counted:
+                        request.budget.count(x)
             except OpError as error:
                 raise error._at(self.node) from error.__cause__
             except RecursionError:

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from tensorkiln import memory
 from tensorkiln.dtypes import I64, STRING, VARIANT, Array, DType
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.ops.preconditions import require, require_rank
@@ -83,6 +84,7 @@ def splits_of(lengths: Array | Sequence[int], dtype: DType = I64) -> Array:
 
 def row_ids(lengths: Array) -> Array:
     """The row of each value."""
+    memory.require_array([np.sum(lengths)], I64)
     return np.repeat(np.arange(len(lengths)), lengths)
 
 

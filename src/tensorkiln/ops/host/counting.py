@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorkiln import memory
 from tensorkiln.dtypes import F32, F64, I32, I64, INDICES, NUMBERS, Array
 from tensorkiln.ops.context import HostContext
 from tensorkiln.ops.host.arrays import count, require_below, require_splits, row_ids
@@ -72,7 +73,7 @@ def _count_by_row(rows: Array, height: int, values: Array, size: Array, weights:
     require((values >= 0).all(), "values must not be negative")
     if weights.size:
         require_shape("weights", weights, values.shape)
-    counts = np.zeros((height, count("size", size)), weights.dtype)
+    counts = memory.zeros((height, count("size", size)), weights.dtype)
     kept = values.ravel() < size
     places = rows[kept], values.ravel()[kept]
     if binary:

@@ -9,8 +9,10 @@ from functools import cache
 
 import numpy as np
 
+from tensorkiln import memory
 from tensorkiln.dtypes import BOOL, F32, F64, INDICES, NUMBERS, PLAIN, STRING, U8, U32, U64, Array, DType
 from tensorkiln.errors import DataLossError, InvalidArgumentError, ResourceExhaustedError
+from tensorkiln.limits import MAX_DECOMPRESSED_BYTES
 from tensorkiln.ops.host.arrays import each, elements, raw, scalar
 from tensorkiln.ops.host.numerals import parse_numbers
 from tensorkiln.ops.preconditions import require, require_choice
@@ -18,13 +20,13 @@ from tensorkiln.ops.registry import host_op
 
 _BASE64 = re.compile(rb"(?:[\w-]{4})*(?:[\w-]{2}(?:==)?|[\w-]{3}=?)?")
 _WINDOW_BITS = {"ZLIB": zlib.MAX_WBITS, "GZIP": zlib.MAX_WBITS + 16}
-_MAX_DECOMPRESSED_BYTES = 2**31
 
 
 def _from_memory(records: list[bytes], size: int, shape: tuple[int, ...], dtype: DType, little_endian: bool) -> Array:
     require(size % dtype.itemsize == 0, f"{size} bytes is not a multiple of the element size, {dtype.itemsize}")
-    memory = np.array(records, f"S{size}").view(U8) if size else np.empty(0, U8)  # NumPy cuts or pads each record.
-    values = memory != 0 if dtype == BOOL else memory.view(dtype)
+    memory.require(len(records) * size)
+    raw_bytes = np.array(records, f"S{size}").view(U8) if size else np.empty(0, U8)  # NumPy cuts or pads each record.
+    values = raw_bytes != 0 if dtype == BOOL else raw_bytes.view(dtype)
     return (values if little_endian else values.byteswap()).reshape(*shape, size // dtype.itemsize)
 
 
@@ -83,14 +85,18 @@ def decode_compressed(strings: Array, *, compression_type: str) -> Array:
         return strings
     require_choice("compression_type", compression_type, _WINDOW_BITS)
 
+    room = min(memory.budget().limit, MAX_DECOMPRESSED_BYTES)
+
     def decompress(text: bytes) -> bytes:
+        nonlocal room
         stream = zlib.decompressobj(_WINDOW_BITS[compression_type])
         try:
-            plain = stream.decompress(text, _MAX_DECOMPRESSED_BYTES)
+            plain = stream.decompress(text, room + 1)
         except zlib.error as error:
             raise DataLossError(f"the input is not {compression_type} data: {error}") from None
-        if stream.unconsumed_tail:
-            raise ResourceExhaustedError(f"the input expands to more than {_MAX_DECOMPRESSED_BYTES} bytes")
+        if len(plain) > room:
+            raise ResourceExhaustedError(f"the input expands to more than the {room:,} bytes that are left")
+        room -= len(plain)
         return plain
 
     return each(decompress, strings)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorkiln import memory
 from tensorkiln.dtypes import F16, F32, I32, Array
 from tensorkiln.ops.host.arrays import count, scalar, vector
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
@@ -79,6 +80,7 @@ def _require_boxes(boxes: Array, scores: Array) -> None:
 
 
 def _padded(values: Array, size: int) -> Array:
+    memory.require_array([size], values.dtype)
     return np.pad(values, (0, size - len(values)))
 
 
@@ -215,7 +217,7 @@ def combined_suppress(
     thresholds = _iou_threshold(iou), scalar("score_threshold", min_score)
     size = min(total, per_class * classes) if pad_per_class else total
     boxes = np.broadcast_to(boxes, (*scores.shape, 4))
-    out_boxes, valid = np.zeros((batch, size, 4), F32), np.zeros(batch, I32)
+    out_boxes, valid = memory.zeros((batch, size, 4), F32), np.zeros(batch, I32)
     out_scores, out_classes = np.zeros((batch, size), F32), np.zeros((batch, size), F32)
     for image in range(batch):
         detections = _detections(boxes[image], scores[image], per_class, *thresholds)

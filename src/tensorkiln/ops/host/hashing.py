@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorkiln import dtypes
+from tensorkiln import dtypes, memory
 from tensorkiln.dtypes import I64, INDICES, STRING, U8, U64, Array, DType
 from tensorkiln.ops.host.arrays import as_sparse, column_ids, each, require_splits, row_ids, scalar, splits_of, vector
 from tensorkiln.ops.host.fingerprints import MASK, concatenate_fingerprints, farmhash, murmur, siphash
@@ -68,6 +68,7 @@ def _sparse_columns(indices: list[Array], values: list[Array], shapes: list[Arra
     require(len(values) == len(indices), f"there are {len(values)} values for {len(indices)} sparse inputs")
     for sparse in map(Sparse.checked, indices, values, shapes):
         require_shape("shape", sparse.shape, [2])
+        memory.require_array(sparse.shape[:1], I64)
         rows = sparse.indices[:, 0]
         yield _Column(sparse.values, np.diff(np.searchsorted(rows, np.arange(sparse.shape[0] + 1))))
 
@@ -89,6 +90,8 @@ def _cross(columns: Sequence[_Column], encode: Callable[[Array], Array]) -> tupl
     require(len(sizes) == 1, f"the inputs must have one batch size, but have {sorted(sizes)}")
     for column in columns:
         require(column.values.dtype in _FEATURE_TYPES, f"cannot cross {dtypes.name(column.values.dtype)} features")
+    combinations = np.prod([column.lengths for column in columns], axis=0, dtype=float).sum()
+    memory.require_array([min(combinations, 2**63), len(columns)], I64)
     lengths = np.prod([column.lengths for column in columns], axis=0)
     rows, remaining, parts = row_ids(lengths), column_ids(lengths), []
     for column in reversed(columns):

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln import dtypes
+from tensorkiln import dtypes, memory
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import ResourceExhaustedError, UnimplementedError
 from tensorkiln.limits import MAX_LIST_LENGTH
@@ -18,6 +18,7 @@ from tensorkiln.ops.partial_shapes import PartialShape, is_complete, merge_shape
 from tensorkiln.ops.preconditions import require, require_min_rank, require_shape
 
 _CHUNK = 512
+_BYTES_PER_SLOT = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +44,9 @@ class Items:
 
     def with_item(self, index: int, item: Any) -> Items:
         number, offset = divmod(index, _CHUNK)
+        # As if each element had memory of its own, as it has in compiled code.
+        if (size := (index + 1) * getattr(item, "nbytes", 0)) > (limit := memory.budget().limit):
+            raise memory.too_much(size, limit)
         old = self.chunks[number]
         new = (*old[:offset], item, *old[offset + 1 :])
         return Items((*self.chunks[:number], new, *self.chunks[number + 1 :]), self.length)
@@ -51,6 +55,7 @@ class Items:
         """New elements are None."""
         if length > MAX_LIST_LENGTH:
             raise ResourceExhaustedError(f"a list may have {MAX_LIST_LENGTH} elements, but {length} are asked for")
+        memory.require(_BYTES_PER_SLOT * (length - self.length))
         whole, kept = divmod(min(length, self.length), _CHUNK)
         tail = self.chunks[whole][:kept] if kept else ()
         rest = Items.of(tail + (None,) * (length - self.length))
@@ -72,7 +77,7 @@ def common_shape(shape: PartialShape, items: Iterable[Any]) -> PartialShape:
 def zeros(shape: PartialShape, dtype: DType) -> Array:
     if not is_complete(shape) or dtype not in dtypes.ALL:
         raise unknown_element_shape()
-    return dtypes.zeros(shape, dtype)
+    return memory.zeros(shape, dtype)
 
 
 def _require_tensors(dtype: DType) -> None:
@@ -107,6 +112,7 @@ def concatenated(items: Sequence[Array], trailing: PartialShape, dtype: DType) -
     _require_tensors(dtype)
     trailing = trailing_shape(trailing, items)
     empty = zeros(None if trailing is None else (0, *trailing), dtype)
+    memory.require(sum(item.nbytes for item in items))
     return np.concatenate([empty, *items]), np.array(list(map(len, items)), dtypes.I64)
 
 

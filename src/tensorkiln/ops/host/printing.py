@@ -8,7 +8,7 @@ import math
 import sys
 from typing import Any
 
-from tensorkiln import dtypes
+from tensorkiln import dtypes, memory
 from tensorkiln.dtypes import ALL, BOOL, COMPLEX, F64, FLOATS, INEXACT, STRING, Array, DType
 from tensorkiln.errors import PermissionDeniedError, escaped
 from tensorkiln.ops.context import HostContext
@@ -35,6 +35,7 @@ def as_string(x: Array, *, precision: int, scientific: bool, shortest: bool, wid
         require(is_plain, f"{dtypes.name(x.dtype)} has no precision or exponent")
     require(not (scientific and shortest), "scientific and shortest exclude each other")
     require(fill in ("", *" +-0#"), f"fill is {fill!r}, but must be empty or one of ' +-0#'")
+    memory.require(x.size * max(width, precision))
     if x.dtype == BOOL:
         return each(lambda flag: b"true" if flag else b"false", x)
     if x.dtype == STRING:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln import dtypes
+from tensorkiln import memory
 from tensorkiln.dtypes import I32, Array, DType
 from tensorkiln.errors import CancelledError, OutOfRangeError, UnimplementedError
 from tensorkiln.locks import Lock
@@ -70,7 +70,7 @@ class _Queue:
 
 def _padded(rows: list[Array], declared: tuple[int, ...], dtype: DType) -> Array:
     sizes = [max([size, 0, *(row.shape[axis] for row in rows)]) for axis, size in enumerate(declared)]
-    batch = dtypes.zeros((len(rows), *sizes), dtype)
+    batch = memory.zeros((len(rows), *sizes), dtype)
     for index, row in enumerate(rows):
         batch[index, ...][(*map(slice, row.shape),)] = row[()]
     return batch

@@ -9,7 +9,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from tensorkiln import dtypes
+from tensorkiln import dtypes, memory
 from tensorkiln.dtypes import ALL, F32, F64, I32, I64, INDICES, Array, DType
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.ops.host.arrays import (
@@ -167,6 +167,7 @@ def ragged_to_tensor(
 ) -> Array:
     height, levels = _row_ids_by_level(partitions, row_partition_types)
     require(values.shape[:1] == levels[-1].shape, f"the rows hold {len(levels[-1])} values, not {list(values.shape)}")
+    memory.require_array([height], I64)
     places = [np.arange(height)]
     natural = [height]
     for rows in levels:
@@ -177,6 +178,7 @@ def ragged_to_tensor(
     require(len(wanted) == len(natural) and min(wanted) >= -1, f"the shape {wanted} does not fit rank {len(natural)}")
     sizes = [found if size == -1 else size for size, found in zip(wanted, natural)]
     require(sizes[len(places) :] == natural[len(places) :], f"the shape {wanted} does not end as the values' does")
+    memory.require_array(sizes, values.dtype)
     inner = values.shape[1:]
     fits = default.ndim <= len(inner) and all(n in (1, m) for n, m in zip(default.shape[::-1], inner[::-1]))
     require(fits, f"cannot broadcast default_value of shape {list(default.shape)} to {list(inner)}")

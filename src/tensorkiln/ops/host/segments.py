@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 
 import numpy as np
 
+from tensorkiln import memory
 from tensorkiln.dtypes import FLOATS, I32, INDICES, INTEGERS, NUMBERS, REALS, Array, DType
 from tensorkiln.ops.host.arrays import count, require_below
 from tensorkiln.ops.operands import accumulator
@@ -41,6 +42,7 @@ def reduce_segments(
     if segments is None:
         segments = int(ids.max(initial=-1)) + 1
     require_below("segment_ids", ids, segments)
+    memory.require_array((segments, *rows.shape[1:]), rows.dtype)
     result = np.full((segments, *rows.shape[1:]), combine.identity or 0, rows.dtype)
     starts, wide = np.flatnonzero(np.diff(ids, prepend=-1)), widened(rows)
     totals = combine.reduceat(wide, starts, dtype=wide.dtype)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensorkiln import memory
 from tensorkiln.dtypes import ALL, F32, I32, I64, INTEGERS, STRING, Array, DType
 from tensorkiln.ops.host.arrays import column_ids, flatten_rows
 from tensorkiln.ops.host.sparse import Sparse, sparse_arguments
@@ -79,7 +80,7 @@ def sparse_to_sparse(*parts: Array, set_operation: str, validate_indices: bool, 
 @host_op("SetSize", inputs=sparse_arguments("set_"), outputs=["size: int32"], **_VALIDATED)
 def set_size(*parts: Array, validate_indices: bool) -> Array:
     groups = _Groups.of_sparse(parts, validate_indices)
-    sizes = np.zeros(groups.shape, I32)
+    sizes = memory.zeros(groups.shape, I32)
     for place, members in groups.values.items():
         sizes[place] = len(set(members))
     return sizes
@@ -104,7 +105,7 @@ def _levenshtein(a: list[Any], b: list[Any]) -> int:
 def edit_distance(*parts: Array, normalize: bool) -> Array:
     guesses, truths = _Groups.of_sparse(parts[:3]), _Groups.of_sparse(parts[3:])
     require(len(guesses.shape) == len(truths.shape), "the hypothesis and the truth must have one rank")
-    distances = np.zeros(np.maximum(guesses.shape, truths.shape), F32)
+    distances = memory.zeros(np.maximum(guesses.shape, truths.shape), F32)
     for place in guesses.values.keys() | truths.values.keys():
         truth = truths.values.get(place, [])
         distance = _levenshtein(guesses.values.get(place, []), truth)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorkiln import dtypes
+from tensorkiln import dtypes, memory
 from tensorkiln.dtypes import ALL, I64, NUMBERS, Array
 from tensorkiln.ops.host.arrays import require_below, scalar
 from tensorkiln.ops.operands import normalize_axis
@@ -140,6 +140,7 @@ def fill_empty_rows(indices: Array, values: Array, height: int, default: Array) 
     """Gives each empty row one entry. Also returns which rows were empty, and where each old entry went."""
     require_rank("default_value", default, 0)
     require_below("rows", indices[:, 0], height)
+    memory.require_array((height, indices.shape[1]), I64)
     is_empty = np.bincount(indices[:, 0], minlength=height) == 0
     added = np.zeros((is_empty.sum(), indices.shape[1]), I64)
     added[:, 0] = np.flatnonzero(is_empty)

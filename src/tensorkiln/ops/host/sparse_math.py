@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 
 import numpy as np
 
+from tensorkiln import memory
 from tensorkiln.dtypes import COMPLEX, FLOATS, I32, I64, INDICES, INEXACT, INTEGERS, NUMBERS, REALS, Array, DType
 from tensorkiln.ops.host.arrays import elements, scalar
 from tensorkiln.ops.host.segments import divide, reduce_segments, widened
@@ -139,7 +140,7 @@ def _register_reduction(name: str, combine: np.ufunc, types: Collection[DType]) 
     @host_op(name, inputs=inputs, outputs=["output: T"], attrs=attrs, T=types)
     def to_dense(indices: Array, values: Array, shape: Array, axes: Array, *, keep_dims: bool) -> Array:
         reduced = to_sparse(indices, values, shape, axes, keep_dims=keep_dims)
-        dense = np.zeros(reduced.shape, values.dtype)
+        dense = memory.zeros(reduced.shape, values.dtype)
         dense.reshape(-1)[reduced.indices @ (np.array(dense.strides, I64) // dense.itemsize)] = reduced.values
         return dense
 

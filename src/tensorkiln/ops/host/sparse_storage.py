@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from tensorkiln import memory
 from tensorkiln.dtypes import ALL, I64, STRING, VARIANT, Array, DType
 from tensorkiln.formats import tensors
 from tensorkiln.formats.encoding import varints
@@ -51,6 +52,7 @@ def serialize_many_sparse(indices: Array, values: Array, shape: Array, *, out_ty
     Sparse.bounded(indices, values, shape)
     require(shape.size >= 2, f"the input has rank {shape.size}, but needs at least 2")
     require((np.diff(indices[:, 0]) >= 0).all(), "the indices are out of order")
+    memory.require_array((shape[0], 3), out_type)
     serialized = np.empty((shape[0], 3), out_type)
     splits = np.searchsorted(indices[:, 0], np.arange(shape[0] + 1))
     for row, entries in enumerate(map(slice, splits, splits[1:])):

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorkiln import memory
 from tensorkiln.dtypes import I32, I64, INDICES, STRING, Array, DType
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.ops.host.arrays import (
@@ -99,6 +100,7 @@ def unsorted_segment_join(strings: Array, segment_ids: Array, num_segments: Arra
     require_shape("segment_ids", segment_ids, strings.shape[: segment_ids.ndim])
     require_below("segment_ids", segment_ids, segments)
     width = math.prod(inner)
+    memory.require_array((segments, width), I64)
     places = (segment_ids.reshape(-1, 1).astype(I64) * width + np.arange(width)).ravel()
     splits = splits_of(np.bincount(places, minlength=segments * width))
     rows = rows_of(strings.ravel()[np.argsort(places, kind="stable")], splits)

@@ -7,7 +7,8 @@ import wave
 
 import numpy as np
 
-from tensorkiln.dtypes import F32, I16, I32, Array
+from tensorkiln import memory
+from tensorkiln.dtypes import F32, I16, I32, I64, Array
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.ops.host.arrays import scalar, string
 from tensorkiln.ops.preconditions import require, require_rank
@@ -33,9 +34,10 @@ def decode_wav(contents: Array, *, desired_channels: int, desired_samples: int) 
     require(width == I16.itemsize, f"the samples have {8 * width} bits, but must have 16")
     require(len(frames) == samples * channels * width, f"the file ends before its {samples} samples do")
     stored = np.frombuffer(frames, I16).reshape(samples, channels)
-    wanted = np.arange(channels if desired_channels == -1 else desired_channels)
-    audio = np.zeros((samples if desired_samples == -1 else desired_samples, len(wanted)), F32)
-    audio[:samples] = stored[: len(audio)].take(wanted, axis=1, mode="clip")
+    columns = channels if desired_channels == -1 else desired_channels
+    memory.require_array([columns], I64)
+    audio = memory.zeros((samples if desired_samples == -1 else desired_samples, columns), F32)
+    audio[:samples] = stored[: len(audio)].take(np.arange(columns), axis=1, mode="clip")
     return audio / _FULL_SCALE, np.array(rate).astype(I32)
 
 
