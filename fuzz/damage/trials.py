@@ -51,7 +51,8 @@ def answers(model: Model, engine: str) -> list[Any]:
             ]
             if loaded.variables:
                 loaded.save_checkpoint(Path(folder, "saved"))
-            return [results, dict(loaded.variables)]
+            # A variable may hold an asset's path, which differs from one copy to the next.
+            return [results, {name: x for name, x in loaded.variables.items() if folder not in str(x)}]
 
 
 def attempt(copy: Copy) -> str:

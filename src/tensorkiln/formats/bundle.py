@@ -74,7 +74,7 @@ class Bundle(Mapping[str, Array]):
             entries = [messages.parse(messages.BundleEntryProto, self._entries[key]) for key in keys]
         parts = [self._read(name, entry) for entry in entries]
         with files.decoding(self._index):
-            return slices.assemble(shape, list(zip(regions, parts)))
+            return slices.assemble(name, shape, list(zip(regions, parts)))
 
     def _read(self, name: str, entry: Message) -> Array:
         path = _data_path(self._prefix, entry.shard_id, self._header.num_shards)

@@ -91,4 +91,4 @@ def _read_v1(shards: list[Path]) -> dict[str, Array]:
                     raise DataLossError(f"a slice of {saved.name!r} has the wrong number of values")
                 parts[saved.name].append((region, values.reshape(slices.shape_of(region))))
     with files.decoding(shards[0]):
-        return {name: slices.assemble(shape, parts.pop(name)) for name, shape in shapes.items()}
+        return {name: slices.assemble(name, shape, parts.pop(name)) for name, shape in shapes.items()}

@@ -58,17 +58,17 @@ def _ordered(number: int) -> bytes:
     return ((number % (1 << 8 * size)) ^ marker).to_bytes(size, "big")
 
 
-def assemble(shape: Shape, parts: Sequence[tuple[Region, Array]]) -> Array:
+def assemble(name: str, shape: Shape, parts: Sequence[tuple[Region, Array]]) -> Array:
     """The whole tensor, from parts that must cover each element once."""
     if not parts or sum(part.size for _, part in parts) != math.prod(shape):
-        raise InvalidArgumentError(f"the slices do not add up to a tensor of shape {shape}")
+        raise InvalidArgumentError(f"the slices of {name!r} do not add up to a tensor of shape {shape}")
     whole, covered = aligned_empty(shape, parts[0][1].dtype), np.zeros(shape, bool)
     for region, part in parts:
         if part.shape != shape_of(region) or part.dtype != whole.dtype:
             raise InvalidArgumentError(
-                f"a part of shape {part.shape} does not fit its slice of shape {shape_of(region)}"
+                f"a part of {name!r} has shape {part.shape}, but its slice has {shape_of(region)}"
             )
         whole[region or ...], covered[region] = part, True
     if not covered.all():
-        raise InvalidArgumentError("the slices overlap")
+        raise InvalidArgumentError(f"the slices of {name!r} overlap")
     return whole

@@ -99,4 +99,4 @@ def joined(parts: list[tuple[Entry, Array]]) -> Array:
     entry, value = parts[0]
     if entry.whole_shape is None:
         return value.copy()
-    return slices.assemble(entry.whole_shape, [(entry.region or (), value) for entry, value in parts])
+    return slices.assemble(entry.key, entry.whole_shape, [(entry.region or (), value) for entry, value in parts])
