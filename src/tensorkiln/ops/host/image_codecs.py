@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorkiln import memory
 from tensorkiln.dtypes import F32, I32, INDICES, U8, U16, U32, Array, DType
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.hlo.sizes import ceil_divide
@@ -49,6 +50,7 @@ def _reading(kind: str) -> Iterator[None]:
 
 def _require_small(*shape: int) -> None:
     require(0 < math.prod(shape) < _MAX_SAMPLES, f"an image of shape {list(shape)} is empty or too large")
+    memory.require(math.prod(shape))
 
 
 def _with_channels(pixels: Array, channels: int, opaque: int = 255) -> Array:
