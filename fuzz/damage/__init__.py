@@ -12,7 +12,7 @@ from fuzz.isolation import Crash, isolated
 SEEDS = range(30_000)
 
 # A lowering is the same on every engine, and the dataflow engine gets through most copies without LLVM.
-_ENGINES = {"dataflow": 3, "auto": 1, "compiled": 1}
+_ENGINES = {"dataflow": 3, "auto": 1, "compiled": 1, "inspect": 1}
 
 
 def damaged(seed: int, models: Sequence[Model], single_ops: Sequence[Sequence[Model]]) -> Copy:

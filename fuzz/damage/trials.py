@@ -13,6 +13,7 @@ import numpy as np
 
 import tensorkiln
 from tensorkiln import errors
+from tensorkiln.model.summary import summarize
 
 _TIMEOUT = 2.0  # Damage makes many a loop endless.
 _MEMORY_LIMIT = 64 << 20
@@ -31,7 +32,7 @@ class Model:
 @dataclass(frozen=True)
 class Copy:
     seed: int
-    engine: str
+    engine: str  # or "inspect"
     model: Model
     damage: str
     answers_as: Model | None = None  # the original, where the damage must not change an answer
@@ -42,6 +43,8 @@ def answers(model: Model, engine: str) -> list[Any]:
         for name, content in model.files.items():
             Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
             Path(folder, name).write_bytes(content)
+        if engine == "inspect":
+            return list(summarize(Path(folder, model.entry), None, None).variables)
         with tensorkiln.load(Path(folder, model.entry), engine=engine, memory_limit=_MEMORY_LIMIT) as loaded:
             results = [
                 loaded.signatures[step].run(model.feeds, _TIMEOUT)
@@ -60,11 +63,10 @@ def attempt(copy: Copy) -> str:
     resource.setrlimit(resource.RLIMIT_AS, (_ADDRESS_SPACE, _ADDRESS_SPACE))
     try:
         found = answers(copy.model, copy.engine)
-    except errors.DeadlineExceededError as error:
-        return type(error).__name__
     except errors.OpError as error:
         # The interface wraps any other exception, but that says nothing of what is wrong with the model.
-        if error.__cause__ is not None or (error.node_name is None and "'" not in str(error)):
+        is_placed = error.node_name is not None or "'" in str(error) or str(error).startswith("the request ")
+        if error.__cause__ is not None or not is_placed:
             raise
         return next(kind.__name__ for kind in type(error).__mro__ if kind.__name__ in errors.__all__)
     if copy.answers_as:

@@ -10,6 +10,8 @@ MAX_CLUSTER_NODES = 200_000
 MAX_DEPTH = 100
 MAX_COMPILED_DEPTH = 48
 
+# Of the different sets of attributes with which one generic function is used.
+MAX_INSTANCES = 1000
 # Of the tensors in one input or output of a node, such as the values of a concatenation.
 MAX_ARGUMENT_LENGTH = 1_000_000
 

@@ -84,3 +84,27 @@ def test_a_bad_node_matters_only_when_it_is_needed():
 def test_two_nodes_of_one_name():
     with pytest.raises(errors.InvalidArgumentError, match="two nodes are named 'a'"):
         nodes_of('node { name: "a" op: "NoOp" }' * 2)
+
+
+def test_a_function_that_hands_itself_ever_new_attributes():
+    last = 'value { placeholder: "a" }'
+    wrapped = f'func {{ name: "F" attr {{ key: "a" {last} }} attr {{ key: "b" {last} }} }}'
+    nodes = nodes_of(f"""
+        node {{ name: "call" op: "F" attr {{ key: "a" value {{ i: 0 }} }} }}
+        library {{ function {{
+          signature {{ name: "F" }}
+          node_def {{ name: "call" op: "F" attr {{ key: "a" value {{ {wrapped} }} }} }}
+        }} }}""")
+    node = nodes["call"]
+    with pytest.raises(errors.ResourceExhaustedError, match="'F' is used with over 1000 sets of attributes"):
+        for _ in range(1000):
+            node = node.attrs["f"].function.nodes["call"]
+
+
+def test_tensor_attributes_that_print_alike_make_different_instances():
+    call = (
+        """node {{ name: "{}" op: "F" attr {{ key: "a" value {{ tensor {{ dtype: DT_DOUBLE double_val: {} }} }} }} }}"""
+    )
+    calls = call.format("a", 1.0) + call.format("b", 1.0) + call.format("c", 1 + 1e-12)
+    a, b, c = (x.attrs["f"] for x in nodes_of(calls + 'library { function { signature { name: "F" } } }').values())
+    assert a is b is not c

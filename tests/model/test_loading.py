@@ -199,3 +199,13 @@ def test_loading_imports_nothing_heavy(original):
     script = "import sys, tensorkiln; tensorkiln.load(sys.argv[1]); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", script, original], text=True).split()
     assert {"tensorflow", "llvmlite", "typer"}.isdisjoint(modules)
+
+
+def test_a_saver_with_too_few_keys(tmp_path):
+    meta = tf1.MetaGraphDef.FromString((path := write_meta(tmp_path / "model")).read_bytes())
+    for node in meta.graph_def.node:
+        if node.name in ("save/RestoreV2/tensor_names", "save/RestoreV2/shape_and_slices"):
+            node.attr["value"].tensor.tensor_shape.dim[0].size = 0
+    path.write_bytes(meta.SerializeToString())
+    with pytest.raises(errors.InvalidArgumentError, match=r"'save/RestoreV2'.*has no key for its output 0"):
+        load(path)

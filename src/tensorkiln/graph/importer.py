@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -14,7 +15,7 @@ from tensorkiln.errors import InvalidArgumentError, NotFoundError, OpError, Reso
 from tensorkiln.formats import messages, tensors
 from tensorkiln.formats.messages import Message
 from tensorkiln.graph.nodes import ARGUMENT, Attributes, Callee, Endpoint, Function, Node, SignatureLookup, port_ranges
-from tensorkiln.limits import MAX_NODES
+from tensorkiln.limits import MAX_INSTANCES, MAX_NODES
 from tensorkiln.locks import Lock
 
 _CALL = "StatefulPartitionedCall"
@@ -89,6 +90,13 @@ def _data_inputs(node_def: Message) -> list[str]:
     return [name for name in node_def.input if not name.startswith("^")]
 
 
+def _in_full(value: Any) -> str:
+    """As `repr`, which would abridge and round an array."""
+    if isinstance(value, np.ndarray):
+        return f"{value.dtype}{value.shape}{value.tolist() if value.dtype.hasobject else value.tobytes()!r}"
+    return f"[{','.join(map(_in_full, value))}]" if isinstance(value, list | tuple) else repr(value)
+
+
 class _Importer:
     def __init__(
         self, graph_def: Message, lookup: SignatureLookup, contents: tensors.Contents | None, op_defs: Iterable[Message]
@@ -97,7 +105,8 @@ class _Importer:
         self._lookup, self._contents, self._producer = lookup, contents, graph_def.versions.producer
         self._functions = {function.signature.name: function.SerializeToString() for function in functions}
         self._op_defs = {op.name: op.SerializeToString() for op in [*op_defs, *(f.signature for f in functions)]}
-        self._callees: WeakValueDictionary[tuple[str, str], Callee] = WeakValueDictionary()  # each refers to this
+        # By name and then by bindings. Weak, because each refers to this importer.
+        self._callees: defaultdict[str, WeakValueDictionary[str, Callee]] = defaultdict(WeakValueDictionary)
 
     def graph_node(self, node_def: Message) -> Node:
         return self._node(node_def, tuple(map(parse_endpoint, _data_inputs(node_def))), {})
@@ -175,8 +184,12 @@ class _Importer:
         return item
 
     def _callee(self, name: str, bindings: Bindings) -> Callee:
+        instances = self._callees[name]
         callee = Callee(name, partial(self._read_function, name, bindings))
-        return self._callees.setdefault((name, repr(sorted(bindings.items()))), callee)
+        callee = instances.setdefault(_in_full(sorted(bindings.items())), callee)
+        if len(instances) > MAX_INSTANCES:  # A function that hands itself ever new attributes has no last instance.
+            raise ResourceExhaustedError(f"the function {name!r} is used with over {MAX_INSTANCES} sets of attributes")
+        return callee
 
     def _read_function(self, name: str, bindings: Bindings) -> Function:
         if name not in self._functions:

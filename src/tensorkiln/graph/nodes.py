@@ -69,7 +69,7 @@ class Function:
     analyses: dict[type, Any] = field(default_factory=dict, init=False, repr=False)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Callee:
     """The value of a function attribute. Saved libraries are mostly unused, so a body is read when it is needed."""
 

@@ -60,6 +60,9 @@ def restorer(graph: Function, restore_op: str) -> Restorer:
     }
     bindings, other_writes = [], []
     for node in nodes.values():
+        for source in node.inputs:
+            if nodes[source.node].op in _RESTORES and source not in entries:
+                raise InvalidArgumentError(f"has no key for its output {source.port}", node=nodes[source.node])
         if node.op in _ASSIGNS and len(node.inputs) == 2:
             target, value = (_origin(nodes, source) for source in node.inputs)
             if value in entries and nodes[target.node].op in VARIABLE_OPS:
@@ -74,12 +77,13 @@ def restorer(graph: Function, restore_op: str) -> Restorer:
 def saved_tensors(graph: Function, save_op: str) -> tuple[Function, list[tuple[Entry, Endpoint]]]:
     """A graph, and the tensor of it that the saver writes to each entry."""
     nodes = _flattened(graph, save_op)
-    saved = [
-        pair
-        for node in nodes.values()
-        if (count := _SAVES.get(node.op))
-        for pair in zip(_entries(nodes, node, count), node.inputs[1 + count :])
-    ]
+    saved: list[tuple[Entry, Endpoint]] = []
+    for node in nodes.values():
+        if count := _SAVES.get(node.op):
+            entries, tensors = _entries(nodes, node, count), node.inputs[1 + count :]
+            if len(entries) != len(tensors):
+                raise InvalidArgumentError(f"has {len(entries)} keys for {len(tensors)} tensors", node=node)
+            saved += zip(entries, tensors)
     return Function("save", nodes), saved
 
 
