@@ -10,6 +10,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 import platformdirs
 
 MAX_BYTES = 512 << 20
@@ -19,13 +20,14 @@ _WRITES_BETWEEN_TRIMS = 16
 
 @cache
 def _compiler_version() -> str:
-    """Changes with any source file of the compiler, so that an edited checkout never meets stale code."""
+    """Changes with any source file, so that an edited checkout never meets stale code."""
     import llvmlite
 
-    package = Path(__file__).parents[1]
-    layers = (package / layer for layer in ("hlo", "kernels", "backends"))
-    files = [package / "target.py", *sorted(file for layer in layers for file in layer.rglob("*.py"))]
-    return repr([llvmlite.__version__, *((str(file), (s := file.stat()).st_size, s.st_mtime_ns) for file in files)])
+    files = []
+    for folder, subfolders, names in os.walk(Path(__file__).parents[1]):
+        subfolders[:] = [name for name in subfolders if name != "__pycache__"]
+        files += [(path := os.path.join(folder, name), (s := os.stat(path)).st_size, s.st_mtime_ns) for name in names]
+    return hashlib.sha256(repr([llvmlite.__version__, np.__version__, sorted(files)]).encode()).hexdigest()
 
 
 def key(*parts: str) -> str:
@@ -41,8 +43,8 @@ def _seal(name: str, content: bytes) -> bytes:
     return hashlib.sha256(name.encode() + content).digest()
 
 
-def fetch(name: str, build: Callable[[], bytes]) -> bytes:
-    """The entry `name`, which is built and stored if there is no sound one."""
+def read(name: str) -> bytes | None:
+    """The entry `name`, if there is a sound one."""
     folder = platformdirs.user_cache_path("tensorkiln")
     with suppress(OSError), open(folder / name, "rb") as file:
         seal, content = file.read(_DIGEST_BYTES), file.read()
@@ -50,9 +52,18 @@ def fetch(name: str, build: Callable[[], bytes]) -> bytes:
             with suppress(OSError):
                 os.utime(file.fileno())
             return content
-    content = build()
+    return None
+
+
+def write(name: str, content: bytes) -> None:
     with suppress(OSError):
-        _store(folder, name, content)
+        _store(platformdirs.user_cache_path("tensorkiln"), name, content)
+
+
+def fetch(name: str, build: Callable[[], bytes]) -> bytes:
+    """The entry `name`, which is built and stored if there is no sound one."""
+    if (content := read(name)) is None:
+        write(name, content := build())
     return content
 
 

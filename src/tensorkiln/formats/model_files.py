@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import hashlib
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from io import BufferedReader
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensorkiln.errors import DataLossError, InvalidArgumentError, NotFoundError, PermissionDeniedError
 from tensorkiln.formats import checkpoints, files, foreign, messages, table, wire
+from tensorkiln.formats.encoding import checksum
 from tensorkiln.formats.files import quoted
 from tensorkiln.formats.messages import GraphDef, Message, MetaGraphDef, SavedModel
 from tensorkiln.formats.tensors import Contents
@@ -24,6 +26,11 @@ _CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x1f]")  # a binary graph has one b
 _OP_NAME = re.compile(r"[\w>./-]+")
 
 
+class Fingerprint(NamedTuple):
+    digest: str  # equal for equal graphs, in any process
+    contents: Contents
+
+
 @dataclass(frozen=True)
 class ModelFile:
     path: Path
@@ -31,6 +38,12 @@ class ModelFile:
     meta_graph: Message
     contents: Contents
     tag_sets: list[list[str]]  # of each MetaGraph in the file
+
+    def fingerprint(self) -> Fingerprint:
+        digest = hashlib.sha256(self.meta_graph.SerializeToString(deterministic=True))
+        # Hashing the large tensors would take longer than reading them.
+        digest.update(repr([(key, x.size, checksum(x)) for key, x in self.contents.items()]).encode())
+        return Fingerprint(digest.hexdigest(), self.contents)
 
     def default_checkpoint(self) -> Path | None:
         """The prefix of the checkpoint that belongs to the model. A SavedModel's is given even if it is missing."""

@@ -131,6 +131,7 @@ def load(
             memory_limit=memory_limit,
             custom_ops=custom_ops,
             folder=source.path.parent.absolute(),
+            fingerprint=source.fingerprint,
         )
         requests, restorer = Requests(source, session), state.read_restorer(source)
         if source.checkpoint:

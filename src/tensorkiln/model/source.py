@@ -46,6 +46,7 @@ class Source:
     save_op: str | None
     init_op: str | None
     assets: Mapping[str, Path]
+    fingerprint: model_files.Fingerprint
 
     @property
     def graph(self) -> Function:
@@ -104,6 +105,7 @@ def read_source(path: Path, tags: Collection[str] | None, checkpoint: Path | Non
         existing(meta_graph.saver_def.save_tensor_name, "save/control_dependency"),
         file.init_op(),
         assets,
+        file.fingerprint(),
     )
 
 

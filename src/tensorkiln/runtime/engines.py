@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from tensorkiln.ops.symbolic import NotCompilableError
 from tensorkiln.runtime.executor import Executor
 from tensorkiln.runtime.node_kernels import CustomOp
 from tensorkiln.runtime.programs import Programs, Runner
+from tensorkiln.runtime.specializations import Specialization
 
 # Takes the feeds and a `time.monotonic()` deadline. Returns arrays, and the resource itself for a reference or handle.
 Run = Callable[[Sequence[Any], float | None], list[Any]]
@@ -37,7 +39,7 @@ def prepare(
     if rules:
         request = Structurer(ops.lookup, lambda error: None).structure(request)
         if _may_be_one_program(request, executor.survey, rules):
-            return _OneProgram(programs.runner(request), partial(_node_by_node, request, executor))
+            return OneProgram(programs.runner(request), partial(_node_by_node, request, executor))
     return _node_by_node(request, executor)
 
 
@@ -67,10 +69,10 @@ def _compiled(request: Function, programs: Programs, custom_ops: Collection[str]
         refusal.hint = refusal.hint or _HINT
         raise refusal
 
-    return _OneProgram(programs.runner(request), refuse)
+    return OneProgram(programs.runner(request), refuse)
 
 
-class _OneProgram:
+class OneProgram:
     """Runs a request as one program until that is refused, and from then on as `fall_back` says."""
 
     def __init__(self, runner: Runner, fall_back: Callable[[NotCompilableError], Run]) -> None:
@@ -87,8 +89,16 @@ class _OneProgram:
             self._run = run = self._fall_back(refusal)
         return run(arguments, deadline)
 
+    def specialization(self, arguments: Sequence[Any]) -> Specialization | None:
+        return self._run.specialization(arguments) if isinstance(self._run, Runner) else None
+
+    def anticipate(self, arguments: Sequence[Any]) -> None:
+        if isinstance(self._run, Runner):
+            with suppress(NotCompilableError):
+                self._run.anticipate(arguments)
+
     def shortcut(self, form: CallForm) -> Shortcut | None:
-        return shortcut_of(self._run, form)
+        return shortcut_of(self.specialization(form.arguments), form)
 
 
 def _may_be_one_program(request: Function, survey: Survey, rules: Rules) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 from numpy import asarray, ndarray
 
 from tensorkiln import collector
-from tensorkiln.backends.base import Backend, CallForm, Program, Shortcut
+from tensorkiln.backends.base import Backend, Program
 from tensorkiln.bridge.lowering import Lowered, lower, shapes_of, string_user
 from tensorkiln.bridge.templates import OpenAxes, Template, lower_template
 from tensorkiln.deadlines import Grace
@@ -115,9 +115,14 @@ class Runner:
                 if self._cache.get(key, ()) is tried:
                     self._specialize(key, arguments)
 
-    def shortcut(self, form: CallForm) -> Shortcut | None:
-        candidates = self._cache.get(tuple((x.shape, x.dtype) for x in form.arguments), ())
-        return max(candidates, key=lambda x: x.last_used).shortcut(form) if candidates else None
+    def specialization(self, arrays: Sequence[ndarray]) -> Specialization | None:
+        """The one that last ran on exactly these shapes."""
+        return max(self._cache.get(_key_of_arrays(arrays), ()), key=lambda x: x.last_used, default=None)
+
+    def anticipate(self, arrays: Sequence[ndarray]) -> None:
+        """Makes the program for these arguments, without running it."""
+        with self._programs.resources.lock, self._programs.compiling():
+            self._specialize(_key_of_arrays(arrays), arrays)
 
     def _is_hot(self, key: Hashable) -> bool:
         (last, count, then), now = self._streak, next(self._clock)
@@ -179,6 +184,10 @@ class Runner:
 def _family(key: Key) -> Hashable:
     """All of a key but the sizes."""
     return tuple([(len(part[0]), part[1]) if isinstance(part, tuple) else part for part in key])
+
+
+def _key_of_arrays(arrays: Sequence[ndarray]) -> Key:
+    return tuple([(x.shape, x.dtype) for x in arrays])
 
 
 def _key_of_resource(argument: Any) -> object:

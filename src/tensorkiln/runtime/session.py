@@ -13,6 +13,7 @@ from tensorkiln import dtypes, ops, target
 from tensorkiln.backends.base import Backend
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InvalidArgumentError, OpError, UnavailableError
+from tensorkiln.formats.model_files import Fingerprint
 from tensorkiln.graph.aliases import keep_aliases
 from tensorkiln.graph.nodes import Endpoint, Function, Node
 from tensorkiln.graph.pruning import prune
@@ -41,19 +42,31 @@ class Session:
         memory_limit: int | None = None,
         custom_ops: Mapping[str, Callable[..., Any]] | None = None,
         folder: Path | None = None,
+        fingerprint: Fingerprint | None = None,
     ) -> None:
+        """With the `fingerprint` of the graph's file, requests are remembered on disk."""
         if engine not in ENGINES:
             raise InvalidArgumentError(f"engine is {engine!r}, but must be one of {', '.join(ENGINES)}")
         if device != "cpu":
             raise UnavailableError(f"there is no backend for the device {device!r}", hint='use device="cpu"')
         self.graph, self.engine, self.custom_ops, self.folder = graph, engine, custom_ops or {}, folder
         self.resources = Resources()
+        self._fingerprint = fingerprint if device == "cpu" and engine != "dataflow" else None
         backend = partial(_cpu_backend, threads or target.usable_cpus(), memory_limit)
         self.programs = Programs(self.resources, backend, native_only=engine == "compiled", memory_limit=memory_limit)
 
     def prepare(self, feeds: Sequence[Endpoint], fetches: Sequence[Endpoint], targets: Sequence[str]) -> Request:
         """The feeds' arrays must have the right dtypes, and be native, aligned and C-contiguous."""
-        return self._prepare(prune(self.graph, feeds, fetches, targets), self.engine, self.programs)
+
+        def prepare() -> Request:
+            return self._prepare(prune(self.graph, feeds, fetches, targets), self.engine, self.programs)
+
+        if self._fingerprint is None:
+            return prepare()
+        from tensorkiln.runtime.recall import remembered  # which imports the CPU backend
+
+        request = repr((self.engine, feeds, fetches, targets, sorted(self.custom_ops)))
+        return remembered(prepare, request, self.programs, self._fingerprint)
 
     def prepare_chore(self, request: Function) -> Request:
         """For what runs once, such as an init op: node by node whatever the engine, on this session's state."""
@@ -95,7 +108,7 @@ def _gives_reference(node: Node, port: int) -> bool:
 
 
 def _cpu_backend(threads: int, memory_limit: int | None) -> Backend:
-    # LLVM takes long to load, and a model that is only inspected never needs it.
+    # A model that is only inspected never needs it.
     from tensorkiln.backends.cpu import CpuBackend
 
     return CpuBackend(threads=threads, memory_limit=memory_limit)

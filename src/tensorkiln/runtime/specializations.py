@@ -26,8 +26,8 @@ class Specialization:
     """
 
     def __init__(self, lowered: Lowered, program: Program, resources: Resources) -> None:
-        self.lowered, self.last_used = lowered, 0
-        self._program, self._lock, self._being_read = program, resources.lock, resources.being_read
+        self.lowered, self.program, self.last_used = lowered, program, 0
+        self._lock, self._being_read = resources.lock, resources.being_read
         self._writes = bool(lowered.updated or lowered.replacements)
         self._guarded = [guard.variable for guard in lowered.variable_guards]
         # The versions of the guarded variables when they were last checked, and the executable bound at that time.
@@ -82,7 +82,7 @@ class Specialization:
             # So that what was prepared from the old values is gone before the new are prepared.
             self._binding, self._weight_versions, executable = (None, None), None, None
             weights: list[Any] = [*(variable.value for variable in lowered.read), *lowered.constants.values()]
-            executable = self._program.bind(weights, [*zip(lowered.read, versions), *lowered.constants])
+            executable = self.program.bind(weights, [*zip(lowered.read, versions), *lowered.constants])
             self._weight_versions = versions
         self._binding = [*map(_version, self._guarded)], executable
         return executable

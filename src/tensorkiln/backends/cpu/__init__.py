@@ -38,4 +38,7 @@ class CpuBackend:
             image = build()
         else:
             image = disk_cache.fetch(disk_cache.key(to_text(computation, origins=True), repr(options)), build)
-        return CpuProgram(Image.from_bytes(image), computation, self._shared)
+        return self.load(image)
+
+    def load(self, image: bytes) -> CpuProgram:
+        return CpuProgram(Image.from_bytes(image), self._shared)

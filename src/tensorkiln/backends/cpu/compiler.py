@@ -18,7 +18,7 @@ from tensorkiln.backends.cpu.lowering import lower_for_cpu
 from tensorkiln.backends.dumps import Dumps
 from tensorkiln.backends.weights import recipes_of
 from tensorkiln.flags import Flags
-from tensorkiln.hlo import Computation
+from tensorkiln.hlo import Computation, ListType
 from tensorkiln.hlo.passes.invariants import split_weights
 from tensorkiln.hlo.passes.pipeline import FUSION_PASSES, run_passes, standard_passes
 from tensorkiln.kernels import schedule as schedules
@@ -65,7 +65,10 @@ def translate(entry: Computation, target: Target, flags: Flags, *, timed: bool =
     for name, llvm in (("entry", lambda: text), *((kernel.name, kernel.llvm) for kernel in function.kernels)):
         _dump_code(dumps, name, llvm, target)
 
+    results = [x.type.element if isinstance(x.type, ListType) else x for x in entry.results]
     image = Image(
+        buffer_count=len(entry.parameters) + len(entry.results),
+        results=[(x.dtype.name, x.shape) for x in results],
         weights=recipes_of(Computation(weights.parameters, [*weights.results, *map(hlo.constant, schedule.constants)])),
         arena_bytes=function.arena_bytes,
         record_bytes=function.record_bytes,

@@ -12,6 +12,8 @@ from tensorkiln.backends.weights import Recipe
 
 @dataclass(frozen=True)
 class Image:
+    buffer_count: int  # of parameters and results
+    results: list[tuple[str, tuple[int, ...]]]  # the dtype and shape of each, or of its elements if it is a list
     weights: list[Recipe]  # for each entry in the table of weights: prepared ones, then constants
     arena_bytes: int
     record_bytes: int

@@ -22,7 +22,7 @@ from tensorkiln.deadlines import timed_out
 from tensorkiln.dtypes import I64, U8, Array
 from tensorkiln.errors import OpError, ResourceExhaustedError
 from tensorkiln.formats.tensors import aligned_empty
-from tensorkiln.hlo import Computation, ListType, Origin, TensorType
+from tensorkiln.hlo import Origin, TensorType
 from tensorkiln.hlo.evaluator import check_failure
 from tensorkiln.profiling import Profile, Work
 
@@ -52,10 +52,10 @@ class Shared:
 class _Workspace:
     """The context of one call at a time. It has an arena of its own only if that is small."""
 
-    def __init__(self, image: Image, fields: dict[Context, int], buffer_count: int) -> None:
+    def __init__(self, image: Image, fields: dict[Context, int]) -> None:
         self.arena = aligned_empty((image.arena_bytes if image.arena_bytes < MIN_RECYCLED_BYTES else 0,), U8)
         self.records = np.zeros(image.record_bytes, U8)
-        self.context = np.zeros(Context.BUFFERS + buffer_count, I64)
+        self.context = np.zeros(Context.BUFFERS + image.buffer_count, I64)
         own = {Context.ARENA: self.arena.ctypes.data, Context.RECORDS: self.records.ctypes.data}
         for field, value in (fields | own).items():
             self.context[field] = value
@@ -82,11 +82,12 @@ def _reporting(executable: Executable, image: Image, timers: Array, profile: Pro
 
 
 class CpuProgram:
-    def __init__(self, image: Image, entry: Computation, shared: Shared) -> None:
+    def __init__(self, image: Image, shared: Shared) -> None:
         self.image, self.shared = image, shared
-        self.results = [x.type for x in entry.results]
-        self.buffer_count = len(entry.parameters) + len(entry.results)
-        needed = image.arena_bytes + sum(type.nbytes for type in self.results if isinstance(type, TensorType))
+        types = [TensorType(np.dtype(dtype), shape) for dtype, shape in image.results]
+        self.tensors = [type for i, type in enumerate(types) if i not in image.result_headers]
+        self.lists = [(i, type) for i, type in enumerate(types) if i in image.result_headers]
+        needed = image.arena_bytes + sum(type.nbytes for type in self.tensors)
         if needed > shared.memory_limit:
             raise memory.too_much(needed, shared.memory_limit)
         self.list_budget = min(shared.memory_limit - needed, 1 << 61)
@@ -112,8 +113,7 @@ class _BoundProgram:
             Context.LIST_BUDGET: program.list_budget,
             Context.ENTRY: program.library.address(abi.ENTRY),
         }
-        self._tensors = [type for type in program.results if isinstance(type, TensorType)]
-        self._lists = [(i, type.element) for i, type in enumerate(program.results) if isinstance(type, ListType)]
+        self._tensors, self._lists = program.tensors, program.lists
         self._call, self._recycled = host().call, program.shared.recycler.empty
         has_large_result = any(type.nbytes >= MIN_RECYCLED_BYTES for type in self._tensors)
         self._empty: Callable[..., Array] = self._recycled if has_large_result else np.empty
@@ -121,7 +121,7 @@ class _BoundProgram:
         self._idle: list[_Workspace] = []
 
     def _new_workspace(self) -> _Workspace:
-        return _Workspace(self._program.image, self._fields, self._program.buffer_count)
+        return _Workspace(self._program.image, self._fields)
 
     def __call__(self, arguments: Sequence[Array], deadline: float | None) -> list[Array]:
         try:
