@@ -10,6 +10,7 @@ from tensorkiln.graph.frames import PRIMITIVES
 from tensorkiln.graph.nodes import ARGUMENT, Function, Node
 from tensorkiln.graph.structuring import callees_of
 from tensorkiln.limits import MAX_COMPILED_DEPTH
+from tensorkiln.ops.filters import OpFilter, cpu_filter
 
 UNSTRUCTURED = "its control flow does not form branches and loops"
 
@@ -31,8 +32,8 @@ class Findings(NamedTuple):
 
 
 class Survey:
-    def __init__(self, custom_ops: Collection[str]) -> None:
-        self._custom_ops = custom_ops
+    def __init__(self, custom_ops: Collection[str], op_filter: OpFilter = cpu_filter) -> None:
+        self._custom_ops, self._op_filter = custom_ops, op_filter
         self._functions: dict[Function, Findings] = {}
         self._depth = 0
 
@@ -41,7 +42,7 @@ class Survey:
             return Findings()
         if node.op in self._custom_ops:
             return Findings(1, Obstacle(node, "it is a custom op"), node)
-        reason = _own_obstacle(node)
+        reason = _own_obstacle(node) or self._op_filter(node)
         own = Findings(1, Obstacle(node, reason) if reason else None)
         return _sum([own, *(self._of_callee(node, callee.function) for callee in callees_of(node))])
 

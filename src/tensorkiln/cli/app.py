@@ -8,8 +8,9 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from tensorkiln import __version__, flags
+from tensorkiln import __version__, flags, progress
 from tensorkiln.cli import bench, export, inspect, run
+from tensorkiln.cli.progress_bar import ProgressBar
 from tensorkiln.cli.terminal import show
 from tensorkiln.errors import AbortedError, OpError
 
@@ -60,8 +61,9 @@ def _split_flags(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     flag_words, rest = _split_flags(sys.argv[1:] if arguments is None else arguments)
+    bar = ProgressBar(sys.stderr) if sys.stderr.isatty() else None
     try:
-        with flags.overridden(flags.parse(flag_words, "the command line", flags.current())):
+        with flags.overridden(flags.parse(flag_words, "the command line", flags.current())), progress.listening(bar):
             app(rest, prog_name="tensorkiln")
     except OpError as error:
         kind = next(base for base in type(error).__mro__ if base.__module__ == OpError.__module__)

@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import json
+import sys
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
+from typer import Option
+
+from tensorkiln import progress
 from tensorkiln.cli import options
-from tensorkiln.cli.terminal import show, show_table
+from tensorkiln.cli.terminal import show, show_table, some
 
 if TYPE_CHECKING:
     from tensorkiln.model.summary import Summary
@@ -15,11 +21,44 @@ _EXAMPLES = 3
 _MAX_GUESSES = 20
 
 
-def inspect(model: options.Model, tags: options.Tags = None, checkpoint: options.Checkpoint = None) -> None:
+def inspect(
+    model: options.Model,
+    as_json: Annotated[bool, Option("--json", help="Print JSON, which also has every node.")] = False,
+    html: Annotated[
+        Path | None, Option(metavar="FILE", help="Write a page with a picture of the graph.", readable=False)
+    ] = None,
+    device: options.Device = "cpu",
+    tags: options.Tags = None,
+    checkpoint: options.Checkpoint = None,
+) -> None:
     """Show a model's signatures, variables and ops, and what is unsupported or would not be compiled."""
+    from tensorkiln.model.requests import only_op_errors
     from tensorkiln.model.summary import summarize
 
-    _show(summarize(model, tags, checkpoint))
+    with progress.activity("Inspecting"), only_op_errors():
+        summary = summarize(model, tags, checkpoint, device)
+        if html:
+            _write_page(summary, html)
+        text = _json(summary) if as_json else None
+    if text:
+        print(text)
+    elif not html:
+        _show(summary)
+
+
+def _write_page(summary: Summary, path: Path) -> None:
+    from tensorkiln.formats import files
+    from tensorkiln.report.page import page
+
+    with files.replacing(path) as file:
+        file.write(page(summary).encode())
+
+
+def _json(summary: Summary) -> str:
+    from tensorkiln.report.contents import Contents
+    from tensorkiln.report.document import document
+
+    return json.dumps(document(summary, Contents(summary.source)), indent=2 if sys.stdout.isatty() else None)
 
 
 def _show(summary: Summary) -> None:
@@ -38,22 +77,25 @@ def _show(summary: Summary) -> None:
         guesses = [(x.name, str(x.spec)) for x in tensors[:_MAX_GUESSES]]
         show_table(title, guesses + [(f"and {len(tensors) - len(guesses)} more", "")] * (len(tensors) > len(guesses)))
     show_table("Variables", [(name, str(spec)) for name, spec in summary.variables.items()])
-    counts = sorted(summary.op_counts.items(), key=lambda item: (-item[1], item[0]))
-    show_table(f"Ops ({summary.op_counts.total()})", [(op, str(count)) for op, count in counts])
+    show_table(f"Ops ({summary.op_counts.total()})", _by_count(summary.op_counts))
+    if summary.device != "cpu":
+        for device, counts in summary.placement().items():
+            show_table(f"Placed on {device} ({counts.total()})", _by_count(counts))
     show_table("Unsupported ops", _by_op(summary.unsupported))
     show_table("Unsupported ops that these outputs do not need", _by_op(summary.unsupported_elsewhere))
-    show_table("Not compiled", [(op, why, _some(names)) for (op, why), names in sorted(summary.uncompiled.items())])
+    show_table(
+        "Not compiled",
+        [(op, why, some(sorted(names), _EXAMPLES)) for (op, why), names in sorted(summary.uncompiled.items())],
+    )
     show_table("Cannot run", summary.faults.items())
     if not (summary.unsupported or summary.faults):
         show()
         show("Every op that these outputs need is supported.")
 
 
+def _by_count(counts: Mapping[str, int]) -> Iterable[Sequence[str]]:
+    return [(op, str(count)) for op, count in sorted(counts.items(), key=lambda item: (-item[1], item[0]))]
+
+
 def _by_op(nodes: Mapping[str, set[str]]) -> Iterable[Sequence[str]]:
-    return [(op, _some(names)) for op, names in sorted(nodes.items())]
-
-
-def _some(names: set[str]) -> str:
-    return ", ".join(sorted(names)[:_EXAMPLES]) + (
-        f" and {len(names) - _EXAMPLES} more" if len(names) > _EXAMPLES else ""
-    )
+    return [(op, some(sorted(names), _EXAMPLES)) for op, names in sorted(nodes.items())]

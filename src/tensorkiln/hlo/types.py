@@ -11,6 +11,7 @@ from tensorkiln import dtypes
 from tensorkiln.dtypes import DType
 
 Shape: TypeAlias = tuple[int, ...]
+PartialShape: TypeAlias = tuple[int | None, ...] | None  # None stands for an unknown size or rank.
 Item = TypeVar("Item")
 
 DTYPE_NAMES: dict[DType, str] = {

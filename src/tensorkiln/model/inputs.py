@@ -11,8 +11,7 @@ from tensorkiln import dtypes
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.graph.nodes import Node
-
-PartialShape = tuple[int | None, ...] | None
+from tensorkiln.hlo.types import PartialShape
 
 _EXACT = dtypes.INTEGERS | {dtypes.BOOL}
 

@@ -2,15 +2,24 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 
 from tensorkiln import flags
+from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.graph.nodes import Node
 
 # Says why the device declines the node, or gives None if it takes it.
 OpFilter = Callable[[Node], str | None]
 
 _PRNG_OPS = frozenset({"RandomStandardNormal", "RandomUniform", "RandomUniformInt", "TruncatedNormal"})
+
+
+def filter_of(device: str) -> OpFilter:
+    """It needs neither the device nor its driver."""
+    if not re.fullmatch(r"cpu|(cuda|opencl)(:[0-9]+)?", device):
+        raise InvalidArgumentError(f"device is {device!r}, but must be cpu, cuda, cuda:N, opencl or opencl:N")
+    return cpu_filter if device == "cpu" else gpu_filter
 
 
 def cpu_filter(node: Node) -> str | None:

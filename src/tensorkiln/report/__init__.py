@@ -1,0 +1,1 @@
+"""What `tensorkiln inspect` writes for programs and for browsers."""

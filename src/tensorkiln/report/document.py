@@ -1,0 +1,125 @@
+"""A model's summary as JSON values. docs/inspect.md gives the schema, which may only grow."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from tensorkiln import dtypes
+from tensorkiln.graph.nodes import ARGUMENT, Callee, Function, Node
+from tensorkiln.model.inputs import TensorSpec, partial_shape, shape_text
+from tensorkiln.model.source import NamedTensor
+from tensorkiln.model.summary import RequestSummary, Summary
+from tensorkiln.report.contents import Contents
+from tensorkiln.runtime.validation import _is_builtin as is_supported
+
+_SCHEMA_VERSION = 1
+_MOST_ITEMS = 16
+_MOST_CHARACTERS = 200
+
+
+def document(summary: Summary, contents: Contents) -> dict[str, Any]:
+    source = summary.source
+    return {
+        "schema_version": _SCHEMA_VERSION,
+        "path": str(source.path),
+        "format": source.kind,
+        "tags": source.tags,
+        "tag_sets": source.tag_sets,
+        "checkpoint": source.checkpoint and str(source.checkpoint),
+        "device": summary.device,
+        "signatures": {
+            name: {"inputs": _tensors(x.inputs), "outputs": _tensors(x.outputs)}
+            for name, x in source.signatures.items()
+        },
+        "likely_inputs": list(map(_tensor, summary.likely_inputs)),
+        "likely_outputs": list(map(_tensor, summary.likely_outputs)),
+        "variables": {name: _spec(spec) for name, spec in summary.variables.items()},
+        "op_counts": dict(sorted(summary.op_counts.items())),
+        "unsupported": _by_op(summary.unsupported),
+        "unsupported_elsewhere": _by_op(summary.unsupported_elsewhere),
+        "uncompiled": [
+            {"op": op, "reason": reason, "nodes": sorted(names)}
+            for (op, reason), names in sorted(summary.uncompiled.items())
+        ],
+        "faults": summary.faults | contents.faults,
+        "nodes": _nodes(contents.nodes.values()),
+        "functions": {name: _function(function) for name, function in contents.functions.items()},
+        "requests": list(map(_request, summary.requests)),
+    }
+
+
+def _spec(spec: TensorSpec) -> dict[str, Any]:
+    return {"dtype": None if spec.dtype is None else dtypes.name(spec.dtype), "shape": spec.shape}
+
+
+def _tensor(tensor: NamedTensor) -> dict[str, Any]:
+    return {"tensor": tensor.name, **_spec(tensor.spec)}
+
+
+def _tensors(tensors: Mapping[str, NamedTensor]) -> dict[str, Any]:
+    return {key: _tensor(tensor) for key, tensor in tensors.items()}
+
+
+def _by_op(nodes: Mapping[str, set[str]]) -> dict[str, list[str]]:
+    return {op: sorted(names) for op, names in sorted(nodes.items())}
+
+
+def _function(function: Function) -> dict[str, Any]:
+    results = list(map(str, function.results))
+    return {"arguments": function.arguments, "results": results, "nodes": _nodes(function.nodes.values())}
+
+
+def _nodes(nodes: Iterable[Node]) -> list[dict[str, Any]]:
+    return [
+        {
+            "name": node.name,
+            "op": node.op,
+            "supported": node.op == ARGUMENT or is_supported(node.op),
+            "inputs": list(map(str, node.inputs)),
+            "controls": node.controls,
+            "calls": _calls(node),
+            "attributes": {name: _attribute(value) for name, value in sorted(node.attrs.items())},
+        }
+        for node in nodes
+    ]
+
+
+def _calls(node: Node) -> dict[str, str]:
+    calls: dict[str, str] = {}
+    for name, value in node.attrs.items():
+        items = {f"{name}[{at}]": x for at, x in enumerate(value)} if isinstance(value, list) else {name: value}
+        calls |= {role: x.name for role, x in items.items() if isinstance(x, Callee)}
+    return calls
+
+
+def _attribute(value: Any) -> str:
+    """For people to read, and short."""
+    match value:
+        case list():
+            return f"[{', '.join([*map(_attribute, value[:_MOST_ITEMS]), *['...'] * (len(value) > _MOST_ITEMS)])}]"
+        case np.ndarray():
+            spec = TensorSpec(value.dtype, value.shape)
+            return str(spec) if value.size > _MOST_ITEMS else f"{spec} = {_attribute(value.tolist())}"
+        case np.dtype():
+            return dtypes.name(value)
+        case tuple():
+            return shape_text(partial_shape(value))
+        case Callee():
+            return value.name
+        case str() | bytes():
+            return repr(value[:_MOST_CHARACTERS]).removeprefix("b") + "..." * (len(value) > _MOST_CHARACTERS)
+        case float():
+            return f"{value:.7g}"
+    return "unknown" if value is None else str(value)
+
+
+def _request(request: RequestSummary) -> dict[str, Any]:
+    plans: dict[str | None, dict[str, Any]] = {None: {}}
+    for (home, name), outputs in request.specs.items():
+        fate = request.fates[home, name]
+        plan = {"cluster": fate.cluster, "device": fate.device, "reason": fate.reason}
+        plans.setdefault(home, {})[name] = plan | {"outputs": list(map(_spec, outputs))}
+    return {"signature": request.signature, "nodes": plans.pop(None), "functions": plans}

@@ -1,0 +1,141 @@
+"""Cuts a graph into groups that fold: functions, name scopes, and parts of a scope that is too large to draw."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from tensorkiln import dtypes
+from tensorkiln.graph.components import strong_components
+from tensorkiln.graph.frames import NEXT_ITERATIONS
+from tensorkiln.graph.nodes import ARGUMENT, Endpoint, Node
+from tensorkiln.graph.pruning import predecessors
+from tensorkiln.model.saver import VARIABLE_OPS
+
+_MOST_BOXES = 200
+_BOXES_IN_A_PART = 100
+_READS = ("Identity", "ReadVariableOp")
+
+
+@dataclass(eq=False)
+class Box:
+    kind: Literal["node", "scope", "part"]
+    label: str
+    members: list[str]
+    inner: Group | None = None
+    output: Endpoint | None = None  # if only one tensor leaves the box
+
+
+@dataclass(eq=False)
+class Group:
+    """Boxes, each after those that it needs, loops aside. An edge's end is a box's position, or None for outside."""
+
+    boxes: list[Box] = field(default_factory=list)
+    edges: dict[tuple[int | None, int | None], bool] = field(default_factory=dict)  # whether each carries a tensor
+
+
+class Grouping:
+    """The groups of one graph or function. `ends` are the nodes whose values leave it, or that are fed."""
+
+    def __init__(self, nodes: Mapping[str, Node], ends: Collection[str]) -> None:
+        # Constants and variables would crowd the picture, so each is shown by the first node that uses it.
+        self.tucked = _tucked(nodes, ends)
+        self._nodes = {name: node for name, node in nodes.items() if name not in self.tucked}
+        self._paths = {name: name.split("/") for name in self._nodes}
+        self._inputs: dict[str, list[tuple[str, int | None]]] = {name: [] for name in self._nodes}
+        self._users: dict[str, list[tuple[str, int | None]]] = {name: [] for name in self._nodes}
+        for name, node in self._nodes.items():
+            for source, port in (*node.inputs, *((control, None) for control in node.controls)):
+                if source in self._nodes:
+                    self._inputs[name].append((source, port))
+                    self._users[source].append((name, port))
+        self.groups = [Group()]
+        pending = [(self.groups[0], _in_order(self._nodes), 0)]
+        for group, members, depth in pending:
+            self._fill(group, members, depth)
+            for box in (box for box in group.boxes if box.kind != "node"):
+                box.inner = Group()
+                self.groups.append(box.inner)
+                pending.append((box.inner, box.members, self._depth(box.members) if box.kind == "scope" else depth))
+
+    def _depth(self, members: Iterable[str]) -> int:
+        """How many scopes they share."""
+        levels = zip(*(self._paths[name] for name in members))
+        return sum(1 for _ in itertools.takewhile(lambda names: len(set(names)) == 1, levels))
+
+    def _fill(self, group: Group, members: Sequence[str], depth: int) -> None:
+        boxes = self._sorted(self._scopes(members, depth))
+        group.boxes = _parts(boxes) if len(boxes) > _MOST_BOXES else boxes
+        position = {name: at for at, box in enumerate(group.boxes) for name in box.members}
+        for at, box in enumerate(group.boxes):
+            links: list[tuple[int | None, int | None, int | None]] = []
+            links += [(position.get(x), at, port) for name in box.members for x, port in self._inputs[name]]
+            leaving = [
+                (name, x, port) for name in box.members for x, port in self._users[name] if position.get(x) != at
+            ]
+            links += [(at, None, port) for _, user, port in leaving if user not in position]
+            for source, user, port in links:
+                if source != user:
+                    group.edges[source, user] = group.edges.get((source, user), False) or port is not None
+            tensors = {Endpoint(name, port) for name, _, port in leaving if port is not None}
+            box.output = tensors.pop() if len(tensors) == 1 else None
+
+    def _scopes(self, members: Sequence[str], depth: int) -> list[Box]:
+        """A scope that holds only one thing is drawn as that thing."""
+        scopes = defaultdict(list)
+        for name in members:
+            scopes[tuple(self._paths[name][depth : depth + 1])].append(name)
+        boxes = []
+        for names in scopes.values():
+            path = self._paths[names[0]][: self._depth(names)]
+            boxes.append(Box("scope" if len(names) > 1 else "node", "/".join(path[depth:] or path[-1:]), names))
+        return boxes
+
+    def _sorted(self, boxes: Sequence[Box]) -> list[Box]:
+        """Scopes may need each other even where nodes do not. Those keep the order of their first nodes."""
+        first = {name: box.members[0] for box in boxes for name in box.members}
+        position = {box.members[0]: at for at, box in enumerate(boxes)}
+        needs = {
+            box.members[0]: [first[x] for name in box.members for x, _ in self._inputs[name] if x in first]
+            for box in boxes
+        }
+        return [boxes[at] for cycle in strong_components(needs) for at in sorted(position[x] for x in cycle)]
+
+
+def _in_order(nodes: Mapping[str, Node]) -> list[str]:
+    """Each node after its inputs, but for what a loop carries to its next iteration."""
+    needs = {
+        name: [x for x in predecessors(node) if x in nodes and nodes[x].op not in NEXT_ITERATIONS]
+        for name, node in nodes.items()
+    }
+    return list(itertools.chain.from_iterable(strong_components(needs)))
+
+
+def _parts(boxes: Sequence[Box]) -> list[Box]:
+    size = math.ceil(len(boxes) / min(math.ceil(len(boxes) / _BOXES_IN_A_PART), _BOXES_IN_A_PART))
+    runs = (boxes[start : start + size] for start in range(0, len(boxes), size))
+    return [Box("part", f"{run[0].label} … {run[-1].label}", [x for box in run for x in box.members]) for run in runs]
+
+
+def _tucked(nodes: Mapping[str, Node], ends: Collection[str]) -> dict[str, str]:
+    """For each weight, handle and read of one, the drawn node that stands for it."""
+    order = _in_order(nodes)
+    weights: set[str] = set()
+    for name in order:
+        node = nodes[name]
+        is_read = node.op in _READS and all(x.node in weights for x in node.inputs)
+        if name not in ends and (is_read or _is_source(node)):
+            weights.add(name)
+    tucked: dict[str, str] = {}
+    for name in reversed(order):
+        tucked |= {x.node: tucked.get(name, name) for x in nodes[name].inputs if x.node in weights}
+    return tucked
+
+
+def _is_source(node: Node) -> bool:
+    is_handle = node.op == ARGUMENT and node.attrs.get("T") is dtypes.RESOURCE
+    return is_handle or node.op == "Const" or node.op in VARIABLE_OPS
