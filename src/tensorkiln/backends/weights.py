@@ -5,11 +5,12 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections.abc import Hashable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
 import numpy as np
 
+from tensorkiln import deadlines
+from tensorkiln.backends.helper_threads import map_with_helpers
 from tensorkiln.dtypes import COMPLEX, F32, U8, Array, real_part
 from tensorkiln.formats.tensors import aligned_empty
 from tensorkiln.hlo import Computation, Opcode, TensorType, evaluate
@@ -85,8 +86,8 @@ class PreparedWeights:
 
         fresh = _empty_together([recipe.results[0].type for recipe, _ in missing.values()])
         threads = min(self._threads, sum(x.nbytes for x in fresh) // _BYTES_WORTH_A_THREAD)
-        with ThreadPoolExecutor(max(threads, 1)) as pool:
-            list((pool.map if threads > 1 else map)(lambda x, job: _fill(x, *job), fresh, missing.values()))
+        with deadlines.until(None):  # Work that was cut short would be lost, and every later call would start over.
+            map_with_helpers(lambda job: _fill(job[0], *job[1]), zip(fresh, missing.values()), threads - 1)
         self._arrays.update(zip(missing, fresh))
         arrays.update(zip(missing, fresh))
         return [arrays[key] for key in keys]

@@ -17,6 +17,7 @@ from tensorkiln.graph.pruning import needed_nodes
 from tensorkiln.graph.structuring import callees_of
 from tensorkiln.ops.functional import BRANCHES, CALLS, LOOPS
 from tensorkiln.ops.registry import Argument, OpDef
+from tensorkiln.runtime.expansion import require_bounded_calls
 
 _Nodes = Mapping[str, Node]
 
@@ -50,6 +51,7 @@ def validate(request: Function, custom_ops: Collection[str]) -> None:
                     checker.check(node, nodes)
                 except OpError as error:
                     raise error._at(node) from None
+    require_bounded_calls(bodies, custom_ops)
 
 
 def unsupported_nodes(request: Function, custom_ops: Collection[str] = ()) -> list[Node]:

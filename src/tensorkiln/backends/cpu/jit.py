@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
@@ -14,6 +13,7 @@ import llvmlite.binding as llvm
 from llvmlite.binding import ffi
 
 from tensorkiln import deadlines
+from tensorkiln.backends.helper_threads import map_with_helpers
 from tensorkiln.locks import hold_across_forks
 from tensorkiln.target import Target, usable_cpus
 
@@ -80,8 +80,8 @@ def object_code(text: str, target: Target) -> bytes:
 
 def object_codes(texts: Iterable[str], target: Target) -> list[bytes]:
     """Generates code on other threads while the next texts are being made."""
-    with ThreadPoolExecutor(min(usable_cpus(), _MAX_THREADS)) as pool:
-        return list(pool.map(partial(_emit, target=target), (_optimized(text, target) for text in texts)))
+    modules = (_optimized(text, target) for text in texts)
+    return map_with_helpers(partial(_emit, target=target), modules, min(usable_cpus(), _MAX_THREADS))
 
 
 def linked_object_code(texts: Iterable[str], exports: Collection[str], target: Target) -> bytes:
