@@ -52,7 +52,7 @@ def _is_free(x: Instruction) -> bool:
     return x.opcode in _FREE or (x.opcode is Opcode.CONSTANT and not x.shape)
 
 
-def _is_stack(x: Instruction) -> bool:
+def is_stack(x: Instruction) -> bool:
     return x.opcode is Opcode.CONCATENATE and math.prod(x.shape[x.axis :]) == len(x.operands)
 
 
@@ -66,7 +66,7 @@ def _operand_uses(x: Instruction, use: _Use) -> Iterator[tuple[Value, _Use | Non
             yield operand, use
         else:
             # The pieces of a stack are computed together, so they may share their producers.
-            step = x if _is_stack(x) or opcode is Opcode.REDUCE else (x, i)
+            step = x if is_stack(x) or opcode is Opcode.REDUCE else (x, i)
             yield operand, _Use(use.group, (*use.path, step), use.repeats or _repeats(x, i))
 
 
@@ -154,13 +154,13 @@ def _find_groups(computation: Computation, roots: Collection[Value]) -> dict[Ins
 
 def _misplaced_stacks(group: _Group) -> list[Instruction]:
     """A stack's pieces are computed together only by a loop that runs straight through all the elements."""
-    stacks = [x for x in group.members if _is_stack(x) and x is not group.root and x.size > len(x.operands)]
+    stacks = [x for x in group.members if is_stack(x) and x is not group.root and x.size > len(x.operands)]
 
     def is_straight(x: Instruction) -> bool:
         if x.opcode in _ANCHORS or not isinstance(x.type, TensorType):
             return False
         is_flat = x.size == 1 or (x.rank == 1 and x.opcode in _FREE) or (x.opcode is Opcode.BROADCAST and not x.axes)
-        return is_flat or x.opcode in ELEMENTWISE or x.opcode is Opcode.RESHAPE or _is_stack(x)
+        return is_flat or x.opcode in ELEMENTWISE or x.opcode is Opcode.RESHAPE or is_stack(x)
 
     return [] if not stacks or all(map(is_straight, group.members)) else stacks
 

@@ -96,6 +96,11 @@ class Op(Enum):
     CPUID = auto()  # (leaf); x86 only
     SAVED_REGISTERS = auto()  # x86 only
 
+    # Only on a GPU.
+    PLACE_IN_GRID = auto()  # detail: thread or group
+    GROUP_ARRAY = auto()  # detail: its length
+    BARRIER = auto()
+
     __hash__ = object.__hash__
 
 
