@@ -108,3 +108,15 @@ def test_a_saved_model_and_its_checkpoint_in_any_alphabet(tmp_path):
     tensorkiln.load(folder).save_checkpoint(folder / "точка *" / "é 1")
     model = tensorkiln.load(folder, checkpoint=folder / "точка *")
     np.testing.assert_array_equal(model.signatures["serving_default"](x=X)["y"], X @ WEIGHTS)
+
+
+@pytest.mark.parametrize("start", ["", "\ufeff"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+def test_a_text_graph_from_any_editor(tmp_path, start, line_end):
+    lines = [
+        "# café",
+        'node { name: "名前" op: "Const" attr { key: "dtype" value { type: DT_STRING } }  # a comment',
+        '  attr { key: "value" value { tensor { dtype: DT_STRING string_val: "é\\r\\n # ✅" } } } }',
+    ]
+    (tmp_path / "GRAPH.PBTXT").write_bytes((start + line_end.join(lines)).encode())
+    assert tensorkiln.load(tmp_path / "GRAPH.PBTXT").run("名前:0").item() == "é\r\n # ✅".encode()

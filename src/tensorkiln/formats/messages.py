@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import re
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -98,8 +99,9 @@ def parse_text(kind: Any, data: bytes, *, strict: bool = False) -> Message:
     from google.protobuf import text_format
 
     try:
+        text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()  # so that any line end ends a comment
         # The parser would look for a spelled-out Any's type under TensorFlow's package name.
-        text = re.sub(r"(?m)^([ \t]*)\[type\.googleapis\.com/(?:\w+\.)*(\w+)\]", r"\1\2", data.decode("utf-8-sig"))
+        text = re.sub(r"(?m)^([ \t]*)\[type\.googleapis\.com/(?:\w+\.)*(\w+)\]", r"\1\2", text)
         return text_format.Merge(text, kind(), allow_unknown_field=not strict)
     except (text_format.ParseError, ValueError, TypeError, RecursionError) as error:
         raise DataLossError(f"the text is not a valid {kind.DESCRIPTOR.name}: {str(error)[:300]!r}") from None
