@@ -16,10 +16,12 @@ import numpy as np
 from fuzz.isolation import Crash, isolated
 from tensorkiln import errors
 from tensorkiln.cli.arrays import write_outputs
+from tensorkiln.export.writing import write_together
 from tensorkiln.formats import bundle
 
 SEEDS = range(1000)
 
+_NAMES = ("a", "b")
 _SIZE = 20_000
 _LONGEST_WAIT = 0.02  # several writes
 
@@ -29,14 +31,23 @@ def _read_outputs(path: Path) -> dict[str, np.ndarray]:
         return dict(archive)
 
 
+def _write_export(folder: Path, arrays: dict[str, np.ndarray]) -> None:
+    write_together(folder, {name: [array.data] for name, array in arrays.items()})
+
+
+def _read_export(folder: Path) -> dict[str, np.ndarray]:
+    return {name: np.fromfile(folder / name, np.int64) for name in _NAMES}
+
+
 _FORMATS: dict[str, tuple[Callable, Callable]] = {
+    "export": (_write_export, _read_export),
     "save_checkpoint": (bundle.write_bundle, bundle.Bundle),
     "--output": (write_outputs, _read_outputs),
 }
 
 
 def _version(number: int) -> dict[str, np.ndarray]:
-    return {name: np.full(_SIZE + number % 7, number) for name in "ab"}
+    return {name: np.full(_SIZE + number % 7, number) for name in _NAMES}
 
 
 def _in_child(work: Callable[[], None]) -> int:
@@ -63,7 +74,9 @@ def interrupt(seed: int) -> str:
                 write(path, _version(os.getpid() + time.monotonic_ns() % 1000))
 
         def write_to_full_disk() -> None:
-            resource.setrlimit(resource.RLIMIT_FSIZE, (chance.randrange(16 * _SIZE),) * 2)
+            resource.setrlimit(
+                resource.RLIMIT_FSIZE, (chance.randrange(8 * _SIZE * (1 if name == "export" else 2)),) * 2
+            )
             write(path, _version(1))
 
         if is_killed := chance.random() < 0.75:
@@ -73,13 +86,17 @@ def interrupt(seed: int) -> str:
                 os.kill(writer, signal.SIGKILL)
             assert {os.waitpid(writer, 0)[1] for writer in writers} == {signal.SIGKILL}, "a writer failed"
         else:
-            before = sorted(os.listdir(folder))
+            before = sorted(Path(folder).rglob("*"))
             assert os.waitpid(_in_child(write_to_full_disk), 0)[1] == 0, "a full disk gave the wrong error"
-            assert sorted(os.listdir(folder)) == before
+            assert sorted(Path(folder).rglob("*")) == before
         found = dict(read(path))
-        np.testing.assert_equal(found, _version(number := int(found["a"][0])))
-        assert is_killed or number == 0
-    return f"{name}, {'killed' if is_killed else 'full disk'}: the {'new' if number else 'old'} files"
+    first, last = (int(found[key][0]) for key in _NAMES)
+    np.testing.assert_equal(found, {"a": _version(first)["a"], "b": _version(last)["b"]})
+    assert is_killed or first == last == 0
+    # An export's files are renamed one by one, in their order.
+    assert first == last or (name == "export" and first != 0)
+    left = "some new files" if first != last else "the new files" if first else "the old files"
+    return f"{name}, {'killed' if is_killed else 'full disk'}: {left}"
 
 
 def run(seeds: range) -> Iterator[str]:

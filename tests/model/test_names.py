@@ -6,9 +6,12 @@ import numpy as np
 import pytest
 
 import tensorkiln
-from tensorkiln import errors, flags
+from tensorkiln import dtypes, errors, flags, target
 from tensorkiln.cli.arrays import write_outputs
+from tensorkiln.export.header import header
+from tensorkiln.export.program import Port, StaticProgram
 from tensorkiln.formats import messages, tensors
+from tensorkiln.hlo import TensorType
 from tensorkiln.hlo.parser import parse
 from tensorkiln.runtime.session import ENGINES
 
@@ -60,6 +63,14 @@ def test_no_name_is_in_generated_code_or_in_a_file_name(path, tmp_path):
         assert file.suffix not in (".ll", ".s") or MARK not in text
     first = min(file for file in dumps if file.suffix == ".hlo")
     assert ODD in {x.origin.name for x in parse(dumps[first]).instructions if x.origin}
+
+
+def test_a_name_cannot_end_its_comment_in_a_header():
+    port = Port(f"{ODD} /* ??/", TensorType(dtypes.F32, ()))
+    text = header("model", StaticProgram(None, [port], [port], [], [], [], []), target.SSE2)
+    assert text.isascii() and text.replace("\n", "").isprintable() and "??" not in text
+    assert text.count(MARK) == 2 and MARK not in re.sub(r"(?s)/\*.*?\*/", "", text)
+    assert text.count("/*") == text.count("*/")
 
 
 def test_what_a_model_prints_cannot_act_on_the_terminal(path, capsys):

@@ -35,4 +35,5 @@ def build(program: StaticProgram, name: str, machine: Target) -> dict[str, Seque
     modules = [print_module([*public, *runtime.private_functions()], baseline), entry]
     exports = {function.name for function in public}
     code = jit.linked_object_code(itertools.chain(modules, map(NativeKernel.llvm, kernels)), exports, baseline)
-    return {f"{name}.weights": file.pieces(), f"{name}.o": [code], f"{name}.h": [declarations.encode()]}
+    # The object goes last, so that if a kill leaves old files among new ones, it is old and refuses the new weights.
+    return {f"{name}.weights": file.pieces(), f"{name}.h": [declarations.encode()], f"{name}.o": [code]}

@@ -6,8 +6,8 @@ import errno
 import fcntl
 import os
 import stat
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from io import BufferedReader
 from pathlib import Path
 from typing import BinaryIO
@@ -102,15 +102,26 @@ def taking_turns(folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes `path`'s place once it is whole."""
-    with accessing(path, "write"):
+def replacing_together(paths: Sequence[Path]) -> Iterator[list[BinaryIO]]:
+    """Files that take the places of `paths`, in that order, once all of them are whole."""
+    for path in paths:
         if path.exists() and not path.is_file():
             raise InvalidArgumentError(f"cannot write {quoted(path)}, which is not a regular file")
-        target = path.resolve()
-        with temporary_beside(target) as temporary:
-            with durable(temporary) as file:
+    targets = [path.resolve() for path in paths]
+    with ExitStack() as cleanup:
+        temporaries = [cleanup.enter_context(temporary_beside(target)) for target in targets]
+        with ExitStack() as writing:
+            new_files = [writing.enter_context(durable(temporary)) for temporary in temporaries]
+            for file, target in zip(new_files, targets):
                 with suppress(OSError):  # There may be no old file, or no permissions on this file system.
                     os.fchmod(file.fileno(), target.stat().st_mode & 0o777)
-                yield file
+            yield new_files
+        for temporary, target in zip(temporaries, targets):
             temporary.replace(target)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes `path`'s place once it is whole."""
+    with accessing(path, "write"), replacing_together([path]) as (file,):
+        yield file
