@@ -10,9 +10,9 @@ from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.hlo import Shape, Value
 from tensorkiln.hlo.sizes import are_natural
+from tensorkiln.limits import MAX_RANK
 from tensorkiln.ops.preconditions import require, require_one_element, require_rank, require_shape
 
-MAX_RANK = 64  # NumPy's limit
 INDEX_TYPES = dtypes.INDICES | {dtypes.I16}  # what gathers and scatters take
 
 
