@@ -4,8 +4,6 @@
 MAX_NODES = 5_000_000
 # In one compiled program, with its calls inlined.
 MAX_COMPILED_NODES = 1_000_000
-# In one of the programs that `auto` makes, so that its compilation takes minutes at most.
-MAX_CLUSTER_NODES = 200_000
 # Of calls, branches and loops inside one another. Each level takes a few of Python's stack frames.
 MAX_DEPTH = 100
 MAX_COMPILED_DEPTH = 48

@@ -11,6 +11,7 @@ from engine_testing import ALL, UNCOMPILED, Engine, Engines, constant, node, run
 from twins import after, counted, handle, raw, read, tf, tf1, twins
 
 from tensorkiln import dtypes, errors
+from tensorkiln.formats.assets import Assets
 from tensorkiln.graph.nodes import ARGUMENT, Callee, Endpoint, Function, Node
 
 ENGINES = pytest.mark.parametrize("engine", ["auto", "dataflow"])
@@ -273,7 +274,7 @@ def test_files_outside_the_models_folder_are_refused(tmp_path):
 
     def contents(name):
         nodes = [constant("name", np.array(name.encode(), object)), node("out", "ReadFile", "name")]
-        return run_nodes(nodes, "out", "auto", folder=folder)
+        return run_nodes(nodes, "out", "auto", assets=Assets(folder))
 
     assert contents("inside") == contents(str(folder / "inside")) == b"yes"
     for name in ("../outside", "link", str(tmp_path / "outside"), "a\0b"):

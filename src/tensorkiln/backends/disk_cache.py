@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import stat
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
@@ -43,21 +44,37 @@ def _seal(name: str, content: bytes) -> bytes:
     return hashlib.sha256(name.encode() + content).digest()
 
 
+def _folder() -> Path | None:
+    """None if there can be none that is this user's alone."""
+    with suppress(OSError, RuntimeError):  # the latter for a user with no home
+        folder = platformdirs.user_cache_path("tensorkiln")
+        if folder.is_absolute():
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+            return folder if _is_private(folder.stat()) else None
+    return None
+
+
+def _open_without_waiting(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NONBLOCK)
+
+
 def read(name: str) -> bytes | None:
     """The entry `name`, if there is a sound one."""
-    folder = platformdirs.user_cache_path("tensorkiln")
-    with suppress(OSError), open(folder / name, "rb") as file:
-        seal, content = file.read(_DIGEST_BYTES), file.read()
-        if _is_private(folder.stat()) and _is_private(os.fstat(file.fileno())) and seal == _seal(name, content):
-            with suppress(OSError):
-                os.utime(file.fileno())
-            return content
+    if folder := _folder():
+        with suppress(OSError), open(folder / name, "rb", opener=_open_without_waiting) as file:
+            status = os.fstat(file.fileno())
+            if stat.S_ISREG(status.st_mode) and _is_private(status) and status.st_size <= MAX_BYTES:
+                seal, content = file.read(_DIGEST_BYTES), file.read()
+                with suppress(OSError):
+                    os.utime(file.fileno())
+                return content if seal == _seal(name, content) else None
     return None
 
 
 def write(name: str, content: bytes) -> None:
-    with suppress(OSError):
-        _store(platformdirs.user_cache_path("tensorkiln"), name, content)
+    if folder := _folder():
+        with suppress(OSError):
+            _store(folder, name, content)
 
 
 def fetch(name: str, build: Callable[[], bytes]) -> bytes:
@@ -68,7 +85,6 @@ def fetch(name: str, build: Callable[[], bytes]) -> bytes:
 
 
 def _store(folder: Path, name: str, content: bytes) -> None:
-    folder.mkdir(0o700, parents=True, exist_ok=True)
     descriptor, temporary = tempfile.mkstemp(dir=folder)
     try:
         with open(descriptor, "wb") as file:
@@ -88,4 +104,5 @@ def _trim(folder: Path) -> None:
     for status, path in entries:
         total += status.st_blocks * 512
         if total > MAX_BYTES:
-            os.unlink(path)
+            with suppress(OSError):
+                os.unlink(path)

@@ -130,7 +130,7 @@ def load(
             threads=threads,
             memory_limit=memory_limit,
             custom_ops=custom_ops,
-            folder=source.path.parent.absolute(),
+            assets=source.read_assets(),
             fingerprint=source.fingerprint,
         )
         requests, restorer = Requests(source, session), state.read_restorer(source)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,12 +12,15 @@ from tensorkiln import ops
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import NotFoundError, OpError, nearest
 from tensorkiln.formats import checkpoints, files, model_files, tensors
+from tensorkiln.formats.assets import Assets
 from tensorkiln.formats.messages import Message
 from tensorkiln.graph.importer import SavedNodes, import_nodes, parse_endpoint
 from tensorkiln.graph.nodes import Endpoint, Function, Node
 from tensorkiln.model.inputs import TensorSpec, partial_shape
 
 PLACEHOLDERS = ("Placeholder", "PlaceholderV2")
+# Each takes a file's name as its last input.
+_FILE_READERS = ("ReadFile", "InitializeTableFromTextFile", "InitializeTableFromTextFileV2")
 
 
 @dataclass(frozen=True)
@@ -54,6 +59,16 @@ class Source:
 
     def nodes_of(self, op_names: Collection[str]) -> list[Node]:
         return [self.nodes[name] for name, op in self.nodes.ops.items() if op in op_names]
+
+    def read_assets(self) -> Assets:
+        """The files that the model lists as its assets, and those that constants in its graph name."""
+        names = list(map(os.fsencode, self.assets.values()))
+        for reader in (name for name, op in self.nodes.ops.items() if op in _FILE_READERS):
+            with suppress(OpError):  # A malformed node is no fault until a request needs it.
+                given = (self.node(x.node) for x in self.nodes[reader].inputs[-1:])
+                values = [node.attrs["value"] for node in given if node.op == "Const"]
+                names += [value.item() for value in values if value.dtype == object and not value.ndim]
+        return Assets(self.path.parent.absolute(), names)
 
     def node(self, name: str) -> Node:
         """The node of a name that the user gave, with or without a port."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, Protocol
 
 from tensorkiln.dtypes import Array, DType
@@ -52,5 +51,5 @@ class HostContext(Protocol):
     def call(self, callee: Callee, arguments: Sequence[Any]) -> list[Any]:
         """Runs a function, and returns its results."""
 
-    def asset(self, name: bytes) -> Path:
-        """The file that the model calls `name`. Raises an OpError if it lies outside the model's folder."""
+    def asset(self, name: bytes) -> bytes:
+        """The contents of a file. Raises an OpError if it lies outside the model's folder."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from tensorkiln import flags, ops
@@ -13,6 +12,7 @@ from tensorkiln.backends.base import CallForm, Shortcut, shortcut_of
 from tensorkiln.bridge.clustering import Rules, cluster
 from tensorkiln.bridge.survey import Obstacle, Survey
 from tensorkiln.errors import UnimplementedError
+from tensorkiln.formats.assets import Assets
 from tensorkiln.graph.branches import UnstructuredError
 from tensorkiln.graph.nodes import ARGUMENT, Function, Node
 from tensorkiln.graph.structuring import Structurer, callees_of
@@ -29,13 +29,13 @@ _HINT = 'load with engine="auto" to run this node uncompiled'
 
 
 def prepare(
-    request: Function, engine: str, programs: Programs, custom_ops: Mapping[str, CustomOp], folder: Path | None
+    request: Function, engine: str, programs: Programs, custom_ops: Mapping[str, CustomOp], assets: Assets
 ) -> Run:
     """How `engine` runs a pruned request."""
     if engine == "compiled":
         return _compiled(request, programs, custom_ops)
     rules = _rules() if engine == "auto" else None
-    executor = Executor(programs, custom_ops, folder, rules)
+    executor = Executor(programs, custom_ops, assets, rules)
     if rules:
         request = Structurer(ops.lookup, lambda error: None).structure(request)
         if _may_be_one_program(request, executor.survey, rules):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from tensorkiln import collector, profiling
 from tensorkiln.bridge.clustering import CLUSTER, SOURCES, Rules, cluster
 from tensorkiln.bridge.survey import Survey
 from tensorkiln.errors import OpError
+from tensorkiln.formats.assets import Assets
 from tensorkiln.graph.nodes import ARGUMENT, Function, Node
 from tensorkiln.locks import Lock
 from tensorkiln.memory import Budget
@@ -32,9 +32,9 @@ class Executor:
     """With `rules`, it clusters every function that it runs. Several threads may use it at once."""
 
     def __init__(
-        self, programs: Programs, custom_ops: Mapping[str, CustomOp], folder: Path | None, rules: Rules | None = None
+        self, programs: Programs, custom_ops: Mapping[str, CustomOp], assets: Assets, rules: Rules | None = None
     ) -> None:
-        self.programs, self.folder = programs, folder
+        self.programs, self.assets = programs, assets
         self.survey, self.lone_ops = Survey(custom_ops), LoneOps(programs)
         self._custom_ops, self._rules = custom_ops, rules
         self._steps: dict[Function, Steps] = {}

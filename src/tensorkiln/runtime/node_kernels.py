@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 
 from tensorkiln import dtypes, ops
 from tensorkiln.dtypes import Array, DType
-from tensorkiln.errors import InvalidArgumentError, OpError, PermissionDeniedError, UnimplementedError, UnknownError
+from tensorkiln.errors import InvalidArgumentError, OpError, UnimplementedError, UnknownError
+from tensorkiln.formats.assets import Assets
 from tensorkiln.graph.frames import MERGES, PRIMITIVES, SWITCHES
 from tensorkiln.graph.nodes import Callee, Function, Node
 from tensorkiln.ops.dataflow import scalar_predicate
@@ -35,7 +34,7 @@ class Host(Protocol):
 
     programs: Programs
     lone_ops: LoneOps
-    folder: Path | None
+    assets: Assets
 
     def call(self, function: Function, arguments: Sequence[Any], request: Request) -> list[Any]: ...
 
@@ -101,13 +100,8 @@ class _Context:
     def call(self, callee: Callee, arguments: Sequence[Any]) -> list[Any]:
         return self.host.call(callee.function, arguments, self.request.deeper())
 
-    def asset(self, name: bytes) -> Path:
-        folder = self.host.folder
-        if folder is not None and b"\0" not in name:
-            path = Path(os.path.realpath(folder / os.fsdecode(name)))
-            if path.is_relative_to(os.path.realpath(folder)):
-                return path
-        raise PermissionDeniedError(f"the file {os.fsdecode(name)!r} lies outside the model's folder")
+    def asset(self, name: bytes) -> bytes:
+        return self.host.assets.read(name)
 
 
 def _host_kernel(node: Node, definition: OpDef, host: Host) -> Kernel:

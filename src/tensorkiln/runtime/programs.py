@@ -162,9 +162,9 @@ class Runner:
         if strings := string_user(computation):
             if is_native or not self._lazy:
                 raise NotCompilableError("cannot compile strings", node=strings.origin)
-            return TieredProgram(computation, None)
+            return TieredProgram(computation, None, self.memory_limit)
         if not is_native and (self._lazy or self.cached_count >= _STEADY):
-            return TieredProgram(computation, programs.compile)
+            return TieredProgram(computation, programs.compile, self.memory_limit)
         try:
             return programs.compile(computation)
         except UnimplementedError as error:

@@ -48,8 +48,8 @@ class _Entry(NamedTuple):
 
 def _entry(found: Specialization, arguments: Sequence[Array], resources: Resources, file: Fingerprint) -> _Entry | None:
     lowered, program = found.lowered, found.program
-    with resources.lock:
-        keys = {x: key for key, x in resources.items.items() if isinstance(x, Variable) and _is_named(key)}
+    # A copy and not the lock: the call has run, and must not wait or time out now.
+    keys = {x: key for key, x in resources.items.copy().items() if isinstance(x, Variable) and _is_named(key)}
     is_plain = not (lowered.replacements or lowered.handles) and all(
         x.variable in keys for x in lowered.variable_guards
     )

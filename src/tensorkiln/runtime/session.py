@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from tensorkiln import dtypes, ops, target
 from tensorkiln.backends.base import Backend
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InvalidArgumentError, OpError, UnavailableError
+from tensorkiln.formats.assets import Assets
 from tensorkiln.formats.model_files import Fingerprint
 from tensorkiln.graph.aliases import keep_aliases
 from tensorkiln.graph.nodes import Endpoint, Function, Node
@@ -41,7 +41,7 @@ class Session:
         threads: int | None = None,
         memory_limit: int | None = None,
         custom_ops: Mapping[str, Callable[..., Any]] | None = None,
-        folder: Path | None = None,
+        assets: Assets | None = None,
         fingerprint: Fingerprint | None = None,
     ) -> None:
         """With the `fingerprint` of the graph's file, requests are remembered on disk."""
@@ -49,7 +49,7 @@ class Session:
             raise InvalidArgumentError(f"engine is {engine!r}, but must be one of {', '.join(ENGINES)}")
         if device != "cpu":
             raise UnavailableError(f"there is no backend for the device {device!r}", hint='use device="cpu"')
-        self.graph, self.engine, self.custom_ops, self.folder = graph, engine, custom_ops or {}, folder
+        self.graph, self.engine, self.custom_ops, self.assets = graph, engine, custom_ops or {}, assets or Assets()
         self.resources = Resources()
         self._fingerprint = fingerprint if device == "cpu" and engine != "dataflow" else None
         backend = partial(_cpu_backend, threads or target.usable_cpus(), memory_limit)
@@ -74,7 +74,7 @@ class Session:
 
     def _prepare(self, pruned: Function, engine: str, programs: Programs) -> Request:
         request = runnable(pruned, self.custom_ops)
-        run = engines.prepare(request, engine, programs, self.custom_ops, self.folder)
+        run = engines.prepare(request, engine, programs, self.custom_ops, self.assets)
         types = TensorTypes(request.nodes, ops.lookup)
         if all(types[result] in dtypes.ALL for result in request.results):
             return run

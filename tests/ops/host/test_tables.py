@@ -6,6 +6,7 @@ from differential import assert_same, floats, tensorflow, values
 
 from tensorkiln import errors, ops
 from tensorkiln.dtypes import BOOL, F32, I32, I64, STRING
+from tensorkiln.formats.assets import Assets
 from tensorkiln.graph.nodes import Node
 from tensorkiln.ops.resources import Resources
 
@@ -29,7 +30,7 @@ class Twins:
     def run_ours(self, op, arguments):
         definition = ops.lookup(op)
         node = Node("table", op, attrs={**definition.defaults, **arguments})
-        context = SimpleNamespace(node=node, resources=self.resources, asset=lambda name: self.folder / name.decode())
+        context = SimpleNamespace(node=node, resources=self.resources, asset=Assets(self.folder).read)
         return definition.invoke(definition.host, node, [arguments[x.name] for x in definition.inputs], context)
 
     def run_theirs(self, op, arguments):

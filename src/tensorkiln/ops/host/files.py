@@ -3,19 +3,13 @@
 from __future__ import annotations
 
 from tensorkiln.dtypes import Array
-from tensorkiln.formats import files
 from tensorkiln.ops.context import HostContext
 from tensorkiln.ops.host.arrays import each
 from tensorkiln.ops.preconditions import require_rank
 from tensorkiln.ops.registry import host_op
 
 
-def read_asset(name: bytes, context: HostContext) -> bytes:
-    with files.opened(context.asset(name)) as file:
-        return file.read()
-
-
 @host_op("ReadFile", inputs=["filename: string"], outputs=["contents: string"], stateful=True)
 def read_file(filename: Array, *, context: HostContext) -> Array:
     require_rank("filename", filename, 0)
-    return each(lambda name: read_asset(name, context), filename)
+    return each(context.asset, filename)

@@ -16,7 +16,6 @@ from tensorkiln.hlo import Shape
 from tensorkiln.locks import Lock
 from tensorkiln.ops.context import HostContext
 from tensorkiln.ops.host.arrays import elements, scalar
-from tensorkiln.ops.host.files import read_asset
 from tensorkiln.ops.host.fingerprints import MASK, murmur
 from tensorkiln.ops.host.numerals import parse_numbers
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
@@ -337,7 +336,7 @@ def initialize_from_text_file(
 ) -> None:
     table, name = resource_as(StaticTable, handle), scalar("filename", filename)
     require(len(delimiter) == 1 and delimiter.isascii(), f"the delimiter is {delimiter!r}, but must be one byte")
-    lines = read_asset(name, context).replace(b"\r", b"").removesuffix(b"\n").split(b"\n")
+    lines = context.asset(name).replace(b"\r", b"").removesuffix(b"\n").split(b"\n")
     if vocab_size != -1:
         require(len(lines) >= vocab_size, f"{name!r} has {len(lines)} lines, but vocab_size is {vocab_size}")
         lines = lines[:vocab_size]
