@@ -14,6 +14,6 @@ os.environ.update(local_ray.SETTINGS)
 
 
 @pytest.fixture(scope="module")
-def ray_cluster(tmp_path_factory):
-    with local_ray.cluster(tmp_path_factory.mktemp("home")) as ray:
-        yield ray
+def ray_cluster():
+    with local_ray.cluster():
+        yield

@@ -2,10 +2,12 @@
 
 import os
 from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 
-CPUS = 4  # Ray only counts them, so the machine may have fewer. Nor need it have the GPU.
+CPUS = 3  # Ray only counts them, so the machine may have fewer. Nor need it have the GPU.
 
 # Ray reads these when it is imported, here or in a subprocess.
 SETTINGS = {
@@ -24,27 +26,35 @@ def make_home(folder):
 
 
 @contextmanager
-def cluster(home):
+def cluster():
     import ray
-    import ray.data
 
     assert SETTINGS.items() <= os.environ.items()
     assert ray.util.get_node_ip_address() == "127.0.0.1", "Ray was imported before its settings were made"
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("HOME", str(make_home(home)))
+    # Not pytest's folder, whose path is too long for a socket's.
+    with TemporaryDirectory(prefix="ray") as folder, pytest.MonkeyPatch.context() as patch:
         patch.delenv("RAY_ADDRESS")
-        # On a machine with TPUs, Ray would ask a metadata address for their type.
-        resources = {"TPU": 0}
         try:
-            context = ray.init(
-                "local",
-                num_cpus=CPUS,
-                num_gpus=1,
-                resources=resources,
-                object_store_memory=200 << 20,
-                include_dashboard=False,
-            )
-            patch.setenv("RAY_ADDRESS", context.address_info["gcs_address"])
-            yield ray
+            address = _start(ray, Path(folder))
+            # With an address, a subprocess can join this cluster and cannot start another.
+            patch.setenv("RAY_ADDRESS", address)
+            patch.setenv("RAY_ENABLE_AUTO_CONNECT", "1")
+            yield
         finally:
             ray.shutdown()
+
+
+def _start(ray, folder):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HOME", str(make_home(folder)))
+        patch.setenv("RAY_worker_niceness", "0")  # Or other tests starve the workers.
+        context = ray.init(
+            "local",
+            num_cpus=CPUS,
+            num_gpus=1,
+            resources={"TPU": 0},  # If it found any, Ray would ask a metadata address for their type.
+            object_store_memory=200 << 20,
+            include_dashboard=False,
+            _temp_dir=str(folder),
+        )
+    return context.address_info["gcs_address"]

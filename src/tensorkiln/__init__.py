@@ -1,25 +1,27 @@
 """Runs TensorFlow models as native code, without TensorFlow."""
 
-from typing import TYPE_CHECKING, Any
+from importlib import import_module
+from typing import TYPE_CHECKING
 
 from tensorkiln import collector, errors
 
-if TYPE_CHECKING:
-    from tensorkiln.model import Model, Signature, TensorSpec, load
-
+# Not "ray": `import *` would put it in the place of Ray itself.
 __all__ = ["Model", "Signature", "TensorSpec", "errors", "load"]
 __version__ = "0.1.0"
 
-
-def __getattr__(name: str) -> Any:
+if TYPE_CHECKING:
+    from tensorkiln import ray as ray
+    from tensorkiln.model import Model, Signature, TensorSpec, load
+else:
     # Imported on first use, so that `--help` and the lower layers do not pay for the whole package.
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    with collector.paused():
-        from tensorkiln import model
-
-    return getattr(model, name)
+    def __getattr__(name: str) -> object:
+        if name not in __dir__():
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        with collector.paused():
+            return (
+                import_module(".ray", __name__) if name == "ray" else getattr(import_module(".model", __name__), name)
+            )
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return [*__all__, "ray"]

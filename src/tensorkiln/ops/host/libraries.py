@@ -7,7 +7,12 @@ from types import ModuleType
 
 from tensorkiln.errors import UnavailableError
 
-_PROVIDERS = {"farmhash": "cityhash", "simplejpeg": "tensorkiln[image]", "PIL.Image": "tensorkiln[image]"}
+_PROVIDERS = {
+    "farmhash": "cityhash",
+    "simplejpeg": "tensorkiln[image]",
+    "PIL.Image": "tensorkiln[image]",
+    "ray.data": "tensorkiln[ray]",
+}
 
 
 def library(module: str) -> ModuleType:
