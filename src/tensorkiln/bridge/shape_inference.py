@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache, reduce
-from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from tensorkiln.bridge.tracer import Lessons, Tracer
 from tensorkiln.bridge.variables import ModelVariable
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import OpError
+from tensorkiln.graph.frames import ENTERS, NEXT_ITERATIONS
 from tensorkiln.graph.nodes import Function, Node
 from tensorkiln.graph.places import Homes, Place
 from tensorkiln.graph.structuring import Structurer
@@ -32,42 +34,62 @@ _TRIALS = ((1, 1), (2, 192), (3, 320))
 _MAX_TRACED_NODES = 200_000
 _UNKNOWN = object()
 
+_Feed = tuple[DType | None, PartialShape]
 
-def infer_shapes(
-    request: Function, feeds: Sequence[tuple[DType | None, PartialShape]]
-) -> dict[Place, list[PartialShape]]:
+
+def infer_shapes(request: Function, feeds: Sequence[_Feed]) -> dict[Place, list[PartialShape]]:
     """The shapes of nodes' outputs, as far as they can be told. A size is known if every trial gives the same."""
     homes = Homes(request)
     request = Structurer(ops.lookup, lambda error: None).structure(request)
     if Survey(()).of_function(request).size > _MAX_TRACED_NODES:
         return {}
-    trials = dict.fromkeys(tuple(_trial_type(*feed, *sizes) for feed in feeds) for sizes in _TRIALS)
     found: defaultdict[Place, list[list[PartialShape]]] = defaultdict(list)
-    for types in trials:
-        for place, shapes in _trace(request, types, homes).items():
+    for trial in itertools.starmap(_Trial, _TRIALS):
+        for place, shapes in _trace(request, feeds, trial, homes).items():
             found[place].append(shapes)
-    return {place: reduce(_common, seen) for place, seen in found.items() if len(seen) >= min(len(trials), 2)}
+        if not trial.has_chosen:
+            break
+    least = 2 if trial.has_chosen else 1
+    return _through_loops({place: reduce(_common, seen) for place, seen in found.items() if len(seen) >= least}, homes)
 
 
-def _trial_type(dtype: DType | None, shape: PartialShape, first: int, other: int) -> TensorType | None:
-    if dtype is None or dtype not in dtypes.ALL or shape is None:
-        return None
-    return TensorType(dtype, tuple((other if axis else first) if n is None else n for axis, n in enumerate(shape)))
+@dataclass
+class _Trial:
+    first: int
+    other: int
+    has_chosen: bool = False
+
+    def stand_in(self, dtype: DType | None, shape: PartialShape) -> Any:
+        if dtype is None or dtype not in dtypes.ALL or shape is None:
+            return _UNKNOWN
+        self.has_chosen |= None in shape
+        sizes = ((self.other if axis else self.first) if size is None else size for axis, size in enumerate(shape))
+        return hlo.parameter(TensorType(dtype, tuple(sizes)))
+
+
+def _through_loops(shapes: dict[Place, list[PartialShape]], homes: Homes) -> dict[Place, list[PartialShape]]:
+    """Structuring leaves no Enter or NextIteration to be traced. Each gives what it takes."""
+    for home, function in homes.functions.items():
+        for node in function.nodes.values():
+            if node.op in ENTERS or node.op in NEXT_ITERATIONS:
+                for name, port in node.inputs[:1]:
+                    shapes[home, node.name] = shapes.get((home, name), [])[port : port + 1]
+    return shapes
 
 
 def _common(some: Sequence[PartialShape], others: Sequence[PartialShape]) -> list[PartialShape]:
     return [
         None if a is None or b is None or len(a) != len(b) else tuple(m if m == n else None for m, n in zip(a, b))
-        for a, b in zip_longest(some, others)
+        for a, b in itertools.zip_longest(some, others)
     ]
 
 
-def _trace(request: Function, types: Sequence[TensorType | None], homes: Homes) -> dict[Place, list[PartialShape]]:
+def _trace(request: Function, feeds: Sequence[_Feed], trial: _Trial, homes: Homes) -> dict[Place, list[PartialShape]]:
     lessons, resources = Lessons(), Resources()
     while True:
-        observer = _Observer(resources, lessons, homes)
+        observer = _Observer(resources, lessons, trial, homes)
         with hlo.scope(), suppress(OpError):
-            observer.inline(request, [_UNKNOWN if type is None else hlo.parameter(type) for type in types])
+            observer.inline(request, [trial.stand_in(*feed) for feed in feeds])
         if not observer.is_stale:
             return observer.shapes
 
@@ -75,10 +97,10 @@ def _trace(request: Function, types: Sequence[TensorType | None], homes: Homes) 
 class _Observer(Tracer):
     """Notes what each node gives, and goes on past the nodes that cannot be lowered."""
 
-    def __init__(self, resources: Resources, lessons: Lessons, homes: Homes) -> None:
+    def __init__(self, resources: Resources, lessons: Lessons, trial: _Trial, homes: Homes) -> None:
         super().__init__(resources, cpu_filter, lessons)
         self.shapes: dict[Place, list[PartialShape]] = {}
-        self._homes = homes
+        self._trial, self._homes = trial, homes
         self._ports_used = cache(_ports_used)
 
     def variable(self) -> ModelVariable:
@@ -90,19 +112,37 @@ class _Observer(Tracer):
         traced.may_be_pinned = False
         return traced
 
+    def inline(self, function: Function, arguments: Sequence[Any]) -> list[Any]:
+        for name, value in zip(function.arguments, arguments):
+            self._note([*self._functions, function], name, [value])
+        return super().inline(function, arguments)
+
     def _lower(self, node: Node, inputs: list[Any]) -> list[Any]:
         try:
-            outputs = super()._lower(node, inputs) if node.op in CALLS or _are_known(inputs) else None
+            can_lower = node.op in CALLS or _are_known(inputs)
+            outputs = super()._lower(node, inputs) if can_lower else self._reshaped(node, inputs)
         except OpError:
             if self.depth:  # A branch or a loop is lowered whole, or not at all.
                 raise
             outputs = None
         if outputs is None:
             return [_UNKNOWN] * self._ports_used(self._functions[-1])[node.name]
-        place = reduce(lambda home, callee: self._homes.of(callee, home), self._functions[1:], None), node.name
+        self._note(self._functions, node.name, outputs)
+        return outputs
+
+    def _reshaped(self, node: Node, inputs: Sequence[Any]) -> list[Any] | None:
+        """Many graphs take something of unknown shape, and at once reshape it to a constant one."""
+        if node.op != "Reshape" or self.depth or not isinstance(inputs[-1], Value):
+            return None
+        sizes = self.constants.known(inputs[-1])
+        if sizes is None or sizes.ndim != 1 or sizes.dtype not in dtypes.INTEGERS:
+            return None
+        return [self._trial.stand_in(node.attrs.get("T"), tuple(None if x < 0 else x for x in sizes.tolist()))]
+
+    def _note(self, functions: Sequence[Function], name: str, outputs: Sequence[Any]) -> None:
+        place = reduce(lambda home, callee: self._homes.of(callee, home), functions[1:], None), name
         shapes = list(map(_shape_of, outputs))
         self.shapes[place] = _common(self.shapes.get(place, shapes), shapes)
-        return outputs
 
 
 def _are_known(values: Sequence[Any]) -> bool:

@@ -27,6 +27,7 @@ def inspect(
     html: Annotated[
         Path | None, Option(metavar="FILE", help="Write a page with a picture of the graph.", readable=False)
     ] = None,
+    shapes: options.Shapes = None,
     device: options.Device = "cpu",
     tags: options.Tags = None,
     checkpoint: options.Checkpoint = None,
@@ -36,7 +37,7 @@ def inspect(
     from tensorkiln.model.summary import summarize
 
     with progress.activity("Inspecting"), only_op_errors():
-        summary = summarize(model, tags, checkpoint, device)
+        summary = summarize(model, tags, checkpoint, device, options.parse_shapes(shapes or ()))
         if html:
             _write_page(summary, html)
         text = _json(summary) if as_json else None
@@ -69,7 +70,7 @@ def _show(summary: Summary) -> None:
         show(f"Tags: {','.join(source.tags)}" + (f" (other MetaGraphs: {'; '.join(others)})" if others else ""))
     if summary.variables:
         show(f"Checkpoint: {source.checkpoint or 'none'}")
-    for name, signature in source.signatures.items():
+    for name, signature in summary.signatures.items():
         sides = ("input", signature.inputs), ("output", signature.outputs)
         rows = [(role, key, str(x.spec), x.name) for role, tensors in sides for key, x in tensors.items()]
         show_table(f"Signature {name}", rows)

@@ -43,16 +43,17 @@ class ProgressBar:
         self._stage = stage, done, total
 
     def _paint(self, title: str, start: float, ended: threading.Event) -> None:
-        if ended.wait(max(start + _PATIENCE - time.monotonic(), 0)):
+        if ended.wait(max(start + _PATIENCE - time.monotonic(), _SECONDS_BETWEEN_FRAMES)):
             return
         # Imported only now, so that quick commands do not pay for it.
         from rich.console import Console
         from rich.progress import BarColumn, Progress
 
         console = Console(file=self._terminal)
+        if console.is_dumb_terminal:
+            return
         columns = "{task.description}", BarColumn(_BAR_WIDTH), "{task.fields[detail]}"
-        bar = Progress(*columns, console=console, transient=True, auto_refresh=False, disable=console.is_dumb_terminal)
-        with bar:
+        with Progress(*columns, console=console, transient=True, auto_refresh=False, redirect_stdout=False) as bar:
             task = bar.add_task(title, total=None, detail="")
             while not ended.is_set():
                 stage, done, total = self._stage

@@ -14,7 +14,7 @@ from tensorkiln.model.source import PLACEHOLDERS, NamedTensor, Source
 
 # Ops and scopes that are often left unused in a graph, and are hardly ever what it is for.
 _NO_RESULT = re.compile(
-    r"Const|Shape.?|Placeholder.*|(Resource)?(Assign|Apply).*|.*(Summary|Initialized(Op)?|Switch|Exit)"
+    r"Const|Shape.?|MakeIterator|IteratorToStringHandle|Placeholder.*|(Resource)?(Assign|Apply).*|.*(Summary|Initialized(Op)?|Switch|Exit)"
 )
 _TRAINING_SCOPE = re.compile(r"(^|/)(gradients(_\d+)?/|(Read/ReadVariableOp|read|switch_[tf]|pred_id)$)")
 

@@ -7,37 +7,37 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from pathlib import Path
+from typing import NamedTuple
 
 from tensorkiln import ops
 from tensorkiln.bridge.shape_inference import infer_shapes
 from tensorkiln.dtypes import DType
-from tensorkiln.errors import OpError
-from tensorkiln.graph.nodes import ARGUMENT, Endpoint, Function, Node
+from tensorkiln.errors import InvalidArgumentError, NotFoundError, OpError, nearest
+from tensorkiln.graph.nodes import ARGUMENT, FEEDABLE, Endpoint, Function, Node
 from tensorkiln.graph.places import Homes, Place
 from tensorkiln.graph.pruning import prune
+from tensorkiln.hlo import Shape
 from tensorkiln.locks import cached_property
 from tensorkiln.model import guesses, state, variables
-from tensorkiln.model.inputs import TensorSpec
+from tensorkiln.model.inputs import TensorSpec, declared_spec, fits, shape_text
 from tensorkiln.model.interface import parse_tags
-from tensorkiln.model.requests import feed_spec, only_op_errors
+from tensorkiln.model.requests import feed_spec, only_op_errors, output_dtype
 from tensorkiln.model.source import NamedTensor, Source, read_source
 from tensorkiln.ops.filters import filter_of
 from tensorkiln.runtime.forecast import Fate, forecast
 from tensorkiln.runtime.validation import unsupported_nodes
+
+_MOST_PORTS = 1000  # of an op that is not supported, and so does not say how many it has
 
 
 class RequestSummary:
     """Of a signature, or of the likely outputs of a graph that has none."""
 
     def __init__(
-        self,
-        source: Source,
-        device: str,
-        signature: str | None,
-        inputs: Sequence[NamedTensor],
-        outputs: Sequence[NamedTensor],
+        self, model: Summary, signature: str | None, inputs: Sequence[NamedTensor], outputs: Sequence[NamedTensor]
     ) -> None:
-        self.signature, self._device = signature, device
+        source = model.source
+        self.signature, self._device, self._shapes = signature, model.device, model.shapes
         self._source, self._inputs = source, {source.tensor(x.name): x for x in inputs}
         fetches = [source.tensor(x.name) for x in outputs]
         self.function = prune(source.graph, list(self._inputs), fetches)
@@ -58,6 +58,7 @@ class RequestSummary:
         """The outputs of each of the model's nodes that the request needs."""
         request, source = self.function, self._source
         feeds = [feed_spec(source, x, request, name) for x, name in zip(self._inputs.values(), request.arguments)]
+        feeds = [replace(spec, shape=self._shapes.get(x, spec.shape)) for x, spec in zip(self._inputs, feeds)]
         shapes = infer_shapes(request, [(spec.dtype, spec.shape) for spec in feeds])
         specs = {}
         for home, name in self.fates:
@@ -65,12 +66,17 @@ class RequestSummary:
                 pairs = zip_longest(_output_dtypes(node), shapes.get((home, name), ()))
                 specs[home, name] = [TensorSpec(dtype, shape) for dtype, shape in pairs]
         for tensor, spec in zip(self._inputs, feeds):
-            specs[None, tensor.node][tensor.port : tensor.port + 1] = [spec]
+            outputs = specs[None, tensor.node]
+            outputs += [TensorSpec(None, None)] * (min(tensor.port, _MOST_PORTS) - len(outputs))
+            outputs[tensor.port : tensor.port + 1] = [spec]
         return specs
 
-    def spec(self, tensor: Endpoint) -> TensorSpec:
-        outputs = self.specs[None, tensor.node]
-        return outputs[tensor.port] if tensor.port < len(outputs) else TensorSpec(None, None)
+    def refined(self, tensor: NamedTensor) -> NamedTensor:
+        name, port = self._source.tensor(tensor.name)
+        found = self.specs.get((None, name), [])[port : port + 1]
+        if found and found[0].shape is not None:
+            return replace(tensor, spec=replace(tensor.spec, shape=found[0].shape))
+        return tensor
 
 
 def _output_dtypes(node: Node) -> list[DType | None]:
@@ -78,11 +84,18 @@ def _output_dtypes(node: Node) -> list[DType | None]:
     return [node.attrs.get("T")] if node.op == ARGUMENT else definition.output_dtypes(node.attrs) if definition else []
 
 
+class Interface(NamedTuple):
+    inputs: Mapping[str, NamedTensor]
+    outputs: Mapping[str, NamedTensor]
+
+
 @dataclass
 class Summary:
     source: Source
     device: str
+    shapes: dict[Endpoint, Shape]  # those that the user gave
     variables: dict[str, TensorSpec]
+    signatures: dict[str, Interface] = field(default_factory=dict)
     requests: list[RequestSummary] = field(default_factory=list)
     likely_inputs: list[NamedTensor] = field(default_factory=list)  # These two are for a graph without signatures.
     likely_outputs: list[NamedTensor] = field(default_factory=list)
@@ -103,14 +116,17 @@ class Summary:
         return counts
 
 
-def summarize(path: Path, tags: str | None, checkpoint: Path | None, device: str = "cpu") -> Summary:
+def summarize(
+    path: Path, tags: str | None, checkpoint: Path | None, device: str, shapes: Mapping[str, Shape]
+) -> Summary:
     filter_of(device)
     with only_op_errors():
         source = read_source(path, parse_tags(tags), checkpoint)
         named = variables.by_name(source, state.read_restorer(source).bindings)
-        summary = Summary(source, device, {name: variables.spec_of(parts) for name, parts in named.items()})
+        specs = {name: variables.spec_of(parts) for name, parts in named.items()}
+        summary = Summary(source, device, _by_tensor(source, shapes), specs)
         for name, signature in source.signatures.items():
-            _examine(summary, name, list(signature.inputs.values()), list(signature.outputs.values()))
+            summary.signatures[name] = _examine(summary, name, Interface(signature.inputs, signature.outputs))
         if not source.signatures:
             _guess_interface(summary)
         if source.init_op:
@@ -119,20 +135,38 @@ def summarize(path: Path, tags: str | None, checkpoint: Path | None, device: str
         return summary
 
 
+def _by_tensor(source: Source, shapes: Mapping[str, Shape]) -> dict[Endpoint, Shape]:
+    """A name is a key of any signature's input, or else any tensor of a graph that has no signatures."""
+    inputs = [item for signature in source.signatures.values() for item in signature.inputs.items()]
+    by_tensor = {}
+    for name, shape in shapes.items():
+        tensors = [tensor.name for key, tensor in inputs if key == name] if source.signatures else [name]
+        if not tensors:
+            raise NotFoundError(f"no signature has an input {name!r}", hint=nearest(name, dict(inputs)))
+        for tensor in map(source.tensor, tensors):
+            node = source.nodes[tensor.node]
+            if node.op in FEEDABLE and not fits(shape, declared := declared_spec(node).shape):
+                given, needed = shape_text(shape), shape_text(declared)
+                raise InvalidArgumentError(f"the input {name!r} is given the shape {given}, but must have {needed}")
+            by_tensor[tensor] = shape
+    return by_tensor
+
+
 def _guess_interface(summary: Summary) -> None:
     source = summary.source
-    summary.likely_inputs, summary.likely_outputs = guesses.likely_inputs(source), guesses.likely_outputs(source)
-    _examine(summary, None, summary.likely_inputs, summary.likely_outputs)
-    for request in summary.requests:
-        summary.likely_outputs = [replace(x, spec=request.spec(source.tensor(x.name))) for x in summary.likely_outputs]
+    inputs, outputs = ({x.name: x for x in guess(source)} for guess in (guesses.likely_inputs, guesses.likely_outputs))
+    if inner := [tensor for tensor in summary.shapes if str(tensor) not in inputs]:
+        needed = prune(source.graph, inner, list(map(source.tensor, outputs))).nodes
+        inputs = {name: x for name, x in inputs.items() if source.tensor(name).node in needed}
+        inputs |= {str(x): NamedTensor(str(x), TensorSpec(output_dtype(source, x), None)) for x in inner}
+    examined = _examine(summary, None, Interface(inputs, outputs))
+    summary.likely_inputs, summary.likely_outputs = (list(side.values()) for side in examined)
 
 
-def _examine(
-    summary: Summary, signature: str | None, inputs: Sequence[NamedTensor], outputs: Sequence[NamedTensor]
-) -> None:
-    """Notes what stands in one request's way."""
+def _examine(summary: Summary, signature: str | None, interface: Interface) -> Interface:
+    """Notes what stands in one request's way. Returns its interface, with what more can be told of the shapes."""
     try:
-        request = RequestSummary(summary.source, summary.device, signature, inputs, outputs)
+        request = RequestSummary(summary, signature, *(list(side.values()) for side in interface))
         _note_unsupported(summary, request.function)
         for fate in request.fates.values():
             if fate.reason and ops.lookup(fate.node.op):
@@ -140,6 +174,10 @@ def _examine(
         summary.requests.append(request)
     except OpError as error:
         summary.faults[signature or "the likely outputs"] = str(error)
+        return interface
+    if signature is not None and not summary.shapes:  # It states its shapes, and tracing takes time.
+        return interface
+    return Interface(*({key: request.refined(x) for key, x in side.items()} for side in interface))
 
 
 def _note_unsupported(summary: Summary, request: Function) -> None:

@@ -13,7 +13,7 @@ from tensorkiln.model.inputs import TensorSpec, partial_shape, shape_text
 from tensorkiln.model.source import NamedTensor
 from tensorkiln.model.summary import RequestSummary, Summary
 from tensorkiln.report.contents import Contents
-from tensorkiln.runtime.validation import _is_builtin as is_supported
+from tensorkiln.runtime.validation import is_supported
 
 _SCHEMA_VERSION = 1
 _MOST_ITEMS = 16
@@ -32,7 +32,7 @@ def document(summary: Summary, contents: Contents) -> dict[str, Any]:
         "device": summary.device,
         "signatures": {
             name: {"inputs": _tensors(x.inputs), "outputs": _tensors(x.outputs)}
-            for name, x in source.signatures.items()
+            for name, x in summary.signatures.items()
         },
         "likely_inputs": list(map(_tensor, summary.likely_inputs)),
         "likely_outputs": list(map(_tensor, summary.likely_outputs)),

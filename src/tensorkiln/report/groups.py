@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 from tensorkiln import dtypes
 from tensorkiln.graph.components import strong_components
-from tensorkiln.graph.frames import NEXT_ITERATIONS
+from tensorkiln.graph.frames import ENTERS, EXITS, MERGES, NEXT_ITERATIONS, SWITCHES
 from tensorkiln.graph.nodes import ARGUMENT, Endpoint, Node
 from tensorkiln.graph.pruning import predecessors
 from tensorkiln.model.saver import VARIABLE_OPS
 
 _MOST_BOXES = 200
 _BOXES_IN_A_PART = 100
-_READS = ("Identity", "ReadVariableOp")
+_READS = {"Identity", "ReadVariableOp", *ENTERS}
+
+# For each node, those at the other ends of its edges, with the port. A control edge has none.
+_Edges = dict[str, list[tuple[str, int | None]]]
 
 
 @dataclass(eq=False)
@@ -46,13 +49,15 @@ class Grouping:
         self.tucked = _tucked(nodes, ends)
         self._nodes = {name: node for name, node in nodes.items() if name not in self.tucked}
         self._paths = {name: name.split("/") for name in self._nodes}
-        self._inputs: dict[str, list[tuple[str, int | None]]] = {name: [] for name in self._nodes}
-        self._users: dict[str, list[tuple[str, int | None]]] = {name: [] for name in self._nodes}
+        self._inputs: _Edges = {name: [] for name in self._nodes}
+        self._users: _Edges = {name: [] for name in self._nodes}
         for name, node in self._nodes.items():
             for source, port in (*node.inputs, *((control, None) for control in node.controls)):
-                if source in self._nodes:
+                # Every Switch of a loop takes its condition, which says nothing new.
+                if source in self._nodes and self._nodes[source].op != "LoopCond":
                     self._inputs[name].append((source, port))
                     self._users[source].append((name, port))
+        self._gather_loop_variables()
         self.groups = [Group()]
         pending = [(self.groups[0], _in_order(self._nodes), 0)]
         for group, members, depth in pending:
@@ -61,6 +66,22 @@ class Grouping:
                 box.inner = Group()
                 self.groups.append(box.inner)
                 pending.append((box.inner, box.members, self._depth(box.members) if box.kind == "scope" else depth))
+
+    def _gather_loop_variables(self) -> None:
+        """TF1 spends six nodes on carrying one value round a loop. They get a scope of their own."""
+
+        def around(names: Iterable[str], edges: _Edges, ops: Collection[str]) -> list[str]:
+            return [other for name in names for other, _ in edges[name] if self._nodes[other].op in ops]
+
+        counts: Counter[tuple[str, ...]] = Counter()
+        for merge in (name for name, node in self._nodes.items() if node.op in MERGES):
+            if steps := around([merge], self._inputs, NEXT_ITERATIONS):
+                switches = around([merge], self._users, SWITCHES)
+                ends = around([merge], self._inputs, ENTERS) + around(switches, self._users, {"Identity", *EXITS})
+                scope = tuple(merge.split("/")[:-1])
+                counts[scope] += 1
+                for name in (merge, *steps, *switches, *ends):
+                    self._paths[name] = [*scope, f"loop variable {counts[scope]}", name]
 
     def _depth(self, members: Iterable[str]) -> int:
         """How many scopes they share."""

@@ -10,6 +10,9 @@ from typing import Any
 
 from tensorkiln import progress
 from tensorkiln.graph.nodes import Node
+from tensorkiln.graph.pruning import predecessors
+from tensorkiln.graph.subgraphs import closure
+from tensorkiln.model import guesses
 from tensorkiln.model.summary import Summary
 from tensorkiln.report.contents import Contents
 from tensorkiln.report.document import document
@@ -41,7 +44,7 @@ def _pictures(summary: Summary, contents: Contents) -> dict[str, Any]:
         return {"group": len(groups) - len(grouping.groups), "tucked": grouping.tucked}
 
     pictures = {
-        "graph": picture(contents.nodes, ()),
+        "graph": picture(_without_saver(summary, contents.nodes), ()),
         "requests": [
             picture({x: contents.nodes[x] for x in request.nodes}, request.ends) for request in summary.requests
         ],
@@ -53,6 +56,14 @@ def _pictures(summary: Summary, contents: Contents) -> dict[str, Any]:
     numbers = {group: number for number, group in enumerate(groups)}
     drawn = [_drawn(group, numbers) for group in progress.counted(groups, "laying out groups")]
     return {"pictures": pictures, "groups": drawn}
+
+
+def _without_saver(summary: Summary, nodes: Mapping[str, Node]) -> dict[str, Node]:
+    """tensorkiln reads and writes checkpoints by itself, so it does not matter that it has no ops for that."""
+    saver = guesses.saver_nodes(summary.source)
+    others = (node for name, node in nodes.items() if name not in saver)
+    kept = closure(others, lambda node: (nodes[name] for name in predecessors(node) if name in nodes))
+    return {name: node for name, node in nodes.items() if node in kept}
 
 
 def _drawn(group: Group, numbers: Mapping[Group, int]) -> dict[str, Any]:

@@ -59,14 +59,14 @@ def unsupported_nodes(request: Function, custom_ops: Collection[str] = ()) -> li
     return _unsupported([nodes for _, nodes in _bodies(request, custom_ops)], custom_ops)
 
 
-def _is_builtin(op: str) -> bool:
+def is_supported(op: str) -> bool:
     definition = ops.lookup(op)
     return definition is not None and bool(definition.lower or definition.host or op in PRIMITIVES)
 
 
 def _unsupported(bodies: Collection[_Nodes], custom_ops: Collection[str]) -> list[Node]:
     nodes = (node for body in bodies for node in body.values())
-    return [node for node in nodes if not (node.op == ARGUMENT or node.op in custom_ops or _is_builtin(node.op))]
+    return [node for node in nodes if not (node.op == ARGUMENT or node.op in custom_ops or is_supported(node.op))]
 
 
 def _bodies(request: Function, custom_ops: Collection[str]) -> Iterator[tuple[Function, _Nodes]]:
@@ -76,7 +76,7 @@ def _bodies(request: Function, custom_ops: Collection[str]) -> Iterator[tuple[Fu
         nodes = needed_nodes(function)
         yield function, nodes
         for node in nodes.values():
-            if node.op not in custom_ops and (callees := callees_of(node)) and _is_builtin(node.op):
+            if node.op not in custom_ops and (callees := callees_of(node)) and is_supported(node.op):
                 try:
                     called = dict.fromkeys(callee.function for callee in callees)
                 except OpError as error:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from tensorkiln import hlo
+from tensorkiln import hlo, progress
 from tensorkiln.backends.base import refuse_strings
 from tensorkiln.backends.cpu import abi, jit, linker
 from tensorkiln.backends.cpu.entry import Entry
@@ -40,9 +40,11 @@ class Translation(NamedTuple):
 
 
 def compile_image(entry: Computation, target: Target, flags: Flags, *, timed: bool = False) -> Image:
-    image, text, kernels = translate(entry, target, flags, timed=timed)
-    new = [kernel for kernel in kernels if not kernel.code]
-    entry_code, *codes = jit.object_codes(itertools.chain([text], map(NativeKernel.llvm, new)), target)
+    with progress.activity("Compiling"):
+        image, text, kernels = translate(entry, target, flags, timed=timed)
+        new = [kernel for kernel in kernels if not kernel.code]
+        texts = map(NativeKernel.llvm, progress.counted(new, "kernels"))
+        entry_code, *codes = jit.object_codes(itertools.chain([text], texts), target)
     for kernel, code in zip(new, codes):
         kernel.code = code
     return replace(image, code=linker.link([entry_code, *(kernel.code for kernel in kernels)], [abi.ENTRY]))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
+from tensorkiln import progress
 from tensorkiln.hlo import Computation
 from tensorkiln.hlo.passes import control_flow, folding
 from tensorkiln.hlo.passes.blocking import block_rows
@@ -63,7 +64,7 @@ FUSION_PASSES = (
 
 
 def run_passes(entry: Computation, passes: Sequence[Pass], disabled: Collection[str], observe: Observer) -> Computation:
-    for step in passes:
+    for step in progress.counted(passes, "passes"):
         if step.required or step.name not in disabled:
             entry = step.run(entry)
             observe(step.name, entry)

@@ -1,5 +1,6 @@
 // The state of the page, and what changes it.
 
+const FEWEST_BOXES = 5;
 const BOXES_AT_FIRST = 40;
 const MOST_BOXES_TO_UNFOLD = 3000;
 const LEAST_READABLE_SCALE = 0.75;
@@ -9,7 +10,7 @@ class Page {
   views = new Map();
 
   show(index) {
-    if (!this.views.has(index)) this.views.set(index, unfoldedAtFirst(new View(index)));
+    if (!this.views.has(index)) this.views.set(index, unfoldedAtFirst(new View(index), this.camera.size.width));
     this.view = this.views.get(index);
     this.select(null);
     this.find();
@@ -90,8 +91,9 @@ class Page {
   }
 }
 
-// Opens the boxes that hold the most for as long as few are shown, and any that holds nearly everything.
-function unfoldedAtFirst(view) {
+// Opens the boxes that hold the most for as long as few are shown, and any that holds nearly everything. It stops where
+// the picture would get too wide to read.
+function unfoldedAtFirst(view, width) {
   const sizeOf = (box) => sum(box.tally.values());
   for (let opened = 0; opened < BOXES_AT_FIRST; opened++) {
     const shown = view.root.shown();
@@ -100,6 +102,10 @@ function unfoldedAtFirst(view) {
     const isNearlyAll = largest && sizeOf(largest) > sizeOf(view.root) / 2;
     if (!largest || (drawn + largest.children.length > BOXES_AT_FIRST && !isNearlyAll)) break;
     largest.isOpen = true;
+    if (drawn >= FEWEST_BOXES && measure(view.root).width * LEAST_READABLE_SCALE > width) {
+      largest.isOpen = false;
+      break;
+    }
   }
   return view;
 }

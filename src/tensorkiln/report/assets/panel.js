@@ -1,5 +1,6 @@
 // The side panel: the overview, search results, and the details of a box.
 
+const ROWS_AT_FIRST = 8;
 const MOST_ROWS = 100;
 
 function row(text, note, click, status) {
@@ -8,9 +9,12 @@ function row(text, note, click, status) {
   return html(click ? "button" : "div", attributes, label, html("span", { class: "note" }, note));
 }
 
-function rows(items, toRow) {
-  const rest = items.length - MOST_ROWS;
-  return [...items.slice(0, MOST_ROWS).map(toRow), rest > 0 && html("p", { class: "note" }, `and ${rest} more`)];
+// The first `most` items, and a button for more.
+function rows(items, toRow, most = ROWS_AT_FIRST, start = 0) {
+  const end = items.length - start > most + 1 ? start + most : items.length;
+  const showMore = (event) => event.currentTarget.replaceWith(...rows(items, toRow, MOST_ROWS, end));
+  const more = end < items.length ? [html("button", { class: "row note", click: showMore }, `and ${items.length - end} more`)] : [];
+  return [...items.slice(start, end).map((item, i) => toRow(item, start + i)), ...more];
 }
 
 const section = (title, items, toRow) => items.length > 0 && html("section", {}, html("h3", {}, title), rows(items, toRow));
@@ -31,12 +35,12 @@ function search(view, query) {
 
 function resultRows(entries, current, go) {
   const start = Math.max(current - (current % MOST_ROWS), 0);
-  const listed = rows(entries.slice(start), (entry, i) => {
-    const element = row(entry.node.name, entry.node.op, () => go(start + i), entryStatus(entry));
-    element.classList.toggle("current", start + i === current);
+  const resultRow = (entry, at) => {
+    const element = row(entry.node.name, entry.node.op, () => go(at), entryStatus(entry));
+    element.classList.toggle("current", at === current);
     return element;
-  });
-  return html("div", {}, html("p", { class: "note" }, counted(entries.length, "node")), listed);
+  };
+  return html("div", {}, html("p", { class: "note" }, counted(entries.length, "node")), rows(entries, resultRow, MOST_ROWS, start));
 }
 
 function interfaceOf({ signature }) {
@@ -50,7 +54,7 @@ function overview(view, actions) {
   const [inputs, outputs] = view.request ? interfaceOf(view.request) : [[], []];
   const tensorRow = ([key, x]) => row(key, specText(x), () => actions.visit(view.root, parseTensor(x.tensor)[0]));
   const grouped = (state, keyOf) => {
-    const entries = view.entries.filter((entry) => !state || entryStatus(entry).state === state);
+    const entries = view.entries.filter((entry) => (state ? entryStatus(entry).state === state : !isArgument(entry.node)));
     return [...Map.groupBy(entries, keyOf)];
   };
   const listRow = (isToned) => ([text, entries]) =>
@@ -61,9 +65,9 @@ function overview(view, actions) {
   return [
     html("p", { class: "note" }, "Click a box to unfold it or to see its details. Drag or scroll to move; Ctrl and scroll to zoom."),
     section("Cannot run", Object.entries(model.faults), ([what, why]) => row(what, why)),
+    section("Unsupported", grouped("unsupported", ({ node }) => node.op), listRow(true)),
     section("Inputs", inputs, tensorRow),
     section("Outputs", outputs, tensorRow),
-    section("Unsupported", grouped("unsupported", ({ node }) => node.op), listRow(true)),
     section("Clusters", grouped("compiled", clusterName).sort(byName), listRow(true)),
     section("Not compiled", grouped("uncompiled", ({ node }) => node.op).sort(byCount), listRow(true)),
     section("Ops", grouped(null, ({ node }) => node.op).sort(byCount), listRow(false)),
@@ -83,7 +87,7 @@ function nodeDetails(box, node, actions) {
   const inputRow = (tensor) => link(parseTensor(tensor)[0], tensor, specText(body.specOf(...parseTensor(tensor))));
   const nodeRow = (name) => link(name, name, body.nodes.get(name)?.op);
   return [
-    html("h2", {}, node.op),
+    html("h2", {}, isArgument(node) ? "argument" : node.op),
     html("p", {}, node.name),
     body.name !== null && html("p", { class: "note" }, `in the function ${body.name}`),
     status.state !== "plain" && html("p", toned(status, "key"), fateText(status)),

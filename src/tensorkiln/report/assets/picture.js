@@ -25,7 +25,7 @@ function statusOf(box) {
 
 function captions(box) {
   const { node, item } = box;
-  if (!box.canOpen) return [node.op === "_Arg" ? "argument" : node.op, item.label];
+  if (!box.canOpen) return [isArgument(node) ? "argument" : node.op, item.label];
   const size = counted(sum(box.tally.values()), "node");
   const isCall = node?.op.endsWith("PartitionedCall");
   const title = isCall ? box.calls[0][1].replace(/^__inference_/, "") : item.label;
@@ -121,7 +121,7 @@ function edges(parent, selected) {
     const { from, to, isControl } = route.edge;
     const [source, user] = [parent.children[from], parent.children[to]];
     const near = source === selected || user === selected;
-    const traits = { near, control: isControl, backward: from > to, outward: user.item.kind === "point" };
+    const traits = { near, control: isControl, backward: from > to && parent.isLoop, outward: user.item.kind === "point" };
     const classes = ["edge", ...Object.keys(traits).filter((name) => traits[name])].join(" ");
     return route.lanes || near ? [svg("path", { class: classes, d: edgePath(parent, route) })] : [];
   });

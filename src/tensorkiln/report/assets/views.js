@@ -3,6 +3,7 @@
 const { model, pictures, groups } = JSON.parse(byId("data").textContent);
 const mapOf = (object) => new Map(Object.entries(object));
 const LOOP_OPS = new Set(["While", "StatelessWhile", "XlaWhile", "For"]);
+const isArgument = (node) => node.op === "_Arg";
 
 function parseTensor(tensor) {
   const [, name, port] = tensor.match(/^(.*?)(?::(\d+))?$/s);
@@ -16,14 +17,6 @@ class Body {
     this.group = picture.group;
     this.tucked = mapOf(picture.tucked);
     this.plans = plans && mapOf(plans);
-    this.nodes = new Map(nodes.map((node) => [node.name, node]));
-    this.users = new Map();
-    for (const node of nodes) {
-      for (const source of new Set([...node.inputs.map((x) => parseTensor(x)[0]), ...node.controls])) {
-        if (!this.users.has(source)) this.users.set(source, []);
-        this.users.get(source).push(node.name);
-      }
-    }
     // The group and the position of the box for each drawn node, and for each inner group.
     this.addresses = new Map();
     const pending = [this.group];
@@ -32,6 +25,15 @@ class Body {
         if (box.kind !== "point") this.addresses.set(box.node ?? box.group, [group, position]);
         if ("group" in box) pending.push(box.group);
       });
+    }
+    const pictured = nodes.filter(({ name }) => this.addresses.has(name) || this.tucked.has(name));
+    this.nodes = new Map(pictured.map((node) => [node.name, node]));
+    this.users = new Map();
+    for (const node of pictured) {
+      for (const source of new Set([...node.inputs.map((x) => parseTensor(x)[0]), ...node.controls])) {
+        if (!this.users.has(source)) this.users.set(source, []);
+        this.users.get(source).push(node.name);
+      }
     }
   }
 
@@ -46,7 +48,9 @@ class Body {
 
   statusOf(node) {
     const plan = this.plans?.get(node.name);
-    const state = !node.supported ? "unsupported" : plan?.cluster ? "compiled" : plan?.reason ? "uncompiled" : "plain";
+    // A node that is fed never runs, so its op need not be supported.
+    if (isArgument(node) || (plan && !plan.cluster && !plan.reason)) return { state: "plain", outputs: plan?.outputs };
+    const state = !node.supported ? "unsupported" : plan?.cluster ? "compiled" : plan ? "uncompiled" : "plain";
     return { ...plan, state };
   }
 
@@ -62,12 +66,11 @@ class View {
     const functions = mapOf(model.functions);
     const functionPictures = mapOf(pictures.functions);
     const functionPlans = mapOf(request?.functions ?? {});
-    const nodes = model.nodes.filter((node) => !request || Object.hasOwn(request.nodes, node.name));
     this.request = request;
-    this.graph = new Body(null, nodes, request ? pictures.requests[index] : pictures.graph, request?.nodes);
+    this.graph = new Body(null, model.nodes, request ? pictures.requests[index] : pictures.graph, request?.nodes);
     this.functions = new Map();
     // Every node of the view, once. `caller` is the entry of the first node that calls its function.
-    this.entries = nodes.map((node) => ({ body: this.graph, node }));
+    this.entries = [...this.graph.nodes.values()].map((node) => ({ body: this.graph, node }));
     for (const caller of this.entries) {
       Object.values(caller.node.calls).forEach((name, role) => {
         if (this.functions.has(name)) return;
@@ -91,7 +94,7 @@ class View {
     for (const { body, node } of this.entries.toReversed()) {
       const { state, cluster } = body.statusOf(node);
       const called = Object.values(node.calls).map((name) => tallies.get(this.functions.get(name).group) ?? []);
-      const counts = called.reduce(addCounts, new Map([[cluster ?? state, 1]]));
+      const counts = called.reduce(addCounts, new Map(isArgument(node) ? [] : [[cluster ?? state, 1]]));
       for (let key = body.tucked.get(node.name) ?? node.name; key !== body.group; ) {
         key = body.addresses.get(key)[0];
         add(key, counts);
@@ -173,7 +176,7 @@ class Box {
 
   shown() {
     const boxes = [this];
-    for (const box of boxes) if (box.isOpen) boxes.push(...box.children);
+    for (const box of boxes) if (box.isOpen) for (const child of box.children) boxes.push(child);
     return boxes;
   }
 }
