@@ -34,9 +34,10 @@ def _graphs() -> Iterable[bytes]:
 
 
 def _programs() -> Iterable[bytes]:
-    from random_hlo import Program
+    from fuzz.programs.builder import Program
+    from fuzz.recipes import Recipe
 
-    texts = (to_text(Program(seed).computation, origins=True).encode() for seed in range(150))
+    texts = (to_text(Program(Recipe(seed)).computation, origins=True).encode() for seed in range(150))
     return [text for text in texts if len(text) < 1500]
 
 

@@ -3,10 +3,11 @@
 from collections import Counter
 
 import pytest
-import random_hlo
 from backend_testing import traced
 from hlo_testing import assert_equivalent
 
+from fuzz.programs.builder import Program
+from fuzz.recipes import Recipe
 from tensorkiln import hlo, target
 from tensorkiln.backends.cpu.lowering import lower_for_cpu
 from tensorkiln.hlo import Opcode
@@ -27,8 +28,8 @@ def opcodes(computation):
 
 @pytest.mark.parametrize("seed", range(1000, 1060))
 def test_every_pass_keeps_the_meaning_of_a_random_program(seed):
-    computation = random_hlo.Program(seed).computation
-    optimized(computation, arguments=random_hlo.arguments(computation, seed))
+    program = Program(Recipe(seed))
+    optimized(program.computation, arguments=program.arguments())
 
 
 def test_a_product_takes_its_bias_and_activation_into_one_kernel():

@@ -1,44 +1,45 @@
-"""Random HLO programs, for hunting miscompilations. `python tests/random_hlo.py FIRST COUNT` is the long run.
+"""Grows a random HLO program, step by step.
 
 Values are small integers in every dtype, and are folded back into a small range after they grow. So all
-arithmetic is exact in any order, and native code must equal the evaluator to the bit.
+arithmetic is exact in any order, and native code must equal the evaluator.
 """
 
 import math
-import random
-import sys
 
 import numpy as np
-from backend_testing import assert_compiles_right
 
-from tensorkiln import dtypes, flags, hlo, target
-from tensorkiln.hlo.passes.pipeline import FUSION_PASSES, standard_passes
-from tensorkiln.hlo.printer import to_text
+from fuzz.recipes import MAX_DEPTH, Choices, Recipe
+from tensorkiln import dtypes, hlo
 
 DTYPES = [dtypes.F32] * 6 + [dtypes.I32, dtypes.I32, dtypes.F64, dtypes.I64, dtypes.I8, dtypes.U16]
 SIZES = [1, 1, 2, 2, 3, 3, 4, 5, 7, 8, 8, 13, 16, 17, 24, 33, 64, 70]
 MAX_ELEMENTS = 30_000
-OPTIONAL_PASSES = [x.name for x in (*standard_passes("philox", None), *FUSION_PASSES) if not x.required]
+_STEP_COUNTS = range(2, 11)
 
 
-class Program:
-    def __init__(self, seed):
-        self.random = random.Random(seed)
-        self.dtype = self.random.choice(DTYPES)
-        self.parameters, self.refs, self.depth = [], [], 0
+class Program(Choices):
+    def __init__(self, recipe: Recipe):
+        super().__init__(recipe)
+        self.dtype = self.choice(DTYPES)
+        self.parameters, self.refs = [], []
         with hlo.scope() as scope:
             self.values = [self.fresh(self.shape())]
             self.refs = [self.parameter(hlo.RefType(self.values[0].type)) for _ in range(self.int(0, 2))]
-            self.grow(self.int(2, 12))
+            self.grow()
             results = [self.values[-1], *(self.pick() for _ in range(self.int(0, 2)))]
         self.computation = hlo.Computation(self.parameters, results, scope.token)
 
-    def int(self, low, high):
-        return self.random.randint(low, high)
+    def arguments(self):
+        generator = np.random.default_rng(self.recipe.seed)
+        types = [getattr(x.type, "content", x.type) for x in self.parameters]
+        return [np.asarray(generator.integers(0, 6, type.shape), type.dtype) for type in types]
+
+    def size(self):
+        return self.limited(self.choice(SIZES))
 
     def shape(self):
         while True:
-            shape = [self.random.choice(SIZES) for _ in range(self.random.choice([0, 1, 1, 2, 2, 2, 3, 3, 4]))]
+            shape = [self.size() for _ in range(self.choice([0, 1, 1, 2, 2, 2, 3, 3, 4]))]
             if shape and self.int(0, 40) == 0:
                 shape[self.int(0, len(shape) - 1)] = 0
             if math.prod(shape) <= MAX_ELEMENTS:
@@ -52,13 +53,13 @@ class Program:
         return self.parameter(hlo.TensorType(dtype or self.dtype, tuple(shape)), weight=self.int(0, 2) == 0)
 
     def pick(self):
-        return self.random.choice(self.values[-self.random.choice([1, 2, 4, 99]) :])
+        return self.choice(self.values[-self.choice([1, 2, 4, 99]) :])
 
     def like(self, shape):
         """A value of that shape, reusing one where possible."""
         same = [x for x in self.values if x.size == math.prod(shape)]
         if same and self.int(0, 3):
-            return hlo.reshape(self.random.choice(same), shape)
+            return hlo.reshape(self.choice(same), shape)
         return hlo.broadcast_to(self.fresh([size if self.int(0, 3) else 1 for size in shape]), shape)
 
     def small(self, x):
@@ -67,16 +68,16 @@ class Program:
     def index(self, shape=()):
         return hlo.convert(self.like(shape), dtypes.I32)
 
-    def grow(self, count):
-        for _ in range(count):
-            x, step = self.pick(), self.random.choice(STEPS)
+    def grow(self):
+        for is_replaced in self.steps(_STEP_COUNTS):
+            x, step = self.pick(), self.choice(STEPS)
             if x.rank >= step.rank and (result := step(self, x)) is not None and result.size <= MAX_ELEMENTS:
-                self.values.append(result)
+                self.values.append(self.fresh(result.shape) if is_replaced else result)
 
     def block(self, arguments, shapes):
         outer = self.values
         self.values, self.depth = [*outer, *arguments], self.depth + 1
-        self.grow(self.int(0, 4))
+        self.grow()
         results = [self.like(shape) for shape in shapes]
         self.values, self.depth = outer, self.depth - 1
         return results
@@ -96,7 +97,7 @@ def step(rank=0, weight=1):
 @step(weight=5)
 def arithmetic(p, x):
     y = p.like(x.shape)
-    return p.random.choice([hlo.maximum(x, y), p.small(x + y), p.small(x * y), hlo.select(x < y, y, p.like(x.shape))])
+    return p.choice([hlo.maximum(x, y), p.small(x + y), p.small(x * y), hlo.select(x < y, y, p.like(x.shape))])
 
 
 @step(weight=2)
@@ -116,7 +117,7 @@ def transpose(p, x):
 @step()
 def broadcast(p, x):
     axis = p.int(0, x.rank)
-    shape = [*x.shape[:axis], p.random.choice(SIZES[:9]), *x.shape[axis:]]
+    shape = [*x.shape[:axis], p.choice(SIZES[:9]), *x.shape[axis:]]
     return hlo.broadcast(x, shape, [i for i in range(len(shape)) if i != axis]) if x.rank < 4 else None
 
 
@@ -129,13 +130,13 @@ def count(p, x):
 def cut(p, x):
     axis = p.int(0, x.rank - 1)
     size = x.shape[axis]
-    x = hlo.slice_axis(x, axis, p.int(0, size // 3), p.int(size - size // 3, size), p.random.choice([1, 1, 2, 3, 5]))
+    x = hlo.slice_axis(x, axis, p.int(0, size // 3), p.int(size - size // 3, size), p.choice([1, 1, 2, 3, 5]))
     return hlo.reverse(x, [axis]) if p.int(0, 3) == 0 else x
 
 
 @step(1)
 def pad(p, x):
-    edges = [[p.random.choice([0, 0, 0, 1, 2, 9, -(size > 2)]) for size in x.shape] for _ in range(2)]
+    edges = [[p.choice([0, 0, 0, 1, 2, 9, -(size > 2)]) for size in x.shape] for _ in range(2)]
     return hlo.pad(x, p.like(()), *edges, [p.int(0, 5) == 0 for _ in x.shape])
 
 
@@ -144,7 +145,7 @@ def join(p, x):
     axis = p.int(0, x.rank - 1)
     if p.int(0, 2) == 0 and x.rank < 4:
         return hlo.stack([x, *(p.like(x.shape) for _ in range(p.int(1, 3)))], x.rank)
-    others = [p.like([*x.shape[:axis], p.random.choice(SIZES), *x.shape[axis + 1 :]]) for _ in range(p.int(1, 2))]
+    others = [p.like([*x.shape[:axis], p.size(), *x.shape[axis + 1 :]]) for _ in range(p.int(1, 2))]
     return hlo.concatenate(p.random.sample([x, *others], len(others) + 1), axis)
 
 
@@ -164,7 +165,7 @@ def gather(p, x):
 def scatter(p, x):
     shape, depth = p.shape()[:1], p.int(1, x.rank)
     indices, updates = [p.index(shape) for _ in range(depth)], p.like([*shape, *x.shape[depth:]])
-    return hlo.scatter(x, indices, updates, p.random.choice([None, hlo.maximum]))
+    return hlo.scatter(x, indices, updates, p.choice([None, hlo.maximum]))
 
 
 @step(1, weight=3)
@@ -177,7 +178,7 @@ def reduce(p, x):
 
 @step(1)
 def pool(p, x):
-    window, strides = ([p.random.choice([1, 1, 2, 3]) for _ in x.shape] for _ in range(2))
+    window, strides = ([p.choice([1, 1, 2, 3]) for _ in x.shape] for _ in range(2))
     padding = [(p.int(0, size - 1), p.int(0, size - 1)) for size in window]
     return p.small(hlo.reduce_window([x], [0], hlo.add, window, strides, padding)[0])
 
@@ -196,7 +197,7 @@ def sort(p, x):
 
 @step(2, weight=3)
 def dot(p, x):
-    shape = [*x.shape[:-2], x.shape[-1], p.random.choice(SIZES)]
+    shape = [*x.shape[:-2], x.shape[-1], p.size()]
     if p.int(0, 2):
         return p.small(hlo.dot(x, p.like(shape)))
     return p.small(hlo.dot(x, hlo.move_axis(p.like([*shape[:-2], shape[-1], shape[-2]]), x.rank - 2, x.rank - 1)))
@@ -205,18 +206,19 @@ def dot(p, x):
 @step(3, weight=3)
 def convolve(p, x):
     channels, space = x.shape[-1], range(x.rank - 2)
-    groups = p.random.choice([n for n in (1, 1, 2, channels) if n and channels % n == 0])
-    outputs = groups * p.random.choice(SIZES if groups < 3 else [1, 1, 2])
-    window = [p.random.choice([1, 2, 3, 3, 3, 5]) for _ in space]
-    strides, dilation, spread = ([p.random.choice([1, 1, 1, 1, 2, 3]) for _ in space] for _ in range(3))
+    groups = p.choice([n for n in (1, 1, 2, channels) if n and channels % n == 0])
+    outputs = groups * p.choice(SIZES if groups < 3 else [1, 1, 2])
+    window = [p.choice([1, 2, 3, 3, 3, 5]) for _ in space]
+    strides, dilation, spread = ([p.choice([1, 1, 1, 1, 2, 3]) for _ in space] for _ in range(3))
     padding = [(p.int(0, 2), p.int(-1, 3)) for _ in space]
     kernel = p.like([*window, channels // groups, outputs])
-    return p.small(hlo.convolution(x, kernel, strides, padding, dilation, spread, groups))
+    y = hlo.convolution(x, kernel, strides, padding, dilation, spread, groups)
+    return p.small(hlo.floor(y + 0.5) if p.dtype == dtypes.F32 else y)  # Winograd's sums are only nearly whole
 
 
 @step(weight=2)
 def loop(p, x):
-    if p.depth > 1:
+    if p.depth == MAX_DEPTH:
         return None
     state = [x, *(p.pick() for _ in range(p.int(0, 2)))]
     shapes = [value.shape for value in state]
@@ -229,7 +231,7 @@ def loop(p, x):
 
 @step(weight=2)
 def branch(p, x):
-    if p.depth > 1:
+    if p.depth == MAX_DEPTH:
         return None
     shapes = [x.shape, p.pick().shape]
     first, second = hlo.switch(p.index() & 3, [lambda: p.block([x], shapes)] * p.int(1, 3))
@@ -241,7 +243,7 @@ def branch(p, x):
 def use_ref(p, x):
     if not p.refs:
         return None
-    ref = p.random.choice(p.refs)
+    ref = p.choice(p.refs)
     if p.int(0, 1):
         hlo.store(ref, p.like(ref.type.content.shape))
     return hlo.load(ref)
@@ -251,33 +253,4 @@ def use_ref(p, x):
 def use_list(p, x):
     old = hlo.list_set(hlo.list_new(x.type, 3), p.index(), x)
     new = hlo.list_set(hlo.list_resize(old, p.index()), p.index(), p.like(x.shape))
-    return hlo.maximum(hlo.list_get(p.random.choice([old, new]), p.index()), hlo.list_get(new, 1))
-
-
-def arguments(computation, seed):
-    rng = np.random.default_rng(seed)
-    types = [getattr(x.type, "content", x.type) for x in computation.parameters]
-    return [np.asarray(rng.integers(0, 6, type.shape), type.dtype) for type in types]
-
-
-def check(seed):
-    computation = Program(seed).computation
-    machine = target.SSE2 if seed % 7 == 0 and target.host().is_x86 else None
-    disabled = tuple(
-        name for name in OPTIONAL_PASSES if seed % 4 == 0 and random.Random(f"{seed} {name}").random() < 0.7
-    )
-    try:
-        with flags.overridden(flags.Flags(xla_disable_hlo_passes=disabled)):
-            assert_compiles_right(
-                computation, arguments(computation, seed), tolerance=0, threads=1 + seed % 3, target=machine
-            )
-    except Exception as error:
-        error.add_note(f"seed {seed}:\n{to_text(computation)}")
-        raise
-
-
-if __name__ == "__main__":
-    first, count = map(int, sys.argv[1:])
-    for seed in range(first, first + count):
-        print(seed, end="\r", flush=True)
-        check(seed)
+    return hlo.maximum(hlo.list_get(p.choice([old, new]), p.index()), hlo.list_get(new, 1))
