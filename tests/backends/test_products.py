@@ -107,3 +107,13 @@ def test_space_moved_into_the_batch_becomes_a_dilation():
 def test_a_batch_norm_folded_into_the_weights_gives_the_same_results():
     types = "f32[1,5,5,4]", "weight f32[2,2,4,6]", "weight f32[6]", "weight f32[6]"
     assert_compiles_right(traced(lambda x, w, a, b: a + b * (hlo.convolution(x, w) - a), *types), tolerance=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(2, 1, 5), (2, 5, 1), (2, 1, 1)])
+@pytest.mark.parametrize("groups", [1, 20], ids=["dense", "depthwise"])
+def test_a_padded_image_may_be_one_pixel_high_or_wide(shape, groups):
+    def convolve(x, kernel):
+        return hlo.convolution(x, kernel, (1, 1), ((1, 1), (1, 1)), groups=groups)
+
+    types = "f32[{},{},{},20]".format(*shape), f"weight f32[3,3,{20 // groups},20]"
+    assert_compiles_right(traced(convolve, *types), tolerance=1e-5)

@@ -44,7 +44,9 @@ def depthwise_kernel(body: Computation, target: Target) -> Kernel:
         def tile(image: Index, row: Index, start: Index, count: int, channel: Index, lanes: int) -> None:
             totals = [k.Variable(k.constant(0, it.dtype, lanes)) for _ in range(count)]
             first_row, first_column = row * stride_down - top, start * stride - left
-            corner = out.operands.address(x, (image, first_row, ZERO, channel)) + first_column.emit() * channels
+            # The corner may lie in the padding, where `address` does not hold: it ignores an axis of size 1.
+            origin = out.operands.address(x, (image, ZERO, ZERO, channel))
+            corner = origin + ((first_row * width + first_column) * channels).emit()
             filters = out.operands.address(weights, (ZERO, ZERO, ZERO, channel))
             first_tap = k.maximum(gap_down - 1 - first_row.emit(), 0) // gap_down
             last_tap = k.minimum((height + gap_down - 1 - first_row.emit()) // gap_down, taps_down)
