@@ -5,10 +5,10 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from tensorkiln import hlo, progress
-from tensorkiln.backends.base import refuse_strings
 from tensorkiln.backends.cpu import abi, jit, linker
 from tensorkiln.backends.cpu.entry import Entry
 from tensorkiln.backends.cpu.image import Image
@@ -20,7 +20,7 @@ from tensorkiln.backends.weights import recipes_of
 from tensorkiln.flags import Flags
 from tensorkiln.hlo import Computation, ListType
 from tensorkiln.hlo.passes.invariants import split_weights
-from tensorkiln.hlo.passes.pipeline import FUSION_PASSES, run_passes, standard_passes
+from tensorkiln.hlo.passes.pipeline import request_passes, run_passes, standard_passes
 from tensorkiln.kernels import schedule as schedules
 from tensorkiln.kernels.planning import plan
 from tensorkiln.target import Target
@@ -51,14 +51,13 @@ def compile_image(entry: Computation, target: Target, flags: Flags, *, timed: bo
 
 
 def translate(entry: Computation, target: Target, flags: Flags, *, timed: bool = False) -> Translation:
-    refuse_strings(entry)
     dumps, disabled = Dumps(flags.xla_dump_to), flags.xla_disable_hlo_passes
     dumps.hlo("input", entry)
-    passes = standard_passes(flags.rng_algorithm, lambda computation: lower_for_cpu(computation, target))
+    lower = partial(lower_for_cpu, target=target)
+    passes = standard_passes(flags.rng_algorithm, lower)
     weights, request = split_weights(run_passes(entry, passes, disabled, dumps.hlo))
     dumps.hlo("weights", weights)
-    # Lowering makes products of its own, and not all of those need only weights.
-    request = run_passes(lower_for_cpu(request, target), FUSION_PASSES, disabled, dumps.hlo)
+    request = run_passes(request, request_passes(lower), disabled, dumps.hlo)
 
     schedule = plan(request)
     dumps.write("schedule.txt", lambda: schedules.to_text(schedule))

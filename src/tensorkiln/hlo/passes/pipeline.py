@@ -63,6 +63,12 @@ FUSION_PASSES = (
 )
 
 
+def request_passes(lower_for_target: Transformation) -> tuple[Pass, ...]:
+    """For what is left once the weights are split off."""
+    # Lowering makes products of its own, and not all of those need only weights.
+    return (Pass("lower-for-target", lower_for_target, required=True), *FUSION_PASSES)
+
+
 def run_passes(entry: Computation, passes: Sequence[Pass], disabled: Collection[str], observe: Observer) -> Computation:
     for step in progress.counted(passes, "passes"):
         if step.required or step.name not in disabled:
