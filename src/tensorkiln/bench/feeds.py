@@ -11,17 +11,17 @@ import numpy as np
 from tensorkiln import dtypes
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import InvalidArgumentError, NotFoundError, ResourceExhaustedError, nearest
-from tensorkiln.graph.nodes import Function
+from tensorkiln.graph.nodes import PLACEHOLDERS, Function
 from tensorkiln.graph.structuring import nodes_within
 from tensorkiln.hlo import Shape
 from tensorkiln.model.calls import Call, pruned
 from tensorkiln.model.inputs import PartialShape, TensorSpec, convert, declared_spec, fits, shape_text
 from tensorkiln.model.requests import output_dtype
-from tensorkiln.model.source import PLACEHOLDERS, Source
+from tensorkiln.model.signatures import OPTIONAL_INPUTS
+from tensorkiln.model.source import Source
 
 _IMAGE_SIDE = 224
 _LENGTH = 128
-_WITH_VALUES = ("PlaceholderWithDefault", "Const")
 
 
 class Feeds:
@@ -66,7 +66,7 @@ class Feeds:
         missing = {}
         for key, tensor in self._source.signatures[call.signature].inputs.items():
             node = self._source.node(tensor.name)
-            if key not in self.values and node.name in request.nodes and node.op not in _WITH_VALUES:
+            if key not in self.values and node.name in request.nodes and node.op not in OPTIONAL_INPUTS:
                 spec = declared_spec(node) if node.name in placeholders else tensor.spec
                 missing[key] = replace(spec, shape=tensor.spec.shape) if spec.shape is None else spec
         return missing

@@ -5,12 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Collection
 
-from tensorkiln.graph.nodes import Endpoint, Node
+from tensorkiln.graph.nodes import PLACEHOLDERS, Endpoint, Node
 from tensorkiln.graph.pruning import predecessors, prune
 from tensorkiln.model import saver
 from tensorkiln.model.inputs import TensorSpec, declared_spec
 from tensorkiln.model.requests import output_dtype
-from tensorkiln.model.source import PLACEHOLDERS, NamedTensor, Source
+from tensorkiln.model.source import NamedTensor, Source
 
 # Ops and scopes that are often left unused in a graph, and are hardly ever what it is for.
 _NO_RESULT = re.compile(

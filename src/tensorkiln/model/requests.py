@@ -23,11 +23,11 @@ from tensorkiln.errors import (
     ResourceExhaustedError,
     UnimplementedError,
 )
-from tensorkiln.graph.nodes import Endpoint, Function
+from tensorkiln.graph.nodes import FEEDABLE, Endpoint, Function
 from tensorkiln.graph.pruning import prune
 from tensorkiln.locks import Lock
 from tensorkiln.model.inputs import TensorSpec, convert, declared_spec
-from tensorkiln.model.source import PLACEHOLDERS, NamedTensor, Source
+from tensorkiln.model.source import NamedTensor, Source
 from tensorkiln.runtime.session import Session
 
 CACHE_SIZE = 512
@@ -211,7 +211,7 @@ def output_dtype(source: Source, tensor: Endpoint) -> DType | None:
 def feed_spec(source: Source, tensor: NamedTensor, request: Function, argument: str) -> TensorSpec:
     """The graph's word counts for more than a signature's, which may have been written by hand."""
     node = source.node(tensor.name)
-    if node.op in (*PLACEHOLDERS, "PlaceholderWithDefault"):
+    if node.op in FEEDABLE:
         return declared_spec(node)
     spec = replace(tensor.spec, shape=tensor.spec.shape or None)
     candidates = _expected_dtypes(source, source.tensor(tensor.name), request, Endpoint(argument))

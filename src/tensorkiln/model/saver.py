@@ -15,10 +15,10 @@ from tensorkiln.formats.tensors import Shape
 from tensorkiln.graph.nodes import Callee, Endpoint, Function, Node
 from tensorkiln.graph.pruning import prune
 from tensorkiln.limits import MAX_NODES
+from tensorkiln.ops.functional import CALLS
 
 VARIABLE_OPS = ("VarHandleOp", "VariableV2", "Variable")
 
-_CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _ASSIGNS = ("Assign", "AssignVariableOp")
 _TABLE_IMPORTS = ("LookupTableImport", "LookupTableImportV2")
 # How many inputs follow the file name: the keys, and then the slices if the op takes any.
@@ -92,7 +92,7 @@ def _flattened(graph: Function, target: str) -> dict[str, Node]:
     nodes: dict[str, Node] = {}
     pending = [(node, 0) for node in prune(graph, (), (), [target]).nodes.values()]
     for node, depth in pending:
-        if node.op in _CALLS and isinstance(callee := node.attrs.get("f"), Callee):
+        if node.op in CALLS and isinstance(callee := node.attrs.get("f"), Callee):
             if depth > _MAX_CALL_DEPTH or len(pending) > MAX_NODES:
                 raise ResourceExhaustedError("the saver's calls nest too deeply", node=node)
             pending += [(inner, depth + 1) for inner in _inlined(node, callee.function)]

@@ -14,6 +14,9 @@ from tensorkiln.model.requests import Request, Requests, only_op_errors
 from tensorkiln.model.source import SignatureDef, Source
 from tensorkiln.model.variables import NotFoundKeyError
 
+# The ops that have a value of their own when they are not fed.
+OPTIONAL_INPUTS = ("PlaceholderWithDefault", "Const")
+
 
 class Signature:
     """Call it with its inputs, as keywords or as one mapping. It returns its outputs by key."""
@@ -110,7 +113,7 @@ def missing_inputs(source: Source, definition: SignatureDef, given: Collection[s
         return []
     fed = [source.tensor(x.name) for key, x in definition.inputs.items() if key in given]
     needed = prune(source.graph, fed, [source.tensor(x.name) for x in definition.outputs.values()]).nodes
-    return [key for key, x in absent.items() if x.name in needed and x.op not in ("PlaceholderWithDefault", "Const")]
+    return [key for key, x in absent.items() if x.name in needed and x.op not in OPTIONAL_INPUTS]
 
 
 def described(definition: SignatureDef, keys: Iterable[str]) -> str:

@@ -18,7 +18,6 @@ from tensorkiln.graph.importer import SavedNodes, import_nodes, parse_endpoint
 from tensorkiln.graph.nodes import Endpoint, Function, Node
 from tensorkiln.model.inputs import TensorSpec, partial_shape
 
-PLACEHOLDERS = ("Placeholder", "PlaceholderV2")
 # Each takes a file's name as its last input.
 _FILE_READERS = ("ReadFile", "InitializeTableFromTextFile", "InitializeTableFromTextFileV2")
 

@@ -19,8 +19,8 @@ from tensorkiln.graph.pruning import prune
 from tensorkiln.hlo import Shape
 from tensorkiln.locks import cached_property
 from tensorkiln.model import guesses, state, variables
+from tensorkiln.model.arguments import parse_tags
 from tensorkiln.model.inputs import TensorSpec, declared_spec, fits, shape_text
-from tensorkiln.model.interface import parse_tags
 from tensorkiln.model.requests import feed_spec, only_op_errors, output_dtype
 from tensorkiln.model.source import NamedTensor, Source, read_source
 from tensorkiln.ops.filters import filter_of
