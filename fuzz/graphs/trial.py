@@ -18,6 +18,7 @@ from tensorkiln.graph.importer import import_graph, parse_endpoint
 from tensorkiln.graph.pruning import prune
 from tensorkiln.runtime.session import Session
 from tensorkiln.runtime.tiering import TieredProgram
+from tensorkiln.target import flushing_denormals
 
 _DISTURBED_RUNS = 3, 12  # the second number only if the first does not explain a difference
 
@@ -64,7 +65,8 @@ def _from_tensorflow(graph: RandomGraph, calls: Sequence[Feeds], runs: int = 1) 
     config.graph_options.optimizer_options.opt_level = tf1.OptimizerOptions.L0
     answers = []
     for run in range(runs):
-        with tf1.Session(graph=graph.graph, config=config) as session:
+        # TensorFlow's own threads flush denormals, and here this thread stands in for them.
+        with tf1.Session(graph=graph.graph, config=config) as session, flushing_denormals():
             session.run(graph.initializers)
             seed = {graph.noise_seed.name: run} if graph.disturbed else {}
             answers.append(_answers(graph, [feeds | seed for feeds in calls], session.run, tf.errors.OpError))

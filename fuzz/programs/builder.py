@@ -13,7 +13,9 @@ from tensorkiln import dtypes, hlo
 
 DTYPES = [dtypes.F32] * 6 + [dtypes.I32, dtypes.I32, dtypes.F64, dtypes.I64, dtypes.I8, dtypes.U16]
 SIZES = [1, 1, 2, 2, 3, 3, 4, 5, 7, 8, 8, 13, 16, 17, 24, 33, 64, 70]
-MAX_ELEMENTS = 30_000
+# Past a tile's, a panel's and a block's edge.
+_FEATURES = [1, 2, 3, 7, 10, 15, 16, 17, 24, 31, 32, 33, 40, 47, 48, 49, 63, 64, 65, 80, 96, 100, 129, 200, 257, 520]
+_MAX_PRODUCTS = 40_000_000
 _STEP_COUNTS = range(2, 11)
 
 
@@ -21,7 +23,7 @@ class Program(Choices):
     def __init__(self, recipe: Recipe):
         super().__init__(recipe)
         self.dtype = self.choice(DTYPES)
-        self.parameters, self.refs = [], []
+        self.parameters, self.refs, self.element_limit = [], [], self.choice([30_000] * 7 + [400_000])
         with hlo.scope() as scope:
             self.values = [self.fresh(self.shape())]
             self.refs = [self.parameter(hlo.RefType(self.values[0].type)) for _ in range(self.int(0, 2))]
@@ -37,20 +39,26 @@ class Program(Choices):
     def size(self):
         return self.limited(self.choice(SIZES))
 
+    def features(self, most=520):
+        return self.limited(self.choice([size for size in _FEATURES if size <= max(most, 1)]))
+
     def shape(self):
         while True:
             shape = [self.size() for _ in range(self.choice([0, 1, 1, 2, 2, 2, 3, 3, 4]))]
+            if shape and self.chance(0.1):
+                shape[self.int(0, len(shape) - 1)] = self.limited(self.choice([129, 257, 1000, 4099, 16411, 70001]))
             if shape and self.int(0, 40) == 0:
                 shape[self.int(0, len(shape) - 1)] = 0
-            if math.prod(shape) <= MAX_ELEMENTS:
+            if math.prod(shape) <= self.element_limit:
                 return shape
 
     def parameter(self, type, weight=False):
         self.parameters.append(hlo.parameter(type, weight=weight))
         return self.parameters[-1]
 
-    def fresh(self, shape, dtype=None):
-        return self.parameter(hlo.TensorType(dtype or self.dtype, tuple(shape)), weight=self.int(0, 2) == 0)
+    def fresh(self, shape, weight=None):
+        is_weight = self.chance(0.25) if weight is None else weight
+        return self.parameter(hlo.TensorType(self.dtype, tuple(shape)), is_weight)
 
     def pick(self):
         return self.choice(self.values[-self.choice([1, 2, 4, 99]) :])
@@ -71,7 +79,7 @@ class Program(Choices):
     def grow(self):
         for is_replaced in self.steps(_STEP_COUNTS):
             x, step = self.pick(), self.choice(STEPS)
-            if x.rank >= step.rank and (result := step(self, x)) is not None and result.size <= MAX_ELEMENTS:
+            if x.rank >= step.rank and (result := step(self, x)) is not None and result.size <= self.element_limit:
                 self.values.append(self.fresh(result.shape) if is_replaced else result)
 
     def block(self, arguments, shapes):
@@ -198,6 +206,8 @@ def sort(p, x):
 @step(2, weight=3)
 def dot(p, x):
     shape = [*x.shape[:-2], x.shape[-1], p.size()]
+    if math.prod(shape) > 10 * p.element_limit:
+        return None
     if p.int(0, 2):
         return p.small(hlo.dot(x, p.like(shape)))
     return p.small(hlo.dot(x, hlo.move_axis(p.like([*shape[:-2], shape[-1], shape[-2]]), x.rank - 2, x.rank - 1)))
@@ -211,9 +221,57 @@ def convolve(p, x):
     window = [p.choice([1, 2, 3, 3, 3, 5]) for _ in space]
     strides, dilation, spread = ([p.choice([1, 1, 1, 1, 2, 3]) for _ in space] for _ in range(3))
     padding = [(p.int(0, 2), p.int(-1, 3)) for _ in space]
-    kernel = p.like([*window, channels // groups, outputs])
-    y = hlo.convolution(x, kernel, strides, padding, dilation, spread, groups)
-    return p.small(hlo.floor(y + 0.5) if p.dtype == dtypes.F32 else y)  # Winograd's sums are only nearly whole
+    shape = [*window, channels // groups, outputs]
+    if math.prod(shape) * x.size * math.prod(spread) > _MAX_PRODUCTS * channels:
+        return None
+    return finished(p, hlo.convolution(x, p.like(shape), strides, padding, dilation, spread, groups))
+
+
+def finished(p, y):
+    """A product with some of the work that follows one in a network."""
+    if y.opcode is hlo.Opcode.CONVOLUTION and p.dtype == dtypes.F32:
+        y = hlo.floor(y + 0.5)  # Winograd's sums are only nearly whole.
+    for _ in range(p.int(0, 2)):
+        other = p.like(y.shape) if p.chance(0.3) else hlo.broadcast_to(p.fresh(y.shape[-1:]), y.shape)
+        y = p.choice([hlo.add, hlo.add, hlo.maximum, hlo.multiply])(y, other)
+    return p.small(y)
+
+
+@step(weight=2)
+def dense_layer(p, x):
+    if x.rank < 2 or p.chance(0.6):
+        rows = p.choice([p.int(1, 30), p.features()])
+        x = p.fresh([*p.choice([[], [], [p.int(2, 4)]]), rows, p.features()])
+        x = hlo.move_axis(x, x.rank - 2, x.rank - 1) if p.chance(0.2) else x
+    if not 0 < x.size < _MAX_PRODUCTS or x.shape[-1] > 1000:
+        return None
+    columns = p.features(min(_MAX_PRODUCTS, p.element_limit * x.shape[-1]) // x.size)
+    return finished(p, hlo.dot(x, p.fresh([*x.shape[:-2], x.shape[-1], columns], weight=p.chance(0.6))))
+
+
+@step(weight=2)
+def image_layer(p, x):
+    """The convolutions that networks have, which have kernels of their own."""
+    if x.rank != 4 or not 0 < x.shape[-1] <= 200:
+        x = p.fresh([p.int(1, 2), p.limited(p.int(1, 20)), p.limited(p.int(1, 30)), p.features(129)])
+    channels, pixels = x.shape[-1], max(x.size // x.shape[-1], 1)
+    taps, stride = p.choice([(1, 1), (1, 2), (3, 1), (3, 1), (3, 1), (3, 2), (5, 1), (5, 2), (7, 2)])
+    most = min(_MAX_PRODUCTS // (taps * taps * channels), p.element_limit, 129 * pixels) // pixels
+    groups, outputs = (channels, channels) if p.chance(0.35) else (1, max(p.features(most), p.features(most)))
+    padding = [p.choice([((taps - 1) // 2, taps // 2)] * 3 + [(0, 0), (p.int(0, taps), p.int(0, taps))])] * 2
+    kernel = p.fresh([taps, taps, channels // groups, outputs], weight=p.chance(0.8))
+    return finished(p, hlo.convolution(x, kernel, (stride, stride), padding, groups=groups))
+
+
+@step()
+def winograd(p, x):
+    if p.dtype != dtypes.F32 or p.chance(0.3):
+        return None
+    if x.rank != 4 or not 24 <= x.shape[-1] <= 70:
+        x = p.fresh([p.int(1, 2), *(p.limited(p.int(1, 17)) for _ in range(2)), p.limited(p.int(24, 70))])
+    kernel = p.fresh([3, 3, x.shape[-1], p.limited(p.choice([32, 48, 64, p.int(24, 70)]))], weight=True)
+    padding = [p.choice([(1, 1), (1, 1), (p.int(0, 2), p.int(0, 2))]) for _ in range(2)]
+    return finished(p, hlo.convolution(x, kernel, (1, 1), padding))
 
 
 @step(weight=2)
