@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from tensorkiln.errors import PermissionDeniedError
+from tensorkiln.formats import files
 from tensorkiln.hlo import Computation
 from tensorkiln.hlo.printer import to_text
 
@@ -25,11 +25,9 @@ class Dumps:
     def write(self, name: str, text: Callable[[], str]) -> None:
         if self._folder is None:
             return
-        try:
+        with files.accessing(self._folder, "write dumps to"):
             self._folder.mkdir(parents=True, exist_ok=True)
             (self._folder / f"{self._prefix}.{name}").write_text(text(), "utf-8")
-        except OSError as error:
-            raise PermissionDeniedError(f"cannot write --xla_dump_to={self._folder}: {error.strerror}") from error
 
     def hlo(self, stage: str, computation: Computation) -> None:
         self.write(f"{next(self._stages):02}.{stage}.hlo", lambda: to_text(computation, origins=True))
