@@ -25,7 +25,7 @@ class Lock(_thread.RLock):  # type: ignore[misc]
     def __init__(self) -> None:
         hold_across_forks(self)
 
-    def __enter__(self) -> bool:
+    def __enter__(self) -> bool:  # type: ignore[override]
         if not (self.acquire(False) or self.acquire(True, deadlines.patience(deadlines.current.get()))):
             raise deadlines.timed_out()
         return True

@@ -13,6 +13,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 _CLOCK_RATE = re.compile("mhz|bogomips", re.IGNORECASE)
 
@@ -53,7 +54,7 @@ NEON = Target("aarch64-unknown-linux-gnu", "generic", "+neon", 64 << 10, 1 << 20
 def host() -> Target:
     import llvmlite.binding as llvm
 
-    caches = {}
+    caches: dict[str, Any] = {}
     for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
         with suppress(OSError, ValueError):
             level, kind, size = ((folder / name).read_text().strip() for name in ("level", "type", "size"))
