@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 from backend_testing import traced
 from hlo_testing import assert_equivalent
+from manual import ROOT
 
 from fuzz.programs.builder import Program
 from fuzz.recipes import Recipe
@@ -68,3 +69,8 @@ def test_a_check_stays_in_its_branch():
         return hlo.cond(take > 100, lambda: hlo.check(x > 100, "too small") or x, lambda: -x)
 
     assert Opcode.CHECK not in opcodes(optimized(traced(guarded, "weight f32[]", "f32[]")))
+
+
+def test_every_pass_is_documented():
+    page = (ROOT / "docs" / "architecture.md").read_text("utf-8")
+    assert [x.name for x in (*PASSES, *FUSION_PASSES) if f"`{x.name}`" not in page] == []
