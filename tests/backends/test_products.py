@@ -28,6 +28,8 @@ DOTS = {
     "packed at run time": (hlo.dot, "f32[70,130]", "f32[130,99]"),
     "complex weights": (lambda x, w, scale: hlo.dot(x, w * scale), "c64[5,9]", "weight c64[9,20]", "weight c64[]"),
     "blocks": (hlo.dot, "f32[700,300]", "weight f32[300,301]"),
+    "deep": (lambda a, b, c: hlo.tanh(hlo.dot(a, b) / 99 + c), "f32[260,5003]", "weight f32[5003,71]", "f32[71]"),
+    "deep and unpacked": (hlo.dot, "f64[2,15,6001]", "f64[2,6001,35]"),
     "transposed": (lambda a, b: hlo.dot(swapped(a), swapped(b)), "f32[19,25]", "f32[23,19]"),
     "attention": (
         lambda q, k: hlo.dot(hlo.dot(heads(q), swapped(heads(k))) * 0.5, heads(k)),
@@ -71,6 +73,7 @@ CONVOLUTIONS = {
     "depthwise multiplier": ("2,17,5", "3,1,15", {"padding": [(1, 1)], "groups": 5}),
     "winograd": ("2,9,30,67", "3,3,67,61", {"padding": [(0, 2), (-1, 1)]}),
     "winograd with small tiles": ("1,7,7,256", "3,3,256,256", {"padding": SAME}),
+    "deep": ("1,9,9,700", "3,3,700,70", {"padding": SAME, "strides": [2, 2]}),
     "large": ("1,29,26,64", "3,3,64,72", {"padding": SAME}),
 }
 

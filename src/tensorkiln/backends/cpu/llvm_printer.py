@@ -436,6 +436,11 @@ def _spin_hint(out: _Printer, it: Statement) -> None:
     out.call("void", *(["llvm.x86.sse2.pause"] if out.target.is_x86 else ["llvm.aarch64.hint", "i32 1"]))
 
 
+@_rule(Op.KEEP_ORDER)
+def _keep_order(out: _Printer, it: Statement) -> None:
+    out.invoke("void", 'asm sideeffect "", "~{memory}"', [])
+
+
 def _set_float_mode(out: _Printer, mode: str) -> None:
     if out.target.is_x86:
         slot = out.allocate("i64")

@@ -76,6 +76,12 @@ def _dot(left: Value, right: Value, is_invariant: bool, target: Target) -> Value
 
 def _padded(x: Value, padding: Sequence[tuple[int, int]], gaps: Sequence[int] | None = None) -> Value:
     low, high = zip((0, 0), *padding, (0, 0))
+    if not gaps and x.shape[-1] < _FEW_CHANNELS:
+        # A line of pixels is one long row, where each pixel would be a short one.
+        *lines, pixels, channels = x.shape
+        edges = ((*edge[:-2], edge[-2] * channels) for edge in (low, high))
+        padded = hlo.pad(hlo.reshape(x, (*lines, pixels * channels)), 0, *edges)
+        return hlo.reshape(padded, (*padded.shape[:-1], pixels + sum(padding[-1]), channels))
     return hlo.pad(x, 0, low, high, gaps and (0, *gaps, 0))
 
 

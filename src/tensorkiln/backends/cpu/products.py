@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 from tensorkiln.dtypes import U64
 from tensorkiln.hlo import Instruction, Opcode
 from tensorkiln.kernels import loops as k
 from tensorkiln.kernels.elements import Condition, Elements, both, locate
-from tensorkiln.kernels.indexing import ZERO, Index, Position, counting, fixed, ravel, unravel
+from tensorkiln.kernels.indexing import ZERO, Index, Position, fixed, ravel, unravel
 
 
 class Product(ABC):
@@ -36,8 +36,8 @@ class Product(ABC):
         """Emits what all tiles share."""
 
     @abstractmethod
-    def runs(self, read: Elements, batch: Index, rows: Sequence[Index]) -> Iterator[tuple[Index, list[k.Pointer]]]:
-        """A loop over the runs: how deep each begins, and where it lies for each row."""
+    def run_at(self, read: Elements, batch: Index, rows: Sequence[Index]) -> Callable[[Index], list[k.Pointer]]:
+        """A function from the number of a run to where it lies for each row."""
 
     @abstractmethod
     def right_position(self, batch: Index, depth: Index, column: Index) -> Position: ...
@@ -56,8 +56,8 @@ class _Dot(Product):
         corner = (ZERO,) * (instruction.rank - 1)
         self.left_stride = (locate(self.left, (*corner, fixed(1)))[1] - locate(self.left, (*corner, ZERO))[1]).offset
 
-    def runs(self, read: Elements, batch: Index, rows: Sequence[Index]) -> Iterator[tuple[Index, list[k.Pointer]]]:
-        yield ZERO, [read.address(self.left, (*unravel(batch, self.batch_shape), row, ZERO)) for row in rows]
+    def run_at(self, read: Elements, batch: Index, rows: Sequence[Index]) -> Callable[[Index], list[k.Pointer]]:
+        return lambda _: [read.address(self.left, (*unravel(batch, self.batch_shape), row, ZERO)) for row in rows]
 
     def right_position(self, batch: Index, depth: Index, column: Index) -> Position:
         return (*unravel(batch, self.batch_shape), depth, column)
@@ -83,7 +83,7 @@ class _Convolution(Product):
             self.zeros = k.stack_array(self.left.dtype, self.run)
             k.zero_bytes(self.zeros, self.run * self.left.dtype.itemsize)
 
-    def runs(self, read: Elements, batch: Index, rows: Sequence[Index]) -> Iterator[tuple[Index, list[k.Pointer]]]:
+    def run_at(self, read: Elements, batch: Index, rows: Sequence[Index]) -> Callable[[Index], list[k.Pointer]]:
         it, space = self.instruction, self.left.shape[1:-1]
         corners, origins = [], []
         for row in rows:
@@ -91,7 +91,8 @@ class _Convolution(Product):
             corner = [at * stride - low for at, stride, (low, _) in zip(pixel, it.strides, it.padding)]
             origins.append(read.address(self.left, (image, *corner, batch * self.right.shape[-2])))
             corners.append([at.emit() for at in corner])
-        for tap in counting(math.prod(self.window)):
+
+        def at_tap(tap: Index) -> list[k.Pointer]:
             shifts = [at * gap for at, gap in zip(unravel(tap, self.window), it.dilation)]
             offset = (ravel(shifts, space) * self.left.shape[-1]).emit()
             distances, pointers = [shift.emit() for shift in shifts], []
@@ -101,7 +102,9 @@ class _Convolution(Product):
                     valid = both(valid, k.convert(at + distance, U64) < size) if max(padding) > 0 else valid
                 inside = origin + offset
                 pointers.append(inside if isinstance(valid, bool) else k.select(valid, inside, self.zeros))
-            yield tap * self.run, pointers
+            return pointers
+
+        return at_tap
 
     def right_position(self, batch: Index, depth: Index, column: Index) -> Position:
         return (*unravel(depth, self.right.shape[:-1]), batch * self.columns + column)

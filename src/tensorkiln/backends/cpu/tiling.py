@@ -7,12 +7,14 @@ from typing import NamedTuple
 
 from tensorkiln.backends.cpu.costs import FMA_LATENCY, FMAS_PER_CYCLE
 from tensorkiln.dtypes import DType
-from tensorkiln.hlo.sizes import ceil_divide
+from tensorkiln.hlo.sizes import ceil_divide, round_up
 from tensorkiln.target import Target
 
 _LOADS_PER_CYCLE = 2
 _MAX_ROWS = 8  # each row needs a general register for its address
 _MAX_VECTORS = 8
+_MANY_STRETCHES = 32
+_BLOCK_ROWS = 160  # enough to hide the reading of a right side that is not in the cache
 _MAX_NARROW_COLUMNS = 6
 
 
@@ -28,6 +30,7 @@ class Tiling:
     rows: int  # of a register tile
     columns: int  # of a register tile: whole panels
     block_tiles: int  # tiles down that meet one stretch of the right side before the next is read
+    layer: int  # of the depth: all of a block's tiles go through one layer before any goes through the next
     cycles: float
 
 
@@ -52,12 +55,14 @@ def _step_cycles(rows: int, vectors: int) -> float:
     if not rows or not vectors:
         return 0
     # Loads never quite hide, least of all those of the right side, which seldom fits L1.
-    traffic = rows / 64 + vectors / 8
+    traffic = rows / 8 + vectors / 2.5
     return max(rows * vectors / FMAS_PER_CYCLE, (rows + vectors) / _LOADS_PER_CYCLE, FMA_LATENCY * 1.1) + traffic
 
 
-def choose(rows: int, columns: int, depth: int, row_bytes: int, dtype: DType, target: Target) -> Tiling:
-    """`row_bytes` is how much more of the left side each further row brings into the cache."""
+def choose(rows: int, columns: int, depth: int, run: int, row_bytes: int, dtype: DType, target: Target) -> Tiling:
+    """`row_bytes` is how much more of the left side each further row brings into the cache. A layer is whole runs,
+    or else a multiple of 16 steps of the only run.
+    """
     lanes = target.vector_bytes // dtype.itemsize
     panel, vectors = panel_width(columns, dtype, target) // lanes, ceil_divide(columns, lanes)
     # Without FMA a product needs a register of its own.
@@ -68,9 +73,11 @@ def choose(rows: int, columns: int, depth: int, row_bytes: int, dtype: DType, ta
         widths = (across, tile[1]), (1, last_vectors)
         return sum(x.tiles * n * _step_cycles(x.height, width) for x in bands(rows, tile[0]) for n, width in widths)
 
+    # Memory is fastest when many panels are read at once, but that must leave the threads enough to share.
+    widest = max(min(target.vector_registers // 2, vectors // _MANY_STRETCHES), _MAX_VECTORS)
     tiles = [
         (height, width)
-        for width in range(panel, _MAX_VECTORS + 1, panel)
+        for width in range(panel, widest + 1, panel)
         for height in range(min(rows, _MAX_ROWS), 0, -1)
         if height * width + min(height, width) + 1 <= registers and width < vectors + panel
     ]
@@ -82,10 +89,15 @@ def choose(rows: int, columns: int, depth: int, row_bytes: int, dtype: DType, ta
         block_rows = max(target.l1_bytes // 2 // (row_bytes + columns * dtype.itemsize), 4 * height)
     else:
         # Blocks make us read the right side again, which has to be spread over many rows.
-        block_rows = max(target.l2_bytes // 2 // row_bytes, 160)
-    down = ceil_divide(rows, height)
+        block_rows = max(target.l2_bytes // 2 // row_bytes, _BLOCK_ROWS)
+    down, layer = ceil_divide(rows, height), depth
+    stretch_bytes = depth * width * target.vector_bytes
+    if down > 1 and stretch_bytes > target.l2_bytes // 4:
+        # This stretch and the next, which is being fetched, would push each other and the rows out of L2.
+        layers = ceil_divide(stretch_bytes, target.l2_bytes // 16)
+        layer, block_rows = round_up(ceil_divide(depth, layers), run if run < depth else 16), _BLOCK_ROWS
     blocks = max(round(rows / block_rows), 1)
-    return Tiling(height, width * lanes, ceil_divide(down, blocks), cycles((height, width)) * depth)
+    return Tiling(height, width * lanes, ceil_divide(down, blocks), layer, cycles((height, width)) * depth)
 
 
 def is_narrow(columns: int, run: int, dtype: DType, target: Target) -> bool:
@@ -97,4 +109,6 @@ def is_narrow(columns: int, run: int, dtype: DType, target: Target) -> bool:
 def choose_narrow(rows: int, columns: int, depth: int, dtype: DType, target: Target) -> Tiling:
     height = min((target.vector_registers - columns - 1) // columns, _MAX_ROWS, rows)
     steps = depth * dtype.itemsize / target.vector_bytes + FMA_LATENCY
-    return Tiling(height, columns, block_tiles=8, cycles=rows / height * steps * _step_cycles(height, columns))
+    return Tiling(
+        height, columns, block_tiles=8, layer=depth, cycles=rows / height * steps * _step_cycles(height, columns)
+    )

@@ -41,6 +41,7 @@ from tensorkiln.kernels.loops.values import (
     flush_denormals,
     fma,
     from_lanes,
+    keep_order,
     lane_bits,
     lane_ids,
     maximum,

@@ -87,6 +87,7 @@ class Op(Enum):
     RETURN = auto()
 
     SPIN_HINT = auto()
+    KEEP_ORDER = auto()
     FLUSH_DENORMALS = auto()  # gives the mode that was in force
     RESTORE_FLOAT_MODE = auto()
 

@@ -275,6 +275,11 @@ def spin_hint() -> None:
     Statement(Op.SPIN_HINT, None)
 
 
+def keep_order() -> None:
+    """Stops the compiler from moving instructions past this point. It costs none itself."""
+    Statement(Op.KEEP_ORDER, None)
+
+
 def flush_denormals() -> Number:
     """Makes this thread treat denormals as zero, and returns what `restore_float_mode` needs."""
     return Number(Op.FLUSH_DENORMALS, Kind(dtypes.U64))
