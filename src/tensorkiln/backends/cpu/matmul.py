@@ -54,8 +54,8 @@ class _Tiles:
         is_large = product.right.type.nbytes > target.l2_bytes // 4
         self.prefetches = is_packed and is_large and self.tiling.block_tiles > 1
 
-    def emit(self, out: Epilogue, tile: _Tile, sums: k.Pointer | None) -> None:
-        """`sums` holds the block's totals between layers."""
+    def emit(self, out: Epilogue, tile: _Tile, carried: k.Pointer | None) -> None:
+        """`carried` holds the block's totals between layers."""
         product, height, width = self.product, tile.height, tile.width
         widths = [min(self.lanes, width - start) for start in range(0, width, self.lanes)]
         # A packed panel ends in zeros, so its last vector can be read whole.
@@ -71,10 +71,10 @@ class _Tiles:
             rows = [k.concatenate([total.value[:n] for total, n in zip(row_totals, widths)]) for row_totals in totals]
             out.finish(offset, stride, rows, is_minor or product.depth >= _DEEP)
 
-        if sums is None:
+        if carried is None:
             self._accumulate(out, tile, totals, is_minor)
             return finish()
-        own = sums + tile.number * (self.tiling.rows * self.tiling.columns)
+        own = carried + tile.number * (self.tiling.rows * self.tiling.columns)
         slots = [(own + i * self.lanes, total) for i, total in enumerate(itertools.chain(*totals))]
         with k.when(tile.layer.emit() > 0):
             for slot, total in slots:
@@ -150,7 +150,7 @@ class _NarrowTiles:
         self.lanes = target.vector_bytes // self.dtype.itemsize
         self.tiling = tiling.choose_narrow(product.rows, product.columns, product.depth, self.dtype, target)
 
-    def emit(self, out: Epilogue, tile: _Tile, sums: k.Pointer | None) -> None:
+    def emit(self, out: Epilogue, tile: _Tile, carried: k.Pointer | None) -> None:
         product, (batch, row, height, column, width, *_) = self.product, tile
         totals = [[k.Variable(k.constant(0, self.dtype, self.lanes)) for _ in range(width)] for _ in range(height)]
         columns = [
@@ -208,7 +208,7 @@ def product_kernel(body: Computation, target: Target) -> Kernel:
         out = Epilogue(body, buffers)
         product.prepare()
         layers = ceil_divide(product.depth, tiles.tiling.layer)
-        sums = k.stack_array(product.instruction.dtype, block * tiles.tiling.rows * width) if layers > 1 else None
+        carried = k.stack_array(product.instruction.dtype, block * tiles.tiling.rows * width) if layers > 1 else None
 
         def emit_block(batch: Index, number: Index, column: Index, width: int) -> None:
             first = (number * block).emit()
@@ -220,7 +220,9 @@ def product_kernel(body: Computation, target: Target) -> Kernel:
                         bounds = k.maximum(start, 0), k.minimum(start + block, band.tiles)
                     for tile in counting(band.tiles, *bounds):
                         row = tile * band.height + band.first_row
-                        tiles.emit(out, _Tile(batch, row, band.height, column, width, layer, tile.emit() - start), sums)
+                        tiles.emit(
+                            out, _Tile(batch, row, band.height, column, width, layer, tile.emit() - start), carried
+                        )
 
         for task in counting(math.prod(tasks), begin, end):
             batch, number, stretch = unravel(task, tasks)
