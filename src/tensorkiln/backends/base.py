@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from tensorkiln.device_arrays import DeviceArray
 from tensorkiln.dtypes import STRING, Array
 from tensorkiln.errors import UnimplementedError
 from tensorkiln.hlo import Computation, TensorType
@@ -41,6 +42,16 @@ class Program(Protocol):
 
         Equal identities promise equal contents, which lets a backend's programs share what they prepare.
         """
+
+
+class Accelerator(Protocol):
+    """A GPU's backend. Its programs take a DeviceArray wherever they take an array."""
+
+    def compile(self, computation: Computation, kept: Collection[int] = ()) -> Program:
+        """The results at the positions `kept` stay on the device."""
+
+    def hold(self, array: Array) -> DeviceArray:
+        """A copy on the device. The array must not change afterwards."""
 
 
 class Backend(Protocol):

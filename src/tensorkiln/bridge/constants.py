@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensorkiln import dtypes, hlo
+from tensorkiln.device_arrays import Tensor, on_host
 from tensorkiln.dtypes import Array
 from tensorkiln.hlo import ListType, Opcode, TensorType, Value
 from tensorkiln.hlo.evaluator import evaluate_instruction
@@ -24,7 +25,7 @@ _CHEAP = 1 << 14
 _RUN_TIME = EFFECTS | {Opcode.PARAMETER, Opcode.LOAD}
 
 
-def is_shape_like(x: Array | Value) -> bool:
+def is_shape_like(x: Tensor | Value) -> bool:
     return is_fixed(x.size) and x.size <= SMALL and (x.dtype in dtypes.INTEGERS or x.dtype == dtypes.BOOL)
 
 
@@ -35,14 +36,14 @@ class Constants:
         self.pinned: set[Value] = set()
         self._pins_only_weights = pins_only_weights
         self._values: dict[Value, Any] = {}
-        self._samples: dict[Value, Array] = {}
+        self._samples: dict[Value, Tensor] = {}
         self._unknown: set[Value] = set()
         self._shared: dict[tuple[TensorType, bytes | str], Value] = {}
 
     def define(self, parameter: Value, contents: Array) -> None:
         self._values[parameter] = contents
 
-    def offer(self, value: Value, contents: Array) -> None:
+    def offer(self, value: Value, contents: Tensor) -> None:
         """Allows the program to be specialised on what the input `value` holds in this call."""
         if not self._pins_only_weights or value.attrs.get("weight"):
             self._samples[value] = contents
@@ -68,7 +69,7 @@ class Constants:
         for step in steps:
             if step in self._samples:
                 self.pinned.add(step)
-                self._values[step] = self._samples[step].copy()
+                self._values[step] = on_host(self._samples[step]).copy()
             elif not self._evaluate(step):
                 self._values[step] = evaluate_instruction(step, [fixed(x, self._values[x]) for x in step.operands])
         return self._values[value]

@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from tensorkiln import hlo
 from tensorkiln.bridge.constants import is_shape_like
 from tensorkiln.bridge.control_flow import failing_at_run_time
@@ -15,6 +13,7 @@ from tensorkiln.bridge.plans import plan
 from tensorkiln.bridge.survey import Survey
 from tensorkiln.bridge.tracer import Lessons, Tracer
 from tensorkiln.bridge.variables import ModelVariable, Replacement
+from tensorkiln.device_arrays import TENSORS
 from tensorkiln.dtypes import Array
 from tensorkiln.graph.nodes import Function, Node
 from tensorkiln.hlo import Computation, Origin, RefType, Shape, TensorType, Value
@@ -92,7 +91,7 @@ def lower(
 
 
 def shapes_of(arguments: Sequence[Any]) -> list[Shape]:
-    return [x.shape if isinstance(x, np.ndarray) else () for x in arguments]
+    return [x.shape if isinstance(x, TENSORS) else () for x in arguments]
 
 
 def _trace(tracer: Tracer, function: Function, arguments: Sequence[Any], shapes: Sequence[Shape]) -> Lowered:
@@ -142,7 +141,7 @@ def _trace(tracer: Tracer, function: Function, arguments: Sequence[Any], shapes:
 def _input(tracer: Tracer, node: Node, argument: Any, shape: Shape, is_lone: bool) -> Any:
     if isinstance(argument, Variable):
         return tracer.variables.handle(argument)
-    if not isinstance(argument, np.ndarray):
+    if not isinstance(argument, TENSORS):
         return argument
     with hlo.origin(Origin(node.name, node.op)):
         parameter = hlo.parameter(TensorType(argument.dtype, shape))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from tensorkiln.device_arrays import Tensor, on_host
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import NotFoundError, nearest
 from tensorkiln.formats import slices
@@ -53,7 +54,7 @@ class Variables(Mapping[str, Array]):
     def _parts(self) -> dict[str, list[Binding]]:
         return by_name(self._requests.source, self._bindings)
 
-    def _values(self, name: str) -> list[Array]:
+    def _values(self, name: str) -> list[Tensor]:
         """The value of each part, or none at all."""
         resources = self._requests.session.resources
         values = [resources.variable(part.variable).value for part in self._parts.get(name, ())]
@@ -74,7 +75,7 @@ class Variables(Mapping[str, Array]):
             if not (values := self._values(name)):
                 raise self._missing(name)
             entries = [part.entry for part in self._parts[name]]
-            return joined(list(zip(entries, values)))
+            return joined(list(zip(entries, map(on_host, values))))
 
     def __setitem__(self, name: str, value: Any) -> None:
         resources = self._requests.session.resources

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
+from tensorkiln.device_arrays import Tensor
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.hlo import Value
@@ -23,7 +24,7 @@ def require_min_rank(name: str, x: Value | Array, rank: int) -> None:
     require(len(x.shape) >= rank, f"{name} must have rank {rank} or more, but has shape {list(x.shape)}")
 
 
-def require_shape(name: str, x: Value | Array, shape: Sequence[int]) -> None:
+def require_shape(name: str, x: Value | Tensor, shape: Sequence[int]) -> None:
     require(x.shape == tuple(shape), f"{name} must have shape {list(shape)}, but has shape {list(x.shape)}")
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from tensorkiln.device_arrays import DeviceArray, Tensor
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.graph.nodes import Node
@@ -23,11 +24,11 @@ class Variable:
     name: str
     dtype: DType
     # C-contiguous and owned by the variable, since compiled code updates it in place. None until it is assigned.
-    value: Array | None = None
+    value: Tensor | None = None
     version: int = 0  # grows with every write, so that what was prepared from the value can be redone
     starts_at_random: bool = False  # any bits will do for its first value, and no two loads should have the same
 
-    def assign(self, value: Array | None) -> None:
+    def assign(self, value: Tensor | None) -> None:
         """Takes `value` over: nobody else may keep it."""
         self.value = value
         self.version += 1
@@ -39,6 +40,7 @@ class Resources:
     def __init__(self) -> None:
         self.items: dict[Hashable, Any] = {}
         self.lock = Lock()
+        self.hold: Callable[[Array], DeviceArray] | None = None  # copies an array to the model's GPU, if it has one
         # For each program that is running without the lock, the variables whose arrays it reads.
         self.being_read: list[list[Variable]] = []
         _all.add(self)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tensorkiln import dtypes, hlo
+from tensorkiln.device_arrays import TENSORS, DeviceArray, Tensor, belongs_on_device, on_host
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import FailedPreconditionError, InvalidArgumentError, NotFoundError, OpError, OutOfRangeError
 from tensorkiln.formats.tensors import aligned_copy
@@ -45,12 +46,22 @@ def snapshot(variable: Variable, resources: Resources) -> Array:
     with resources.lock:
         if variable.value is None:
             raise uninitialized(variable.name)
-        return variable.value.copy()
+        return on_host(variable.value).copy()
+
+
+def _passed_on(variable: Variable, resources: Resources) -> Tensor:
+    """A snapshot for other ops, which is made on the GPU if there is one."""
+    with resources.lock:
+        value = variable.value
+        if value is None or resources.hold is None or not belongs_on_device(value):
+            return snapshot(variable, resources)
+        variable.value = value = value if isinstance(value, DeviceArray) else resources.hold(value)
+        return value.copy()
 
 
 def dereferenced(x: Any, resources: Resources) -> Any:
     """`x`, or its value if it is a reference. TensorFlow reads a reference when its consumer runs."""
-    return snapshot(x, resources) if type(x) is Variable else x
+    return _passed_on(x, resources) if type(x) is Variable else x
 
 
 def _live(resource: Any, dtype: DType | None = None) -> Variable:
@@ -108,8 +119,8 @@ def read_variable(variable: VariableHandle, *, dtype: DType) -> Value:
 
 
 @host_op("ReadVariableOp")
-def read_variable_on_host(variable: Any, *, dtype: DType, context: HostContext) -> Array:
-    value = snapshot(_live(variable), context.resources)
+def read_variable_on_host(variable: Any, *, dtype: DType, context: HostContext) -> Tensor:
+    value = _passed_on(_live(variable), context.resources)
     require_dtype(variable, dtype)
     return value
 
@@ -127,13 +138,13 @@ def assign_variable(variable: VariableHandle, value: Value, *, validate_shape: b
 
 
 @host_op("AssignVariableOp")
-def assign_variable_on_host(resource: Any, value: Array, *, validate_shape: bool, context: HostContext) -> None:
-    require(isinstance(value, np.ndarray), "a variable can hold only a tensor")
+def assign_variable_on_host(resource: Any, value: Tensor, *, validate_shape: bool, context: HostContext) -> None:
+    require(isinstance(value, TENSORS), "a variable can hold only a tensor")
     variable = _live(resource, value.dtype)
     with context.resources.lock:
         if validate_shape and variable.value is not None:
             require_shape("the value", value, variable.value.shape)
-        variable.assign(aligned_copy(value))
+        variable.assign(value.copy() if isinstance(value, DeviceArray) else aligned_copy(value))
 
 
 @op("Assign", **_ASSIGN_REF, attrs={"validate_shape": True, "use_locking": True})
@@ -143,7 +154,7 @@ def assign(variable: VariableHandle, value: Value, *, validate_shape: bool) -> V
 
 
 @host_op("Assign")
-def assign_on_host(variable: Any, value: Array, *, validate_shape: bool, context: HostContext) -> Variable:
+def assign_on_host(variable: Any, value: Tensor, *, validate_shape: bool, context: HostContext) -> Variable:
     assign_variable_on_host(variable, value, validate_shape=validate_shape, context=context)
     return variable
 

@@ -12,6 +12,7 @@ import numpy as np
 from tensorkiln import collector, profiling
 from tensorkiln.bridge.clustering import CLUSTER, SOURCES, Rules, cluster
 from tensorkiln.bridge.survey import Survey
+from tensorkiln.device_arrays import TENSORS, on_host
 from tensorkiln.errors import OpError
 from tensorkiln.formats.assets import Assets
 from tensorkiln.graph.nodes import ARGUMENT, Function, Node
@@ -35,7 +36,7 @@ class Executor:
         self, programs: Programs, custom_ops: Mapping[str, CustomOp], assets: Assets, rules: Rules | None = None
     ) -> None:
         self.programs, self.assets = programs, assets
-        self.survey, self.lone_ops = Survey(custom_ops), LoneOps(programs)
+        self.survey, self.lone_ops = Survey(custom_ops, programs.op_filter), LoneOps(programs)
         self._custom_ops, self._rules = custom_ops, rules
         self._steps: dict[Function, Steps] = {}
         self._lock = Lock()
@@ -46,7 +47,7 @@ class Executor:
         budget = Budget(self.programs.memory_limit, arguments)
         with flushing_denormals(), np.errstate(all="ignore"), budget.applied():
             results = self.call(function, arguments, Request(deadline, budget))
-        return [np.array(x, order="C") if isinstance(x, np.ndarray) else x for x in results]
+        return [np.array(on_host(x), order="C") if isinstance(x, TENSORS) else x for x in results]
 
     def call(self, function: Function, arguments: Sequence[Any], request: Request) -> list[Any]:
         return (self._steps.get(function) or self.prepare(function))(arguments, request)

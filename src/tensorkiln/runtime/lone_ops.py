@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tensorkiln import profiling
+from tensorkiln.device_arrays import TENSORS
 from tensorkiln.errors import OpError
 from tensorkiln.graph.nodes import ARGUMENT, Endpoint, Function, Node
 from tensorkiln.ops.registry import OpDef
@@ -40,10 +41,12 @@ class LoneOps:
         return run
 
     def _runner(self, node: Node, definition: OpDef, inputs: list[Any]) -> Runner:
-        is_pure = inputs and not definition.stateful and all(isinstance(x, np.ndarray) for x in inputs)
+        is_pure = inputs and not definition.stateful and all(isinstance(x, TENSORS) for x in inputs)
         key = _likeness(node, definition, inputs) if is_pure and self._may_share else node
         if key not in self._runners:
-            self._runners.setdefault(key, self._programs.runner(_function_of(node, definition), lazy=True))
+            self._runners.setdefault(
+                key, self._programs.runner(_function_of(node, definition), lazy=True, is_lone=True)
+            )
         return self._runners[key]
 
 

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, Protocol
 
 import numpy as np
 
 from tensorkiln import dtypes, ops
+from tensorkiln.device_arrays import DeviceArray, belongs_on_device, on_host
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import InvalidArgumentError, OpError, UnimplementedError, UnknownError
 from tensorkiln.formats.assets import Assets
 from tensorkiln.graph.frames import MERGES, PRIMITIVES, SWITCHES
 from tensorkiln.graph.nodes import Callee, Function, Node
+from tensorkiln.graph.structuring import callees_of
 from tensorkiln.ops.dataflow import scalar_predicate
 from tensorkiln.ops.host.arrays import Variant, variants
 from tensorkiln.ops.host.variant_math import VARIANT_KERNELS
@@ -49,7 +52,7 @@ def builtin_kernel(node: Node, host: Host) -> Kernel:
     if node.op in PRIMITIVES or (node.op == "Identity" and len(node.inputs) == 1):
         return _forwarding(node, resources)
     if node.op == "Const" and "value" in node.attrs:
-        return _constant(node.attrs["value"])
+        return _constant(node.attrs["value"], resources)
     if node.op in VARIANT_KERNELS and node.attrs.get("T") == dtypes.VARIANT:
         return lambda inputs, request: [VARIANT_KERNELS[node.op](*inputs)]
     if definition.host:
@@ -60,7 +63,11 @@ def builtin_kernel(node: Node, host: Host) -> Kernel:
     return host.lone_ops.kernel(node, definition)
 
 
-def _constant(value: Array) -> Kernel:
+def _constant(value: Array, resources: Resources) -> Kernel:
+    if (hold := resources.hold) and belongs_on_device(value) and any(value.strides):
+        held = cache(lambda: hold(value))
+        return lambda inputs, request: (held(),)
+
     def filled(inputs: list[Any], request: Request) -> Sequence[Array]:
         """A constant of one repeated value takes memory only while a request needs it."""
         request.budget.require(value.nbytes)
@@ -77,7 +84,7 @@ def _forwarding(node: Node, resources: Resources) -> Kernel:
 
     def switch(inputs: list[Any], request: Request) -> Sequence[Any]:
         data = passed(inputs[0])
-        return (DEAD, data) if scalar_predicate(dereferenced(inputs[1], resources)) else (data, DEAD)
+        return (DEAD, data) if scalar_predicate(on_host(dereferenced(inputs[1], resources))) else (data, DEAD)
 
     def merge(inputs: list[Any], request: Request) -> Sequence[Any] | None:
         for index, x in enumerate(inputs):
@@ -113,6 +120,7 @@ def _host_kernel(node: Node, definition: OpDef, host: Host) -> Kernel:
         if not argument.is_ref and dtype != dtypes.RESOURCE and position < len(node.inputs)
     ]
     gives = definition.carried_dtypes(node.attrs)
+    fetches = _host_memory_ports(node, definition) if resources.hold else []
 
     def run(inputs: list[Any], request: Request) -> list[Any]:
         for position, name, dtype in takes:
@@ -120,6 +128,9 @@ def _host_kernel(node: Node, definition: OpDef, host: Host) -> Kernel:
             if dtype is not None and getattr(x, "dtype", dtypes.STRING) != dtype:
                 found = dtypes.name(x.dtype) if hasattr(x, "dtype") else "a resource"
                 raise InvalidArgumentError(f"{name} is {found}, but must be {dtypes.name(dtype)}")
+        for position in fetches:
+            if isinstance(x := inputs[position], DeviceArray):
+                inputs[position] = x.read()
         results = definition.invoke(function, node, inputs, _Context(node, resources, host, request))
         if len(results) != len(gives):
             raise InvalidArgumentError(f"has {len(gives)} outputs, but gives {len(results)} values")
@@ -129,6 +140,19 @@ def _host_kernel(node: Node, definition: OpDef, host: Host) -> Kernel:
         ]
 
     return run
+
+
+def _host_memory_ports(node: Node, definition: OpDef) -> list[int]:
+    """The inputs that a host kernel looks at. An assignment, a call, a branch and a loop only hand tensors on."""
+    if node.op in ("Assign", "AssignVariableOp"):
+        return []
+    calls = any(callees_of(node))
+    ports = zip(range(len(node.inputs)), definition.typed_inputs(node.attrs))
+    return [
+        port
+        for port, (argument, _) in ports
+        if argument.name in definition.host_memory or not (calls and argument.is_type_list)
+    ]
 
 
 def _as_tensor(x: Any, dtype: DType | None) -> Any:
@@ -160,7 +184,7 @@ def custom_kernel(node: Node, function: CustomOp, resources: Resources) -> Kerne
     attrs = {name: _plain(value) for name, value in node.attrs.items() if not name.startswith("_")}
 
     def run(inputs: list[Any], request: Request) -> list[Any]:
-        arrays = [_read_only(dereferenced(x, resources)) for x in inputs]
+        arrays = [_read_only(on_host(dereferenced(x, resources))) for x in inputs]
         try:
             results = function(*arrays, **attrs)
         except OpError:

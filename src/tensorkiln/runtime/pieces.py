@@ -11,6 +11,7 @@ import numpy as np
 
 from tensorkiln.bridge.lowering import Lowered
 from tensorkiln.bridge.templates import Template
+from tensorkiln.device_arrays import on_host
 from tensorkiln.dtypes import I64, Array
 from tensorkiln.hlo import ListType
 from tensorkiln.hlo.resizing.padding import shape_of
@@ -88,11 +89,11 @@ class Pieces:
         for piece in self._pieces:
             padded = list(arguments)
             for position, shape in self._arguments:
-                padded[position] = self._argument(arguments[position], shape, piece)
+                padded[position] = self._argument(on_host(arguments[position]), shape, piece)
             results = piece.variant.specialization.run(padded + piece.sizes, deadline)
             if results is None:
                 return None
-            parts.append([_cropped(x, shape, piece.values) for x, shape in zip(results, self._results)])
+            parts.append([_cropped(on_host(x), shape, piece.values) for x, shape in zip(results, self._results)])
         return [self._joined(xs, shape) for xs, shape in zip(zip(*parts), self._results)]
 
     def _row_axis(self, shape: Sequence[Any]) -> int | None:

@@ -12,10 +12,11 @@ from typing import Any
 from numpy import asarray, ndarray
 
 from tensorkiln import collector
-from tensorkiln.backends.base import Backend, Program
+from tensorkiln.backends.base import Accelerator, Backend, Program
 from tensorkiln.bridge.lowering import Lowered, lower, shapes_of, string_user
 from tensorkiln.bridge.templates import OpenAxes, Template, lower_template
 from tensorkiln.deadlines import Grace
+from tensorkiln.device_arrays import TENSORS
 from tensorkiln.errors import UnimplementedError
 from tensorkiln.graph.nodes import Function
 from tensorkiln.hlo import Computation, Shape
@@ -23,6 +24,7 @@ from tensorkiln.locks import cached_property
 from tensorkiln.ops.filters import OpFilter, cpu_filter
 from tensorkiln.ops.resources import Resources, Variable
 from tensorkiln.ops.symbolic import NotCompilableError
+from tensorkiln.runtime.placement import OnHost, kept_results, only_steers
 from tensorkiln.runtime.resizing import Resizer
 from tensorkiln.runtime.specializations import Specialization
 from tensorkiln.runtime.tiering import TieredProgram
@@ -44,20 +46,24 @@ Key = tuple[Any, ...]
 
 
 class Programs:
-    """What a model's programs share. With `native_only`, the evaluator never stands in for the backend."""
+    """What a model's programs share. With `native_only`, the evaluator never stands in for the backend.
+
+    With an `accelerator`, programs run there, and the backend serves only what is placed on the host.
+    """
 
     def __init__(
         self,
         resources: Resources,
         open_backend: Callable[[], Backend],
         *,
+        accelerator: Accelerator | None = None,
         op_filter: OpFilter = cpu_filter,
         native_only: bool = False,
         memory_limit: int | None = None,
     ) -> None:
         self.resources, self.op_filter, self.native_only = resources, op_filter, native_only
         self._open_backend, self.memory_limit = open_backend, memory_limit
-        self._grace = Grace()
+        self.accelerator, self._grace = accelerator, Grace()
 
     @cached_property
     def backend(self) -> Backend:
@@ -72,16 +78,19 @@ class Programs:
         with self.compiling():
             return self.backend.compile(computation)
 
-    def runner(self, function: Function, *, lazy: bool = False) -> Runner:
-        """A `lazy` runner, for a lone op or a cluster, takes strings and compiles only what proves worth it."""
-        return Runner(self, function, lazy)
+    def runner(self, function: Function, *, lazy: bool = False, is_lone: bool = False) -> Runner:
+        """A `lazy` runner, for a lone op or a cluster, takes strings and compiles only what proves worth it.
+
+        On a GPU its results stay there. A lone op that the GPU declines runs on the host.
+        """
+        return Runner(self, function, lazy, is_lone)
 
 
 class Runner:
     """Calls one function. Several threads may use it at once."""
 
-    def __init__(self, programs: Programs, function: Function, lazy: bool) -> None:
-        self._programs, self._function, self._lazy = programs, function, lazy
+    def __init__(self, programs: Programs, function: Function, lazy: bool, is_lone: bool) -> None:
+        self._programs, self._function, self._lazy, self._is_lone = programs, function, lazy, is_lone
         self._cache: dict[Key, tuple[Specialization, ...]] = {}
         self._clock = itertools.count()
         self._resizers: dict[Hashable, Resizer] = {}
@@ -100,7 +109,7 @@ class Runner:
         """
         if self._lazy:  # Host kernels may give views. A request's feeds are already contiguous.
             arguments = [asarray(x, order="C") if isinstance(x, ndarray) else x for x in arguments]
-        key = tuple([(x.shape, x.dtype) if isinstance(x, ndarray) else _key_of_resource(x) for x in arguments])
+        key = tuple([(x.shape, x.dtype) if isinstance(x, TENSORS) else _key_of_resource(x) for x in arguments])
         while True:
             tried = self._cache.get(key, ())
             for specialization in tried:
@@ -132,8 +141,14 @@ class Runner:
 
     def _specialize(self, key: Key, arguments: Sequence[Any]) -> None:
         resources = self._programs.resources
-        lowered = lower(self._function, arguments, resources, self._programs.op_filter)
-        self._remember(key, self.build(lowered))
+        try:
+            lowered = lower(self._function, arguments, resources, self._programs.op_filter)
+            self._remember(key, self.build(lowered))
+        except NotCompilableError:
+            if not (self._is_lone and self._programs.accelerator):
+                raise
+            self._remember(key, self._on_host(lower(self._function, arguments, resources, cpu_filter)))
+            return
         is_large = not self._lazy or sum(1 for _ in lowered.computation.walk()) >= _LEAST_TO_RESIZE
         writes = lowered.updated or lowered.replacements
         if is_large and not writes and len(self._resizers) < _MAX_RESIZERS and _family(key) not in self._resizers:
@@ -146,9 +161,24 @@ class Runner:
 
     def build(self, lowered: Lowered) -> Specialization:
         start = time.perf_counter()
-        program = self._program(lowered)
+        specialization = self._on_device(lowered) or self._on_host(lowered)
         self.compile_seconds = max(self.compile_seconds, time.perf_counter() - start)
-        return Specialization(lowered, program, self._programs.resources)
+        return specialization
+
+    def _on_device(self, lowered: Lowered) -> Specialization | None:
+        programs, computation = self._programs, lowered.computation
+        if programs.accelerator is None or string_user(computation) or (self._lazy and only_steers(lowered)):
+            return None
+        try:
+            with programs.compiling():
+                program = programs.accelerator.compile(computation, kept_results(computation) if self._lazy else ())
+        except UnimplementedError as error:
+            raise NotCompilableError.of(error) from None
+        return Specialization(lowered, program, programs.resources, is_on_device=True)
+
+    def _on_host(self, lowered: Lowered) -> Specialization:
+        program, resources = self._program(lowered), self._programs.resources
+        return Specialization(lowered, OnHost(program) if resources.hold else program, resources)
 
     def exact_programs(self, family: Hashable) -> Iterator[tuple[Sequence[Shape], Specialization]]:
         for key, entries in self._cache.items():

@@ -11,7 +11,7 @@ import numpy as np
 from tensorkiln import dtypes, ops, target
 from tensorkiln.backends.base import Backend
 from tensorkiln.dtypes import Array
-from tensorkiln.errors import InvalidArgumentError, OpError, UnavailableError
+from tensorkiln.errors import InvalidArgumentError, OpError
 from tensorkiln.formats.assets import Assets
 from tensorkiln.formats.model_files import Fingerprint
 from tensorkiln.graph.aliases import keep_aliases
@@ -22,6 +22,7 @@ from tensorkiln.ops.preconditions import require
 from tensorkiln.ops.resources import Resources, Variable
 from tensorkiln.ops.variables import snapshot
 from tensorkiln.runtime import engines
+from tensorkiln.runtime.placement import open_device
 from tensorkiln.runtime.programs import Programs
 from tensorkiln.runtime.validation import validate
 
@@ -47,13 +48,20 @@ class Session:
         """With the `fingerprint` of the graph's file, requests are remembered on disk."""
         if engine not in ENGINES:
             raise InvalidArgumentError(f"engine is {engine!r}, but must be one of {', '.join(ENGINES)}")
-        if device != "cpu":
-            raise UnavailableError(f"there is no backend for the device {device!r}", hint='use device="cpu"')
+        accelerator, op_filter = open_device(device, memory_limit)
         self.graph, self.engine, self.custom_ops, self.assets = graph, engine, custom_ops or {}, assets or Assets()
         self.resources = Resources()
+        self.resources.hold = accelerator.hold if accelerator else None
         self._fingerprint = fingerprint if device == "cpu" and engine != "dataflow" else None
         backend = partial(_cpu_backend, threads or target.usable_cpus(), memory_limit)
-        self.programs = Programs(self.resources, backend, native_only=engine == "compiled", memory_limit=memory_limit)
+        self.programs = Programs(
+            self.resources,
+            backend,
+            accelerator=accelerator,
+            op_filter=op_filter,
+            native_only=engine == "compiled",
+            memory_limit=memory_limit,
+        )
 
     def prepare(self, feeds: Sequence[Endpoint], fetches: Sequence[Endpoint], targets: Sequence[str]) -> Request:
         """The feeds' arrays must have the right dtypes, and be native, aligned and C-contiguous."""
@@ -69,7 +77,7 @@ class Session:
         return remembered(prepare, request, self.programs, self._fingerprint)
 
     def prepare_chore(self, request: Function) -> Request:
-        """For what runs once, such as an init op: node by node whatever the engine, on this session's state."""
+        """For what runs once, such as an init op: node by node on the host, on this session's state."""
         return self._prepare(request, "dataflow", Programs(self.resources, lambda: self.programs.backend))
 
     def _prepare(self, pruned: Function, engine: str, programs: Programs) -> Request:

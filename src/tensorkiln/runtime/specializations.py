@@ -11,9 +11,10 @@ import numpy as np
 from tensorkiln.backends.base import CallForm, Executable, Program, Shortcut, shortcut_of
 from tensorkiln.bridge.lowering import Lowered
 from tensorkiln.deadlines import patience, timed_out
+from tensorkiln.device_arrays import DeviceArray, Tensor, on_host
 from tensorkiln.dtypes import Array
 from tensorkiln.formats.tensors import aligned_copy, aligned_empty
-from tensorkiln.ops.resources import Resources
+from tensorkiln.ops.resources import Resources, Variable
 
 _version = attrgetter("version")
 
@@ -25,7 +26,8 @@ class Specialization:
     `being_read`; a writer that finds its variable in use there leaves the old array to the reader and updates a copy.
     """
 
-    def __init__(self, lowered: Lowered, program: Program, resources: Resources) -> None:
+    def __init__(self, lowered: Lowered, program: Program, resources: Resources, is_on_device: bool = False) -> None:
+        self._hold = resources.hold if is_on_device else None
         self.lowered, self.program, self.last_used = lowered, program, 0
         self._lock, self._being_read = resources.lock, resources.being_read
         self._writes = bool(lowered.updated or lowered.replacements)
@@ -82,6 +84,7 @@ class Specialization:
             # So that what was prepared from the old values is gone before the new are prepared.
             self._binding, self._weight_versions, executable = (None, None), None, None
             weights: list[Any] = [*(variable.value for variable in lowered.read), *lowered.constants.values()]
+            weights = weights if self._hold else list(map(on_host, weights))
             executable = self.program.bind(weights, [*zip(lowered.read, versions), *lowered.constants])
             self._weight_versions = versions
         self._binding = [*map(_version, self._guarded)], executable
@@ -95,14 +98,24 @@ class Specialization:
                 return None
             for variable in self.lowered.updated:
                 variable.version += 1
-                if self._being_read and any(variable in variables for variables in tuple(self._being_read)):
-                    variable.value = aligned_copy(np.asarray(variable.value))
+                if self._being_read or self._hold or type(variable.value) is not np.ndarray:
+                    variable.value = self._writable(variable)
                 arrays.append(variable.value)
             if self.lowered.replacements:
                 return self._replace(executable, arrays, deadline)
             return executable(arrays, deadline)
         finally:
             self._lock.release()
+
+    def _writable(self, variable: Variable) -> Tensor:
+        """Its value where this program runs, in memory that no other program is reading."""
+        value: Any = variable.value
+        if self._hold and not isinstance(value, DeviceArray):
+            return self._hold(value)
+        is_shared = any(variable in variables for variables in tuple(self._being_read))
+        if self._hold:
+            return value.copy() if is_shared else value
+        return aligned_copy(on_host(value)) if is_shared or isinstance(value, DeviceArray) else value
 
     def _replace(self, executable: Executable, arrays: list[Array], deadline: float | None) -> list[Array]:
         """Runs a program that gives variables new arrays. Those that it has written count even if it fails."""

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorkiln.device_arrays import on_host
 from tensorkiln.dtypes import Array
 from tensorkiln.graph.nodes import Callee
 from tensorkiln.ops import functional
@@ -51,7 +52,7 @@ def while_(state: list[Any], *, cond: Callee, body: Callee, context: HostContext
     while True:
         results = context.call(cond, state)
         require(len(results) == 1, f"the loop's condition must return one value, but returns {len(results)}")
-        if not _is_true(dereferenced(results[0], context.resources)):
+        if not _is_true(on_host(dereferenced(results[0], context.resources))):
             return state
         results = context.call(body, state)
         require(len(results) == len(state), f"has {len(state)} loop variables, but its body returns {len(results)}")

@@ -1,0 +1,45 @@
+"""The kernels of a schedule's own steps: copies, checks, and telling the host which way to go."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from tensorkiln.backends.gpu.kernels.phases import Gate, Kernel, Pointers, Tasks, Threads
+from tensorkiln.backends.gpu.layout import Record
+from tensorkiln.dtypes import I64, DType
+from tensorkiln.hlo import Instruction
+from tensorkiln.kernels import loops as k
+
+
+def widest_word(size: int) -> tuple[DType, int]:
+    """The unit in which to move that many bytes, and how many of it they are."""
+    width = math.gcd(size, 8)
+    return np.dtype(f"u{width}"), size // width
+
+
+def copy_kernel(size: int) -> Kernel:
+    word, count = widest_word(size)
+
+    def emit(pointers: Pointers, threads: Threads) -> None:
+        source, destination = (pointer.cast(word) for pointer in pointers)
+        for at in threads.each(count):
+            destination[at.emit()] = source[at.emit()]
+
+    return Kernel([Tasks(count, 2, emit)])
+
+
+def check_kernel(check: Instruction) -> Kernel:
+    """Takes the condition, and the scalars that the message shows."""
+    return Kernel([Gate(lambda pointers: pointers[0][0].ne(0), lambda pointers: [x[0] for x in pointers[1:]], check)])
+
+
+def steering_kernel() -> Kernel:
+    """Takes a predicate or an index, and the record."""
+
+    def emit(pointers: Pointers, threads: Threads) -> None:
+        for _ in threads.each(1):
+            pointers[1][Record.STEER] = k.convert(pointers[0][0], I64)
+
+    return Kernel([Tasks(1, 2, emit)])

@@ -1,0 +1,224 @@
+"""The kernels of a product: tiles in a group's memory and in registers, the vendor's library, or plain sums."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from tensorkiln.backends.gpu.kernels import reductions
+from tensorkiln.backends.gpu.kernels.fusions import Fusion
+from tensorkiln.backends.gpu.kernels.phases import (
+    ENOUGH_THREADS,
+    GROUP_SIZE,
+    SMALL_OPERATIONS,
+    Gemm,
+    Groups,
+    Kernel,
+    Matrix,
+    Phase,
+    Pointers,
+    Target,
+    if_below,
+    index_of,
+)
+from tensorkiln.backends.gpu.kernels.products import Dot, Product, product_of
+from tensorkiln.dtypes import F32
+from tensorkiln.hlo import Computation
+from tensorkiln.hlo.sizes import ceil_divide
+from tensorkiln.kernels import indexing
+from tensorkiln.kernels import loops as k
+from tensorkiln.kernels.elements import Elements, both
+from tensorkiln.kernels.indexing import Index, unravel
+from tensorkiln.kernels.loops import groups
+
+# A thread's rows and columns come in runs of this many, each of which is one wide load from the group's memory.
+_RUN = 4
+_THIN = 4
+_LEAST_SPLIT_DEPTH = 128
+_LEAST_LIBRARY_PRODUCTS = 1 << 28
+_LEAST_LIBRARY_SIDE = 32
+
+
+class _Tile(NamedTuple):
+    """What one group computes at a time, and the part of it that one thread holds."""
+
+    rows: int
+    columns: int
+    depth: int
+    thread_rows: int
+    thread_columns: int
+    speed: float  # a guess, from the loads for each product
+
+    @property
+    def threads(self) -> int:
+        return self.rows // self.thread_rows * (self.columns // self.thread_columns)
+
+    def counts(self, product: Product) -> tuple[int, int, int]:
+        return product.batches, ceil_divide(product.rows, self.rows), ceil_divide(product.columns, self.columns)
+
+    def total_threads(self, product: Product) -> int:
+        batches, down, across = self.counts(product)
+        return batches * down * across * self.threads
+
+
+_TILES = (
+    _Tile(128, 128, 8, 8, 8, 1.0),
+    _Tile(128, 64, 16, 8, 4, 0.85),
+    _Tile(64, 64, 16, 4, 4, 0.65),
+    _Tile(128, 32, 16, 4, 4, 0.6),
+    _Tile(32, 32, 16, 4, 4, 0.45),
+    _Tile(64, 16, 16, 4, 4, 0.4),
+    _Tile(16, 64, 16, 4, 4, 0.4),
+)
+
+
+def _choose_tile(product: Product) -> _Tile:
+    def time(tile: _Tile) -> float:
+        threads = max(tile.total_threads(product), ENOUGH_THREADS // 2)
+        return threads * tile.thread_rows * tile.thread_columns / tile.speed
+
+    def waste(tile: _Tile) -> float:
+        return tile.total_threads(product) * tile.thread_rows * tile.thread_columns / tile.speed
+
+    # 64-bit totals take twice the registers.
+    tiles = [tile for tile in _TILES if product.dtype.itemsize * tile.thread_rows * tile.thread_columns <= 256]
+    return min(tiles, key=lambda tile: time(tile) + waste(tile))
+
+
+class _Panel:
+    """The part of one side that a tile needs for `tile.depth` steps. It lies step by step in the group's memory."""
+
+    def __init__(self, product: Product, tile: _Tile, width: int, is_deep: bool, thread: Index) -> None:
+        self._product, self._stride = product, width + _RUN  # The gap puts a column's elements in different banks.
+        self._memory = groups.group_array(product.dtype, tile.depth * self._stride)
+        flat = [thread + turn for turn in range(0, tile.depth * width, tile.threads)]
+        self._places = [
+            unravel(x, (width, tile.depth))[::-1] if is_deep else unravel(x, (tile.depth, width)) for x in flat
+        ]
+        self._fetched = [k.Variable(product.zero) for _ in flat]
+
+    def fetch(
+        self, read: Elements, first_step: Index, first: Index, count: int, element: Callable[[Index, Index], k.Number]
+    ) -> None:
+        """Into registers, so that the loads are under way while the last panel is multiplied."""
+        depth = self._product.depth
+        for variable, (step, at) in zip(self._fetched, self._places):
+            step, at = first_step + step, first + at
+
+            def produce(step: Index = step, at: Index = at) -> list[k.Number]:
+                return [element(step.within(0, depth - 1), at.within(0, count - 1))]
+
+            with read.scope(None):
+                (variable.value,) = read.guarded(
+                    both(step.below(depth), at.below(count)), 1, produce, [self._product.zero]
+                )
+
+    def publish(self) -> None:
+        for variable, (step, at) in zip(self._fetched, self._places):
+            self._memory[(step * self._stride + at).emit()] = variable.value
+
+    def load(self, step: Index, places: Sequence[Index]) -> list[k.Number]:
+        return [self._memory[(step * self._stride + at).emit()] for at in places]
+
+
+def _place(thread: Index, threads: int, run: Index | int, member: Index | int) -> Index:
+    """A thread's runs lie apart, so that neighbouring threads have neighbouring runs."""
+    return thread * _RUN + run * (threads * _RUN) + member
+
+
+def _tiled(product: Product, tile: _Tile, splits: int) -> Groups:
+    """With several `splits` of the depth, each one's totals go to the scratch memory."""
+    grid = (splits, *tile.counts(product))
+    count = splits * tile.total_threads(product) // tile.threads
+    panels = ceil_divide(ceil_divide(product.depth, tile.depth), splits)
+    down, across = tile.rows // tile.thread_rows, tile.columns // tile.thread_columns
+    runs = (tile.thread_rows // _RUN, _RUN), (tile.thread_columns // _RUN, _RUN)
+
+    def multiply(read: Elements, thread: Index, split: Index, batch: Index, top: Index, first: Index) -> k.Pointer:
+        left = _Panel(product, tile, tile.rows, product.is_left_deep, thread)
+        right = _Panel(product, tile, tile.columns, product.is_right_deep, thread)
+        rows, columns = (
+            [_place(mine, threads, *at) for at in itertools.product(*map(range, shape))]
+            for mine, threads, shape in zip(unravel(thread, (down, across)), (down, across), runs)
+        )
+        totals = [k.Variable(product.zero) for _ in range(len(rows) * len(columns))]
+
+        def fetch(panel: Index) -> None:
+            start = (split * panels + panel) * tile.depth
+            left.fetch(read, start, top, product.rows, lambda step, at: product.left(read, batch, at, step))
+            right.fetch(read, start, first, product.columns, lambda step, at: product.right(read, batch, step, at))
+
+        fetch(indexing.ZERO)
+        for panel in indexing.counting(panels):
+            left.publish()
+            right.publish()
+            groups.barrier()
+            for following in if_below(panel + 1, panels):
+                fetch(following)
+            for step in indexing.counting(tile.depth):
+                for total, (a, b) in zip(totals, itertools.product(left.load(step, rows), right.load(step, columns))):
+                    total.value = k.fma(a, b, total.value)
+            groups.barrier()
+        # In an array, so that the elementwise work that follows is emitted only for one run.
+        array = k.stack_array(product.dtype, len(totals))
+        for at, total in enumerate(totals):
+            array[at] = total.value
+        return array
+
+    def emit(pointers: Pointers, group: k.Number, thread: Index) -> None:
+        fusion = Fusion(product.body, pointers, product.target)
+        split, batch, row_tile, column_tile = unravel(index_of(group, count), grid)
+        top, first = row_tile * tile.rows, column_tile * tile.columns
+        totals = multiply(product.operands(fusion), thread, split, batch, top, first)
+        my_row, my_column = unravel(thread, (down, across))
+        together = _RUN if product.columns % _RUN == 0 else 1
+        for turn in indexing.counting(tile.thread_rows * tile.thread_columns // together):
+            at = unravel(turn * together, (*runs[0], *runs[1]))
+            column = first + _place(my_column, across, *at[2:])
+            for row in if_below(top + _place(my_row, down, *at[:2]), product.rows):
+                for run in if_below(column // together, product.columns // together):
+                    offsets = [product.offset(batch, row, run * together + member) for member in range(together)]
+                    elements = [(x, totals[(turn * together + member).emit()]) for member, x in enumerate(offsets)]
+                    if splits == 1:
+                        product.finish(fusion, elements)
+                        continue
+                    for offset, value in elements:
+                        fusion.scratch[0][(split * product.root.size + offset).emit()] = value
+
+    return Groups(tile.threads, [(count,)], emit)
+
+
+def _then_finished(first: Phase, product: Product, splits: int) -> Kernel:
+    whole = product.as_reduction()
+    second = reductions.single_phase(reductions.of_partial_totals(whole, splits))
+    return Kernel([first, second], reductions.partial_totals(whole, splits))
+
+
+def _library_kernel(dot: Dot, writes_variable: bool) -> Kernel | None:
+    sizes = dot.batches, dot.rows, dot.depth, dot.columns
+    is_large = dot.root.size * dot.depth >= _LEAST_LIBRARY_PRODUCTS and min(sizes[1:]) >= _LEAST_LIBRARY_SIDE
+    if not (dot.target.has_gemm and dot.dtype == F32 and is_large):
+        return None
+    left, right = dot.matrix(0), dot.matrix(1)
+    if left is None or right is None or max(*sizes, left.row_stride, right.row_stride) >= 1 << 31:
+        return None
+    # The library runs even after a check has failed, so it must not touch a variable.
+    is_direct = dot.body.results == (dot.fusion,) and not writes_variable
+    buffer = len(dot.body.parameters) + (0 if is_direct else len(dot.body.results))
+    gemm = Gemm(*sizes, left, right, Matrix(buffer, 0, False, dot.columns, dot.rows * dot.columns))
+    return Kernel([gemm]) if is_direct else _then_finished(gemm, dot, 1)
+
+
+def product_kernel(body: Computation, target: Target, writes_variable: bool) -> Kernel:
+    product = product_of(body, target)
+    if isinstance(product, Dot) and (kernel := _library_kernel(product, writes_variable)):
+        return kernel
+    is_small = ceil_divide(product.root.size, GROUP_SIZE) * product.depth * 2 <= SMALL_OPERATIONS
+    if is_small or min(product.rows, product.columns, product.depth) <= _THIN:
+        return reductions.reduction_kernel(product.as_reduction())
+    tile = _choose_tile(product)
+    splits = min(ENOUGH_THREADS // tile.total_threads(product), product.depth // _LEAST_SPLIT_DEPTH)
+    if splits <= 2:
+        return Kernel([_tiled(product, tile, 1)])
+    return _then_finished(_tiled(product, tile, splits), product, splits)

@@ -1,0 +1,136 @@
+"""What a GPU kernel is: phases that run one after another, over the operands, the results and scratch memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import NamedTuple, TypeAlias
+
+from tensorkiln.dtypes import I64
+from tensorkiln.hlo import Instruction, TensorType
+from tensorkiln.hlo.sizes import ceil_divide
+from tensorkiln.kernels import indexing
+from tensorkiln.kernels import loops as k
+from tensorkiln.kernels.indexing import Index
+
+GROUP_SIZE = 256
+# About as many threads as keep a large GPU busy. It is no property of the device, so all devices run the same kernels.
+ENOUGH_THREADS = 1 << 16
+# A phase is small if one group can do it in this many operations a thread, which takes about as long as a launch.
+SMALL_OPERATIONS = 512
+
+# To the operands, the results and then the scratch tensors, each with its storage dtype.
+Pointers: TypeAlias = Sequence[k.Pointer]
+
+
+class Pause(Enum):
+    POLL = auto()  # look at the clock and at signals
+    GROW_HEAP = auto()  # to the number of bytes in the details
+
+
+class Target(NamedTuple):
+    """What a device can do."""
+
+    has_f64: bool = True
+    has_gemm: bool = False
+
+
+def power_of_two(least: int) -> int:
+    return 1 << max(least - 1, 0).bit_length()
+
+
+def index_of(number: k.Operand, count: int) -> Index:
+    """An index for an integer of any type that is known to lie in range(count)."""
+    return indexing.symbol(number if isinstance(number, int) else k.convert(number, I64), count)
+
+
+def if_below(index: Index, count: int) -> Iterator[Index]:
+    """Runs the body of a `for` at most once, with `index` known to be less than `count`."""
+    holds = index.below(count)
+    if holds is True:
+        yield index
+    elif holds is not False:
+        with k.when(holds):
+            yield index_of(index.emit(), count)
+
+
+class Threads(NamedTuple):
+    """The threads that share a phase's tasks, as one of them sees it. The first task goes to the first thread."""
+
+    me: Index
+    total: int
+
+    def each(self, count: int) -> Iterator[Index]:
+        if count <= self.total:
+            yield from if_below(self.me, count)
+            return
+        for task in self.each_of(count):
+            yield indexing.symbol(task, count)
+
+    def each_of(self, count: k.Operand) -> Iterator[k.Number]:
+        """For a number of tasks that only the device knows."""
+        return k.loop(self.me.emit(), count, self.total)
+
+
+@dataclass(frozen=True)
+class Tasks:
+    """Work that needs no barrier. It runs with a thread for each task, or in a single group if it is small."""
+
+    count: int
+    operations: int  # roughly, in each task
+    emit: Callable[[Pointers, Threads], None]
+    is_growing: bool = False  # whether there may be many more tasks than `count`
+
+    @property
+    def serial_operations(self) -> int:
+        return ceil_divide(self.count, GROUP_SIZE) * self.operations
+
+
+@dataclass(frozen=True)
+class Groups:
+    """Work for groups of threads. It is launched once for each round: a number of groups, and then some scalars."""
+
+    size: int
+    rounds: Sequence[tuple[int, ...]]
+    emit: Callable[..., None]  # takes the pointers, the group's number, the thread's index and the scalars
+
+
+@dataclass(frozen=True)
+class Gate:
+    """The program stops here unless a condition holds, which every thread of one group computes for itself."""
+
+    holds: Callable[[Pointers], k.Number]
+    details: Callable[[Pointers], Sequence[k.Number]]  # what the host is told, as memory holds it
+    reason: Instruction | Pause  # a check, or what the host must do before it comes back to this gate
+
+
+class Matrix(NamedTuple):
+    """Row-major matrices, or their transposes, in one of a kernel's buffers. All counts are in elements."""
+
+    buffer: int
+    start: int
+    is_transposed: bool
+    row_stride: int
+    batch_stride: int
+
+
+@dataclass(frozen=True)
+class Gemm:
+    """An f32 product for the vendor's library."""
+
+    batches: int
+    rows: int
+    depth: int
+    columns: int
+    left: Matrix
+    right: Matrix
+    result: Matrix
+
+
+Phase: TypeAlias = Tasks | Groups | Gate | Gemm
+
+
+class Kernel(NamedTuple):
+    phases: Sequence[Phase]
+    scratch: Sequence[TensorType] = ()
