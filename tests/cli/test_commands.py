@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -47,6 +48,24 @@ def test_the_example_runs_with_an_empty_path(tmp_path):
 
 def test_version(command):
     assert command("--version") == (0, f"tensorkiln {tensorkiln.__version__}\n", "")
+
+
+def test_bash_completes_commands_options_and_engines(tmp_path):
+    script = """
+        tensorkiln --show-completion > completion.sh
+        source completion.sh
+        read -r -a rule < <(complete -p tensorkiln)
+        for line in ex "export model --c" "run model --xla_dump_to=x --engine c" "run mod"; do
+            COMP_WORDS=(tensorkiln $line) COMP_CWORD=$(wc -w <<< "$line")
+            "${rule[-2]}" tensorkiln
+            echo "${COMPREPLY[*]}"
+        done
+        echo "${rule[*]}"
+    """
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    printed = subprocess.check_output(["bash", "-ec", script], cwd=tmp_path, env=environment, text=True).splitlines()
+    assert printed[:4] == ["export", "--config --cpu --checkpoint", "compiled", ""]
+    assert "-o default" in printed[4]  # With no suggestion from us, bash offers files.
 
 
 @pytest.mark.parametrize("inputs", [("--input", "x=x.npy"), ("--inputs", "x.npz"), ("--input", f"x={X.tolist()}")])

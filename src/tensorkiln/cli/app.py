@@ -21,7 +21,7 @@ _FLAGS_HELP = "\n\n".join(
     ]
 )
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, epilog=_FLAGS_HELP)
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, epilog=_FLAGS_HELP)
 app.command(epilog=_FLAGS_HELP)(run.run)
 app.command(epilog=_FLAGS_HELP)(inspect.inspect)
 app.command(epilog=_FLAGS_HELP)(bench.bench)

@@ -11,7 +11,10 @@ from tensorkiln.errors import InvalidArgumentError
 Model = Annotated[Path, Argument(help="A SavedModel folder, a GraphDef (.pb, .pbtxt) or a .meta file.", readable=False)]
 Tags = Annotated[str | None, Option(metavar="A,B", help="Which MetaGraph. By default the only one, or else serve.")]
 Checkpoint = Annotated[Path | None, Option(help="A prefix or a folder. By default the model's own.", readable=False)]
-Engine = Annotated[str, Option(metavar="auto|compiled|dataflow", help="How the graph runs.")]
+_ENGINES = "auto|compiled|dataflow"
+Engine = Annotated[
+    str, Option(metavar=_ENGINES, help="How the graph runs.", autocompletion=lambda: _ENGINES.split("|"))
+]
 Device = Annotated[str, Option(metavar="NAME", help="Where programs run.")]
 Threads = Annotated[int | None, Option(metavar="N", help="By default, the CPUs that this process may use.")]
 SignatureName = Annotated[
