@@ -12,13 +12,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tensorkiln import hlo, target
+from tensorkiln import dtypes, hlo, target
 from tensorkiln.cli import main
 from tensorkiln.export import building, machines, writing
 from tensorkiln.export.program import Port, State, StaticProgram
 
 HERE = machines.choose(None, None)
 ARM = machines.choose("aarch64-linux-gnu", None)
+_DTYPES = {dtypes.name(dtype): dtype for dtype in dtypes.PLAIN}
 _DRIVER = Path(__file__).parent / "export" / "driver.c"
 _scratch = tempfile.TemporaryDirectory(prefix="tensorkiln-driver-")
 
@@ -55,17 +56,21 @@ def _driver_object(compiler):
     return path
 
 
-def export(model, folder, *options, name="model"):
+def exit_code(model, folder, *options, name="model"):
     with pytest.raises(SystemExit) as caught:
         main(list(map(str, ["export", model, "--name", name, "--out", folder, *options])))
-    assert caught.value.code == 0
+    return caught.value.code
+
+
+def export(model, folder, *options, name="model"):
+    assert exit_code(model, folder, *options, name=name) == 0
     return folder
 
 
 def ports_in_header(path, side):
     listed = re.findall(rf"^/\* {side}s\[\d+\] is (.*): (\w+) (\[[\d, ]*\]) \*/$", path.read_text(), re.MULTILINE)
     return {
-        ast.literal_eval(key): hlo.TensorType(np.dtype(dtype), tuple(ast.literal_eval(shape)))
+        ast.literal_eval(key): hlo.TensorType(_DTYPES[dtype], tuple(ast.literal_eval(shape)))
         for key, dtype, shape in listed
     }
 

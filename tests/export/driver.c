@@ -5,12 +5,22 @@
  */
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 typedef struct model_model model_model;
 model_model *model_open(const char *, int);
 int model_run(model_model *, const void *const *, void *const *);
 const char *model_error(const model_model *);
 void model_close(model_model *);
+
+/* A forbidden page follows, so the tensor is aligned no better than its size, and a step past its end is fatal. */
+static void *allocate(size_t size) {
+    size_t page = getpagesize(), usable = (size + page - 1) / page * page;
+    char *start = mmap(NULL, usable + page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    mprotect(start + usable, page, PROT_NONE);
+    return start + usable - size;
+}
 
 int main(int argc, char **argv) {
     model_model *model = model_open(argv[1], atoi(argv[2]));
@@ -22,7 +32,7 @@ int main(int argc, char **argv) {
     void *tensors[count + 1];
     size_t sizes[count + 1];
     for (int i = 0; i < count; i++)
-        tensors[i] = malloc(sizes[i] = atol(argv[4 + i]));
+        tensors[i] = allocate(sizes[i] = atol(argv[4 + i]));
     while (getchar() != EOF) {
         for (int i = 0; i < input_count; i++)
             if (fread(tensors[i], 1, sizes[i], stdin) != sizes[i])
@@ -36,7 +46,5 @@ int main(int argc, char **argv) {
             fwrite(tensors[i], 1, sizes[i], stdout);
     }
     model_close(model);
-    for (int i = 0; i < count; i++)
-        free(tensors[i]);
     return 0;
 }

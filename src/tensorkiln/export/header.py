@@ -26,7 +26,7 @@ extern "C" {{
 
 typedef struct {name}_model {name}_model;
 
-/* Reads {name}.weights. With threads of 0, it uses every CPU that the process may. Returns NULL on failure. */
+/* Reads {name}.weights. With threads < 1, it uses every CPU that the process may. Returns NULL on failure. */
 {name}_model *{name}_open(const char *weights_path, int threads);
 
 /* Returns 0 on success. A handle keeps its variables and random state, and takes one call at a time. */

@@ -13,6 +13,7 @@ from tensorkiln.errors import InvalidArgumentError, UnimplementedError
 from tensorkiln.export.interface import Interface
 from tensorkiln.export.ports import input_types, require_promises
 from tensorkiln.export.program import Port, State, StaticProgram
+from tensorkiln.export.unused_results import without_unused_results
 from tensorkiln.graph.nodes import Endpoint, Function
 from tensorkiln.graph.pruning import prune
 from tensorkiln.hlo import Computation, Opcode, TensorType
@@ -63,7 +64,7 @@ def lower_interface(interface: Interface, source: Source, resources: Resources) 
 def _lower(request: Function, types: Sequence[TensorType], resources: Resources, changing: set[Variable]) -> Lowered:
     arguments = [np.broadcast_to(np.zeros((), type.dtype), type.shape) for type in types]
     try:
-        request = fully_structured(runnable(request))
+        request = fully_structured(without_unused_results(runnable(request)))
         with resources.lock:
             lowered = lower(
                 request, arguments, resources, cpu_filter, lessons=Lessons(changing, pins_only_weights=True)

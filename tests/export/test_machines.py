@@ -1,0 +1,107 @@
+"""Objects for other CPUs. qemu-user runs them, and stands in for CPUs that lack their instructions."""
+
+import numpy as np
+import pytest
+import random_hlo
+import tensorflow as tf
+from backend_testing import run_natively, traced
+from differential import assert_same
+from export_testing import ARM, HERE, Linked, OpenFailed, export, export_computation, needs, needs_arm, run_exported
+from saved_files import tf1, write_graph
+
+from tensorkiln import hlo, target
+from tensorkiln.backends.cpu import jit
+from tensorkiln.backends.cpu.llvm_printer import print_module
+from tensorkiln.export import machines
+from tensorkiln.kernels import loops as k
+
+pytestmark = needs("cc")
+on_x86 = pytest.mark.skipif(not target.host().is_x86, reason="only x86-64 can make its objects")
+
+
+@pytest.fixture(scope="module")
+def network(tmp_path_factory):
+    """A graph with most kinds of kernel, its input, and TensorFlow's answers."""
+    rng = np.random.default_rng(0)
+
+    def weights(*shape):
+        return (rng.normal(size=shape) / np.sqrt(np.prod(shape[:-1]))).astype(np.float32)
+
+    def build():
+        x = tf1.placeholder(tf.float32, [1, 20, 20, 3], "x")
+        y = tf.nn.relu(tf.nn.conv2d(x, weights(3, 3, 3, 40), 1, "SAME"))
+        y = tf.sigmoid(tf.nn.depthwise_conv2d(y, weights(3, 3, 40, 1), [1] * 4, "SAME"))
+        y = tf.nn.max_pool2d(tf.math.erf(tf.nn.conv2d(y, weights(3, 3, 40, 70), 1, "SAME")), 2, 2, "VALID")
+        dense = weights(70, 70)
+        _, y = tf.while_loop(lambda i, y: i < 9, lambda i, y: (i + 1, tf.sin(y @ dense)), [0, tf.reshape(y, [100, 70])])
+        bits = tf.random.stateless_uniform([3000], [tf.argmax(tf.reshape(x, [-1])), 2], 0, 1000, tf.int32)
+        halves = [tf.cast(tf.cast(tf.cast(x, tf.float64), kind) * 3, tf.float32) for kind in (tf.float16, tf.bfloat16)]
+        tiny = tf.bitcast(tf.square(x * 1e-21), tf.int32)  # denormals, which are flushed
+        results = [tf.nn.softmax(y), tf.argsort(bits, stable=True), tf.math.top_k(bits, 5).values, halves, tiny]
+        fetched = {f"y{i}": tf.identity(result, f"y{i}") for i, result in enumerate(results)}
+        with tf1.Session(config=config) as session:
+            expected.update(session.run(fetched, {x: image}))
+
+    config = tf1.ConfigProto(graph_options={"rewrite_options": {"disable_meta_optimizer": True}})
+    image, expected = rng.normal(size=(1, 20, 20, 3)).astype(np.float32), {}
+    return write_graph(tmp_path_factory.mktemp("network") / "graph.pb", build), image, expected
+
+
+@pytest.mark.parametrize(
+    ("options", "machine", "emulated"),
+    [
+        pytest.param([], HERE, None, id="this machine"),
+        pytest.param(["--target=aarch64-linux-gnu"], ARM, "cortex-a53", marks=needs_arm, id="aarch64"),
+        pytest.param(["--target=x86_64-linux-gnu"], HERE, "Opteron_G1", marks=[on_x86, needs("qemu-x86_64")], id="v1"),
+        pytest.param(["--cpu=znver2"], HERE, "Haswell", marks=[on_x86, needs("qemu-x86_64")], id="v3"),
+    ],
+)
+def test_a_network_on_the_oldest_cpu_that_it_was_made_for(network, tmp_path, options, machine, emulated):
+    graph, image, expected = network
+    linked = Linked(export(graph, tmp_path, *options, *(f"--fetch={key}" for key in expected)), machine)
+    under = emulated and [*(linked.emulator or ["qemu-x86_64"]), "-cpu", emulated]
+    ((alone,), (shared,)) = (linked({"x": image}, threads=threads, under=under) for threads in (1, 3))
+    np.testing.assert_equal(alone, shared)
+    for key, wanted in expected.items():
+        assert_same(alone[key], np.asarray(wanted), 1e-4 if key == "y0" else None)
+
+
+@pytest.mark.parametrize("machine", [HERE, pytest.param(ARM, marks=needs_arm)], ids=["this machine", "aarch64"])
+@pytest.mark.parametrize("seed", range(12))
+def test_random_programs_equal_the_evaluator(machine, seed):
+    computation = random_hlo.Program(seed).computation
+    ours, theirs = (random_hlo.arguments(computation, seed) for _ in range(2))
+    found = run_exported(computation, ours, machine)
+    np.testing.assert_equal([*found, *ours], [*hlo.evaluate(computation, theirs), *theirs])
+
+
+def test_an_object_for_this_machine_gives_the_jit_s_bits():
+    computation = traced(lambda x, w: hlo.tanh(hlo.dot(x, w)), "f32[33,300]", "weight f32[300,50]")
+    rng = np.random.default_rng(0)
+    arguments = [rng.normal(size=x.shape).astype(np.float32) / 4 for x in computation.parameters]
+    np.testing.assert_equal(run_exported(computation, arguments), list(run_natively(computation, arguments)))
+
+
+@on_x86
+@needs("qemu-x86_64")
+@pytest.mark.parametrize(
+    ("cpu", "emulated", "message"),
+    [
+        ("x86-64-v4", "Haswell", "lacks the avx512f instructions"),
+        ("x86-64-v3", "Opteron_G1", "lacks the avx2 instructions"),
+        ("x86-64-v3", "Haswell,-fma", "lacks the fma instructions"),
+        ("x86-64-v2", "core2duo", "lacks the sse4.1 instructions"),
+    ],
+)
+def test_a_cpu_that_lacks_the_instructions_is_told_so(tmp_path, cpu, emulated, message):
+    export_computation(traced(hlo.tanh, "f32[100]"), [None], tmp_path, machines.choose(None, cpu))
+    with pytest.raises(OpenFailed, match=f"{message}.*exported for {cpu}.*--cpu"):
+        Linked(tmp_path)(under=["qemu-x86_64", "-cpu", emulated])
+
+
+def test_llvm_knows_every_cpu_that_is_offered(capfd):
+    with k.function("nothing", []) as function:
+        pass
+    for machine in (*machines._X86.values(), *machines._ARM.values()):
+        jit.object_code(print_module([function], machine), machines.baseline(machine))
+    assert capfd.readouterr().err == ""
