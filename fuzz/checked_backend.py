@@ -53,6 +53,7 @@ class Settings:
     threads: int = 3
     arena: str = "packed"  # as in the product; or each slot against the "start" or the "end" of a page
     disabled_passes: tuple[str, ...] = ()
+    has_tiny_caches: bool = False  # so that small tensors are cut into blocks and layers as large ones are
 
     @classmethod
     def draw(cls, seed: int) -> "Settings":
@@ -63,6 +64,7 @@ class Settings:
             choose.choice([2, 2, 3, 4, 7]),
             choose.choice(["packed", "packed", "start", "end", "end"]),
             tuple(name for name in _OPTIONAL_PASSES if choose.chance(share_disabled)),
+            choose.chance(0.25),
         )
 
 
@@ -83,6 +85,8 @@ class CheckedBackend:
             compile_image(computation, machine, options)
             self.labels.add(f"only compiled for {settings.target}")
             machine, process = target.host(), HERE
+        if settings.has_tiny_caches:
+            machine = replace(machine, l1_bytes=machine.l1_bytes // 32, l2_bytes=machine.l2_bytes // 64)
         arena = SpreadArena(at_end=settings.arena == "end")
         with (
             nullcontext() if settings.arena == "packed" else mock.patch.object(entry, "arena", arena),

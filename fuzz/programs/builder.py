@@ -241,11 +241,13 @@ def finished(p, y):
 def dense_layer(p, x):
     if x.rank < 2 or p.chance(0.6):
         rows = p.choice([p.int(1, 30), p.features()])
-        x = p.fresh([*p.choice([[], [], [p.int(2, 4)]]), rows, p.features()])
+        depth = p.limited(p.int(1300, 4200)) if p.chance(0.15) else p.features()
+        x = p.fresh([*p.choice([[], [], [p.int(2, 4)]]), rows, depth])
         x = hlo.move_axis(x, x.rank - 2, x.rank - 1) if p.chance(0.2) else x
-    if not 0 < x.size < _MAX_PRODUCTS or x.shape[-1] > 1000:
+    if not 0 < x.size < _MAX_PRODUCTS or x.shape[-1] > 5000:
         return None
-    columns = p.features(min(_MAX_PRODUCTS, p.element_limit * x.shape[-1]) // x.size)
+    most = min(_MAX_PRODUCTS, p.element_limit * x.shape[-1], 400_000 * x.shape[-2]) // x.size
+    columns = p.features(most)
     return finished(p, hlo.dot(x, p.fresh([*x.shape[:-2], x.shape[-1], columns], weight=p.chance(0.6))))
 
 
