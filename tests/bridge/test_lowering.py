@@ -85,6 +85,16 @@ def test_a_host_op_on_shapes_runs_at_compile_time():
         both.agree(tf.reduce_sum(x, others), {x: floats(2, 3, 4)})
 
 
+def test_a_host_op_that_needs_the_executor_is_not_run_at_compile_time():
+    with twins() as both:
+        body = tf.function(lambda i, total: total + i).get_concrete_function(*[tf.TensorSpec([], tf.int32)] * 2)
+        body.add_to_graph()
+        loop = raw.For(start=0, limit=3, delta=1, input=[tf.constant(0)], body=body)
+        for fetch in loop, raw.DenseCountSparseOutput(values=[1], weights=[2.0], binary_output=False):
+            with pytest.raises(NotCompilableError, match="runs only in the executor"):
+                both.ours(fetch)
+
+
 def test_an_assertion_shows_its_data_unless_it_is_known_to_hold():
     with twins() as both:
         x = tf1.placeholder("int32", [None])

@@ -20,6 +20,7 @@ from tensorkiln.hlo import Origin, TensorType, Value
 from tensorkiln.hlo.resizing.arithmetic import fixed
 from tensorkiln.hlo.sizes import is_fixed, is_recording
 from tensorkiln.limits import MAX_COMPILED_DEPTH, MAX_COMPILED_NODES, MAX_RANK, MAX_TENSOR_BYTES
+from tensorkiln.ops.attribute_kinds import keyword_names
 from tensorkiln.ops.basic import identity
 from tensorkiln.ops.filters import OpFilter
 from tensorkiln.ops.functional import BRANCHES, CALLS, LOOPS
@@ -139,7 +140,9 @@ class Tracer:
         """Runs a host op now, if it has only constants for inputs, as the ListDiff of a tensordot does."""
         arrays = [self.known(x) if isinstance(x, Value) and x.dtype in dtypes.PLAIN else None for x in inputs]
         is_pure = not definition.stateful and dtypes.PLAIN.issuperset(definition.carried_dtypes(node.attrs))
-        if not (definition.host and is_pure and arrays and all(x is not None for x in arrays)):
+        # One that takes a context may call functions or read files, and only the executor can give it that.
+        stands_alone = definition.host and "context" not in keyword_names(definition.host)
+        if not (definition.host and stands_alone and is_pure and arrays and all(x is not None for x in arrays)):
             raise NotCompilableError("this op runs only in the executor")
         return [hlo.constant(x) for x in definition.invoke(definition.host, node, arrays, None)]
 
