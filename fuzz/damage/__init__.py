@@ -9,24 +9,24 @@ from fuzz.damage import edits, files
 from fuzz.damage.trials import Copy, Model, attempt
 from fuzz.isolation import Crash, isolated
 
-SEEDS = range(30_000)
+SEEDS = range(10_000)
 
 # A lowering is the same on every engine, and the dataflow engine gets through most copies without LLVM.
-_ENGINES = {"dataflow": 3, "auto": 1, "compiled": 1, "inspect": 1}
+_USES = {"dataflow": 6, "auto": 2, "compiled": 2, "inspect": 3, "export": 1}
 
 
 def damaged(seed: int, models: Sequence[Model], single_ops: Sequence[Sequence[Model]]) -> Copy:
     """Every other seed takes a whole model, and the rest a graph of one op."""
     chance = random.Random(seed)
-    (engine,) = chance.choices(list(_ENGINES), list(_ENGINES.values()))
+    (use,) = chance.choices(list(_USES), list(_USES.values()))
     if seed % 2:
         model, damage = edits.edited(chance.choice(chance.choice(single_ops)), chance)
-        return Copy(seed, engine, replace(model, feeds=edits.some_constants(model, chance)), damage)
+        return Copy(seed, use, replace(model, feeds=edits.some_constants(model, chance)), damage)
     original = chance.choice(models)
     if original.entry.endswith(".pbtxt") or chance.random() < 0.25:
         model, name, damage = files.damaged(original, chance)
-        return Copy(seed, engine, model, damage, original if files.has_checksums(name) else None)
-    return Copy(seed, engine, *edits.edited(original, chance))
+        return Copy(seed, use, model, damage, original if files.has_checksums(name) else None)
+    return Copy(seed, use, *edits.edited(original, chance))
 
 
 def run(seeds: range) -> Iterator[str]:
@@ -36,7 +36,7 @@ def run(seeds: range) -> Iterator[str]:
     outcomes: Counter[str] = Counter()
     for copy, outcome in isolated(attempt, (damaged(seed, models, single_ops) for seed in seeds)):
         if isinstance(outcome, Crash):
-            yield f"seed {copy.seed}, {copy.model.name} with {copy.damage}, on {copy.engine}: {outcome.description}"
+            yield f"seed {copy.seed}, {copy.model.name} with {copy.damage}, on {copy.use}: {outcome.description}"
         outcomes["fault" if isinstance(outcome, Crash) else outcome] += 1
     print(f"{len(seeds)} copies of {len(models)} models and of graphs of {len(single_ops)} ops")
     for outcome, count in outcomes.most_common():

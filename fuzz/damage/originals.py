@@ -8,6 +8,7 @@ from pathlib import Path
 
 import differential
 import numpy as np
+from graph_comparison import scalar_function
 from twins import counted, raw, tf, tf1, twins
 
 from fuzz.damage.trials import Model
@@ -114,10 +115,7 @@ def _xla(x) -> Iterator:
     from tensorflow.compiler.tf2xla.python import xla
     from tensorflow.compiler.xla import xla_data_pb2 as proto
 
-    def scalar_function(body):
-        return tf.function(body, autograph=False).get_concrete_function(*[tf.TensorSpec([])] * 2)
-
-    add, less = scalar_function(lambda a, b: a + b), scalar_function(lambda a, b: a < b)
+    add, less = (scalar_function(body, tf.float32, tf.float32) for body in (lambda a, b: a + b, lambda a, b: a < b))
     rows = proto.GatherDimensionNumbers(
         offset_dims=[1], collapsed_slice_dims=[0], start_index_map=[0], index_vector_dim=1
     )

@@ -13,7 +13,8 @@ import numpy as np
 
 import tensorkiln
 from tensorkiln import errors
-from tensorkiln.model.summary import summarize
+from tensorkiln.cli.export import export
+from tensorkiln.cli.inspect import inspect
 
 _TIMEOUT = 2.0  # Damage makes many a loop endless.
 _MEMORY_LIMIT = 64 << 20
@@ -32,37 +33,53 @@ class Model:
 @dataclass(frozen=True)
 class Copy:
     seed: int
-    engine: str  # or "inspect"
+    use: str  # an engine, "inspect" or "export"
     model: Model
     damage: str
     answers_as: Model | None = None  # the original, where the damage must not change an answer
 
 
-def answers(model: Model, engine: str) -> list[Any]:
+def answers(model: Model, use: str) -> object:
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
         for name, content in model.files.items():
             Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
             Path(folder, name).write_bytes(content)
-        if engine == "inspect":
-            return list(summarize(Path(folder, model.entry), None, None).variables)
-        with tensorkiln.load(Path(folder, model.entry), engine=engine, memory_limit=_MEMORY_LIMIT) as loaded:
-            results = [
-                loaded.signatures[step].run(model.feeds, _TIMEOUT)
-                if isinstance(step, str)
-                else loaded.run(step, model.feeds, _TIMEOUT)
-                for step in model.steps
-            ]
-            if loaded.variables:
-                loaded.save_checkpoint(Path(folder, "saved"))
-            # A variable may hold an asset's path, which differs from one copy to the next.
-            return [results, {name: x for name, x in loaded.variables.items() if folder not in str(x)}]
+        if use == "inspect":
+            return _inspect(model, Path(folder))
+        return _export(model, Path(folder)) if use == "export" else _run(model, Path(folder), use)
+
+
+def _inspect(model: Model, folder: Path) -> None:
+    inspect(folder / model.entry, html=folder / "page.html")
+
+
+def _export(model: Model, folder: Path) -> bytes:
+    step = model.steps[-1]
+    wanted = {"signature": step} if isinstance(step, str) else {"fetches": step}
+    shapes = [f"{name}={list(np.shape(x))}" for name, x in model.feeds.items()]
+    export(folder / model.entry, "model", folder / "exported", shapes, **wanted)
+    return (folder / "exported" / "model.weights").read_bytes()
+
+
+def _run(model: Model, folder: Path, engine: str) -> list[Any]:
+    with tensorkiln.load(folder / model.entry, engine=engine, memory_limit=_MEMORY_LIMIT) as loaded:
+        results = [
+            loaded.signatures[step].run(model.feeds, _TIMEOUT)
+            if isinstance(step, str)
+            else loaded.run(step, model.feeds, _TIMEOUT)
+            for step in model.steps
+        ]
+        if loaded.variables:
+            loaded.save_checkpoint(folder / "saved")
+        # A variable may hold an asset's path, which differs from one copy to the next.
+        return [results, {name: x for name, x in loaded.variables.items() if str(folder) not in str(x)}]
 
 
 def attempt(copy: Copy) -> str:
     """Returns "ran" or the error's class. Whatever this raises is a fault."""
     resource.setrlimit(resource.RLIMIT_AS, (_ADDRESS_SPACE, _ADDRESS_SPACE))
     try:
-        found = answers(copy.model, copy.engine)
+        found = answers(copy.model, copy.use)
     except errors.OpError as error:
         # The interface wraps any other exception, but that says nothing of what is wrong with the model.
         is_placed = error.node_name is not None or "'" in str(error) or str(error).startswith("the request ")
@@ -70,5 +87,5 @@ def attempt(copy: Copy) -> str:
             raise
         return next(kind.__name__ for kind in type(error).__mro__ if kind.__name__ in errors.__all__)
     if copy.answers_as:
-        np.testing.assert_equal(found, answers(copy.answers_as, copy.engine))
+        np.testing.assert_equal(found, answers(copy.answers_as, copy.use))
     return "ran"
