@@ -1,12 +1,17 @@
 import errno
 import os
+import shutil
 import subprocess
 import sys
+import tempfile
 
 import large_graphs
+import numpy as np
 import pytest
 
+import tensorkiln
 from tensorkiln.backends import disk_cache
+from tensorkiln.runtime import programs
 
 NAME = disk_cache.key("an entry")
 
@@ -82,6 +87,44 @@ def test_the_folder_is_trimmed(folder, monkeypatch):
     for number in range(30):
         disk_cache.fetch(disk_cache.key(str(number)), lambda: bytes(4000))
     assert 0 < sum(path.stat().st_size for path in folder.iterdir()) <= 40_000
+
+
+def test_nothing_is_written_where_others_can_write(folder):
+    folder.chmod(0o777)
+    disk_cache.write(disk_cache.key("another"), b"new")
+    assert os.listdir(folder) == [NAME]
+
+
+def refuse_writes(folder, monkeypatch):
+    def fail(*arguments, **options):
+        raise OSError(errno.EROFS, "read-only")
+
+    shutil.rmtree(folder)
+    monkeypatch.setattr(tempfile, "mkstemp", fail)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "is_repaired"),
+    [
+        (lambda folder, _: [path.write_bytes(path.read_bytes()[:-9]) for path in folder.iterdir()], True),
+        (lambda folder, _: [path.chmod(0o666) for path in folder.iterdir()], True),
+        (lambda folder, _: folder.chmod(0o777), False),
+        (refuse_writes, False),
+    ],
+)
+def test_a_request_is_recalled_only_from_a_sound_cache(folder, tmp_path, monkeypatch, spoil, is_repaired):
+    path, expected = large_graphs.write(tmp_path / "graph.pb", "chain", 10)
+    lowerings, lower = [], programs.lower
+    monkeypatch.setattr(programs, "lower", lambda *given: lowerings.append(1) or lower(*given))
+
+    def is_recalled():
+        lowerings.clear()
+        np.testing.assert_allclose(tensorkiln.load(path).run("y:0", {"x:0": large_graphs.X}), expected)
+        return not lowerings
+
+    assert [is_recalled(), is_recalled()] == [False, True]
+    spoil(folder, monkeypatch)
+    assert [is_recalled(), is_recalled()] == [False, is_repaired]
 
 
 def test_processes_share_a_folder_while_one_of_them_can_write_no_file(folder, tmp_path):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -42,7 +43,8 @@ class Variables:
 
     def handle(self, variable: Variable) -> ModelVariable:
         if variable not in self.traced:
-            self.traced[variable] = ModelVariable(self, variable)
+            # A cycle would keep the variable's array after its model is closed.
+            self.traced[variable] = ModelVariable(weakref.proxy(self), variable)
         return self.traced[variable]
 
     def enter_region(self) -> None:

@@ -141,6 +141,7 @@ class Steps:
         for frame in reversed(frames):
             loops[frame] = self._loop(frame, loops)
         self._steps = loops[frames[0]].steps
+        del self._kernel_of  # which refers to the executor that owns this
 
     def __call__(self, arguments: Sequence[Any], request: Request) -> list[Any]:
         if len(arguments) != len(self._arguments):

@@ -22,7 +22,7 @@ from tensorkiln.kernels.products import has_product, product_in
 from tensorkiln.locks import Lock
 from tensorkiln.target import Target
 
-_MAX_KEPT_KERNELS = 4096
+_MAX_KEPT_KERNELS = 1024
 
 
 _BY_KIND = {
