@@ -122,7 +122,8 @@ class _Observer(Tracer):
             can_lower = node.op in CALLS or _are_known(inputs)
             outputs = super()._lower(node, inputs) if can_lower else self._reshaped(node, inputs)
         except OpError:
-            if self.depth:  # A branch or a loop is lowered whole, or not at all.
+            # A branch, a loop or a reducer is lowered whole, or not at all.
+            if any(outer.op not in CALLS for outer in self._nodes):
                 raise
             outputs = None
         if outputs is None:
