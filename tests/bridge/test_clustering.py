@@ -10,7 +10,7 @@ from tensorkiln.bridge.clustering import CLUSTER, Rules, cluster
 from tensorkiln.bridge.survey import Survey
 from tensorkiln.errors import UnimplementedError
 from tensorkiln.graph.pruning import execution_order
-from tensorkiln.runtime.engines import uncompiled
+from tensorkiln.runtime.forecast import forecast
 
 
 @pytest.fixture(autouse=True)
@@ -156,6 +156,10 @@ def test_many_nodes_that_do_not_compile_are_all_found(x):
     for _ in range(9):
         out = counted(1, lambda i, h: [tf.concat([h, h[:1]], 0)], [out + 1], shape_invariants=shapes)[0]
     Engines(["auto"]).agree(out, {x: [1]})
+
+
+def uncompiled(pruned):
+    return [(fate.node, fate.reason) for fate in forecast(pruned).values() if fate.reason]
 
 
 def test_what_is_not_compiled_is_listed_with_reasons(x):

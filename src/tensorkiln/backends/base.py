@@ -6,9 +6,8 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from tensorkiln.device_arrays import DeviceArray
-from tensorkiln.dtypes import STRING, Array
-from tensorkiln.errors import UnimplementedError
-from tensorkiln.hlo import Computation, TensorType
+from tensorkiln.dtypes import Array
+from tensorkiln.hlo import Computation
 
 # Takes an array for each parameter that is no weight, and a `time.monotonic()` deadline or None. The arrays are
 # aligned, C-contiguous and of exactly the parameters' types: nothing checks that again. A ref's array is updated
@@ -56,10 +55,4 @@ class Accelerator(Protocol):
 
 class Backend(Protocol):
     def compile(self, computation: Computation) -> Program:
-        """Optimises and compiles. Raises UnimplementedError for what the device cannot do, such as strings."""
-
-
-def refuse_strings(entry: Computation) -> None:
-    for x in entry.walk():
-        if isinstance(x.type, TensorType) and x.dtype == STRING:
-            raise UnimplementedError("cannot compile strings", node=x.origin, hint='load with engine="auto"')
+        """Optimises and compiles what holds no strings. Raises UnimplementedError for what the device cannot do."""

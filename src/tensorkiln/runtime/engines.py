@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from tensorkiln import flags, ops
 from tensorkiln.backends.base import CallForm, Shortcut, shortcut_of
-from tensorkiln.bridge.clustering import Rules, cluster
-from tensorkiln.bridge.survey import Obstacle, Survey
+from tensorkiln.bridge.clustering import Rules
+from tensorkiln.bridge.survey import Survey
 from tensorkiln.errors import UnimplementedError
 from tensorkiln.formats.assets import Assets
 from tensorkiln.graph.branches import UnstructuredError
 from tensorkiln.graph.nodes import ARGUMENT, Function, Node
-from tensorkiln.graph.structuring import Structurer, callees_of
+from tensorkiln.graph.structuring import Structurer
 from tensorkiln.ops.symbolic import NotCompilableError
 from tensorkiln.runtime.executor import Executor
 from tensorkiln.runtime.node_kernels import CustomOp
@@ -34,16 +34,16 @@ def prepare(
     """How `engine` runs a pruned request."""
     if engine == "compiled":
         return _compiled(request, programs, custom_ops)
-    rules = _rules() if engine == "auto" else None
+    rules = clustering_rules() if engine == "auto" else None
     executor = Executor(programs, custom_ops, assets, rules)
     if rules:
         request = Structurer(ops.lookup, lambda error: None).structure(request)
-        if _may_be_one_program(request, executor.survey, rules):
+        if may_be_one_program(request, executor.survey, rules):
             return OneProgram(programs.runner(request), partial(_node_by_node, request, executor))
     return _node_by_node(request, executor)
 
 
-def _rules() -> Rules | None:
+def clustering_rules() -> Rules | None:
     current = flags.current()
     if current.tf_xla_auto_jit < 0:
         return None
@@ -101,7 +101,7 @@ class OneProgram:
         return shortcut_of(self.specialization(form.arguments), form)
 
 
-def _may_be_one_program(request: Function, survey: Survey, rules: Rules) -> bool:
+def may_be_one_program(request: Function, survey: Survey, rules: Rules) -> bool:
     """Only lowering can tell for sure, since what cannot be compiled may lie in a branch that is never taken."""
 
     def has_lowering(node: Node) -> bool:
@@ -117,26 +117,3 @@ def _may_be_one_program(request: Function, survey: Survey, rules: Rules) -> bool
 def _node_by_node(request: Function, executor: Executor, refusal: NotCompilableError | None = None) -> Run:
     executor.prepare(request, refusal)
     return partial(executor.run, request)
-
-
-def uncompiled(request: Function, custom_ops: Collection[str] = ()) -> list[Obstacle]:
-    """The nodes of a pruned request that `auto` leaves to the executor whatever it is fed, and why."""
-    failures: list[UnstructuredError] = []
-    request = Structurer(ops.lookup, failures.append).structure(request)
-    obstacles = list(_left_out(request, Survey(custom_ops), _rules()))
-    explained = {failure.node_name: f"it {failure.message}" for failure in failures}
-    return [Obstacle(node, explained.get(node.name, reason)) for node, reason in obstacles]
-
-
-def _left_out(request: Function, survey: Survey, rules: Rules | None) -> Iterator[Obstacle]:
-    functions, seen = [request], {request}
-    for function in functions:
-        if rules:
-            reasons = cluster(function, survey, rules).reasons
-        else:
-            reasons = {name: "clustering is turned off" for name, x in function.nodes.items() if x.op != ARGUMENT}
-        for name, reason in reasons.items():
-            yield Obstacle(function.nodes[name], reason)
-            called = {callee.function: None for callee in callees_of(function.nodes[name])}
-            functions += [inner for inner in called if inner not in seen]
-            seen.update(called)

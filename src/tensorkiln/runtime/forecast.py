@@ -14,7 +14,7 @@ from tensorkiln.graph.places import Homes, Place
 from tensorkiln.graph.pruning import needed_nodes, predecessors
 from tensorkiln.graph.structuring import Structurer, callees_of
 from tensorkiln.ops.filters import filter_of
-from tensorkiln.runtime.engines import _may_be_one_program, _rules
+from tensorkiln.runtime.engines import clustering_rules, may_be_one_program
 
 # A function, and the name of the model's function that its nodes come from.
 _Body = tuple[Function, str | None]
@@ -38,7 +38,7 @@ class _Forecast:
     def __init__(self, request: Function, device: str) -> None:
         self.fates: dict[Place, Fate] = {}
         self._device = device
-        self._homes, self._survey, self._rules = Homes(request), Survey((), filter_of(device)), _rules()
+        self._homes, self._survey, self._rules = Homes(request), Survey((), filter_of(device)), clustering_rules()
         self._failures: list[UnstructuredError] = []
         request = Structurer(ops.lookup, self._failures.append).structure(request)
         clusters: list[_Body] = [(request, None)] if self._is_one_program(request) else self._execute(request)
@@ -50,7 +50,7 @@ class _Forecast:
     def _is_one_program(self, request: Function) -> bool:
         if self._rules is None or self._survey.of_function(request).obstacle:
             return False
-        return _may_be_one_program(request, self._survey, self._rules)
+        return may_be_one_program(request, self._survey, self._rules)
 
     def _execute(self, request: Function) -> list[_Body]:
         """Notes what is left to the executor, and returns the clusters."""

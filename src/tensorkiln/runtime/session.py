@@ -99,10 +99,6 @@ class Session:
         except OpError as error:
             raise error._at(node) from None
 
-    def close(self) -> None:
-        with self.resources.lock:
-            self.resources.items.clear()
-
 
 def runnable(pruned: Function, custom_ops: Collection[str] = ()) -> Function:
     """A pruned request as the engines take it. Raises if it is malformed, or if any of its ops is not supported."""
