@@ -9,7 +9,7 @@ from tensorkiln.backends.cpu.abi import Status
 from tensorkiln.backends.cpu.image import Image
 from tensorkiln.dtypes import BOOL, F64, I32, I64, U64, DType
 from tensorkiln.errors import OpError
-from tensorkiln.export.libc import BYTES, is_null, literally
+from tensorkiln.export.libc import BYTES, literally
 from tensorkiln.hlo import Origin
 from tensorkiln.kernels import loops as k
 from tensorkiln.kernels import storage
@@ -74,4 +74,4 @@ def last_failed_open() -> k.Pointer:
     (key, exists), message = _key(), k.Variable(k.null())
     with k.when(exists):
         message.value = k.call("pthread_getspecific", key, returns=BYTES)
-    return k.select(is_null(message.value), k.text(""), message.value)
+    return k.select(message.value.is_null(), k.text(""), message.value)

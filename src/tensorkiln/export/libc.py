@@ -18,10 +18,6 @@ def c_int(value: int) -> k.Number:
     return k.constant(value, I32)
 
 
-def is_null(pointer: k.Pointer) -> k.Number:
-    return pointer.as_integer().eq(0)
-
-
 def literally(text: str) -> str:
     """The template that formats to `text`."""
     return text.replace("%", "%%")
@@ -63,7 +59,7 @@ def usable_cpus() -> k.Number:
     with k.otherwise():
         count.value = _sysconf(_SC_NPROCESSORS_ONLN)
     file = open_to_read(k.text("/sys/fs/cgroup/cpu.max"))
-    with k.when(~is_null(file)):
+    with k.when(~file.is_null()):
         line, rest = k.stack_array(U8, 64), k.stack_array(k.ADDRESS, 1)
         line[read(file, line, 63)] = 0
         k.call("fclose", file)

@@ -11,7 +11,7 @@ from tensorkiln.backends.cpu.abi import Context, ListHeader, Status, address_at
 from tensorkiln.backends.cpu.image import Image
 from tensorkiln.dtypes import I32, I64, U8
 from tensorkiln.export import failures, libc, machines
-from tensorkiln.export.libc import BYTES, c_int, is_null
+from tensorkiln.export.libc import BYTES, c_int
 from tensorkiln.export.program import Port, State, StaticProgram
 from tensorkiln.export.weights_file import WeightsFile
 from tensorkiln.kernels import loops as k
@@ -83,13 +83,13 @@ class Runtime:
                     fail(f"the weights file '%.1024s' {template}", path, *values)
 
                 machines.emit_check(machine, fail)
-                with k.when(is_null(path)):
+                with k.when(path.is_null()):
                     fail("the path of the weights file is NULL")
                 file.value = libc.open_to_read(path)
-                with k.when(is_null(file.value)):
+                with k.when(file.value.is_null()):
                     refuse_file("cannot be read: %m")
                 handle.value = libc.map_zeros(self._at.size)
-                with k.when(is_null(handle.value)):
+                with k.when(handle.value.is_null()):
                     fail(f"cannot allocate the model's {self._at.size:,} bytes: %m")
                 self._file.emit_reader(file.value, handle.value + self._at.data, refuse_file)
                 for state, offset in self._states.items():
@@ -99,9 +99,9 @@ class Runtime:
                 k.call("fclose", file.value)
                 self._initialize(handle.value, k.convert(threads, I64))
                 k.return_(handle.value)
-            with k.when(~is_null(file.value)):
+            with k.when(~file.value.is_null()):
                 k.call("fclose", file.value)
-            with k.when(~is_null(handle.value)):
+            with k.when(~handle.value.is_null()):
                 k.call("munmap", handle.value, self._at.size)
             failures.remember_failed_open(message)
             k.return_(k.null())
@@ -129,7 +129,7 @@ class Runtime:
     def _run(self, name: str) -> k.Function:
         with k.function(name, [BYTES, _TABLE, _TABLE], I32) as function:
             handle, inputs, outputs = function.parameters
-            with k.when(is_null(handle)):
+            with k.when(handle.is_null()):
                 k.return_(c_int(1))
             message, result = handle + self._at.message, k.Variable(c_int(1))
             k.call("pthread_mutex_lock", handle + self._at.mutex)
@@ -171,7 +171,7 @@ class Runtime:
     def _error(self, name: str) -> k.Function:
         with k.function(name, [BYTES], BYTES) as function:
             (handle,) = function.parameters
-            with k.when(is_null(handle)):
+            with k.when(handle.is_null()):
                 k.return_(failures.last_failed_open())
             k.return_(handle + self._at.message)
         return function
@@ -179,7 +179,7 @@ class Runtime:
     def _close(self, name: str) -> k.Function:
         with k.function(name, [BYTES]) as function:
             (handle,) = function.parameters
-            with k.when(~is_null(handle)):
+            with k.when(~handle.is_null()):
                 thread_pool.join_threads(self._pool(handle))
                 self._free_lists(handle)
                 k.call("munmap", handle, self._at.size)
@@ -203,10 +203,10 @@ class Runtime:
 def _null_pointers(side: str, table: k.Pointer, ports: Sequence[Port]) -> Iterator[tuple[k.Number, str]]:
     """For each pointer that will be followed, in turn: whether it is null, and what it stands for."""
     if ports:
-        yield is_null(table), f"the array of {side}s"
+        yield table.is_null(), f"the array of {side}s"
     for position, port in enumerate(ports):
         if port.type.nbytes:
-            yield is_null(table[position]), f"{side} {position} ({port.key!r})"
+            yield table[position].is_null(), f"{side} {position} ({port.key!r})"
 
 
 def private_functions() -> list[k.Function]:

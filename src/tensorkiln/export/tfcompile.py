@@ -10,9 +10,9 @@ from tensorkiln.errors import InvalidArgumentError, OpError
 from tensorkiln.export.interface import CallerVariable, Interface, require_fed_once, require_inputs
 from tensorkiln.formats import files, messages, tensors
 from tensorkiln.formats.messages import Message
+from tensorkiln.graph.nodes import VARIABLES
 from tensorkiln.hlo import Shape
 from tensorkiln.model.inputs import TensorSpec, partial_shape
-from tensorkiln.model.saver import VARIABLE_OPS
 from tensorkiln.model.source import NamedTensor, Source
 from tensorkiln.ops.partial_shapes import is_complete
 
@@ -68,6 +68,6 @@ def _spec(entry: Message, unstated: Shape | None) -> TensorSpec:
 
 def _variable(entry: Message, source: Source) -> CallerVariable:
     node = source.node(entry.node_name)
-    if node.op not in VARIABLE_OPS:
+    if node.op not in VARIABLES:
         raise InvalidArgumentError("this is not a variable", node=node)
     return CallerVariable(node, _spec(entry, unstated=()), entry.readonly)

@@ -5,9 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Collection
 
-from tensorkiln.graph.nodes import PLACEHOLDERS, Endpoint, Node
+from tensorkiln.graph.nodes import PLACEHOLDERS, VARIABLES, Endpoint, Node
 from tensorkiln.graph.pruning import predecessors, prune
-from tensorkiln.model import saver
 from tensorkiln.model.inputs import TensorSpec, declared_spec
 from tensorkiln.model.requests import output_dtype
 from tensorkiln.model.source import NamedTensor, Source
@@ -38,4 +37,4 @@ def likely_outputs(source: Source) -> list[NamedTensor]:
 
 
 def _may_be_result(node: Node) -> bool:
-    return not (node.op in saver.VARIABLE_OPS or _NO_RESULT.fullmatch(node.op) or _TRAINING_SCOPE.search(node.name))
+    return not (node.op in VARIABLES or _NO_RESULT.fullmatch(node.op) or _TRAINING_SCOPE.search(node.name))

@@ -12,12 +12,10 @@ from tensorkiln import dtypes
 from tensorkiln.errors import InvalidArgumentError, ResourceExhaustedError, UnimplementedError
 from tensorkiln.formats import slices
 from tensorkiln.formats.tensors import Shape
-from tensorkiln.graph.nodes import Callee, Endpoint, Function, Node
+from tensorkiln.graph.nodes import VARIABLES, Callee, Endpoint, Function, Node
 from tensorkiln.graph.pruning import prune
 from tensorkiln.limits import MAX_NODES
 from tensorkiln.ops.functional import CALLS
-
-VARIABLE_OPS = ("VarHandleOp", "VariableV2", "Variable")
 
 _ASSIGNS = ("Assign", "AssignVariableOp")
 _TABLE_IMPORTS = ("LookupTableImport", "LookupTableImportV2")
@@ -65,7 +63,7 @@ def restorer(graph: Function, restore_op: str) -> Restorer:
                 raise InvalidArgumentError(f"has no key for its output {source.port}", node=nodes[source.node])
         if node.op in _ASSIGNS and len(node.inputs) == 2:
             target, value = (_origin(nodes, source) for source in node.inputs)
-            if value in entries and nodes[target.node].op in VARIABLE_OPS:
+            if value in entries and nodes[target.node].op in VARIABLES:
                 checks_shape = node.op != "Assign" or bool(node.attrs.get("validate_shape"))
                 bindings.append(Binding(nodes[target.node], entries[value], checks_shape))
                 continue

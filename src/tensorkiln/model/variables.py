@@ -10,8 +10,8 @@ from tensorkiln.dtypes import Array
 from tensorkiln.errors import NotFoundError, nearest
 from tensorkiln.formats import slices
 from tensorkiln.formats.tensors import aligned_copy
+from tensorkiln.graph.nodes import VARIABLES
 from tensorkiln.locks import cached_property
-from tensorkiln.model import saver
 from tensorkiln.model.inputs import TensorSpec, convert, declared_spec
 from tensorkiln.model.requests import Requests
 from tensorkiln.model.saver import Binding, Entry
@@ -27,7 +27,7 @@ def by_name(source: Source, bindings: Iterable[Binding]) -> dict[str, list[Bindi
     """The parts of each variable in the graph. One that is not partitioned is its own only part."""
     parts: dict[str, list[Binding]] = {}
     seen = set()
-    unsaved = (Binding(node, Entry(resource_name(node))) for node in source.nodes_of(saver.VARIABLE_OPS))
+    unsaved = (Binding(node, Entry(resource_name(node))) for node in source.nodes_of(VARIABLES))
     for binding in (*bindings, *unsaved):
         identity = binding.variable.attrs.get("container"), resource_name(binding.variable)
         if identity not in seen:

@@ -12,9 +12,8 @@ from typing import Literal
 from tensorkiln import dtypes
 from tensorkiln.graph.components import strong_components
 from tensorkiln.graph.frames import ENTERS, EXITS, MERGES, NEXT_ITERATIONS, SWITCHES
-from tensorkiln.graph.nodes import ARGUMENT, Endpoint, Node
+from tensorkiln.graph.nodes import ARGUMENT, VARIABLES, Endpoint, Node
 from tensorkiln.graph.pruning import predecessors
-from tensorkiln.model.saver import VARIABLE_OPS
 
 _MOST_BOXES = 200
 _BOXES_IN_A_PART = 100
@@ -159,4 +158,4 @@ def _tucked(nodes: Mapping[str, Node], ends: Collection[str]) -> dict[str, str]:
 
 def _is_source(node: Node) -> bool:
     is_handle = node.op == ARGUMENT and node.attrs.get("T") is dtypes.RESOURCE
-    return is_handle or node.op == "Const" or node.op in VARIABLE_OPS
+    return is_handle or node.op == "Const" or node.op in VARIABLES

@@ -23,7 +23,7 @@ def reserve_function() -> k.Function:
             k.return_(Status.OUT_OF_MEMORY)
         size = k.maximum(needed, k.minimum(2 * capacity, capacity + budget))
         data = k.call("realloc", address_at(header, ListHeader.DATA), size, returns=k.pointer_to(U8))
-        with k.when(data.as_integer().eq(0)):
+        with k.when(data.is_null()):
             k.return_(Status.OUT_OF_MEMORY)
         header.cast(k.ADDRESS)[ListHeader.DATA], header[ListHeader.CAPACITY] = data, size
         context[Context.LIST_BUDGET] = budget - (size - capacity)

@@ -33,10 +33,6 @@ def array_int(array: k.Pointer, field: ArrayField) -> k.Number:
     return k.convert((array + int(field)).cast(I32)[0], I64)
 
 
-def is_null(x: k.Pointer) -> k.Number:
-    return x.as_integer().eq(0)
-
-
 def release(x: k.Pointer) -> None:
     k.call("Py_DecRef", x)
 

@@ -105,7 +105,7 @@ def _collected(arrays: k.Pointer, count: k.Number, rows: k.Pointer) -> k.Pointer
         collection.value = k.call("PyList_New", 0, returns=OBJECT)
     with k.otherwise():
         collection.value = k.call("PyDict_New", returns=OBJECT)
-    has_failed = k.Variable(api.is_null(collection.value))
+    has_failed = k.Variable(collection.value.is_null())
     for i in k.loop(count):
         with k.when(~has_failed.value & is_list):
             has_failed.value = k.call("PyList_Append", collection.value, arrays[i], returns=I32).ne(0)
@@ -137,7 +137,7 @@ def function() -> k.Function:
                     give_up()
 
             def need_object(x: k.Pointer) -> None:
-                with k.when(api.is_null(x), likely=False):
+                with k.when(x.is_null(), likely=False):
                     answer.value = x  # the exception is set
                     give_up()
 
@@ -146,7 +146,7 @@ def function() -> k.Function:
             for i in k.loop(head[_Head.INPUTS]):
                 row = inputs + i * len(_Input)
                 x = k.call("PyDict_GetItem", values, address_at(row, _Input.KEY), returns=OBJECT)
-                need(~api.is_null(x))
+                need(~x.is_null())
                 need(x[api.TYPE].eq(head[_Head.NDARRAY]))
                 need(_is_like(x, address_at(row, _Input.EXAMPLE, I64)))
                 buffers[row[_Input.BUFFER]] = address_at(x, ArrayField.DATA)

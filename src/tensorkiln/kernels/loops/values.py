@@ -223,6 +223,9 @@ class Pointer(Statement):
     def as_integer(self) -> Number:
         return Number(Op.CAST, Kind(I64), (self,))
 
+    def is_null(self) -> Number:
+        return self.as_integer().eq(0)
+
     def load(self, offset: Operand = 0, lanes: int = 1, mask: Number | None = None) -> Any:
         """Consecutive elements. Lanes that `mask` leaves out are not read, and hold zero."""
         if self.dtype == ADDRESS:
