@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -35,8 +35,10 @@ class Feeds:
             definition = source.signatures[call.signature]
             self.tensors, defaults = {key: x.name for key, x in definition.inputs.items()}, {**definition.defaults}
         self.values = {key: self._converted(key, value) for key, value in {**defaults, **given}.items()}
-        request = pruned(source, self.by_tensor(), call.fetches.values())
-        missing = self._missing(request, call)
+        inner = self._inner_tensors(shapes) if call.signature is None else {}
+        request = pruned(source, [*self.by_tensor(), *inner], call.fetches.values())
+        self.tensors |= {name: name for name in inner}
+        missing = self._missing(request, call) | inner
         shapes = {self._key(name, missing): shape for name, shape in shapes.items()}
         random = np.random.default_rng(0)
         parses = any(node.op.startswith("Parse") and "Example" in node.op for node in nodes_within(request))
@@ -57,6 +59,12 @@ class Feeds:
             raise InvalidArgumentError(f"the signature has no input {key!r}", hint=nearest(key, self.tensors))
         dtype = output_dtype(self._source, self._source.tensor(self.tensors[key]))
         return convert(value, TensorSpec(dtype, None), f"the input {key!r}")
+
+    def _inner_tensors(self, names: Iterable[str]) -> dict[str, TensorSpec]:
+        """Any tensor can be fed, so --shape may name one that is no placeholder."""
+        source = self._source
+        inner = (name for name in names if name not in self.values and source.node(name).op not in PLACEHOLDERS)
+        return {name: TensorSpec(output_dtype(source, source.tensor(name)), None) for name in inner}
 
     def _missing(self, request: Function, call: Call) -> dict[str, TensorSpec]:
         placeholders = {name: node for name, node in request.nodes.items() if node.op in PLACEHOLDERS}

@@ -8,6 +8,7 @@ from typing import Annotated
 from typer import Option
 
 import tensorkiln
+from tensorkiln import progress
 from tensorkiln.cli import options
 from tensorkiln.errors import InvalidArgumentError
 
@@ -41,7 +42,11 @@ def export(
     if config and (signature or fetches):
         raise InvalidArgumentError("--config says what to compute, so it cannot go with --signature or --fetch")
     given, machine = options.parse_shapes(shapes or ()), machines.choose(target, cpu)
-    with tensorkiln.load(model, tags=tags, checkpoint=checkpoint) as loaded, only_op_errors():
+    with (
+        tensorkiln.load(model, tags=tags, checkpoint=checkpoint) as loaded,
+        only_op_errors(),
+        progress.activity("Compiling"),
+    ):
         source = loaded._requests.source
         if config:
             chosen = tfcompile.read_interface(config, source, given)

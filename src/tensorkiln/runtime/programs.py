@@ -11,7 +11,7 @@ from typing import Any
 
 from numpy import asarray, ndarray
 
-from tensorkiln import collector
+from tensorkiln import collector, progress
 from tensorkiln.backends.base import Accelerator, Backend, Program
 from tensorkiln.bridge.lowering import Lowered, lower, shapes_of, string_user
 from tensorkiln.bridge.templates import OpenAxes, Template, lower_template
@@ -71,7 +71,7 @@ class Programs:
 
     @contextmanager
     def compiling(self) -> Iterator[None]:
-        with collector.paused(), self._grace.granted():
+        with collector.paused(), self._grace.granted(), progress.activity("Compiling"):
             yield
 
     def compile(self, computation: Computation) -> Program:

@@ -2,7 +2,7 @@
 
 const FEWEST_BOXES = 5;
 const BOXES_AT_FIRST = 40;
-const MOST_BOXES_TO_UNFOLD = 3000;
+const MOST_BOXES_TO_UNFOLD = 1500;
 const LEAST_READABLE_SCALE = 0.75;
 
 class Page {
