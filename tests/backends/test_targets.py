@@ -58,6 +58,11 @@ def test_results_do_not_depend_on_the_thread_count():
     assert len({result.tobytes() for result in results}) == 1
 
 
+def test_with_one_thread_compiling_starts_no_other(monkeypatch):
+    monkeypatch.setattr("threading.Thread.start", lambda thread: pytest.fail("a thread was started"))
+    assert_compiles_right(traced(lambda x: hlo.reduce_sum(hlo.cos(x), [0]), "f32[123,457]"), tolerance=1e-5, threads=1)
+
+
 def test_several_threads_may_call_one_executable():
     computation = traced(lambda x: hlo.reduce_sum(hlo.scan(x, 1, hlo.add), [0]), "s32[64,3000]")
     run = CpuBackend(threads=3).compile(computation).bind([], [])

@@ -31,7 +31,8 @@ class CpuBackend:
             # Imported here, so that a warm start does not load the compiler.
             from tensorkiln.backends.cpu.compiler import compile_image
 
-            return compile_image(computation, self._target, self._flags, timed=timed).to_bytes()
+            threads = min(self._shared.threads, usable_cpus())
+            return compile_image(computation, self._target, self._flags, timed=timed, threads=threads).to_bytes()
 
         options = self._target, self._flags.rng_algorithm, self._flags.xla_disable_hlo_passes, timed
         if self._flags.xla_dump_to:

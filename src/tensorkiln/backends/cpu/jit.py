@@ -15,7 +15,7 @@ from llvmlite.binding import ffi
 from tensorkiln import deadlines
 from tensorkiln.backends.helper_threads import map_with_helpers
 from tensorkiln.locks import hold_across_forks
-from tensorkiln.target import Target, usable_cpus
+from tensorkiln.target import Target
 
 _MAX_THREADS = 4  # more would only wait for the Python that makes the modules
 # llvmlite makes all its calls under one lock. LLVM needs none for modules that share no context or target machine.
@@ -78,10 +78,10 @@ def object_code(text: str, target: Target) -> bytes:
     return _emit(_optimized(text, target), target)
 
 
-def object_codes(texts: Iterable[str], target: Target) -> list[bytes]:
+def object_codes(texts: Iterable[str], target: Target, threads: int) -> list[bytes]:
     """Generates code on other threads while the next texts are being made."""
     modules = (_optimized(text, target) for text in texts)
-    return map_with_helpers(partial(_emit, target=target), modules, min(usable_cpus(), _MAX_THREADS))
+    return map_with_helpers(partial(_emit, target=target), modules, min(threads - 1, _MAX_THREADS))
 
 
 def linked_object_code(texts: Iterable[str], exports: Collection[str], target: Target) -> bytes:
