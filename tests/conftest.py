@@ -13,7 +13,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.update(local_ray.SETTINGS)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="class")
 def ray_cluster():
     with local_ray.cluster():
         yield

@@ -19,10 +19,11 @@ SETTINGS = {
 }
 
 
-def make_home(folder):
-    """Ray asks the clouds' metadata addresses where it runs, even with usage statistics off, unless it finds this."""
-    (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
-    return folder
+# Ray asks the clouds' metadata addresses where it runs, even with usage statistics off, unless it finds this file.
+# There is one home for the whole process, since Ray writes its token there only once, and subprocesses need it.
+_home = TemporaryDirectory(prefix="tensorkiln-home-")
+HOME = _home.name
+Path(HOME, "ray_bootstrap_config.yaml").write_text("{}\n")
 
 
 @contextmanager
@@ -35,7 +36,7 @@ def cluster():
     with TemporaryDirectory(prefix="ray") as folder, pytest.MonkeyPatch.context() as patch:
         patch.delenv("RAY_ADDRESS")
         try:
-            address = _start(ray, Path(folder))
+            address = _start(ray, folder)
             # With an address, a subprocess can join this cluster and cannot start another.
             patch.setenv("RAY_ADDRESS", address)
             patch.setenv("RAY_ENABLE_AUTO_CONNECT", "1")
@@ -46,7 +47,7 @@ def cluster():
 
 def _start(ray, folder):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("HOME", str(make_home(folder)))
+        patch.setenv("HOME", HOME)
         patch.setenv("RAY_worker_niceness", "0")  # Or other tests starve the workers.
         context = ray.init(
             "local",
@@ -55,6 +56,6 @@ def _start(ray, folder):
             resources={"TPU": 0},  # If it found any, Ray would ask a metadata address for their type.
             object_store_memory=200 << 20,
             include_dashboard=False,
-            _temp_dir=str(folder),
+            _temp_dir=folder,
         )
     return context.address_info["gcs_address"]

@@ -32,7 +32,7 @@ def clone(tmp_path_factory):
 @pytest.fixture
 def run_page(clone, request, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(clone, tmp_path / "clone", symlinks=True))
-    monkeypatch.setenv("HOME", str(local_ray.make_home(tmp_path)))
+    monkeypatch.setenv("HOME", local_ray.HOME)
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
 
     def run_page(name, text):
