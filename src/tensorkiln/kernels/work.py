@@ -10,7 +10,8 @@ from tensorkiln.kernels.schedule import Copy, Launch, Loop, Schedule, Step, buff
 from tensorkiln.profiling import Work
 
 _PRODUCTS = (Opcode.DOT, Opcode.CONVOLUTION)
-_IDLE = {Opcode.PARAMETER, Opcode.CONSTANT, Opcode.BROADCAST, Opcode.RESHAPE, Opcode.GET, Opcode.FUSION, Opcode.MAP}
+_GROUPS = (Opcode.FUSION, Opcode.MAP, Opcode.CALL)
+_IDLE = {Opcode.PARAMETER, Opcode.CONSTANT, Opcode.BROADCAST, Opcode.RESHAPE, Opcode.GET, *_GROUPS}
 # These touch only a part of their largest buffer, so its size says nothing of their traffic.
 _SPARSE = {Opcode.GATHER, Opcode.SCATTER, Opcode.SLICE, Opcode.DYNAMIC_SLICE, Opcode.DYNAMIC_UPDATE_SLICE}
 _MAX_OPCODES = 5
@@ -43,7 +44,7 @@ def kernel_work(step: Launch | Copy) -> Work:
 def _contents(it: Instruction) -> Iterator[Instruction]:
     """The instruction and what is fused into it, but not what only makes a product's operands or tiles."""
     yield it
-    if it.opcode in (Opcode.FUSION, Opcode.MAP) and "kind" not in it.attrs:
+    if it.opcode in _GROUPS and "kind" not in it.attrs:
         for inner in it.body.instructions:
             yield from _contents(inner)
 
@@ -67,7 +68,7 @@ def _flops(it: Instruction) -> int:
     if it.opcode is Opcode.CONVOLUTION:
         return 2 * it.size * math.prod(it.operands[1].shape[:-1])
     # Winograd's transforms hold their convolution only to say what they mean.
-    if it.opcode not in (Opcode.FUSION, Opcode.MAP) or it.attrs.get("kind", "").startswith("winograd"):
+    if it.opcode not in _GROUPS or it.attrs.get("kind", "").startswith("winograd"):
         return 0
     flops = sum(map(_flops, it.body.instructions))
     return flops * it.rows // it.height if it.opcode is Opcode.MAP else flops

@@ -15,12 +15,13 @@ from tensorkiln.backends.cpu.image import Image
 from tensorkiln.backends.cpu.kernel import NativeKernel
 from tensorkiln.backends.cpu.llvm_printer import print_module
 from tensorkiln.backends.cpu.lowering import lower_for_cpu
+from tensorkiln.backends.cpu.separable import join_separable
 from tensorkiln.backends.dumps import Dumps
 from tensorkiln.backends.weights import recipes_of
 from tensorkiln.flags import Flags
 from tensorkiln.hlo import Computation, ListType
 from tensorkiln.hlo.passes.invariants import split_weights
-from tensorkiln.hlo.passes.pipeline import request_passes, run_passes, standard_passes
+from tensorkiln.hlo.passes.pipeline import Pass, request_passes, run_passes, standard_passes
 from tensorkiln.kernels import schedule as schedules
 from tensorkiln.kernels.planning import plan
 from tensorkiln.target import Target
@@ -57,7 +58,8 @@ def translate(entry: Computation, target: Target, flags: Flags, *, timed: bool =
     passes = standard_passes(flags.rng_algorithm, lower)
     weights, request = split_weights(run_passes(entry, passes, disabled, dumps.hlo))
     dumps.hlo("weights", weights)
-    request = run_passes(request, request_passes(lower), disabled, dumps.hlo)
+    last = Pass("join-separable", partial(join_separable, target=target))
+    request = run_passes(request, (*request_passes(lower), last), disabled, dumps.hlo)
 
     schedule = plan(request)
     dumps.write("schedule.txt", lambda: schedules.to_text(schedule))

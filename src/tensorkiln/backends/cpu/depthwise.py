@@ -8,7 +8,7 @@ from tensorkiln.backends.cpu import costs, epilogue
 from tensorkiln.backends.cpu.epilogue import Epilogue
 from tensorkiln.backends.cpu.kernel import Kernel, Phase
 from tensorkiln.backends.cpu.loop_nest import vectors_along
-from tensorkiln.hlo import Computation
+from tensorkiln.hlo import Computation, Instruction
 from tensorkiln.hlo.sizes import even_piece
 from tensorkiln.kernels import loops as k
 from tensorkiln.kernels.indexing import ZERO, Index, counting, fixed, ravel, unravel
@@ -19,7 +19,13 @@ from tensorkiln.target import Target
 MAX_SIDE_PADDING = 8
 
 
-def depthwise_kernel(body: Computation, target: Target) -> Kernel:
+def lines_reached(convolution: Instruction) -> int:
+    """From the first line of the input that a line of the result reads to the last."""
+    return (convolution.operands[1].shape[0] - 1) * convolution.dilation[0] + 1
+
+
+def depthwise_kernel(body: Computation, target: Target, *, is_ring: bool = False) -> Kernel:
+    """A task is a line. A ring holds only `lines_reached` lines of the input, each at its number modulo that."""
     fusion = product_in(body)
     (it,) = fusion.body.results
     x, weights = it.operands
@@ -39,19 +45,16 @@ def depthwise_kernel(body: Computation, target: Target) -> Kernel:
     border = [start for start in range(0, columns, span) if not is_interior(start)]
 
     def emit(buffers: Sequence[k.Pointer], begin: k.Operand, end: k.Operand) -> None:
-        out = Epilogue(body, buffers)
+        out, lines = Epilogue(body, buffers), k.stack_array(k.ADDRESS, taps_down)
 
         def tile(image: Index, row: Index, start: Index, count: int, channel: Index, lanes: int) -> None:
             totals = [k.Variable(k.constant(0, it.dtype, lanes)) for _ in range(count)]
             first_row, first_column = row * stride_down - top, start * stride - left
-            # The corner may lie in the padding, where `address` does not hold: it ignores an axis of size 1.
-            origin = out.operands.address(x, (image, ZERO, ZERO, channel))
-            corner = origin + ((first_row * width + first_column) * channels).emit()
             filters = out.operands.address(weights, (ZERO, ZERO, ZERO, channel))
             first_tap = k.maximum(gap_down - 1 - first_row.emit(), 0) // gap_down
             last_tap = k.minimum((height + gap_down - 1 - first_row.emit()) // gap_down, taps_down)
             for tap in k.loop(first_tap, last_tap):
-                line = corner + tap * (gap_down * width * channels)
+                line = lines[tap].cast(x.dtype) + (first_column * channels + channel).emit()
                 line_filters = filters + tap * taps_across * channels
                 factors = [line_filters.load(i * channels, lanes) for i in range(taps_across)]
                 # Each input pixel is loaded once, for all the outputs that it reaches.
@@ -73,6 +76,10 @@ def depthwise_kernel(body: Computation, target: Target) -> Kernel:
 
         for task in counting(images * rows, begin, end):
             image, row = unravel(task, (images, rows))
+            origin = out.operands.address(x, (ZERO if is_ring else image, ZERO, ZERO, ZERO))
+            for tap in k.loop(taps_down):
+                line = (row * stride_down - top).emit() + tap * gap_down
+                lines[tap] = origin + (line % lines_reached(it) if is_ring else line) * (width * channels)
             for number in counting(len(interior)):
                 tiles(image, row, number * span + interior[0], span)
             for start in border:

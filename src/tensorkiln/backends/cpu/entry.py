@@ -44,7 +44,6 @@ _MAX_IN_REGISTERS = 500
 # Below this, handing work to other threads takes longer than doing it.
 _PARALLEL_CYCLES = 16_000
 _GRAIN_CYCLES = 2000
-_GRAINS_FOR_EACH_THREAD = 12
 _CYCLES_BETWEEN_POLLS = 5_000_000
 _STRAIGHT_CYCLES_BETWEEN_POLLS = 300_000_000
 _STEP_CYCLES = 10
@@ -244,8 +243,8 @@ class Entry:
         context = self._context
         threads = k.minimum(context[Context.THREADS], most_threads)
         least = max(int(phase.tasks * _GRAIN_CYCLES / phase.cycles), 1)
-        grains = threads * _GRAINS_FOR_EACH_THREAD
-        grain = phase.tasks if phase.splits_evenly else k.maximum(phase.tasks / grains, least)
+        grains = threads * phase.grains
+        grain = k.maximum((grains + (phase.tasks - 1)) // grains, least)
         arguments = k.function_address(name), self._table, phase.tasks, grain, threads
         k.call(address_at(context, Context.PARALLEL_FOR), address_at(context, Context.POOL), *arguments)
 

@@ -17,7 +17,7 @@ from tensorkiln.target import Target
 Emitter = Callable[[Sequence[k.Pointer], k.Operand, k.Operand], None]
 
 # Every thread has room for this much in `k.stack_array`s.
-MAX_STACK_BYTES = 256 << 10
+MAX_STACK_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Phase:
     tasks: int
     cycles: float  # a rough total for all tasks, which decides whether threads are worth waking
     emit: Emitter
-    splits_evenly: bool = False  # one range for each thread, because each range has a large fixed cost
+    grains: int = 48  # a thread's least range is its share over this, so fewer where each range has a fixed cost
 
 
 @dataclass(frozen=True)

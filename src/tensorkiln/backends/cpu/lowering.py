@@ -105,7 +105,7 @@ def _convolution(it: Instruction, x: Value, kernel: Value, is_invariant: bool, t
     if is_depthwise:
         pads_explicitly = max(padding[-1]) > MAX_SIDE_PADDING
     else:
-        pads_explicitly = not _FEW_CHANNELS <= depth <= MAX_STACK_BYTES // 64 // window[-1] or max(window) == 1
+        pads_explicitly = not _FEW_CHANNELS <= depth <= MAX_STACK_BYTES // 256 // window[-1] or max(window) == 1
     if pads_explicitly:
         x, padding = _padded(x, padding), unpadded
 

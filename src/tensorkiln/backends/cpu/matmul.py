@@ -41,13 +41,11 @@ class _Tile(NamedTuple):
 class _Tiles:
     """Emits the register tiles of one product."""
 
-    def __init__(self, product: Product, is_packed: bool, target: Target) -> None:
+    def __init__(self, product: Product, rows: int, is_packed: bool, target: Target) -> None:
         dtype = product.instruction.dtype
-        self.product, self.is_packed, self.dtype = product, is_packed, dtype
+        self.product, self.rows, self.is_packed, self.dtype = product, rows, is_packed, dtype
         self.lanes = target.vector_bytes // dtype.itemsize
-        self.tiling = tiling.choose(
-            product.rows, product.columns, product.depth, product.run, product.row_bytes, dtype, target
-        )
+        self.tiling = tiling.choose(rows, product.columns, product.depth, product.run, product.row_bytes, dtype, target)
         self.layers = ceil_divide(product.depth, self.tiling.layer)
         first, second = (locate(product.right, product.right_position(ZERO, fixed(i), ZERO))[1] for i in (0, 1))
         self.right_stride = (second - first).offset
@@ -62,8 +60,8 @@ class _Tiles:
         lanes = [self.lanes] * len(widths) if self.is_packed else widths
         totals = [[k.Variable(k.constant(0, self.dtype, n)) for n in lanes] for _ in range(height)]
         # An edge that is a small part of the work gets short code, which compiles faster.
-        covered = sum(x.tiles * height for x in tiling.bands(product.rows, self.tiling.rows) if x.height == height)
-        is_minor = min(covered / product.rows, 1 if width == self.tiling.columns else width / product.columns) < _MINOR
+        covered = sum(x.tiles * height for x in tiling.bands(self.rows, self.tiling.rows) if x.height == height)
+        is_minor = min(covered / self.rows, 1 if width == self.tiling.columns else width / product.columns) < _MINOR
 
         def finish() -> None:
             offset = product.result_offset(tile.batch, tile.row, tile.column)
@@ -145,10 +143,10 @@ class _Tiles:
 class _NarrowTiles:
     """For too few columns to fill a vector. The vectors run along the depth, and their lanes are summed at the end."""
 
-    def __init__(self, product: Product, target: Target) -> None:
+    def __init__(self, product: Product, rows: int, target: Target) -> None:
         self.product, self.dtype = product, product.instruction.dtype
         self.lanes = target.vector_bytes // self.dtype.itemsize
-        self.tiling = tiling.choose_narrow(product.rows, product.columns, product.depth, self.dtype, target)
+        self.tiling = tiling.choose_narrow(rows, product.columns, product.depth, self.dtype, target)
 
     def emit(self, out: Epilogue, tile: _Tile, carried: k.Pointer | None) -> None:
         product, (batch, row, height, column, width, *_) = self.product, tile
@@ -195,14 +193,16 @@ def _only_if(condition: Condition) -> AbstractContextManager[None]:
     return nullcontext() if isinstance(condition, bool) else k.when(condition)
 
 
-def product_kernel(body: Computation, target: Target) -> Kernel:
+def product_kernel(body: Computation, target: Target, line: int | None = None) -> Kernel:
+    """Given a `line`, each line of that many rows has its own consecutive tasks."""
     fusion = product_in(body)
     product = as_product(fusion.body.results[0])
-    is_packed = fusion.kind == "packed"
-    tiles = _NarrowTiles(product, target) if fusion.kind == "narrow" else _Tiles(product, is_packed, target)
+    rows, is_packed = line or product.rows, fusion.kind == "packed"
+    tiles = _NarrowTiles(product, rows, target) if fusion.kind == "narrow" else _Tiles(product, rows, is_packed, target)
     width, block = tiles.tiling.columns, tiles.tiling.block_tiles
-    bands, (across, last_width) = tiling.bands(product.rows, tiles.tiling.rows), divmod(product.columns, width)
-    tasks = (product.batch, ceil_divide(sum(band.tiles for band in bands), block), across + bool(last_width))
+    bands, (across, last_width) = tiling.bands(rows, tiles.tiling.rows), divmod(product.columns, width)
+    blocks = ceil_divide(sum(band.tiles for band in bands), block)
+    tasks = (product.batch, product.rows // rows, blocks, across + bool(last_width))
 
     def emit(buffers: Sequence[k.Pointer], begin: k.Operand, end: k.Operand) -> None:
         out = Epilogue(body, buffers)
@@ -210,27 +210,28 @@ def product_kernel(body: Computation, target: Target) -> Kernel:
         layers = ceil_divide(product.depth, tiles.tiling.layer)
         carried = k.stack_array(product.instruction.dtype, block * tiles.tiling.rows * width) if layers > 1 else None
 
-        def emit_block(batch: Index, number: Index, column: Index, width: int) -> None:
+        def emit_block(batch: Index, top: Index, number: Index, column: Index, width: int) -> None:
             first = (number * block).emit()
             for layer in counting(layers):
                 for band in bands:
                     start = first - band.first_tile
                     bounds: tuple[k.Operand, k.Operand] = 0, band.tiles
-                    if tasks[1] > 1:
+                    if blocks > 1:
                         bounds = k.maximum(start, 0), k.minimum(start + block, band.tiles)
                     for tile in counting(band.tiles, *bounds):
-                        row = tile * band.height + band.first_row
+                        row = top + tile * band.height + band.first_row
                         tiles.emit(
                             out, _Tile(batch, row, band.height, column, width, layer, tile.emit() - start), carried
                         )
 
         for task in counting(math.prod(tasks), begin, end):
-            batch, number, stretch = unravel(task, tasks)
+            batch, line, number, stretch = unravel(task, tasks)
             if across:
                 with _only_if(stretch.below(across)):
-                    emit_block(batch, number, indexing.symbol(stretch.emit(), across) * width, width)
+                    emit_block(batch, line * rows, number, indexing.symbol(stretch.emit(), across) * width, width)
             if last_width:
                 with _only_if(across == 0 or stretch.emit().eq(across)):
-                    emit_block(batch, number, fixed(across * width), last_width)
+                    emit_block(batch, line * rows, number, fixed(across * width), last_width)
 
-    return Kernel([Phase(math.prod(tasks), product.batch * tiles.tiling.cycles + epilogue.cycles(body, target), emit)])
+    cycles = math.prod(tasks[:2]) * tiles.tiling.cycles + epilogue.cycles(body, target)
+    return Kernel([Phase(math.prod(tasks), cycles, emit)])

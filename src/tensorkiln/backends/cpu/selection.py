@@ -12,6 +12,7 @@ from tensorkiln.backends.cpu.depthwise import depthwise_kernel
 from tensorkiln.backends.cpu.kernel import Kernel, NativeKernel
 from tensorkiln.backends.cpu.loop_nest import loop_kernel
 from tensorkiln.backends.cpu.matmul import product_kernel
+from tensorkiln.backends.cpu.separable import separable_kernel
 from tensorkiln.backends.cpu.sequential import scan_kernel, scatter_kernel
 from tensorkiln.backends.cpu.sorting import sort_kernel, top_k_kernel
 from tensorkiln.dtypes import U8
@@ -42,6 +43,8 @@ def _choose(it: Instruction, target: Target) -> Kernel:
             return sort_kernel(it, target)
         case Opcode.TOP_K:
             return top_k_kernel(it, target)
+        case Opcode.CALL:
+            return separable_kernel(it.body, target)
         case Opcode.MAP:
             return map_kernel(it, lambda fusion: kernel_for(fusion, target))
     if has_product(it.body):

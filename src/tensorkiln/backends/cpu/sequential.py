@@ -74,7 +74,7 @@ def scatter_kernel(body: Computation, target: Target) -> Kernel:
                         ahead.prefetch(min(byte, row_bytes - 1) // root.dtype.itemsize)
                 combine(indexing.symbol(sources[i], count), output + rows[i] * width)
 
-    return Kernel([Phase(owners, cycles, emit, splits_evenly=True)])
+    return Kernel([Phase(owners, cycles, emit, grains=1)])
 
 
 def scan_kernel(body: Computation, target: Target) -> Kernel:

@@ -42,10 +42,13 @@ def _work(pool: k.Pointer, me: k.Operand) -> None:
         part = k.select(me + turn < parts, me + turn, me + turn - parts)
         end = (part + 1) * tasks // parts
         with k.forever():
-            k.leave_if(_cursor(pool, part).atomic("load") >= end)
-            begin = _cursor(pool, part).atomic("add", grain)
+            left = end - _cursor(pool, part).atomic("load")
+            k.leave_if(left <= 0)
+            # Few large pieces at first, and small ones at the end, where a slower core would keep the others waiting.
+            piece = k.maximum(left >> 1, grain)
+            begin = _cursor(pool, part).atomic("add", piece)
             k.leave_if(begin >= end)
-            k.call(kernel, buffers, begin, k.minimum(begin + grain, end))
+            k.call(kernel, buffers, begin, k.minimum(begin + piece, end))
 
 
 def _spin(spins: k.Variable) -> None:
