@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from tensorkiln.backends.cpu.costs import CACHE_LINE
 from tensorkiln.backends.cpu.kernel import Kernel, NativeKernel, Phase
 from tensorkiln.dtypes import U8
 from tensorkiln.hlo import Instruction
@@ -12,17 +13,21 @@ from tensorkiln.kernels import arena
 from tensorkiln.kernels import loops as k
 from tensorkiln.kernels.planning import plan
 from tensorkiln.kernels.schedule import Buffer, Launch, Space, buffers_of
+from tensorkiln.target import Target
 
 
-def map_kernel(it: Instruction, kernel_for: Callable[[Instruction], NativeKernel]) -> Kernel:
+def map_kernel(it: Instruction, target: Target, kernel_for: Callable[[Instruction, Target], NativeKernel]) -> Kernel:
     steps = plan(it.body).steps
-    launches = [(step, kernel_for(step.instruction)) for step in steps if isinstance(step, Launch)]
+    launches = [(step, kernel_for(step.instruction, target)) for step in steps if isinstance(step, Launch)]
     assert len(launches) == len(steps), "every result of a map is a fusion of its own, so nothing is copied"
     offsets, size = arena.lay_out(
         steps, lambda step: [x for x in buffers_of(step) if x.space is Space.TEMPORARY], lambda x: x.type.nbytes
     )
     # Where blocks overlap, two threads write the same values: the plan puts nothing else in a result's memory.
     count = ceil_divide(it.rows, it.height)
+    # The last kernel is often too short to hide its stores, so the next block's results are fetched all along.
+    results = [x for step, _ in launches for x in step.outputs if x.space is Space.RESULT]
+    fetched = [x for x in results if x.type.nbytes * count > target.l2_bytes]
 
     def emit(buffers: Sequence[k.Pointer], begin: k.Operand, end: k.Operand) -> None:
         temporaries = k.stack_array(U8, size)
@@ -37,7 +42,12 @@ def map_kernel(it: Instruction, kernel_for: Callable[[Instruction], NativeKernel
 
         for task in k.loop(begin, end):
             row = k.minimum(task * it.height, it.rows - it.height)
-            for step, native in launches:
+            for place, (step, native) in enumerate(launches):
+                for buffer in fetched:
+                    lines = ceil_divide(buffer.type.nbytes, len(launches) * CACHE_LINE)
+                    following = pointer(buffer, row + it.height).cast(U8)
+                    for line in k.loop(place * lines, (place + 1) * lines):
+                        following.prefetch(line * CACHE_LINE, level=2)
                 for i, buffer in enumerate(buffers_of(step)):
                     table[i] = pointer(buffer, row)
                 for number, phase in enumerate(native.kernel.phases):

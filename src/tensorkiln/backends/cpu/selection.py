@@ -46,7 +46,7 @@ def _choose(it: Instruction, target: Target) -> Kernel:
         case Opcode.CALL:
             return separable_kernel(it.body, target)
         case Opcode.MAP:
-            return map_kernel(it, lambda fusion: kernel_for(fusion, target))
+            return map_kernel(it, target, kernel_for)
     if has_product(it.body):
         return _BY_KIND[product_in(it.body).kind](it.body, target)
     return _BY_ROOT.get(it.body.results[0].opcode, loop_kernel)(it.body, target)
