@@ -64,7 +64,7 @@ class Settings:
             choose.choice([2, 2, 3, 4, 7]),
             choose.choice(["packed", "packed", "start", "end", "end"]),
             tuple(name for name in _OPTIONAL_PASSES if choose.chance(share_disabled)),
-            choose.chance(0.25),
+            choose.chance(0.4),
         )
 
 

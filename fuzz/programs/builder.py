@@ -266,6 +266,24 @@ def image_layer(p, x):
 
 
 @step()
+def separable(p, x):
+    """A depthwise convolution between products, which tiny caches make into one kernel."""
+
+    def layer(x, taps, outputs, groups=1):
+        window = p.choice([(taps, taps)] * 3 + [(taps, p.int(1, taps)), (p.int(1, taps), taps)])
+        strides, gaps = ([p.choice([1, 1, 1, 2]) if taps > 1 else 1] * 2 for _ in range(2))
+        padding = [p.choice([((size - 1) // 2, size // 2), (p.int(0, size), p.int(0, size))]) for size in window]
+        kernel = p.fresh([*window, x.shape[-1] // groups, outputs], weight=p.chance(0.9))
+        return finished(p, hlo.convolution(x, kernel, strides, padding if taps > 1 else None, gaps, groups=groups))
+
+    if x.rank != 4 or not 0 < x.shape[-1] <= 16 or p.chance(0.7):
+        x = p.fresh([p.int(1, 3), *map(p.limited, (p.int(5, 30), p.int(12, 26), p.int(1, 12)))])
+    wide = p.limited(p.int(4, 33))
+    x = layer(layer(x, p.choice([1, 1, 1, 3]), wide), p.choice([2, 3, 3, 3, 5]), wide, wide)
+    return layer(x, 1, p.features(17)) if p.chance(0.8) else x
+
+
+@step()
 def winograd(p, x):
     if p.dtype != dtypes.F32 or p.chance(0.3):
         return None
