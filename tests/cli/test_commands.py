@@ -9,7 +9,6 @@ from saved_files import WEIGHTS, X, write_saved_model
 
 import tensorkiln
 from tensorkiln import flags
-from tensorkiln.cli import main
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "classifier.pbtxt"
 ODDITIES = r"""
@@ -23,13 +22,7 @@ ODDITIES = r"""
 
 
 @pytest.fixture
-def command(capsys, tmp_path, monkeypatch):
-    def command(*arguments):
-        with pytest.raises(SystemExit) as caught:
-            main(list(map(str, arguments)))
-        return caught.value.code, *capsys.readouterr()
-
-    monkeypatch.chdir(tmp_path)
+def command(command):
     Path("odd.pbtxt").write_text(ODDITIES)
     return command
 

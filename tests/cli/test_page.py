@@ -163,6 +163,13 @@ def test_what_is_fed_need_not_be_supported(show):
     assert names(page, ".leaf.unsupported") == ["odd/one"]
 
 
+def test_what_no_output_needs_says_so(show):
+    function = tf.function(lambda x: [tf.sin(x, name="spare"), tf.cos(x)][1], autograph=False)
+    page = show(lambda: function(tf1.placeholder(tf.float32, [2], "x")))
+    assert "never runs" in find(page, "spare")
+    assert "Compiled" in find(page, "Cos")
+
+
 def test_the_saver_is_left_out(show, tmp_path):
     page = show(write_meta(tmp_path / "model"))
     page.select_option("#view", "Whole graph")

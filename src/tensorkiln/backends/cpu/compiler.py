@@ -41,11 +41,10 @@ class Translation(NamedTuple):
 
 
 def compile_image(entry: Computation, target: Target, flags: Flags, *, timed: bool = False, threads: int = 1) -> Image:
-    with progress.activity("Compiling"):
-        image, text, kernels = translate(entry, target, flags, timed=timed)
-        new = [kernel for kernel in kernels if not kernel.code]
-        texts = map(NativeKernel.llvm, progress.counted(new, "kernels"))
-        entry_code, *codes = jit.object_codes(itertools.chain([text], texts), target, threads)
+    image, text, kernels = translate(entry, target, flags, timed=timed)
+    new = [kernel for kernel in kernels if not kernel.code]
+    texts = map(NativeKernel.llvm, progress.counted(new, "kernels"))
+    entry_code, *codes = jit.object_codes(itertools.chain([text], texts), target, threads)
     for kernel, code in zip(new, codes):
         kernel.code = code
     return replace(image, code=linker.link([entry_code, *(kernel.code for kernel in kernels)], [abi.ENTRY]))

@@ -36,7 +36,7 @@ function search(view, query) {
 function resultRows(entries, current, go) {
   const start = Math.max(current - (current % MOST_ROWS), 0);
   const resultRow = (entry, at) => {
-    const element = row(entry.node.name, entry.node.op, () => go(at), entryStatus(entry));
+    const element = row(entry.node.name, opText(entry.node), () => go(at), entryStatus(entry));
     element.classList.toggle("current", at === current);
     return element;
   };
@@ -87,10 +87,11 @@ function nodeDetails(box, node, actions) {
   const inputRow = (tensor) => link(parseTensor(tensor)[0], tensor, specText(body.specOf(...parseTensor(tensor))));
   const nodeRow = (name) => link(name, name, body.nodes.get(name)?.op);
   return [
-    html("h2", {}, isArgument(node) ? "argument" : node.op),
+    html("h2", {}, opText(node)),
     html("p", {}, node.name),
     body.name !== null && html("p", { class: "note" }, `in the function ${body.name}`),
     status.state !== "plain" && html("p", toned(status, "key"), fateText(status)),
+    status.isUnused && html("p", { class: "note" }, "No output needs this node, so it never runs."),
     section("Inputs", node.inputs, inputRow),
     section("Waits for", node.controls, nodeRow),
     section("Outputs", status.outputs ?? [], (spec, port) => row(String(port), specText(spec))),

@@ -25,7 +25,7 @@ function statusOf(box) {
 
 function captions(box) {
   const { node, item } = box;
-  if (!box.canOpen) return [isArgument(node) ? "argument" : node.op, item.label];
+  if (!box.canOpen) return [opText(node), item.label];
   const size = counted(sum(box.tally.values()), "node");
   const isCall = node?.op.endsWith("PartitionedCall");
   const title = isCall ? box.calls[0][1].replace(/^__inference_/, "") : item.label;

@@ -4,6 +4,7 @@ const { model, pictures, groups } = JSON.parse(byId("data").textContent);
 const mapOf = (object) => new Map(Object.entries(object));
 const LOOP_OPS = new Set(["While", "StatelessWhile", "XlaWhile", "For"]);
 const isArgument = (node) => node.op === "_Arg";
+const opText = (node) => (isArgument(node) ? "argument" : node.op);
 
 function parseTensor(tensor) {
   const [, name, port] = tensor.match(/^(.*?)(?::(\d+))?$/s);
@@ -48,8 +49,9 @@ class Body {
 
   statusOf(node) {
     const plan = this.plans?.get(node.name);
-    // A node that is fed never runs, so its op need not be supported.
-    if (isArgument(node) || (plan && !plan.cluster && !plan.reason)) return { state: "plain", outputs: plan?.outputs };
+    // A node that is fed or not needed never runs, so its op need not be supported.
+    const isIdle = this.plans && !plan?.cluster && !plan?.reason;
+    if (isArgument(node) || isIdle) return { state: "plain", outputs: plan?.outputs, isUnused: isIdle && !plan };
     const state = !node.supported ? "unsupported" : plan?.cluster ? "compiled" : plan ? "uncompiled" : "plain";
     return { ...plan, state };
   }
@@ -74,7 +76,8 @@ class View {
     for (const caller of this.entries) {
       Object.values(caller.node.calls).forEach((name, role) => {
         if (this.functions.has(name)) return;
-        const body = new Body(name, functions.get(name).nodes, functionPictures.get(name), functionPlans.get(name));
+        const plans = request && (functionPlans.get(name) ?? {});
+        const body = new Body(name, functions.get(name).nodes, functionPictures.get(name), plans);
         this.functions.set(name, body);
         for (const node of body.nodes.values()) this.entries.push({ body, node, caller, role });
       });
