@@ -15,8 +15,12 @@ from tensorkiln.kernels.planning import plan
 from tensorkiln.kernels.schedule import Buffer, Launch, Space, buffers_of
 from tensorkiln.target import Target
 
+KernelFor = Callable[[Instruction, Target], NativeKernel]
 
-def map_kernel(it: Instruction, target: Target, kernel_for: Callable[[Instruction, Target], NativeKernel]) -> Kernel:
+
+def map_kernel(it: Instruction, target: Target, kernel_for: KernelFor, rows: int | None = None) -> Kernel:
+    """Given `rows`, the kernel does only the first so many."""
+    rows = rows or it.rows
     steps = plan(it.body).steps
     launches = [(step, kernel_for(step.instruction, target)) for step in steps if isinstance(step, Launch)]
     assert len(launches) == len(steps), "every result of a map is a fusion of its own, so nothing is copied"
@@ -24,7 +28,7 @@ def map_kernel(it: Instruction, target: Target, kernel_for: Callable[[Instructio
         steps, lambda step: [x for x in buffers_of(step) if x.space is Space.TEMPORARY], lambda x: x.type.nbytes
     )
     # Where blocks overlap, two threads write the same values: the plan puts nothing else in a result's memory.
-    count = ceil_divide(it.rows, it.height)
+    count = ceil_divide(rows, it.height)
     # The last kernel is often too short to hide its stores, so the next block's results are fetched all along.
     results = [x for step, _ in launches for x in step.outputs if x.space is Space.RESULT]
     fetched = [x for x in results if x.type.nbytes * count > target.l2_bytes]
@@ -41,7 +45,7 @@ def map_kernel(it: Instruction, target: Target, kernel_for: Callable[[Instructio
             return whole + row * (buffer.type.size // it.height) if is_mapped else whole
 
         for task in k.loop(begin, end):
-            row = k.minimum(task * it.height, it.rows - it.height)
+            row = k.minimum(task * it.height, rows - it.height)
             for place, (step, native) in enumerate(launches):
                 for buffer in fetched:
                     lines = ceil_divide(buffer.type.nbytes, len(launches) * CACHE_LINE)

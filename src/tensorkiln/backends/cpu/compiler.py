@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 from tensorkiln import hlo, progress
 from tensorkiln.backends.cpu import abi, jit, linker
+from tensorkiln.backends.cpu.chains import chain_kernels
 from tensorkiln.backends.cpu.entry import Entry
 from tensorkiln.backends.cpu.image import Image
 from tensorkiln.backends.cpu.kernel import NativeKernel
 from tensorkiln.backends.cpu.llvm_printer import print_module
 from tensorkiln.backends.cpu.lowering import lower_for_cpu
-from tensorkiln.backends.cpu.separable import join_separable
 from tensorkiln.backends.dumps import Dumps
 from tensorkiln.backends.weights import recipes_of
 from tensorkiln.flags import Flags
@@ -57,7 +57,7 @@ def translate(entry: Computation, target: Target, flags: Flags, *, timed: bool =
     passes = standard_passes(flags.rng_algorithm, lower)
     weights, request = split_weights(run_passes(entry, passes, disabled, dumps.hlo))
     dumps.hlo("weights", weights)
-    last = Pass("join-separable", partial(join_separable, target=target))
+    last = Pass("chain-kernels", partial(chain_kernels, target=target))
     request = run_passes(request, (*request_passes(lower), last), disabled, dumps.hlo)
 
     schedule = plan(request)

@@ -18,6 +18,7 @@ Emitter = Callable[[Sequence[k.Pointer], k.Operand, k.Operand], None]
 
 # Every thread has room for this much in `k.stack_array`s.
 MAX_STACK_BYTES = 1 << 20
+MAX_WINDOW_BYTES = MAX_STACK_BYTES * 3 // 4  # of that, for what the kernels of a chain hand on
 
 
 @dataclass(frozen=True)

@@ -87,10 +87,12 @@ def _padded(x: Value, padding: Sequence[tuple[int, int]], gaps: Sequence[int] | 
 
 def _winograd(it: Instruction, size: int, target: Target) -> Value:
     x, kernel = it.operands
-    tiles = fused("winograd-input", [plain(x)], lambda stored: winograd.transformed_input(stored, it, size))
+    tiles = fused("winograd-input", [plain(x)], lambda stored: winograd.transformed_input(stored, it, size, target))
     # Packed first, while the filter is still small.
     taps, view = _packed(hlo.reshape(kernel, (9, *kernel.shape[2:])), target)
-    products = fused("packed", [plain(tiles), (winograd.transformed_filter(taps, size), view)], hlo.dot)
+    shape = (*tiles.shape[:2], *kernel.shape[2:])
+    filters = winograd.transformed_filter(taps, size), lambda stored: hlo.broadcast(view(stored), shape, (1, 2, 3))
+    products = fused("packed", [plain(tiles), filters], hlo.dot)
     return fused("winograd-output", [plain(x), plain(kernel), plain(products)], lambda a, b, _: it.replace([a, b]))
 
 

@@ -194,7 +194,7 @@ def _only_if(condition: Condition) -> AbstractContextManager[None]:
 
 
 def product_kernel(body: Computation, target: Target, line: int | None = None) -> Kernel:
-    """Given a `line`, each line of that many rows has its own consecutive tasks."""
+    """Given a `line`, each line of that many rows has its own consecutive tasks. The last may overlap another."""
     fusion = product_in(body)
     product = as_product(fusion.body.results[0])
     rows, is_packed = line or product.rows, fusion.kind == "packed"
@@ -202,7 +202,7 @@ def product_kernel(body: Computation, target: Target, line: int | None = None) -
     width, block = tiles.tiling.columns, tiles.tiling.block_tiles
     bands, (across, last_width) = tiling.bands(rows, tiles.tiling.rows), divmod(product.columns, width)
     blocks = ceil_divide(sum(band.tiles for band in bands), block)
-    tasks = (product.batch, product.rows // rows, blocks, across + bool(last_width))
+    tasks = (product.batch, ceil_divide(product.rows, rows), blocks, across + bool(last_width))
 
     def emit(buffers: Sequence[k.Pointer], begin: k.Operand, end: k.Operand) -> None:
         out = Epilogue(body, buffers)
@@ -226,12 +226,15 @@ def product_kernel(body: Computation, target: Target, line: int | None = None) -
 
         for task in counting(math.prod(tasks), begin, end):
             batch, line, number, stretch = unravel(task, tasks)
+            top = line * rows
+            if product.rows % rows:
+                top = indexing.symbol(k.minimum(top.emit(), product.rows - rows), product.rows - rows + 1)
             if across:
                 with _only_if(stretch.below(across)):
-                    emit_block(batch, line * rows, number, indexing.symbol(stretch.emit(), across) * width, width)
+                    emit_block(batch, top, number, indexing.symbol(stretch.emit(), across) * width, width)
             if last_width:
                 with _only_if(across == 0 or stretch.emit().eq(across)):
-                    emit_block(batch, line * rows, number, fixed(across * width), last_width)
+                    emit_block(batch, top, number, fixed(across * width), last_width)
 
     cycles = math.prod(tasks[:2]) * tiles.tiling.cycles + epilogue.cycles(body, target)
     return Kernel([Phase(math.prod(tasks), cycles, emit)])

@@ -8,11 +8,11 @@ from collections import OrderedDict
 from tensorkiln import deadlines, hlo
 from tensorkiln.backends.cpu import winograd
 from tensorkiln.backends.cpu.blocks import map_kernel
+from tensorkiln.backends.cpu.chains import chain_kernel
 from tensorkiln.backends.cpu.depthwise import depthwise_kernel
 from tensorkiln.backends.cpu.kernel import Kernel, NativeKernel
 from tensorkiln.backends.cpu.loop_nest import loop_kernel
 from tensorkiln.backends.cpu.matmul import product_kernel
-from tensorkiln.backends.cpu.separable import separable_kernel
 from tensorkiln.backends.cpu.sequential import scan_kernel, scatter_kernel
 from tensorkiln.backends.cpu.sorting import sort_kernel, top_k_kernel
 from tensorkiln.dtypes import U8
@@ -44,7 +44,7 @@ def _choose(it: Instruction, target: Target) -> Kernel:
         case Opcode.TOP_K:
             return top_k_kernel(it, target)
         case Opcode.CALL:
-            return separable_kernel(it.body, target)
+            return chain_kernel(it.body, target, kernel_for)
         case Opcode.MAP:
             return map_kernel(it, target, kernel_for)
     if has_product(it.body):

@@ -18,19 +18,20 @@ import numpy as np
 from tensorkiln import hlo
 from tensorkiln.backends.cpu import costs, epilogue
 from tensorkiln.backends.cpu.epilogue import Epilogue
-from tensorkiln.backends.cpu.kernel import Kernel, Phase
+from tensorkiln.backends.cpu.kernel import MAX_WINDOW_BYTES, Kernel, Phase
 from tensorkiln.backends.cpu.loop_nest import vectors_along
 from tensorkiln.dtypes import F32, U64
 from tensorkiln.hlo import Computation, Instruction, Opcode, Value
-from tensorkiln.hlo.sizes import ceil_divide
+from tensorkiln.hlo.sizes import ceil_divide, even_piece
 from tensorkiln.kernels import loops as k
-from tensorkiln.kernels.indexing import ZERO, Index, counting, ravel, unravel
+from tensorkiln.kernels.indexing import ZERO, Index, counting, ravel, symbol, unravel
 from tensorkiln.kernels.products import product_in
 from tensorkiln.target import Target
 
 Matrix = list[list[float]]
 
 _MIN_CHANNELS = 24
+_MIN_BLOCK_TILES, _MIN_BLOCKS = 18, 8
 _MEMORY_BYTES_PER_CYCLE = 3.5  # for one core among others
 
 
@@ -101,14 +102,21 @@ def tile_size(it: Instruction, target: Target) -> int | None:
     return min((None, 2, 4), key=cycles)
 
 
+def _block_tiles(tiles: int, tile_bytes: int, target: Target) -> int:
+    """How many tiles go through all three steps together. Each such block reads the whole filter."""
+    most = min(MAX_WINDOW_BYTES // tile_bytes, max(target.l2_bytes // 4 // tile_bytes, _MIN_BLOCK_TILES))
+    is_cut = tiles * tile_bytes > 2 * target.l2_bytes and most >= _MIN_BLOCK_TILES and tiles >= _MIN_BLOCKS * most
+    return even_piece(tiles, most) if is_cut else tiles
+
+
 def transformed_filter(taps: Value, size: int) -> Value:
     """From [9, ...] to [points, ...]."""
     both_ways = hlo.constant(np.kron(transforms(size).filter, transforms(size).filter), F32)
     return hlo.reshape(hlo.dot(both_ways, hlo.reshape(taps, (9, taps.size // 9))), ((size + 2) ** 2, *taps.shape[1:]))
 
 
-def transformed_input(x: Value, it: Instruction, size: int) -> Value:
-    """What `input_kernel` computes: [points, tiles, channels]."""
+def transformed_input(x: Value, it: Instruction, size: int, target: Target) -> Value:
+    """What `input_kernel` computes: [blocks, points, tiles, channels]."""
     _, down, across = _tile_counts(it.shape, size)
     (top, _), (left, _) = it.padding
     high = (0, down * size + 2 - top - x.shape[1], across * size + 2 - left - x.shape[2], 0)
@@ -120,7 +128,11 @@ def transformed_input(x: Value, it: Instruction, size: int) -> Value:
         return _apply(transforms(size).input, slices, _build_term)
 
     points = [point for line in taps(x, 1, down) for point in taps(line, 2, across)]
-    return hlo.reshape(hlo.stack(points), (len(points), x.shape[0] * down * across, x.shape[3]))
+    tiles, channels = x.shape[0] * down * across, x.shape[3]
+    block = _block_tiles(tiles, 4 * len(points) * (channels + it.shape[3]), target)
+    whole = hlo.reshape(hlo.stack(points), (len(points), tiles, channels))
+    whole = hlo.pad(whole, 0, (0, 0, 0), (0, -tiles % block, 0))
+    return hlo.transpose(hlo.reshape(whole, (len(points), ceil_divide(tiles, block), block, channels)), (1, 0, 2, 3))
 
 
 def _pixel_offset(row: k.Number, column: k.Number, x: Value) -> tuple[k.Number, k.Number]:
@@ -131,20 +143,21 @@ def _pixel_offset(row: k.Number, column: k.Number, x: Value) -> tuple[k.Number, 
 
 def input_kernel(body: Computation, target: Target) -> Kernel:
     fusion = product_in(body)
-    (x,), (_, _, channels) = fusion.body.parameters, fusion.shape
+    (x,), (blocks, _, block, channels) = fusion.body.parameters, fusion.shape
     (padded,) = fusion.body.users[x]
-    points, lanes = math.isqrt(fusion.shape[0]), target.vector_bytes // 4
+    points, lanes = math.isqrt(fusion.shape[1]), target.vector_bytes // 4
     size, (_, top, left, _) = points - 2, padded.low
     tiles = (x.shape[0], *((n - 2) // size for n in padded.shape[1:3]))
-    matrix = transforms(size).input
+    matrix, count = transforms(size).input, math.prod(tiles)
 
     def emit(buffers: Sequence[k.Pointer], begin: k.Operand, end: k.Operand) -> None:
         out = Epilogue(body, buffers)
         zeros, pixels = k.stack_array(F32, channels), k.stack_array(k.ADDRESS, points * points)
         half_done = k.stack_array(F32, points * points * lanes)
         k.zero_bytes(zeros, 4 * channels)
-        for task in counting(math.prod(tiles), begin, end):
-            image, down, across = unravel(task, tiles)
+        for task in counting(blocks * block, begin, end):
+            # The last block is filled up with its last tile.
+            image, down, across = unravel(symbol(k.minimum(task.emit(), count - 1), count), tiles)
             origin = out.operands.address(x, (image, ZERO, ZERO, ZERO))
             for i in k.loop(points):
                 for j in range(points):
@@ -152,8 +165,8 @@ def input_kernel(body: Computation, target: Target) -> Kernel:
                         (down * size - top).emit() + i, (across * size + j - left).emit(), x
                     )
                     pixels[i * points + j] = k.select(is_inside, origin + offset, zeros)
-            for start, count, width in vectors_along(channels, lanes):
-                for vector in counting(count):
+            for start, vectors, width in vectors_along(channels, lanes):
+                for vector in counting(vectors):
                     channel = vector * width + start
                     for j in range(points):
                         column = [pixels[n * points + j].cast(F32).load(channel.emit(), width) for n in range(points)]
@@ -161,10 +174,10 @@ def input_kernel(body: Computation, target: Target) -> Kernel:
                             half_done.store((n * points + j) * lanes, value)
                     for row in counting(points):
                         line = [half_done.load((row.emit() * points + j) * lanes, width) for j in range(points)]
-                        first = ravel((row * points, task, channel), fusion.shape)
-                        out.finish(first, math.prod(fusion.shape[1:]), _apply(matrix, line, _emit_term))
+                        first = ravel((task // block, row * points, task % block, channel), fusion.shape)
+                        out.finish(first, block * channels, _apply(matrix, line, _emit_term))
 
-    return Kernel([Phase(math.prod(tiles), 4 * fusion.size / lanes + epilogue.cycles(body, target), emit)])
+    return Kernel([Phase(blocks * block, 4 * fusion.size / lanes + epilogue.cycles(body, target), emit)])
 
 
 def _directly(
@@ -187,7 +200,8 @@ def output_kernel(body: Computation, target: Target) -> Kernel:
     """The kernel of a fusion that says it is the convolution, and has the batch of products as a third operand."""
     fusion = product_in(body)
     (it,), products = fusion.body.results, fusion.body.parameters[2]
-    points, lanes = math.isqrt(products.shape[0]), target.vector_bytes // 4
+    blocks, _, block, _ = products.shape
+    points, lanes = math.isqrt(products.shape[1]), target.vector_bytes // 4
     size, (_, height, width, channels) = points - 2, it.shape
     tiles, matrix = _tile_counts(it.shape, size), transforms(size).output
 
@@ -197,7 +211,10 @@ def output_kernel(body: Computation, target: Target) -> Kernel:
 
         def tile(task: Index, channel: Index, count: int) -> None:
             image, down, across = unravel(task, tiles)
-            source, stride = out.operands.address(products, (ZERO, task, channel)), math.prod(products.shape[1:])
+            source, stride = (
+                out.operands.address(products, (task // block, ZERO, task % block, channel)),
+                block * channels,
+            )
             for j in k.loop(points):
                 column = [source.load((i * points + j) * stride, count) for i in range(points)]
                 for n, value in enumerate(_apply(matrix, column, _emit_term)):
@@ -221,9 +238,9 @@ def output_kernel(body: Computation, target: Target) -> Kernel:
                     values = done.load(((row.emit() - top) * size + pixel.emit() - left) * lanes, count)
                     out.finish(ravel((image, row, pixel, channel), it.shape), 0, [values])
 
-        for task in counting(math.prod(tiles), begin, end):
+        for task in counting(math.prod(tiles), begin, k.minimum(end, math.prod(tiles))):
             for start, vectors, count in vectors_along(channels, lanes):
                 for vector in counting(vectors):
                     tile(task, vector * count + start, count)
 
-    return Kernel([Phase(math.prod(tiles), 4 * products.size / lanes + epilogue.cycles(body, target), emit)])
+    return Kernel([Phase(blocks * block, 4 * products.size / lanes + epilogue.cycles(body, target), emit)])

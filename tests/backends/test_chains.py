@@ -1,5 +1,6 @@
-"""A depthwise convolution that runs line by line with the products around it."""
+"""Kernels that take turns on a few rows at a time. Small caches make small tensors do so."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -26,10 +27,10 @@ def block(image="2,31,23", first="1,1", taps="3,3", outputs=20, finish=lambda x,
 
 
 def joined(computation):
-    """For each kernel that has a depthwise convolution, its kinds of product."""
+    """The kinds of product in each kernel."""
     works = translate(computation, SMALL_CACHES, Flags(), timed=True).image.timed
-    kinds = [[word for word in text.split() if word in ("packed", "narrow", "depthwise")] for _, text, *_ in works]
-    return [" ".join(x) for x in kinds if "depthwise" in x]
+    kinds = (re.findall(r"packed|direct|narrow|depthwise|winograd-\w+", text) for _, text, *_ in works)
+    return [" ".join(x) for x in kinds if x]
 
 
 WHOLE = "packed depthwise packed"
@@ -48,15 +49,53 @@ BLOCKS = {
 }
 
 
-@pytest.mark.parametrize("name", BLOCKS)
-def test_block(name):
-    computation, kinds = BLOCKS[name]
-    assert joined(computation) == [kinds]
+def softmax(x):
+    def spread(y):
+        return hlo.broadcast(y, x.shape, range(x.rank - 1))
+
+    raised = hlo.exp(x - spread(hlo.reduce_max(x, [x.rank - 1])))
+    return raised / spread(hlo.reduce_sum(raised, [x.rank - 1]))
+
+
+def attention(queries, finish=lambda weights, y: y):
+    def function(q, k, v, mask):
+        scores = hlo.dot(hlo.transpose(q, [1, 0, 2]), hlo.transpose(k, [1, 2, 0]))
+        weights = softmax(hlo.select(hlo.broadcast(mask, scores.shape, [1, 2]), scores / 9, -1e9))
+        return finish(weights, hlo.dot(weights, v))
+
+    return traced(function, f"f32[{queries},3,20]", "f32[151,3,20]", "f32[3,151,17]", f"pred[{queries},151]")
+
+
+def winograd(image):
+    def function(x, w):
+        return hlo.maximum(hlo.convolution(x, w, padding=SAME), 0) + x
+
+    return traced(function, f"f32[{image},67]", "weight f32[3,3,67,67]")
+
+
+def dense_layers(x, first, second):
+    return x + hlo.dot(hlo.tanh(hlo.dot(x, first) / 9), second)
+
+
+CHAINS = {
+    **BLOCKS,
+    "attention": (attention(101), "packed direct"),
+    "attention whose weights are a result": (attention(101, lambda weights, y: [weights, y]), "direct"),
+    "dense layers": (traced(dense_layers, "f32[1009,40]", "weight f32[40,150]", "weight f32[150,40]"), "packed packed"),
+    "winograd": (winograd("5,21,27"), "winograd-input packed winograd-output"),
+}
+
+
+@pytest.mark.parametrize("name", CHAINS)
+def test_chain(name):
+    computation, kinds = CHAINS[name]
+    assert kinds in joined(computation)
     assert_compiles_right(computation, tolerance=1e-5, target=SMALL_CACHES, threads=2)
 
 
-def test_the_threads_change_nothing():
-    computation, _ = BLOCKS["dilated"]
+@pytest.mark.parametrize("name", ["dilated", "attention", "winograd"])
+def test_the_threads_change_nothing(name):
+    computation, _ = CHAINS[name]
     arguments = random_arguments(computation)
     alone, shared = (run_natively(computation, arguments, target=SMALL_CACHES, threads=n) for n in (1, 7))
     np.testing.assert_array_equal(alone, shared)
