@@ -11,8 +11,8 @@ from fuzz.leaks.runs import RUNS, Usage, quarters
 _TRIALS = list(itertools.product(RUNS, ["compiled", "auto", "dataflow"]))
 SEEDS = range(len(_TRIALS))
 
-# The first half of a run fills the caches. The second may add this much.
-_ALLOWED = Usage(megabytes=3, mappings=16, descriptors=0, threads=0)
+# The first half of a run fills the caches. The second may add this much: llvmlite loses 1.5 KB for each module.
+_ALLOWED = Usage(megabytes=4, mappings=16, descriptors=0, threads=0)
 
 
 def run(seeds: range) -> Iterator[str]:

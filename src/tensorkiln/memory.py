@@ -52,9 +52,12 @@ class Budget:
         """Counts the memory of an op's result until it is freed. A constant is read-only, and is the model's."""
         array = _owner(result)
         if id(array) not in self._watched and result.flags.writeable:
-            self.require(size := array.nbytes + _ARRAY_OVERHEAD)
-            self._used += size
-            self._watched[id(array)] = weakref.ref(array, partial(self._forget, id(array), size))
+            # A string counts each time it appears, as it would once joined to others.
+            size = array.nbytes + (sum(map(len, result.flat)) if result.dtype is dtypes.STRING else 0)
+            if size >= self.least_counted:
+                self.require(size := size + _ARRAY_OVERHEAD)
+                self._used += size
+                self._watched[id(array)] = weakref.ref(array, partial(self._forget, id(array), size))
 
     def _forget(self, identity: int, size: int, reference: object) -> None:
         self._used -= size

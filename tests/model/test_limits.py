@@ -3,6 +3,7 @@
 import tracemalloc
 import zlib
 
+import large_graphs
 import numpy as np
 import pytest
 from graph_writer import Graph
@@ -10,7 +11,9 @@ from saved_files import tf, tf1, write_graph
 
 import tensorkiln
 from tensorkiln import errors, limits
+from tensorkiln.bridge import lowering, tracer
 from tensorkiln.formats import tensors
+from tensorkiln.graph import importer
 
 ENGINES = ["auto", "compiled", "dataflow"]
 LIMIT = 20 << 20
@@ -65,6 +68,8 @@ COMPILABLE = {
 }
 ON_THE_HOST = {
     "strings": lambda n: tf.strings.length(tf.tile(["a"], [n]))[0],
+    "doubled": lambda n: tf.while_loop(lambda i, _: i < n, lambda i, s: (i + 1, tf.strings.join([s, s])), [0, "a"])[1],
+    "joined": lambda n: tf.strings.reduce_join(tf.tile(["a" * 100_000], [tf.minimum(n, 10_000)])),
     "bincount": lambda n: tf.raw_ops.DenseBincount(input=[1], size=n, weights=tf.zeros([0]))[0],
     "segments": lambda n: tf.math.segment_sum([1.0], [n])[0],
     "rows": lambda n: tf.sparse.fill_empty_rows(sparse(n), 0)[1],
@@ -157,6 +162,21 @@ def nested_calls(path, depth, calls):
             y = f"n{number}:y:0"
         function.ret["y"] = y
     return graph.write(path, graph.add(f"f{depth - 1}", "x"))
+
+
+def test_too_many_nodes(tmp_path, engine, monkeypatch):
+    path, expected = large_graphs.write(tmp_path / "graph.pb", "chain", 100)
+    for module in (lowering, tracer):
+        monkeypatch.setattr(module, "MAX_COMPILED_NODES", 30)
+    model = tensorkiln.load(path, engine=engine)
+    if engine == "compiled":
+        with pytest.raises(errors.UnimplementedError, match="limit is 30"):
+            model.run("y:0", {"x": large_graphs.X})
+    else:
+        np.testing.assert_array_equal(model.run("y:0", {"x": large_graphs.X}), expected)
+    monkeypatch.setattr(importer, "MAX_NODES", 99)
+    with pytest.raises(errors.ResourceExhaustedError, match="limit of 99"):
+        tensorkiln.load(path, engine=engine)
 
 
 def test_calls_that_double_at_each_level(tmp_path, engine):

@@ -1,6 +1,8 @@
 """Timeouts and Ctrl-C. Each loop is endless, so a test that ends has stopped it. benchmarks/stopping.py times that."""
 
 import _thread
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -65,6 +67,24 @@ def test_ctrl_c_reaches_calls_that_take_a_shortcut(tmp_path):
         while True:
             call()
     np.testing.assert_allclose(call(), expected)
+
+
+def test_ctrl_c_while_ops_are_being_imported(tmp_path):
+    path, _ = large_graphs.write(tmp_path / "graph.pb", "layers", 6)
+    script = """
+import sys, tensorkiln
+from tensorkiln.ops import registry
+model, note = tensorkiln.load(sys.argv[1]), registry._note_family
+def interrupt(definition):
+    registry._note_family = note
+    raise KeyboardInterrupt
+registry._note_family = interrupt
+try:
+    model.run("y:0", {"x": [0] * 8})
+except KeyboardInterrupt:
+    print(model.run("y:0", {"x": [0] * 8}).shape)
+"""
+    assert subprocess.check_output([sys.executable, "-c", script, path]) == b"(1, 8)\n"
 
 
 def test_a_timeout_stops_a_long_compilation_but_not_every_time(tmp_path):

@@ -158,6 +158,7 @@ class OpDef:
 
 
 OPS: dict[str, OpDef] = {}
+_declarers: dict[str, dict[str, Any]] = {}  # the globals of the module that declared each op
 
 
 def declare(
@@ -173,7 +174,10 @@ def declare(
     **constraints: Collection[DType],
 ) -> OpDef:
     """Registers a signature. `attrs` holds the defaults; other keywords give the dtypes of a type attribute."""
-    assert name not in OPS, f"{name} is registered twice"
+    module, earlier = _importing(), _declarers.get(name)
+    # A module runs again, with new globals, if Ctrl-C cut its import short.
+    assert not earlier or (earlier is not module and earlier["__name__"] == module["__name__"]), f"two ops are {name}"
+    _declarers[name] = module
     taken = tuple(map(Argument.parse, inputs))
     constraints = {x.type: dtypes.INDICES | {dtypes.I16} for x in taken if x.type in _INTEGER_ATTRS} | constraints
     OPS[name] = OpDef(
@@ -191,12 +195,16 @@ def declare(
     return OPS[name]
 
 
-def _note_family(definition: OpDef) -> None:
-    """The family is the module that is being imported, whichever helpers it registers its ops through."""
+def _importing() -> dict[str, Any]:
+    """The globals of the module that is being imported, whichever helpers it registers its ops through."""
     frame = sys._getframe()
     while frame.f_code.co_name != "<module>" and frame.f_back:
         frame = frame.f_back
-    if (family := frame.f_globals["__name__"].removeprefix(f"{__package__}.")) not in definition.families:
+    return frame.f_globals
+
+
+def _note_family(definition: OpDef) -> None:
+    if (family := _importing()["__name__"].removeprefix(f"{__package__}.")) not in definition.families:
         definition.families.append(family)
 
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from numpy import ndarray
 
 from tensorkiln.deadlines import timed_out
+from tensorkiln.dtypes import STRING
 from tensorkiln.errors import InvalidArgumentError, OpError, ResourceExhaustedError
 from tensorkiln.graph.frames import EXITS, MERGES, NEXT_ITERATIONS, PRIMITIVES, Frame, find_frames
 from tensorkiln.graph.nodes import ARGUMENT, Endpoint, Function, Node
@@ -63,7 +64,7 @@ class _Step:
             try:
                 results = self.kernel([values[slot] for slot in self.inputs], request)
                 for x in results or ():
-                    if type(x) is ndarray and x.nbytes >= request.budget.least_counted:
+                    if type(x) is ndarray and (x.nbytes >= request.budget.least_counted or x.dtype is STRING):
                         request.budget.count(x)
             except OpError as error:
                 raise error._at(self.node) from error.__cause__

@@ -26,6 +26,12 @@ hold_across_forks(_lock)
 _idle_machines: defaultdict[Target, list[Any]] = defaultdict(list)
 
 
+class _Passes(llvm.ModulePassManager):
+    """llvmlite's own class inherits a `_dispose` that frees nothing."""
+
+    _dispose = llvm.NewPassManager._dispose
+
+
 @cache
 def _initialize() -> None:
     llvm.initialize_all_targets()
@@ -53,7 +59,7 @@ def _optimized(text: str, target: Target, context: Any = None) -> Any:
     # A context of its own, also because a context keeps every type and constant that it has ever seen.
     module = llvm.parse_assembly(text, context or llvm.create_context())
     # Kernels come vectorised and unrolled, so LLVM's full pipeline would cost time and gain nothing.
-    passes = llvm.create_new_module_pass_manager()
+    passes = _Passes()
     passes.add_sroa_pass()
     passes.add_instruction_combine_pass()
     passes.add_simplify_cfg_pass()
