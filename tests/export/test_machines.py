@@ -2,13 +2,14 @@
 
 import numpy as np
 import pytest
-import random_hlo
 import tensorflow as tf
 from backend_testing import run_natively, traced
 from differential import assert_same
 from export_testing import ARM, HERE, Linked, OpenFailed, export, export_computation, needs, needs_arm, run_exported
 from saved_files import tf1, write_graph
 
+from fuzz.programs.builder import Program
+from fuzz.recipes import Recipe
 from tensorkiln import hlo, target
 from tensorkiln.backends.cpu import jit
 from tensorkiln.backends.cpu.llvm_printer import print_module
@@ -69,8 +70,8 @@ def test_a_network_on_the_oldest_cpu_that_it_was_made_for(network, tmp_path, opt
 @pytest.mark.parametrize("machine", [HERE, pytest.param(ARM, marks=needs_arm)], ids=["this machine", "aarch64"])
 @pytest.mark.parametrize("seed", range(12))
 def test_random_programs_equal_the_evaluator(machine, seed):
-    computation = random_hlo.Program(seed).computation
-    ours, theirs = (random_hlo.arguments(computation, seed) for _ in range(2))
+    program = Program(Recipe(seed))
+    computation, ours, theirs = program.computation, program.arguments(), program.arguments()
     found = run_exported(computation, ours, machine)
     np.testing.assert_equal([*found, *ours], [*hlo.evaluate(computation, theirs), *theirs])
 
