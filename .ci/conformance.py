@@ -14,16 +14,19 @@ CONTRADICTIONS = {f"core/variables/out_of_range_{kind}": "step 4: read:0" for ki
 def main():
     folder, surprises = Path(sys.argv[1]).resolve(), []
     lines = Path(__file__).with_suffix(".txt").read_text().splitlines()
-    for engine, cases in (line.split() for line in lines if not line.startswith("#")):
-        print(f"{cases} on {engine}", flush=True)
+    for device, engine, *patterns in (line.split() for line in lines if not line.startswith("#")):
+        print(f"{' '.join(patterns)} on {device}, {engine}", flush=True)
+        found = [sorted((folder / "cases").glob(pattern)) for pattern in patterns]
+        surprises += [f"there is no case {pattern}" for pattern, paths in zip(patterns, found) if not paths]
+        cases = [path for paths in found for path in paths]
         with tempfile.NamedTemporaryFile() as report:
-            options = ["--engine", engine, "--report", report.name, "--at-least", "0"]
-            subprocess.run([sys.executable, "-B", folder / "check.py", folder / "cases" / cases, *options], check=True)
+            options = ["--device", device, "--engine", engine, "--report", report.name, "--at-least", "0"]
+            subprocess.run([sys.executable, "-B", folder / "check.py", *cases, *options], check=True)
             results = json.loads(Path(report.name).read_text())
         for path, failure in results.items():
             name = Path(path).relative_to(folder / "cases").as_posix()
             if failure and not (name in CONTRADICTIONS and failure.startswith(CONTRADICTIONS[name])):
-                surprises.append(f"{name} on {engine}: {failure}")
+                surprises.append(f"{name} on {device}, {engine}: {failure}")
     sys.exit("\n".join(surprises) or None)
 
 

@@ -29,10 +29,10 @@ def traced(function, *types):
     return hlo.Computation(parameters, [results] if isinstance(results, hlo.Value) else results, scope.token)
 
 
-def run_natively(computation, arguments, deadline=None, **options):
+def run_natively(computation, arguments, deadline=None, backend=None, **options):
     weights = [x for x, p in zip(arguments, computation.parameters) if p.attrs.get("weight")]
     others = [x for x, p in zip(arguments, computation.parameters) if not p.attrs.get("weight")]
-    return CpuBackend(**options).compile(computation).bind(weights, range(len(weights)))(others, deadline)
+    return (backend or CpuBackend(**options)).compile(computation).bind(weights, range(len(weights)))(others, deadline)
 
 
 def assert_compiles_right(computation, arguments=None, tolerance=None, **options):

@@ -1,13 +1,16 @@
-"""Control of Python's cycle collector, and of the C library's free memory."""
+"""Control of Python's cycle collector, and of the free memory that libraries keep."""
 
 from __future__ import annotations
 
 import ctypes
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from tensorkiln.locks import forks_postponed
+
+# For each open GPU, a function that gives back its unused memory.
+pools: list[Callable[[], None]] = []
 
 
 @contextmanager
@@ -30,3 +33,5 @@ def return_free_memory() -> None:
     """glibc keeps freed blocks for later, and the process would look as large as ever."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
+    for empty in pools:
+        empty()

@@ -15,7 +15,7 @@ _ENGINES = "auto|compiled|dataflow"
 Engine = Annotated[
     str, Option(metavar=_ENGINES, help="How the graph runs.", autocompletion=lambda: _ENGINES.split("|"))
 ]
-Device = Annotated[str, Option(metavar="NAME", help="Where programs run.")]
+Device = Annotated[str, Option(metavar="NAME", help="cpu, cuda, cuda:N, opencl or opencl:N.")]
 Threads = Annotated[int | None, Option(metavar="N", help="By default, the CPUs that this process may use.")]
 SignatureName = Annotated[
     str | None, Option("--signature", metavar="NAME", help="By default the only one, or else serving_default.")

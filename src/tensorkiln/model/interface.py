@@ -110,7 +110,7 @@ def load(
         tags: which MetaGraph of a SavedModel. By default the only one, or else "serve".
         checkpoint: the prefix or folder of the variables' values. By default the model's own.
         engine: "auto", "compiled" (one native program, or an error) or "dataflow" (node by node).
-        device: where programs run.
+        device: "cpu", "cuda", "cuda:N", "opencl" or "opencl:N".
         threads: by default, as many as the CPUs that this process may use.
         memory_limit: the bytes that one request may allocate.
         custom_ops: a function `f(*arrays, **attributes) -> tuple of arrays` for each op type of your own.

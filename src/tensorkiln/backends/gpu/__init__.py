@@ -7,7 +7,7 @@ from collections.abc import Collection, Hashable, Sequence
 from functools import cache
 from typing import Any
 
-from tensorkiln import flags
+from tensorkiln import collector, flags
 from tensorkiln.backends.base import Executable
 from tensorkiln.backends.gpu.compiler import translate
 from tensorkiln.backends.gpu.driver import Driver, GpuArray
@@ -19,6 +19,12 @@ from tensorkiln.hlo import Computation
 
 @cache
 def open_driver(kind: str, number: int) -> Driver:
+    driver = _new_driver(kind, number)
+    collector.pools.append(driver.return_free_memory)
+    return driver
+
+
+def _new_driver(kind: str, number: int) -> Driver:
     try:
         if kind == "cuda":
             from tensorkiln.backends.gpu.cuda import CudaDriver

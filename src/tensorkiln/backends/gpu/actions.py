@@ -142,10 +142,10 @@ def _writes(step: Step, refs: Collection[int]) -> bool:
 
 
 def _with_few_blocks(steps: Sequence[Step]) -> Iterator[Step]:
-    """Where a kernel would read too many variables or weights, it gets copies of some of them in the arena."""
+    """Where a kernel would read too many arguments, results or weights, it gets copies of some of them in the arena."""
 
     def staged(inputs: Sequence[Buffer], kept: Collection[Buffer]) -> dict[Buffer, Buffer]:
-        outside = [x for x in dict.fromkeys(inputs) if x.space in (Space.ARGUMENT, Space.WEIGHT) and x not in kept]
+        outside = [x for x in dict.fromkeys(inputs) if x.space is not Space.TEMPORARY and x not in kept]
         return {x: Buffer(x.type) for x in outside[_MAX_INPUT_BLOCKS:]}
 
     for step in steps:

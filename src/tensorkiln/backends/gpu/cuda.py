@@ -19,6 +19,7 @@ from tensorkiln.dtypes import F32, Array
 from tensorkiln.errors import InternalError, UnavailableError
 
 _MAX_GRAPHS = 4  # for one run of kernels, each for other addresses
+_OUT_OF_MEMORY = 2  # in both the runtime and the driver API
 _ONE, _ZERO = np.ones((), F32), np.zeros((), F32)
 
 
@@ -34,7 +35,7 @@ class CudaDriver(Driver):
         if number >= len(names):
             raise no_such_device("cuda", number, names)
         super().__init__(f"cuda:{number}", names[number])
-        self._number, self._cublas = number, cupy.cuda.cublas
+        self._number, self._cublas, self._pool = number, cupy.cuda.cublas, cupy.cuda.MemoryPool()
         try:
             cupy.cuda.nvrtc.getVersion()
             with cupy.cuda.Device(number):
@@ -54,6 +55,8 @@ class CudaDriver(Driver):
         except cupy.cuda.memory.OutOfMemoryError as error:
             raise self.exhausted(error) from None
         except (RuntimeError, cupy.cuda.compiler.CompileException) as error:
+            if getattr(error, "status", None) == _OUT_OF_MEMORY:  # for a module or a graph
+                raise self.exhausted(error) from None
             raise InternalError(f"the device {self.name!r} ({self.description}) failed: {error}") from error
 
     def _compile(self, source: str, names: Sequence[str]) -> list[Any]:
@@ -61,7 +64,10 @@ class CudaDriver(Driver):
         return [module.get_function(name) for name in names]
 
     def allocate(self, size: int) -> Block:
-        return cupy.cuda.alloc(max(size, 1))
+        return self._pool.malloc(max(size, 1))
+
+    def _empty_pool(self) -> None:
+        self._pool.free_all_blocks()
 
     def upload(self, block: Block, offset: int, array: Array) -> None:
         # From pageable memory, CUDA has read the source by the time that it returns.

@@ -6,7 +6,7 @@ import os
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -20,7 +20,7 @@ from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import FailedPreconditionError, OpError, ResourceExhaustedError, UnavailableError
 from tensorkiln.locks import Lock
 
-# Device memory, which is freed with this object.
+# Device memory, which goes back to a pool with this object.
 Block: TypeAlias = Any
 # Starts some calls, on the blocks that they name by number.
 Launcher: TypeAlias = Callable[[Sequence[Block]], None]
@@ -32,7 +32,7 @@ def no_such_device(kind: str, number: int, present: Sequence[str]) -> OpError:
 
 
 class Loaded:
-    """A kernel, which is unloaded with the last program that has it."""
+    """A kernel, which is forgotten with the last program that has it."""
 
     def __init__(self, function: Any) -> None:
         self.function = function
@@ -77,6 +77,10 @@ class Driver(ABC):
             self.upload(held.block, 0, np.asarray(array, order="C"))
         return held
 
+    def return_free_memory(self) -> None:
+        with suppress(OpError), self.active():
+            self._empty_pool()
+
     def exhausted(self, cause: object) -> OpError:
         return ResourceExhaustedError(f"the device {self.name!r} ({self.description}) is out of memory: {cause}")
 
@@ -88,6 +92,9 @@ class Driver(ABC):
 
     @abstractmethod
     def allocate(self, size: int) -> Block: ...
+
+    @abstractmethod
+    def _empty_pool(self) -> None: ...
 
     @abstractmethod
     def upload(self, block: Block, offset: int, array: Array) -> None:

@@ -13,9 +13,9 @@ from tensorkiln.hlo import Computation, ListType, RefType, TensorType
 from tensorkiln.kernels import arena
 from tensorkiln.kernels.schedule import Buffer, Check, Schedule, Space, Step, buffers_of, walk
 
-# The blocks of memory that a call works in. One for each ref and then one for each weight follow.
-ARENA, HEAP, CONSTANTS, FIRST_REF = range(4)
-# Arguments and results up to this size travel together with the record, in one copy each way.
+# The blocks of memory that a call works in. Those of refs, large arguments, large results and weights follow, in turn.
+ARENA, HEAP, CONSTANTS = range(3)
+# Arguments and results up to this size lie in the arena, and travel with the record in one copy each way.
 _PARCEL_BYTES = 32 << 10
 
 
@@ -43,7 +43,7 @@ class Place(NamedTuple):
 class Port(NamedTuple):
     """An argument or a result. The place of a list is that of its header."""
 
-    type: TensorType | ListType
+    type: TensorType | ListType | RefType
     place: Place
 
 
@@ -63,31 +63,27 @@ class Ports(NamedTuple):
 class Layout:
     def __init__(self, request: Computation, schedule: Schedule, scratch: Mapping[Step, Sequence[Buffer]]) -> None:
         self._scratch, self._end = scratch, 0
-        self._places: dict[Hashable, Place] = {}
         given = [x.type for x in request.parameters if not x.attrs.get("weight")]
-        self.refs = [index for index, type in enumerate(given) if isinstance(type, RefType)]
-        arguments = [Buffer(getattr(type, "content", type), Space.ARGUMENT, index) for index, type in enumerate(given)]
-        for block, index in enumerate(self.refs, FIRST_REF):
-            self._places[Space.ARGUMENT, index] = Place(block)
+        arguments = [Buffer(type, Space.ARGUMENT, index) for index, type in enumerate(given)]
         weights = len(request.parameters) - len(given)
-        self._places |= {(Space.WEIGHT, i): Place(FIRST_REF + len(self.refs) + i) for i in range(weights)}
+        apart = [_key(x) for x in (*arguments, *schedule.results) if _has_own_block(x)]
+        apart += [(Space.WEIGHT, index) for index in range(weights)]
+        self._places: dict[Hashable, Place] = {key: Place(block) for block, key in enumerate(apart, CONSTANTS + 1)}
         constants = self._pack(schedule.constants, weights)
 
         steps = list(walk(schedule.steps))
         touched = [*(buffer for step in steps for buffer in buffers_of(step)), *schedule.results]
         lists = [buffer for buffer in touched if isinstance(buffer.type, ListType)]
-        self._append(filter(_is_small, arguments))
+        self._append(arguments)
         details = max([1, *(len(step.shown) for step in steps if isinstance(step, Check))])
         self.record = self._take(8 * (Record.DETAILS + details))
         self._append(lists)
         sent_end = self._end
-        self._append(filter(_is_small, schedule.results))
-        received_end = self._end
-        self._append([*arguments, *schedule.results])
+        self._append(schedule.results)
         offsets, size = arena.lay_out(schedule.steps, self._temporaries, _size_of)
         self._places |= {buffer: Place(ARENA, self._end + offset) for buffer, offset in offsets.items()}
         inputs, outputs = ([Port(x.type, self[x]) for x in buffers] for buffers in (arguments, schedule.results))
-        ends = self.record.offset, sent_end, received_end, self._end + size
+        ends = self.record.offset, sent_end, self._end, self._end + size
         self.ports = Ports(inputs, outputs, *ends, constants, bool(lists))
 
     def __getitem__(self, buffer: Buffer) -> Place:
@@ -121,5 +117,5 @@ def _size_of(buffer: Buffer) -> int:
     return 8 * len(ListHeader) if isinstance(buffer.type, ListType) else buffer.type.nbytes
 
 
-def _is_small(buffer: Buffer) -> bool:
-    return _size_of(buffer) <= _PARCEL_BYTES
+def _has_own_block(port: Buffer) -> bool:
+    return isinstance(port.type, RefType) or _size_of(port) > _PARCEL_BYTES

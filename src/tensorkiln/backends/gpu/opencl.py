@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 import pyopencl as cl
+from pyopencl.tools import ImmediateAllocator, MemoryPool
 
 from tensorkiln.backends.gpu import dialects
 from tensorkiln.backends.gpu.driver import Block, Driver, Launcher, Loaded, no_such_device
@@ -58,6 +59,7 @@ class OpenclDriver(Driver):
         with self.active():
             self._context = cl.Context([device])
             self._queue = cl.CommandQueue(self._context)
+            self._pool = MemoryPool(ImmediateAllocator(self._queue))
 
     @contextmanager
     def _current(self) -> Iterator[None]:
@@ -75,7 +77,10 @@ class OpenclDriver(Driver):
     def allocate(self, size: int) -> Block:
         if size > (most := self._device.max_mem_alloc_size):
             raise self.exhausted(f"{size:,} bytes are needed in one piece, but it allows {most:,}")
-        return cl.Buffer(self._context, cl.mem_flags.READ_WRITE, max(size, 1))
+        return self._pool.allocate(max(size, 1))
+
+    def _empty_pool(self) -> None:
+        self._pool.free_held()
 
     def upload(self, block: Block, offset: int, array: Array) -> None:
         if array.size:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,11 @@ from tensorkiln import memory
 from tensorkiln.backends.gpu.driver import Block, Driver, GpuArray
 from tensorkiln.backends.gpu.image import Batch, HostBranch, HostLoop, HostStep, Image, Resumable
 from tensorkiln.backends.gpu.kernels.phases import Pause
-from tensorkiln.backends.gpu.layout import ARENA, HEAP, ListHeader, Port, Record
+from tensorkiln.backends.gpu.layout import ARENA, HEAP, ListHeader, Record
 from tensorkiln.deadlines import timed_out
 from tensorkiln.dtypes import I64, U8, Array
 from tensorkiln.errors import ResourceExhaustedError
-from tensorkiln.hlo import ListType, TensorType
+from tensorkiln.hlo import ListType, RefType, TensorType
 from tensorkiln.hlo.evaluator import check_failure
 
 _FIRST_HEAP_BYTES = 1 << 20
@@ -38,9 +38,11 @@ class LoadedImage:
         self, image: Image, driver: Driver, results: Sequence[Any], kept: Collection[int], memory_limit: int | None
     ) -> None:
         self.driver, self.ports, self.stops, self.results, self.kept = driver, image.ports, image.stops, results, kept
-        if memory_limit and self.ports.arena_bytes > memory_limit:
-            raise memory.too_much(self.ports.arena_bytes, memory_limit)
-        self.list_budget = (memory_limit or 1 << 62) - self.ports.arena_bytes
+        self._large = {at: results[at] for at, port in enumerate(self.ports.results) if port.place.block != ARENA}
+        needed = self.ports.arena_bytes + sum(type.nbytes for type in self._large.values())
+        if memory_limit and needed > memory_limit:
+            raise memory.too_much(needed, memory_limit)
+        self.list_budget = (memory_limit or 1 << 62) - needed
         self._kernels = driver.load(image.sources)
         self.constants = driver.hold(self.ports.constants)
         self.steps = self._prepared(image.steps)
@@ -67,18 +69,26 @@ class LoadedImage:
         self, workspace: Workspace, arguments: Sequence[Any], weights: Sequence[Block], deadline: float | None
     ) -> list[Any]:
         """An argument may lie on either side. A ref on the host gets its new value even if the call fails."""
-        refs = [x for x, port in zip(arguments, self.ports.arguments) if port.place.block != ARENA]
-        held = [x if isinstance(x, GpuArray) else self.driver.hold(x) for x in refs]
-        call = _Call(self, workspace, [*(x.block for x in held), *weights], deadline)
+        driver, given = self.driver, list(zip(arguments, self.ports.arguments))
+        held = {
+            position: x if isinstance(x, GpuArray) else driver.hold(x)
+            for position, (x, port) in enumerate(given)
+            if port.place.block != ARENA
+        }
+        with driver.active():
+            large = {position: GpuArray(driver, type.shape, type.dtype) for position, type in self._large.items()}
+        call = _Call(self, workspace, [*(x.block for x in (*held.values(), *large.values())), *weights], deadline)
         try:
-            call.send(arguments)
+            call.send([(x, port.place.offset) for x, port in given if port.place.block == ARENA])
             call.run(self.steps)
-            return call.receive()
+            return call.receive(large)
         finally:
-            for ref, array in zip(refs, held):
-                array.mirror = None
-                if ref is not array:
-                    ref[...] = array.download()
+            for position, array in held.items():
+                ref, port = given[position]
+                if isinstance(port.type, RefType):
+                    array.mirror = None
+                    if ref is not array:
+                        ref[...] = array.download()
 
 
 class _Call:
@@ -89,7 +99,7 @@ class _Call:
         self._parcel = np.zeros(self._ports.received_end, U8)  # the host's copy of the start of the arena
         self._record = self._parcel[self._ports.record : self._ports.sent_end].view(I64)
 
-    def send(self, arguments: Sequence[Any]) -> None:
+    def send(self, small: Sequence[tuple[Array | GpuArray, int]]) -> None:
         driver, ports, workspace = self._driver, self._ports, self._workspace
         with driver.active():
             if workspace.arena_bytes < ports.arena_bytes:
@@ -99,16 +109,13 @@ class _Call:
                 workspace.heap, workspace.heap_bytes = driver.allocate(_FIRST_HEAP_BYTES), _FIRST_HEAP_BYTES
             self._blocks[ARENA], self._blocks[HEAP] = workspace.arena, workspace.heap
             self._record[Record.HEAP_SIZE] = min(workspace.heap_bytes, self._image.list_budget)
-            plain = [(x, port.place.offset) for x, port in zip(arguments, ports.arguments) if port.place.block == ARENA]
-            for x, offset in plain:
-                if not isinstance(x, GpuArray) and offset < ports.record:
+            for x, offset in small:
+                if not isinstance(x, GpuArray):
                     np.ndarray(x.shape, x.dtype, self._parcel, offset)[...] = x
             driver.upload(workspace.arena, 0, self._parcel[: ports.sent_end])
-            for x, offset in plain:
+            for x, offset in small:
                 if isinstance(x, GpuArray):
                     driver.copy(workspace.arena, offset, x.block, 0, x.nbytes)
-                elif offset >= ports.record:
-                    driver.upload(workspace.arena, offset, x)
 
     def run(self, steps: Sequence[Callable[[_Call], None]]) -> None:
         for step in steps:
@@ -138,27 +145,27 @@ class _Call:
         index = self._steer()
         self.run(branches[index if 0 <= index < len(branches) else -1])
 
-    def receive(self) -> list[Any]:
+    def receive(self, large: Mapping[int, GpuArray]) -> list[Any]:
         self._wait(self._ports.received_end)
-        image = self._image
-        with self._driver.active():
-            ports = enumerate(zip(self._ports.results, image.results))
-            return [self._result(port, type, position in image.kept) for position, (port, type) in ports]
+        results: list[Any] = []
+        for position, (port, type) in enumerate(zip(self._ports.results, self._image.results)):
+            stays, offset = position in self._image.kept, port.place.offset
+            if isinstance(type, ListType):
+                header = np.ndarray((len(ListHeader),), I64, self._parcel, offset).tolist()
+                stacked = TensorType(type.element.dtype, (header[ListHeader.LENGTH], *type.element.shape))
+                array = self._copied(stacked, HEAP, header[ListHeader.START])
+            elif position in large or stays:
+                array = large.get(position) or self._copied(type, ARENA, offset)
+            else:
+                results.append(np.ndarray(type.shape, type.dtype, self._parcel, offset).copy())
+                continue
+            results.append(array if stays else array.download())
+        return results
 
-    def _result(self, port: Port, type: TensorType | ListType, stays: bool) -> Array | GpuArray:
-        block, offset = self._blocks[ARENA], port.place.offset
-        if isinstance(type, ListType):
-            header = np.ndarray((len(ListHeader),), I64, self._parcel, offset).tolist()
-            block, offset = self._blocks[HEAP], header[ListHeader.START]
-            type = TensorType(type.element.dtype, (header[ListHeader.LENGTH], *type.element.shape))
-        elif offset < self._ports.received_end and not stays:
-            return np.ndarray(type.shape, type.dtype, self._parcel, offset).copy()
-        if stays:
-            kept = GpuArray(self._driver, type.shape, type.dtype)
-            self._driver.copy(kept.block, 0, block, offset, kept.nbytes)
-            return kept
-        array = np.empty(type.shape, type.dtype)
-        self._driver.download(array, block, offset)
+    def _copied(self, type: TensorType, block: int, offset: int) -> GpuArray:
+        with self._driver.active():
+            array = GpuArray(self._driver, type.shape, type.dtype)
+            self._driver.copy(array.block, 0, self._blocks[block], offset, array.nbytes)
         return array
 
     def _steer(self) -> int:
