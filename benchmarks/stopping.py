@@ -27,7 +27,7 @@ def delay(model, loop, moment, by_signal):
     try:
         if by_signal:
             threading.Timer(moment, os.kill, [os.getpid(), signal.SIGINT]).start()
-        model.run(loop, FOREVER, timeout=None if by_signal else moment)
+        model.run(loop, FOREVER, timeout=60 if by_signal else moment)
     except (KeyboardInterrupt, tensorkiln.errors.DeadlineExceededError):
         return time.monotonic() - due
 

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -35,6 +35,12 @@ def _owner(array: Array) -> Array:
     return array.base if isinstance(array.base, np.ndarray) else array
 
 
+class _Watch(weakref.ref[Array]):
+    __slots__ = ("identity", "size")
+    identity: int
+    size: int
+
+
 class Budget:
     """One request's limit, and the arrays that it has made and that something still refers to."""
 
@@ -43,25 +49,32 @@ class Budget:
         self.least_counted = self.limit * _LEAST_COUNTED_SHARE
         self._used = 0
         self._watched: dict[int, object] = {id(_owner(x)): None for x in given if isinstance(x, np.ndarray)}
+        # Filled by a built-in, since Python drops a Ctrl-C that comes while a weak reference's callback runs.
+        self._freed: list[_Watch] = []
 
     def require(self, size: int) -> None:
+        self._forget_freed()
         if self._used + size > self.limit:
             raise too_much(self._used + size, self.limit)
 
     def count(self, result: Array) -> None:
         """Counts the memory of an op's result until it is freed. A constant is read-only, and is the model's."""
         array = _owner(result)
+        self._forget_freed()
         if id(array) not in self._watched and result.flags.writeable:
             # A string counts each time it appears, as it would once joined to others.
             size = array.nbytes + (sum(map(len, result.flat)) if result.dtype is dtypes.STRING else 0)
             if size >= self.least_counted:
                 self.require(size := size + _ARRAY_OVERHEAD)
                 self._used += size
-                self._watched[id(array)] = weakref.ref(array, partial(self._forget, id(array), size))
+                watch = self._watched[id(array)] = _Watch(array, self._freed.append)
+                watch.identity, watch.size = id(array), size
 
-    def _forget(self, identity: int, size: int, reference: object) -> None:
-        self._used -= size
-        self._watched.pop(identity, None)
+    def _forget_freed(self) -> None:
+        while self._freed:
+            watch = self._freed.pop()
+            self._used -= watch.size
+            del self._watched[watch.identity]
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -71,6 +84,7 @@ class Budget:
         finally:
             _current.reset(previous)
             self._watched.clear()
+            self._freed.clear()
 
 
 _current: ContextVar[Budget | None] = ContextVar("budget", default=None)

@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 
 import large_graphs
@@ -16,6 +17,27 @@ from saved_files import write_graph
 
 import tensorkiln
 from tensorkiln import errors
+
+
+@contextmanager
+def ctrl_c_after(seconds):
+    """It comes again much later, because Python drops one that lands in a destructor, such as llvmlite's."""
+
+    def press():
+        begun.wait()
+        for pause in (seconds, 3, 3):
+            if stopped.wait(pause):
+                return
+            _thread.interrupt_main()
+
+    begun, stopped = threading.Event(), threading.Event()
+    with pytest.raises(KeyboardInterrupt):
+        try:
+            threading.Thread(target=press).start()
+            begun.set()
+            yield
+        finally:
+            stopped.set()
 
 
 @pytest.fixture(scope="module", params=["auto", "compiled", "dataflow"])
@@ -31,8 +53,7 @@ def test_a_timeout_and_ctrl_c_leave_the_model_usable(model, loop):
     start = time.thread_time()  # which a busy machine does not stretch
     with pytest.raises(errors.DeadlineExceededError):
         model.run(loop, FOREVER, timeout=0.05)
-    with pytest.raises(KeyboardInterrupt):
-        threading.Timer(0.05, _thread.interrupt_main).start()
+    with ctrl_c_after(0.05):
         model.run(loop, FOREVER)
     assert time.thread_time() - start < 5
     np.testing.assert_array_equal(model.run(loop, {"n": 2}), usual)
@@ -42,8 +63,7 @@ def test_ctrl_c_leaves_no_lock_held(model):
     model.run("writing:0", {"n": 1})
     with ThreadPoolExecutor(1) as other:
         for number in range(5):
-            with pytest.raises(KeyboardInterrupt):
-                threading.Timer(0.01 * number, _thread.interrupt_main).start()
+            with ctrl_c_after(0.05 + 0.01 * number):
                 model.run("writing:0", FOREVER)
             assert other.submit(model.run, "write:0", timeout=60).result() == model.variables["counter"]
 
@@ -62,8 +82,7 @@ def test_ctrl_c_reaches_calls_that_take_a_shortcut(tmp_path):
     call = partial(model.run, "y:0", {"x": large_graphs.X})
     while not model._requests.shortcuts:
         call()
-    with pytest.raises(KeyboardInterrupt):
-        threading.Timer(0.05, _thread.interrupt_main).start()
+    with ctrl_c_after(0.05):
         while True:
             call()
     np.testing.assert_allclose(call(), expected)
