@@ -43,6 +43,11 @@ def test_version(command):
     assert command("--version") == (0, f"tensorkiln {tensorkiln.__version__}\n", "")
 
 
+def test_help_gives_a_switch_no_value(command):
+    code, printed, _ = command("--help")
+    assert code == 0 and "--version Print the version." in " ".join(printed.split())
+
+
 def test_bash_completes_commands_options_and_engines(tmp_path):
     script = """
         tensorkiln --show-completion > completion.sh

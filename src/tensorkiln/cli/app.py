@@ -21,11 +21,10 @@ _FLAGS_HELP = "\n\n".join(
     ]
 )
 
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, epilog=_FLAGS_HELP)
-app.command(epilog=_FLAGS_HELP)(run.run)
-app.command(epilog=_FLAGS_HELP)(inspect.inspect)
-app.command(epilog=_FLAGS_HELP)(bench.bench)
-app.command(epilog=_FLAGS_HELP)(export.export)
+# Plain help, because the boxed kind shows each switch as if it took a <bool>.
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None, epilog=_FLAGS_HELP)
+for _command in (run.run, inspect.inspect, bench.bench, export.export):
+    app.command(short_help=_command.__doc__, epilog=_FLAGS_HELP)(_command)
 
 
 def _print_version(asked: bool) -> None:
