@@ -16,6 +16,8 @@ void model_close(model_model *);
 
 /* A forbidden page follows, so the tensor is aligned no better than its size, and a step past its end is fatal. */
 static void *allocate(size_t size) {
+    if (getenv("SLACK"))
+        size += atol(getenv("SLACK"));
     size_t page = getpagesize(), usable = (size + page - 1) / page * page;
     char *start = mmap(NULL, usable + page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     mprotect(start + usable, page, PROT_NONE);

@@ -60,7 +60,8 @@ def network(tmp_path_factory):
 def test_a_network_on_the_oldest_cpu_that_it_was_made_for(network, tmp_path, options, machine, emulated):
     graph, image, expected = network
     linked = Linked(export(graph, tmp_path, *options, *(f"--fetch={key}" for key in expected)), machine)
-    under = emulated and [*(linked.emulator or ["qemu-x86_64"]), "-cpu", emulated]
+    # Unlike a real CPU, qemu 7.2 reads the lanes that an AVX load masks off, so it needs room after each tensor.
+    under = emulated and [*(linked.emulator or ["qemu-x86_64", "-E", "SLACK=64"]), "-cpu", emulated]
     ((alone,), (shared,)) = (linked({"x": image}, threads=threads, under=under) for threads in (1, 3))
     np.testing.assert_equal(alone, shared)
     for key, wanted in expected.items():
