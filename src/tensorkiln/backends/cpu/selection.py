@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections import OrderedDict
+from collections.abc import Callable
 
 from tensorkiln import deadlines, hlo
 from tensorkiln.backends.cpu import winograd
@@ -26,7 +27,7 @@ from tensorkiln.target import Target
 _MAX_KEPT_KERNELS = 1024
 
 
-_BY_KIND = {
+_BY_KIND: dict[str, Callable[[Computation, Target], Kernel]] = {
     "direct": product_kernel,
     "packed": product_kernel,
     "narrow": product_kernel,
