@@ -93,7 +93,8 @@ def _geometry(g, x, same_strides: bool = False):
 
 def _with_gradients(g, function, x, kernel):
     """A convolution, or now and then the gradient of one of its operands."""
-    if not x.shape.num_elements() or x.dtype not in WIDE_FLOATS or g.depth or g.chance(0.7):
+    is_spoilt = x.shape.rank == 5 and g.share_not_finite  # by NaNs that the strides skip: see docs/compatibility.md
+    if not x.shape.num_elements() or x.dtype not in WIDE_FLOATS or g.depth or g.chance(0.7) or is_spoilt:
         return epilogue(g, convolved(g, function, x, kernel))
     which, y = g.int(0, 1), function(x, kernel)
 

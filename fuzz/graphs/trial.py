@@ -46,9 +46,7 @@ def _answers(graph: RandomGraph, calls: Sequence[Feeds], run: Callable, failure:
         try:
             answers.append([*run(graph.fetches, feeds), *(run(graph.state, {}) if graph.state else ())])
         except failure as error:
-            if isinstance(error, tf.errors.OpError) and _is_refusal(error):
-                raise NotImplementedError(error.message) from None
-            if isinstance(error, errors.InternalError):
+            if isinstance(error, errors.InternalError) or _is_refusal(error):
                 raise
             answers.append(f"{type(error).__name__}: {error.message}")
             break
@@ -56,7 +54,9 @@ def _answers(graph: RandomGraph, calls: Sequence[Feeds], run: Callable, failure:
 
 
 def _is_refusal(error: Exception) -> bool:
-    return isinstance(error, tf.errors.UnimplementedError | tf.errors.NotFoundError) or "No OpKernel" in error.message
+    """Whether TensorFlow has no kernel for some node."""
+    is_missing = isinstance(error, tf.errors.InvalidArgumentError) and "No OpKernel" in error.message
+    return is_missing or isinstance(error, tf.errors.UnimplementedError | tf.errors.NotFoundError)
 
 
 def _from_tensorflow(graph: RandomGraph, calls: Sequence[Feeds], runs: int = 1) -> list[list[Answer]]:
@@ -129,7 +129,9 @@ def trial(recipe: Recipe) -> Outcome:
     calls = _calls(graph)
     try:
         (expected,) = _from_tensorflow(graph, calls)
-    except NotImplementedError:
+    except tf.errors.OpError as error:
+        if not _is_refusal(error):
+            raise
         return Outcome(None, ["not run by TensorFlow"])
     twin = cache(lambda: RandomGraph(recipe, disturbed=True))
     disturbed = cache(lambda runs: _from_tensorflow(twin(), calls, runs))

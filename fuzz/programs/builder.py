@@ -23,12 +23,13 @@ class Program(Choices):
     def __init__(self, recipe: Recipe):
         super().__init__(recipe)
         self.dtype = self.choice(DTYPES)
+        self.large_results = []  # too large for further steps
         self.parameters, self.refs, self.element_limit = [], [], self.choice([30_000] * 7 + [400_000])
         with hlo.scope() as scope:
             self.values = [self.fresh(self.shape())]
             self.refs = [self.parameter(hlo.RefType(self.values[0].type)) for _ in range(self.int(0, 2))]
             self.grow()
-            results = [self.values[-1], *(self.pick() for _ in range(self.int(0, 2)))]
+            results = [self.values[-1], *(self.pick() for _ in range(self.int(0, 2))), *self.large_results]
         self.computation = hlo.Computation(self.parameters, results, scope.token)
 
     def arguments(self):
@@ -288,10 +289,29 @@ def winograd(p, x):
     if p.dtype != dtypes.F32 or p.chance(0.3):
         return None
     if x.rank != 4 or not 24 <= x.shape[-1] <= 70:
-        x = p.fresh([p.int(1, 2), *(p.limited(p.int(1, 17)) for _ in range(2)), p.limited(p.int(24, 70))])
+        sides = (30, 50) if p.chance(0.2) and not p.depth else (1, 17)  # large images go block by block
+        x = p.fresh([p.int(1, 2), *(p.limited(p.int(*sides)) for _ in range(2)), p.limited(p.int(24, 70))])
     kernel = p.fresh([3, 3, x.shape[-1], p.limited(p.choice([32, 48, 64, p.int(24, 70)]))], weight=True)
     padding = [p.choice([(1, 1), (1, 1), (p.int(0, 2), p.int(0, 2))]) for _ in range(2)]
-    return finished(p, hlo.convolution(x, kernel, (1, 1), padding))
+    y = finished(p, hlo.convolution(x, kernel, (1, 1), padding))
+    if y.size > p.element_limit and not p.depth:
+        p.large_results.append(y)
+    return y
+
+
+@step()
+def row_chain(p, x):
+    """Products with work on whole rows between them, as in attention, which tiny caches make into one kernel."""
+    batch = p.choice([[], [], [p.int(2, 4)], [p.int(8, 12)], [2, 5]])
+    x = p.fresh([*batch, p.limited(p.int(200, 800) // math.prod(batch)), p.features(24)])
+    start, last = x, x.rank - 1
+    for left in reversed(range(p.choice([2, 2, 2, 3]))):
+        columns = p.limited(p.int(40, 260)) if left else p.choice([start.shape[-1], p.features(24)])
+        x = finished(p, hlo.dot(x, p.fresh([*batch, x.shape[-1], columns])))
+        if p.chance(0.5 if left else 0.1):
+            for reduce in (hlo.reduce_max, hlo.reduce_sum):
+                x = p.small(x - hlo.broadcast(reduce(x, [last]), x.shape, range(last)))
+    return p.small(x + start) if x.shape == start.shape else x
 
 
 @step(weight=2)
