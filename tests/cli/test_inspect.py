@@ -4,8 +4,10 @@ import json
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tensorflow as tf
+from graph_writer import Graph
 from saved_files import WEIGHTS, product, tf1, write_graph, write_meta, write_saved_model
 
 
@@ -145,3 +147,13 @@ def test_a_full_disk_leaves_the_old_page(command, monkeypatch):
     monkeypatch.setattr(os, "fsync", fail)
     assert command("inspect", path, "--html", "page.html")[0] == 1
     assert (Path("page.html").read_text(), sorted(os.listdir())) == ("old", ["graph.pb", "page.html"])
+
+
+@pytest.mark.parametrize("source", ["Sqrt", "Unsupported"])
+def test_a_malformed_graph_is_reported_and_not_traced(inspect, source):
+    graph = Graph()
+    boxes, scores, half = map(graph.constant, ([[0, 0, 1, 1]], [1], 0.5))
+    kept = graph.float_op("NonMaxSuppressionV3", boxes, scores, half, half, half, name="kept")
+    graph.float_op(source, "x")
+    document = inspect(graph.write(Path("graph.pb"), graph.add("Cast", kept, SrcT=np.int32, DstT=np.float32)))
+    assert "'kept' (NonMaxSuppressionV3): max_output_size must be int32" in document["faults"]["the likely outputs"]

@@ -25,7 +25,7 @@ from tensorkiln.model.requests import feed_spec, only_op_errors, output_dtype
 from tensorkiln.model.source import NamedTensor, Source, read_source
 from tensorkiln.ops.filters import filter_of
 from tensorkiln.runtime.forecast import Fate, forecast
-from tensorkiln.runtime.validation import unsupported_nodes
+from tensorkiln.runtime.validation import unsupported_nodes, validate
 
 _MOST_PORTS = 1000  # of an op that is not supported, and so does not say how many it has
 
@@ -54,12 +54,22 @@ class RequestSummary:
         return {**fed, **forecast(self.function, self._device)}
 
     @cached_property
+    def fault(self) -> str | None:
+        """Why no engine would take the request, even if each unsupported op were given as a custom one."""
+        try:
+            validate(self.function, {node.op for node in unsupported_nodes(self.function)})
+        except OpError as error:
+            return str(error)
+        return None
+
+    @cached_property
     def specs(self) -> dict[Place, list[TensorSpec]]:
         """The outputs of each of the model's nodes that the request needs."""
         request, source = self.function, self._source
         feeds = [feed_spec(source, x, request, name) for x, name in zip(self._inputs.values(), request.arguments)]
         feeds = [replace(spec, shape=self._shapes.get(x, spec.shape)) for x, spec in zip(self._inputs, feeds)]
-        shapes = infer_shapes(request, [(spec.dtype, spec.shape) for spec in feeds])
+        # The ops' lowerings count on a graph that has been validated.
+        shapes = {} if self.fault else infer_shapes(request, [(spec.dtype, spec.shape) for spec in feeds])
         specs = {}
         for home, name in self.fates:
             if node := (source.nodes if home is None else self.homes[home].nodes).get(name):
@@ -165,6 +175,7 @@ def _guess_interface(summary: Summary) -> None:
 
 def _examine(summary: Summary, signature: str | None, interface: Interface) -> Interface:
     """Notes what stands in one request's way. Returns its interface, with what more can be told of the shapes."""
+    title = signature or "the likely outputs"
     try:
         request = RequestSummary(summary, signature, *(list(side.values()) for side in interface))
         _note_unsupported(summary, request.function)
@@ -173,8 +184,10 @@ def _examine(summary: Summary, signature: str | None, interface: Interface) -> I
                 summary.uncompiled.setdefault((fate.node.op, fate.reason), set()).add(fate.node.name)
         summary.requests.append(request)
     except OpError as error:
-        summary.faults[signature or "the likely outputs"] = str(error)
+        summary.faults[title] = str(error)
         return interface
+    if request.fault:
+        summary.faults[title] = request.fault
     if signature is not None and not summary.shapes:  # It states its shapes, and tracing takes time.
         return interface
     return Interface(*({key: request.refined(x) for key, x in side.items()} for side in interface))
