@@ -24,6 +24,7 @@ typedef float f32; typedef double f64;
 #define FUNCTION static __device__ __forceinline__
 #define GLOBAL
 #define LOCAL
+#define UNIFORM
 #define GROUP_ARRAY __shared__ __align__(16)
 #define THREAD threadIdx.x
 #define GROUP blockIdx.x
@@ -55,6 +56,12 @@ typedef double f64;
 #define FUNCTION static inline
 #define GLOBAL __global
 #define LOCAL __local
+// PoCL 3.0 miscompiles some work for one thread of a group. A volatile access beside it prevents that.
+#ifdef POCL_DEVICE_ADDRESS_BITS
+#define UNIFORM volatile
+#else
+#define UNIFORM
+#endif
 #define GROUP_ARRAY __local __attribute__((aligned(16)))
 #define THREAD get_local_id(0)
 #define GROUP get_group_id(0)

@@ -243,7 +243,7 @@ def _atomic(out: _Printer, it: Statement, pointer: Statement, value: Statement) 
 
 @_rule(Op.LOCAL)
 def _local(out: _Printer, it: Statement) -> None:
-    out.do(f"{out.declaration(it, out.new_name(it))};")
+    out.do(f"{'UNIFORM ' if it.detail else ''}{out.declaration(it, out.new_name(it))};")
 
 
 @_rule(Op.READ)
