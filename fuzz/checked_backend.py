@@ -20,7 +20,7 @@ from fuzz.processes import HERE, Process, process_for
 from fuzz.recipes import Choices, Recipe
 from tensorkiln import flags, target
 from tensorkiln.backends.base import Executable
-from tensorkiln.backends.cpu import CpuBackend, abi, entry
+from tensorkiln.backends.cpu import CpuBackend, abi, entry, jit
 from tensorkiln.backends.cpu.abi import Context, ListHeader, Status
 from tensorkiln.backends.cpu.compiler import compile_image
 from tensorkiln.backends.cpu.image import Image
@@ -91,6 +91,7 @@ class CheckedBackend:
         with (
             nullcontext() if settings.arena == "packed" else mock.patch.object(entry, "arena", arena),
             mock.patch.object(entry, "kernel_for", partial(self._noting_kernel, entry.kernel_for)),
+            mock.patch.object(jit, "_optimized", partial(_verified, jit._optimized)),
         ):
             image = compile_image(computation, machine, options)
         return _CheckedProgram(image, computation, process, settings.threads, arena.spans)
@@ -104,6 +105,13 @@ class CheckedBackend:
         if any(phase.tasks > 1 and phase.cycles > entry._PARALLEL_CYCLES for phase in native.kernel.phases):
             self.labels.add("with a kernel on several threads")
         return native
+
+
+def _verified(optimized: Callable, *arguments):
+    """LLVM's passes have faults too, and its code generator does not always notice."""
+    module = optimized(*arguments)
+    module.verify()
+    return module
 
 
 class _Run(NamedTuple):

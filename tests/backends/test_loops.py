@@ -52,6 +52,7 @@ CASES = {
     "scatter": (lambda x, i, u: hlo.scatter(x, [i], u * 2, hlo.add), "f32[8,37]", "s32[2500]", "f32[2500,37]"),
     "scatter points": (lambda x, i, j, u: hlo.scatter(x, [i, j], u), "pred[8,5]", "s32[9]", "s64[9]", "pred[9]"),
     "scan": (lambda x: [hlo.scan(x, 1, hlo.add), hlo.scan(x, 0, hlo.maximum, reverse=True)], "f32[6,41]"),
+    "small temporary stored backwards": (lambda x: hlo.scan(x, 0, hlo.add, reverse=True) * 3, "f32[2,2]"),
     "softmax": (softmax, "f32[37,101]"),
     "softmax of many rows": (softmax, "f32[6,70,200]"),
     "column sums": (lambda x: hlo.reduce_sum(x * x, [0]) / 3, "f32[50,45]"),

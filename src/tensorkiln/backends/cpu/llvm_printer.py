@@ -265,7 +265,12 @@ def _lane_bits(out: _Printer, it: Statement, mask: Statement) -> str:
 @_rule(Op.STACK_ARRAY)
 def _stack_array(out: _Printer, it: Statement) -> str:
     alignment = 64 if it.detail * it.kind.dtype.itemsize >= 32 else 8
-    return out.allocate(f"[{it.detail} x {_type(Kind(it.kind.dtype))}]", alignment)
+    array, marker = out.allocate(f"[{it.detail} x {_type(Kind(it.kind.dtype))}]", alignment), "llvm.lifetime.start.p0"
+    # LLVM 22's SROA joins vectors too early if they are not stored from left to right, which makes invalid IR.
+    # It leaves that rewrite out for an array that has any use but loads and stores.
+    out.declarations[marker] = f"declare void @{marker}(ptr)"
+    out.allocations.append(f"call void @{marker}(ptr {array})")
+    return array
 
 
 @_rule(Op.OFFSET)
