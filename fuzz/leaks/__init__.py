@@ -1,4 +1,4 @@
-"""Uses a model for long on each engine, and requires the process to stay the same size."""
+"""Uses a model for long on each engine, and requires the process to grow by no more than llvmlite leaks."""
 
 import itertools
 import tempfile
@@ -11,8 +11,10 @@ from fuzz.leaks.runs import RUNS, Usage, quarters
 _TRIALS = list(itertools.product(RUNS, ["compiled", "auto", "dataflow"]))
 SEEDS = range(len(_TRIALS))
 
-# The first half of a run fills the caches. The second may add this much: llvmlite loses 1.5 KB for each module.
-_ALLOWED = Usage(megabytes=4, mappings=16, descriptors=0, threads=0)
+# The first half of a run fills the caches. The second may add this much.
+_ALLOWED = Usage(megabytes=3, mappings=16, descriptors=0, threads=0)
+# llvmlite never frees a pass builder's callbacks, and a builder serves one module.
+_MEGABYTES_LOST_BY_MODULE = 0.0015
 
 
 def run(seeds: range) -> Iterator[str]:
@@ -23,12 +25,16 @@ def run(seeds: range) -> Iterator[str]:
         for seed in seeds:
             name, engine = _TRIALS[seed % len(_TRIALS)]
             case = name, engine, model, Path(folder, f"cache{seed}")
-            ((_, usages),) = isolated(quarters, [case], cpu_seconds=1800)
-            if isinstance(usages, Crash):
-                yield f"seed {seed}: {usages.description}"
+            ((_, result),) = isolated(quarters, [case], cpu_seconds=1800)
+            if isinstance(result, Crash):
+                yield f"seed {seed}: {result.description}"
                 continue
+            usages, modules = zip(*result)
+            lost = (modules[-1] - modules[1]) * _MEGABYTES_LOST_BY_MODULE
+            allowance = _ALLOWED._replace(megabytes=_ALLOWED.megabytes + lost)
             sizes = ", ".join(f"{usage.megabytes:.1f}" for usage in usages)
             print(f"{RUNS[name].count:,} {name}, {engine}: {sizes} MB after each quarter", flush=True)
-            for what, half, end, allowed in zip(Usage._fields, usages[1], usages[-1], _ALLOWED):
+            print(f"    of which llvmlite lost {lost:.1f} MB in the second half", flush=True)
+            for what, half, end, allowed in zip(Usage._fields, usages[1], usages[-1], allowance):
                 if end - half > allowed:
                     yield f"seed {seed}: the {what} grew from {half:g} to {end:g}"

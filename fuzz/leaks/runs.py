@@ -12,6 +12,7 @@ import numpy as np
 
 import tensorkiln
 from tensorkiln import errors
+from tensorkiln.backends.cpu import jit, selection
 
 WIDTH = 16
 
@@ -80,8 +81,13 @@ class Run(NamedTuple):
 RUNS = {"calls": Run(100_000, _calls), "shapes": Run(1000, _shapes), "loads and closes": Run(200, _loads)}
 
 
-def quarters(case: tuple[str, str, Path, Path]) -> list[Usage]:
+def quarters(case: tuple[str, str, Path, Path]) -> list[tuple[Usage, int]]:
+    """The usage after each, and how many modules LLVM has compiled by then."""
     name, engine, path, cache = case
     os.environ["XDG_CACHE_HOME"] = str(cache)
+    selection._MAX_KEPT_KERNELS = 256  # so that the first half of a run fills this cache too
     count, steps = RUNS[name]
-    return [_usage() for done, _ in zip(range(1, count + 1), steps(path, engine)) if done % (count // 4) == 0]
+    modules, optimized = [], jit._optimized
+    jit._optimized = lambda *arguments: modules.append(None) or optimized(*arguments)
+    numbered = zip(range(1, count + 1), steps(path, engine))
+    return [(_usage(), len(modules)) for done, _ in numbered if done % (count // 4) == 0]
