@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 from tensorkiln.errors import DataLossError, InvalidArgumentError, NotFoundError, PermissionDeniedError
 from tensorkiln.formats import checkpoints, files, foreign, messages, table, wire
-from tensorkiln.formats.encoding import checksum
 from tensorkiln.formats.files import quoted
 from tensorkiln.formats.messages import GraphDef, Message, MetaGraphDef, SavedModel
 from tensorkiln.formats.tensors import Contents
@@ -41,8 +40,9 @@ class ModelFile:
 
     def fingerprint(self) -> Fingerprint:
         digest = hashlib.sha256(self.meta_graph.SerializeToString(deterministic=True))
-        # Hashing the large tensors would take longer than reading them.
-        digest.update(repr([(key, x.size, checksum(x)) for key, x in self.contents.items()]).encode())
+        for key, tensor in self.contents.items():
+            digest.update(f"{key} {tensor.size} ".encode())
+            digest.update(tensor)
         return Fingerprint(digest.hexdigest(), self.contents)
 
     def default_checkpoint(self) -> Path | None:
