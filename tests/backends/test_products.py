@@ -1,5 +1,7 @@
 """Matrix products and convolutions, against the evaluator."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from backend_testing import assert_compiles_right, traced
@@ -120,3 +122,8 @@ def test_a_padded_image_may_be_one_pixel_high_or_wide(shape, groups):
 
     types = "f32[{},{},{},20]".format(*shape), f"weight f32[3,3,{20 // groups},20]"
     assert_compiles_right(traced(convolve, *types), tolerance=1e-5)
+
+
+def test_an_outer_product_may_have_a_large_right_side():
+    machine = replace(target.host(), l2_bytes=512 << 10)
+    assert_compiles_right(traced(hlo.dot, "f32[17,1]", "weight f32[1,40000]"), target=machine)

@@ -50,7 +50,7 @@ class _Tiles:
         first, second = (locate(product.right, product.right_position(ZERO, fixed(i), ZERO))[1] for i in (0, 1))
         self.right_stride = (second - first).offset
         is_large = product.right.type.nbytes > target.l2_bytes // 4
-        self.prefetches = is_packed and is_large and self.tiling.block_tiles > 1
+        self.prefetches = is_packed and is_large and self.tiling.block_tiles > 1 and product.depth > 1
 
     def emit(self, out: Epilogue, tile: _Tile, carried: k.Pointer | None) -> None:
         """`carried` holds the block's totals between layers."""
