@@ -135,3 +135,19 @@ def test_threads_share_a_program():
 
     with ThreadPoolExecutor(4) as pool:
         np.testing.assert_array_equal(list(pool.map(call, range(8))), list(map(call, range(8))))
+
+
+def test_one_threads_work_may_lie_between_that_of_a_group():
+    def mixed(ref, x, n):
+        def inner(j, total):
+            hlo.store(ref, hlo.load(ref) * 3 + (total := hlo.remainder(total * 5 + j + 1, 101)))
+            return total
+
+        def outer(i, total, y):
+            total = hlo.remainder(total * 7 + i, 103)
+            return [*hlo.for_loop(hlo.remainder(total, 4), inner, [total]), y * 2]
+
+        return hlo.for_loop(n, outer, [n, x])
+
+    arguments = [np.array(1, dtypes.I32), np.ones(12, np.float32), np.array(9, dtypes.I32)]
+    assert_compiles_right(traced(mixed, "ref s32[]", "f32[12]", "s32[]"), arguments, backend=opencl())
