@@ -3,6 +3,7 @@
 import itertools
 import os
 import random
+import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -25,6 +26,7 @@ class Usage(NamedTuple):
 
 
 def _usage() -> Usage:
+    time.sleep(0.2)  # A thread that Python has joined takes a moment more to end.
     process = Path("/proc/self")
     resident = int((process / "statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
     mappings = (process / "maps").read_text().count("\n")
