@@ -1,20 +1,30 @@
 """The GPU backend without a GPU: OpenCL on PoCL, NVRTC, and a program for every kind of kernel."""
 
 import operator
+from functools import cache
 
 from backend_testing import traced
 from cuda.bindings import nvrtc
 
 from tensorkiln import dtypes, flags, hlo
-from tensorkiln.backends.gpu import GpuBackend, dialects, open_driver
+from tensorkiln.backends.gpu import GpuBackend, dialects
 from tensorkiln.backends.gpu.compiler import translate
 from tensorkiln.backends.gpu.image import Batch, HostBranch, HostLoop
 from tensorkiln.backends.gpu.kernels.phases import Target
+from tensorkiln.backends.gpu.opencl import OpenclDriver
 from tensorkiln.hlo.opcodes import TRANSCENDENTAL, Opcode
 
 
+@cache
+def _driver():
+    """It gets the kernels that a GPU would."""
+    driver = OpenclDriver(0)
+    driver.target = driver.target._replace(is_cpu=False)
+    return driver
+
+
 def opencl(memory_limit=None):
-    return GpuBackend(open_driver("opencl", 0), memory_limit)
+    return GpuBackend(_driver(), memory_limit)
 
 
 def image_of(computation, **abilities):
@@ -136,6 +146,7 @@ ROUNDED = {
     "large tiles": (hlo.dot, "f32[1530,24]", "weight f32[24,1540]"),
     "transposed product": (lambda a, b: hlo.dot(*map(hlo.swap_last_axes, (a, b))), "f64[90,60]", "f64[70,90]"),
     "split depth": (lambda a, b: hlo.dot(a, b) + 1, "f32[20,3001]", "f32[3001,30]"),
+    "half a tile": (hlo.dot, "f32[64,1250]", "f32[1250,32]"),
     "one row": (hlo.dot, "f32[1,900]", "weight f32[900,300]"),
     "prepared weights": (lambda x, w, s: hlo.dot(x, w * s), "c64[30,40]", "weight c64[40,50]", "weight c64[]"),
     "convolution": (convolve(padding=SAME, strides=[2, 1]), "f32[2,19,20,17]", "weight f32[3,3,17,21]", "f32[21]"),

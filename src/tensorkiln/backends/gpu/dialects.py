@@ -24,10 +24,10 @@ typedef float f32; typedef double f64;
 #define FUNCTION static __device__ __forceinline__
 #define GLOBAL
 #define LOCAL
-#define UNIFORM
 #define GROUP_ARRAY __shared__ __align__(16)
 #define THREAD threadIdx.x
 #define GROUP blockIdx.x
+#define COUNTER s64
 #define BARRIER __syncthreads()
 #define UNROLL _Pragma("unroll")
 #define ASSUME_ALIGNED(p) p = (m8 *)__builtin_assume_aligned(p, 64)
@@ -56,16 +56,18 @@ typedef double f64;
 #define FUNCTION static inline
 #define GLOBAL __global
 #define LOCAL __local
-// PoCL 3.0 miscompiles some work for one thread of a group. A volatile access beside it prevents that.
-#ifdef POCL_DEVICE_ADDRESS_BITS
-#define UNIFORM volatile
-#else
-#define UNIFORM
-#endif
 #define GROUP_ARRAY __local __attribute__((aligned(16)))
 #define THREAD get_local_id(0)
 #define GROUP get_group_id(0)
+#ifdef POCL_DEVICE_ADDRESS_BITS
+// Around barriers, PoCL 3.0 miscompiles some branches when it makes vectors of threads, or swaps their loop with ours.
+// Volatile accesses keep it from doing either.
+#define COUNTER volatile s64
+#define BARRIER barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE); { volatile int scalar = 0; }
+#else
+#define COUNTER s64
 #define BARRIER barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
+#endif
 #define UNROLL
 #define ASSUME_ALIGNED(p)
 #define ATOMIC_ADD atomic_add

@@ -107,7 +107,8 @@ class _Builder:
             yield self._solo(small)
 
     def _solo(self, items: Sequence[Item]) -> Batch | Resumable:
-        blocks, threads, first_stop = sorted({ARENA, *blocks_in(items)}), solo.thread_count(items), len(self.stops)
+        blocks, first_stop = sorted({ARENA, *blocks_in(items)}), len(self.stops)
+        threads = 1 if self._target.is_cpu else solo.thread_count(items)
         with k.function("", [k.pointer_to(U8)] * len(blocks)) as function:
             bases = dict(zip(blocks, function.parameters))
             solo.Solo(threads, lambda place: bases[place.block] + place.offset, self._record, self.stops).emit(items)

@@ -52,7 +52,9 @@ class OpenclDriver(Driver):
             raise UnavailableError(
                 f"{self.description} has groups of {most} threads, but the kernels need {GROUP_SIZE}"
             )
-        self.target = Target(has_f64="cl_khr_fp64" in device.extensions.split())
+        self.target = Target(
+            has_f64="cl_khr_fp64" in device.extensions.split(), is_cpu=bool(device.type & cl.device_type.CPU)
+        )
         self._options = list(self.dialect.options)
         if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             self._options.append("-cl-fp32-correctly-rounded-divide-sqrt")

@@ -84,7 +84,7 @@ def print_module(dialect: Dialect, kernels: Iterable[str]) -> str:
 
 def print_kernel(function: Function) -> str:
     """A kernel's definition from its parameters on, which is the same for kernels that do the same."""
-    out = _Printer()
+    out = _Printer("COUNTER" if _has_barrier(function.body) else "s64")
     out.names = {x: f"a{number}" for number, x in enumerate(function.parameters)}
     parameters = ", ".join(out.declaration(x, out.names[x]) for x in function.parameters)
     out.block(function.body)
@@ -92,8 +92,13 @@ def print_kernel(function: Function) -> str:
     return "\n".join([f"({parameters}) {{", *out.arrays, *promises, *out.lines, "}\n"])
 
 
+def _has_barrier(statements: list[Statement]) -> bool:
+    return any(x.op is Op.BARRIER or any(map(_has_barrier, x.blocks)) for x in statements)
+
+
 class _Printer:
-    def __init__(self) -> None:
+    def __init__(self, counter_type: str) -> None:
+        self.counter_type = counter_type
         self.names: dict[Statement, str] = {}
         self.arrays: list[str] = []  # OpenCL allows a group's memory only at the top of a kernel
         self.lines: list[str] = []
@@ -243,7 +248,7 @@ def _atomic(out: _Printer, it: Statement, pointer: Statement, value: Statement) 
 
 @_rule(Op.LOCAL)
 def _local(out: _Printer, it: Statement) -> None:
-    out.do(f"{'UNIFORM ' if it.detail else ''}{out.declaration(it, out.new_name(it))};")
+    out.do(f"{out.declaration(it, out.new_name(it))};")
 
 
 @_rule(Op.READ)
@@ -262,7 +267,8 @@ def _for(out: _Printer, it: Statement, start: Statement, stop: Statement) -> Non
     is_short = start.op is stop.op is Op.CONSTANT and stop.detail - start.detail <= _MAX_UNROLLED * it.detail
     if is_short and not any(x.op in (Op.FOR, Op.BARRIER) for x in body):
         out.do("UNROLL")
-    out.nest(f"for (s64 {counter} = {out.name(start)}; {counter} < {out.name(stop)}; {counter} += {it.detail})", body)
+    first = f"{out.counter_type} {counter} = {out.name(start)}"
+    out.nest(f"for ({first}; {counter} < {out.name(stop)}; {counter} += {it.detail})", body)
 
 
 @_rule(Op.FOREVER)

@@ -61,8 +61,7 @@ class Solo:
     ) -> None:
         self._pointer, self._record, self._stops = pointer, pointer(record).cast(I64), stops
         self._threads = Threads(index_of(groups.thread_number(), threads), threads)
-        variable = groups.UniformVariable if threads > 1 else k.Variable
-        self._state = variable(k.convert(self._record[Record.STATUS], I32))
+        self._state = k.Variable(k.convert(self._record[Record.STATUS], I32))
         self._until_poll = k.Variable(k.constant(_OPERATIONS_BETWEEN_POLLS, I32))
         self._access = _Access.NONE
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from tensorkiln.dtypes import U32, DType
-from tensorkiln.kernels.loops.control import Variable
 from tensorkiln.kernels.loops.ir import Kind, Op, Statement, pointer_to
 from tensorkiln.kernels.loops.values import Number, Pointer
 
@@ -15,14 +14,6 @@ def thread_number() -> Number:
 
 def group_number() -> Number:
     return Number(Op.PLACE_IN_GRID, Kind(U32), (), "group")
-
-
-class UniformVariable(Variable):
-    """Each thread of a group has its own, and all give it the same values."""
-
-    def __init__(self, initial: Number) -> None:
-        super().__init__(initial)
-        self._local.detail = "uniform"
 
 
 def group_array(dtype: DType, length: int) -> Pointer:

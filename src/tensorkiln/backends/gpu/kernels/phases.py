@@ -34,6 +34,7 @@ class Target(NamedTuple):
 
     has_f64: bool = True
     has_gemm: bool = False
+    is_cpu: bool = False  # it runs the threads of a group in turn, so small work gains nothing from having several
 
 
 def power_of_two(least: int) -> int:
