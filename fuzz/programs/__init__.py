@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from fuzz.hunting import hunt
 
-SEEDS = range(10_000)
+SEEDS = range(20_000)
 
 
 def run(seeds: range) -> Iterator[str]:
