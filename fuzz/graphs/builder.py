@@ -26,7 +26,6 @@ ALL = NUMBERS | {tf.bool}
 DTYPES = sorted(ALL, key=str)
 
 EXACT = (Numbers.WHOLE, Numbers.EXTREME)
-SUMMABLE = (Numbers.WHOLE, Numbers.ROUNDED)
 
 # On both sides of the widths of vectors and tiles, and of the lengths at which reductions and sorts change method.
 _SIZES = [1, 1, 2, 2, 3, 3, 4, 5, 6, 7, 8, 9, 12, 13, 15, 16, 17, 24, 31, 32, 33, 48, 63, 64, 65, 70, 96, 129]
