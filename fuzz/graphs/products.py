@@ -160,7 +160,8 @@ def max_pool(g, x):
 @step(range(3, 6), WIDE_FLOATS, [Numbers.ROUNDED])
 def average_pool(g, x):
     window, strides, _, padding = _geometry(g, x)
-    if not size_of(x.shape) or (x.shape.rank == 5 and x.dtype != tf.float32):
+    # In three dimensions TensorFlow passes over some NaNs: see docs/compatibility.md.
+    if not size_of(x.shape) or (x.shape.rank == 5 and (x.dtype != tf.float32 or g.share_not_finite)):
         return None
     return g.summed(lambda x: tf.nn.avg_pool(x, window, strides, padding), x)
 

@@ -221,7 +221,7 @@ def convolve(p, x):
     outputs = groups * p.choice(SIZES if groups < 3 else [1, 1, 2])
     window = [p.choice([1, 2, 3, 3, 3, 5]) for _ in space]
     strides, dilation, spread = ([p.choice([1, 1, 1, 1, 2, 3]) for _ in space] for _ in range(3))
-    padding = [(p.int(0, 2), p.int(-1, 3)) for _ in space]
+    padding = [(p.int(-1, 2), p.int(-1, 3)) for _ in space]
     shape = [*window, channels // groups, outputs]
     if math.prod(shape) * x.size * math.prod(spread) > _MAX_PRODUCTS * channels:
         return None

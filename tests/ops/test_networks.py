@@ -47,7 +47,11 @@ test_convolution = table(
     *(
         row
         for padding in (SAME, VALID)
-        for row in convolutions("Conv3D", (2, 4, 5, 6, 2), (2, 3, 2, 2, 3), (1, 2, 3), **padding)
+        for image, kernel, strides in (
+            ((2, 4, 5, 6, 2), (2, 3, 2, 2, 3), (1, 2, 3)),
+            ((1, 6, 14, 9, 2), (1, 2, 2, 2, 3), (3, 7, 4)),  # The windows leave 2 and 5 over, and overshoot by 1.
+        )
+        for row in convolutions("Conv3D", image, kernel, strides, **padding)
     ),
     *(
         Row("Conv2D", floats(1, 9, 9, 2), floats(3, 2, 2, 3), strides=[1, 2, 1, 1], dilations=[1, 2, 3, 1], **padding)
@@ -61,6 +65,7 @@ test_convolution = table(
     Row("Conv2DBackpropInput", [4, 4], floats(2, 2, 2, 3), floats(2, 3, 3, 3), **UNIT),
     Row("Conv", floats(2, 3, 4, 4, 2), floats(2, 2, 2, 3), batch_dims=2, **UNIT),
     Row("Conv", floats(1, 3, 4, 4, 2), floats(2, 2, 2, 2, 3), strides=[1, 1, 2, 1, 1], **SAME),
+    Row("Conv", floats(1, 3, 6, 5, 2), floats(1, 1, 1, 2, 3), strides=[1, 3, 3, 5, 1], **SAME),
     rejected("Conv2D", floats(1, 4, 4, 3), floats(2, 2, 2, 3), **UNIT),
     rejected("Conv2D", floats(1, 2, 2, 1), floats(4, 4, 1, 1), **UNIT),
     rejected("Conv2D", floats(4, 4, 1), floats(2, 2, 1, 1), **UNIT),
@@ -114,6 +119,8 @@ test_pooling = table(
             ("Pool", (1, 7, 8, 1), (1, 2), (3, 3)),
             ("Pool", (0, 4, 4, 1), (2, 2), (2, 2)),
             ("Pool3D", (2, 4, 5, 3, 2), (2, 3, 2), (1, 2, 2)),
+            ("Pool", (1, 6, 14, 2), (1, 2), (3, 7)),
+            ("Pool3D", (1, 6, 14, 9, 2), (1, 2, 2), (3, 7, 4)),
         )
         for row in pools(kind + op, image, ksize, strides, **padding)
     ),

@@ -164,4 +164,5 @@ test_blocks = table(
         for padding in ("SAME", "VALID")
     ),
     Row("ExtractVolumePatches", floats(1, 4, 5, 3, 2), ksizes=[1, 2, 3, 2, 1], strides=[1, 1, 2, 2, 1], padding="SAME"),
+    Row("ExtractVolumePatches", floats(1, 6, 7, 5, 2), ksizes=[1, 1, 2, 2, 1], strides=[1, 3, 7, 4, 1], padding="SAME"),
 )

@@ -130,7 +130,7 @@ def _patches(x: Value, rank: int, ksizes: list[int], strides: list[int], rates: 
     layout = Layout("NHWC", rank)
     sizes, steps = layout.spatial("ksizes", ksizes), layout.spatial("strides", strides)
     window = Window.over(x.shape[1:-1], sizes, steps, layout.padding(padding), layout.spatial("rates", rates))
-    patches = window.taps(x, 0)
+    patches = window.taps(window.centred(x, 1) if rank == 5 else x, 0)
     return hlo.reshape(patches, [x.shape[0], *window.output, math.prod(sizes) * x.shape[-1]])
 
 

@@ -48,6 +48,7 @@ class Convolution:
 
     def forward(self, x: Value, kernel: Value) -> Value:
         x, window = self.layout.to_channels_last("the input", x), self.window
+        x = window.centred(x, 1) if x.rank == 5 else x
         result = hlo.convolution(x, kernel, window.strides, window.padding, window.dilation, groups=self.groups)
         return self.layout.restore(result)
 

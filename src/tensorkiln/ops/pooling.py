@@ -61,6 +61,7 @@ class Pool:
         return cls(Window.over(shape, sizes, strides, padding))
 
     def reduce(self, xs: Sequence[Value], identities: Sequence[Operand], reducer: ScalarFunction) -> list[Value]:
+        xs = [self.window.centred(x, 0) if x.rank == 5 else x for x in xs]
         return hlo.reduce_window(xs, identities, reducer, self.window.sizes, self.window.strides, self.window.padding)
 
     def maximum(self, x: Value) -> Value:

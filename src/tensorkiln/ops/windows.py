@@ -76,6 +76,7 @@ class Window:
     dilation: Shape
     padding: tuple[tuple[int, int], ...]
     output: Shape
+    is_same: bool
 
     @classmethod
     def over(
@@ -101,7 +102,18 @@ class Window:
         fits = all(room > -2 * stride for room, stride in zip(slack, strides))
         require(fits, f"a window that spans {spans} is too large for an input of size {list(input)}")
         output = tuple(max(room // stride + 1, 0) for room, stride in zip(slack, strides))
-        return cls(input, sizes, strides, dilation, amounts, output)
+        return cls(input, sizes, strides, dilation, amounts, output, padding == "SAME")
+
+    def centred(self, x: Value, first_axis: int) -> Value:
+        """Crops the start of `x` by half of what SAME windows leave over, which long strides can make two or more.
+
+        TensorFlow does so in three dimensions only, and not in the gradients.
+        """
+        starts = [0] * x.rank
+        for axis, (taps, gap, stride) in enumerate(zip(self.sizes, self.dilation, self.strides)):
+            if self.is_same and stride >= (taps - 1) * gap + 3 and self.output[axis]:
+                starts[first_axis + axis] = max(-self.used_padding()[axis][1], 0) // 2
+        return hlo.slice(x, starts, x.shape) if any(starts) else x
 
     def transposed_padding(self) -> list[tuple[int, int]]:
         """The padding of the output, spread by the strides, under which the mirrored window gives the input's size."""
