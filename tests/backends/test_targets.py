@@ -53,6 +53,13 @@ def test_the_tiles_of_avx512_give_the_right_answers_on_any_x86_machine(monkeypat
     )
 
 
+@pytest.mark.skipif(not target.host().has("avx2"), reason="needs AVX2")
+@pytest.mark.parametrize(("dtype", "before"), [("s32", 8), ("s32", 9), ("f32", 13), ("s64", 5)])
+def test_a_masked_load_of_an_odd_width_leaves_a_register_that_is_all_masked_unread(dtype, before):
+    computation = traced(lambda x: hlo.pad(x, -43, [0, before, before], [0, 0, 0]), f"{dtype}[2,2,2]")
+    assert_compiles_right(computation, target=target.AVX2)
+
+
 def test_results_do_not_depend_on_the_thread_count():
     results = [run_natively(NETWORK, random_arguments(NETWORK), threads=count)[0] for count in (1, 2, 7)]
     assert len({result.tobytes() for result in results}) == 1

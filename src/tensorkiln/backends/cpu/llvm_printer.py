@@ -285,12 +285,23 @@ def _cast(out: _Printer, it: Statement, pointer: Statement) -> str:
 
 @_rule(Op.LOAD)
 def _load(out: _Printer, it: Statement, pointer: Statement, mask: Statement | None = None) -> str:
-    type, address = _type(it.kind), f"ptr align {pointer.kind.dtype.itemsize} {out.name(pointer)}"
+    alignment, lanes = pointer.kind.dtype.itemsize, it.kind.lanes
     if mask is None:
-        return out.let(f"load {type}, {out.typed(pointer)}, align {pointer.kind.dtype.itemsize}")
-    return out.call(
-        type, f"llvm.masked.load.{_suffix(it.kind)}.p0", address, out.typed(mask), f"{type} zeroinitializer"
-    )
+        return out.let(f"load {_type(it.kind)}, {out.typed(pointer)}, align {alignment}")
+    # When LLVM 22 widens a masked load to a power of two for AVX2, it may read lanes that are masked off.
+    wide = Kind(it.kind.dtype, 1 << (lanes - 1).bit_length())
+    type, address = _type(wide), f"ptr align {alignment} {out.name(pointer)}"
+    wide_mask = f"{_type(Kind(BOOL, wide.lanes))} {_resized(out, out.name(mask), mask.kind, wide.lanes)}"
+    loaded = out.call(type, f"llvm.masked.load.{_suffix(wide)}.p0", address, wide_mask, f"{type} zeroinitializer")
+    return _resized(out, loaded, wide, lanes)
+
+
+def _resized(out: _Printer, vector: str, kind: Kind, lanes: int) -> str:
+    """The first lanes of a vector, or all of them followed by zeros."""
+    if lanes == kind.lanes:
+        return vector
+    positions = _positions([min(lane, kind.lanes) for lane in range(lanes)])
+    return out.let(f"shufflevector {_type(kind)} {vector}, {_type(kind)} zeroinitializer, {positions}")
 
 
 @_rule(Op.STORE)
