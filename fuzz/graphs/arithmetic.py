@@ -134,6 +134,8 @@ def smooth(g, x):
         x = g.rounded(abs(x) + 0.5)
     if function in _OF_BOUNDED:
         x = tf.maximum(tf.minimum(x, 1.25), -1.25)
+    if function is tf.math.erf and x.dtype == tf.float64:  # See docs/compatibility.md.
+        x = tf.clip_by_value(x, -1e100, 1e100)
     return g.rounded(function(x), lambda: float(function in (*_AROUND_ONE, tf.math.erfc, tf.sigmoid)))
 
 

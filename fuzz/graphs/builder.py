@@ -232,6 +232,7 @@ class RandomGraph(Choices):
                 if y is None or y.shape.rank not in range(6) or size_of(y.shape) > 4 * self.element_limit:
                     continue
                 y = self.small(y) if step.sums else y
+                y = tf.identity(y) if y is x else y  # x has a consumer, whether or not y is disturbed
             self.names.append(name)
             is_replaced = is_replaced and y.shape.is_fully_defined()
             self.values.append(self.fresh(y.shape.as_list(), y.dtype, "input") if is_replaced else y)

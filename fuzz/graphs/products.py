@@ -87,6 +87,8 @@ def _geometry(g, x, same_strides: bool = False):
     strides = [strides[0]] * len(space) if same_strides else strides
     ones = [1] * len(space)
     strides, dilations = g.choice([(ones, ones), (strides, ones), (strides, ones), (ones, dilations)])
+    if 0 in space:  # TensorFlow cannot build a dilated convolution of nothing.
+        dilations = ones
     fits = all(size and size > (taps - 1) * gap for size, taps, gap in zip(space, window, dilations))
     return window, strides, dilations, g.choice(["SAME", "VALID"]) if fits else "SAME"
 
