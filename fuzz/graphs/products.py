@@ -152,6 +152,8 @@ def depthwise(g, x):
 
 @step(range(4, 5), WIDE_FLOATS, weight=3)
 def max_pool(g, x):
+    if not size_of(x.shape):
+        return None
     window, strides, _, padding = _geometry(g, x)
     y = raw.MaxPool(input=x, ksize=[1, *window, 1], strides=[1, *strides, 1], padding=padding)
     if g.numbers is Numbers.WHOLE and not (g.depth or g.share_not_finite) and x.shape.num_elements() and g.chance(0.3):
@@ -159,7 +161,7 @@ def max_pool(g, x):
     if g.share_not_finite and g.numbers is not Numbers.EXTREME:
         # A window with no finite value gives the lowest one. Whether a sum of those overflows depends on its order.
         y = tf.where(tf.equal(y, y.dtype.min), tf.ones_like(y), y)
-    return y if size_of(x.shape) else None
+    return y
 
 
 @step(range(3, 6), WIDE_FLOATS, [Numbers.ROUNDED])

@@ -167,6 +167,7 @@ test_casts = table(
         for b in (BOOL, U8, I64, BF16, F64, C64)
     ),
     *(Row("Cast", extremes(a), DstT=b, tolerance=0) for a in ordered(FLOATS) for b in (BOOL, F16, BF16, F32)),
+    Row("Cast", np.array([5, 0x8005, 0x8000, 0], np.uint16).view(BF16), DstT=BOOL),  # denormals and zeros
     *(Row("Cast", extremes(a), DstT=b, tolerance=0) for a in (I8, I64, dtypes.U64) for b in (U8, I32, F16, F32)),
     *(Row("Cast", floats(9, low=-100, high=100), DstT=dtype) for dtype in ordered(SIGNED)),
     *(Row("Cast", np.array([1j, 0, 2.5 - 1j], C64), DstT=dtype) for dtype in (BOOL, I32, F32, C128)),

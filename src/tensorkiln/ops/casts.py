@@ -32,6 +32,8 @@ def cast(x: Value, *, SrcT: DType, DstT: DType, Truncate: bool) -> Value:
         raise UnimplementedError(f"cannot cast {dtypes.name(SrcT)} to {dtypes.name(DstT)}")
     if SrcT in COMPLEX and DstT not in COMPLEX:
         x = hlo.real(x)
+    if (SrcT, DstT) == (dtypes.BF16, dtypes.BOOL):  # TensorFlow tests the bits, so a denormal is true.
+        x = _as_words(x) & 0x7FFF
     # TensorFlow truncates to bfloat16 only from float32.
     if Truncate and {SrcT, DstT} <= INEXACT and (DstT != dtypes.BF16 or SrcT == F32):
         x = _drop_low_bits(x, dtypes.real_part(DstT))
