@@ -55,7 +55,7 @@ def test_slices_in_shards(tmp_path):
     for name in ("v2", "v2.index", "v1", "v1-?????-of-00003"):
         assert_holds(checkpoints.read(checkpoints.find(tmp_path / name)), {"w": whole})
     (tmp_path / "v1-00001-of-00003").unlink()
-    with pytest.raises(errors.DataLossError, match="slices do not add up"):
+    with pytest.raises(errors.DataLossError, match="the slices of 'w' do not add up"):
         checkpoints.read(tmp_path / "v1")
 
 
