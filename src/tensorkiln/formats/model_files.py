@@ -42,7 +42,7 @@ class ModelFile:
         digest = hashlib.sha256(self.meta_graph.SerializeToString(deterministic=True))
         for key, tensor in self.contents.items():
             digest.update(f"{key} {tensor.size} ".encode())
-            digest.update(tensor)
+            digest.update(tensor.data)
         return Fingerprint(digest.hexdigest(), self.contents)
 
     def default_checkpoint(self) -> Path | None:
