@@ -248,6 +248,11 @@ def round_up(size: int, unit: int) -> int:
     return ceil_divide(size, unit) * unit
 
 
+def power_of_two(least: int) -> int:
+    """The smallest that is not below `least`."""
+    return 1 << max(least - 1, 0).bit_length()
+
+
 def even_piece(size: int, most: int) -> int:
     """The size of the fewest pieces of at most `most` that cover `size`, if they are as equal as can be."""
     return ceil_divide(size, ceil_divide(size, most))

@@ -13,6 +13,7 @@ from tensorkiln.bridge.templates import Template
 from tensorkiln.errors import DeadlineExceededError, OpError
 from tensorkiln.hlo import Shape
 from tensorkiln.hlo.resizing.padding import PaddedComputation, pad_computation
+from tensorkiln.hlo.sizes import power_of_two
 from tensorkiln.runtime.pieces import Pieces, Sizes, Variant, cost, cut, with_size
 from tensorkiln.runtime.specializations import Specialization
 
@@ -105,7 +106,7 @@ class Variants:
         bucket = values
         for number, size in enumerate(values):
             if number != self.rows:
-                wanted = max(1 << (max(size, least[number]) - 1).bit_length(), _SHORTEST_BUCKET)
+                wanted = max(power_of_two(max(size, least[number])), _SHORTEST_BUCKET)
                 bucket = self._raised(bucket, number, wanted)
         if not self._padded.fits(values, bucket):
             return []

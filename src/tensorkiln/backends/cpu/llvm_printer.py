@@ -10,6 +10,7 @@ from typing import Any
 
 from tensorkiln.dtypes import BOOL, F32, F64, I32, DType
 from tensorkiln.hlo.rule_tables import registrar
+from tensorkiln.hlo.sizes import power_of_two
 from tensorkiln.kernels.loops import ADDRESS, Function, Kind, Op, Statement
 from tensorkiln.target import ARM_FLUSH_BITS, X86_FLUSH_BITS, Target
 
@@ -289,7 +290,7 @@ def _load(out: _Printer, it: Statement, pointer: Statement, mask: Statement | No
     if mask is None:
         return out.let(f"load {_type(it.kind)}, {out.typed(pointer)}, align {alignment}")
     # When LLVM 22 widens a masked load to a power of two for AVX2, it may read lanes that are masked off.
-    wide = Kind(it.kind.dtype, 1 << (lanes - 1).bit_length())
+    wide = Kind(it.kind.dtype, power_of_two(lanes))
     type, address = _type(wide), f"ptr align {alignment} {out.name(pointer)}"
     wide_mask = f"{_type(Kind(BOOL, wide.lanes))} {_resized(out, out.name(mask), mask.kind, wide.lanes)}"
     loaded = out.call(type, f"llvm.masked.load.{_suffix(wide)}.p0", address, wide_mask, f"{type} zeroinitializer")

@@ -19,11 +19,11 @@ from tensorkiln.backends.gpu.kernels.phases import (
     Tasks,
     Threads,
     index_of,
-    power_of_two,
 )
 from tensorkiln.backends.gpu.layout import Place, Record
 from tensorkiln.dtypes import I32, I64, U32
 from tensorkiln.hlo import Instruction
+from tensorkiln.hlo.sizes import power_of_two
 from tensorkiln.kernels import loops as k
 from tensorkiln.kernels.loops import groups
 

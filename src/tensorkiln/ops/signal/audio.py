@@ -10,6 +10,7 @@ from tensorkiln import hlo
 from tensorkiln.dtypes import F32, F64, I32, Array
 from tensorkiln.errors import ResourceExhaustedError
 from tensorkiln.hlo import Value
+from tensorkiln.hlo.sizes import power_of_two
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
 from tensorkiln.ops.registry import op
 from tensorkiln.ops.signal.fourier import along_axis, real_dft
@@ -23,7 +24,7 @@ def audio_spectrogram(audio: Value, *, window_size: int, stride: int, magnitude_
     require_rank("the input", audio, 2)
     require(window_size > 1 and stride > 0, f"window_size must exceed 1 and stride 0, not {window_size} and {stride}")
     samples, channels = audio.shape
-    frames, length = len(range(0, samples - window_size + 1, stride)), 1 << (window_size - 1).bit_length()
+    frames, length = len(range(0, samples - window_size + 1, stride)), power_of_two(window_size)
     if not frames * channels:
         return hlo.zeros((channels, frames, length // 2 + 1), F32)
     grid = (window_size, frames)

@@ -15,6 +15,7 @@ import numpy as np
 from tensorkiln import hlo
 from tensorkiln.dtypes import I32, Array
 from tensorkiln.hlo import Value
+from tensorkiln.hlo.sizes import power_of_two
 
 _BEST_RADIX = 16
 _LONGEST_UNSPLIT = 32
@@ -67,7 +68,7 @@ def _direct(z: Value, sign: int) -> Value:
 def _bluestein(z: Value, sign: int) -> Value:
     """The transform as a convolution with a chirp, which any longer transform can compute."""
     parts, n, _ = z.shape
-    length = 1 << (2 * n - 2).bit_length()
+    length = power_of_two(2 * n - 1)
     chirp = _roots(np.arange(n) ** 2, 2 * n, sign)
     response = np.concatenate([chirp, np.zeros(length - 2 * n + 1), chirp[:0:-1]]).conj()
     chirped = _times(hlo.pad(z, 0, [0, 0, 0], [2 - parts, 0, 0]), chirp)

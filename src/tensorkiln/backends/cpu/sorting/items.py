@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from tensorkiln import dtypes
 from tensorkiln.backends.cpu.sorting.ranges import bisect, unrolled
 from tensorkiln.dtypes import I32, I64, U32, U64, DType
+from tensorkiln.hlo.sizes import power_of_two
 from tensorkiln.kernels import loops as k
 
 PADDING = 32  # the items past an array's end that may be read
@@ -105,7 +106,7 @@ class Spread:
 def sort_items(items: Items, spare: Items, count: k.Operand, most: int, lanes: int) -> Items:
     """Sorts `count` items by ordinal, and returns whichever array they end up in. `most` bounds `count`."""
     if most <= _MAX_RANKED:
-        return _sort_by_rank(items, spare, count, min(2 * lanes, 1 << (most - 1).bit_length()))
+        return _sort_by_rank(items, spare, count, min(2 * lanes, power_of_two(most)))
     if isinstance(count, int):
         return _sort_by_digits(items, spare, k.constant(count), lanes)
     result = k.Variable(spare.words)

@@ -37,10 +37,6 @@ class Target(NamedTuple):
     is_cpu: bool = False  # it runs the threads of a group in turn, so small work gains nothing from having several
 
 
-def power_of_two(least: int) -> int:
-    return 1 << max(least - 1, 0).bit_length()
-
-
 def index_of(number: k.Operand, count: int) -> Index:
     """An index for an integer of any type that is known to lie in range(count)."""
     return indexing.symbol(number if isinstance(number, int) else k.convert(number, I64), count)

@@ -20,11 +20,10 @@ from tensorkiln.backends.gpu.kernels.phases import (
     Threads,
     if_below,
     index_of,
-    power_of_two,
 )
 from tensorkiln.dtypes import DType
 from tensorkiln.hlo import Computation, Instruction, Opcode, TensorType
-from tensorkiln.hlo.sizes import ceil_divide
+from tensorkiln.hlo.sizes import ceil_divide, power_of_two
 from tensorkiln.kernels import elementwise, indexing, storage
 from tensorkiln.kernels import loops as k
 from tensorkiln.kernels.elements import reduced_run

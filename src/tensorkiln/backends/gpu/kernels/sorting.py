@@ -19,11 +19,10 @@ from tensorkiln.backends.gpu.kernels.phases import (
     Tasks,
     Threads,
     index_of,
-    power_of_two,
 )
 from tensorkiln.dtypes import I32, I64, U32, U64, DType
 from tensorkiln.hlo import Instruction, Opcode, TensorType
-from tensorkiln.hlo.sizes import ceil_divide
+from tensorkiln.hlo.sizes import ceil_divide, power_of_two
 from tensorkiln.kernels import elementwise, storage
 from tensorkiln.kernels import loops as k
 from tensorkiln.kernels.indexing import Index, counting, unravel
