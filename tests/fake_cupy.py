@@ -8,7 +8,7 @@ import ctypes
 import weakref
 from collections import Counter
 from contextlib import contextmanager
-from types import SimpleNamespace
+from types import MappingProxyType, SimpleNamespace
 
 import numpy as np
 from gpu_testing import compile_for_sm_90
@@ -21,8 +21,22 @@ _SPAN = 1 << 40  # of the addresses of each allocation
 _TO_DEVICE, _TO_HOST, _ON_DEVICE = 1, 2, 3
 
 
-class CUDARuntimeError(RuntimeError):
-    pass
+class _StatusError(RuntimeError):
+    def __init__(self, status):
+        super().__init__(self.names.get(status, status))
+        self.status = status
+
+
+class CUDARuntimeError(_StatusError):
+    names = MappingProxyType({2: "cudaErrorMemoryAllocation", 35: "cudaErrorInsufficientDriver"})
+
+
+class CUDADriverError(_StatusError):
+    names = MappingProxyType({2: "CUDA_ERROR_OUT_OF_MEMORY", 3: "CUDA_ERROR_NOT_INITIALIZED"})
+
+
+class CUBLASError(_StatusError):
+    names = MappingProxyType({3: "CUBLAS_STATUS_ALLOC_FAILED", 13: "CUBLAS_STATUS_EXECUTION_FAILED"})
 
 
 class OutOfMemoryError(MemoryError):
@@ -43,8 +57,9 @@ def _host_bytes(address, size):
 
 
 class FakeCupy:
-    def __init__(self, cards=("Card A", "Card B"), capacity=1 << 30):
-        self.counts = Counter()
+    def __init__(self, cards=("Card A", "Card B"), capacity=1 << 30, failures=None):
+        """`failures` has the error that "create", "gemm", "load" or "memcpy" raises."""
+        self.counts, self._failures = Counter(), failures or {}
         self._cards, self._capacity, self._opencl = cards, capacity, open_driver("opencl", 0)
         self._memory = weakref.WeakValueDictionary()
         self._device = self._stream = None
@@ -61,7 +76,8 @@ class FakeCupy:
             CUBLAS_OP_N=0,
             CUBLAS_OP_T=1,
             CUBLAS_DEFAULT_MATH=0,
-            create=lambda: 7,
+            CUBLASError=CUBLASError,
+            create=lambda: self._count("create") or 7,
             setMathMode=lambda handle, mode: self.counts.update([f"math mode {mode}"]),
             sgemmStridedBatched=self._sgemm,
         )
@@ -69,7 +85,8 @@ class FakeCupy:
             Device=self._on_device,
             Stream=lambda null=False, non_blocking=False: _Stream(self),
             MemoryPool=lambda: SimpleNamespace(malloc=self._malloc, free_all_blocks=lambda stream=None: None),
-            compiler=SimpleNamespace(CompileException=CompileException),
+            compiler=SimpleNamespace(CompileException=CompileException, _compile_module_with_cache=self._compile),
+            driver=SimpleNamespace(CUDADriverError=CUDADriverError),
             memory=SimpleNamespace(OutOfMemoryError=OutOfMemoryError),
             nvrtc=SimpleNamespace(getVersion=lambda: (12, 9)),
             cublas=cublas,
@@ -78,7 +95,7 @@ class FakeCupy:
 
     def _count_devices(self):
         if not self._cards:
-            raise CUDARuntimeError("cudaErrorInsufficientDriver: CUDA driver version is insufficient")
+            raise CUDARuntimeError(35)
         return len(self._cards)
 
     @contextmanager
@@ -91,6 +108,11 @@ class FakeCupy:
 
     def _outside_capture(self, what):
         assert self._stream and self._stream.captured is None, f"{what} needs a current stream that is not capturing"
+        self._count(what)
+
+    def _count(self, what):
+        if what in self._failures:
+            raise self._failures[what]
         self.counts[what] += 1
 
     def _malloc(self, size):
@@ -119,13 +141,14 @@ class FakeCupy:
         else:
             self._opencl.copy(*self._find(dst, size), *self._find(src, size), size)
 
-    def RawModule(self, *, code, options):
+    def _compile(self, code, options=()):
         assert self._device is not None and isinstance(options, tuple)
+        self._outside_capture("load")
         compile_for_sm_90(code, options)
         translated = code.replace(dialects.CUDA.prelude, dialects.OPENCL.prelude)
         names = [word.partition("(")[0] for word in code.split() if word.startswith("kernel_")]
         kernels = dict(zip(names, map(Loaded, self._opencl._compile(translated, names))))
-        return SimpleNamespace(get_function=lambda name: lambda *arguments: self._launch(kernels, name, *arguments))
+        return _Module(self, kernels)
 
     def _launch(self, kernels, name, grid, block, args):
         assert type(grid) is type(block) is type(args) is tuple and all(type(x) is int for x in (*grid, *block))
@@ -157,10 +180,37 @@ class FakeCupy:
             view = np.lib.stride_tricks.as_strided(flat, (count, rows, columns), (4 * stride, 4, 4 * leading))
             return view.swapaxes(1, 2) if is_transposed else view
 
-        assert [_host_bytes(x, 4).view(np.float32)[0] for x in (alpha, beta)] == [1, 0]
+        alpha, beta = (_host_bytes(x, 4).view(np.float32)[0] for x in (alpha, beta))
         assert (ldc, strideC) == (m, m * n)
-        product = matrices(A, transa, m, k, lda, strideA) @ matrices(B, transb, k, n, ldb, strideB)
+        left, right = matrices(A, transa, m, k, lda, strideA), matrices(B, transb, k, n, ldb, strideB)
+        # One running sum, since cuBLAS promises no better.
+        product = alpha * sum(left[:, :, step, None] * right[:, None, step] for step in range(k))
+        if beta:
+            product += beta * matrices(C, False, m, n, ldc, strideC)
         self._opencl.upload(*self._find(C, product.nbytes), product.swapaxes(1, 2).copy())
+
+
+class _Module:
+    """It is unloaded with its last reference, from whichever device is then current."""
+
+    def __init__(self, cupy, kernels):
+        self.cupy, self.kernels, self._device = cupy, kernels, cupy._device
+
+    def get_function(self, name):
+        return _Function(self, name)
+
+    def __del__(self):
+        self.cupy.counts["unload" if self.cupy._device == self._device else "unload from another device"] += 1
+
+
+class _Function:
+    __slots__ = ("_module", "_name")  # CuPy's has no weak references.
+
+    def __init__(self, module, name):
+        self._module, self._name = module, name
+
+    def __call__(self, grid, block, args):
+        self._module.cupy._launch(self._module.kernels, self._name, grid, block, args)
 
 
 class _Stream:

@@ -47,7 +47,7 @@ def outline(steps):
 
 def compile_for_sm_90(source, options=dialects.CUDA.options):
     """As CuPy would. Returns the PTX, once machine code has been made of it."""
-    options = [option.encode() for option in (*options, "--std=c++17", "-ftz=true", "-arch=sm_90")]
+    options = [option.encode() for option in (*options, "-ftz=true", "-arch=sm_90")]
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernels.cu", 0, [], [])
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)

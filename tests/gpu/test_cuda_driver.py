@@ -5,8 +5,8 @@ import sys
 
 import numpy as np
 import pytest
-from backend_testing import assert_compiles_right, tensor, traced
-from fake_cupy import FakeCupy
+from backend_testing import assert_compiles_right, run_natively, tensor, traced
+from fake_cupy import CUBLASError, CUDADriverError, CUDARuntimeError, FakeCupy
 from hlo_testing import random_arguments
 
 from tensorkiln import dtypes, errors, hlo
@@ -82,6 +82,22 @@ def test_a_large_product_goes_to_cublas_at_full_precision(open_cuda, name):
     assert counts["gemm"] == counts["math mode 0"] == 1
 
 
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_cublas_adds_up_blocks_of_the_depth_in_any_layout(open_cuda, monkeypatch, name):
+    backend, counts = open_cuda()
+    monkeypatch.setattr(matmul, "_LIBRARY_BLOCK_DEPTH", 48)
+    assert_compiles_right(traced(*PRODUCTS[name]), tolerance=1e-4, backend=backend)
+    assert counts["gemm"] == 2
+
+
+def test_a_deep_product_is_accurate_in_cublas(open_cuda):
+    backend, counts = open_cuda()
+    x = np.full((30_000, 32), 0.1, np.float32)
+    (product,) = run_natively(traced(lambda x: hlo.dot(swapped(x), x), "f32[30000,32]"), [x], backend=backend)
+    np.testing.assert_allclose(product, 300, rtol=1e-5)
+    assert counts["gemm"]
+
+
 def test_graphs_lie_between_the_calls_of_cublas(open_cuda):
     backend, counts = open_cuda()
     computation = traced(lambda x, w: normalize(hlo.dot(normalize(x), w)), "f32[300,400]", "f32[400,400]")
@@ -111,6 +127,36 @@ def test_exhausted_memory_names_the_card(open_cuda):
     with pytest.raises(errors.ResourceExhaustedError, match=r"'cuda:1' \(Card B\) is out of memory"):
         run([np.array(2000, dtypes.I32)], None)
     assert run([np.array(400, dtypes.I32)], None)[0].shape == (400, 1000)
+
+
+@pytest.mark.parametrize(
+    ("call", "failure", "expected"),
+    [
+        ("create", CUBLASError(3), errors.ResourceExhaustedError),
+        ("gemm", CUBLASError(3), errors.ResourceExhaustedError),
+        ("load", CUDADriverError(2), errors.ResourceExhaustedError),
+        ("memcpy", CUDARuntimeError(2), errors.ResourceExhaustedError),
+        ("gemm", CUBLASError(13), errors.InternalError),
+        ("load", CUDADriverError(3), errors.InternalError),
+    ],
+)
+def test_each_library_has_its_own_status_for_exhausted_memory(open_cuda, call, failure, expected):
+    with pytest.raises(expected, match=str(failure)):
+        assert_compiles_right(traced(*PRODUCTS["transposed right"]), backend=open_cuda(failures={call: failure})[0])
+
+
+def test_code_is_unloaded_once_no_program_has_it(open_cuda):
+    backend, counts = open_cuda()
+    computations = [traced(normalize, f"f32[{rows},400]") for rows in (300, 500)]
+    first, twin, other = (backend.compile(computations[i]).bind([], []) for i in (0, 0, 1))
+    arguments = random_arguments(computations[0])
+    del first, other
+    backend.driver.return_free_memory()
+    assert (counts["load"], counts["unload"]) == (2, 1)
+    np.testing.assert_array_equal(twin(arguments, None), hlo.evaluate(computations[0], arguments))
+    del twin
+    backend.compile(computations[1])
+    assert (counts["load"], counts["unload"], counts["unload from another device"]) == (3, 2, 0)
 
 
 def test_an_unknown_number_lists_the_cards(open_cuda):

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import cupy
@@ -19,8 +21,16 @@ from tensorkiln.dtypes import F32, Array
 from tensorkiln.errors import InternalError, UnavailableError
 
 _MAX_GRAPHS = 4  # for one run of kernels, each for other addresses
-_OUT_OF_MEMORY = 2  # in both the runtime and the driver API
 _ONE, _ZERO = np.ones((), F32), np.zeros((), F32)
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    """Each of CUDA's libraries numbers its statuses in its own way."""
+    if isinstance(error, runtime.CUDARuntimeError | cupy.cuda.driver.CUDADriverError):
+        return bool(error.status == 2)
+    if isinstance(error, cupy.cuda.cublas.CUBLASError):
+        return bool(error.status == 3)
+    return isinstance(error, cupy.cuda.memory.OutOfMemoryError)
 
 
 class CudaDriver(Driver):
@@ -36,6 +46,7 @@ class CudaDriver(Driver):
             raise no_such_device("cuda", number, names)
         super().__init__(f"cuda:{number}", names[number])
         self._number, self._cublas, self._pool = number, cupy.cuda.cublas, cupy.cuda.MemoryPool()
+        self._modules: list[tuple[object, weakref.WeakSet[Callable[..., None]]]] = []  # each with its kernels in use
         try:
             cupy.cuda.nvrtc.getVersion()
             with cupy.cuda.Device(number):
@@ -44,6 +55,8 @@ class CudaDriver(Driver):
                 self._handle = self._cublas.create()
                 self._cublas.setMathMode(self._handle, self._cublas.CUBLAS_DEFAULT_MATH)
         except RuntimeError as error:
+            if _is_out_of_memory(error):
+                raise self.exhausted(error) from None
             raise UnavailableError(f"cannot use the device {self.name!r} ({self.description}): {error}") from None
 
     @contextmanager
@@ -52,21 +65,31 @@ class CudaDriver(Driver):
             # CuPy's kernels, cuBLAS and the pool all go by the current stream.
             with cupy.cuda.Device(self._number), self._stream:
                 yield
-        except cupy.cuda.memory.OutOfMemoryError as error:
-            raise self.exhausted(error) from None
-        except (RuntimeError, cupy.cuda.compiler.CompileException) as error:
-            if getattr(error, "status", None) == _OUT_OF_MEMORY:  # for a module or a graph
+        except (RuntimeError, cupy.cuda.memory.OutOfMemoryError, cupy.cuda.compiler.CompileException) as error:
+            if _is_out_of_memory(error):
                 raise self.exhausted(error) from None
             raise InternalError(f"the device {self.name!r} ({self.description}) failed: {error}") from error
 
     def _compile(self, source: str, names: Sequence[str]) -> list[Any]:
-        module = cupy.RawModule(code=source, options=self.dialect.options)
-        return [module.get_function(name) for name in names]
+        self._unload_unused_modules()
+        # RawModule calls this too, but keeps the module until the process ends.
+        module = cupy.cuda.compiler._compile_module_with_cache(source, self.dialect.options)
+        kernels = [partial(module.get_function(name)) for name in names]  # which, unlike CuPy's, have weak references
+        self._modules.append((module, weakref.WeakSet(kernels)))
+        return kernels
+
+    def _unload_unused_modules(self) -> None:
+        """CuPy unloads a module with its last reference. That must go while its device is current and idle."""
+        used = [(module, kernels) for module, kernels in self._modules if kernels]
+        if len(used) < len(self._modules):
+            self._stream.synchronize()
+            self._modules = used
 
     def allocate(self, size: int) -> Block:
         return self._pool.malloc(max(size, 1))
 
-    def _empty_pool(self) -> None:
+    def _free_unused(self) -> None:
+        self._unload_unused_modules()
         self._pool.free_all_blocks()
 
     def upload(self, block: Block, offset: int, array: Array) -> None:
@@ -101,15 +124,20 @@ class CudaDriver(Driver):
         gemm, cublas = call.gemm, self._cublas
         # BLAS has columns where we have rows, so it computes the transpose: the right side times the left.
         flips = [cublas.CUBLAS_OP_T if x.is_transposed else cublas.CUBLAS_OP_N for x in (gemm.right, gemm.left)]
-        sizes = gemm.columns, gemm.rows, gemm.depth
+        # In bytes, from one step of the depth to the next.
+        left_step = F32.itemsize * (gemm.left.row_stride if gemm.left.is_transposed else 1)
+        right_step = F32.itemsize * (1 if gemm.right.is_transposed else gemm.right.row_stride)
 
         def multiply(blocks: Sequence[Block]) -> None:
-            left, right, result = (
-                (blocks[place.block].ptr + place.offset, matrix.row_stride, matrix.batch_stride)
-                for place, matrix in zip(call.places, (gemm.left, gemm.right, gemm.result))
-            )
-            operands = _ONE.ctypes.data, *right, *left, _ZERO.ctypes.data, *result
-            cublas.sgemmStridedBatched(self._handle, *flips, *sizes, *operands, gemm.batches)
+            for start in range(0, gemm.depth, gemm.block_depth):
+                skipped = start * left_step, start * right_step, 0
+                left, right, result = (
+                    (blocks[place.block].ptr + place.offset + skip, matrix.row_stride, matrix.batch_stride)
+                    for place, matrix, skip in zip(call.places, (gemm.left, gemm.right, gemm.result), skipped)
+                )
+                sizes = gemm.columns, gemm.rows, min(gemm.block_depth, gemm.depth - start)
+                operands = _ONE.ctypes.data, *right, *left, (_ONE if start else _ZERO).ctypes.data, *result
+                cublas.sgemmStridedBatched(self._handle, *flips, *sizes, *operands, gemm.batches)
 
         return multiply
 

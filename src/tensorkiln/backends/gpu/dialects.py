@@ -33,6 +33,7 @@ typedef float f32; typedef double f64;
 #define ASSUME_ALIGNED(p) p = (m8 *)__builtin_assume_aligned(p, 64)
 #define ATOMIC_ADD atomicAdd
 #define POPCOUNT __popcll
+#define DIVIDE_F32(a, b) ((a) / (b))
 #define AS_F32(x) __uint_as_float(x)
 #define BITS_F32(x) __float_as_uint(x)
 #define AS_F64(x) __longlong_as_double((s64)(x))
@@ -72,6 +73,15 @@ typedef double f64;
 #define ASSUME_ALIGNED(p)
 #define ATOMIC_ADD atomic_add
 #define POPCOUNT popcount
+#ifdef INEXACT_DIVISION
+// The device may be 2.5 units off, so that floor(6 / 3) is 1. The remainder is exact, and corrects that.
+FUNCTION f32 DIVIDE_F32(f32 a, f32 b) {
+    f32 rough = a / b, better = rough + fma(-rough, b, a) / b;
+    return rough != 0 && isfinite(better) ? better : rough;
+}
+#else
+#define DIVIDE_F32(a, b) ((a) / (b))
+#endif
 #define AS_F32(x) as_float((u32)(x))
 #define BITS_F32(x) as_uint(x)
 #define AS_F64(x) as_double((u64)(x))

@@ -79,7 +79,7 @@ class Driver(ABC):
 
     def return_free_memory(self) -> None:
         with suppress(OpError), self.active():
-            self._empty_pool()
+            self._free_unused()
 
     def exhausted(self, cause: object) -> OpError:
         return ResourceExhaustedError(f"the device {self.name!r} ({self.description}) is out of memory: {cause}")
@@ -94,7 +94,8 @@ class Driver(ABC):
     def allocate(self, size: int) -> Block: ...
 
     @abstractmethod
-    def _empty_pool(self) -> None: ...
+    def _free_unused(self) -> None:
+        """Gives back the memory and the code that no program has."""
 
     @abstractmethod
     def upload(self, block: Block, offset: int, array: Array) -> None:

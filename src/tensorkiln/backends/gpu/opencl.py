@@ -58,6 +58,8 @@ class OpenclDriver(Driver):
         self._options = list(self.dialect.options)
         if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             self._options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+        else:
+            self._options.append("-DINEXACT_DIVISION")
         with self.active():
             self._context = cl.Context([device])
             self._queue = cl.CommandQueue(self._context)
@@ -81,7 +83,7 @@ class OpenclDriver(Driver):
             raise self.exhausted(f"{size:,} bytes are needed in one piece, but it allows {most:,}")
         return self._pool.allocate(max(size, 1))
 
-    def _empty_pool(self) -> None:
+    def _free_unused(self) -> None:
         self._pool.free_held()
 
     def upload(self, block: Block, offset: int, array: Array) -> None:

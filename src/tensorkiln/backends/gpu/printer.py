@@ -156,6 +156,8 @@ _rule = registrar(_RULES)
 @_rule(*_OPERATORS)
 def _binary(out: _Printer, it: Statement, a: Statement, b: Statement) -> str:
     dtype, operator, left, right = it.kind.dtype, _OPERATORS[it.op], out.operand(a), out.operand(b)
+    if dtype == F32 and it.op is Op.DIVIDE:
+        return f"DIVIDE_F32({left}, {right})"
     if dtype.kind == "f":
         return _result(f"fmod({left}, {right})" if it.op is Op.REMAINDER else f"{left} {operator} {right}", dtype)
     if it.op in _WRAPPING:  # In C only unsigned integers wrap, and narrow ones are computed as signed.

@@ -23,7 +23,7 @@ from tensorkiln.backends.gpu.kernels.phases import (
     index_of,
 )
 from tensorkiln.backends.gpu.kernels.products import Dot, Product, product_of
-from tensorkiln.dtypes import F32
+from tensorkiln.dtypes import F32, FLOATS
 from tensorkiln.hlo import Computation
 from tensorkiln.hlo.sizes import ceil_divide
 from tensorkiln.kernels import indexing
@@ -36,6 +36,11 @@ from tensorkiln.kernels.loops import groups
 _RUN = 4
 _THIN = 4
 _LEAST_SPLIT_DEPTH = 128
+# The error of a running sum grows with its number of terms. So registers sum one block of the depth, a thread's array
+# sums the blocks of one split, and a second phase sums the splits.
+_BLOCK_DEPTH = 128
+_MAX_SPLIT_DEPTH = 128 * _BLOCK_DEPTH
+_LIBRARY_BLOCK_DEPTH = 512  # for one call, which also reads and writes the whole result
 _LEAST_LIBRARY_PRODUCTS = 1 << 28
 _LEAST_LIBRARY_SIDE = 32
 
@@ -132,6 +137,8 @@ def _tiled(product: Product, tile: _Tile, splits: int) -> Groups:
     grid = (splits, *tile.counts(product))
     count = splits * tile.total_threads(product) // tile.threads
     panels = ceil_divide(ceil_divide(product.depth, tile.depth), splits)
+    block_panels = _BLOCK_DEPTH // tile.depth
+    has_blocks = panels > block_panels and product.dtype in FLOATS
     down, across = tile.rows // tile.thread_rows, tile.columns // tile.thread_columns
     runs = (tile.thread_rows // _RUN, _RUN), (tile.thread_columns // _RUN, _RUN)
 
@@ -143,6 +150,11 @@ def _tiled(product: Product, tile: _Tile, splits: int) -> Groups:
             for mine, threads, shape in zip(unravel(thread, (down, across)), (down, across), runs)
         )
         totals = [k.Variable(product.zero) for _ in range(len(rows) * len(columns))]
+        # The result is an array, so that the elementwise work that follows is emitted only for one run.
+        array = k.stack_array(product.dtype, len(totals))
+        if has_blocks:
+            for at in k.loop(len(totals)):
+                array[at] = product.zero
 
         def fetch(panel: Index) -> None:
             start = (split * panels + panel) * tile.depth
@@ -159,11 +171,13 @@ def _tiled(product: Product, tile: _Tile, splits: int) -> Groups:
             for step in indexing.counting(tile.depth):
                 for total, (a, b) in zip(totals, itertools.product(left.load(step, rows), right.load(step, columns))):
                     total.value = k.fma(a, b, total.value)
+            if has_blocks:
+                with k.when(((panel + 1) % block_panels).emit().eq(0)):
+                    for at, total in enumerate(totals):
+                        array[at], total.value = array[at] + total.value, product.zero
             groups.barrier()
-        # In an array, so that the elementwise work that follows is emitted only for one run.
-        array = k.stack_array(product.dtype, len(totals))
         for at, total in enumerate(totals):
-            array[at] = total.value
+            array[at] = array[at] + total.value if has_blocks else total.value
         return array
 
     def emit(pointers: Pointers, group: k.Number, thread: Index) -> None:
@@ -197,7 +211,8 @@ def _then_finished(first: Phase, product: Product, splits: int) -> Kernel:
 
 def _library_kernel(dot: Dot, writes_variable: bool) -> Kernel | None:
     sizes = dot.batches, dot.rows, dot.depth, dot.columns
-    is_large = dot.root.size * dot.depth >= _LEAST_LIBRARY_PRODUCTS and min(sizes[1:]) >= _LEAST_LIBRARY_SIDE
+    block_depth = min(dot.depth, _LIBRARY_BLOCK_DEPTH)
+    is_large = dot.root.size * block_depth >= _LEAST_LIBRARY_PRODUCTS and min(sizes[1:]) >= _LEAST_LIBRARY_SIDE
     if not (dot.target.has_gemm and dot.dtype == F32 and is_large):
         return None
     left, right = dot.matrix(0), dot.matrix(1)
@@ -206,7 +221,7 @@ def _library_kernel(dot: Dot, writes_variable: bool) -> Kernel | None:
     # The library runs even after a check has failed, so it must not touch a variable.
     is_direct = dot.body.results == (dot.fusion,) and not writes_variable
     buffer = len(dot.body.parameters) + (0 if is_direct else len(dot.body.results))
-    gemm = Gemm(*sizes, left, right, Matrix(buffer, 0, False, dot.columns, dot.rows * dot.columns))
+    gemm = Gemm(*sizes, block_depth, left, right, Matrix(buffer, 0, False, dot.columns, dot.rows * dot.columns))
     return Kernel([gemm]) if is_direct else _then_finished(gemm, dot, 1)
 
 
@@ -219,6 +234,7 @@ def product_kernel(body: Computation, target: Target, writes_variable: bool) -> 
         return reductions.reduction_kernel(product.as_reduction())
     tile = _choose_tile(product)
     splits = min(ENOUGH_THREADS // tile.total_threads(product), product.depth // _LEAST_SPLIT_DEPTH)
-    if splits <= 2:
+    splits = max(splits if splits > 2 else 1, ceil_divide(product.depth, _MAX_SPLIT_DEPTH))
+    if splits == 1:
         return Kernel([_tiled(product, tile, 1)])
     return _then_finished(_tiled(product, tile, splits), product, splits)

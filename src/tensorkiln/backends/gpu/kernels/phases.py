@@ -120,6 +120,7 @@ class Gemm:
     rows: int
     depth: int
     columns: int
+    block_depth: int  # Each call adds this much of the depth to the result, since the library keeps one running sum.
     left: Matrix
     right: Matrix
     result: Matrix

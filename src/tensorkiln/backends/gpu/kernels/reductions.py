@@ -21,7 +21,7 @@ from tensorkiln.backends.gpu.kernels.phases import (
     if_below,
     index_of,
 )
-from tensorkiln.dtypes import DType
+from tensorkiln.dtypes import FLOATS, DType
 from tensorkiln.hlo import Computation, Instruction, Opcode, TensorType
 from tensorkiln.hlo.sizes import ceil_divide, power_of_two
 from tensorkiln.kernels import elementwise, indexing, storage
@@ -35,7 +35,8 @@ Values = Sequence[k.Number]
 _WARP = 32
 _SHORT = 16  # One thread takes this many steps sooner than a team could meet.
 _LEAST_STEPS = 4  # for a member of a team
-_MAX_STEPS = 1024  # which also keeps a long sum accurate
+_MAX_STEPS = 1024
+_BLOCK_STEPS = 64  # The error of a running sum grows with its number of terms.
 _FAN_IN = 16
 _MAX_GROUP_BYTES = 32 << 10
 
@@ -57,11 +58,23 @@ class Reduction:
     finish: Callable[[Fusion, Index, Values], None]
 
     def totals(self, fusion: Fusion, output: Index, first: k.Operand, stride: int) -> Values:
-        totals = list(map(k.Variable, self.identities(fusion)))
-        for step in k.loop(first, self.count, stride):
-            with fusion.scope(None):
-                _assign(totals, self.add(fusion, _values(totals), output, indexing.symbol(step, self.count)))
-        return _values(totals)
+        """Combines every `stride`-th element from `first` on. Floats go in blocks, and blocks of blocks."""
+
+        def block(start: k.Operand, stop: k.Operand, step: int) -> Values:
+            totals = list(map(k.Variable, self.identities(fusion)))
+            for at in k.loop(start, stop, step):
+                with fusion.scope(None):
+                    if step == stride:
+                        _assign(totals, self.add(fusion, _values(totals), output, indexing.symbol(at, self.count)))
+                    else:
+                        inner = block(at, k.minimum(at + step, self.count), step // _BLOCK_STEPS)
+                        _assign(totals, self.combine(_values(totals), inner))
+            return _values(totals)
+
+        step = stride
+        while step * _BLOCK_STEPS < self.count and any(dtype in FLOATS for dtype in self.dtypes):
+            step *= _BLOCK_STEPS
+        return block(first, self.count, step)
 
 
 def _values(variables: Sequence[k.Variable]) -> Values:
