@@ -1,1 +1,1 @@
-"""What `tensorkiln inspect` writes for programs and for browsers."""
+"""Writes the JSON and the HTML page of `tensorkiln inspect`."""

@@ -9,6 +9,8 @@ from tensorkiln.model.source import Source
 
 
 class Contents:
+    """A model's nodes and functions. One that is malformed is left empty, and `faults` says why."""
+
     def __init__(self, source: Source) -> None:
         self.faults: dict[str, str] = {}
         self.nodes = {name: self._read(source, name) for name in source.nodes}

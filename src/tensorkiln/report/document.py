@@ -1,9 +1,8 @@
-"""A model's summary as JSON values. docs/inspect.md gives the schema, which may only grow."""
+"""Turns a model's summary into JSON values."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import numpy as np
 
@@ -12,23 +11,23 @@ from tensorkiln.graph.nodes import ARGUMENT, Callee, Function, Node
 from tensorkiln.model.inputs import TensorSpec, partial_shape, shape_text
 from tensorkiln.model.source import NamedTensor
 from tensorkiln.model.summary import RequestSummary, Summary
+from tensorkiln.report import schema
 from tensorkiln.report.contents import Contents
 from tensorkiln.runtime.validation import is_supported
 
-_SCHEMA_VERSION = 1
-_MOST_ITEMS = 16
-_MOST_CHARACTERS = 200
+_MAX_ITEMS = 16
+_MAX_CHARACTERS = 200
 
 
-def document(summary: Summary, contents: Contents) -> dict[str, Any]:
+def document(summary: Summary, contents: Contents) -> schema.ModelJson:
     source = summary.source
     return {
-        "schema_version": _SCHEMA_VERSION,
+        "schema_version": schema.VERSION,
         "path": str(source.path),
         "format": source.kind,
         "tags": source.tags,
         "tag_sets": source.tag_sets,
-        "checkpoint": source.checkpoint and str(source.checkpoint),
+        "checkpoint": None if source.checkpoint is None else str(source.checkpoint),
         "device": summary.device,
         "signatures": {
             name: {"inputs": _tensors(x.inputs), "outputs": _tensors(x.outputs)}
@@ -51,15 +50,15 @@ def document(summary: Summary, contents: Contents) -> dict[str, Any]:
     }
 
 
-def _spec(spec: TensorSpec) -> dict[str, Any]:
+def _spec(spec: TensorSpec) -> schema.SpecJson:
     return {"dtype": None if spec.dtype is None else dtypes.name(spec.dtype), "shape": spec.shape}
 
 
-def _tensor(tensor: NamedTensor) -> dict[str, Any]:
+def _tensor(tensor: NamedTensor) -> schema.TensorJson:
     return {"tensor": tensor.name, **_spec(tensor.spec)}
 
 
-def _tensors(tensors: Mapping[str, NamedTensor]) -> dict[str, Any]:
+def _tensors(tensors: Mapping[str, NamedTensor]) -> dict[str, schema.TensorJson]:
     return {key: _tensor(tensor) for key, tensor in tensors.items()}
 
 
@@ -67,12 +66,12 @@ def _by_op(nodes: Mapping[str, set[str]]) -> dict[str, list[str]]:
     return {op: sorted(names) for op, names in sorted(nodes.items())}
 
 
-def _function(function: Function) -> dict[str, Any]:
+def _function(function: Function) -> schema.FunctionJson:
     results = list(map(str, function.results))
     return {"arguments": function.arguments, "results": results, "nodes": _nodes(function.nodes.values())}
 
 
-def _nodes(nodes: Iterable[Node]) -> list[dict[str, Any]]:
+def _nodes(nodes: Iterable[Node]) -> list[schema.NodeJson]:
     return [
         {
             "name": node.name,
@@ -81,7 +80,7 @@ def _nodes(nodes: Iterable[Node]) -> list[dict[str, Any]]:
             "inputs": list(map(str, node.inputs)),
             "controls": node.controls,
             "calls": _calls(node),
-            "attributes": {name: _attribute(value) for name, value in sorted(node.attrs.items())},
+            "attributes": {name: _format_attribute(value) for name, value in sorted(node.attrs.items())},
         }
         for node in nodes
     ]
@@ -95,14 +94,15 @@ def _calls(node: Node) -> dict[str, str]:
     return calls
 
 
-def _attribute(value: Any) -> str:
-    """For people to read, and short."""
+def _format_attribute(value: object) -> str:
+    """Formats an attribute's value for people to read, cutting a long one short."""
     match value:
         case list():
-            return f"[{', '.join([*map(_attribute, value[:_MOST_ITEMS]), *['...'] * (len(value) > _MOST_ITEMS)])}]"
+            items = [_format_attribute(item) for item in value[:_MAX_ITEMS]]
+            return f"[{', '.join([*items, '...'] if len(value) > _MAX_ITEMS else items)}]"
         case np.ndarray():
             spec = TensorSpec(value.dtype, value.shape)
-            return str(spec) if value.size > _MOST_ITEMS else f"{spec} = {_attribute(value.tolist())}"
+            return str(spec) if value.size > _MAX_ITEMS else f"{spec} = {_format_attribute(value.tolist())}"
         case np.dtype():
             return dtypes.name(value)
         case tuple():
@@ -110,16 +110,22 @@ def _attribute(value: Any) -> str:
         case Callee():
             return value.name
         case str() | bytes():
-            return repr(value[:_MOST_CHARACTERS]).removeprefix("b") + "..." * (len(value) > _MOST_CHARACTERS)
+            return repr(value[:_MAX_CHARACTERS]).removeprefix("b") + "..." * (len(value) > _MAX_CHARACTERS)
         case float():
             return f"{value:.7g}"
     return "unknown" if value is None else str(value)
 
 
-def _request(request: RequestSummary) -> dict[str, Any]:
-    plans: dict[str | None, dict[str, Any]] = {None: {}}
-    for (home, name), outputs in request.specs.items():
-        fate = request.fates[home, name]
-        plan = {"cluster": fate.cluster, "device": fate.device, "reason": fate.reason}
-        plans.setdefault(home, {})[name] = plan | {"outputs": list(map(_spec, outputs))}
-    return {"signature": request.signature, "nodes": plans.pop(None), "functions": plans}
+def _request(request: RequestSummary) -> schema.RequestJson:
+    nodes: dict[str, schema.PlanJson] = {}
+    functions: dict[str, dict[str, schema.PlanJson]] = {}
+    for (function, name), outputs in request.specs.items():
+        placement = request.fates[function, name]
+        plans = nodes if function is None else functions.setdefault(function, {})
+        plans[name] = {
+            "cluster": placement.cluster,
+            "device": placement.device,
+            "reason": placement.reason,
+            "outputs": list(map(_spec, outputs)),
+        }
+    return {"signature": request.signature, "nodes": nodes, "functions": functions}

@@ -15,8 +15,8 @@ from tensorkiln.graph.frames import ENTERS, EXITS, MERGES, NEXT_ITERATIONS, SWIT
 from tensorkiln.graph.nodes import ARGUMENT, VARIABLES, Endpoint, Node
 from tensorkiln.graph.pruning import predecessors
 
-_MOST_BOXES = 200
-_BOXES_IN_A_PART = 100
+_MAX_BOXES = 200
+_BOXES_PER_PART = 100
 _READS = {"Identity", "ReadVariableOp", *ENTERS}
 
 # For each node, those at the other ends of its edges, with the port. A control edge has none.
@@ -41,12 +41,12 @@ class Group:
 
 
 class Grouping:
-    """The groups of one graph or function. `ends` are the nodes whose values leave it, or that are fed."""
+    """Builds the groups of one graph or function. `ends` are the nodes whose values leave it, or that are fed."""
 
     def __init__(self, nodes: Mapping[str, Node], ends: Collection[str]) -> None:
-        # Constants and variables would crowd the picture, so each is shown by the first node that uses it.
-        self.tucked = _tucked(nodes, ends)
-        self._nodes = {name: node for name, node in nodes.items() if name not in self.tucked}
+        # Constants and variables would crowd the picture, so each is hidden, and shown by its first user.
+        self.shown_by = _hide_weights(nodes, ends)
+        self._nodes = {name: node for name, node in nodes.items() if name not in self.shown_by}
         self._paths = {name: name.split("/") for name in self._nodes}
         self._inputs: _Edges = {name: [] for name in self._nodes}
         self._users: _Edges = {name: [] for name in self._nodes}
@@ -58,38 +58,43 @@ class Grouping:
                     self._users[source].append((name, port))
         self._gather_loop_variables()
         self.groups = [Group()]
-        pending = [(self.groups[0], _in_order(self._nodes), 0)]
+        pending = [(self.groups[0], _topological_order(self._nodes), 0)]
         for group, members, depth in pending:
             self._fill(group, members, depth)
             for box in (box for box in group.boxes if box.kind != "node"):
                 box.inner = Group()
                 self.groups.append(box.inner)
-                pending.append((box.inner, box.members, self._depth(box.members) if box.kind == "scope" else depth))
+                pending.append(
+                    (box.inner, box.members, self._shared_depth(box.members) if box.kind == "scope" else depth)
+                )
 
     def _gather_loop_variables(self) -> None:
-        """TF1 spends six nodes on carrying one value round a loop. They get a scope of their own."""
+        """Puts the six nodes with which TF1 carries one value round a loop in a scope of their own."""
 
-        def around(names: Iterable[str], edges: _Edges, ops: Collection[str]) -> list[str]:
+        def neighbours(names: Iterable[str], edges: _Edges, ops: Collection[str]) -> list[str]:
             return [other for name in names for other, _ in edges[name] if self._nodes[other].op in ops]
 
         counts: Counter[tuple[str, ...]] = Counter()
         for merge in (name for name, node in self._nodes.items() if node.op in MERGES):
-            if steps := around([merge], self._inputs, NEXT_ITERATIONS):
-                switches = around([merge], self._users, SWITCHES)
-                ends = around([merge], self._inputs, ENTERS) + around(switches, self._users, {"Identity", *EXITS})
+            if steps := neighbours([merge], self._inputs, NEXT_ITERATIONS):
+                switches = neighbours([merge], self._users, SWITCHES)
+                ends = neighbours([merge], self._inputs, ENTERS) + neighbours(
+                    switches, self._users, {"Identity", *EXITS}
+                )
                 scope = tuple(merge.split("/")[:-1])
                 counts[scope] += 1
                 for name in (merge, *steps, *switches, *ends):
                     self._paths[name] = [*scope, f"loop variable {counts[scope]}", name]
 
-    def _depth(self, members: Iterable[str]) -> int:
-        """How many scopes they share."""
+    def _shared_depth(self, members: Iterable[str]) -> int:
+        """Counts the enclosing scopes that all the nodes share."""
         levels = zip(*(self._paths[name] for name in members))
         return sum(1 for _ in itertools.takewhile(lambda names: len(set(names)) == 1, levels))
 
     def _fill(self, group: Group, members: Sequence[str], depth: int) -> None:
-        boxes = self._sorted(self._scopes(members, depth))
-        group.boxes = _parts(boxes) if len(boxes) > _MOST_BOXES else boxes
+        """Gives a group its boxes and the edges between them."""
+        boxes = self._sort_boxes(self._scope_boxes(members, depth))
+        group.boxes = _split_into_parts(boxes) if len(boxes) > _MAX_BOXES else boxes
         position = {name: at for at, box in enumerate(group.boxes) for name in box.members}
         for at, box in enumerate(group.boxes):
             links: list[tuple[int | None, int | None, int | None]] = []
@@ -104,19 +109,19 @@ class Grouping:
             tensors = {Endpoint(name, port) for name, _, port in leaving if port is not None}
             box.output = tensors.pop() if len(tensors) == 1 else None
 
-    def _scopes(self, members: Sequence[str], depth: int) -> list[Box]:
-        """A scope that holds only one thing is drawn as that thing."""
+    def _scope_boxes(self, members: Sequence[str], depth: int) -> list[Box]:
+        """Makes a box for each scope at this depth. A scope that holds only one thing is drawn as that thing."""
         scopes = defaultdict(list)
         for name in members:
             scopes[tuple(self._paths[name][depth : depth + 1])].append(name)
         boxes = []
         for names in scopes.values():
-            path = self._paths[names[0]][: self._depth(names)]
+            path = self._paths[names[0]][: self._shared_depth(names)]
             boxes.append(Box("scope" if len(names) > 1 else "node", "/".join(path[depth:] or path[-1:]), names))
         return boxes
 
-    def _sorted(self, boxes: Sequence[Box]) -> list[Box]:
-        """Scopes may need each other even where nodes do not. Those keep the order of their first nodes."""
+    def _sort_boxes(self, boxes: Sequence[Box]) -> list[Box]:
+        """Sorts boxes topologically. Scopes can form a cycle where nodes do not, and then keep their order."""
         first = {name: box.members[0] for box in boxes for name in box.members}
         position = {box.members[0]: at for at, box in enumerate(boxes)}
         needs = {
@@ -126,8 +131,8 @@ class Grouping:
         return [boxes[at] for cycle in strong_components(needs) for at in sorted(position[x] for x in cycle)]
 
 
-def _in_order(nodes: Mapping[str, Node]) -> list[str]:
-    """Each node after its inputs, but for what a loop carries to its next iteration."""
+def _topological_order(nodes: Mapping[str, Node]) -> list[str]:
+    """Lists each node after its inputs, ignoring the back edges of loops."""
     needs = {
         name: [x for x in predecessors(node) if x in nodes and nodes[x].op not in NEXT_ITERATIONS]
         for name, node in nodes.items()
@@ -135,27 +140,27 @@ def _in_order(nodes: Mapping[str, Node]) -> list[str]:
     return list(itertools.chain.from_iterable(strong_components(needs)))
 
 
-def _parts(boxes: Sequence[Box]) -> list[Box]:
-    size = math.ceil(len(boxes) / min(math.ceil(len(boxes) / _BOXES_IN_A_PART), _BOXES_IN_A_PART))
+def _split_into_parts(boxes: Sequence[Box]) -> list[Box]:
+    size = math.ceil(len(boxes) / min(math.ceil(len(boxes) / _BOXES_PER_PART), _BOXES_PER_PART))
     runs = (boxes[start : start + size] for start in range(0, len(boxes), size))
     return [Box("part", f"{run[0].label} … {run[-1].label}", [x for box in run for x in box.members]) for run in runs]
 
 
-def _tucked(nodes: Mapping[str, Node], ends: Collection[str]) -> dict[str, str]:
-    """For each weight, handle and read of one, the drawn node that stands for it."""
-    order = _in_order(nodes)
+def _hide_weights(nodes: Mapping[str, Node], ends: Collection[str]) -> dict[str, str]:
+    """Maps each constant, variable, handle and read of one to the drawn node that stands for it."""
+    order = _topological_order(nodes)
     weights: set[str] = set()
     for name in order:
         node = nodes[name]
         is_read = node.op in _READS and all(x.node in weights for x in node.inputs)
-        if name not in ends and (is_read or _is_source(node)):
+        if name not in ends and (is_read or _is_weight(node)):
             weights.add(name)
-    tucked: dict[str, str] = {}
+    shown_by: dict[str, str] = {}
     for name in reversed(order):
-        tucked |= {x.node: tucked.get(name, name) for x in nodes[name].inputs if x.node in weights}
-    return tucked
+        shown_by |= {x.node: shown_by.get(name, name) for x in nodes[name].inputs if x.node in weights}
+    return shown_by
 
 
-def _is_source(node: Node) -> bool:
+def _is_weight(node: Node) -> bool:
     is_handle = node.op == ARGUMENT and node.attrs.get("T") is dtypes.RESOURCE
     return is_handle or node.op == "Const" or node.op in VARIABLES

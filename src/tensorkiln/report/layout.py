@@ -1,13 +1,13 @@
-"""Places the boxes of one group in rows. Grandalf orders and aligns them, by Sugiyama's method."""
+"""Places the boxes of one group in rows, and routes the edges between them."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from grandalf.graphs import Edge, Graph, Vertex
-from grandalf.layouts import SugiyamaLayout, VertexViewer
+from tensorkiln.graph.components import strong_components
+from tensorkiln.report.sugiyama import Edge, LayeredGraph, assign_ranks, assign_x, order_rows
 
 # In pixels, as in layout.js.
 _BOX_WIDTH = 184
@@ -16,67 +16,59 @@ _GAP = 20
 
 _SHELF_WIDTH = 5 * (_BOX_WIDTH + _GAP)
 # An edge takes a lane in each row that it passes. Too many would take long to place, and hide the boxes.
-_LANES_FOR_EACH_BOX = 6
-_LONGEST_EDGE = 24
-_ORDERING_ROUNDS = 2.5
-
-Link = tuple[int, int]
+_LANES_PER_BOX = 6
+_MAX_EDGE_LENGTH = 24
 
 
 class Layout(NamedTuple):
     places: dict[int, tuple[int, int]]  # each box's row, and the x of its middle
-    lanes: dict[Link, list[int]]  # each drawn edge's x in the rows between its ends
+    lanes: dict[Edge, list[int]]  # each drawn edge's x in the rows between its ends
 
 
 @lru_cache(maxsize=1024)  # Networks repeat their blocks.
-def lay_out(count: int, links: tuple[Link, ...], points: tuple[int, ...]) -> Layout:
-    """Each link leads from a lower number to a higher one. `points` are the boxes that have no size."""
-    vertices = [Vertex(number) for number in range(count)]
-    for vertex in vertices:
-        vertex.view = VertexViewer(_LANE_WIDTH if vertex.data in points else _BOX_WIDTH)
-    graph = Graph(vertices, [Edge(vertices[a], vertices[b], data=(a, b)) for a, b in _affordable(count, links)])
-    parts = sorted(map(_lay_out_connected, graph.C), key=lambda x: (x.places.keys().isdisjoint(points), min(x.places)))
-    return _on_shelves(parts)
+def lay_out(count: int, edges: tuple[Edge, ...], points: tuple[int, ...]) -> Layout:
+    """Lays out `count` boxes. Each edge leads from a lower number to a higher one. `points` are boxes without size."""
+    components = _connected_components(count, _edges_to_draw(count, edges))
+    parts = [_lay_out_connected(boxes, inner_edges, points) for boxes, inner_edges in components]
+    return _pack_on_shelves(sorted(parts, key=lambda x: (x.places.keys().isdisjoint(points), min(x.places))))
 
 
-def _affordable(count: int, links: Sequence[Link]) -> list[Link]:
-    """The shortest links."""
-    rows = [0] * count
-    for a, b in sorted(links):
-        rows[b] = max(rows[b], rows[a] + 1)
-    latest: dict[int, int] = {}
-    for a, b in sorted(links, reverse=True):
-        rows[a] = latest[a] = min(latest.get(a, count), rows[b] - 1)
-    kept, budget = [], _LANES_FOR_EACH_BOX * max(count, _LONGEST_EDGE)
-    for length, link in sorted((rows[b] - rows[a], (a, b)) for a, b in links):
+def _edges_to_draw(count: int, edges: Sequence[Edge]) -> list[Edge]:
+    """Chooses the shortest edges, until the lanes run out."""
+    rows = assign_ranks(count, edges)
+    kept, budget = [], _LANES_PER_BOX * max(count, _MAX_EDGE_LENGTH)
+    for length, edge in sorted((rows[b] - rows[a], (a, b)) for a, b in edges):
         budget -= length
-        if budget < 0 or length > _LONGEST_EDGE:
+        if budget < 0 or length > _MAX_EDGE_LENGTH:
             break
-        kept.append(link)
+        kept.append(edge)
     return sorted(kept)
 
 
-def _lay_out_connected(component: Any) -> Layout:
-    sugiyama = SugiyamaLayout(component)
-    sugiyama.xspace, sugiyama.dw = _GAP, _LANE_WIDTH
-    sugiyama.init_all(inverted_edges=[], optimize=True)
-    sugiyama.draw(_ORDERING_ROUNDS)
+def _connected_components(count: int, edges: Sequence[Edge]) -> Iterator[tuple[list[int], list[Edge]]]:
+    neighbours: dict[int, list[int]] = {box: [] for box in range(count)}
+    for a, b in edges:
+        neighbours[a].append(b)
+        neighbours[b].append(a)
+    for boxes in map(sorted, strong_components(neighbours)):
+        yield boxes, [(a, b) for a in boxes for b in neighbours[a] if a < b]
 
-    def x_of(vertex: Any) -> int:
-        return round(vertex.view.xy[0])
 
-    def lanes_of(edge: Any) -> list[int]:
-        by_row = sugiyama.ctrls.get(edge, {})
-        return [x_of(by_row[row]) for row in sorted(by_row)[1:-1]]
-
+def _lay_out_connected(boxes: Sequence[int], edges: Sequence[Edge], points: Collection[int]) -> Layout:
+    vertices = {box: vertex for vertex, box in enumerate(boxes)}
+    renumbered = [(vertices[a], vertices[b]) for a, b in edges]
+    graph = LayeredGraph(assign_ranks(len(boxes), renumbered), renumbered)
+    widths = [_LANE_WIDTH if box in points else _BOX_WIDTH for box in boxes]
+    widths += [_LANE_WIDTH] * (len(graph.ranks) - len(boxes))
+    xs = assign_x(graph, order_rows(graph), widths, _GAP)
     return Layout(
-        {vertex.data: (sugiyama.grx[vertex].rank, x_of(vertex)) for vertex in component.sV},
-        {edge.data: lanes_of(edge) for edge in component.sE},
+        {box: (graph.ranks[vertex], xs[vertex]) for box, vertex in vertices.items()},
+        {edge: [xs[dummy] for dummy in graph.dummies[ends]] for edge, ends in zip(edges, renumbered)},
     )
 
 
-def _on_shelves(parts: Sequence[Layout]) -> Layout:
-    """Parts that no edge joins stand side by side, and below each other once that gets wide."""
+def _pack_on_shelves(parts: Sequence[Layout]) -> Layout:
+    """Sets unconnected parts side by side, and below each other once that gets wide."""
     whole = Layout({}, {})
     left = top = bottom = 0
     for part in parts:
@@ -86,6 +78,6 @@ def _on_shelves(parts: Sequence[Layout]) -> Layout:
             left, top = 0, bottom
         shift = left - min(xs)
         whole.places.update({box: (top + row, x + shift) for box, (row, x) in part.places.items()})
-        whole.lanes.update({link: [x + shift for x in lanes] for link, lanes in part.lanes.items()})
+        whole.lanes.update({edge: [x + shift for x in lanes] for edge, lanes in part.lanes.items()})
         left, bottom = left + width, max(bottom, top + 1 + max(row for row, _ in part.places.values()))
     return whole

@@ -9,10 +9,10 @@ const LANE = 2;
 // Sets the size of `box`, and the coordinates within it of all that it shows.
 function measure(box) {
   if (!box.isOpen) return Object.assign(box, box.item.kind === "point" ? { width: LANE, height: 0 } : BOX);
-  const slots = box.children.map((child) => ({ ...measure(child), row: child.item.row, wish: child.item.x }));
+  const slots = box.children.map((child) => ({ ...measure(child), row: child.item.row, foldedX: child.item.x }));
   box.routes = box.group.edges.map((edge) => {
     const top = Math.min(slots[edge.from].row, slots[edge.to].row);
-    return { edge, lanes: edge.lanes?.map((wish, i) => ({ row: top + 1 + i, wish, width: LANE, height: 0 })) };
+    return { edge, lanes: edge.lanes?.map((foldedX, i) => ({ row: top + 1 + i, foldedX, width: LANE, height: 0 })) };
   });
   const everything = [...slots, ...box.routes.flatMap((route) => route.lanes ?? [])];
   const width = spread(everything);
@@ -32,11 +32,11 @@ function measure(box) {
 function spread(slots) {
   const rightEnds = [];
   let shift = 0;
-  const columns = Map.groupBy(slots.toSorted((a, b) => a.wish - b.wish), (slot) => slot.wish);
-  for (const [wish, column] of columns) {
-    for (const { row, width } of column) shift = Math.max(shift, (rightEnds[row] ?? -Infinity) + GAP.x + width / 2 - wish);
+  const columns = Map.groupBy(slots.toSorted((a, b) => a.foldedX - b.foldedX), (slot) => slot.foldedX);
+  for (const [foldedX, column] of columns) {
+    for (const { row, width } of column) shift = Math.max(shift, (rightEnds[row] ?? -Infinity) + GAP.x + width / 2 - foldedX);
     for (const slot of column) {
-      slot.x = wish + shift;
+      slot.x = foldedX + shift;
       rightEnds[slot.row] = slot.x + slot.width / 2;
     }
   }

@@ -16,7 +16,7 @@ class Body {
   constructor(name, nodes, picture, plans) {
     this.name = name;
     this.group = picture.group;
-    this.tucked = mapOf(picture.tucked);
+    this.shownBy = mapOf(picture.shownBy);
     this.plans = plans && mapOf(plans);
     // The group and the position of the box for each drawn node, and for each inner group.
     this.addresses = new Map();
@@ -27,7 +27,7 @@ class Body {
         if ("group" in box) pending.push(box.group);
       });
     }
-    const pictured = nodes.filter(({ name }) => this.addresses.has(name) || this.tucked.has(name));
+    const pictured = nodes.filter(({ name }) => this.addresses.has(name) || this.shownBy.has(name));
     this.nodes = new Map(pictured.map((node) => [node.name, node]));
     this.users = new Map();
     for (const node of pictured) {
@@ -41,7 +41,7 @@ class Body {
   // The positions of the boxes that lead to a node.
   pathTo(name) {
     const path = [];
-    for (let key = this.tucked.get(name) ?? name; key !== this.group; key = this.addresses.get(key)[0]) {
+    for (let key = this.shownBy.get(name) ?? name; key !== this.group; key = this.addresses.get(key)[0]) {
       path.unshift(this.addresses.get(key)[1]);
     }
     return path;
@@ -98,7 +98,7 @@ class View {
       const { state, cluster } = body.statusOf(node);
       const called = Object.values(node.calls).map((name) => tallies.get(this.functions.get(name).group) ?? []);
       const counts = called.reduce(addCounts, new Map(isArgument(node) ? [] : [[cluster ?? state, 1]]));
-      for (let key = body.tucked.get(node.name) ?? node.name; key !== body.group; ) {
+      for (let key = body.shownBy.get(node.name) ?? node.name; key !== body.group; ) {
         key = body.addresses.get(key)[0];
         add(key, counts);
       }
