@@ -2,12 +2,11 @@
 
     python benchmarks/exported.py [--threads N] [--seconds S] [--keep FOLDER] CASE ...
 
-A case is a folder in the format of the conformance suite and its workloads, whose steps call one signature. It is
+A case is a folder in the format that README.md describes, whose steps call one signature. It is
 exported once for each set of shapes. The exit code is 1 if an answer is wrong, or if C is over 10% slower.
 """
 
 import argparse
-import importlib
 import statistics
 import subprocess
 import sys
@@ -19,6 +18,7 @@ from pathlib import Path
 import numpy as np
 
 import tensorkiln
+from harness.cases import mismatch, read_case, read_value
 
 HERE = Path(__file__).resolve().parent
 MOST_RATIO = 1.1
@@ -28,9 +28,9 @@ ROUNDS = 15
 class Case:
     """The steps of a case that have the same shapes."""
 
-    def __init__(self, folder, spec, steps, suite):
+    def __init__(self, folder, spec, steps):
         self.model, self.signature = folder / spec["model"], spec["steps"][0]["signature"]
-        self.steps, self.suite = steps, suite
+        self.steps = steps
         self.inputs, self.outputs, _ = steps[0]
         self.name = f"`{folder.name}` {' '.join(str(list(x.shape)) for x in self.inputs.values())}"
 
@@ -38,19 +38,19 @@ class Case:
         for number, (inputs, expected, tolerance) in enumerate(self.steps):
             _, outputs = run(inputs, 1)
             for key, wanted in expected.items():
-                if problem := self.suite.mismatch(outputs[key], wanted, tolerance):
+                if problem := mismatch(outputs[key], wanted, tolerance):
                     yield f"{self.name}, step {number}, {key}: {problem}"
 
 
-def read_cases(folder, suite):
-    (spec, arrays), by_shapes = suite.read_case(folder), defaultdict(list)
+def read_cases(folder):
+    (spec, arrays), by_shapes = read_case(folder), defaultdict(list)
     for step in spec["steps"]:
         inputs, outputs = (
-            {key: suite.value(x[key], arrays) for key in sorted(x)} for x in (step["feeds"], step["expect"])
+            {key: read_value(x[key], arrays) for key in sorted(x)} for x in (step["feeds"], step["expect"])
         )
         shapes = tuple(x.shape for x in inputs.values())
         by_shapes[shapes].append((inputs, outputs, step.get("tolerance", spec.get("tolerance"))))
-    return [Case(folder, spec, steps, suite) for steps in by_shapes.values()]
+    return [Case(folder, spec, steps) for steps in by_shapes.values()]
 
 
 def build(case, folder):
@@ -126,14 +126,12 @@ def main():
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--seconds", type=float, default=3, help="how long to time each case")
     parser.add_argument("--keep", type=Path, help="keep the exports in this folder, and use those that it has")
-    parser.add_argument("--suite", type=Path, default=HERE.parents[1] / "shared" / "conformance", help="has cases.py")
     options = parser.parse_args()
-    sys.path.append(str(options.suite))
-    suite, problems = importlib.import_module("cases"), []
+    problems = []
     print("| model and input shapes | C, ms | JIT, ms | ratio |\n| --- | --- | --- | --- |")
     with tempfile.TemporaryDirectory() as scratch:
         for folder in options.cases:
-            for number, case in enumerate(read_cases(folder.resolve(), suite)):
+            for number, case in enumerate(read_cases(folder.resolve())):
                 exported = Path(options.keep or scratch, f"{folder.resolve().name}-{number}").resolve()
                 problems += check(case, exported, options.threads, options.seconds)
     sys.exit("\n".join(problems) or None)

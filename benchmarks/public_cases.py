@@ -1,29 +1,32 @@
-"""Times the first step of conformance cases on tensorkiln and on TensorFlow's Session.run, in turns.
+"""Times the first step of cases on tensorkiln and on TensorFlow's Session.run, in turns.
 
-    python benchmarks/public_cases.py [--seconds S] ../shared/conformance [NAME ...]
+    python benchmarks/public_cases.py [--seconds S] FOLDER [NAME ...]
 
-Without names it takes every public case that is marked `compiles`. The exit code is 1 if tensorkiln is slower on one.
+Without names it takes every case in FOLDER that is marked `compiles`.
+The exit code is 1 if tensorkiln is slower on one.
 """
 
 import argparse
-import importlib
 import statistics
 import sys
 import time
 from functools import partial
 from pathlib import Path
 
+from harness import sessions
+from harness.cases import read_case, read_value
+
 ROUNDS = 5
 
 
-def first_step(runtime, folder, suite):
-    spec, arrays = suite.read_case(folder)
+def first_step(runtime, folder):
+    spec, arrays = read_case(folder)
     step = next(step for step in spec["steps"] if step.get("expect"))
     load = {key: folder / value if key == "checkpoint" else value for key, value in spec.get("load", {}).items()}
-    model = runtime(folder / spec["model"], load, {})
+    model = runtime(folder / spec["model"], load)
 
     def call_of(step):
-        feeds = {name: suite.value(reference, arrays) for name, reference in step.get("feeds", {}).items()}
+        feeds = {name: read_value(reference, arrays) for name, reference in step.get("feeds", {}).items()}
         if "signature" in step:
             return partial(model.call, step["signature"], feeds)
         return partial(model.run, step["fetches"], feeds)
@@ -50,21 +53,21 @@ def compare(calls, seconds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("suite", type=Path)
+    parser.add_argument("folder", type=Path, help="holds a folder for each case")
     parser.add_argument("names", nargs="*")
     parser.add_argument("--seconds", type=float, default=0.5, help="for each runtime on each case")
     options = parser.parse_args()
-    sys.path.append(str(options.suite))
-    suite, runtimes = importlib.import_module("cases"), importlib.import_module("runtimes")
 
     print("| case | tensorkiln, ms | TensorFlow, ms | lead |\n| --- | --- | --- | --- |")
     leads = []
-    for folder in sorted(file.parent for file in options.suite.glob("cases/public/*/case.json")):
-        if folder.name in options.names if options.names else suite.read_case(folder)[0].get("compiles"):
-            calls = [first_step(runtime, folder, suite) for runtime in (runtimes.Tensorkiln, runtimes.TensorFlow)]
+    for folder in sorted(file.parent for file in options.folder.glob("*/case.json")):
+        if folder.name in options.names if options.names else read_case(folder)[0].get("compiles"):
+            calls = [first_step(runtime, folder) for runtime in (sessions.Tensorkiln, sessions.TensorFlow)]
             ours, theirs = compare(calls, options.seconds)
             leads.append(theirs / ours)
             print(f"| `{folder.name}` | {1e3 * ours:.3g} | {1e3 * theirs:.3g} | {leads[-1]:.1f} |", flush=True)
+    if not leads:
+        parser.error(f"no such cases in {options.folder}")
     print(f"\nThe geometric mean of the leads is {statistics.geometric_mean(leads):.1f}.")
     return min(leads) < 1
 

@@ -12,13 +12,13 @@ import tempfile
 import time
 from pathlib import Path
 
-import changing_shapes
 import numpy as np
+
+import tensorkiln
 from growth import peak_megabytes
 from public_cases import latency
 
-import tensorkiln
-
+VOCABULARY = 5000
 # The model, its first input's shape, and the axis that grows.
 SERIES = {
     "MobileNetV2, batch": ("mobilenet", (4, 96, 96, 3), 0),
@@ -32,12 +32,9 @@ SERIES = {
 
 
 def export(name, folder):
-    if name != "sort":
-        return changing_shapes.export(name, folder)
-    import tensorflow as tf
+    from workloads import growing  # Only this process should load TensorFlow.
 
-    sort = tf.function(lambda x: tf.argsort(x, stable=True), input_signature=[tf.TensorSpec([None])], autograph=False)
-    tf.saved_model.save(tf.Module(), folder, sort.get_concrete_function())
+    growing.export(name, folder, VOCABULARY)
 
 
 def measure(folder, shape, cache):
@@ -46,7 +43,7 @@ def measure(folder, shape, cache):
     ((key, spec),), loaded = signature.inputs.items(), peak_megabytes()
     inputs = {key: np.random.default_rng(0).random(shape, np.float32)}
     if spec.dtype.kind == "i":
-        inputs[key] = (inputs[key] * (changing_shapes.VOCABULARY - 1)).astype(spec.dtype)
+        inputs[key] = (inputs[key] * (VOCABULARY - 1)).astype(spec.dtype)
     start = time.perf_counter()
     signature(inputs)
     first = time.perf_counter() - start
