@@ -172,6 +172,7 @@ class _CheckedProgram:
         with (
             closing(GuardedMemory(process, spread(sizes, at_end), filler)) as memory,
             closing(GuardedMemory(process, self._slots or spread([image.arena_bytes], at_end), filler)) as arena,
+            closing(GuardedMemory(process, spread([threads * image.thread_bytes], at_end), filler)) as thread_memory,
         ):
             table = memory.addresses[context] + 8 * Context.BUFFERS
             fields = process.fields | {
@@ -179,6 +180,8 @@ class _CheckedProgram:
                 Context.RECORDS: memory.addresses[records],
                 Context.WEIGHTS: table + 8 * first_weight,
                 Context.THREADS: threads,
+                Context.THREAD_MEMORY: thread_memory.addresses[0],
+                Context.THREAD_BYTES: image.thread_bytes,
                 Context.LIST_BUDGET: _LIST_BUDGET,
             }
             words = np.array([*(fields.get(i, 0) for i in range(Context.BUFFERS)), *memory.addresses[:records]], I64)

@@ -28,7 +28,7 @@ def block(image="2,31,23", first="1,1", taps="3,3", outputs=20, finish=lambda x,
 
 def joined(computation):
     """The kinds of product in each kernel."""
-    works = translate(computation, SMALL_CACHES, Flags(), timed=True).image.timed
+    works = translate(computation, SMALL_CACHES, Flags(), timed=True).image().timed
     kinds = (re.findall(r"packed|direct|narrow|depthwise|winograd-\w+", text) for _, text, *_ in works)
     return [" ".join(x) for x in kinds if x]
 

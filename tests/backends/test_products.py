@@ -109,9 +109,21 @@ def test_space_moved_into_the_batch_becomes_a_dilation():
     assert_compiles_right(computation, tolerance=1e-5)
 
 
-def test_a_batch_norm_folded_into_the_weights_gives_the_same_results():
-    types = "f32[1,5,5,4]", "weight f32[2,2,4,6]", "weight f32[6]", "weight f32[6]"
-    assert_compiles_right(traced(lambda x, w, a, b: a + b * (hlo.convolution(x, w) - a), *types), tolerance=1e-5)
+SHARED_WITH_THE_EPILOGUE = {
+    "zeros": lambda x, w: hlo.maximum(hlo.dot(hlo.zeros(x.shape, x.dtype), w) + x, 0),
+    "a fill": lambda x, w: hlo.dot(hlo.full(x.shape, 2, x.dtype), w) * 2,
+    "a fill on the right": lambda x, w: hlo.dot(x, hlo.full(w.shape, 3, x.dtype)) + 3,
+    "an iota": lambda x, w: hlo.dot(i := hlo.iota(x.dtype, x.shape, 1), w) + i,
+    "an uneven view": lambda x, w: hlo.dot(v := hlo.reshape(swapped(hlo.reshape(x, [9, 4, 10])), x.shape), w) + v,
+    "an image": lambda x, w: (
+        hlo.convolution(v := hlo.reverse(hlo.reshape(x, [1, 18, 20]), [1]), hlo.stack([w] * 3), padding=SAME[:1]) + v
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SHARED_WITH_THE_EPILOGUE)
+def test_an_operand_may_also_serve_the_epilogue(name):
+    assert_compiles_right(traced(SHARED_WITH_THE_EPILOGUE[name], "f32[18,20]", "weight f32[20,20]"), tolerance=1e-5)
 
 
 @pytest.mark.parametrize("shape", [(2, 1, 5), (2, 5, 1), (2, 1, 1)])

@@ -6,7 +6,6 @@ from kernel_testing import FOREIGN, RUNNABLE, native, object_code
 
 from tensorkiln import dtypes, hlo
 from tensorkiln.backends.cpu import CpuBackend
-from tensorkiln.backends.cpu.kernel import MAX_STACK_BYTES
 from tensorkiln.backends.cpu.sorting import sort_kernel, top_k_kernel
 from tensorkiln.dtypes import BF16, BOOL, F16, F32, F64, I8, I16, I32, I64, U8, U32, U64
 from tensorkiln.kernels import loops as k
@@ -19,6 +18,9 @@ REALS = sorted(dtypes.REALS, key=str)
 
 def less(left, right, *_):
     return left < right
+
+
+MAX_THREAD_BYTES = 1 << 20
 
 
 def parameters(arrays):
@@ -34,19 +36,15 @@ def top_k_of(x, count):
     return hlo.top_k(*parameters([x]), count)[0].operands[0]
 
 
-def stack_bytes(block):
-    own = sum(x.detail * x.kind.dtype.itemsize for x in block if x.op is k.Op.STACK_ARRAY)
-    return own + sum(stack_bytes(inner) for x in block for inner in x.blocks)
-
-
 def build(instruction, target):
     kernel = (sort_kernel if instruction.opcode is hlo.Opcode.SORT else top_k_kernel)(instruction, target)
     stored = [storage.memory_dtype(x.dtype) for x in (*instruction.operands, *instruction.unpack())]
     functions = []
     for number, phase in enumerate(kernel.phases):
         with k.function(f"phase{number}", [I64, I64, *map(k.pointer_to, [*stored, U8])]) as function:
-            phase.emit(function.parameters[2:], *function.parameters[:2])
-        assert stack_bytes(function.body) <= MAX_STACK_BYTES
+            with k.thread_memory(k.stack_array(U8, MAX_THREAD_BYTES)) as memory:
+                phase.emit(function.parameters[2:], *function.parameters[:2])
+        assert memory.size <= MAX_THREAD_BYTES
         functions.append(function)
     return kernel, functions
 

@@ -3,6 +3,7 @@
  * The sizes are those of the inputs and then of the outputs. For each byte on standard input, it reads the inputs that
  * follow and runs. It writes a zero byte and the outputs, or a one and the message with its closing zero.
  */
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -24,7 +25,9 @@ static void *allocate(size_t size) {
     return start + usable - size;
 }
 
-int main(int argc, char **argv) {
+static char **argv;
+
+static int drive(int argc) {
     model_model *model = model_open(argv[1], atoi(argv[2]));
     if (!model) {
         fputs(model_error(NULL), stderr);
@@ -49,4 +52,17 @@ int main(int argc, char **argv) {
     }
     model_close(model);
     return 0;
+}
+
+static void *start(void *argc) { exit(drive(*(int *)argc)); }
+
+/* Everything runs on musl's default stack. */
+int main(int argc, char **arguments) {
+    pthread_attr_t attributes;
+    pthread_t thread;
+    argv = arguments;
+    pthread_attr_init(&attributes);
+    if (pthread_attr_setstacksize(&attributes, 128 << 10) || pthread_create(&thread, &attributes, start, &argc))
+        return 5;
+    pthread_join(thread, NULL);
 }

@@ -87,7 +87,9 @@ class PreparedWeights:
         fresh = _empty_together([recipe.results[0].type for recipe, _ in missing.values()])
         threads = min(self._threads, sum(x.nbytes for x in fresh) // _BYTES_WORTH_A_THREAD)
         with deadlines.until(None):  # Work that was cut short would be lost, and every later call would start over.
-            map_with_helpers(lambda job: _fill(job[0], *job[1]), zip(fresh, missing.values()), threads - 1)
+            map_with_helpers(
+                lambda job: _fill(job[0], *job[1]), zip(fresh, missing.values()), threads if threads > 1 else 0
+            )
         self._arrays.update(zip(missing, fresh))
         arrays.update(zip(missing, fresh))
         return [arrays[key] for key in keys]

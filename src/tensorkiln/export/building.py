@@ -22,7 +22,8 @@ from tensorkiln.target import Target, usable_cpus
 @collector.paused()
 def build(program: StaticProgram, name: str, machine: Target) -> dict[str, Sequence[bytes | memoryview]]:
     """The pieces of each file, by its name."""
-    image, entry, kernels = translate(program.computation, machine, flags.current())
+    _, entry, kernels = translation = translate(program.computation, machine, flags.current())
+    image = translation.image()
     prepared = PreparedWeights(usable_cpus()).prepare(image.weights, program.weights, range(len(program.weights)))
     arrays = {id(array): array for array in (*prepared, *(state.value for state in program.states))}
     declarations = header(name, program, machine)

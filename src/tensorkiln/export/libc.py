@@ -31,14 +31,13 @@ def read(file: k.Pointer, destination: k.Pointer, count: k.Operand) -> k.Number:
     return k.call("fread", destination, 1, count, file, returns=I64)
 
 
-def map_zeros(size: int) -> k.Pointer:
+def map_zeros(size: k.Number) -> k.Pointer:
     """Whole pages, or null."""
     protection, kind = c_int(_PROT_READ_WRITE), c_int(_MAP_PRIVATE_ANONYMOUS)
     pages = k.call("mmap", k.null(), size, protection, kind, c_int(-1), 0, returns=BYTES)
     is_mapped = pages.as_integer().ne(-1)
-    if size >= _BYTES_WORTH_HUGE_PAGES:
-        with k.when(is_mapped):
-            k.call("madvise", pages, size, c_int(_MADV_HUGEPAGE))
+    with k.when(is_mapped & (size >= _BYTES_WORTH_HUGE_PAGES)):
+        k.call("madvise", pages, size, c_int(_MADV_HUGEPAGE))
     return k.select(is_mapped, pages, k.null())
 
 

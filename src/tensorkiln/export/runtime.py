@@ -37,6 +37,11 @@ class _Layout:
         self.pool = self._part(8 * thread_pool.POOL_WORDS)
         self.data = self._part(data_bytes)
         self.arena = self._part(image.arena_bytes)
+        self.thread_memory, self._thread_bytes = self.size, image.thread_bytes
+
+    def total(self, threads: k.Number) -> k.Number:
+        """Emits the size of a handle, which ends with a part for each thread."""
+        return k.minimum(threads, thread_pool.MAX_THREADS) * self._thread_bytes + self.thread_memory
 
     def _part(self, size: int) -> int:
         start = self.size
@@ -70,7 +75,11 @@ class Runtime:
 
     def _open(self, name: str, machine: Target) -> k.Function:
         with k.function(name, [BYTES, I32], BYTES) as function:
-            path, threads = function.parameters
+            path, requested = function.parameters
+            threads = k.Variable(k.convert(requested, I64))
+            with k.when(requested < 1):
+                threads.value = libc.usable_cpus()
+            size = self._at.total(threads.value)
             message = k.stack_array(U8, _OPEN_MESSAGE_BYTES)
             file, handle = k.Variable(k.null()), k.Variable(k.null())
             with k.escapable() as give_up:
@@ -88,21 +97,21 @@ class Runtime:
                 file.value = libc.open_to_read(path)
                 with k.when(file.value.is_null()):
                     refuse_file("cannot be read: %m")
-                handle.value = libc.map_zeros(self._at.size)
+                handle.value = libc.map_zeros(size)
                 with k.when(handle.value.is_null()):
-                    fail(f"cannot allocate the model's {self._at.size:,} bytes: %m")
+                    fail("cannot allocate the model's %lld bytes: %m", size)
                 self._file.emit_reader(file.value, handle.value + self._at.data, refuse_file)
                 for state, offset in self._states.items():
                     if state.starts_at_random:
                         with k.when(k.call("getentropy", handle.value + offset, state.value.nbytes, returns=I32).ne(0)):
                             fail("cannot seed the random ops: %m")
                 k.call("fclose", file.value)
-                self._initialize(handle.value, k.convert(threads, I64))
+                self._initialize(handle.value, threads.value)
                 k.return_(handle.value)
             with k.when(~file.value.is_null()):
                 k.call("fclose", file.value)
             with k.when(~handle.value.is_null()):
-                k.call("munmap", handle.value, self._at.size)
+                k.call("munmap", handle.value, size)
             failures.remember_failed_open(message)
             k.return_(k.null())
         return function
@@ -111,6 +120,7 @@ class Runtime:
         at, context = self._at, self._context(handle)
         addresses = {
             Context.ARENA: handle + at.arena,
+            Context.THREAD_MEMORY: handle + at.thread_memory,
             Context.RECORDS: handle + at.records,
             Context.WEIGHTS: handle + at.weights,
             Context.POOL: handle + at.pool,
@@ -120,8 +130,7 @@ class Runtime:
         for field, address in addresses.items():
             context.cast(k.ADDRESS)[field] = address
         context[Context.THREADS], context[Context.LIST_BUDGET] = threads, libc.physical_memory()
-        with k.when(threads < 1):
-            context[Context.THREADS] = libc.usable_cpus()
+        context[Context.THREAD_BYTES] = self._image.thread_bytes
         offsets = k.static_bytes(np.array(self._weights, I64).tobytes()).cast(I64)
         for i in k.loop(len(self._weights)):
             (handle + at.weights).cast(k.ADDRESS)[i] = handle + offsets[i]
@@ -182,7 +191,7 @@ class Runtime:
             with k.when(~handle.is_null()):
                 thread_pool.join_threads(self._pool(handle))
                 self._free_lists(handle)
-                k.call("munmap", handle, self._at.size)
+                k.call("munmap", handle, self._at.total(self._context(handle)[Context.THREADS]))
         return function
 
     def _free_lists(self, handle: k.Pointer) -> None:

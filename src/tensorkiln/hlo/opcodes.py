@@ -116,6 +116,10 @@ class Opcode(Enum):
         return self.name.lower().replace("_", "-")
 
 
+# A float sum's error grows with the terms that one total takes in a row, so a longer sum is taken in blocks.
+SUM_BLOCK = 384
+
+
 def _between(first: Opcode, last: Opcode) -> frozenset[Opcode]:
     return frozenset(opcode for opcode in Opcode if first.value <= opcode.value <= last.value)
 

@@ -11,8 +11,9 @@ from tensorkiln import dtypes
 from tensorkiln.dtypes import I64
 from tensorkiln.hlo import Computation, Instruction, Opcode, Shape, Value
 from tensorkiln.hlo.ir import post_order
-from tensorkiln.hlo.opcodes import ELEMENTWISE
+from tensorkiln.hlo.opcodes import ELEMENTWISE, SUM_BLOCK
 from tensorkiln.hlo.rule_tables import registrar
+from tensorkiln.hlo.sizes import ceil_divide
 from tensorkiln.hlo.types import replaced
 from tensorkiln.kernels import elementwise, indexing, storage
 from tensorkiln.kernels import loops as k
@@ -77,8 +78,8 @@ class Elements:
         finally:
             self._known, self._mask = outside
 
-    def loop(self, count: int) -> Iterator[Index]:
-        for index in counting(count):
+    def loop(self, count: int, begin: k.Operand = 0, end: k.Operand = None) -> Iterator[Index]:
+        for index in counting(count, begin, end):
             with self.scope(self._mask):
                 yield index
 
@@ -244,7 +245,29 @@ class _Accumulators:
         self.reducer: Computation = it.reducer
         self.lanes = lanes
         self.identities = [read(x, ()) for x in it.operands[len(it.operands) // 2 :]]
-        self.totals = [k.Variable(k.splat(x, lanes)) for x in self.identities]
+        self.totals = self._new_totals()
+        self._read = read
+
+    def _new_totals(self) -> list[k.Variable]:
+        return [k.Variable(k.splat(x, self.lanes)) for x in self.identities]
+
+    def loop(self, count: int, terms: int = 1) -> Iterator[Index]:
+        """Loops over range(count), where each step adds `terms` times. A long float sum goes in blocks of blocks."""
+        is_sum = any(x.opcode is Opcode.ADD and x.dtype in dtypes.FLOATS for x in self.reducer.instructions)
+        sizes = [max(SUM_BLOCK // terms, 1)] if is_sum and count > 1 and count * terms > SUM_BLOCK else []
+        while sizes and sizes[-1] * SUM_BLOCK < count:
+            sizes.append(sizes[-1] * SUM_BLOCK)
+        return self._blocks(count, 0, count, sizes)
+
+    def _blocks(self, count: int, begin: k.Operand, end: k.Operand, sizes: Sequence[int]) -> Iterator[Index]:
+        if not sizes:
+            yield from self._read.loop(count, begin, end)
+            return
+        for first in k.loop(begin, end, sizes[-1]):
+            outer, self.totals = self.totals, self._new_totals()
+            yield from self._blocks(count, first, k.minimum(first + sizes[-1], end), sizes[:-1])
+            block, self.totals = self.values, outer
+            self.add(block)
 
     @property
     def values(self) -> list[k.Number]:
@@ -291,7 +314,7 @@ def reduce_all(it: Instruction, position: Position, read: Elements) -> list[k.Nu
     count, run = math.prod(sizes), reduced_run(it)
     if lanes_of(position) > 1 or run < 4 or read.vector_lanes == 1:
         totals = _Accumulators(it, read, lanes_of(position))
-        for step in read.loop(count):
+        for step in totals.loop(count):
             totals.add(elements(step))
         return totals.values
     # Several registers' worth, so that additions need not wait for each other.
@@ -299,8 +322,8 @@ def reduce_all(it: Instruction, position: Position, read: Elements) -> list[k.Nu
     lanes = 1 << (lanes.bit_length() - 1)
     totals = _Accumulators(it, read, lanes)
     with read.scope(None):
-        for outer in read.loop(count // run):
-            for step in read.loop(run // lanes):
+        for outer in totals.loop(count // run, ceil_divide(run, lanes)):
+            for step in totals.loop(run // lanes):
                 totals.add(elements(outer * run + step * lanes + indexing.lanes(lanes)))
             if rest := run % lanes:
                 totals.add_partial(elements(outer * run + (run - rest) + indexing.lanes(rest)), rest)

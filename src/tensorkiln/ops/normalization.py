@@ -55,8 +55,8 @@ def bias_add_grad(gradient: Value, *, data_format: str) -> Value:
 
 
 def _normalize_by(x: Value, channels: _Channels, mean: Value, factor: Value, offset: Value) -> Value:
-    """A product and a sum, which the optimiser can fold into the weights of a convolution."""
-    return hlo.convert(widen(x) * channels.spread(factor) + channels.spread(offset - mean * factor), x.dtype)
+    """Centres before it scales, as TensorFlow does: `offset - mean * factor` would round away a small deviation."""
+    return hlo.convert((widen(x) - channels.spread(mean)) * channels.spread(factor) + channels.spread(offset), x.dtype)
 
 
 _BATCH_NORM = {"epsilon": 1e-4, "data_format": "NHWC", "is_training": True}

@@ -21,8 +21,10 @@ class Context(IntEnum):
     RECORDS = auto()  # a failed check's scalars, then the list headers; zeros before the first call
     WEIGHTS = auto()  # a table of addresses
     THREADS = auto()
+    THREAD_MEMORY = auto()  # a part for each thread, the caller's first
+    THREAD_BYTES = auto()  # of each such part
     POOL = auto()
-    PARALLEL_FOR = auto()  # (pool, kernel, buffers, tasks, grain, threads)
+    PARALLEL_FOR = auto()  # (context, kernel, buffers, tasks, grain, threads)
     POLL = auto()  # (context) -> status; called from loops every few milliseconds
     LIST_BUDGET = auto()  # the bytes that lists may still take
     TIMERS = auto()  # used only by code that is built for a profile

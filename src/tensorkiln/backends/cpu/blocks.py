@@ -1,4 +1,4 @@
-"""The kernel of a `map`: each task runs a small schedule of its own, with its temporaries on the stack."""
+"""The kernel of a `map`: each task runs a small schedule of its own, with its temporaries in the thread's memory."""
 
 from __future__ import annotations
 
@@ -34,8 +34,9 @@ def map_kernel(it: Instruction, target: Target, kernel_for: KernelFor, rows: int
     fetched = [x for x in results if x.type.nbytes * count > target.l2_bytes]
 
     def emit(buffers: Sequence[k.Pointer], begin: k.Operand, end: k.Operand) -> None:
-        temporaries = k.stack_array(U8, size)
-        table = k.stack_array(k.ADDRESS, max(len(buffers_of(step)) for step in steps) + 1)
+        temporaries = k.thread_array(U8, size)
+        for_callees = k.thread_array(U8, max(native.thread_bytes for _, native in launches))
+        table = k.thread_array(k.ADDRESS, max(len(buffers_of(step)) for step in steps) + 1)
 
         def pointer(buffer: Buffer, row: k.Number) -> k.Pointer:
             if buffer.space is Space.TEMPORARY:
@@ -55,7 +56,7 @@ def map_kernel(it: Instruction, target: Target, kernel_for: KernelFor, rows: int
                 for i, buffer in enumerate(buffers_of(step)):
                     table[i] = pointer(buffer, row)
                 for number, phase in enumerate(native.kernel.phases):
-                    k.call(native.phase_name(number), table, 0, phase.tasks)
+                    k.call(native.phase_name(number), table, 0, phase.tasks, for_callees)
 
     cycles = sum(phase.cycles for _, native in launches for phase in native.kernel.phases)
     return Kernel([Phase(count, count * cycles, emit)], callees=[native for _, native in launches])

@@ -14,6 +14,7 @@ from tensorkiln.backends.cpu.chains import chain_kernels
 from tensorkiln.backends.cpu.entry import Entry
 from tensorkiln.backends.cpu.image import Image
 from tensorkiln.backends.cpu.kernel import NativeKernel
+from tensorkiln.backends.cpu.library import Linked
 from tensorkiln.backends.cpu.llvm_printer import print_module
 from tensorkiln.backends.cpu.lowering import lower_for_cpu
 from tensorkiln.backends.dumps import Dumps
@@ -35,19 +36,24 @@ def _dump_code(dumps: Dumps, name: str, llvm: Callable[[], str], target: Target)
 class Translation(NamedTuple):
     """A program just before LLVM's code generator."""
 
-    image: Image  # with no code yet
+    outline: Image  # with no code yet, nor the memory that the kernels need
     entry: str  # LLVM IR
     kernels: list[NativeKernel]
 
+    def image(self, code: Linked | None = None) -> Image:
+        """Completes the image. That emits each kernel that has not been emitted yet."""
+        thread_bytes = max([self.outline.thread_bytes, *(kernel.thread_bytes for kernel in self.kernels)])
+        return replace(self.outline, thread_bytes=thread_bytes, code=code)
+
 
 def compile_image(entry: Computation, target: Target, flags: Flags, *, timed: bool = False, threads: int = 1) -> Image:
-    image, text, kernels = translate(entry, target, flags, timed=timed)
+    _, text, kernels = translation = translate(entry, target, flags, timed=timed)
     new = [kernel for kernel in kernels if not kernel.code]
     texts = map(NativeKernel.llvm, progress.counted(new, "kernels"))
     entry_code, *codes = jit.object_codes(itertools.chain([text], texts), target, threads)
     for kernel, code in zip(new, codes):
-        kernel.code = code
-    return replace(image, code=linker.link([entry_code, *(kernel.code for kernel in kernels)], [abi.ENTRY]))
+        kernel.keep_code(code)
+    return translation.image(linker.link([entry_code, *(kernel.code for kernel in kernels)], [abi.ENTRY]))
 
 
 def translate(entry: Computation, target: Target, flags: Flags, *, timed: bool = False) -> Translation:
@@ -73,6 +79,7 @@ def translate(entry: Computation, target: Target, flags: Flags, *, timed: bool =
         results=[(x.dtype.name, x.shape) for x in results],
         weights=recipes_of(Computation(weights.parameters, [*weights.results, *map(hlo.constant, schedule.constants)])),
         arena_bytes=function.arena_bytes,
+        thread_bytes=function.thread_bytes,
         record_bytes=function.record_bytes,
         list_headers=list(function.headers.values()),
         result_headers={i: function.headers[x] for i, x in enumerate(schedule.results) if x in function.headers},

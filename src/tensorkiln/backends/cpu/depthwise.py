@@ -9,6 +9,7 @@ from tensorkiln.backends.cpu.epilogue import Epilogue
 from tensorkiln.backends.cpu.kernel import Kernel, Phase
 from tensorkiln.backends.cpu.loop_nest import vectors_along
 from tensorkiln.hlo import Computation, Instruction
+from tensorkiln.hlo.opcodes import SUM_BLOCK
 from tensorkiln.hlo.sizes import even_piece
 from tensorkiln.kernels import loops as k
 from tensorkiln.kernels.indexing import ZERO, Index, counting, fixed, ravel, unravel
@@ -34,6 +35,8 @@ def depthwise_kernel(body: Computation, target: Target, *, is_ring: bool = False
     (stride_down, stride), (gap_down, gap) = it.strides, it.dilation
     lanes = target.vector_bytes // it.dtype.itemsize
 
+    sums_lines_apart = taps_down * taps_across > SUM_BLOCK
+
     most = max(min(target.vector_registers - taps_across - 2, 12), 4)
     span = even_piece(columns, most)  # pixels in a tile
 
@@ -45,7 +48,7 @@ def depthwise_kernel(body: Computation, target: Target, *, is_ring: bool = False
     border = [start for start in range(0, columns, span) if not is_interior(start)]
 
     def emit(buffers: Sequence[k.Pointer], begin: k.Operand, end: k.Operand) -> None:
-        out, lines = Epilogue(body, buffers), k.stack_array(k.ADDRESS, taps_down)
+        out, lines = Epilogue(body, buffers), k.thread_array(k.ADDRESS, taps_down)
 
         def tile(image: Index, row: Index, start: Index, count: int, channel: Index, lanes: int) -> None:
             totals = [k.Variable(k.constant(0, it.dtype, lanes)) for _ in range(count)]
@@ -54,12 +57,13 @@ def depthwise_kernel(body: Computation, target: Target, *, is_ring: bool = False
             first_tap = k.maximum(gap_down - 1 - first_row.emit(), 0) // gap_down
             last_tap = k.minimum((height + gap_down - 1 - first_row.emit()) // gap_down, taps_down)
             for tap in k.loop(first_tap, last_tap):
+                sums = [k.Variable(k.constant(0, it.dtype, lanes)) for _ in totals] if sums_lines_apart else totals
                 line = lines[tap].cast(x.dtype) + (first_column * channels + channel).emit()
                 line_filters = filters + tap * taps_across * channels
                 factors = [line_filters.load(i * channels, lanes) for i in range(taps_across)]
                 # Each input pixel is loaded once, for all the outputs that it reaches.
                 reached: dict[int, list[tuple[k.Variable, k.Number]]] = {}
-                for pixel, total in enumerate(totals):
+                for pixel, total in enumerate(sums):
                     for i, factor in enumerate(factors):
                         reached.setdefault(pixel * stride + i * gap, []).append((total, factor))
                 for column in sorted(reached):
@@ -67,6 +71,9 @@ def depthwise_kernel(body: Computation, target: Target, *, is_ring: bool = False
                         pixels = line.load(column * channels, lanes)
                         for total, factor in reached[column]:
                             total.value = k.fma(pixels, factor, total.value)
+                if sums_lines_apart:
+                    for total, line_total in zip(totals, sums):
+                        total.value = total.value + line_total.value
             out.finish(ravel((image, row, start, channel), it.shape), channels, [total.value for total in totals])
 
         def tiles(image: Index, row: Index, start: Index, count: int) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -15,6 +16,7 @@ from tensorkiln.backends.cpu.timers import Timers
 from tensorkiln.dtypes import I32, I64, U8, U32
 from tensorkiln.hlo import Instruction, ListType, Opcode
 from tensorkiln.hlo.opcodes import LISTS
+from tensorkiln.hlo.sizes import power_of_two
 from tensorkiln.kernels import arena
 from tensorkiln.kernels import loops as k
 from tensorkiln.kernels.schedule import (
@@ -41,6 +43,7 @@ _PRODUCT_SIZE = 100
 _MAX_COPIES_OUTSIDE_LOOPS = 16
 _REGISTER_BYTES = 128
 _MAX_IN_REGISTERS = 500
+_MAX_FRAME_BYTES = 24 << 10  # of the temporaries on the stack
 # Below this, handing work to other threads takes longer than doing it.
 _PARALLEL_CYCLES = 16_000
 _GRAIN_CYCLES = 2000
@@ -68,6 +71,7 @@ class Entry:
         self.kernels = list({x.name: x for native in natives for x in (native, *native.kernel.callees)}.values())
         self.checks: list[Instruction] = []
         self.timers: Timers | None = None
+        self.thread_bytes = 0  # that the inlined kernels need
 
         temporaries = dict.fromkeys(b for step in steps for b in buffers_of(step) if b.space is Space.TEMPORARY)
         headers = [buffer for buffer in temporaries if isinstance(buffer.type, ListType)]
@@ -107,7 +111,8 @@ class Entry:
                 if buffer.space is Space.TEMPORARY and buffer not in passed and not isinstance(buffer.type, ListType):
                     homes[buffer].add(self._section_of.get(step))
         small = [buffer for buffer in homes if len(homes[buffer]) == 1 and buffer.type.nbytes <= _REGISTER_BYTES]
-        return {buffer: homes[buffer].pop() for buffer in small[:_MAX_IN_REGISTERS]}
+        ends = itertools.accumulate(power_of_two(buffer.type.nbytes) for buffer in small[:_MAX_IN_REGISTERS])
+        return {buffer: homes[buffer].pop() for buffer, end in zip(small, ends) if end <= _MAX_FRAME_BYTES}
 
     def _in_arena(self, step: Step) -> Iterator[Hashable]:
         for buffer in buffers_of(step):
@@ -227,8 +232,10 @@ class Entry:
         pointers = [self._pointer(buffer) for buffer in buffers_of(step)]
         pointers.append(self._arena + self._offsets.get(step, 0))
         if step in self._inlined:
-            for phase in native.kernel.phases:
-                phase.emit([pointer.cast(dtype) for pointer, dtype in zip(pointers, native.dtypes)], 0, phase.tasks)
+            with k.thread_memory(address_at(self._context, Context.THREAD_MEMORY)) as memory:
+                for phase in native.kernel.phases:
+                    phase.emit([pointer.cast(dtype) for pointer, dtype in zip(pointers, native.dtypes)], 0, phase.tasks)
+            self.thread_bytes = max(self.thread_bytes, memory.size)
             return
         for i, pointer in enumerate(pointers):
             self._table[i] = pointer
@@ -238,7 +245,7 @@ class Entry:
     def _run_phase(self, name: str, phase: Phase) -> None:
         most_threads = min(phase.tasks, int(2 * phase.cycles / _PARALLEL_CYCLES))
         if most_threads < 2:
-            k.call(name, self._table, 0, phase.tasks)
+            k.call(name, self._table, 0, phase.tasks, address_at(self._context, Context.THREAD_MEMORY))
             return
         context = self._context
         threads = k.minimum(context[Context.THREADS], most_threads)
@@ -246,7 +253,7 @@ class Entry:
         grains = threads * phase.grains
         grain = k.maximum((grains + (phase.tasks - 1)) // grains, least)
         arguments = k.function_address(name), self._table, phase.tasks, grain, threads
-        k.call(address_at(context, Context.PARALLEL_FOR), address_at(context, Context.POOL), *arguments)
+        k.call(address_at(context, Context.PARALLEL_FOR), context, *arguments)
 
     def _copy(self, step: Copy) -> None:
         match self._operand(step.source), self._operand(step.destination):

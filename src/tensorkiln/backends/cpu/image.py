@@ -16,6 +16,7 @@ class Image:
     results: list[tuple[str, tuple[int, ...]]]  # the dtype and shape of each, or of its elements if it is a list
     weights: list[Recipe]  # for each entry in the table of weights: prepared ones, then constants
     arena_bytes: int
+    thread_bytes: int  # that each thread needs besides
     record_bytes: int
     list_headers: list[int]  # offsets in the records
     result_headers: dict[int, int]  # for each result that is a list

@@ -6,14 +6,14 @@ import ctypes
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import llvmlite.binding as llvm
 from llvmlite.binding import ffi
 
 from tensorkiln import deadlines
-from tensorkiln.backends.helper_threads import map_with_helpers
+from tensorkiln.backends.helper_threads import map_with_helpers, on_helper
 from tensorkiln.locks import hold_across_forks
 from tensorkiln.target import Target
 
@@ -81,13 +81,12 @@ def _emit(module: Any, target: Target) -> bytes:
 
 
 def object_code(text: str, target: Target) -> bytes:
-    return _emit(_optimized(text, target), target)
+    return object_codes([text], target, 1)[0]
 
 
 def object_codes(texts: Iterable[str], target: Target, threads: int) -> list[bytes]:
     """Generates code on other threads while the next texts are being made."""
-    modules = (_optimized(text, target) for text in texts)
-    return map_with_helpers(partial(_emit, target=target), modules, min(threads - 1, _MAX_THREADS))
+    return map_with_helpers(lambda text: _emit(_optimized(text, target), target), texts, min(threads, _MAX_THREADS))
 
 
 def linked_object_code(texts: Iterable[str], exports: Collection[str], target: Target) -> bytes:
@@ -99,9 +98,9 @@ def linked_object_code(texts: Iterable[str], exports: Collection[str], target: T
     for function in whole.functions:
         if not function.is_declaration and function.name not in exports:
             function.linkage = llvm.Linkage.internal
-    return _emit(whole, target)
+    return on_helper(lambda: _emit(whole, target))
 
 
 def assembly(text: str, target: Target) -> str:
     with _machine(target) as machine:
-        return machine.emit_assembly(_optimized(text, target))
+        return on_helper(lambda: machine.emit_assembly(_optimized(text, target)))

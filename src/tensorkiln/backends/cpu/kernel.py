@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tensorkiln.backends.cpu.abi import address_at
 from tensorkiln.backends.cpu.llvm_printer import print_module
-from tensorkiln.dtypes import I64, DType
+from tensorkiln.dtypes import I64, U8, DType
 from tensorkiln.kernels import loops as k
+from tensorkiln.locks import cached_property
 from tensorkiln.target import Target
 
 # Given pointers to the operands, the results and then the scratch memory, emits the tasks from `begin` up to `end`.
@@ -16,9 +18,8 @@ from tensorkiln.target import Target
 # where they are known, and otherwise s64 values.
 Emitter = Callable[[Sequence[k.Pointer], k.Operand, k.Operand], None]
 
-# Every thread has room for this much in `k.stack_array`s.
-MAX_STACK_BYTES = 1 << 20
-MAX_WINDOW_BYTES = MAX_STACK_BYTES * 3 // 4  # of that, for what the kernels of a chain hand on
+# The most that the kernels of a chain may hand on to each other, in each thread's memory.
+MAX_WINDOW_BYTES = 768 << 10
 
 
 @dataclass(frozen=True)
@@ -38,24 +39,47 @@ class Kernel:
     callees: Sequence[NativeKernel] = ()  # which call no others
 
 
+class Source(NamedTuple):
+    llvm: str
+    thread_bytes: int  # what its `k.thread_array`s take
+
+
 @dataclass(eq=False)
 class NativeKernel:
-    """A kernel as functions `(buffers**, begin, end)`, one for each phase."""
+    """A kernel as functions `(buffers**, begin, end, thread_memory*)`, one for each phase."""
 
     name: str
     kernel: Kernel
     dtypes: Sequence[DType]  # of what each buffer points to
     target: Target
     code: bytes = b""  # once it has been compiled
+    _source: Source | None = None
 
     def phase_name(self, number: int) -> str:
         return f"{self.name}_{number}"
 
     def llvm(self) -> str:
-        functions = []
+        return self._emitted().llvm
+
+    @cached_property
+    def thread_bytes(self) -> int:
+        return self._emitted().thread_bytes
+
+    def keep_code(self, code: bytes) -> None:
+        """Stores the object code, and drops the much longer text that it was made from."""
+        self.code, self.thread_bytes, self._source = code, self.thread_bytes, None
+
+    def _emitted(self) -> Source:
+        if source := self._source:
+            return source
+        functions, thread_bytes = [], 0
         for number, phase in enumerate(self.kernel.phases):
-            with k.function(self.phase_name(number), [k.pointer_to(k.ADDRESS), I64, I64]) as function:
-                table, begin, end = function.parameters
-                phase.emit([address_at(table, i, dtype) for i, dtype in enumerate(self.dtypes)], begin, end)
+            with k.function(self.phase_name(number), [k.pointer_to(k.ADDRESS), I64, I64, k.pointer_to(U8)]) as function:
+                table, begin, end, start = function.parameters
+                with k.thread_memory(start) as memory:
+                    phase.emit([address_at(table, i, dtype) for i, dtype in enumerate(self.dtypes)], begin, end)
             functions.append(function)
-        return print_module(functions, self.target)
+            thread_bytes = max(thread_bytes, memory.size)
+        source = Source(print_module(functions, self.target), thread_bytes)
+        self._source = None if self.code else source
+        return source

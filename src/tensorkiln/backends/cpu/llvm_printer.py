@@ -91,6 +91,7 @@ def print_module(functions: Sequence[Function], target: Target) -> str:
         "tune-cpu": target.tuning or target.cpu,
         "min-legal-vector-width": width,
         "prefer-vector-width": width,
+        "probe-stack": "inline-asm",  # so that a large frame cannot step over the stack's guard page
     }
     lines = [
         f'target triple = "{target.triple}"',

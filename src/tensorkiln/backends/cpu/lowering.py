@@ -12,8 +12,8 @@ from collections.abc import Callable, Sequence
 from tensorkiln import hlo
 from tensorkiln.backends.cpu import tiling, winograd
 from tensorkiln.backends.cpu.depthwise import MAX_SIDE_PADDING
-from tensorkiln.backends.cpu.kernel import MAX_STACK_BYTES
 from tensorkiln.hlo import Computation, Instruction, Opcode, Value
+from tensorkiln.hlo.opcodes import SUM_BLOCK
 from tensorkiln.hlo.passes.invariants import rewrite_knowing_invariants
 from tensorkiln.hlo.sizes import ceil_divide
 from tensorkiln.kernels.products import View, fused, plain, strided, widened
@@ -21,6 +21,7 @@ from tensorkiln.target import Target
 
 _FEW_ROWS = 16
 _FEW_CHANNELS = 16
+_MAX_ZERO_RUN = 4096  # of the zeros that stand for padding, which each task fills
 _REDUCTION_CHUNK = 4096
 
 
@@ -101,13 +102,13 @@ def _convolution(it: Instruction, x: Value, kernel: Value, is_invariant: bool, t
     padding, groups, unpadded = it.padding, it.groups, ((0, 0),) * len(window)
     if is_invariant and (size := winograd.tile_size(it, target)):
         return _winograd(it, size, target)
-    is_depthwise = depth == 1 and groups > 1 and len(window) <= 2
+    is_depthwise = depth == 1 and groups > 1 and len(window) <= 2 and max(window) <= SUM_BLOCK
     if max(it.input_dilation) > 1:
         x, padding = _padded(x, padding, [gap - 1 for gap in it.input_dilation]), unpadded
     if is_depthwise:
         pads_explicitly = max(padding[-1]) > MAX_SIDE_PADDING
     else:
-        pads_explicitly = not _FEW_CHANNELS <= depth <= MAX_STACK_BYTES // 256 // window[-1] or max(window) == 1
+        pads_explicitly = not _FEW_CHANNELS <= depth <= _MAX_ZERO_RUN // window[-1] or max(window) == 1
     if pads_explicitly:
         x, padding = _padded(x, padding), unpadded
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import NamedTuple
 
@@ -14,7 +14,8 @@ from tensorkiln.backends.cpu.epilogue import Epilogue
 from tensorkiln.backends.cpu.kernel import Kernel, Phase
 from tensorkiln.backends.cpu.loop_nest import vectors_along
 from tensorkiln.backends.cpu.products import Product, as_product
-from tensorkiln.dtypes import U8
+from tensorkiln.backends.cpu.tiling import DepthBlocks
+from tensorkiln.dtypes import F32, F64, U8, DType
 from tensorkiln.hlo import Computation
 from tensorkiln.hlo.sizes import ceil_divide
 from tensorkiln.kernels import indexing
@@ -25,6 +26,7 @@ from tensorkiln.kernels.products import product_in
 from tensorkiln.target import Target
 
 _MINOR = 0.05  # a smaller share of the work is not worth long code
+_MAX_F32_BLOCKS = 64
 _DEEP = 200  # from here on, the epilogue is a small part of a tile's time
 
 
@@ -36,6 +38,54 @@ class _Tile(NamedTuple):
     width: int
     layer: Index
     number: k.Number  # in its block
+
+
+def _runs_of(block: Index, sums: DepthBlocks) -> Iterator[Index]:
+    """Loops over the runs that lie in a block of the depth, or that it is a piece of."""
+    if sums.runs_together == 1:
+        yield block // sums.pieces
+    elif sums.count == 1:
+        yield from counting(sums.runs)
+    else:
+        first = (block * sums.runs_together).emit()
+        yield from counting(sums.runs, first, k.minimum(first + sums.runs_together, sums.runs))
+
+
+def _steps_of(block: Index, sums: DepthBlocks, first: int, count: int, stride: int) -> Iterator[Index]:
+    """Loops over those of a run's `count` steps, `stride` apart from `first` on, that lie in a block."""
+    bounds: tuple[k.Operand, k.Operand] = 0, count
+    if count and sums.pieces > 1:
+        top = (block % sums.pieces * sums.size - first).emit()
+        bounds = k.maximum(top, 0) // stride, k.minimum((top + sums.size) // stride, count)
+    for number in counting(count, *bounds):
+        yield number * stride + first
+
+
+def _carried_dtype(dtype: DType, sums: DepthBlocks) -> DType:
+    """Chooses the dtype in which the blocks' totals are added, which is a long sum too if they are many."""
+    return F64 if dtype == F32 and sums.count > _MAX_F32_BLOCKS else dtype
+
+
+@contextmanager
+def _after_last_block(
+    block: Index, sums: DepthBlocks, totals: Sequence[k.Variable], carried: k.Pointer | None, lanes: int
+) -> Iterator[None]:
+    """Adds a block's totals to those carried. The code inside runs after the last block, and sees the whole sums."""
+    if carried is None:
+        yield
+        return
+    dtype = totals[0].value.dtype
+    whole = [k.Variable(k.convert(total.value, carried.dtype)) for total in totals]
+    with k.when(block.emit() > 0):
+        for i, total in enumerate(whole):
+            total.value = total.value + carried.load(i * lanes, total.value.lanes)
+    with k.when(block.emit() < sums.count - 1):
+        for i, total in enumerate(whole):
+            carried.store(i * lanes, total.value)
+    with k.otherwise():
+        for total, value in zip(totals, whole):
+            total.value = k.convert(value.value, dtype)
+        yield
 
 
 class _Tiles:
@@ -53,66 +103,53 @@ class _Tiles:
         self.prefetches = is_packed and is_large and self.tiling.block_tiles > 1 and product.depth > 1
 
     def emit(self, out: Epilogue, tile: _Tile, carried: k.Pointer | None) -> None:
-        """`carried` holds the block's totals between layers."""
+        """`carried` holds the totals of the blocks of the depth so far."""
         product, height, width = self.product, tile.height, tile.width
         widths = [min(self.lanes, width - start) for start in range(0, width, self.lanes)]
         # A packed panel ends in zeros, so its last vector can be read whole.
         lanes = [self.lanes] * len(widths) if self.is_packed else widths
-        totals = [[k.Variable(k.constant(0, self.dtype, n)) for n in lanes] for _ in range(height)]
         # An edge that is a small part of the work gets short code, which compiles faster.
         covered = sum(x.tiles * height for x in tiling.bands(self.rows, self.tiling.rows) if x.height == height)
         is_minor = min(covered / self.rows, 1 if width == self.tiling.columns else width / product.columns) < _MINOR
 
-        def finish() -> None:
-            offset = product.result_offset(tile.batch, tile.row, tile.column)
-            stride = product.result_offset(ZERO, fixed(1), ZERO).offset
-            rows = [k.concatenate([total.value[:n] for total, n in zip(row_totals, widths)]) for row_totals in totals]
-            out.finish(offset, stride, rows, is_minor or product.depth >= _DEEP)
+        sums = self.tiling.sums
+        bounds: tuple[k.Operand, k.Operand] = 0, sums.count
+        if carried is not None and self.layers > 1:
+            carried += tile.number * (self.tiling.rows * self.tiling.columns)
+            each = sums.count_in(self.tiling.layer)
+            bounds = tile.layer.emit() * each, k.minimum((tile.layer.emit() + 1) * each, sums.count)
+        for block in counting(sums.count, *bounds):
+            totals = [[k.Variable(k.constant(0, self.dtype, n)) for n in lanes] for _ in range(height)]
+            self._accumulate(out, tile, block, totals, is_minor)
+            with _after_last_block(block, sums, [*itertools.chain(*totals)], carried, self.lanes):
+                offset = product.result_offset(tile.batch, tile.row, tile.column)
+                stride = product.result_offset(ZERO, fixed(1), ZERO).offset
+                rows = [k.concatenate([total.value[:n] for total, n in zip(row, widths)]) for row in totals]
+                out.finish(offset, stride, rows, is_minor or product.depth >= _DEEP)
 
-        if carried is None:
-            self._accumulate(out, tile, totals, is_minor)
-            return finish()
-        own = carried + tile.number * (self.tiling.rows * self.tiling.columns)
-        slots = [(own + i * self.lanes, total) for i, total in enumerate(itertools.chain(*totals))]
-        with k.when(tile.layer.emit() > 0):
-            for slot, total in slots:
-                total.value = slot.load(0, total.value.lanes)
-        self._accumulate(out, tile, totals, is_minor)
-        with k.when(tile.layer.emit() < self.layers - 1):
-            for slot, total in slots:
-                slot.store(0, total.value)
-        with k.otherwise():
-            finish()
-
-    def _accumulate(self, out: Epilogue, tile: _Tile, totals: Sequence[Sequence[k.Variable]], is_minor: bool) -> None:
-        product, run = self.product, self.product.run
+    def _accumulate(
+        self, out: Epilogue, tile: _Tile, block: Index, totals: Sequence[Sequence[k.Variable]], is_minor: bool
+    ) -> None:
+        product, run, sums = self.product, self.product.run, self.tiling.sums
         panels = [
             out.operands.address(product.right, product.right_position(tile.batch, ZERO, tile.column + start))
             for start in range(0, tile.width, self.lanes)
         ]
         prefetch = self._prefetcher(panels[0], tile)
-        unroll = 1 if is_minor else next(n for n in (4, 3, 5, 2, 1) if run % n == 0 or run >= 8 * n)
-        groups, rest = divmod(run, unroll)
-
-        def pieces(first: int, count: int, size: int, are_layered: bool) -> Iterator[Index]:
-            """A loop over `count` pieces of the depth, or over those of them that are in the tile's layer."""
-            if self.layers == 1 or not are_layered:
-                return counting(count)
-            top = (tile.layer * self.tiling.layer - first).emit()
-            return counting(count, k.maximum(top, 0) // size, k.minimum((top + self.tiling.layer) // size, count))
-
+        unrolls = (1,) if is_minor else (4,) if sums.pieces > 1 else (4, 3, 5, 2, 1)
+        unroll = next((n for n in unrolls if run % n == 0 or run >= 8 * n), 1)
         run_at = product.run_at(out.operands, tile.batch, [tile.row + i for i in range(tile.height)])
-        for number in pieces(0, product.depth // run, run, run < product.depth):
+        for number in _runs_of(block, sums):
             lefts, depth = run_at(number), (number * run).emit()
             rights = [panel + depth * self.right_stride for panel in panels]
-            for first, iterations, count in ((0, groups, unroll), (groups * unroll, rest, 1)):
-                for group in pieces(first, iterations, count, run == product.depth):
-                    at = (group * count + first).emit()
+            for first, iterations, count in ((0, run // unroll, unroll), (run - run % unroll, run % unroll, 1)):
+                for step in _steps_of(block, sums, first, iterations, count):
+                    at = step.emit()
                     prefetch(depth + at, count)
                     a = [left + at * product.left_stride for left in lefts]
                     b = [right + at * self.right_stride for right in rights]
-                    for step in range(count):
-                        steps = step * product.left_stride, step * self.right_stride
+                    for i in range(count):
+                        steps = i * product.left_stride, i * self.right_stride
                         _outer_product(totals, [x + steps[0] for x in a], [x + steps[1] for x in b])
                         # Or LLVM puts all the FMAs of one total in a row, each waiting for the last.
                         k.keep_order()
@@ -146,11 +183,10 @@ class _NarrowTiles:
     def __init__(self, product: Product, rows: int, target: Target) -> None:
         self.product, self.dtype = product, product.instruction.dtype
         self.lanes = target.vector_bytes // self.dtype.itemsize
-        self.tiling = tiling.choose_narrow(rows, product.columns, product.depth, self.dtype, target)
+        self.tiling = tiling.choose_narrow(rows, product.columns, product.depth, product.run, self.dtype, target)
 
     def emit(self, out: Epilogue, tile: _Tile, carried: k.Pointer | None) -> None:
         product, (batch, row, height, column, width, *_) = self.product, tile
-        totals = [[k.Variable(k.constant(0, self.dtype, self.lanes)) for _ in range(width)] for _ in range(height)]
         columns = [
             out.operands.address(product.right, product.right_position(batch, ZERO, fixed(j))) for j in range(width)
         ]
@@ -160,21 +196,25 @@ class _NarrowTiles:
             return k.concatenate(parts[: 1 + (count < self.lanes)])
 
         run_at = product.run_at(out.operands, batch, [row + i for i in range(height)])
-        for number in counting(product.depth // product.run):
-            lefts, depth = run_at(number), number * product.run
-            for start, vectors, count in vectors_along(product.run, self.lanes):
-                for vector in counting(vectors):
-                    at = vector * count + start
-                    rights = [load(right + (depth + at).emit(), count) for right in columns]
-                    for left, row_totals in zip(lefts, totals):
-                        values = load(left + at.emit(), count)
-                        for total, right in zip(row_totals, rights):
-                            total.value = k.fma(values, right, total.value)
+        sums = self.tiling.sums
+        for block in counting(sums.count):
+            totals = [[k.Variable(k.constant(0, self.dtype, self.lanes)) for _ in range(width)] for _ in range(height)]
+            for number in _runs_of(block, sums):
+                lefts, depth = run_at(number), number * product.run
+                for start, vectors, count in vectors_along(product.run, self.lanes):
+                    for at in _steps_of(block, sums, start, vectors, count):
+                        rights = [load(right + (depth + at).emit(), count) for right in columns]
+                        for left, row_totals in zip(lefts, totals):
+                            values = load(left + at.emit(), count)
+                            for total, right in zip(row_totals, rights):
+                                total.value = k.fma(values, right, total.value)
 
-        sums = k.concatenate([total.value for row_totals in totals for total in row_totals])
-        while sums.lanes > height * width:
-            sums = sums[0::2] + sums[1::2]
-        out.finish(product.result_offset(batch, row, column), 0, [sums])
+            folded = k.concatenate([total.value for row_totals in totals for total in row_totals])
+            while folded.lanes > height * width:
+                folded = folded[0::2] + folded[1::2]
+            results = k.Variable(folded)
+            with _after_last_block(block, sums, [results], carried, folded.lanes):
+                out.finish(product.result_offset(batch, row, column), 0, [results.value])
 
 
 def _outer_product(
@@ -208,7 +248,10 @@ def product_kernel(body: Computation, target: Target, line: int | None = None) -
         out = Epilogue(body, buffers)
         product.prepare()
         layers = ceil_divide(product.depth, tiles.tiling.layer)
-        carried = k.stack_array(product.instruction.dtype, block * tiles.tiling.rows * width) if layers > 1 else None
+        sums, carried = tiles.tiling.sums, None
+        if sums.count > 1:
+            length = (block if layers > 1 else 1) * tiles.tiling.rows * width
+            carried = k.thread_array(_carried_dtype(product.instruction.dtype, sums), length)
 
         def emit_block(batch: Index, top: Index, number: Index, column: Index, width: int) -> None:
             first = (number * block).emit()

@@ -80,7 +80,7 @@ class _Convolution(Product):
 
     def prepare(self) -> None:
         if self.is_padded:
-            self.zeros = k.stack_array(self.left.dtype, self.run)
+            self.zeros = k.thread_array(self.left.dtype, self.run)
             k.zero_bytes(self.zeros, self.run * self.left.dtype.itemsize)
 
     def run_at(self, read: Elements, batch: Index, rows: Sequence[Index]) -> Callable[[Index], list[k.Pointer]]:

@@ -16,6 +16,7 @@ from tensorkiln.backends.cpu.abi import Context, ListHeader, Status
 from tensorkiln.backends.cpu.host import host
 from tensorkiln.backends.cpu.image import Image
 from tensorkiln.backends.cpu.library import Library
+from tensorkiln.backends.cpu.thread_pool import MAX_THREADS
 from tensorkiln.backends.recycling import MIN_RECYCLED_BYTES, Recycler
 from tensorkiln.backends.weights import PreparedWeights
 from tensorkiln.deadlines import timed_out
@@ -52,15 +53,20 @@ class Shared:
 class _Workspace:
     """The context of one call at a time. It has an arena of its own only if that is small."""
 
-    def __init__(self, image: Image, fields: dict[Context, int]) -> None:
-        self.arena = aligned_empty((image.arena_bytes if image.arena_bytes < MIN_RECYCLED_BYTES else 0,), U8)
+    def __init__(self, image: Image, arena_bytes: int, fields: dict[Context, int]) -> None:
+        self.arena = aligned_empty((arena_bytes if arena_bytes < MIN_RECYCLED_BYTES else 0,), U8)
         self.records = np.zeros(image.record_bytes, U8)
         self.context = np.zeros(Context.BUFFERS + image.buffer_count, I64)
-        own = {Context.ARENA: self.arena.ctypes.data, Context.RECORDS: self.records.ctypes.data}
-        for field, value in (fields | own).items():
+        for field, value in (fields | {Context.RECORDS: self.records.ctypes.data}).items():
             self.context[field] = value
+        self._threads_offset = image.arena_bytes
+        self.use_arena(self.arena)
         if image.list_headers:
             weakref.finalize(self, _free_lists, self.records, image.list_headers).atexit = False
+
+    def use_arena(self, arena: Array) -> None:
+        start = arena.ctypes.data
+        self.context[Context.ARENA], self.context[Context.THREAD_MEMORY] = start, start + self._threads_offset
 
     def stacked(self, offset: int, element: TensorType) -> Array:
         header = _header(self.records, offset)
@@ -87,7 +93,8 @@ class CpuProgram:
         types = [TensorType(np.dtype(dtype), shape) for dtype, shape in image.results]
         self.tensors = [type for i, type in enumerate(types) if i not in image.result_headers]
         self.lists = [(i, type) for i, type in enumerate(types) if i in image.result_headers]
-        needed = image.arena_bytes + sum(type.nbytes for type in self.tensors)
+        self.arena_bytes = image.arena_bytes + min(shared.threads, MAX_THREADS) * image.thread_bytes
+        needed = self.arena_bytes + sum(type.nbytes for type in self.tensors)
         if needed > shared.memory_limit:
             raise memory.too_much(needed, shared.memory_limit)
         self.list_budget = min(shared.memory_limit - needed, 1 << 61)
@@ -110,6 +117,7 @@ class _BoundProgram:
             Context.TIMERS: timers.ctypes.data,
             Context.WEIGHTS: self._table.ctypes.data,
             Context.THREADS: program.shared.threads,
+            Context.THREAD_BYTES: program.image.thread_bytes,
             Context.LIST_BUDGET: program.list_budget,
             Context.ENTRY: program.library.address(abi.ENTRY),
         }
@@ -117,11 +125,11 @@ class _BoundProgram:
         self._call, self._recycled = host().call, program.shared.recycler.empty
         has_large_result = any(type.nbytes >= MIN_RECYCLED_BYTES for type in self._tensors)
         self._empty: Callable[..., Array] = self._recycled if has_large_result else np.empty
-        self._borrowed_bytes = program.image.arena_bytes if program.image.arena_bytes >= MIN_RECYCLED_BYTES else 0
+        self._borrowed_bytes = program.arena_bytes if program.arena_bytes >= MIN_RECYCLED_BYTES else 0
         self._idle: list[_Workspace] = []
 
     def _new_workspace(self) -> _Workspace:
-        return _Workspace(self._program.image, self._fields)
+        return _Workspace(self._program.image, self._program.arena_bytes, self._fields)
 
     def __call__(self, arguments: Sequence[Array], deadline: float | None) -> list[Array]:
         try:
@@ -130,7 +138,7 @@ class _BoundProgram:
             workspace = self._new_workspace()
         if self._borrowed_bytes:
             arena = self._recycled((self._borrowed_bytes,), U8)
-            workspace.context[Context.ARENA] = arena.ctypes.data
+            workspace.use_arena(arena)
         results = [self._empty(type.shape, type.dtype) for type in self._tensors]
         if deadline is None:
             status = self._call(workspace.context, *arguments, *results)

@@ -41,7 +41,7 @@ def scatter_kernel(body: Computation, target: Target) -> Kernel:
 
     def emit(buffers: Sequence[k.Pointer], begin: k.Operand, end: k.Operand) -> None:
         read, output = Elements(dict(zip(body.parameters, buffers))), buffers[len(body.parameters)]
-        sources, rows = k.stack_array(I64, min(count, _BATCH)), k.stack_array(I64, min(count, _BATCH))
+        sources, rows = k.thread_array(I64, min(count, _BATCH)), k.thread_array(I64, min(count, _BATCH))
 
         def choose(update: Index, chosen: k.Variable) -> None:
             row, mine = k.constant(0), k.constant(True, BOOL)

@@ -7,7 +7,7 @@ another caller has the pool.
 
 from __future__ import annotations
 
-from tensorkiln.backends.cpu.abi import address_at
+from tensorkiln.backends.cpu.abi import Context, address_at
 from tensorkiln.dtypes import I32, I64, U8
 from tensorkiln.kernels import loops as k
 
@@ -16,7 +16,7 @@ MAX_THREADS = 256
 
 # Offsets in 64-bit words. What different threads write lies on different pairs of cache lines.
 _LINE = 16
-_EPOCH, _KERNEL, _BUFFERS, _TASKS, _GRAIN, _PARTS, _STOPPING = range(7)  # the epoch is odd while a job is open
+_EPOCH, _KERNEL, _BUFFERS, _TASKS, _GRAIN, _PARTS, _CONTEXT, _STOPPING = range(8)  # the epoch is odd during a job
 _BUSY, _WORKERS, _PROCESS = range(_LINE, _LINE + 3)
 _ACTIVE = 2 * _LINE
 _SLEEPERS, _STARTED = 3 * _LINE, 3 * _LINE + 1
@@ -38,6 +38,8 @@ def _cursor(pool: k.Pointer, part: k.Number) -> k.Pointer:
 def _work(pool: k.Pointer, me: k.Operand) -> None:
     tasks, grain, parts = pool[_TASKS], pool[_GRAIN], pool[_PARTS]
     kernel, buffers = address_at(pool, _KERNEL), address_at(pool, _BUFFERS)
+    context = address_at(pool, _CONTEXT, I64)
+    memory = address_at(context, Context.THREAD_MEMORY) + me * context[Context.THREAD_BYTES]
     for turn in k.loop(parts):
         part = k.select(me + turn < parts, me + turn, me + turn - parts)
         end = (part + 1) * tasks // parts
@@ -48,7 +50,7 @@ def _work(pool: k.Pointer, me: k.Operand) -> None:
             piece = k.maximum(left >> 1, grain)
             begin = _cursor(pool, part).atomic("add", piece)
             k.leave_if(begin >= end)
-            k.call(kernel, buffers, begin, k.minimum(begin + piece, end))
+            k.call(kernel, buffers, begin, k.minimum(begin + piece, end), memory)
 
 
 def _spin(spins: k.Variable) -> None:
@@ -101,13 +103,14 @@ def _worker() -> k.Function:
 
 def _parallel_for(worker: k.Function) -> k.Function:
     with k.function(PARALLEL_FOR, [_WORDS, k.pointer_to(U8), k.pointer_to(U8), I64, I64, I64]) as function:
-        pool, kernel, buffers, tasks, grain, threads = function.parameters
+        context, kernel, buffers, tasks, grain, threads = function.parameters
+        pool = address_at(context, Context.POOL, I64)
         parts = k.minimum(k.minimum(threads, tasks), MAX_THREADS)
         is_alone = k.Variable(parts < 2)
         with k.when(~is_alone.value):
             is_alone.value = (pool + _BUSY).atomic("exchange", 1).ne(0)
         with k.when(is_alone.value):
-            k.call(kernel, buffers, 0, tasks)
+            k.call(kernel, buffers, 0, tasks, address_at(context, Context.THREAD_MEMORY))
             k.return_()
 
         for count in k.loop(pool[_WORKERS], parts - 1):
@@ -116,7 +119,8 @@ def _parallel_for(worker: k.Function) -> k.Function:
             pool[_WORKERS], pool[_PROCESS] = count + 1, _process()
         for part in k.loop(parts):
             _cursor(pool, part)[0] = part * tasks // parts
-        pool.cast(k.ADDRESS)[_KERNEL], pool.cast(k.ADDRESS)[_BUFFERS] = kernel, buffers
+        addresses = pool.cast(k.ADDRESS)
+        addresses[_KERNEL], addresses[_BUFFERS], addresses[_CONTEXT] = kernel, buffers, context
         pool[_TASKS], pool[_GRAIN], pool[_PARTS] = tasks, grain, parts
         (pool + _EPOCH).atomic("add", 1)
         _wake_sleepers(pool)

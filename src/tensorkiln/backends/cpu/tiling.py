@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tensorkiln.backends.cpu.costs import FMA_LATENCY, FMAS_PER_CYCLE
-from tensorkiln.dtypes import DType
-from tensorkiln.hlo.sizes import ceil_divide, round_up
+from tensorkiln.dtypes import FLOATS, DType
+from tensorkiln.hlo.opcodes import SUM_BLOCK
+from tensorkiln.hlo.sizes import ceil_divide, even_piece, round_up
 from tensorkiln.target import Target
 
 _LOADS_PER_CYCLE = 2
@@ -16,6 +17,7 @@ _MAX_VECTORS = 8
 _MANY_STRETCHES = 32
 _BLOCK_ROWS = 160  # enough to hide the reading of a right side that is not in the cache
 _MAX_NARROW_COLUMNS = 6
+_BLOCK_UNIT = 16
 
 
 def panel_width(columns: int, dtype: DType, target: Target) -> int:
@@ -25,12 +27,48 @@ def panel_width(columns: int, dtype: DType, target: Target) -> int:
     return lanes * (vectors if vectors <= 3 else 2)
 
 
+class DepthBlocks(NamedTuple):
+    """Cuts a depth of `runs` runs into blocks, each of which is summed from zero and then added to the total.
+
+    A block is several whole runs, or a piece of one run.
+    """
+
+    runs: int
+    run: int
+    size: int  # the steps in a block that is not the last of its kind
+
+    @classmethod
+    def of(cls, depth: int, run: int, most: int, unit: int) -> DepthBlocks:
+        """Makes even blocks of about `most` steps at most. A piece of a run is a multiple of `unit`."""
+        size = even_piece(depth // run, most // run) * run if run <= most else round_up(even_piece(run, most), unit)
+        return cls(depth // run, run, size)
+
+    @property
+    def pieces(self) -> int:
+        """Of each run."""
+        return ceil_divide(self.run, self.size)
+
+    @property
+    def runs_together(self) -> int:
+        return max(self.size // self.run, 1)
+
+    def count_in(self, steps: int) -> int:
+        """Counts the blocks in the first `steps` of the depth."""
+        runs, rest = divmod(steps, self.run)
+        return ceil_divide(runs, self.runs_together) * self.pieces + ceil_divide(rest, self.size)
+
+    @property
+    def count(self) -> int:
+        return self.count_in(self.runs * self.run)
+
+
 @dataclass(frozen=True)
 class Tiling:
     rows: int  # of a register tile
     columns: int  # of a register tile: whole panels
     block_tiles: int  # tiles down that meet one stretch of the right side before the next is read
     layer: int  # of the depth: all of a block's tiles go through one layer before any goes through the next
+    sums: DepthBlocks  # a layer is a whole number of these
     cycles: float
 
 
@@ -60,9 +98,7 @@ def _step_cycles(rows: int, vectors: int) -> float:
 
 
 def choose(rows: int, columns: int, depth: int, run: int, row_bytes: int, dtype: DType, target: Target) -> Tiling:
-    """`row_bytes` is how much more of the left side each further row brings into the cache. A layer is whole runs,
-    or else a multiple of 16 steps of the only run.
-    """
+    """`row_bytes` is how much more of the left side each further row brings into the cache."""
     lanes = target.vector_bytes // dtype.itemsize
     panel, vectors = panel_width(columns, dtype, target) // lanes, ceil_divide(columns, lanes)
     # Without FMA a product needs a register of its own.
@@ -94,10 +130,13 @@ def choose(rows: int, columns: int, depth: int, run: int, row_bytes: int, dtype:
     stretch_bytes = depth * width * target.vector_bytes
     if down > 1 and stretch_bytes > target.l2_bytes // 4:
         # This stretch and the next, which is being fetched, would push each other and the rows out of L2.
-        layers = ceil_divide(stretch_bytes, target.l2_bytes // 16)
-        layer, block_rows = round_up(ceil_divide(depth, layers), run if run < depth else 16), _BLOCK_ROWS
+        layer, block_rows = ceil_divide(depth, ceil_divide(stretch_bytes, target.l2_bytes // 16)), _BLOCK_ROWS
+    most = even_piece(layer, SUM_BLOCK) if dtype in FLOATS else layer
+    sums = DepthBlocks.of(depth, run, max(most, min(run, SUM_BLOCK)) if run < depth else most, _BLOCK_UNIT)
+    layer = min(max(round(layer / sums.size), 1) * sums.size, depth) if layer < depth else depth
+    layer = round_up(layer, run) if run < depth else layer
     blocks = max(round(rows / block_rows), 1)
-    return Tiling(height, width * lanes, ceil_divide(down, blocks), layer, cycles((height, width)) * depth)
+    return Tiling(height, width * lanes, ceil_divide(down, blocks), layer, sums, cycles((height, width)) * depth)
 
 
 def is_narrow(columns: int, run: int, dtype: DType, target: Target) -> bool:
@@ -106,9 +145,10 @@ def is_narrow(columns: int, run: int, dtype: DType, target: Target) -> bool:
     return columns <= _MAX_NARROW_COLUMNS and run / ceil_divide(run, lanes) >= 2 * columns + 1 and run >= lanes
 
 
-def choose_narrow(rows: int, columns: int, depth: int, dtype: DType, target: Target) -> Tiling:
+def choose_narrow(rows: int, columns: int, depth: int, run: int, dtype: DType, target: Target) -> Tiling:
     height = min((target.vector_registers - columns - 1) // columns, _MAX_ROWS, rows)
     steps = depth * dtype.itemsize / target.vector_bytes + FMA_LATENCY
-    return Tiling(
-        height, columns, block_tiles=8, layer=depth, cycles=rows / height * steps * _step_cycles(height, columns)
-    )
+    lanes = target.vector_bytes // dtype.itemsize
+    # Each lane has a total of its own.
+    sums = DepthBlocks.of(depth, run, SUM_BLOCK * lanes // 2 if dtype in FLOATS else depth, lanes)
+    return Tiling(height, columns, 8, depth, sums, cycles=rows / height * steps * _step_cycles(height, columns))

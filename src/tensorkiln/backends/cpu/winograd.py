@@ -1,13 +1,16 @@
 """3x3 convolutions by Winograd's minimal filtering, F(2x2, 3x3) and F(4x4, 3x3).
 
 Tiles of the input and the filter are transformed, a batch of matrix products sums over the channels, and a last
-transform gives a tile of the output: 2.25 or 4 times fewer multiplications. The transforms turn an infinity into
-NaNs all over its tile, so a tile that is not finite is computed again, directly.
+transform gives a tile of the output: 2.25 or 4 times fewer multiplications. The transforms spread the rounding
+error of a large input, or an infinity's NaNs, over the whole tile, also to outputs whose windows do not hold it. So a
+tile that is not finite, or has too wide a range, is computed again, directly.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 from functools import cache, reduce
@@ -22,6 +25,7 @@ from tensorkiln.backends.cpu.kernel import MAX_WINDOW_BYTES, Kernel, Phase
 from tensorkiln.backends.cpu.loop_nest import vectors_along
 from tensorkiln.dtypes import F32, U64
 from tensorkiln.hlo import Computation, Instruction, Opcode, Value
+from tensorkiln.hlo.opcodes import SUM_BLOCK
 from tensorkiln.hlo.sizes import ceil_divide, even_piece
 from tensorkiln.kernels import loops as k
 from tensorkiln.kernels.indexing import ZERO, Index, counting, ravel, symbol, unravel
@@ -30,6 +34,11 @@ from tensorkiln.target import Target
 
 Matrix = list[list[float]]
 
+# For each size of tile. Those of the larger one give half the error of 0, ±1 and ±2, and are exact in binary too.
+_POINTS = {2: (0, 1, -1), 4: (0, 0.75, -0.75, 1.5, -1.5)}
+# How far below a tile's products the outputs may lie: at one pixel in most channels, and along a line in any channel.
+_MAX_PIXEL_RANGE, _MAX_LINE_RANGE = 64, 1024
+_MIN_SMALL_CHANNELS = 6  # fewer would often be small by chance
 _MIN_CHANNELS = 24
 _MIN_BLOCK_TILES, _MIN_BLOCKS = 18, 8
 _MEMORY_BYTES_PER_CYCLE = 3.5  # for one core among others
@@ -44,7 +53,7 @@ class Transforms(NamedTuple):
 @cache
 def transforms(size: int) -> Transforms:
     """Toom-Cook: evaluate at these points and at infinity, multiply, and interpolate."""
-    points = [Fraction(point) for point in (0, 1, -1, 2, -2)[: size + 1]]
+    points = [Fraction(point) for point in _POINTS[size]]
 
     def with_roots(roots: Sequence[Fraction]) -> list[float]:
         coefficients = [Fraction(1)]
@@ -152,7 +161,7 @@ def input_kernel(body: Computation, target: Target) -> Kernel:
 
     def emit(buffers: Sequence[k.Pointer], begin: k.Operand, end: k.Operand) -> None:
         out = Epilogue(body, buffers)
-        zeros, pixels = k.stack_array(F32, channels), k.stack_array(k.ADDRESS, points * points)
+        zeros, pixels = k.thread_array(F32, channels), k.stack_array(k.ADDRESS, points * points)
         half_done = k.stack_array(F32, points * points * lanes)
         k.zero_bytes(zeros, 4 * channels)
         for task in counting(blocks * block, begin, end):
@@ -181,19 +190,52 @@ def input_kernel(body: Computation, target: Target) -> Kernel:
 
 
 def _directly(
-    out: Epilogue, it: Instruction, image: Index, row: k.Number, column: k.Number, channel: Index, lanes: int
-) -> k.Number:
+    out: Epilogue, it: Instruction, image: Index, top: k.Number, left: k.Number, channel: Index, size: int, lanes: int
+) -> list[k.Number]:
+    """Convolves two lines of `size` pixels, which gives the FMAs enough independent totals."""
     x, kernel = it.operands
-    (top, _), (left, _) = it.padding
-    origin, total = out.operands.address(x, (image, ZERO, ZERO, ZERO)), k.Variable(k.constant(0, F32, lanes))
+    (above, _), (before, _), depth = *it.padding, x.shape[3]
+    origin, zeros = out.operands.address(x, (image, ZERO, ZERO, ZERO)), k.thread_array(F32, depth)
+    k.zero_bytes(zeros, 4 * depth)
+    totals = [k.Variable(k.constant(0, F32, lanes)) for _ in range(2 * size)]
     for tap in counting(9):
         i, j = unravel(tap, (3, 3))
-        offset, is_inside = _pixel_offset(row + i.emit() - top, column + j.emit() - left, x)
-        with k.when(is_inside):
-            for depth in counting(x.shape[3]):
-                weights = out.operands.address(kernel, (i, j, depth, channel)).load(0, lanes)
-                total.value = k.fma(origin[offset + depth.emit()], weights, total.value)
-    return total.value
+        pixels = []
+        for row, column in np.ndindex(2, size):
+            offset, is_inside = _pixel_offset(top + (i + row - above).emit(), left + (j + column - before).emit(), x)
+            pixels.append(k.select(is_inside, origin + offset, zeros))
+        for first in k.loop(0, depth, SUM_BLOCK):
+            sums = [k.Variable(k.constant(0, F32, lanes)) for _ in totals]
+            for step in counting(depth, first, k.minimum(first + SUM_BLOCK, depth)):
+                weights = out.operands.address(kernel, (i, j, step, channel)).load(0, lanes)
+                for pixel, total in zip(pixels, sums):
+                    total.value = k.fma(pixel[step.emit()], weights, total.value)
+            for total, block in zip(totals, sums):
+                total.value = total.value + block.value
+    return [total.value for total in totals]
+
+
+def _is_too_wide(
+    outputs: Sequence[Sequence[k.Number]], products: Sequence[k.Number], rows: k.Number, columns: k.Number
+) -> k.Number:
+    """Tells whether some outputs are so far below the tile's products that they may be mostly rounding error.
+
+    Any one output may be small because its terms cancel. An outlier shows as a pixel that is small in most channels,
+    or, if it reaches only a few channels, as a whole line that is small in one of them. The image has only the first
+    `rows` and `columns` of the tile.
+    """
+    largest = reduce(k.maximum, map(k.absolute, products))
+    sizes = [[k.absolute(x) for x in line] for line in outputs]
+    for_pixels, for_lines = largest * (1 / _MAX_PIXEL_RANGE), largest * (1 / _MAX_LINE_RANGE)
+    most = min(max(largest.lanes // 2, _MIN_SMALL_CHANNELS), largest.lanes)
+    found = [
+        (k.popcount(k.lane_bits(x < for_pixels)) >= most) & (rows > i) & (columns > j)
+        for i, line in enumerate(sizes)
+        for j, x in enumerate(line)
+    ]
+    for lines, count in ((sizes, rows), (zip(*sizes), columns)):
+        found += [k.any_lane(reduce(k.maximum, line) < for_lines) & (count > i) for i, line in enumerate(lines)]
+    return reduce(operator.or_, found)
 
 
 def output_kernel(body: Computation, target: Target) -> Kernel:
@@ -210,37 +252,43 @@ def output_kernel(body: Computation, target: Target) -> Kernel:
         half_done, done = k.stack_array(F32, size * points * lanes), k.stack_array(F32, size * size * lanes)
 
         def tile(task: Index, channel: Index, count: int) -> None:
+            """Finishes the last `count` lanes of the vector at `channel`."""
             image, down, across = unravel(task, tiles)
-            source, stride = (
-                out.operands.address(products, (task // block, ZERO, task % block, channel)),
-                block * channels,
-            )
+            source = out.operands.address(products, (task // block, ZERO, task % block, channel))
+
+            def product(i: k.Operand, j: k.Operand) -> k.Number:
+                return source.load((i * points + j) * (block * channels), lanes)
+
             for j in k.loop(points):
-                column = [source.load((i * points + j) * stride, count) for i in range(points)]
-                for n, value in enumerate(_apply(matrix, column, _emit_term)):
+                for n, value in enumerate(_apply(matrix, [product(i, j) for i in range(points)], _emit_term)):
                     half_done.store((n * points + j) * lanes, value)
-            total = k.Variable(k.constant(0, F32, count))
-            for i in k.loop(size):
-                line = _apply(
-                    matrix, [half_done.load((i * points + j) * lanes, count) for j in range(points)], _emit_term
-                )
-                total.value = total.value + reduce(lambda a, b: a + b, line)
-                for n, value in enumerate(line):
-                    done.store((i * size + n) * lanes, value)
+            outputs = [
+                _apply(matrix, [half_done.load((i * points + j) * lanes, lanes) for j in range(points)], _emit_term)
+                for i in range(size)
+            ]
+            for n, value in enumerate(itertools.chain(*outputs)):
+                done.store(n * lanes, value)
             top, left = (down * size).emit(), (across * size).emit()
-            with k.when(k.any_lane((total.value * 0).ne(0)), likely=False):
-                for at in k.loop(size * size):
-                    done.store(
-                        at * lanes, _directly(out, it, image, top + at // size, left + at % size, channel, count)
-                    )
+            rows, columns = (
+                whole - start if whole % size else k.constant(size) for whole, start in ((height, top), (width, left))
+            )
+            # Each input pixel times each tap reaches one of these products.
+            samples = [product(i, j) for i, j in itertools.product((0, 1, points - 1), repeat=2)]
+            is_finite = ~k.any_lane((reduce(operator.add, itertools.chain(*outputs)) * 0).ne(0))
+            with k.when(~is_finite | _is_too_wide(outputs, samples, rows, columns), likely=False):
+                for i in k.loop(0, size, 2):
+                    for n, value in enumerate(_directly(out, it, image, top + i, left, channel, size, lanes)):
+                        done.store((i * size + n) * lanes, value)
             for row in counting(height, top, k.minimum(top + size, height)):
                 for pixel in counting(width, left, k.minimum(left + size, width)):
-                    values = done.load(((row.emit() - top) * size + pixel.emit() - left) * lanes, count)
-                    out.finish(ravel((image, row, pixel, channel), it.shape), 0, [values])
+                    place = ((row.emit() - top) * size + pixel.emit() - left + 1) * lanes - count
+                    first = ravel((image, row, pixel, channel + (lanes - count)), it.shape)
+                    out.finish(first, 0, [done.load(place, count)])
 
         for task in counting(math.prod(tiles), begin, k.minimum(end, math.prod(tiles))):
+            # The last vector overlaps the one before, since the test of the range needs all its lanes.
             for start, vectors, count in vectors_along(channels, lanes):
                 for vector in counting(vectors):
-                    tile(task, vector * count + start, count)
+                    tile(task, vector * count + (start + count - lanes), count)
 
     return Kernel([Phase(blocks * block, 4 * products.size / lanes + epilogue.cycles(body, target), emit)])

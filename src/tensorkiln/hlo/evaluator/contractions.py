@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from tensorkiln import dtypes
-from tensorkiln.dtypes import Array
+from tensorkiln.dtypes import Array, DType
 from tensorkiln.hlo.evaluator.elementwise import FUNCTIONS, widen
 from tensorkiln.hlo.evaluator.interpreter import one_or_all, rule, vectorized
 from tensorkiln.hlo.evaluator.movement import padded, subarray
 from tensorkiln.hlo.ir import Computation, Instruction
-from tensorkiln.hlo.opcodes import Opcode
+from tensorkiln.hlo.opcodes import SUM_BLOCK, Opcode
 from tensorkiln.hlo.types import Shape
 
 
@@ -32,7 +32,22 @@ def _as_ufunc(reducer: Computation) -> np.ufunc | None:
 
 @rule(Opcode.DOT)
 def dot(instruction: Instruction, left: Array, right: Array) -> Array:
-    return np.matmul(widen(left), widen(right))
+    return _matmul(widen(left), widen(right))
+
+
+def _total_dtype(dtype: DType) -> DType:
+    return dtypes.F64 if dtype == dtypes.F32 else dtypes.C128 if dtype == dtypes.C64 else dtype
+
+
+def _matmul(left: Array, right: Array) -> Array:
+    """Sums in blocks, which NumPy does only for some shapes and strides."""
+    depth = left.shape[-1]
+    if depth <= SUM_BLOCK or left.dtype not in dtypes.INEXACT:
+        return left @ right
+    total = np.zeros((*left.shape[:-1], right.shape[-1]), _total_dtype(left.dtype))
+    for start in range(0, depth, SUM_BLOCK):
+        total += left[..., start : start + SUM_BLOCK] @ right[..., start : start + SUM_BLOCK, :]
+    return total.astype(left.dtype)
 
 
 def _taps(x: Array, window: Shape, positions: Shape, strides: Shape, dilation: Shape) -> Iterator[tuple[Shape, Array]]:
@@ -50,14 +65,14 @@ def convolution(instruction: Instruction, x: Array, kernel: Array) -> Array:
     x = padded(widen(x), 0, low, high, (0, *(gap - 1 for gap in instruction.input_dilation), 0))
     groups, depth = instruction.groups, kernel.shape[-2]
     strides, dilation = (1, *instruction.strides), (1, *instruction.dilation)
-    total: Any = 0
+    total = np.zeros((instruction.size // kernel.shape[-1], groups, kernel.shape[-1] // groups), _total_dtype(x.dtype))
     for tap, inputs in _taps(x, (1, *kernel.shape[:-2]), instruction.shape[:-1], strides, dilation):
         weights = widen(kernel[tap[1:]]).reshape(depth, groups, -1)
         if depth == 1:
-            total = total + inputs[..., None] * weights[0]
+            total += inputs.reshape(-1, groups, 1) * weights[0]
         else:
-            total = total + (inputs.reshape(-1, groups, depth).swapaxes(0, 1) @ weights.swapaxes(0, 1)).swapaxes(0, 1)
-    return total.reshape(instruction.shape)
+            total += _matmul(inputs.reshape(-1, groups, depth).swapaxes(0, 1), weights.swapaxes(0, 1)).swapaxes(0, 1)
+    return total.astype(x.dtype).reshape(instruction.shape)
 
 
 def _filled(shape: Shape, values: Sequence[Array]) -> list[Array]:

@@ -169,14 +169,24 @@ def _outline(group: _Group) -> tuple[Computation, list[Value]]:
     """The group as a computation, and the values that it reads. What an update changes is the first of those."""
     root = group.root
     updated = root.operands[: root.opcode in UPDATES]
-    order = post_order(root.operands[len(updated) :], lambda x: x.operands if x in group.members else ())
-    inputs = [x for x in order if x not in group.members]
-    rebuilder = Rebuilder((x, hlo.parameter(x.type)) for x in inputs)
-    for x in order:
-        rebuilder.add(x)
     own = [hlo.parameter(x.type) for x in updated]
-    root = root.replace([*own, *(rebuilder.values[x] for x in root.operands[len(updated) :])])
-    return Computation([*own, *(rebuilder.values[x] for x in inputs)], root.unpack()), [*updated, *inputs]
+    inputs: dict[Value, Value] = {}
+    inner: dict[Value, Value] = {}
+
+    def computed_operands(x: Value) -> list[Value]:
+        # A product reads memory, even where its epilogue computes the same value for itself.
+        operands = () if x.opcode is Opcode.FUSION else x.operands[len(updated) if x is root else 0 :]
+        return [y for y in operands if y in group.members]
+
+    def read(x: Value) -> Value:
+        if x not in inputs:
+            inputs[x] = hlo.parameter(x.type)
+        return inputs[x]
+
+    for x in post_order([root], computed_operands):
+        given, computed = own if x is root else [], computed_operands(x)
+        inner[x] = x.replace([*given, *(inner[y] if y in computed else read(y) for y in x.operands[len(given) :])])
+    return Computation([*own, *inputs.values()], inner[root].unpack()), [*updated, *inputs]
 
 
 @in_every_region

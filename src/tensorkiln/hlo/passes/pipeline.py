@@ -18,7 +18,6 @@ from tensorkiln.hlo.passes.loads import forward_loads
 from tensorkiln.hlo.passes.merging import merge_fusions
 from tensorkiln.hlo.passes.rewriting import Transformation, until_unchanged
 from tensorkiln.hlo.passes.rng import RngBitGeneratorExpander
-from tensorkiln.hlo.passes.scales import fold_scales
 from tensorkiln.hlo.passes.sharing import share_fusions, split_wide_concatenates
 from tensorkiln.hlo.passes.simplify import inline_call, simplify
 
@@ -43,7 +42,6 @@ def standard_passes(default_rng: str, lower_for_target: Transformation) -> tuple
         Pass("cse", merge_common_subexpressions),
         # Again for loops and branches, whose constants have only now moved inside.
         Pass("simplify", simplify),
-        Pass("fold-scales", fold_scales),
         Pass("inline-and-drop-empty", until_unchanged(inline_call, *folding.EMPTINESS), required=True),
         # No simplification may follow: it would undo the layouts that this chooses.
         Pass("lower-for-target", lower_for_target, required=True),

@@ -25,6 +25,7 @@ from tensorkiln.kernels.loops.control import (
 )
 from tensorkiln.kernels.loops.ir import ADDRESS, Function, Kind, Op, Statement, pointer_to
 from tensorkiln.kernels.loops.system import cpuid, format_text, global_words, saved_registers, static_bytes, text
+from tensorkiln.kernels.loops.thread_memory import thread_array, thread_memory
 from tensorkiln.kernels.loops.values import (
     Number,
     Operand,

@@ -270,7 +270,7 @@ def null() -> Pointer:
 
 
 def stack_array(dtype: DType, length: int) -> Pointer:
-    """Uninitialised memory that lasts until the function returns."""
+    """Allocates a small, uninitialised array that lasts until the function returns. See also `thread_array`."""
     return Pointer(Op.STACK_ARRAY, pointer_to(dtype), (), max(length, 1))
 
 

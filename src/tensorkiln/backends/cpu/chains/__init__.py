@@ -1,7 +1,7 @@
 """Chains of kernels that take turns on a few rows at a time, so that what they hand on never leaves the cache.
 
 The pass makes a chain one `call`. Its kernels still see whole tensors, but a tensor between two of them is only a
-window on the stack, and its address is shifted so that the rows at hand fall in that window.
+window in the thread's memory, and its address is shifted so that the rows at hand fall in that window.
 """
 
 from __future__ import annotations

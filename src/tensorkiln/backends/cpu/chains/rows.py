@@ -114,7 +114,7 @@ def kernel(
 
     def emit(buffers: Sequence[k.Pointer], begin: k.Operand, end: k.Operand) -> None:
         places: dict[Value, k.Pointer] = dict(zip([*parameters, members[-1]], buffers))
-        windows = {x: k.stack_array(storage.memory_dtype(x.dtype), cut.height * cut.row_size(x)) for x in members[:-1]}
+        windows = {x: k.thread_array(storage.memory_dtype(x.dtype), cut.height * cut.row_size(x)) for x in members[:-1]}
         for turn in k.loop(begin, end):
             first = cut.first_row(turn)
             places.update({x: window + first * -cut.row_size(x) for x, window in windows.items()})

@@ -68,7 +68,7 @@ def kernel(parameters: Sequence[Value], fusions: Sequence[Instruction], target: 
     def emit(buffers: Sequence[k.Pointer], begin: k.Operand, end: k.Operand) -> None:
         places: dict[Value, k.Pointer] = dict(zip([*parameters, fusions[-1]], buffers))
         for x in fusions[:-1]:
-            places[x] = k.stack_array(storage.memory_dtype(x.dtype), x.size // lines[x] * (ring if x is before else 1))
+            places[x] = k.thread_array(storage.memory_dtype(x.dtype), x.size // lines[x] * (ring if x is before else 1))
 
         def compute(x: Instruction, line: k.Number, moved: Value | None = None, slot: k.Operand = 0) -> None:
             """`moved` is given the address that puts this line of it in a slot of its window."""

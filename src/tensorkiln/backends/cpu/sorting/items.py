@@ -47,7 +47,7 @@ class Items:
 
     @staticmethod
     def on_stack(word: DType, capacity: int) -> Items:
-        return Items(k.stack_array(word, 2 * (capacity + PADDING)))
+        return Items(k.thread_array(word, 2 * (capacity + PADDING)))
 
     def __add__(self, offset: k.Operand) -> Items:
         return Items(self.words + 2 * offset)
@@ -120,7 +120,7 @@ def sort_items(items: Items, spare: Items, count: k.Operand, most: int, lanes: i
 def _sort_by_rank(items: Items, result: Items, count: k.Operand, lanes: int) -> Items:
     """Each item's place is the number of items that come before it. No branch depends on the data."""
     word = items.words.dtype
-    places = k.stack_array(word, lanes)
+    places = k.thread_array(word, lanes)
     for first in k.loop(0, count, lanes):
         last, own = k.minimum(first + lanes, count), items.ordinals(first, lanes)
         place = k.Variable(k.splat(k.convert(first, word), lanes))
@@ -150,7 +150,7 @@ def _sort_by_digits(items: Items, spare: Items, count: k.Number, lanes: int) -> 
     passes = (bits + widest - 1) // widest
     width = k.maximum((bits + passes - 1) // passes, 3)
 
-    cursors = k.stack_array(I32, 1 << _MAX_DIGIT_BITS)
+    cursors = k.thread_array(I32, 1 << _MAX_DIGIT_BITS)
     source, destination, shift = k.Variable(items.words), k.Variable(spare.words), k.Variable(first_bit)
     with k.forever():
         k.leave_if(shift.value >= last_bit)

@@ -93,7 +93,7 @@ class _Buckets:
         shift = k.maximum(bit_length(distance(highest, lowest)) - self.bin_bits, 0)
         shift = k.convert(shift, dtypes.unsigned(sort.word))
 
-        bins = k.stack_array(U32, _BATCH)
+        bins = k.thread_array(U32, _BATCH)
         begin, end = share(sort.length, self.chunks, chunk)
         for first in k.loop(begin, end, _BATCH):
             count = k.minimum(end - first, _BATCH)
@@ -117,7 +117,7 @@ class _Buckets:
     def _lay_out(self, pointers: Sequence[k.Pointer], row: k.Number, _: k.Operand) -> None:
         """A bin goes to the bucket in whose even share of the row it starts."""
         below, starts, cursors = self.below(pointers, row), self.starts(pointers, row), self.cursors(pointers, row)
-        totals, stride = k.stack_array(I32, self.bins + 8), self.bins + 8
+        totals, stride = k.thread_array(I32, self.bins + 8), self.bins + 8
         for at in k.loop(0, stride, 8):
             totals[at] = below.load(at, 8)
         for chunk in k.loop(1, self.chunks):

@@ -65,7 +65,7 @@ def _group_maxima(sort: KeyedSort, keys: k.Pointer, begin: k.Operand, end: k.Ope
     """Makes items of the largest key in each of some interleaved groups. Overlooking keys only lowers the threshold."""
     groups, block = _group_count(sort), _BLOCK_VECTORS * sort.lanes
     depth = max(min(sort.length // (8 * groups), _MAX_DEPTH), 1)
-    maxima = k.stack_array(sort.word, groups)
+    maxima = k.thread_array(sort.word, groups)
     for at in k.loop(0, groups, sort.lanes):
         maxima[at] = k.constant(np.iinfo(sort.word).max, sort.word, sort.lanes)
     for first in k.loop(begin, end - depth * groups + 1, depth * groups):
