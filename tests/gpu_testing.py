@@ -105,6 +105,28 @@ def by_magnitude(a, b, *_):
     return abs(a) < abs(b)
 
 
+def nested(x, n):
+    def step(i, y):
+        def twice():
+            return hlo.for_loop(i & 3, lambda j, z: hlo.reverse(z, [0]) + 1, [y])
+
+        return hlo.switch(hlo.remainder(i, 4) - 1, [lambda: y - x, twice, lambda: y * 2])
+
+    return hlo.for_loop(abs(n) + 9, step, [x])
+
+
+def push_then_pop(x, n):
+    def push(i, y, items):
+        def longer():
+            return hlo.list_set(hlo.list_resize(items, hlo.list_length(items) + 1), hlo.list_length(items), y)
+
+        return [y + 1, *hlo.cond((i & 3) > 0, longer, lambda: items)]
+
+    _, items = hlo.for_loop(n, push, [x, hlo.list_new(x.type, 1)])
+    (total,) = hlo.for_loop(n, lambda i, y: hlo.maximum(y, hlo.list_get(items, i)), [x])
+    return [total, items, hlo.list_to_tensor(hlo.list_set(items, 1, x), 3), hlo.list_from_tensor(hlo.stack([x, total]))]
+
+
 SAME = [(1, 1), (1, 1)]
 # These must equal the evaluator to the bit.
 EXACT = {
