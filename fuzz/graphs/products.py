@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from fuzz.graphs.builder import COMPLEX, FLOATS, WIDE_FLOATS, raw, size_of, step, tf, tf1
 from fuzz.graphs.inputs import Numbers
 
@@ -40,6 +42,32 @@ def dense(g, x, outputs: int):
 @step(range(2, 5), _MULTIPLIED, sums=True, weight=6)
 def dense_layer(g, x):
     return None if x.shape[-1] is None else epilogue(g, dense(g, x, features(g, x)))
+
+
+@step(range(2, 5), _MULTIPLIED, sums=True, weight=3)
+def filled_product(g, x):
+    """One number fills an operand and comes again in the epilogue, as in an RNN's first step from a zero state."""
+    if not x.shape.num_elements():
+        return None
+    number = tf.constant(g.choice([0, 0, 1, 2, -1]), x.dtype)
+
+    def filled(shape):
+        return tf.fill(shape, number) if g.chance(0.5) else tf.constant(np.full(shape, tf.get_static_value(number)))
+
+    is_image = x.shape.rank == 4 and x.dtype in FLOATS
+    window = [g.choice([1, 3])] * 2 if is_image else []
+    shapes = x.shape.as_list(), [*window, x.shape[-1], features(g, x, math.prod(window))]
+    sides = g.choice([(True, False), (True, False), (False, True), (True, True)])
+    left = filled(shapes[0]) if sides[0] else x
+    right = filled(shapes[1]) if sides[1] else g.weights(shapes[1], x.dtype, math.prod(shapes[1][:-1]))
+    y = (
+        convolved(g, lambda a, b: tf.nn.conv2d(a, b, 1, "SAME"), left, right)
+        if is_image
+        else g.summed(tf.matmul, left, right)
+    )
+    y = epilogue(g, y) if g.chance(0.5) else y
+    shared = g.choice([number, filled(y.shape.as_list()), *(side for side in (left, right) if side.shape == y.shape)])
+    return g.rounded(g.choice([tf.add, tf.subtract, tf.multiply])(y, shared))
 
 
 @step(range(2, 5), _MULTIPLIED, sums=True, weight=5)
