@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln import dtypes
+from tensorkiln import cgroups, dtypes
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import ResourceExhaustedError
 
@@ -24,7 +24,9 @@ _ARRAY_OVERHEAD = 128
 
 @cache
 def machine_bytes() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    """The memory that the machine has for this process: all of it, or its cgroup's limit."""
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min(physical, cgroups.memory_limit() or physical)
 
 
 def too_much(needed: int, limit: int) -> ResourceExhaustedError:

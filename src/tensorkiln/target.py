@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import itertools
-import math
 import os
 import platform
 import re
@@ -14,6 +13,8 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
+
+from tensorkiln import cgroups
 
 _CLOCK_RATE = re.compile("mhz|bogomips", re.IGNORECASE)
 
@@ -76,12 +77,7 @@ def processor_description() -> str | None:
 def usable_cpus() -> int:
     """The CPUs that this process may use, by its affinity and its cgroup's quota."""
     count = len(os.sched_getaffinity(0))
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with suppress(OSError, ValueError):  # "max" is no number
-            quota, period = map(int, " ".join(Path("/sys/fs/cgroup", name).read_text() for name in files).split())
-            if quota > 0:
-                count = min(count, math.ceil(quota / period))
-    return count
+    return min(count, cgroups.cpu_limit() or count)
 
 
 # The bits that flush denormals: FTZ and DAZ in x86's MXCSR, FZ in AArch64's FPCR.
@@ -89,7 +85,7 @@ X86_FLUSH_BITS, ARM_FLUSH_BITS = 0x8040, 1 << 24
 # Which 32-bit word of libc's fenv_t is that register.
 _CONTROL_WORD, _FLUSH_BITS = (7, X86_FLUSH_BITS) if platform.machine() == "x86_64" else (0, ARM_FLUSH_BITS)
 _FloatEnvironment = ctypes.c_uint32 * 8
-_libm = ctypes.PyDLL("libm.so.6")
+_libm = ctypes.PyDLL(None)  # Python links it, under a name that depends on the C library
 
 
 @contextmanager

@@ -49,21 +49,12 @@ def physical_memory() -> k.Number:
     return _sysconf(_SC_PHYS_PAGES) * _sysconf(_SC_PAGESIZE)
 
 
-def usable_cpus() -> k.Number:
-    """The CPUs that the process may use, by its affinity and by its quota in a version 2 cgroup."""
+def allowed_cpus() -> k.Number:
+    """Counts the CPUs in the process's affinity mask."""
     mask, count = k.stack_array(I64, _AFFINITY_WORDS), k.Variable(0)
     with k.when(k.call("sched_getaffinity", c_int(0), 8 * _AFFINITY_WORDS, mask, returns=I32).eq(0)):
         for word in k.loop(_AFFINITY_WORDS):
             count.value = count.value + k.popcount(mask[word])
     with k.otherwise():
         count.value = _sysconf(_SC_NPROCESSORS_ONLN)
-    file = open_to_read(k.text("/sys/fs/cgroup/cpu.max"))
-    with k.when(~file.is_null()):
-        line, rest = k.stack_array(U8, 64), k.stack_array(k.ADDRESS, 1)
-        line[read(file, line, 63)] = 0
-        k.call("fclose", file)
-        quota = k.call("strtol", line, rest, c_int(10), returns=I64)  # "max" gives 0
-        period = k.call("strtol", rest[0], k.null(), c_int(10), returns=I64)
-        with k.when((quota > 0) & (period > 0)):
-            count.value = k.minimum(count.value, (quota + period - 1) // period)
     return k.maximum(count.value, 1)

@@ -10,7 +10,7 @@ from tensorkiln.backends.cpu import abi, thread_pool
 from tensorkiln.backends.cpu.abi import Context, ListHeader, Status, address_at
 from tensorkiln.backends.cpu.image import Image
 from tensorkiln.dtypes import I32, I64, U8
-from tensorkiln.export import failures, libc, machines
+from tensorkiln.export import cgroups, failures, libc, machines
 from tensorkiln.export.libc import BYTES, c_int
 from tensorkiln.export.program import Port, State, StaticProgram
 from tensorkiln.export.weights_file import WeightsFile
@@ -78,7 +78,7 @@ class Runtime:
             path, requested = function.parameters
             threads = k.Variable(k.convert(requested, I64))
             with k.when(requested < 1):
-                threads.value = libc.usable_cpus()
+                threads.value = cgroups.usable_cpus()
             size = self._at.total(threads.value)
             message = k.stack_array(U8, _OPEN_MESSAGE_BYTES)
             file, handle = k.Variable(k.null()), k.Variable(k.null())
@@ -129,7 +129,7 @@ class Runtime:
         }
         for field, address in addresses.items():
             context.cast(k.ADDRESS)[field] = address
-        context[Context.THREADS], context[Context.LIST_BUDGET] = threads, libc.physical_memory()
+        context[Context.THREADS], context[Context.LIST_BUDGET] = threads, cgroups.usable_memory()
         context[Context.THREAD_BYTES] = self._image.thread_bytes
         offsets = k.static_bytes(np.array(self._weights, I64).tobytes()).cast(I64)
         for i in k.loop(len(self._weights)):
