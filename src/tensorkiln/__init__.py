@@ -3,6 +3,9 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from tensorkiln import platform_check
+
+# isort: split
 from tensorkiln import collector, errors
 
 # Not "ray": `import *` would put it in the place of Ray itself.

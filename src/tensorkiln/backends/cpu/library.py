@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import ctypes
+import errno
 import mmap
 import os
 import struct
 from functools import cache
 
-from tensorkiln.errors import ResourceExhaustedError
+from tensorkiln.errors import OpError, PermissionDeniedError, ResourceExhaustedError
 
 # The code; the places in it that hold an address, each of an offset in the code or of a function of the process; and
 # the offsets of its own functions. Plain data, for the disk cache.
@@ -20,6 +21,15 @@ _process = ctypes.CDLL(None, use_errno=True)
 @cache
 def _address_in_process(name: str) -> int | None:
     return ctypes.cast(_process[name], ctypes.c_void_p).value
+
+
+def _not_executable(code: int) -> OpError:
+    if code == errno.ENOMEM:
+        return ResourceExhaustedError(f"cannot make memory executable: {os.strerror(code)}")
+    return PermissionDeniedError(
+        f"the system denies this process executable memory, which compiled code needs: {os.strerror(code)}",
+        hint="allow it (systemd's MemoryDenyWriteExecute=no, SELinux's execmem), or link in what `tensorkiln export` makes",
+    )
 
 
 class Library:
@@ -35,7 +45,7 @@ class Library:
             struct.pack_into("Q", self._memory, place, address)
         # On AArch64 the kernel also brings the instruction cache up to date here.
         if _process.mprotect(ctypes.c_void_p(self._start), ctypes.c_size_t(len(code)), mmap.PROT_READ | mmap.PROT_EXEC):
-            raise ResourceExhaustedError(f"cannot make memory executable: {os.strerror(ctypes.get_errno())}")
+            raise _not_executable(ctypes.get_errno())
 
     def address(self, name: str) -> int:
         return self._start + self._functions[name]
