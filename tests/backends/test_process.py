@@ -1,5 +1,6 @@
 """Native code as a part of a Python process: signals, forks, the GIL and memory."""
 
+import ctypes
 import gc
 import os
 import signal
@@ -11,8 +12,8 @@ import numpy as np
 import pytest
 from backend_testing import traced
 
-from tensorkiln import errors, hlo
-from tensorkiln.backends.cpu import CpuBackend
+from tensorkiln import errors, hlo, target
+from tensorkiln.backends.cpu import CpuBackend, jit
 
 
 def executable(function, *types):
@@ -45,6 +46,21 @@ def test_a_forked_child_gets_a_thread_pool_of_its_own():
         is_right = (run([x], None)[0] == 1).all()
         os._exit(0 if is_right and len(os.listdir("/proc/self/task")) == 2 else 1)
     assert os.waitpid(child, 0)[1] == 0
+
+
+def test_compiling_leaks_nothing():
+    class Statistics(ctypes.Structure):
+        _fields_ = (("before", ctypes.c_size_t * 7), ("in_use", ctypes.c_size_t), ("after", ctypes.c_size_t * 2))
+
+    def bytes_in_use_after(modules):
+        for number in range(modules):
+            jit.object_code(f"define i64 @f() {{ ret i64 {number} }}", target.host())
+        gc.collect()
+        return ctypes.CFUNCTYPE(Statistics)(("mallinfo2", ctypes.CDLL(None)))().in_use
+
+    # The least of three, since the process has other threads.
+    sizes = [bytes_in_use_after(100) for _ in range(4)]
+    assert min(np.diff(sizes)) < 100 * 100
 
 
 def test_a_program_that_is_dropped_gives_its_code_back():

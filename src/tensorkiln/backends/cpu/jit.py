@@ -13,6 +13,7 @@ import llvmlite.binding as llvm
 from llvmlite.binding import ffi
 
 from tensorkiln import deadlines
+from tensorkiln.backends.cpu.pass_builder import pass_builder
 from tensorkiln.backends.helper_threads import map_with_helpers, on_helper
 from tensorkiln.locks import hold_across_forks
 from tensorkiln.target import Target
@@ -63,9 +64,9 @@ def _optimized(text: str, target: Target, context: Any = None) -> Any:
     passes.add_sroa_pass()
     passes.add_instruction_combine_pass()
     passes.add_simplify_cfg_pass()
-    with _machine(target) as machine:
+    with _machine(target) as machine, pass_builder(machine) as builder:
         module.data_layout = str(machine.target_data)
-        passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+        passes.run(module, builder)
     return module
 
 
