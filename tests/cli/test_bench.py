@@ -74,6 +74,23 @@ def test_tensorflow_agrees(command, tensorflow_here, tmp_path, write):
     assert "times as fast as TensorFlow" in printed
 
 
+@pytest.mark.parametrize("form", ["SavedModel", "GraphDef"])
+def test_grappler_is_off_inside_functions(command, tmp_path, form):
+    """Its rounding would give the picture inside the padding another size.
+
+    TensorFlow has processes of its own here, since other tests change its settings in this one.
+    """
+    spec, module = tf.TensorSpec([None, None, None, 3]), tf.Module()
+    resize = tf.function(lambda x: tf.image.resize_with_pad(x, 224, 224), autograph=False)
+    module.serve = tf.function(lambda x: {"y": resize(x)}, input_signature=[spec], autograph=False)
+    if form == "SavedModel":
+        tf.saved_model.save(module, path := tmp_path / "model", module.serve)
+    else:
+        path = write_graph(tmp_path / "graph.pb", lambda: resize(tf1.placeholder(tf.float32, spec.shape, "x")))
+    code, printed, _ = command("bench", path, *QUICK, "--compare", "--shape", "x=1,277,557,3")
+    assert code == 0, printed
+
+
 def test_another_answer_fails_the_comparison(command, tensorflow_here, graph, monkeypatch):
     monkeypatch.setattr(reference, "answers", lambda job: {"y": X @ WEIGHTS + np.float32([0, 0.5])})
     arguments = "bench", graph, *QUICK, "--compare", "--input", f"x={X.tolist()}", "--fetch", "y"

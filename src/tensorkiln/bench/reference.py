@@ -103,7 +103,7 @@ def _load(job: Job, tf: Any, *, is_reference: bool) -> Callable[[], list[Any]]:
         config.device_count["GPU"] = 0
     session = tf.Session(graph=tf.Graph(), config=config)
     with session.graph.as_default():
-        saver_def = _import_graph(job, tf, session)
+        saver_def = _import_graph(job, tf, session, config if is_reference else None)
     if job.checkpoint and job.restore_op:
         session.run(job.restore_op, {saver_def.filename_tensor_name or "save/Const:0": str(job.checkpoint)})
     graph = session.graph
@@ -111,12 +111,19 @@ def _load(job: Job, tf: Any, *, is_reference: bool) -> Callable[[], list[Any]]:
     return partial(session.run, fetches, {graph.get_tensor_by_name(name): x for name, x in job.feeds.items()})
 
 
-def _import_graph(job: Job, tf: Any, session: Any) -> Any:
+def _import_graph(job: Job, tf: Any, session: Any, call_config: Any | None) -> Any:
     """Returns the description of the model's saver, which is empty if it has none."""
     from google.protobuf import message, text_format
 
     if job.kind == "SavedModel":
-        return tf.saved_model.load(session, job.tags, str(job.path.parent), clear_devices=True).saver_def
+        # The class behind tf.saved_model.load, which alone gives the graph before it is imported.
+        loader = importlib.import_module("tensorflow.python.saved_model.loader_impl").SavedModelLoader(
+            str(job.path.parent)
+        )
+        if call_config is not None:
+            for meta_graph in loader.saved_model.meta_graphs:
+                _configure_calls(meta_graph.graph_def, call_config)
+        return loader.load(session, job.tags, clear_devices=True).saver_def
     meta_graph = tf.MetaGraphDef()
     contents = meta_graph.graph_def if job.kind == "GraphDef" else meta_graph
     try:
@@ -126,5 +133,16 @@ def _import_graph(job: Job, tf: Any, session: Any) -> Any:
         text_format.Parse(job.path.read_text("utf-8-sig"), contents)
     for node in meta_graph.graph_def.node:
         node.device = ""
+    if call_config is not None:
+        _configure_calls(meta_graph.graph_def, call_config)
     tf.import_graph_def(meta_graph.graph_def, name="")
     return meta_graph.saver_def
+
+
+def _configure_calls(graph_def: Any, config: Any) -> None:
+    """Gives `config` to every call of a function. A call runs Grappler by its own settings, not by the session's."""
+    for nodes in graph_def.node, *(function.node_def for function in graph_def.library.function):
+        for node in nodes:
+            if node.op in ("PartitionedCall", "StatefulPartitionedCall"):
+                node.attr["config"].s = b""  # an older form of the same, which may not stand beside it
+                node.attr["config_proto"].s = config.SerializeToString()
