@@ -15,8 +15,9 @@ from tensorkiln import deadlines
 
 Value = TypeVar("Value")
 
-# A lock that is held for longer guards a long call, which a fork does not wait for.
+# A lock that is held for longer guards a long call, whose end a fork does not wait for.
 _FORK_PATIENCE_SECONDS = 1.0
+_FORK_RETRY_SECONDS = 0.01
 
 
 class Lock(_thread.RLock):  # type: ignore[misc]
@@ -26,14 +27,23 @@ class Lock(_thread.RLock):  # type: ignore[misc]
         hold_across_forks(self)
 
     def __enter__(self) -> bool:  # type: ignore[override]
-        if not (self.acquire(False) or self.acquire(True, deadlines.patience(deadlines.current.get()))):
-            raise deadlines.timed_out()
+        while not (self.acquire(False) or self.acquire(True, _FORK_RETRY_SECONDS)):
+            deadlines.check()
+            pause_for_fork()  # The holder may be waiting for a fork, which waits for this thread.
         return True
 
     def let_go(self) -> None:
         """Ctrl-C can come between taking a lock and the `try` that would release it."""
         while self._is_owned():  # type: ignore[attr-defined]
             self.release()
+
+
+class StateLock(Lock):
+    """Guards state that is written in place. A fork waits until its holder releases it or calls `pause_for_fork`."""
+
+    def __enter__(self) -> bool:  # type: ignore[override]
+        pause_for_fork()  # Writers that follow each other closely would never let a fork have the lock.
+        return super().__enter__()
 
 
 class cached_property(Generic[Value]):
@@ -57,6 +67,8 @@ class _Forks:
         self.changed = threading.Condition()
         self.busy = busy  # the threads that a fork waits for, once for each reason
         self.waiting: list[int] = []  # the threads that are about to fork
+        self.paused: set[StateLock] = set()  # those whose holders cannot go on before the fork is over
+        self.is_impatient = False
 
     def is_due(self) -> bool:
         return any(set(self.busy) <= {thread} for thread in self.waiting)
@@ -70,13 +82,35 @@ class _Forks:
             self.changed.wait_for(lambda: set(self.busy) <= {me})
         finally:
             self.waiting.remove(me)
-        deadline = time.monotonic() + _FORK_PATIENCE_SECONDS
+        self._take_locks(_FORK_PATIENCE_SECONDS)
+        while any(isinstance(x, StateLock) and not (taken or x in self.paused) for x, taken in self._taken.items()):
+            self.is_impatient = True
+            self._release()  # The writer may need one of them to reach a pause.
+            time.sleep(_FORK_RETRY_SECONDS)
+            self._take_locks(_FORK_RETRY_SECONDS)
+
+    def _take_locks(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
         self._taken = {lock: lock.acquire(True, deadlines.patience(deadline)) for lock in self._living()}
+
+    @contextmanager
+    def between_forks(self) -> Iterator[None]:
+        """Holds `changed`. While this thread waits for that, a fork may copy the state that it has locked."""
+        held = {lock for lock in self._living() if isinstance(lock, StateLock) and lock._is_owned()}  # type: ignore[attr-defined]
+        try:
+            self.paused |= held
+            with self.changed:
+                yield
+                self.paused -= held  # before another fork can begin
+        except BaseException:
+            self.paused -= held
+            raise
 
     def _living(self) -> list[Any]:
         return [lock for reference in self.locks.copy() if (lock := reference()) is not None]
 
     def after_in_parent(self) -> None:
+        self.is_impatient = False
         self._release()
         self.changed.notify_all()
         self.changed.release()
@@ -104,12 +138,19 @@ def hold_across_forks(lock: Any) -> None:
     _forks.locks.add(weakref.ref(lock, _forks.locks.discard))
 
 
+def pause_for_fork() -> None:
+    """Lets a fork go ahead that has waited long. Call it now and then, where nothing is half written."""
+    if _forks.is_impatient:
+        with _forks.between_forks():
+            pass
+
+
 @contextmanager
 def forks_postponed() -> Iterator[None]:
     """For loading and compiling, which import modules and run LLVM: a child could finish neither."""
     me = threading.get_ident()
     try:
-        with _forks.changed:
+        with _forks.between_forks():
             _forks.changed.wait_for(lambda: not _forks.is_due())
             _forks.busy.append(me)
         yield

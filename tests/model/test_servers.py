@@ -75,7 +75,39 @@ def test_threads_with_their_own_shapes_get_their_own_answers(tmp_path, engine, e
 @pytest.mark.parametrize("engine", ["compiled", "dataflow"])
 def test_a_child_works_whatever_other_threads_were_doing(accumulator, engine):
     script = Path(__file__).parents[1] / "forking_server.py"
-    subprocess.run([sys.executable, script, accumulator, engine, "6"], check=True)
+    subprocess.run([sys.executable, script, accumulator, engine, "6"], check=True, timeout=600)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_fork_during_an_endless_write_copies_whole_variables(tmp_path, engine):
+    def build():
+        x = tf1.placeholder(tf.float32, [], "x")
+        total = tf1.get_variable("total", [1 << 22])
+
+        def step(x):
+            with tf.control_dependencies([total.assign_add(tf.ones([1 << 22]), read_value=False)]):
+                return x * x
+
+        tf.identity(tf.while_loop(lambda x: x < 1, step, [x])[0], "y")
+
+    path = write_graph(tmp_path / "graph.pb", build)
+    script = """
+import os, sys, threading, time, numpy, tensorkiln
+from tensorkiln import locks
+locks._FORK_PATIENCE_SECONDS = 0.02
+model = tensorkiln.load(sys.argv[1], engine=sys.argv[2], threads=1)
+model.variables["total"] = numpy.zeros(1 << 22)
+model.run("y:0", {"x": 2})
+threading.Thread(target=model.run, args=["y:0", {"x": 0}], daemon=True).start()
+for _ in range(10):
+    time.sleep(0.05)
+    if (child := os.fork()) == 0:
+        os._exit(int(numpy.ptp(model.variables["total"])))
+    if os.waitpid(child, 0)[1]:
+        os._exit(1)
+os._exit(0)
+"""
+    subprocess.run([sys.executable, "-c", script, path, engine], check=True, timeout=600)
 
 
 def test_threads_compile_after_the_main_thread_has_ended(accumulator, tmp_path, monkeypatch):
@@ -87,7 +119,7 @@ def serve():
     print(tensorkiln.load(sys.argv[1], engine="compiled").run("y:0", {"x": 2.0}))
 threading.Thread(target=serve).start()
 """
-    assert subprocess.check_output([sys.executable, "-c", script, accumulator]) == b"-2.0\n"
+    assert subprocess.check_output([sys.executable, "-c", script, accumulator], timeout=600) == b"-2.0\n"
 
 
 def test_a_process_that_may_start_no_thread_still_compiles(accumulator, monkeypatch):
@@ -202,7 +234,7 @@ def test_closing_frees_code_and_memory_without_the_cycle_collector(tmp_path, eng
 
 
 def test_shortcuts_in_flight_outlive_close(accumulator, eager_switching):
-    model, started = tensorkiln.load(accumulator, engine="compiled"), threading.Barrier(8)
+    model, started = tensorkiln.load(accumulator, engine="compiled"), threading.Barrier(8, timeout=600)
 
     def work(thread):
         x = np.full(5, thread, np.float32)
@@ -222,7 +254,7 @@ def test_shortcuts_in_flight_outlive_close(accumulator, eager_switching):
 
 @pytest.mark.parametrize("engine", ENGINES)
 def test_calls_in_flight_outlive_close(accumulator, engine, eager_switching):
-    model, started = tensorkiln.load(accumulator, engine=engine), threading.Barrier(8)
+    model, started = tensorkiln.load(accumulator, engine=engine), threading.Barrier(8, timeout=600)
     model.variables["total"] = np.full(SIZE, 3)
 
     def work(thread):

@@ -12,7 +12,7 @@ from tensorkiln.device_arrays import DeviceArray, Tensor
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.graph.nodes import Node
-from tensorkiln.locks import Lock
+from tensorkiln.locks import StateLock
 
 Resource = TypeVar("Resource")
 
@@ -39,10 +39,10 @@ class Resources:
 
     def __init__(self) -> None:
         self.items: dict[Hashable, Any] = {}
-        self.lock = Lock()
+        self.lock = StateLock()
         self.hold: Callable[[Array], DeviceArray] | None = None  # copies an array to the model's GPU, if it has one
         # For each program that is running without the lock, the variables whose arrays it reads.
-        self.being_read: list[list[Variable]] = []
+        self.being_read: list[tuple[Variable, ...]] = []
         _all.add(self)
 
     def get(self, key: Hashable, create: Callable[[], Resource]) -> Resource:

@@ -14,6 +14,7 @@ from tensorkiln.deadlines import patience, timed_out
 from tensorkiln.device_arrays import DeviceArray, Tensor, on_host
 from tensorkiln.dtypes import Array
 from tensorkiln.formats.tensors import aligned_copy, aligned_empty
+from tensorkiln.locks import pause_for_fork
 from tensorkiln.ops.resources import Resources, Variable
 
 _version = attrgetter("version")
@@ -30,6 +31,8 @@ class Specialization:
         self._hold = resources.hold if is_on_device else None
         self.lowered, self.program, self.last_used = lowered, program, 0
         self._lock, self._being_read = resources.lock, resources.being_read
+        # Not a list: without the GIL, comparing lists can let another thread into the middle of `being_read.remove`.
+        self._read_variables = tuple(lowered.read)
         self._writes = bool(lowered.updated or lowered.replacements)
         self._guarded = [guard.variable for guard in lowered.variable_guards]
         # The versions of the guarded variables when they were last checked, and the executable bound at that time.
@@ -61,7 +64,7 @@ class Specialization:
 
     def _read(self, arrays: Sequence[Array], deadline: float | None) -> list[Any] | None:
         # Listed before the versions are compared, and a writer changes those before it looks at the list.
-        self._being_read.append(self.lowered.read)
+        self._being_read.append(self._read_variables)
         try:
             versions, executable = self._binding
             if versions != [*map(_version, self._guarded)]:
@@ -72,7 +75,7 @@ class Specialization:
                     self._lock.release()
             return None if executable is None else executable(arrays, deadline)
         finally:
-            self._being_read.remove(self.lowered.read)
+            self._being_read.remove(self._read_variables)
 
     def _bind(self) -> Executable | None:
         lowered = self.lowered
@@ -91,6 +94,7 @@ class Specialization:
         return executable
 
     def _write(self, arrays: list[Any], deadline: float | None) -> list[Any] | None:
+        pause_for_fork()
         self._wait_for_lock(deadline)
         try:
             executable = self._bind()

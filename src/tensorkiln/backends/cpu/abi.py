@@ -33,6 +33,7 @@ class Context(IntEnum):
     DEADLINE = auto()  # nanoseconds on the monotonic clock, or 0
     NEXT_SIGNAL_CHECK = auto()
     THREAD_STATE = auto()
+    PAUSE_FOR_FORK = auto()  # the Python function
     BUFFERS = auto()  # the table itself starts here
 
 

@@ -17,7 +17,7 @@ from tensorkiln.backends.cpu.python_api import ArrayField
 from tensorkiln.dtypes import I32, I64, U8
 from tensorkiln.formats.tensors import aligned_empty
 from tensorkiln.kernels import loops as k
-from tensorkiln.locks import Lock, forks_postponed
+from tensorkiln.locks import Lock, forks_postponed, pause_for_fork
 
 _CALL, _POLL = "tensorkiln_call", "tensorkiln_poll"
 _BYTES, _WORDS = k.pointer_to(U8), k.pointer_to(I64)
@@ -61,9 +61,13 @@ def _poll() -> k.Function:
             context[Context.NEXT_SIGNAL_CHECK] = now + _NANOSECONDS_BETWEEN_SIGNAL_CHECKS
             with k.when(due.ne(0)):  # so that a short call never waits for the GIL
                 _take_gil(context)
-                failed = k.call("PyErr_CheckSignals", returns=I32).ne(0)
+                failed = k.Variable(k.call("PyErr_CheckSignals", returns=I32).ne(0))
+                with k.when(~failed.value):
+                    result = k.call("PyObject_CallNoArgs", address_at(context, Context.PAUSE_FOR_FORK), returns=_WORDS)
+                    failed.value = result.is_null()
+                    api.release(result)
                 _release_gil(context)
-                with k.when(failed):
+                with k.when(failed.value):
                     k.return_(Status.INTERRUPTED)
         k.return_(Status.OK)
     return function
@@ -73,7 +77,7 @@ def _build() -> bytes:
     # Imported here, so that a warm start does not load LLVM.
     from tensorkiln.backends.cpu import jit, linker, llvm_printer
 
-    functions, machine = [*thread_pool.functions(), _call(), _poll(), shortcuts.function()], target.host()
+    functions, machine = [*thread_pool.functions(), _call(), _poll(), *shortcuts.functions()], target.host()
     code = jit.object_code(llvm_printer.print_module(functions, machine), machine)
     return marshal.dumps((astuple(machine), linker.link([code], [function.name for function in functions])))
 
@@ -81,7 +85,9 @@ def _build() -> bytes:
 class Host:
     def __init__(self) -> None:
         processor = target.processor_description()
-        fields, linked = marshal.loads(disk_cache.fetch(disk_cache.key(processor), _build) if processor else _build())
+        python = repr((api.TYPE, api.IS_FREE_THREADED))  # Several builds may share one copy of tensorkiln.
+        built = disk_cache.fetch(disk_cache.key(processor, python), _build) if processor else _build()
+        fields, linked = marshal.loads(built)
         self.target, self._library = target.Target(*fields), Library(linked)
         self._pool = aligned_empty((thread_pool.POOL_WORDS,), I64)
         self._forget_threads()
@@ -90,6 +96,7 @@ class Host:
             Context.POOL: self._pool.ctypes.data,
             Context.PARALLEL_FOR: self._library.address(thread_pool.PARALLEL_FOR),
             Context.POLL: self._library.address(_POLL),
+            Context.PAUSE_FOR_FORK: id(pause_for_fork),
         }
         self._call = api.Method(b"call", self._library.address(_CALL), api.METH_FASTCALL)
         self.call = self._call.bound_to(None)

@@ -28,7 +28,7 @@ def _not_executable(code: int) -> OpError:
         return ResourceExhaustedError(f"cannot make memory executable: {os.strerror(code)}")
     return PermissionDeniedError(
         f"the system denies this process executable memory, which compiled code needs: {os.strerror(code)}",
-        hint="allow it (systemd's MemoryDenyWriteExecute=no, SELinux's execmem), or link in what `tensorkiln export` makes",
+        hint="allow it, as with systemd's MemoryDenyWriteExecute=no or SELinux's execmem, or use `tensorkiln export`",
     )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import sys
 from collections.abc import Callable
 from enum import IntEnum, auto
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 from tensorkiln.dtypes import I32, I64
 from tensorkiln.kernels import loops as k
 
+IS_FREE_THREADED = "t" in sys.abiflags
 OBJECT = k.pointer_to(I64)
 TYPE = object.__basicsize__ // 8 - 1  # the last word of an object's header
 CONTIGUOUS_AND_ALIGNED = 0x101  # in an array's flags

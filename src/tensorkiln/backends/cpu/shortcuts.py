@@ -2,12 +2,13 @@
 
 One generated function serves all programs, by reading a table. It keeps the GIL, so no variable can be written and no
 other call can use the workspace meanwhile. It returns None for whatever it does not expect, a failed check included;
-the program has no effects, so the caller then takes the long way.
+the program has no effects, so the caller then takes the long way. On a free-threaded Python a second function
+wraps that one, and makes up for the GIL.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import IntEnum, auto
 
 import numpy as np
@@ -21,6 +22,7 @@ from tensorkiln.hlo import TensorType
 from tensorkiln.kernels import loops as k
 
 SHORTCUT = "tensorkiln_shortcut"
+_UNDER_GIL = "tensorkiln_shortcut_under_gil"
 MAX_ARRAYS = 64
 _UNUSED = MAX_ARRAYS  # a place in the buffers that the program does not look at
 
@@ -32,6 +34,7 @@ class _Head(IntEnum):
     INPUTS = auto()
     RESULTS = auto()
     ARGUMENTS = auto()  # how many of the inputs the program takes
+    IS_IN_USE = auto()  # only where there is no GIL
     CONTEXT = auto()
     NONE = auto()
     DICT = auto()
@@ -71,7 +74,7 @@ def table(form: CallForm, results: Sequence[TensorType], context: Array, kept_al
         return id(x)
 
     buffers = {position: index for index, position in enumerate(form.passed)}
-    words = [len(form.guards), len(form.keys), len(results), len(buffers)]
+    words = [len(form.guards), len(form.keys), len(results), len(buffers), 0]
     words += map(address, (context, None, dict, np.ndarray, np.empty))
     words += (address(x) for guard in form.guards for x in guard)
     for position, (key, x) in enumerate(zip(form.keys, form.arguments)):
@@ -119,13 +122,61 @@ def _collected(arrays: k.Pointer, count: k.Number, rows: k.Pointer) -> k.Pointer
     return collection.value
 
 
-def function() -> k.Function:
-    """The Python method `table.shortcut(inputs)`."""
+def _check_guards(head: k.Pointer, fail: Callable[[k.Pointer], object]) -> None:
+    """Calls `fail` with what to answer: None if a guard does not hold, or null if an exception is set."""
+    for i in k.loop(head[_Head.GUARDS]):
+        row = head + len(_Head) + i * len(_Guard)
+        x = k.call("PyObject_GetAttr", address_at(row, _Guard.OWNER), address_at(row, _Guard.NAME), returns=OBJECT)
+        with k.when(x.is_null(), likely=False):
+            fail(x)
+        api.release(x)
+        with k.when(x.as_integer().ne(row[_Guard.VALUE]), likely=False):
+            fail(address_at(head, _Head.NONE, I64))
+
+
+def _return_borrowed(x: k.Pointer) -> None:
+    k.call("Py_IncRef", x)
+    k.return_(x)
+
+
+def functions() -> list[k.Function]:
+    """The Python method `table.shortcut(inputs)`, and what it calls."""
+    return [_without_gil(), _under_gil(_UNDER_GIL)] if api.IS_FREE_THREADED else [_under_gil(SHORTCUT)]
+
+
+def _without_gil() -> k.Function:
+    """Lets one caller in at a time, and drops its results if a variable was written meanwhile."""
     with k.function(SHORTCUT, [OBJECT, OBJECT], OBJECT) as shortcut:
         owner, values = shortcut.parameters
         head = address_at(owner, ArrayField.DATA, I64)
-        guards = head + len(_Head)
-        inputs = guards + head[_Head.GUARDS] * len(_Guard)
+        none, is_in_use = address_at(head, _Head.NONE, I64), head + int(_Head.IS_IN_USE)
+        with k.when(values[api.TYPE].ne(head[_Head.DICT])):
+            _return_borrowed(none)
+        with k.when(is_in_use.atomic("exchange", 1).ne(0)):
+            _return_borrowed(none)
+        # The copy keeps the inputs alive, whatever another thread does to the caller's dict.
+        copy = k.call("PyDict_Copy", values, returns=OBJECT)
+        answer = k.Variable(copy)
+        with k.when(~copy.is_null()):
+            answer.value = k.call(_UNDER_GIL, owner, copy, returns=OBJECT)
+            api.release(copy)
+        is_in_use.atomic("exchange", 0)  # which also keeps the program's loads before those of the versions
+
+        def fail(instead: k.Pointer) -> None:
+            api.release(answer.value)
+            _return_borrowed(instead)
+
+        with k.when(~answer.value.is_null()):
+            _check_guards(head, fail)  # A writer changes the version first.
+        k.return_(answer.value)
+    return shortcut
+
+
+def _under_gil(name: str) -> k.Function:
+    with k.function(name, [OBJECT, OBJECT], OBJECT) as shortcut:
+        owner, values = shortcut.parameters
+        head = address_at(owner, ArrayField.DATA, I64)
+        inputs = head + len(_Head) + head[_Head.GUARDS] * len(_Guard)
         results = inputs + head[_Head.INPUTS] * len(_Input)
         buffers, arrays = k.stack_array(k.ADDRESS, MAX_ARRAYS + 1), k.stack_array(k.ADDRESS, MAX_ARRAYS)
         made, answer = k.Variable(0), k.Variable(address_at(head, _Head.NONE, I64))
@@ -136,10 +187,9 @@ def function() -> k.Function:
                 with k.when(~condition, likely=False):
                     give_up()
 
-            def need_object(x: k.Pointer) -> None:
-                with k.when(x.is_null(), likely=False):
-                    answer.value = x  # the exception is set
-                    give_up()
+            def fail(instead: k.Pointer) -> None:
+                answer.value = instead
+                give_up()
 
             need(values[api.TYPE].eq(head[_Head.DICT]))
             need(k.call("PyDict_Size", values, returns=I64).eq(head[_Head.INPUTS]))
@@ -153,21 +203,15 @@ def function() -> k.Function:
             for i in k.loop(head[_Head.RESULTS]):
                 arguments = results + i * len(_Result)
                 x = k.call("PyObject_Vectorcall", address_at(head, _Head.EMPTY), arguments, 2, k.null(), returns=OBJECT)
-                need_object(x)
+                with k.when(x.is_null(), likely=False):
+                    fail(x)  # the exception is set
                 arrays[i], buffers[head[_Head.ARGUMENTS] + i], made.value = x, address_at(x, ArrayField.DATA), i + 1
-            for i in k.loop(head[_Head.GUARDS]):
-                row = guards + i * len(_Guard)
-                attribute = address_at(row, _Guard.OWNER), address_at(row, _Guard.NAME)
-                x = k.call("PyObject_GetAttr", *attribute, returns=OBJECT)
-                need_object(x)
-                api.release(x)
-                need(x.as_integer().eq(row[_Guard.VALUE]))
+            _check_guards(head, fail)
             context = address_at(address_at(head, _Head.CONTEXT), ArrayField.DATA, I64)
             need(k.call(address_at(context, Context.ENTRY), context, buffers, returns=I64).eq(Status.OK))
             k.return_(_collected(arrays, made.value, results))
 
         for i in k.loop(made.value):
             api.release(arrays[i])
-        k.call("Py_IncRef", answer.value)
-        k.return_(answer.value)
+        _return_borrowed(answer.value)
     return shortcut

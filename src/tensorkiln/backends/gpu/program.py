@@ -18,6 +18,7 @@ from tensorkiln.dtypes import I64, U8, Array
 from tensorkiln.errors import ResourceExhaustedError
 from tensorkiln.hlo import ListType, RefType, TensorType
 from tensorkiln.hlo.evaluator import check_failure
+from tensorkiln.locks import pause_for_fork
 
 _FIRST_HEAP_BYTES = 1 << 20
 
@@ -185,6 +186,7 @@ class _Call:
         raise check_failure(reason.error, reason.message, reason.origin, shown)
 
     def _poll(self) -> None:
+        pause_for_fork()
         if self._deadline is not None and time.monotonic() > self._deadline:
             raise timed_out()
 

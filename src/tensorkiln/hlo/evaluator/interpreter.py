@@ -15,6 +15,7 @@ from tensorkiln.hlo.ir import Computation, Instruction, Origin
 from tensorkiln.hlo.opcodes import Opcode
 from tensorkiln.hlo.rule_tables import registrar
 from tensorkiln.hlo.types import ListType, RefType, TensorType
+from tensorkiln.locks import pause_for_fork
 from tensorkiln.target import flushing_denormals
 
 # A rule takes the instruction and its operands' values. It never writes to them, and may return a view.
@@ -139,6 +140,7 @@ def while_(instruction: Instruction, token: None, *operands: Any) -> Any:
     while run(instruction.condition, [*state, *captures])[0]:
         state = run(instruction.body, [*state, *captures])
         deadlines.check()
+        pause_for_fork()
     return [None, *state]
 
 

@@ -13,7 +13,7 @@ from tensorkiln import dtypes
 from tensorkiln.dtypes import I64, STRING, Array, DType
 from tensorkiln.errors import AbortedError, FailedPreconditionError, InvalidArgumentError, UnimplementedError
 from tensorkiln.hlo import Shape
-from tensorkiln.locks import Lock
+from tensorkiln.locks import StateLock
 from tensorkiln.ops.context import HostContext
 from tensorkiln.ops.host.arrays import elements, scalar
 from tensorkiln.ops.host.fingerprints import MASK, murmur
@@ -32,7 +32,7 @@ class Table:
         self.key_dtype, self.value_dtype = key_dtype, value_dtype
         self.key_shape, self.value_shape = key_shape, value_shape
         self.entries: dict[Any, Any] = {}
-        self.lock = Lock()
+        self.lock = StateLock()
 
     def find(self, keys: Array, default: Array) -> Array:
         self.require_dtypes(keys.dtype, default.dtype)
