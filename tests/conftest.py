@@ -1,4 +1,5 @@
 import os
+import signal
 import tempfile
 
 import local_ray
@@ -11,6 +12,14 @@ os.environ["XDG_CACHE_HOME"] = _cache.name
 os.environ["TF_ENABLE_ONEDNN_OPTS"] = "0"
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.update(local_ray.SETTINGS)
+
+
+@pytest.fixture
+def ctrl_c():
+    """Makes SIGINT raise KeyboardInterrupt. A shell starts its background jobs with that signal ignored."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
 
 
 @pytest.fixture(scope="class")

@@ -24,11 +24,13 @@ def test_the_page_and_the_index_of_ops_are_current():
 
 def test_no_family_needs_another_to_be_imported_first():
     families = {family for definition in ops.all_ops().values() for family in definition.families}
-    subprocess.run([sys.executable, "-c", IMPORT_EACH_FAMILY_ALONE, *sorted(families)], check=True)
+    subprocess.run([sys.executable, "-c", IMPORT_EACH_FAMILY_ALONE, *sorted(families)], check=True, timeout=600)
 
 
 def test_a_lookup_imports_only_the_families_of_its_op():
     code = "import sys, tensorkiln.ops as ops; assert ops.lookup('Relu').lower; print(*sys.modules)"
-    modules = subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout.split()
+    modules = subprocess.run(
+        [sys.executable, "-c", code], check=True, capture_output=True, text=True, timeout=600
+    ).stdout.split()
     assert "tensorkiln.ops.activations" in modules
     assert "tensorkiln.ops.linalg" not in modules

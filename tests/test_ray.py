@@ -156,7 +156,7 @@ def test_ray_is_imported_only_by_predict_which_names_the_extra():
         except tensorkiln.errors.UnavailableError as error:
             print(error)
     """
-    assert "tensorkiln[ray]" in subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert "tensorkiln[ray]" in subprocess.check_output([sys.executable, "-c", script], text=True, timeout=600)
 
 
 def test_ray_does_not_start_outside_the_fixture():

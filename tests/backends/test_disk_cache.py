@@ -136,5 +136,5 @@ y = tensorkiln.load({str(path)!r}).run("y:0", {{"x:0": {large_graphs.X.tolist()}
 numpy.testing.assert_allclose(y, {expected.tolist()}, atol=1e-5)
 """
     children = [subprocess.Popen([sys.executable, "-Bc", script, str(size)]) for size in (100, 1 << 30, 1 << 30)]
-    assert [child.wait() for child in children] == [0, 0, 0]
+    assert [child.wait(600) for child in children] == [0, 0, 0]
     assert len(names := os.listdir(folder)) > 1 and all(len(name) == len(NAME) for name in names)

@@ -63,8 +63,8 @@ def test_linked_code_runs_wherever_it_is_put(machine, compiler, emulator, tmp_pa
         for place, what in addresses.items()
     )
     (tmp_path / "main.c").write_text(LOADER % (",".join(map(str, code)), patches, functions["outer"]))
-    subprocess.run([compiler, "-static", "main.c", "-lm"], cwd=tmp_path, check=True)
-    printed = subprocess.run([*emulator, "./a.out"], cwd=tmp_path, check=True, capture_output=True).stdout
+    subprocess.run([compiler, "-static", "main.c", "-lm"], cwd=tmp_path, check=True, timeout=600)
+    printed = subprocess.run([*emulator, "./a.out"], cwd=tmp_path, check=True, capture_output=True, timeout=600).stdout
     scales = np.array([0.5, 0.25, 0.125, 0.1])
     expected = [*np.exp(np.exp(np.arange(4) * scales) * scales), 3 * 1.2345]
     np.testing.assert_allclose([*map(float, printed.split())], expected, rtol=1e-5)
@@ -78,5 +78,5 @@ def test_a_warm_start_does_not_load_llvm(tmp_path):
     """
     command = [sys.executable, "-c", script, write_saved_model(tmp_path / "model")]
     environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
-    printed = [subprocess.check_output(command, env=environment, text=True).strip() for _ in range(2)]
+    printed = [subprocess.check_output(command, env=environment, text=True, timeout=600).strip() for _ in range(2)]
     assert printed == ["[[10.0, 12.0]] True", "[[10.0, 12.0]] False"]

@@ -35,7 +35,9 @@ def folder(tmp_path_factory):
 def test_the_example_runs_with_an_empty_path(tmp_path):
     arguments = ["run", EXAMPLE, "--input", "points=[[2, 3], [-1, 4], [0.5, -2]]", "--fetch", "quadrant"]
     environment = {"PATH": "", "XDG_CACHE_HOME": str(tmp_path)}
-    printed = subprocess.check_output([sys.executable, "-m", "tensorkiln", *arguments], env=environment, text=True)
+    printed = subprocess.check_output(
+        [sys.executable, "-m", "tensorkiln", *arguments], env=environment, text=True, timeout=600
+    )
     assert printed == "quadrant: int64 [3]\n[1 2 4]\n"
 
 
@@ -61,7 +63,9 @@ def test_bash_completes_commands_options_and_engines(tmp_path):
         echo "${rule[*]}"
     """
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-    printed = subprocess.check_output(["bash", "-ec", script], cwd=tmp_path, env=environment, text=True).splitlines()
+    printed = subprocess.check_output(
+        ["bash", "-ec", script], cwd=tmp_path, env=environment, text=True, timeout=600
+    ).splitlines()
     assert printed[:4] == ["export", "--config --cpu --checkpoint", "compiled", ""]
     assert "-o default" in printed[4]  # With no suggestion from us, bash offers files.
 

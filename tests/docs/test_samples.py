@@ -83,7 +83,7 @@ def run_sample(sample, place, namespace):
 
 
 def run_program(command, text, place):
-    result = subprocess.run(command, input=text, capture_output=True, text=True)
+    result = subprocess.run(command, input=text, capture_output=True, text=True, timeout=600)
     assert result.returncode == 0, f"{place} failed:\n{result.stdout}{result.stderr}"
     return result.stdout
 

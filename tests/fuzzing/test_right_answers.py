@@ -44,5 +44,7 @@ def test_a_step_outside_a_guarded_buffer_ends_the_process(at_end, offset):
         print(set(memory.read(1)), flush=True)
         HERE.read(memory.addresses[1] + {offset}, 1)
     """
-    done = subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[2], capture_output=True)
+    done = subprocess.run(
+        [sys.executable, "-c", script], cwd=Path(__file__).parents[2], capture_output=True, timeout=600
+    )
     assert (done.stdout, done.returncode) == (b"{7}\n", -signal.SIGSEGV)

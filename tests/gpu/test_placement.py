@@ -180,7 +180,7 @@ def test_an_unknown_device_is_refused_at_once():
 
 def python(code, **environment):
     command = [sys.executable, "-c", f"import sys, tensorkiln\n{code}"]
-    return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment, timeout=600)
 
 
 @pytest.mark.parametrize(("kind", "library"), [("cuda", "cupy"), ("opencl", "pyopencl")])
@@ -213,5 +213,7 @@ def test_the_cpu_imports_nothing_of_the_gpu():
 
 def test_the_benchmark_checks_and_times_every_workload():
     command = [sys.executable, ROOT / "benchmarks/gpu.py", "--device", "opencl", "--peer", "numpy", "--small"]
-    *rows, mean = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()[2:]
+    *rows, mean = subprocess.run(command, capture_output=True, text=True, check=True, timeout=600).stdout.splitlines()[
+        2:
+    ]
     assert [row.split(maxsplit=4)[-1] for row in rows] == ["right"] * 7 and mean.startswith("geometric mean")

@@ -197,7 +197,7 @@ def test_bad_options(original, options):
 
 def test_loading_imports_nothing_heavy(original):
     script = "import sys, tensorkiln; tensorkiln.load(sys.argv[1]); print(*sys.modules)"
-    modules = subprocess.check_output([sys.executable, "-c", script, original], text=True).split()
+    modules = subprocess.check_output([sys.executable, "-c", script, original], text=True, timeout=600).split()
     assert {"tensorflow", "llvmlite", "typer"}.isdisjoint(modules)
 
 

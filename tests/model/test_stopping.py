@@ -24,7 +24,7 @@ def ctrl_c_after(seconds):
     """It comes again much later, because Python drops one that lands in a destructor, such as llvmlite's."""
 
     def press():
-        begun.wait()
+        begun.wait(600)
         for pause in (seconds, 3, 3):
             if stopped.wait(pause):
                 return
@@ -48,7 +48,7 @@ def model(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("loop", LOOPS)
-def test_a_timeout_and_ctrl_c_leave_the_model_usable(model, loop):
+def test_a_timeout_and_ctrl_c_leave_the_model_usable(model, loop, ctrl_c):
     usual = model.run(loop, {"n": 2})
     start = time.thread_time()  # which a busy machine does not stretch
     with pytest.raises(errors.DeadlineExceededError):
@@ -59,7 +59,7 @@ def test_a_timeout_and_ctrl_c_leave_the_model_usable(model, loop):
     np.testing.assert_array_equal(model.run(loop, {"n": 2}), usual)
 
 
-def test_ctrl_c_leaves_no_lock_held(model):
+def test_ctrl_c_leaves_no_lock_held(model, ctrl_c):
     model.run("writing:0", {"n": 1})
     with ThreadPoolExecutor(1) as other:
         for number in range(5):
@@ -76,7 +76,7 @@ def test_a_timeout_ends_the_wait_for_another_threads_lock(model, fetch):
             other.submit(model.run, fetch, {"n": 1}, timeout=0.05).result()
 
 
-def test_ctrl_c_reaches_calls_that_take_a_shortcut(tmp_path):
+def test_ctrl_c_reaches_calls_that_take_a_shortcut(tmp_path, ctrl_c):
     path, expected = large_graphs.write(tmp_path / "graph.pb", "chain", 10)
     model = tensorkiln.load(path, engine="compiled")
     call = partial(model.run, "y:0", {"x": large_graphs.X})
@@ -103,7 +103,7 @@ try:
 except KeyboardInterrupt:
     print(model.run("y:0", {"x": [0] * 8}).shape)
 """
-    assert subprocess.check_output([sys.executable, "-c", script, path]) == b"(1, 8)\n"
+    assert subprocess.check_output([sys.executable, "-c", script, path], timeout=600) == b"(1, 8)\n"
 
 
 def test_a_timeout_stops_a_long_compilation_but_not_every_time(tmp_path):

@@ -216,7 +216,7 @@ def test_a_loop_takes_no_memory_for_its_iterations(graph):
 
 @pytest.mark.parametrize("functional", [False, True])
 @pytest.mark.parametrize("engine", ALL)
-def test_a_timeout_and_ctrl_c_stop_an_endless_loop(engine, functional):
+def test_a_timeout_and_ctrl_c_stop_an_endless_loop(engine, functional, ctrl_c):
     with twins(functional=functional):
         step = tf1.placeholder(tf.int32, [])
         out = tf1.while_loop(lambda i: i < 3, lambda i: i + step, [0])
