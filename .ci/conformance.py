@@ -6,10 +6,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-# Each of these expects a failed scatter to have written some rows, as TensorFlow's does. Ours leaves its variable
-# untouched (docs/compatibility.md). They still run, and must differ at that last step and nowhere else.
-CONTRADICTIONS = {f"core/variables/out_of_range_{kind}": "step 4: read:0" for kind in ("add", "min", "ndadd")}
-
 
 def main():
     folder, surprises = Path(sys.argv[1]).resolve(), []
@@ -25,7 +21,7 @@ def main():
             results = json.loads(Path(report.name).read_text())
         for path, failure in results.items():
             name = Path(path).relative_to(folder / "cases").as_posix()
-            if failure and not (name in CONTRADICTIONS and failure.startswith(CONTRADICTIONS[name])):
+            if failure:
                 surprises.append(f"{name} on {device}, {engine}: {failure}")
     sys.exit("\n".join(surprises) or None)
 
