@@ -13,6 +13,12 @@ from tensorkiln import flags
 EXAMPLE = Path(__file__).parents[2] / "examples" / "classifier.pbtxt"
 ODDITIES = r"""
     node { name: "text" op: "Placeholder" attr { key: "dtype" value { type: DT_STRING } } }
+    node { name: "word" op: "Placeholder"
+           attr { key: "dtype" value { type: DT_STRING } } attr { key: "shape" value { shape {} } } }
+    node { name: "words" op: "Placeholder"
+           attr { key: "dtype" value { type: DT_STRING } } attr { key: "shape" value { shape { dim { size: -1 } } } } }
+    node { name: "count" op: "Placeholder" attr { key: "dtype" value { type: DT_INT64 } } }
+    versions { producer: 1000 }
     node { name: "file" op: "StringUpper" input: "text" }
     node { name: "[red]\033[2J" op: "Exotic\033[0m" input: "text" }
     node { name: "second" op: "Stranger" input: "text" }
@@ -83,6 +89,43 @@ def test_strings_are_saved_without_pickling(command):
     assert command("run", "odd.pbtxt", "--input", "text=a=b", "--fetch", "file", "--output", "y.npz")[0] == 0
     with np.load("y.npz") as results:
         assert results["file"] == b"A=B"
+
+
+@pytest.mark.parametrize("strings", [b"\0\0", [b"a\0", b"", b"\0b", b"\0", b"\xff\0\0\0"], [[b"a\0"], [b"bcd"]]])
+def test_saved_strings_keep_every_byte(command, strings):
+    for given in [f"--input=text={strings}", "--inputs=y.npz", "--input=text=y.npz"]:
+        assert command("run", "odd.pbtxt", given, "--fetch", "text", "--output", "y.npz")[0] == 0
+        with np.load("y.npz") as results:
+            padded, lengths = results["text"], results["text:lengths"]
+        found = [string.ljust(length, b"\0") for string, length in zip(padded.flat, lengths.flat)]
+        assert np.array(found, object).reshape(padded.shape).tolist() == strings
+
+
+@pytest.mark.parametrize("lengths", [[1], [3], [-1], [2, 2], [2.0]])
+def test_wrong_lengths_are_refused(command, lengths):
+    np.savez("x.npz", **{"text": [b"ab"], "text:lengths": lengths})
+    assert "does not hold the lengths" in command("run", "odd.pbtxt", "--inputs=x.npz", "--fetch=text")[2]
+
+
+@pytest.mark.parametrize(
+    ("name", "literal", "value"),
+    [
+        *(("text", x, x.encode()) for x in ["02134", "12", "1.50", "1e5", "-0", "true", "None", "nan", "1,2"]),
+        *(("text", x, x.encode()) for x in ['{"a": 1}', "[CLS]", "[1] and [2]", "(1)", "1_000", "...", "", " 7"]),
+        ("text", '"02134"', b"02134"),
+        ("text", "['a, b', \"]\"]", [b"a, b", b"]"]),
+        ("text", "[[02134, 1.50], [null, '7']]", [[b"02134", b"1.50"], [b"null", b"7"]]),
+        ("word", "[1, 2]", b"[1, 2]"),
+        ("word", '["a"]', b'["a"]'),
+        ("words", "[02134, São Paulo, it's]", [b"02134", "São Paulo".encode(), b"it's"]),
+        ("words", "[]", []),
+        ("count", "09007199254740993", 2**53 + 1),
+    ],
+)
+def test_a_literal_is_read_as_its_input_needs(command, name, literal, value):
+    assert command("run", "odd.pbtxt", f"--input={name}={literal}", "--fetch", name, "--output", "y.npz")[0] == 0
+    with np.load("y.npz") as results:
+        assert {key: x.tolist() for key, x in results.items()} == {name: value}
 
 
 def test_a_failure_leaves_the_old_output(command, monkeypatch):

@@ -12,6 +12,7 @@ from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.graph.nodes import Node
 from tensorkiln.hlo.types import PartialShape
+from tensorkiln.model.literals import Literal
 
 _EXACT = dtypes.INTEGERS | {dtypes.BOOL}
 
@@ -50,6 +51,9 @@ def convert(value: Any, spec: TensorSpec, what: str) -> Array:
     """`value` with the dtype of `spec`, native, aligned and C-contiguous. It is copied only if it must be."""
     if spec.dtype is not None and spec.dtype not in dtypes.ALL:
         raise InvalidArgumentError(f"{what} has the dtype {dtypes.name(spec.dtype)}, so it cannot be given a value")
+    if isinstance(value, Literal):
+        rank = None if spec.shape is None else len(spec.shape)
+        value = value.strings(rank) if spec.dtype == dtypes.STRING else value.value()
     try:
         if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
             value = np.from_dlpack(value)
