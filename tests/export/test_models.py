@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from differential import assert_same
-from export_testing import Linked, exit_code, export, needs
+from export_testing import Linked, exit_code, export, needs, run
 from saved_files import WEIGHTS, X, product, tf1, write_graph, write_meta, write_saved_model
 
 pytestmark = needs("cc")
@@ -90,6 +90,48 @@ def test_unseeded_random_ops_differ_in_each_run_and_each_handle(tmp_path):
     graph = write_graph(tmp_path / "graph.pb", lambda: tf.identity(tf.random.uniform([4]), "y"))
     linked = Linked(export(graph, tmp_path, "--fetch=y"))
     assert len({x["y"].tobytes() for _ in range(2) for x in linked({}, {})}) == 4
+
+
+FORKING = """
+#include <stdio.h>
+#include <sys/wait.h>
+#include <unistd.h>
+#include "model.h"
+
+static void draw(model_model *model) {
+    long long seeded, unseeded;
+    void *outputs[] = {&seeded, &unseeded};
+    if (!model_run(model, NULL, outputs))
+        printf("%lld %lld\\n", seeded, unseeded);
+    fflush(stdout);
+}
+
+int main(void) {
+    model_model *model = model_open("model.weights", 1);
+    draw(model);
+    for (int child = 0; child < 2; child++) {
+        if (!fork()) {
+            draw(model);
+            _exit(0);
+        }
+        wait(NULL);
+    }
+    draw(model);
+    return 0;
+}
+"""
+
+
+def test_forked_children_share_only_seeded_streams(tmp_path):
+    def build():
+        for name, seed in ("seeded", 1), ("unseeded", None):
+            tf.random.uniform([], maxval=1 << 62, dtype=tf.int64, seed=seed, name=name)
+
+    export(write_graph(tmp_path / "graph.pb", build), tmp_path, "--fetch=seeded", "--fetch=unseeded")
+    (tmp_path / "main.c").write_text(FORKING)
+    run("cc", "main.c", "model.o", "-lm", "-lpthread", "-o", "main", cwd=tmp_path)
+    numbers = run("./main", cwd=tmp_path).split()
+    assert (len(set(numbers[2::2])), len(set(numbers[1::2]))) == (1, 4)
 
 
 def test_a_loop_with_a_growing_list(tmp_path):

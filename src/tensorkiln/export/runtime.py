@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -30,6 +30,7 @@ class _Layout:
         self.size = 0
         self.context = self._part(8 * len(Context))
         self.mutex = self._part(libc.MUTEX_BYTES)
+        self.seeded_by = self._part(I32.itemsize)  # a process's id
         self.buffers = self._part(8 * (len(program.arguments) + len(program.results)))
         self.weights = self._part(8 * len(image.weights))
         self.records = self._part(image.record_bytes)
@@ -101,10 +102,7 @@ class Runtime:
                 with k.when(handle.value.is_null()):
                     fail("cannot allocate the model's %lld bytes: %m", size)
                 self._file.emit_reader(file.value, handle.value + self._at.data, refuse_file)
-                for state, offset in self._states.items():
-                    if state.starts_at_random:
-                        with k.when(k.call("getentropy", handle.value + offset, state.value.nbytes, returns=I32).ne(0)):
-                            fail("cannot seed the random ops: %m")
+                self._seed_in_new_process(handle.value, lambda: fail("cannot seed the random ops: %m"))
                 k.call("fclose", file.value)
                 self._initialize(handle.value, threads.value)
                 k.return_(handle.value)
@@ -115,6 +113,18 @@ class Runtime:
             failures.remember_failed_open(message)
             k.return_(k.null())
         return function
+
+    def _seed_in_new_process(self, handle: k.Pointer, fail: Callable[[], None]) -> None:
+        """Seeds the unseeded streams unless this process has, so that a forked child does not repeat its parent."""
+        streams = {state: offset for state, offset in self._states.items() if state.starts_at_random}
+        if not streams:
+            return
+        seeded_by, process = (handle + self._at.seeded_by).cast(I32), k.call("getpid", returns=I32)
+        with k.when(seeded_by[0].ne(process), likely=False):
+            for state, offset in streams.items():
+                with k.when(k.call("getentropy", handle + offset, state.value.nbytes, returns=I32).ne(0)):
+                    fail()
+            seeded_by[0] = process
 
     def _initialize(self, handle: k.Pointer, threads: k.Number) -> None:
         at, context = self._at, self._context(handle)
@@ -152,6 +162,12 @@ class Runtime:
                         with k.when(missing, likely=False):
                             failures.write(message, libc.literally(f"InvalidArgumentError: {what} is NULL"))
                             give_up()
+
+                def fail_to_seed() -> None:
+                    failures.write(message, "UnavailableError: cannot seed the random ops: %m")
+                    give_up()
+
+                self._seed_in_new_process(handle, fail_to_seed)
                 status = self._call_entry(handle, inputs, outputs)
                 with k.when(status.ne(Status.OK), likely=False):
                     failures.describe(status, self._image, handle + self._at.records, message)

@@ -8,6 +8,8 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import numpy as np
+
 from tensorkiln.device_arrays import DeviceArray, Tensor
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import InvalidArgumentError
@@ -26,7 +28,7 @@ class Variable:
     # C-contiguous and owned by the variable, since compiled code updates it in place. None until it is assigned.
     value: Tensor | None = None
     version: int = 0  # grows with every write, so that what was prepared from the value can be redone
-    starts_at_random: bool = False  # any bits will do for its first value, and no two loads should have the same
+    starts_at_random: bool = False  # any bits will do, and no two loads or processes should have the same
 
     def assign(self, value: Tensor | None) -> None:
         """Takes `value` over: nobody else may keep it."""
@@ -61,6 +63,9 @@ class Resources:
         """The variable of a VarHandleOp, VariableV2 or Variable node."""
         return self.named_by(node, Variable, lambda: Variable(resource_name(node), node.attrs["dtype"]))
 
+    def unseeded_streams(self) -> list[Variable]:
+        return [item for item in self.items.copy().values() if isinstance(item, Variable) and item.starts_at_random]
+
 
 def resource_as(kind: type[Resource], handle: object) -> Resource:
     if not isinstance(handle, kind):
@@ -72,11 +77,15 @@ def resource_name(node: Node) -> str:
     return node.attrs.get("shared_name") or node.name
 
 
-def _forget_readers() -> None:
-    """A forked child has none of the threads that were reading."""
+def _after_fork() -> None:
+    """A forked child has none of the threads that were reading, and must not repeat its parent's random numbers."""
     for resources in _all:
         resources.being_read.clear()
+        for stream in resources.unseeded_streams():
+            assert stream.value is not None
+            bits = bytearray(os.urandom(stream.value.nbytes))
+            stream.assign(np.frombuffer(bits, stream.dtype).reshape(stream.value.shape))
 
 
 _all: weakref.WeakSet[Resources] = weakref.WeakSet()
-os.register_at_fork(after_in_child=_forget_readers)
+os.register_at_fork(after_in_child=_after_fork)
