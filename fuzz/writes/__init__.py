@@ -17,7 +17,7 @@ from fuzz.isolation import Crash, isolated
 from tensorkiln import errors
 from tensorkiln.cli.arrays import write_outputs
 from tensorkiln.export.writing import write_together
-from tensorkiln.formats import bundle
+from tensorkiln.formats import bundle, latest
 
 SEEDS = range(1000)
 
@@ -31,6 +31,10 @@ def _read_outputs(path: Path) -> dict[str, np.ndarray]:
         return dict(archive)
 
 
+def _read_checkpoint(prefix: Path) -> bundle.Bundle:
+    return bundle.Bundle(latest.find(prefix.parent))
+
+
 def _write_export(folder: Path, arrays: dict[str, np.ndarray]) -> None:
     write_together(folder, {name: [array.data] for name, array in arrays.items()})
 
@@ -41,7 +45,7 @@ def _read_export(folder: Path) -> dict[str, np.ndarray]:
 
 _FORMATS: dict[str, tuple[Callable, Callable]] = {
     "export": (_write_export, _read_export),
-    "save_checkpoint": (bundle.write_bundle, bundle.Bundle),
+    "save_checkpoint": (latest.save, _read_checkpoint),
     "--output": (write_outputs, _read_outputs),
 }
 
@@ -68,6 +72,7 @@ def interrupt(seed: int) -> str:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "file")
         write(path, _version(0))
+        clean = sorted(Path(folder).rglob("*"))
 
         def write_for_ever() -> None:
             while True:
@@ -86,10 +91,11 @@ def interrupt(seed: int) -> str:
                 os.kill(writer, signal.SIGKILL)
             assert {os.waitpid(writer, 0)[1] for writer in writers} == {signal.SIGKILL}, "a writer failed"
         else:
-            before = sorted(Path(folder).rglob("*"))
             assert os.waitpid(_in_child(write_to_full_disk), 0)[1] == 0, "a full disk gave the wrong error"
-            assert sorted(Path(folder).rglob("*")) == before
+            assert sorted(Path(folder).rglob("*")) == clean
         found = dict(read(path))
+        write(path, _version(0))
+        assert sorted(Path(folder).rglob("*")) == clean, "the next write did not remove what was left"
     first, last = (int(found[key][0]) for key in _NAMES)
     np.testing.assert_equal(found, {"a": _version(first)["a"], "b": _version(last)["b"]})
     assert is_killed or first == last == 0

@@ -145,6 +145,39 @@ def test_an_asset_outside_the_folder_is_refused(with_tables, name):
         load(with_tables)
 
 
+@pytest.mark.parametrize("store", ["blobs", "files", "entries"])
+def test_assets_are_found_through_links_to_where_the_graph_is(with_tables, tmp_path, store):
+    linked, blobs = tmp_path / "snapshots" / "main", tmp_path / "blobs"
+    linked.mkdir(parents=True)
+    blobs.mkdir()
+    for number, path in enumerate(sorted(with_tables.glob("*" if store == "entries" else "**/*.*"))):
+        link = linked / path.relative_to(with_tables)
+        link.parent.mkdir(exist_ok=True)
+        link.symlink_to(path.rename(blobs / str(number)) if store == "blobs" else path)
+    assert load(linked).run("ids:0", {"words": ["birch", "oak"]}).tolist() == [1, -1]
+    assets = load(linked)._requests.session.assets
+    with pytest.raises(errors.PermissionDeniedError):
+        assets.read(bytes((linked / "saved_model.pbtxt").resolve()))
+    (linked / "assets" / "words.txt").unlink()
+    (linked / "assets" / "words.txt").symlink_to(tmp_path / "words.txt")
+    with pytest.raises(errors.PermissionDeniedError, match="outside the model's folder"):
+        load(linked)
+
+
+@pytest.mark.parametrize("kind", ["meta", "frozen"])
+def test_the_side_files_of_macos_are_passed_over(tmp_path, kind):
+    if kind == "meta":
+        write_meta(tmp_path / "model")
+        (tmp_path / "checkpoint").unlink()
+    else:
+        write_graph(tmp_path / "model.pb", lambda: product(WEIGHTS))
+    for path in list(tmp_path.iterdir()):
+        path.with_name(f"._{path.name}").write_bytes(b"\0\5\x16\7\0\2\0\0Mac OS X")
+    assert_multiplies(load(tmp_path))
+    if kind == "meta":
+        assert_multiplies(load(tmp_path / "model.meta", checkpoint=tmp_path))
+
+
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
 
 

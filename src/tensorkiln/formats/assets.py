@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import hashlib
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -14,9 +15,10 @@ from tensorkiln.formats import files
 class Assets:
     """The files that are `named` are read at once, so that what happens to them later changes nothing."""
 
-    def __init__(self, folder: Path | None = None, named: Iterable[bytes] = ()) -> None:
+    def __init__(self, folder: Path | None = None, named: Iterable[bytes] = (), graph: Path | None = None) -> None:
         self._folder = folder
         self._real_folder = folder and os.path.realpath(folder)
+        self._store = Path(os.path.realpath(graph)).parent if graph else None  # where the graph's file really is
         self._kept: dict[str, bytes | OpError] = {}
         for name in set(named):
             try:
@@ -30,12 +32,28 @@ class Assets:
             raise copy.copy(kept)
         return self._from_disk(name) if kept is None else kept
 
+    def digest(self) -> str:
+        """Hashes the files that were read at once."""
+        digest = hashlib.sha256()
+        for _, kept in sorted(self._kept.items()):
+            digest.update(b"unreadable" if isinstance(kept, OpError) else hashlib.sha256(kept).digest())
+        return digest.hexdigest()
+
     def _path(self, name: bytes) -> str:
         return os.path.join(self._folder or "", os.fsdecode(name))
 
     def _from_disk(self, name: bytes) -> bytes:
         path = None if b"\0" in name else Path(os.path.realpath(self._path(name)))
-        if not (path and self._real_folder and path.is_relative_to(self._real_folder)):
+        if not (path and self._is_allowed(Path(self._path(name)), path)):
             raise PermissionDeniedError(f"the file {os.fsdecode(name)!r} lies outside the model's folder")
         with files.opened(path) as file:
             return file.read()
+
+    def _is_allowed(self, named: Path, real: Path) -> bool:
+        """A link may lead to where the graph's own link does, as in a cache of blobs or on a mounted volume."""
+        if self._real_folder and real.is_relative_to(self._real_folder):
+            return True
+        if not (self._folder and self._store and named.is_relative_to(self._folder)):
+            return False
+        is_stored = real.parent == self._store or real.is_relative_to(self._store / "assets")
+        return is_stored and ".." not in named.relative_to(self._folder).parts

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 import os
+import re
 import shutil
 import struct
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Literal
 
 import numpy as np
 
 from tensorkiln import dtypes
 from tensorkiln.dtypes import Array
-from tensorkiln.errors import DataLossError, UnimplementedError
+from tensorkiln.errors import DataLossError
 from tensorkiln.formats import files, messages, slices, tensors
 from tensorkiln.formats.encoding import checksum, read_varints, varints
 from tensorkiln.formats.messages import Message
@@ -23,6 +25,9 @@ from tensorkiln.formats.table import read_table, write_table
 from tensorkiln.formats.wire import read_bytes
 
 _HEADER_KEY = b""
+_DATA_FILE = re.compile(r"(?P<prefix>.*)\.data-\d{5}-of-(?P<shards>\d{5})", re.DOTALL)
+# An empty file that stands while a checkpoint's files are renamed. It shows whose data a killed writer may have left.
+_MARKER = re.compile(r"\.(?P<prefix>.+)\.[0-9a-f]{8}\.saving", re.DOTALL)
 
 
 def index_path(prefix: Path) -> Path:
@@ -43,12 +48,14 @@ class Bundle(Mapping[str, Array]):
     def __init__(self, prefix: Path) -> None:
         self._prefix, self._index = prefix, index_path(prefix)
         with files.opened(self._index) as file, files.decoding(self._index):
-            self._entries = read_table(file.read())
+            table = file.read()
+            self._entries = read_table(table)
             if _HEADER_KEY not in self._entries:
                 raise DataLossError("it has no header")
             self._header = messages.parse(messages.BundleHeaderProto, self._entries.pop(_HEADER_KEY))
-            if self._header.endianness:
-                raise UnimplementedError("checkpoints of big-endian machines are not supported")
+        self._byte_order: Literal["little", "big"] = "big" if self._header.endianness else "little"
+        self.shards: int = self._header.num_shards
+        self.digest = hashlib.sha256(table).hexdigest()  # The index has each tensor's checksum.
 
     def __iter__(self) -> Iterator[str]:
         return (key.decode(errors="surrogateescape") for key in self._entries if not key.startswith(b"\0"))
@@ -77,7 +84,7 @@ class Bundle(Mapping[str, Array]):
             return slices.assemble(name, shape, list(zip(regions, parts)))
 
     def _read(self, name: str, entry: Message) -> Array:
-        path = _data_path(self._prefix, entry.shard_id, self._header.num_shards)
+        path = _data_path(self._prefix, entry.shard_id, self.shards)
         with files.opened(path) as file, files.decoding(path):
             dtype, shape = tensors.to_element_dtype(entry.dtype), tensors.to_known_shape(entry.shape)
             if min(entry.offset, entry.size) < 0 or entry.offset + entry.size > file.seek(0, os.SEEK_END):
@@ -86,22 +93,25 @@ class Bundle(Mapping[str, Array]):
             data = read_bytes(file, entry.size)
             if dtype == dtypes.STRING:
                 lengths, start = read_varints(data.data, math.prod(shape))
-                found = checksum(_fixed_lengths(lengths), data[start:])
+                found = checksum(_fixed_lengths(lengths, self._byte_order), data[start:])
             else:
                 found = checksum(data)
             if found != entry.crc32c:
                 raise DataLossError(f"the tensor {name!r} does not match its checksum")
             if dtype == dtypes.STRING:
                 return tensors.split_strings(data.data[start + 4 :], lengths).reshape(shape)
-            return tensors.from_content(data, dtype, shape)
+            array = tensors.from_content(data, dtype, shape)
+            if self._byte_order == "big":
+                data.view(dtypes.unsigned(dtypes.real_part(dtype))).byteswap(inplace=True)
+            return array
 
 
-def _fixed_lengths(lengths: Sequence[int]) -> bytes:
+def _fixed_lengths(lengths: Sequence[int], byte_order: Literal["little", "big"] = "little") -> bytes:
     """The lengths of strings as a checksum takes them, which is not as they are stored."""
-    return b"".join(length.to_bytes(4 if length < 1 << 32 else 10, "little")[:8] for length in lengths)
+    return b"".join((length % (1 << 64)).to_bytes(4 if length < 1 << 32 else 8, byte_order) for length in lengths)
 
 
-def _write_tensor(file: BinaryIO, array: Array) -> bytes:
+def _write_tensor(file: BinaryIO, array: Array, quantized: int | None) -> bytes:
     """Appends `array` to a data file, and returns its entry in the index."""
     offset = file.tell()
     if array.dtype == dtypes.STRING:
@@ -115,7 +125,7 @@ def _write_tensor(file: BinaryIO, array: Array) -> bytes:
         file.write(content.data)
         crc = checksum(content)
     return messages.BundleEntryProto(
-        dtype=tensors.NUMBER_OF_DTYPE[array.dtype],
+        dtype=quantized or tensors.NUMBER_OF_DTYPE[array.dtype],
         shape=tensors.shape_fields(array.shape),
         offset=offset,
         size=file.tell() - offset,
@@ -123,37 +133,61 @@ def _write_tensor(file: BinaryIO, array: Array) -> bytes:
     ).SerializeToString()
 
 
-def write_bundle(prefix: Path, values: Mapping[str, Array]) -> None:
-    """Writes a checkpoint of one shard. At every moment, `prefix` is the old checkpoint or the new one, whole."""
+@contextmanager
+def writing(prefix: Path, values: Mapping[str, Array], quantized: Mapping[str, int]) -> Iterator[None]:
+    """Writes a checkpoint of one shard, and then runs the block while the folder's other writers still wait.
+
+    At every moment, `prefix` is the old checkpoint or the new one, whole. `quantized` has TensorFlow's dtype number
+    for the values that are not to be stored as plain integers.
+    """
     index_file, data_file = index_path(prefix), _data_path(prefix, 0, 1)
+    folder, name = index_file.parent, index_file.name.removesuffix(".index")
     with files.accessing(prefix, "write"), ExitStack() as cleanup:
-        index_file.parent.mkdir(parents=True, exist_ok=True)
-        data = cleanup.enter_context(files.temporary_beside(index_file))
-        with files.durable(data) as file:
-            entries = {_key(name): _write_tensor(file, values[name]) for name in sorted(values)}
+        folder.mkdir(parents=True, exist_ok=True)
+        files.remove_abandoned_temporaries(folder)  # first, since they may be what fills the disk
+        data = cleanup.enter_context(files.temporary_in(folder))
+        entries = {_key(key): _write_tensor(data, values[key], quantized.get(key)) for key in sorted(values)}
+        files.sync(data)
 
         def new_index(shards: int) -> Path:
             header = messages.BundleHeaderProto(num_shards=shards, version={"producer": 1})
-            path = cleanup.enter_context(files.temporary_beside(index_file))
-            with files.durable(path) as file:
-                file.write(write_table(entries | {_HEADER_KEY: header.SerializeToString()}))
-            return path
+            file = cleanup.enter_context(files.temporary_in(folder))
+            file.write(write_table(entries | {_HEADER_KEY: header.SerializeToString()}))
+            files.sync(file)
+            return Path(file.name)
 
-        index, spare = new_index(1), None
-        cleanup.enter_context(files.taking_turns(index_file.parent))  # lest one's index describe another's data
+        index = new_index(1)
+        cleanup.enter_context(files.taking_turns(folder))  # lest one's index describe another's data
+        files.remove_abandoned(folder, _MARKER, lambda marker: _remove_orphans(folder, marker["prefix"]))
+        interim: tuple[Path, Path] | None = None
         if index_file.exists():
             # Two files cannot be replaced at once. But the number of shards is part of a data file's name, so an
             # index that claims more of them takes readers to a second name for the new data in the meantime.
             shards = 2
             while _data_path(prefix, 0, shards).exists():
                 shards += 1
-            spare, interim_index = _data_path(prefix, 0, shards), new_index(shards)
-            _duplicate(data, spare)
-            interim_index.replace(index_file)
-        data.replace(data_file)
-        index.replace(index_file)
-        if spare:
-            spare.unlink()
+            interim = _data_path(prefix, 0, shards), new_index(shards)
+        marker = folder / f".{name}.{os.urandom(4).hex()}.saving"
+        with files.claimed(marker):
+            try:
+                if interim:
+                    _duplicate(Path(data.name), interim[0])
+                    interim[1].replace(index_file)
+                Path(data.name).replace(data_file)
+                index.replace(index_file)
+            finally:
+                with suppress(OSError, DataLossError):  # The next writer tries again.
+                    _remove_orphans(folder, name)
+                    marker.unlink()
+        yield
+
+
+def _remove_orphans(folder: Path, name: str) -> None:
+    """Removes the data files of the checkpoint `name` to which its index does not refer."""
+    shards = Bundle(folder / name).shards if index_path(folder / name).exists() else None
+    for match in map(_DATA_FILE.fullmatch, os.listdir(folder)):
+        if match and match["prefix"] == name and int(match["shards"]) != shards:
+            (folder / match[0]).unlink()
 
 
 def _duplicate(source: Path, target: Path) -> None:

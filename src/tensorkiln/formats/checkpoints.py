@@ -1,22 +1,27 @@
-"""Finds the checkpoint that a path means, and opens it as a mapping from names to whole tensors."""
+"""Opens a checkpoint of either version as a mapping from names to whole tensors."""
 
 from __future__ import annotations
 
+import hashlib
 import math
 import re
 from collections import defaultdict
-from collections.abc import Mapping
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 
 from tensorkiln.dtypes import Array
-from tensorkiln.errors import DataLossError, InvalidArgumentError, NotFoundError
-from tensorkiln.formats import files, messages, slices, tensors
+from tensorkiln.errors import DataLossError
+from tensorkiln.formats import files, folders, messages, slices, tensors
 from tensorkiln.formats.bundle import Bundle, index_path
-from tensorkiln.formats.files import quoted
 from tensorkiln.formats.table import read_table
 
 _V2_SUFFIX = re.compile(r"\.(index|data-\d{5}-of-\d{5})$")
 _V1_SUFFIX = re.compile(r"-(\d{5}|\?{5})-of-(\d{5}|\?{5})$")
+
+
+class V1Checkpoint(dict[str, Array]):
+    def __init__(self, values: dict[str, Array], digest: str) -> None:
+        super().__init__(values)
+        self.digest = digest
 
 
 def prefix_of(file: Path) -> Path:
@@ -35,49 +40,31 @@ def exists(prefix: Path) -> bool:
     return index_path(prefix).exists() or bool(_v1_files(prefix))
 
 
-def latest_in(folder: Path) -> Path | None:
-    """The checkpoint that the folder's `checkpoint` file names, or else its only one."""
-    if (state := folder / "checkpoint").is_file():
-        with files.opened(state) as file, files.decoding(state):
-            recorded = messages.parse_text(messages.CheckpointState, file.read()).model_checkpoint_path
-        # The recorded folder is one on the machine that trained the model, which may have run Windows.
-        name = PureWindowsPath(recorded).name
-        if name not in ("", "..") and "\0" not in name and exists(folder / name):
-            return folder / name
-    found = sorted({prefix_of(file) for file in folder.iterdir() if _V2_SUFFIX.search(file.name)})
-    if len(found) > 1:
-        names = ", ".join(repr(prefix.name) for prefix in found)
-        raise InvalidArgumentError(f"{quoted(folder)} holds several checkpoints: {names}", hint="give one's prefix")
-    return found[0] if found else None
+def prefixes_in(folder: Path) -> list[Path]:
+    """Lists the V2 checkpoints of which the folder has any file."""
+    return sorted({prefix_of(file) for file in folders.entries(folder) if _V2_SUFFIX.search(file.name)})
 
 
-def find(path: Path) -> Path:
-    """The prefix of the checkpoint that a prefix, one of its files or its folder stands for."""
-    with files.accessing(path):
-        for prefix in (path, path / "variables" / "variables"):
-            if index_path(prefix).exists():
-                return prefix
-        if found := latest_in(path) if path.is_dir() else exists(prefix_of(path)) and prefix_of(path):
-            return found
-    raise NotFoundError(
-        f"there is no checkpoint at {quoted(path)}",
-        hint="give its folder, or the prefix of its files, such as 'model.ckpt-100' for 'model.ckpt-100.index'",
-    )
+def meta_path(prefix: Path) -> Path:
+    return Path(f"{prefix}.meta")
 
 
-def read(prefix: Path) -> Mapping[str, Array]:
+def read(prefix: Path) -> Bundle | V1Checkpoint:
     with files.accessing(prefix):
         shards = [] if index_path(prefix).exists() else _v1_files(prefix)
     return _read_v1(shards) if shards else Bundle(prefix)
 
 
-def _read_v1(shards: list[Path]) -> dict[str, Array]:
+def _read_v1(shards: list[Path]) -> V1Checkpoint:
     """A V1 file is a table of slices, each a TensorProto, whose first entry has the shapes and dtypes."""
     shapes: dict[str, tensors.Shape] = {}
     parts: dict[str, list[tuple[slices.Region, Array]]] = defaultdict(list)
+    digest = hashlib.sha256()
     for path in shards:
         with files.opened(path) as file, files.decoding(path):
             table = read_table(file.read())
+            for entry in table.values():
+                digest.update(entry)
             header = messages.parse(messages.SavedTensorSlices, table.pop(b"", b""))
             described = {tensor.name: tensor for tensor in header.meta.tensor}
             while table:
@@ -91,4 +78,5 @@ def _read_v1(shards: list[Path]) -> dict[str, Array]:
                     raise DataLossError(f"a slice of {saved.name!r} has the wrong number of values")
                 parts[saved.name].append((region, values.reshape(slices.shape_of(region))))
     with files.decoding(shards[0]):
-        return {name: slices.assemble(name, shape, parts.pop(name)) for name, shape in shapes.items()}
+        whole = {name: slices.assemble(name, shape, parts.pop(name)) for name, shape in shapes.items()}
+    return V1Checkpoint(whole, digest.hexdigest())

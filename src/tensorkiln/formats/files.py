@@ -5,8 +5,9 @@ from __future__ import annotations
 import errno
 import fcntl
 import os
+import re
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from io import BufferedReader
 from pathlib import Path
@@ -26,6 +27,7 @@ _ERRORS = {
     errno.EFBIG: errors.ResourceExhaustedError,
 }
 _LFS_POINTER = b"version https://git-lfs"
+_TEMPORARY = re.compile(r"\.[0-9a-f]{16}\.tmp")
 
 
 def quoted(path: Path) -> str:
@@ -69,22 +71,49 @@ def opened(path: Path) -> Iterator[BufferedReader]:
 
 
 @contextmanager
-def temporary_beside(path: Path) -> Iterator[Path]:
-    """A fresh name in `path`'s folder. Whatever has that name afterwards is removed."""
-    temporary = path.parent / f".{os.urandom(8).hex()}.tmp"
-    try:
-        yield temporary
-    finally:
-        temporary.unlink(missing_ok=True)
+def claimed(path: Path) -> Iterator[BinaryIO]:
+    """Creates a file and locks it until the block ends, so that it is `abandoned` only if its writer has gone."""
+    while True:
+        with open(path, "xb") as file:
+            with suppress(OSError):  # Where there are no locks, nothing counts as abandoned.
+                fcntl.flock(file, fcntl.LOCK_EX)
+            if path.exists():  # Else it was removed before it was locked.
+                yield file
+                return
+
+
+def remove_abandoned(folder: Path, names: re.Pattern[str], undo: Callable[[re.Match[str]], None] | None = None) -> None:
+    """Removes the files that killed writers had `claimed`, each after `undo`. What cannot be removed stays."""
+    with suppress(OSError):
+        for match in filter(None, map(names.fullmatch, os.listdir(folder))):
+            with suppress(OSError, OpError), ExitStack() as cleanup:
+                descriptor = os.open(folder / match[0], os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+                cleanup.callback(os.close, descriptor)
+                fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                if undo:
+                    undo(match)
+                (folder / match[0]).unlink()
+
+
+def remove_abandoned_temporaries(folder: Path) -> None:
+    remove_abandoned(folder, _TEMPORARY)
 
 
 @contextmanager
-def durable(path: Path) -> Iterator[BinaryIO]:
-    """A new file, whose bytes are on the disk when the block ends."""
-    with open(path, "xb") as file:
-        yield file
-        file.flush()
-        os.fsync(file.fileno())
+def temporary_in(folder: Path) -> Iterator[BinaryIO]:
+    """Creates a file with a fresh name. It is removed afterwards, unless it has been renamed."""
+    path = folder / f".{os.urandom(8).hex()}.tmp"
+    try:
+        with claimed(path) as file:
+            yield file
+    finally:
+        path.unlink(missing_ok=True)
+
+
+def sync(file: BinaryIO) -> None:
+    """Waits until the file's bytes are on the disk."""
+    file.flush()
+    os.fsync(file.fileno())
 
 
 @contextmanager
@@ -108,16 +137,18 @@ def replacing_together(paths: Sequence[Path]) -> Iterator[list[BinaryIO]]:
         if path.exists() and not path.is_file():
             raise InvalidArgumentError(f"cannot write {quoted(path)}, which is not a regular file")
     targets = [path.resolve() for path in paths]
+    for folder in {target.parent for target in targets}:
+        remove_abandoned_temporaries(folder)
     with ExitStack() as cleanup:
-        temporaries = [cleanup.enter_context(temporary_beside(target)) for target in targets]
-        with ExitStack() as writing:
-            new_files = [writing.enter_context(durable(temporary)) for temporary in temporaries]
-            for file, target in zip(new_files, targets):
-                with suppress(OSError):  # There may be no old file, or no permissions on this file system.
-                    os.fchmod(file.fileno(), target.stat().st_mode & 0o777)
-            yield new_files
-        for temporary, target in zip(temporaries, targets):
-            temporary.replace(target)
+        new_files = [cleanup.enter_context(temporary_in(target.parent)) for target in targets]
+        for file, target in zip(new_files, targets):
+            with suppress(OSError):  # There may be no old file, or no permissions on this file system.
+                os.fchmod(file.fileno(), target.stat().st_mode & 0o777)
+        yield new_files
+        for file in new_files:
+            sync(file)
+        for file, target in zip(new_files, targets):
+            Path(file.name).replace(target)
 
 
 @contextmanager

@@ -11,17 +11,17 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from tensorkiln.errors import DataLossError, InvalidArgumentError, NotFoundError, PermissionDeniedError
-from tensorkiln.formats import checkpoints, files, foreign, messages, table, wire
+from tensorkiln.formats import checkpoints, files, folders, foreign, latest, messages, table, wire
 from tensorkiln.formats.files import quoted
 from tensorkiln.formats.messages import GraphDef, Message, MetaGraphDef, SavedModel
 from tensorkiln.formats.tensors import Contents
 
 INIT_SIGNATURE = "__saved_model_init_op"
 
-_SAVED_MODEL_NAMES = ("saved_model.pb", "saved_model.pbtxt")
 _SIDE_FILES = ("fingerprint.pb", "keras_metadata.pb")
 _KINDS = "a SavedModel folder, a GraphDef (.pb or .pbtxt) or a .meta file"
 _CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x1f]")  # a binary graph has one before its first op; a text has none
+_STEP = re.compile(r"-\d+$")
 _OP_NAME = re.compile(r"[\w>./-]+")
 
 
@@ -45,17 +45,20 @@ class ModelFile:
             digest.update(tensor.data)
         return Fingerprint(digest.hexdigest(), self.contents)
 
-    def default_checkpoint(self) -> Path | None:
-        """The prefix of the checkpoint that belongs to the model. A SavedModel's is given even if it is missing."""
-        if self.kind == "SavedModel":
-            return self.path.parent / "variables" / "variables"
-        if self.kind == "GraphDef":
-            return None
+    def default_checkpoint(self, given: Path) -> Path | None:
+        """Finds the checkpoint that goes with the path that was `given` for this file. It may be missing."""
         with files.accessing(self.path):
-            prefix = self.path.with_suffix("")
-            return (
-                prefix if prefix != self.path and checkpoints.exists(prefix) else checkpoints.latest_in(prefix.parent)
-            )
+            folder, own = self.path.parent, self.path.with_suffix("")
+            if self.kind == "SavedModel":
+                return latest.of_saved_model(given if given.is_dir() else folder) or folders.variables_prefix(folder)
+            if given.is_dir() and (recorded := latest.recorded_in(given)):
+                return recorded[0]
+            if self.kind == "GraphDef":
+                return None
+            if own != self.path and (checkpoints.exists(own) or (given != self.path and not given.is_dir())):
+                return own
+            other = latest.latest_in(folder)
+            return own if other and not given.is_dir() and _had_checkpoint(own, other) else other
 
     def init_op(self) -> str | None:
         """What must run once the variables are restored. TensorFlow runs none for a .meta file."""
@@ -106,37 +109,45 @@ def read_model(path: Path, tags: Collection[str] | None = None) -> ModelFile:
     return ModelFile(path, kind, meta_graphs[tag_sets.index(wanted)], contents, tag_sets)
 
 
+def _had_checkpoint(prefix: Path, other: Path) -> bool:
+    """Tells whether PREFIX.meta was saved with values of its own, rather than once for checkpoints such as `other`."""
+    if _STEP.sub("", other.name) == prefix.name != other.name:
+        return False
+    known = [*latest.recorded_in(prefix.parent), *checkpoints.prefixes_in(prefix.parent)]
+    return bool(_STEP.search(prefix.name)) or prefix.name in (path.name for path in known)
+
+
 def _locate(path: Path) -> Path:
     if path.is_dir():
         return _locate_in(path)
     prefix = checkpoints.prefix_of(path)
-    if (meta := Path(f"{prefix}.meta")).is_file():
+    if (meta := checkpoints.meta_path(prefix)).is_file():
         return meta
     if checkpoints.exists(prefix) and (prefix != path or not path.exists()):
         raise _no_graph(path)
     return path
 
 
-def _saved_model_in(folder: Path) -> Path | None:
-    return next((folder / name for name in _SAVED_MODEL_NAMES if (folder / name).exists()), None)
-
-
 def _locate_in(folder: Path) -> Path:
-    if found := _saved_model_in(folder):
+    if found := folders.saved_model_in(folder):
         return found
-    entries = sorted(folder.iterdir())
-    inner = {entry: found for entry in entries if entry.is_dir() and (found := _saved_model_in(entry))}
-    if versions := [entry for entry in inner if entry.name.isdecimal()]:
-        return inner[max(versions, key=lambda entry: int(entry.name))]
+    if version := folders.newest_version(folder):
+        return _locate_in(version)
+    entries = folders.entries(folder)
+    inner = [entry for entry in entries if entry.is_dir() and folders.saved_model_in(entry)]
     graphs = [
         entry for entry in entries if entry.suffix in (".pb", ".pbtxt", ".meta") and entry.name not in _SIDE_FILES
     ]
     if len(graphs) == 1:
         return graphs[0]
-    checkpoint = checkpoints.latest_in(folder)
-    if checkpoint and (meta := Path(f"{checkpoint}.meta")) in graphs:
+    # A checkpoint that was saved without a graph has that of the one before it.
+    recorded = latest.recorded_in(folder)
+    if meta := next(filter(Path.is_file, map(checkpoints.meta_path, recorded)), None):
         return meta
-    if not graphs and (checkpoint or checkpoints.exists(folder / "variables" / "variables")):
+    with_values = [x for x in graphs if x.suffix == ".meta" and checkpoints.exists(x.with_suffix(""))]
+    if len(with_values) == 1:
+        return with_values[0]
+    if not graphs and (latest.latest_in(folder) or checkpoints.exists(folders.variables_prefix(folder))):
         raise _no_graph(folder)
     if candidates := [*graphs, *inner]:
         hint = f"load one of {', '.join(map(quoted, candidates[:10]))}"
@@ -156,7 +167,8 @@ def _no_graph(path: Path) -> InvalidArgumentError:
 def _parse(path: Path, file: BufferedReader) -> tuple[Message, Contents]:
     """Returns a SavedModel or a MetaGraphDef. People misname these files, so the name only tells what to try first."""
     head = file.read(foreign.HEAD_BYTES)
-    likely = SavedModel if path.name in _SAVED_MODEL_NAMES else MetaGraphDef if path.suffix == ".meta" else GraphDef
+    is_saved_model = path.name in folders.SAVED_MODEL_NAMES
+    likely = SavedModel if is_saved_model else MetaGraphDef if path.suffix == ".meta" else GraphDef
     faults = []
     for kind in dict.fromkeys([likely, GraphDef, SavedModel, MetaGraphDef]):
         try:

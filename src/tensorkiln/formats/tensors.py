@@ -74,6 +74,11 @@ def to_dtype(number: int) -> DType:
     return dtype
 
 
+def quantized_number(number: int) -> int | None:
+    """Gives a dtype's number if the dtype is quantized, which `to_dtype` does not tell."""
+    return number if number in _QUANTIZED else None
+
+
 def to_element_dtype(number: int) -> DType:
     """As `to_dtype`, for a tensor whose values are stored."""
     if (dtype := to_dtype(number)) not in dtypes.ALL:

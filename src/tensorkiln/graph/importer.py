@@ -14,7 +14,17 @@ import numpy as np
 from tensorkiln.errors import InvalidArgumentError, NotFoundError, OpError, ResourceExhaustedError
 from tensorkiln.formats import messages, tensors
 from tensorkiln.formats.messages import Message
-from tensorkiln.graph.nodes import ARGUMENT, Attributes, Callee, Endpoint, Function, Node, SignatureLookup, port_ranges
+from tensorkiln.graph.nodes import (
+    ARGUMENT,
+    VARIABLES,
+    Attributes,
+    Callee,
+    Endpoint,
+    Function,
+    Node,
+    SignatureLookup,
+    port_ranges,
+)
 from tensorkiln.limits import MAX_INSTANCES, MAX_NODES
 from tensorkiln.locks import Lock
 
@@ -27,6 +37,10 @@ _SUCCESSORS = {
     f"TensorArray{verb}V2": f"TensorArray{verb}V3"
     for verb in ("", "Grad", "Size", "Read", "Write", "Gather", "Scatter", "Concat", "Split", "Close")
 }
+# A checkpoint tells quantized dtypes from plain ones. So the ops whose tensors go to one keep, in this attribute,
+# TensorFlow's number for each dtype that is quantized.
+QUANTIZED = "_quantized"
+_STORED_TYPES = {**dict.fromkeys(VARIABLES, "dtype"), "SaveV2": "dtypes", "SaveSlices": "T", "Save": "T"}
 
 Bindings = Mapping[str, Any]  # what a generic function's attributes stand for in one use of it
 
@@ -90,6 +104,11 @@ def _data_inputs(node_def: Message) -> list[str]:
     return [name for name in node_def.input if not name.startswith("^")]
 
 
+def _quantized_numbers(node_def: Message, key: str) -> list[int | None]:
+    values = (attr.value for attr in node_def.attr if attr.key == key)
+    return [tensors.quantized_number(number) for value in values for number in value.list.type or [value.type]]
+
+
 def _in_full(value: Any) -> str:
     """As `repr`, which would abridge and round an array."""
     if isinstance(value, np.ndarray):
@@ -134,6 +153,8 @@ class _Importer:
             op = "_AnonymousVarHandleOp"
         if op == "XlaVariadicSort" and "dimension" in attrs:
             op = "XlaVariadicSortLegacy"
+        if op in _STORED_TYPES and any(numbers := _quantized_numbers(node_def, _STORED_TYPES[op])):
+            attrs[QUANTIZED] = numbers
         return op, attrs
 
     def _op_def(self, op: str) -> Message:

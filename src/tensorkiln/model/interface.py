@@ -5,17 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self, overload
 
-from tensorkiln import collector, flags
-from tensorkiln.formats import bundle
+from tensorkiln import flags
 from tensorkiln.model import state
 from tensorkiln.model.arguments import PathLike, checked_count, checked_option, checked_path, parse_tags
 from tensorkiln.model.inputs import TensorSpec
-from tensorkiln.model.requests import Request, Requests, only_op_errors
-from tensorkiln.model.saver import Binding
+from tensorkiln.model.loading import LoadedModel, LoadOptions
+from tensorkiln.model.requests import Request, only_op_errors
 from tensorkiln.model.signatures import Signature, Signatures
-from tensorkiln.model.source import NamedTensor, read_source
+from tensorkiln.model.source import NamedTensor
 from tensorkiln.model.variables import Variables
-from tensorkiln.runtime.session import Session
 
 _NO_FEEDS: dict[str, Any] = {}
 
@@ -23,10 +21,10 @@ _NO_FEEDS: dict[str, Any] = {}
 class Model:
     """A loaded model and its state. Several threads may use it at once."""
 
-    def __init__(self, requests: Requests, bindings: list[Binding]) -> None:
+    def __init__(self, requests: LoadedModel) -> None:
         self.signatures: Mapping[str, Signature] = Signatures(requests)
-        self.variables = Variables(requests, bindings)
-        self._requests, self._bindings = requests, bindings
+        self.variables = Variables(requests, requests.bindings)
+        self._requests = requests
         self._cache, self._shortcuts = requests.cache, requests.shortcuts
 
     @overload
@@ -76,14 +74,18 @@ class Model:
         return self._requests.add(tuple(fetches), fed, wanted)
 
     def save_checkpoint(self, prefix: PathLike) -> None:
-        """Writes PREFIX.index and PREFIX.data-00000-of-00001, which TensorFlow and `load` can restore."""
+        """Writes PREFIX.index and PREFIX.data-00000-of-00001, and makes them the latest checkpoint of their folder."""
         path = checked_path("prefix", prefix)
         with only_op_errors():
-            bundle.write_bundle(path, state.checkpoint_values(self._requests, self.variables, self._bindings))
+            state.save(self._requests, self.variables, self._requests.bindings, path)
 
     def close(self) -> None:
         """Frees the model's code and memory. Any later use raises FailedPreconditionError."""
         self._requests.close()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Pickles the path and the options. Raises if the state has changed; unpickling raises if the files have."""
+        return Model, (self._requests,)
 
     def __enter__(self) -> Self:
         return self
@@ -92,7 +94,6 @@ class Model:
         self.close()
 
 
-@collector.paused()
 def load(
     path: PathLike,
     *,
@@ -121,20 +122,7 @@ def load(
     for name, function in custom_ops.items():
         checked_option(f"the custom op {name!r}", function, Callable, "a function")
     prefix = None if checkpoint is None else checked_path("checkpoint", checkpoint)
-    with only_op_errors():
-        source = read_source(checked_path("path", path), parse_tags(tags), prefix)
-        session = Session(
-            source.graph,
-            engine=engine,
-            device=device,
-            threads=threads,
-            memory_limit=memory_limit,
-            custom_ops=custom_ops,
-            assets=source.read_assets(),
-            fingerprint=source.fingerprint,
-        )
-        requests, restorer = Requests(source, session), state.read_restorer(source)
-        if source.checkpoint:
-            state.restore(requests, restorer, source.checkpoint, is_default=prefix is None)
-        state.initialize(requests)
-        return Model(requests, restorer.bindings)
+    options = LoadOptions(
+        checked_path("path", path), parse_tags(tags), prefix, engine, device, threads, memory_limit, custom_ops
+    )
+    return Model(LoadedModel(options))

@@ -132,6 +132,10 @@ class Requests:
             finally:
                 self._lock.release()
 
+    def require_usable(self, request: Function) -> None:
+        if broken := next((name for name in self.unusable if name in request.nodes), None):
+            raise UnimplementedError(f"cannot be initialised: {self.unusable[broken]}", node=request.nodes[broken])
+
     @collector.paused()
     def _prepare(self, feeds: Mapping[str, NamedTensor], fetches: Sequence[Endpoint | str]) -> Request:
         source, session = self._opened()
@@ -139,8 +143,7 @@ class Requests:
         tensors = [fetch for fetch in fetches if isinstance(fetch, Endpoint)]
         targets = list(dict.fromkeys(fetch for fetch in fetches if isinstance(fetch, str)))
         pruned = prune(session.graph, fed, tensors, targets)
-        if broken := next((name for name in self.unusable if name in pruned.nodes), None):
-            raise UnimplementedError(f"cannot be initialised: {self.unusable[broken]}", node=pruned.nodes[broken])
+        self.require_usable(pruned)
         inputs = [
             _Feed(key, feed_spec(source, tensor, pruned, argument))
             for (key, tensor), argument in zip(feeds.items(), pruned.arguments)

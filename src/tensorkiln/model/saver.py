@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from tensorkiln import dtypes
 from tensorkiln.errors import InvalidArgumentError, ResourceExhaustedError, UnimplementedError
 from tensorkiln.formats import slices
 from tensorkiln.formats.tensors import Shape
+from tensorkiln.graph.importer import QUANTIZED
 from tensorkiln.graph.nodes import VARIABLES, Callee, Endpoint, Function, Node
 from tensorkiln.graph.pruning import prune
 from tensorkiln.limits import MAX_NODES
@@ -38,6 +40,12 @@ class Binding(NamedTuple):
     variable: Node
     entry: Entry
     checks_shape: bool = True
+
+
+class SavedTensor(NamedTuple):
+    entry: Entry
+    tensor: Endpoint
+    quantized: int | None  # TensorFlow's number for its dtype, if that is a quantized one
 
 
 @dataclass(frozen=True)
@@ -72,16 +80,16 @@ def restorer(graph: Function, restore_op: str) -> Restorer:
     return Restorer(bindings, Function("restore", nodes), other_writes, entries)
 
 
-def saved_tensors(graph: Function, save_op: str) -> tuple[Function, list[tuple[Entry, Endpoint]]]:
+def saved_tensors(graph: Function, save_op: str) -> tuple[Function, list[SavedTensor]]:
     """A graph, and the tensor of it that the saver writes to each entry."""
     nodes = _flattened(graph, save_op)
-    saved: list[tuple[Entry, Endpoint]] = []
+    saved: list[SavedTensor] = []
     for node in nodes.values():
         if count := _SAVES.get(node.op):
             entries, tensors = _entries(nodes, node, count), node.inputs[1 + count :]
             if len(entries) != len(tensors):
                 raise InvalidArgumentError(f"has {len(entries)} keys for {len(tensors)} tensors", node=node)
-            saved += zip(entries, tensors)
+            saved += map(SavedTensor, entries, tensors, node.attrs.get(QUANTIZED) or repeat(None))
     return Function("save", nodes), saved
 
 

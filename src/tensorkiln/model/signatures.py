@@ -76,14 +76,21 @@ class Signature:
                 )
         return self._requests.add(self._name, {key: definition.inputs[key] for key in inputs}, fetches)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return _signature_of, (self._requests, self._name)
+
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(f"{k!r}: {x}" for k, x in side.items()) for side in (self.inputs, self.outputs))
         return f"<Signature {self._name!r}: ({inputs}) -> ({outputs})>"
 
 
+def _signature_of(requests: Requests, name: str) -> Signature:
+    return Signature(name, requests.source.signatures[name], requests)
+
+
 class Signatures(Mapping[str, Signature]):
     def __init__(self, requests: Requests) -> None:
-        self._signatures = {name: Signature(name, x, requests) for name, x in requests.source.signatures.items()}
+        self._signatures = {name: _signature_of(requests, name) for name in requests.source.signatures}
 
     def __getitem__(self, name: str) -> Signature:
         try:

@@ -11,7 +11,7 @@ from pathlib import Path
 from tensorkiln import ops
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import NotFoundError, OpError, nearest
-from tensorkiln.formats import checkpoints, files, model_files, tensors
+from tensorkiln.formats import files, latest, model_files, tensors
 from tensorkiln.formats.assets import Assets
 from tensorkiln.formats.messages import Message
 from tensorkiln.graph.importer import SavedNodes, import_nodes, parse_endpoint
@@ -67,7 +67,7 @@ class Source:
                 given = (self.node(x.node) for x in self.nodes[reader].inputs[-1:])
                 values = [node.attrs["value"] for node in given if node.op == "Const"]
                 names += [value.item() for value in values if value.dtype == object and not value.ndim]
-        return Assets(self.path.parent.absolute(), names)
+        return Assets(self.path.parent.absolute(), names, self.path)
 
     def node(self, name: str) -> Node:
         """The node of a name that the user gave, with or without a port."""
@@ -113,7 +113,7 @@ def read_source(path: Path, tags: Collection[str] | None, checkpoint: Path | Non
         file.tag_sets,
         nodes,
         signatures,
-        checkpoints.find(checkpoint) if checkpoint else file.default_checkpoint(),
+        latest.find(checkpoint) if checkpoint else file.default_checkpoint(path),
         # A bare GraphDef may hold a saver too, which then has the default names.
         existing(meta_graph.saver_def.restore_op_name, "save/restore_all"),
         existing(meta_graph.saver_def.save_tensor_name, "save/control_dependency"),

@@ -12,10 +12,12 @@ import numpy as np
 from tensorkiln import dtypes
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InvalidArgumentError, NotFoundError, UnimplementedError, nearest
-from tensorkiln.formats import checkpoints, files
+from tensorkiln.formats import checkpoints, files, folders, latest
+from tensorkiln.formats.bundle import index_path
 from tensorkiln.formats.files import quoted
 from tensorkiln.formats.tensors import aligned_copy
-from tensorkiln.graph.nodes import Endpoint, Function
+from tensorkiln.graph.importer import QUANTIZED
+from tensorkiln.graph.nodes import VARIABLES, Endpoint, Function
 from tensorkiln.graph.pruning import prune
 from tensorkiln.model import saver, variables
 from tensorkiln.model.inputs import TensorSpec, declared_spec, fits, shape_text
@@ -61,16 +63,22 @@ def read_restorer(source: Source) -> Restorer:
     return saver.restorer(source.graph, source.restore_op)
 
 
-def restore(requests: Requests, restorer: Restorer, prefix: Path, *, is_default: bool) -> None:
-    source, bindings = requests.source, restorer.bindings
+def restore(requests: Requests, restorer: Restorer, *, is_default: bool) -> str | None:
+    """Restores the model's checkpoint, and returns its digest if it gave any value."""
+    source, bindings, prefix = requests.source, restorer.bindings, requests.source.checkpoint
     has_saver = bool(bindings or restorer.other_writes)
+    if prefix is None or (is_default and not has_saver and not source.nodes_of(VARIABLES)):
+        return None
     with files.accessing(prefix):
         if is_default and not checkpoints.exists(prefix):
-            if not has_saver:
-                return
+            is_exported = prefix == folders.variables_prefix(source.path.parent)
+            if is_exported and not has_saver:
+                return None
             raise NotFoundError(
-                f"the model {quoted(source.path)} has variables, but {quoted(Path(f'{prefix}.index'))} is missing",
-                hint="copy the whole of the model, with its 'variables' folder if it is a SavedModel",
+                f"the model {quoted(source.path)} has variables, but {quoted(index_path(prefix))} is missing",
+                hint="copy the whole of the model, with its 'variables' folder"
+                if is_exported
+                else "to restore another checkpoint, give it as `checkpoint`",
             )
     checkpoint = _Checkpoint(prefix)
     if not has_saver:
@@ -83,6 +91,7 @@ def restore(requests: Requests, restorer: Restorer, prefix: Path, *, is_default:
     if restorer.other_writes:
         feeds = list(restorer.entries)
         _run(requests, restorer.graph, restorer.other_writes, feeds, lambda x: checkpoint.take(restorer.entries[x]))
+    return checkpoint.tensors.digest if bindings or has_saver else None
 
 
 def _assign(requests: Requests, binding: Binding, checkpoint: _Checkpoint) -> None:
@@ -143,16 +152,27 @@ def _run(
     run([value_of(fed[name]) for name in function.arguments], None)
 
 
-def checkpoint_values(requests: Requests, named: Mapping[str, Array], bindings: list[Binding]) -> dict[str, Array]:
-    """The variables, and whatever else the graph's saver would write, such as tables and TF2's object graph."""
+def save(requests: Requests, named: Mapping[str, Array], bindings: list[Binding], prefix: Path) -> None:
+    """Writes the variables, and whatever else the graph's saver would, such as tables and TF2's object graph."""
     source, session = requests.source, requests.session
+    for variable, entry, _ in bindings:
+        if (dtype := declared_spec(variable).dtype) is not None and dtype not in dtypes.ALL:
+            raise UnimplementedError(f"cannot save {entry.key!r}, whose dtype is {dtypes.name(dtype)}", node=variable)
+    quantized = {
+        name: numbers[0]
+        for name, (first, *_) in variables.by_name(source, bindings).items()
+        if (numbers := first.variable.attrs.get(QUANTIZED))
+    }
     parts: dict[str, list[tuple[Entry, Array]]] = defaultdict(list)
     with session.resources.lock:
         if source.save_op:
             graph, saved = saver.saved_tensors(source.graph, source.save_op)
             bound = {binding.entry.key for binding in bindings}
-            saved = [(entry, tensor) for entry, tensor in saved if entry.key not in bound]
-            results = session.prepare_chore(prune(graph, (), [tensor for _, tensor in saved]))([], None)
-            for (entry, _), result in zip(saved, results):
-                parts[entry.key].append((entry, result))
-        return {**named, **{key: variables.joined(pieces) for key, pieces in parts.items()}}
+            saved = [x for x in saved if x.entry.key not in bound]
+            quantized |= {x.entry.key: x.quantized for x in saved if x.quantized}
+            function = prune(graph, (), [x.tensor for x in saved])
+            requests.require_usable(function)  # A table that could not be restored would be saved empty.
+            for x, result in zip(saved, session.prepare_chore(function)([], None)):
+                parts[x.entry.key].append((x.entry, result))
+        values = {**named, **{key: variables.joined(pieces) for key, pieces in parts.items()}}
+    latest.save(prefix, values, quantized)

@@ -27,7 +27,7 @@ _HINT = "feed the queue's outputs instead"
 
 
 @dataclass(eq=False)
-class _Queue:
+class Queue:
     types: list[DType]
     shapes: list[PartialShape]
     capacity: int
@@ -82,8 +82,8 @@ def _register_queue(name: str, *, pads: bool) -> None:
     @host_op(name, outputs=["handle: resource"], attrs=attrs, stateful=True)
     def queue(*, component_types: list[DType], shapes: list[PartialShape], capacity: int, context: HostContext) -> Any:
         require(len(shapes) in (0, len(component_types)), "there must be one shape for each component, or none")
-        create = partial(_Queue, component_types, shapes, capacity, pads)
-        return context.resources.named_by(context.node, _Queue, create)
+        create = partial(Queue, component_types, shapes, capacity, pads)
+        return context.resources.named_by(context.node, Queue, create)
 
 
 _register_queue("FIFOQueueV2", pads=False)
@@ -97,41 +97,41 @@ _TAKES: dict[str, Any] = {"outputs": ["components: list(component_types)"], **_W
 
 @host_op("QueueEnqueueV2", **_PUTS)
 def enqueue(handle: Any, components: list[Array]) -> None:
-    resource_as(_Queue, handle).put([tuple(components)])
+    resource_as(Queue, handle).put([tuple(components)])
 
 
 @host_op("QueueEnqueueManyV2", **_PUTS)
 def enqueue_many(handle: Any, components: list[Array]) -> None:
     columns = list(map(rows_of, components))
     require(len(set(map(len, columns))) == 1, "the components must have the same number of rows")
-    resource_as(_Queue, handle).put(list(zip(*columns)))
+    resource_as(Queue, handle).put(list(zip(*columns)))
 
 
 @host_op("QueueDequeueV2", inputs=[_HANDLE], **_TAKES)
 def dequeue(handle: Any) -> Element:
-    return resource_as(_Queue, handle).take(1)[0]
+    return resource_as(Queue, handle).take(1)[0]
 
 
 @host_op("QueueDequeueManyV2", inputs=[_HANDLE, "n: int32"], **_TAKES)
 def dequeue_many(handle: Any, n: Array) -> list[Array]:
-    return resource_as(_Queue, handle).take_batch(count("n", n), or_fewer=False)
+    return resource_as(Queue, handle).take_batch(count("n", n), or_fewer=False)
 
 
 @host_op("QueueDequeueUpToV2", inputs=[_HANDLE, "n: int32"], **_TAKES)
 def dequeue_up_to(handle: Any, n: Array) -> list[Array]:
-    return resource_as(_Queue, handle).take_batch(count("n", n), or_fewer=True)
+    return resource_as(Queue, handle).take_batch(count("n", n), or_fewer=True)
 
 
 @host_op("QueueCloseV2", inputs=[_HANDLE], attrs={"cancel_pending_enqueues": False}, stateful=True)
 def close(handle: Any) -> None:
-    resource_as(_Queue, handle).is_closed = True
+    resource_as(Queue, handle).is_closed = True
 
 
 @host_op("QueueIsClosedV2", inputs=[_HANDLE], outputs=["is_closed: bool"], stateful=True)
 def is_closed(handle: Any) -> Array:
-    return np.array(resource_as(_Queue, handle).is_closed)
+    return np.array(resource_as(Queue, handle).is_closed)
 
 
 @host_op("QueueSizeV2", inputs=[_HANDLE], outputs=["size: int32"], stateful=True)
 def size(handle: Any) -> Array:
-    return np.array(len(resource_as(_Queue, handle).elements), I32)
+    return np.array(len(resource_as(Queue, handle).elements), I32)

@@ -59,6 +59,11 @@ def node_sampler(context: LoweringContext) -> Iterator[Sampler]:
     state.write(hlo.stack(sampler.stream))
 
 
+def has_advanced(state: Array) -> bool:
+    """Tells whether anything has been drawn from the state of a seeded `node_sampler`."""
+    return bool(state[1])
+
+
 def reserve(context: LoweringContext, blocks: int) -> Stream:
     """The start of the next `blocks` blocks of a stateful op's stream."""
     with node_sampler(context) as sampler:

@@ -1,0 +1,89 @@
+"""Opens a model from its path and options, which is also how it is pickled."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tensorkiln import collector
+from tensorkiln.errors import FailedPreconditionError
+from tensorkiln.formats.files import quoted
+from tensorkiln.model import changes, state
+from tensorkiln.model.requests import Requests, only_op_errors
+from tensorkiln.model.source import read_source
+from tensorkiln.runtime.session import Session
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    """The arguments of `load`, checked."""
+
+    path: Path
+    tags: list[str] | None
+    checkpoint: Path | None
+    engine: str
+    device: str
+    threads: int | None
+    memory_limit: int | None
+    custom_ops: Mapping[str, Callable[..., object]]
+
+
+class LoadedModel(Requests):
+    """What a `Model` and its signatures share, so that one pickle of several of them loads the files once."""
+
+    @collector.paused()
+    def __init__(self, options: LoadOptions) -> None:
+        with only_op_errors():
+            source = read_source(options.path, options.tags, options.checkpoint)
+            session = Session(
+                source.graph,
+                engine=options.engine,
+                device=options.device,
+                threads=options.threads,
+                memory_limit=options.memory_limit,
+                custom_ops=options.custom_ops,
+                assets=source.read_assets(),
+                fingerprint=source.fingerprint,
+            )
+            super().__init__(source, session)
+            restorer = state.read_restorer(source)
+            self.bindings = restorer.bindings
+            self._checkpoint_digest = state.restore(self, restorer, is_default=options.checkpoint is None)
+            state.initialize(self)
+        # The files that were found, lest another process pick a newer version or checkpoint.
+        checkpoint = source.checkpoint.absolute() if source.checkpoint and self._checkpoint_digest else None
+        self._options = replace(options, path=source.path.absolute(), checkpoint=checkpoint)
+        is_repeatable = not session.resources.unseeded_streams()
+        self._first_versions = changes.versions(session.resources) if is_repeatable else None
+
+    def file_digests(self) -> dict[str, str | None]:
+        return {
+            "graph": self.source.fingerprint.digest,
+            "checkpoint": self._checkpoint_digest,
+            "assets": self.session.assets.digest(),
+        }
+
+    def __reduce__(self) -> tuple[object, ...]:
+        resources, digests = self.session.resources, self.file_digests()
+        if self._first_versions is None or changes.versions(resources) != self._first_versions:
+            # A write may have been in a branch that was not taken, or have left the value as it was.
+            fresh = _reload(replace(self._options, engine="dataflow", device="cpu"), digests)
+            changed = changes.differences(resources, fresh.session.resources)
+            fresh.close()
+            if changed:
+                raise FailedPreconditionError(
+                    f"cannot pickle the model {quoted(self._options.path)}, whose state differs from what its files "
+                    f"give: {', '.join(map(repr, changed[:5]))}",
+                    hint="write the state with save_checkpoint, and pickle a model that is loaded from that",
+                )
+        return _reload, (self._options, digests)
+
+
+def _reload(options: LoadOptions, digests: Mapping[str, str | None]) -> LoadedModel:
+    model = LoadedModel(options)
+    if changed := [part for part, digest in model.file_digests().items() if digest != digests[part]]:
+        raise FailedPreconditionError(
+            f"the files of the model {quoted(options.path)} have changed since it was loaded: its {changed[0]}"
+        )
+    return model
