@@ -101,6 +101,24 @@ def test_custom_ops_reach_the_runtime(graph):
     assert model.run("negated:0") == -4
 
 
+@pytest.mark.parametrize("is_list", [True, False])
+def test_a_custom_op_s_named_output_is_never_guessed(tmp_path, is_list):
+    attr, output = ('attr { key: "N" value { i: 2 } }', "parts:1") if is_list else ("", "second:0")
+    (tmp_path / "graph.pbtxt").write_text(f"""
+        node {{ name: "y" op: "F" }}
+        library {{ function {{
+          signature {{ name: "F" output_arg {{ name: "y" type: DT_DOUBLE }} }}
+          node_def {{ name: "pair" op: "Pair" {attr} }}
+          ret {{ key: "y" value: "pair:{output}" }}
+        }} }}""")
+    model = tensorkiln.load(tmp_path / "graph.pbtxt", custom_ops={"Pair": lambda **attrs: (1.0, 2.0)})
+    if is_list:
+        assert model.run("y:0") == 2
+    else:
+        with pytest.raises(errors.UnimplementedError, match="which of the 2 results is 'second'"):
+            model.run("y:0")
+
+
 def test_variables_are_copied_both_ways(folder):
     model, new = tensorkiln.load(folder), WEIGHTS + 1
     serve = model.signatures["serving_default"]

@@ -41,6 +41,8 @@ _SUCCESSORS = {
 # TensorFlow's number for each dtype that is quantized.
 QUANTIZED = "_quantized"
 _STORED_TYPES = {**dict.fromkeys(VARIABLES, "dtype"), "SaveV2": "dtypes", "SaveSlices": "T", "Save": "T"}
+# The attribute with the name of what is taken to be the only output, or list of them, of an op that nothing describes.
+ASSUMED_OUTPUT = "_assumed_output"
 
 Bindings = Mapping[str, Any]  # what a generic function's attributes stand for in one use of it
 
@@ -289,6 +291,9 @@ class _FunctionScope:
 
     def _undescribed_output(self, node: str, output: str, index: int) -> Endpoint:
         """Takes an op that nothing describes to have one list of outputs. If it has more, no custom op may stand in."""
+        if node not in self._only_outputs:
+            attrs = Attributes({**self.nodes[node].attrs, ASSUMED_OUTPUT: output})
+            self.nodes[node] = replace(self.nodes[node], attrs=attrs)
         if self._only_outputs.setdefault(node, output) != output:
             self.nodes[node] = replace(self.nodes[node], op=f"{self._saved_ops[node]} with outputs in an unknown order")
         return Endpoint(node, index)

@@ -15,6 +15,7 @@ from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import InvalidArgumentError, OpError, UnimplementedError, UnknownError
 from tensorkiln.formats.assets import Assets
 from tensorkiln.graph.frames import MERGES, PRIMITIVES, SWITCHES
+from tensorkiln.graph.importer import ASSUMED_OUTPUT
 from tensorkiln.graph.nodes import Callee, Function, Node
 from tensorkiln.graph.structuring import callees_of
 from tensorkiln.ops.dataflow import scalar_predicate
@@ -182,6 +183,8 @@ def _boxing_program(node: Node, type_attrs: set[str], definition: OpDef, lone_op
 
 def custom_kernel(node: Node, function: CustomOp, resources: Resources) -> Kernel:
     attrs = {name: _plain(value) for name, value in node.attrs.items() if not name.startswith("_")}
+    # An attribute gives the length of any list of outputs, as a number or as a list of dtypes.
+    list_lengths = {1, *(len(x) if isinstance(x, list) else x for x in attrs.values() if type(x) in (int, list))}
 
     def run(inputs: list[Any], request: Request) -> list[Any]:
         arrays = [_read_only(on_host(dereferenced(x, resources))) for x in inputs]
@@ -193,6 +196,11 @@ def custom_kernel(node: Node, function: CustomOp, resources: Resources) -> Kerne
             raise UnknownError(f"the custom op raised {type(error).__name__}: {error}") from error
         if not isinstance(results, tuple | list):
             raise InvalidArgumentError(f"the custom op must return a tuple, but returned {type(results).__name__}")
+        if ASSUMED_OUTPUT in node.attrs and len(results) not in list_lengths:
+            raise UnimplementedError(
+                f"the file does not say which of the {len(results)} results is {node.attrs[ASSUMED_OUTPUT]!r}",
+                hint="load a SavedModel or a .meta file, which describes its ops",
+            )
         return list(map(_custom_result, results))
 
     return run
