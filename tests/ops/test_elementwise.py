@@ -191,3 +191,12 @@ test_casts = table(
     Row("Real", floats(2, dtype=C128), Tout=F64),
     rejected("Real", floats(2, dtype=C128), Tout=F32),
 )
+
+POWERS = np.array([0, 1, 2, -2, 1j, 2 + 1j, -2 + 1j, np.inf, np.nan])
+SCALES = np.array([0, 1e-30, 1e-25j, 1e-10, 1 + 1j])
+test_complex_edges = table(
+    *(Row("Pow", np.zeros(9, dtype), POWERS.astype(dtype)) for dtype in ordered(COMPLEX)),
+    *(Row("Pow", POWERS.astype(dtype), np.zeros((), dtype)) for dtype in ordered(COMPLEX)),
+    Row("DivNoNan", SCALES.astype(np.complex64)[:, None], SCALES.astype(np.complex64)),
+    Row("DivNoNan", SCALES[:, None] * 1e-140, SCALES * 1e-140),
+)

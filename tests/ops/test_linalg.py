@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from differential import Row, floats, lower, rejected, table
+from differential import Row, floats, integers, lower, rejected, table
 
 from tensorkiln import hlo
 from tensorkiln.dtypes import C64, C128, F16, F32, F64, I64
@@ -11,6 +11,7 @@ SQUARES = [((2, 3, 4, 4), dtype) for dtype in TOLERANCES]
 SQUARES += [(shape, F64) for shape in [(1, 1), (2, 2), (70, 70), (0, 3, 3), (2, 0, 0)]]
 SINGULAR = np.array([[1, 2, 3], [2, 4, 6], [1, 0, 1]], F32)
 FLAGS = [False, True]
+PERTURBED = {"perturb_singular": True}
 
 
 def row(op, first, *others, **attrs):
@@ -112,6 +113,23 @@ test_least_squares = table(
     rejected("MatrixSolveLs", floats(3, 2), floats(3, 1), -1.0),
 )
 
+GAPPED = np.array([[1, 0, 2], [3, 4, 5]], F32)
+test_banded = table(
+    *(
+        row("BandedTriangularSolve", floats(2, n, 9, dtype=t, low=1), floats(9, 2, dtype=t), lower=low, adjoint=adjoint)
+        for n, t in [(1, F32), (2, C64), (9, F64)]
+        for low in FLAGS
+        for adjoint in FLAGS
+    ),
+    *(rejected("BandedTriangularSolve", GAPPED.astype(t), floats(3, 1, dtype=t)) for t in TOLERANCES),
+    *(rejected("BandedTriangularSolve", GAPPED[::-1], floats(3, 1), lower=False, adjoint=a) for a in FLAGS),
+    rejected("BandedTriangularSolve", np.stack([GAPPED, GAPPED + 1]), floats(3, 1)),
+    row("BandedTriangularSolve", np.stack([GAPPED + 1, GAPPED]), floats(3, 1)),
+    row("BandedTriangularSolve", GAPPED, floats(3, 1), lower=False),
+    row("BandedTriangularSolve", np.array([[1, np.nan, 2]], F32), floats(3, 1)),
+    row("BandedTriangularSolve", GAPPED + 1, np.array([[np.inf], [1], [1]], F32)),
+)
+
 test_tridiagonal = table(
     *(
         row("TridiagonalMatMul", *(floats(2, 1, n, dtype=t, seed=k) for k in range(3)), floats(2, n, 3, dtype=t))
@@ -124,6 +142,12 @@ test_tridiagonal = table(
     ),
     Row("TridiagonalSolve", [[1.0, 1, 0], [1, 1, 0], [0, 1, 0]], floats(3, 1)),
     row("TridiagonalSolve", floats(3, 5), floats(5, 2), perturb_singular=True),
+    *(  # Small whole numbers make many of these matrices singular.
+        row("TridiagonalSolve", integers(40, 3, n, dtype=t, low=-1, high=2), floats(40, n, 2, dtype=t), **PERTURBED)
+        for n, t in [(1, F32), (2, F32), (3, F64), (4, F64), (3, C64)]
+    ),
+    row("TridiagonalSolve", np.array([[0, 0], [1e-20, 1e-30], [0, 0]], F32), np.ones((2, 1), F32), **PERTURBED),
+    row("TridiagonalSolve", np.array([[0, 0], [-1e-30, 1], [0, 0]], F32), np.full((2, 1), 1e20, F32), **PERTURBED),
     rejected("TridiagonalSolve", floats(2, 4), floats(4, 1)),
     rejected("TridiagonalMatMul", *[floats(1, 3)] * 3, floats(4, 1)),
 )

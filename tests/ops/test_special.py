@@ -42,9 +42,9 @@ test_zeta = table(
     *rows("Zeta", [1.01, 1.5, 2, 7.3, 40], POSITIVE[15:]),
     # In float32, TensorFlow's own sum is wrong for these.
     Row("Zeta", np.array([[2.0], [3.0], [4.0]]), np.array([-0.3, -7.6, -40.25])),
-    *rows("Zeta", FINITE_EDGES, EDGES),
+    *rows("Zeta", EDGES, EDGES),
     *rows("Polygamma", [0, 1, 2, 5, 10], [*POSITIVE[10:], -0.3, -4.25]),
-    *rows("Polygamma", FINITE_EDGES, EDGES),
+    *rows("Polygamma", EDGES, EDGES),
     Row("Zeta", floats(3, 1, low=2, high=4), floats(2, low=1, high=3)),
     rejected("Zeta", floats(3), floats(2)),
 )

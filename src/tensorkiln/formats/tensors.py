@@ -101,10 +101,10 @@ def to_known_shape(proto: Message) -> Shape:
 
 
 def aligned_empty(shape: Shape, dtype: DType) -> Array:
-    """An uninitialised array that starts on a cache line, unless it is smaller than one."""
+    """An uninitialised array that starts on a cache line, unless it is smaller than one or holds objects."""
     size = math.prod(shape) * dtype.itemsize
     try:
-        if dtype == dtypes.STRING or size < ALIGNMENT:
+        if dtype.hasobject or size < ALIGNMENT:
             return np.empty(shape, dtype)
         memory = np.empty(size + ALIGNMENT, np.uint8)
     except MemoryError:

@@ -100,7 +100,9 @@ def _scaled_exp(x: Value, factor: Value) -> Value:
 
 def exp(z: Parts) -> Parts:
     x, y = z
-    return select(b.equal(x, -math.inf), _from_real(z, 0), Parts(_scaled_exp(x, b.cos(y)), _scaled_exp(x, b.sin(y))))
+    real = _scaled_exp(x, b.cos(y))
+    real = b.select(b.equal(x, math.inf) & is_nan(real), math.inf, real)  # An infinity of unknown direction.
+    return select(b.equal(x, -math.inf), _from_real(z, 0), Parts(real, _scaled_exp(x, b.sin(y))))
 
 
 def expm1(z: Parts) -> Parts:
@@ -121,10 +123,10 @@ def log1p(z: Parts) -> Parts:
 
 
 def power(z: Parts, w: Parts) -> Parts:
+    """exp(w log z) with no special case, as in C, so 0 to the power 0 is NaN."""
     # The exponential magnifies the logarithm's rounding, so both are taken in f64.
     base, exponent = (Parts(*(b.convert(part, dtypes.F64) for part in v)) for v in (z, w))
-    result = Parts(*(b.convert(part, z.real.dtype) for part in exp(multiply(exponent, log(base)))))
-    return select(is_zero(w), _from_real(z, 1), select(is_zero(z) & (w.real > 0), _from_real(z, 0), result))
+    return Parts(*(b.convert(part, z.real.dtype) for part in exp(multiply(exponent, log(base)))))
 
 
 def logistic(z: Parts) -> Parts:

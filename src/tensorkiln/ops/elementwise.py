@@ -135,7 +135,13 @@ def _zero_where_zero(test: Value, result: Value) -> Value:
     return hlo.select(hlo.equal(test, 0), 0, result)
 
 
-binary("DivNoNan", INEXACT)(lambda x, y: _zero_where_zero(y, x / y))
+@binary("DivNoNan", INEXACT)
+def div_no_nan(x: Value, y: Value) -> Value:
+    quotient = _zero_where_zero(y, x / y)
+    # TensorFlow also gives zero where the numerator of x * conj(y) / |y|^2 underflows.
+    return _zero_where_zero(x * conjugate(y), quotient) if x.dtype in COMPLEX else quotient
+
+
 binary("MulNoNan", INEXACT)(lambda x, y: _zero_where_zero(y, x * y))
 binary("Xdivy", INEXACT)(lambda x, y: _zero_where_zero(x, x / y))
 binary("Xlogy", INEXACT)(lambda x, y: _zero_where_zero(x, x * hlo.log(y)))

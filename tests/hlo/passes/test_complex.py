@@ -165,7 +165,8 @@ INF, NAN = np.inf, np.nan
         (hlo.tanh, [(-INF, NAN)], (-1, 0)),
         (hlo.divide, [(1, -1), (0, 0)], (INF, -INF)),
         (hlo.divide, [(1, 1), (INF, 0)], (0, 0)),
-        (hlo.power, [(0, 0), (0, 0)], (1, 0)),
+        (hlo.power, [(0, 0), (0, 0)], (np.nan, np.nan)),
+        (hlo.power, [(0, 0), (-2, 0)], (np.inf, np.nan)),
         (hlo.power, [(0, 0), (2, 1)], (0, 0)),
     ],
 )

@@ -94,6 +94,10 @@ test_ctc = table(
         )
         for t, width, m in ((F32, 2, True), (F32, 5, False), (F64, 100, False))
     ),
+    *(
+        Row("CTCBeamSearchDecoder", floats(20, 30, n), [20] * 30, beam_width=width, top_paths=width)
+        for n, width in ((3, 1), (3, 3), (4, 4), (6, 2), (6, 8))
+    ),
     rejected("CTCBeamSearchDecoder", floats(2, 1, 4), [2], beam_width=1, top_paths=2),
 )
 

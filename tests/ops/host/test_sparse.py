@@ -35,6 +35,21 @@ test_moving = table(
     Row("SparseFillEmptyRowsGrad", [0, 3], floats(5)),
 )
 
+OUTSIDE = [
+    (np.array(indices), floats(2), np.array([3, 4]))
+    for indices in ([[0, 0], [1, 4]], [[0, 0], [3, 1]], [[0, -1], [1, 1]], [[-1, 0], [1, 1]])
+]
+REPEATED = np.array([[0, 1], [0, 1], [2, 2]]), floats(3), np.array([3, 4])
+test_entries_out_of_place = table(
+    *(rejected("SparseSplit", axis, *x, num_split=parts) for x in OUTSIDE for axis, parts in ((0, 1), (1, 2))),
+    *(rejected(f"SparseSparse{op}", *x, *sparse(3, 4)) for x in OUTSIDE for op in ("Maximum", "Minimum")),
+    *(rejected("SparseSparseMaximum", *sparse(3, 4), *x) for x in OUTSIDE),
+    *(Row("SparseSlice", *x, [0, 0], [9, 9]) for x in OUTSIDE),
+    *(Row("SparseReshape", x[0], [3, 4], [2, 2, 3]) for x in OUTSIDE),
+    *(Row("SparseAdd", *x, *sparse(3, 4), 0.0) for x in (*OUTSIDE, REPEATED, sparse(3, 4, shuffled=True))),
+    Row("SparseSparseMinimum", *sparse(3, 4), *REPEATED),
+)
+
 test_arithmetic = table(
     *(
         Row("SparseTensorDenseMatMul", *sparse(5, 5, dtype=t, shuffled=True), values(5, 5, dtype=t), **adjoints)

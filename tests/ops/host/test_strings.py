@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from differential import Row, extremes, floats, integers, ordered, rejected, table, values
+from differential import Row, extremes, floats, integers, ordered, reference, rejected, table, values
 
 from tensorkiln import dtypes, errors, ops
 from tensorkiln.dtypes import BF16, BOOL, C64, F16, F32, F64, I8, I16, I32, I64, STRING, U8, U16, U32, U64
@@ -83,6 +83,12 @@ test_regular_expressions = table(
     rejected("RegexReplace", TEXTS, "(?=a)", ""),
 )
 
+NANS = np.array([np.nan, -np.nan, np.inf, -np.inf])
+LAYOUTS = [
+    values(*shape, dtype=dtype)
+    for shape in [(), (0,), (3,), (2, 0), (0, 2), (5, 3), (2, 3, 2)]
+    for dtype in (I32, BOOL, C64, STRING)
+]
 test_as_string = table(
     *(Row("AsString", values(3, dtype=dtype)) for dtype in ordered(dtypes.ALL)),
     *(Row("AsString", extremes(dtype)) for dtype in (F32, F64, F16, I64, U64)),
@@ -91,6 +97,8 @@ test_as_string = table(
     Row("AsString", floats(5), precision=2, scientific=True),
     Row("AsString", extremes(F64), shortest=True),
     Row("AsString", floats(5), precision=0),
+    *(Row("AsString", NANS.astype(dtype)) for dtype in ordered(dtypes.INEXACT)),
+    *(Row("AsString", NANS, width=6, fill=fill) for fill in ("", *" +-0#")),
     rejected("AsString", [1], precision=2),
     rejected("AsString", [1.0], scientific=True, shortest=True),
     rejected("AsString", [1], fill="s", width=3),
@@ -102,6 +110,8 @@ test_format = table(
     *(Row("StringFormat", [x], summarize=-1) for x in (extremes(F32), extremes(F64), TEXTS, MALFORMED, floats(0))),
     Row("StringFormat", ["a\n'é", 2.5], template="{} and {}.", placeholder="{}"),
     Row("StringFormat", [], template="plain"),
+    *(Row("StringFormat", [NANS.astype(dtype)]) for dtype in ordered(dtypes.FLOATS)),
+    *(Row("StringFormat", [x], summarize=edge) for x in LAYOUTS for edge in (-1, 0, 1, 2)),
     rejected("StringFormat", [1], template="%s %s"),
     Row("Print", [1], [[2.5]], first_n=0),
 )
@@ -111,6 +121,14 @@ def run(op, *inputs, context=None, **attrs):
     definition = ops.lookup(op)
     node = Node("n", op, attrs={**definition.defaults, **attrs})
     return definition.invoke(definition.host, node, inputs, SimpleNamespace(node=node, resources=context))
+
+
+@pytest.mark.parametrize("summarize", [-1, 0, 1, 2, 3, 7])
+def test_print_lays_tensors_out_as_tensorflow_does(capfd, summarize):
+    reference(Row("Print", 1, LAYOUTS, summarize=summarize))
+    expected = capfd.readouterr().err.splitlines()[-1]
+    run("Print", np.array(1), *LAYOUTS, U=[x.dtype for x in LAYOUTS], summarize=summarize)
+    assert capfd.readouterr().err == expected + "\n"
 
 
 def test_print_stops_after_first_n(capsys):

@@ -153,3 +153,32 @@ def test_nodes_with_one_shared_name_share_a_table():
     assert twins.run_ours("MutableHashTable", same) == [twins.ours]
     with pytest.raises(errors.InvalidArgumentError, match="maps int64 to int64"):
         twins.run_ours("MutableHashTableV2", {**same, "value_dtype": F32})
+
+
+@pytest.mark.parametrize(
+    ("key_dtype", "arguments"),
+    [
+        (I64, dense(-99, 99)),
+        (I64, dense([0, 99], [99, 0], value_shape=(2,))),
+        (STRING, dense(text("").reshape(()), text("$").reshape(()))),
+    ],
+)
+def test_a_dense_table_exports_tensorflows_buckets(key_dtype, arguments):
+    twins, inner = Twins("MutableDenseHashTable", key_dtype, F32, **arguments), arguments.get("value_shape", ())
+    numbers = np.arange(60) ** 2 + 100
+    keys = text(*map(str, numbers)) if key_dtype == STRING else np.c_[numbers, numbers % 7] if inner else numbers
+
+    def check_export():
+        found = twins.run_ours("LookupTableExportV2", {"table_handle": twins.ours, **twins.types})
+        expected = twins.run_theirs("LookupTableExportV2", {"table_handle": twins.theirs, **twins.types})
+        for ours, theirs in zip(found, expected, strict=True):
+            assert_same(ours, theirs.numpy())
+
+    for start in range(0, 60, 6):
+        twins.check("LookupTableInsertV2", keys=keys[start : start + 6], values=floats(6, *inner, seed=start))
+        check_export()
+        twins.check("LookupTableRemoveV2", keys=keys[start // 2 : start + 3 : 3])
+        check_export()
+        if start == 30:
+            twins.swap_contents()
+            check_export()

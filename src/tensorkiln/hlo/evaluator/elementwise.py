@@ -33,6 +33,12 @@ def _logistic(x: Array) -> Array:
     return np.where(x < 0, small, 1) / (1 + small)
 
 
+def _power(x: Array, y: Array) -> Array:
+    if x.dtype in dtypes.COMPLEX:
+        return np.exp(y * np.log(x.astype(dtypes.C128))).astype(x.dtype)
+    return np.power(x, y)
+
+
 def _from_math(function: Callable[[float], float]) -> Callable[[Array], Array]:
     return lambda x: np.fromiter(map(function, x.ravel().tolist()), x.dtype, x.size).reshape(x.shape)
 
@@ -73,7 +79,7 @@ FUNCTIONS: dict[Opcode, Callable[..., Any]] = {
     Opcode.MULTIPLY: np.multiply,
     Opcode.DIVIDE: _divide,
     Opcode.REMAINDER: np.fmod,
-    Opcode.POWER: np.power,
+    Opcode.POWER: _power,
     Opcode.ATAN2: np.arctan2,
     Opcode.MAXIMUM: np.maximum,
     Opcode.MINIMUM: np.minimum,

@@ -13,6 +13,10 @@ from tensorkiln.dtypes import I64, STRING, VARIANT, Array, DType
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.ops.preconditions import require, require_rank
 
+# What Python and NumPy take for one object, with its places in a list and an array.
+_STRING_OVERHEAD = 80
+ARRAY_OVERHEAD = 160
+
 
 class Variant:
     """A list, an optional or a map in the executor. To other ops, it is a scalar."""
@@ -65,6 +69,15 @@ def vector(items: Iterable[Any], dtype: DType = STRING) -> Array:
 def variants(items: Iterable[Any]) -> Array:
     """A vector of objects, such as encoded ragged or sparse tensors."""
     return vector(((item,) for item in items), VARIANT)
+
+
+def require_strings(number: int, size: int) -> None:
+    """Call it before making `number` strings of `size` bytes in all, if that may be far more than the inputs hold."""
+    memory.require(number * _STRING_OVERHEAD + size)
+
+
+def total_length(strings: Array) -> int:
+    return sum(map(len, strings.flat))
 
 
 def string(text: bytes) -> Array:

@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import heapq
+import itertools
+from collections import defaultdict
 from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 
+from tensorkiln import memory
 from tensorkiln.dtypes import F32, F64, I64, Array
 from tensorkiln.errors import FailedPreconditionError, InvalidArgumentError, OpError
-from tensorkiln.ops.host.arrays import as_sparse, flatten_rows, require_below
+from tensorkiln.ops.host.arrays import ARRAY_OVERHEAD, as_sparse, flatten_rows, require_below
 from tensorkiln.ops.host.sparse import sparse_arguments
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
 from tensorkiln.ops.registry import host_op
 
 Labels = tuple[int, ...]
 
+_BEAM_BYTES = 400  # with its entries in the tables of one step, but without its labels
 _INPUTS = ["inputs: T", "sequence_length: int32"]
 
 
@@ -46,30 +52,66 @@ def greedy_decoder(logits: Array, lengths: Array, *, merge_repeated: bool, blank
     return *as_sparse(best[emitted], emitted.sum(axis=1)), cost
 
 
-def _beam_search(log_probabilities: Array, width: int) -> tuple[list[Labels], Array]:
-    """The likeliest labellings, best first, with their log probabilities. The last class is the blank."""
-    beams: list[Labels] = [()]
-    ending_in_blank, ending_in_label = np.zeros(1), np.full(1, -np.inf)
-    for step in log_probabilities:
-        total, places = np.logaddexp(ending_in_blank, ending_in_label), {beam: n for n, beam in enumerate(beams)}
-        grown, repeated = total[:, None] + step[:-1], np.full(len(beams), -np.inf)
-        for beam, place in places.items():
-            if beam:  # The same label again makes a new one only after a blank.
-                grown[place, beam[-1]] = ending_in_blank[place] + step[beam[-1]]
-                repeated[place] = ending_in_label[place] + step[beam[-1]]
-        for beam, place in places.items():
-            if beam and (parent := places.get(beam[:-1])) is not None:
-                repeated[place] = np.logaddexp(repeated[place], grown[parent, beam[-1]])
-                grown[parent, beam[-1]] = -np.inf
-        ending_in_blank = np.concatenate([total + step[-1], np.full(grown.size, -np.inf)])
-        ending_in_label = np.concatenate([repeated, grown.ravel()])
-        scores = np.logaddexp(ending_in_blank, ending_in_label)
-        best = np.argsort(-scores, kind="stable")[:width]
-        best = best[(best < len(beams)) | (scores[best] > -np.inf)]
-        growth = (divmod(choice - len(beams), len(step) - 1 or 1) for choice in best.tolist())
-        beams = [beams[n] if parent < 0 else (*beams[parent], label) for n, (parent, label) in zip(best, growth)]
-        ending_in_blank, ending_in_label = ending_in_blank[best], ending_in_label[best]
-    return beams, np.logaddexp(ending_in_blank, ending_in_label)
+class _Beam(NamedTuple):
+    """A labelling, and the log probabilities of the paths that give it. Of two that tie, the later is less."""
+
+    total: float
+    precedence: int
+    labels: Labels
+    ending_in_blank: float
+    ending_in_label: float
+
+    def before(self, label: int) -> float:
+        """Of the paths to which `label` adds a label. The same label again makes a new one only after a blank."""
+        return self.ending_in_blank if self.labels[-1:] == (label,) else self.total
+
+
+def _continued(beam: _Beam, parent: _Beam | None, step: Array, precedence: int) -> _Beam:
+    """The same labelling, one step later."""
+    in_blank, in_label = beam.total + step.item(-1), beam.ending_in_label
+    if beam.labels:
+        arriving = parent.before(beam.labels[-1]) if parent else -np.inf
+        in_label = float(np.logaddexp(in_label, arriving)) + step.item(beam.labels[-1])
+    return _Beam(float(np.logaddexp(in_blank, in_label)), precedence, beam.labels, in_blank, in_label)
+
+
+def _next_beams(beams: list[_Beam], step: Array, width: int) -> list[_Beam]:
+    """Lets each beam grow in turn, best first. The order matters, so this is not quite the best `width` of all."""
+    known, precedences = {beam.labels: beam for beam in beams}, itertools.count(0, -1)
+    heap = [_continued(beam, known.get(beam.labels[:-1]), step, next(precedences)) for beam in beams]
+    heapq.heapify(heap)
+    children: defaultdict[Labels, set[int]] = defaultdict(set)
+    for labels in filter(None, known):
+        children[labels[:-1]].add(labels[-1])
+    evicted: set[Labels] = set()
+    barren: set[Labels] = set()
+
+    def bar() -> float:
+        return heap[0].total if len(heap) == width else -np.inf
+
+    for beam in beams:
+        if beam.labels in barren or not beam.total > bar():
+            continue
+        existing = children[beam.labels]
+        for label in sorted(existing.union(np.flatnonzero(beam.total + step[:-1] > bar()).tolist())):
+            labels, score = (*beam.labels, label), beam.before(label) + step.item(label)
+            if label in existing:
+                if labels in evicted:  # TensorFlow forgets a beam that has lost its place when its parent gets to it.
+                    barren.add(labels)
+            elif score > bar():
+                heapq.heappush(heap, _Beam(score, next(precedences), labels, -np.inf, score))
+                if len(heap) > width and (worst := heapq.heappop(heap).labels) in known:
+                    evicted.add(worst)
+    return sorted(heap, reverse=True)
+
+
+def _beam_search(log_probabilities: Array, width: int) -> list[_Beam]:
+    """The likeliest labellings, best first. The last class is the blank."""
+    beams = [_Beam(0, 0, (), 0, -np.inf)]
+    for length, step in enumerate(log_probabilities, 1):
+        memory.require((len(beams) + min(width, len(beams) * len(step))) * (_BEAM_BYTES + length * I64.itemsize))
+        beams = _next_beams(beams, step, width)
+    return beams
 
 
 @host_op(
@@ -85,12 +127,14 @@ def beam_search_decoder(
     _require_inputs(logits, lengths)
     require(0 < top_paths <= beam_width, f"top_paths is {top_paths}, but must be from 1 to beam_width, {beam_width}")
     normalized = logits - np.logaddexp.reduce(logits.astype(F64), axis=2, keepdims=True)
+    # Each path of each example ends as a sparse row.
+    memory.require(top_paths * (3 * ARRAY_OVERHEAD + len(lengths) * _BEAM_BYTES))
     paths, scores = [], np.empty((len(lengths), top_paths), logits.dtype)
     for example, length in enumerate(lengths.clip(0)):
-        beams, found = _beam_search(normalized[:length, example], beam_width)
-        require(len(beams) >= top_paths, f"top_paths is {top_paths}, but there are only {len(beams)} paths")
-        paths.append([[label for label, _ in groupby(beam)] if merge_repeated else beam for beam in beams[:top_paths]])
-        scores[example] = found[:top_paths]
+        beams = _beam_search(normalized[:length, example], beam_width)[:top_paths]
+        require(len(beams) == top_paths, f"top_paths is {top_paths}, but there are only {len(beams)} paths")
+        paths.append([[label for label, _ in groupby(x.labels)] if merge_repeated else x.labels for x in beams])
+        scores[example] = [beam.total for beam in beams]
     return *zip(*(as_sparse(*flatten_rows(rows, I64)) for rows in zip(*paths))), scores
 
 
@@ -115,6 +159,7 @@ def _loss(logits: Array, labels: list[int], merge_repeated: bool) -> tuple[float
     blank = logits.shape[1] - 1
     states = np.full(2 * len(labels) + 1, blank)
     states[1::2] = labels
+    memory.require_array((6, len(logits), len(states)), F64)  # the most such tables that are alive at once
     emissions = log_probabilities[:, states]
     after = _prefix_scores(emissions[::-1, ::-1], states[::-1], blank, merge_repeated)[::-1, ::-1]
     through = _prefix_scores(emissions, states, blank, merge_repeated) + emissions + after

@@ -8,11 +8,11 @@ import math
 import sys
 from typing import Any
 
-from tensorkiln import dtypes, memory
-from tensorkiln.dtypes import ALL, BOOL, COMPLEX, F64, FLOATS, INEXACT, STRING, Array, DType
+from tensorkiln import dtypes
+from tensorkiln.dtypes import ALL, BOOL, COMPLEX, F64, FLOATS, I32, INEXACT, STRING, Array, DType
 from tensorkiln.errors import PermissionDeniedError, escaped
 from tensorkiln.ops.context import HostContext
-from tensorkiln.ops.host.arrays import each, elements, raw, scalar, string
+from tensorkiln.ops.host.arrays import each, elements, raw, require_strings, scalar, string
 from tensorkiln.ops.preconditions import require, require_choice
 from tensorkiln.ops.registry import host_op
 
@@ -20,6 +20,11 @@ _LOG_LEVELS = {"log(info)": logging.INFO, "log(warning)": logging.WARNING, "log(
 _ESCAPES = {code: f"\\{code:03o}" for code in [*range(32), 127]} | str.maketrans(
     {"\n": r"\n", "\r": r"\r", "\t": r"\t", '"': r"\"", "'": r"\'", "\\": r"\\"}
 )
+
+
+def _not_finite(number: float, plus: str = "") -> str:
+    """As C prints it. Python drops a NaN's sign."""
+    return f"{'-' if math.copysign(1, number) < 0 else plus}{abs(number)}"
 
 
 @host_op(
@@ -35,7 +40,9 @@ def as_string(x: Array, *, precision: int, scientific: bool, shortest: bool, wid
         require(is_plain, f"{dtypes.name(x.dtype)} has no precision or exponent")
     require(not (scientific and shortest), "scientific and shortest exclude each other")
     require(fill in ("", *" +-0#"), f"fill is {fill!r}, but must be empty or one of ' +-0#'")
-    memory.require(x.size * max(width, precision))
+    require(max(width, precision) <= dtypes.highest(I32), "width and precision must fit in an int32")
+    longest = max(width, precision, 0) * (2 if x.dtype in COMPLEX else 1)
+    require_strings(x.size, (x.size + 2) * longest if x.size else 0)  # Formatting one takes two more copies.
     if x.dtype == BOOL:
         return each(lambda flag: b"true" if flag else b"false", x)
     if x.dtype == STRING:
@@ -50,9 +57,11 @@ def as_string(x: Array, *, precision: int, scientific: bool, shortest: bool, wid
     layout = f"{field}{digits}{notation}".encode()
 
     def real(number: float) -> bytes:
-        text = layout % number
+        if math.isfinite(number):
+            return layout % number
         # C does not pad infinities and NaN with zeros.
-        return text if math.isfinite(number) or fill != "0" else (b"%f" % number).rjust(width)
+        text = _not_finite(number, fill if fill in "+ " else "").encode()
+        return text.ljust(width) if fill == "-" else text.rjust(width)
 
     return each((lambda z: b"(%s,%s)" % (real(z.real), real(z.imag))) if x.dtype in COMPLEX else real, x)
 
@@ -64,31 +73,49 @@ def _element(value: Any, dtype: DType, quote: str) -> str:
         return "?"
     if dtype not in FLOATS:
         return str(int(value))
+    if not math.isfinite(value):
+        return _not_finite(value)
     short, exact = (15, 17) if dtype == F64 else (6, 9)
     text = f"{value:.{short}g}"
     return text if (F64 if dtype == F64 else dtypes.F32).type(text) == value else f"{value:.{exact}g}"
 
 
-def _summary(x: Array, limit: int) -> str:
-    """The first `limit` elements, in one pair of brackets."""
-    shown = x.ravel()[:limit] if limit >= 0 else x
-    rest = "..." if shown.size < x.size else ""
-    return f"[{' '.join(_element(value, x.dtype, '') for value in elements(shown))}{rest}]"
+def _first_elements(x: Array, limit: int) -> str:
+    """The first `limit` elements, with each row in brackets."""
+    if x.ndim == 1:
+        return " ".join(_element(value, x.dtype, "") for value in elements(x[:limit]))
+    rows = []
+    for row, left in zip(x, range(limit, 0, -max(math.prod(x.shape[1:]), 1))):
+        rows.append(f"[{_first_elements(row, left)}{'...' if row.ndim == 1 and left < row.size else ''}]")
+    return "".join(rows)
 
 
-def _nested(x: Array, edge: int, depth: int = 0) -> str:
+def _edges(x: Array, edge: int, depth: int = 0) -> str:
     """`x` in brackets, as NumPy would print it, with `edge` entries from each end of each axis."""
     if not x.ndim:
         return _element(x.item(), x.dtype, '"')
 
-    def entries(places: range) -> list[str]:
-        return [_nested(x[place, ...], edge, depth + 1) for place in places]
+    def entries(start: int, stop: int) -> str:
+        return gap.join(_edges(x[place, ...], edge, depth + 1) for place in range(start, stop))
 
-    size = len(x)
-    is_cut = edge >= 0 and size > 2 * edge
-    shown = [*entries(range(edge)), "...", *entries(range(size - edge, size))] if is_cut else entries(range(size))
-    gap = "\n" * (x.ndim - 1) + " " * (depth + 1) if x.ndim > 1 else " "
-    return f"[{gap.join(shown)}]"
+    size, gap = len(x), "\n" * (x.ndim - 1) + " " * (depth + 1) if x.ndim > 1 else " "
+    if size <= 2 * edge:
+        return f"[{entries(0, size)}]"
+    return f"[{entries(0, edge)}{gap}...{gap if edge else ''}{entries(size - edge, size)}]"
+
+
+def _summary(x: Array, summarize: int, *, like_numpy: bool) -> str:
+    """A tensor as TensorFlow shows it. A negative `summarize` shows every element."""
+    limit = x.size if summarize < 0 else min(summarize, x.size)
+    if x.dtype == BOOL and not limit:
+        return ""
+    is_flat = x.dtype in COMPLEX or not (x.ndim or (like_numpy and limit))
+    if like_numpy and not is_flat:
+        require_strings(math.prod(min(size, 2 * limit) for size in x.shape), 0)
+        return _edges(x, limit)
+    require_strings(limit, 0)
+    text = _first_elements(x.reshape(-1) if is_flat else x, limit) + ("..." if limit < x.size else "")
+    return f"[{text}]" if like_numpy and x.ndim else text
 
 
 @host_op(
@@ -100,7 +127,7 @@ def _nested(x: Array, edge: int, depth: int = 0) -> str:
 def string_format(inputs: list[Array], *, template: str, placeholder: str, summarize: int) -> Array:
     first, *rest = template.split(placeholder) if placeholder else list(template) or [""]
     require(len(rest) == len(inputs), f"the template has {len(rest)} placeholders for {len(inputs)} inputs")
-    shown = [_summary(x, summarize) if x.dtype in COMPLEX else _nested(x, summarize) for x in inputs]
+    shown = [_summary(x, summarize, like_numpy=True) for x in inputs]
     return string(raw(first + "".join(value + text for value, text in zip(shown, rest))))
 
 
@@ -119,7 +146,7 @@ def print_tensors(
     passed: Array, data: list[Array], *, message: str, first_n: int, summarize: int, context: HostContext
 ) -> Array:
     if first_n < 0 or next(context.resources.get(("Print", context.node.name), itertools.count)) < first_n:
-        print(_printable(raw(message + "".join(_summary(x, summarize) for x in data))), file=sys.stderr)
+        print(_printable(raw(message + "".join(f"[{_summary(x, summarize, like_numpy=False)}]" for x in data))), file=sys.stderr)
     return passed
 
 

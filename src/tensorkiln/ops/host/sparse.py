@@ -44,9 +44,8 @@ class Sparse(NamedTuple):
         return self.take(np.lexsort(self.indices.T[::-1])) if self.shape.size else self
 
     def window(self, start: Array, size: Array) -> Sparse:
-        size = np.clip(np.minimum(size, self.shape - start), 0, None)
         inside = self.take(((self.indices >= start) & (self.indices - start < size)).all(axis=1))
-        return Sparse(inside.indices - start, inside.values, size)
+        return Sparse(inside.indices - start, inside.values, np.minimum(size, self.shape - start).clip(0))
 
 
 def sparse_arguments(prefix: str, values: str = "T", count: str = "") -> list[str]:
@@ -82,7 +81,8 @@ def sparse_reshape(indices: Array, shape: Array, new_shape: Array) -> tuple[Arra
     for axis, size in enumerate(old):
         flat = flat * size + indices[:, axis]
     for axis in reversed(range(len(new))):
-        flat, reshaped[:, axis] = np.divmod(flat, new[axis]) if axis else (flat, flat)
+        reshaped[:, axis] = np.fmod(flat, new[axis]) if axis else flat  # A negative index rounds as in C.
+        flat = (flat - reshaped[:, axis]) // max(new[axis], 1)
     return reshaped, np.array(new, I64)
 
 
@@ -126,7 +126,7 @@ def sparse_slice(indices: Array, values: Array, shape: Array, start: Array, size
 def sparse_split(
     split_dim: Array, indices: Array, values: Array, shape: Array, *, num_split: int
 ) -> tuple[tuple[Array, ...], ...]:
-    sparse, axis = Sparse.checked(indices, values, shape), normalize_axis(scalar("split_dim", split_dim), shape.size)
+    sparse, axis = Sparse.bounded(indices, values, shape), normalize_axis(scalar("split_dim", split_dim), shape.size)
     require(1 <= num_split <= shape[axis], f"cannot split a size of {shape[axis]} into {num_split} parts")
     along, (size, longer) = np.arange(shape.size) == axis, divmod(shape[axis], num_split)
     parts = [

@@ -69,10 +69,19 @@ def sparse_dense_add(indices: Array, values: Array, shape: Array, b: Array) -> A
 def _aligned(a: Sparse, b: Sparse) -> tuple[Array, Array, Array]:
     """The places where either has an entry, a row of the values there for each, and where both have one."""
     require(np.array_equal(a.shape, b.shape), f"the shapes {a.shape.tolist()} and {b.shape.tolist()} differ")
-    indices, ids = _groups(np.concatenate([a.indices, b.indices]))
-    values = np.zeros((2, len(indices)), a.values.dtype)
-    values[0, ids[: len(a.values)]], values[1, ids[len(a.values) :]] = a.values, b.values
-    return indices, values, np.bincount(ids) > 1
+    # A merge, unlike a sort, keeps repeated and unordered entries as TensorFlow does.
+    left, right = a.indices.tolist(), b.indices.tolist()
+    from_a, from_b, i, j = [], [], 0, 0
+    while i < len(left) and j < len(right):
+        takes_a, takes_b = left[i] <= right[j], right[j] <= left[i]
+        from_a.append(takes_a)
+        from_b.append(takes_b)
+        i, j = i + takes_a, j + takes_b
+    rest = np.arange(len(left) - i + len(right) - j) < len(left) - i
+    in_a, in_b = np.concatenate([np.array(from_a, bool), rest]), np.concatenate([np.array(from_b, bool), ~rest])
+    indices, values = np.empty((len(in_a), a.shape.size), I64), np.zeros((2, len(in_a)), a.values.dtype)
+    indices[in_a], indices[in_b], values[0, in_a], values[1, in_b] = a.indices, b.indices, a.values, b.values
+    return indices, values, in_a & in_b
 
 
 @host_op(
@@ -96,7 +105,7 @@ def _register_sparse_sparse(name: str, combine: np.ufunc) -> None:
         T=REALS,
     )
     def elementwise(*inputs: Array) -> tuple[Array, Array]:
-        indices, (left, right), _ = _aligned(Sparse.checked(*inputs[:3]), Sparse.checked(*inputs[3:]))
+        indices, (left, right), _ = _aligned(Sparse.bounded(*inputs[:3]), Sparse.bounded(*inputs[3:]))
         return indices, combine(left, right)
 
 

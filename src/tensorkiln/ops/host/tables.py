@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import repeat
 from typing import Any
 
 import numpy as np
 
-from tensorkiln import dtypes
+from tensorkiln import dtypes, memory
 from tensorkiln.dtypes import I64, STRING, Array, DType
 from tensorkiln.errors import AbortedError, FailedPreconditionError, InvalidArgumentError, UnimplementedError
 from tensorkiln.hlo import Shape
@@ -37,6 +37,7 @@ class Table:
     def find(self, keys: Array, default: Array) -> Array:
         self.require_dtypes(keys.dtype, default.dtype)
         shape = self._shape_of_values(keys)
+        memory.require_array(shape, self.value_dtype)
         if default.shape == self.value_shape:
             defaults: Iterable[Any] = repeat(self._values(default)[0])
         else:
@@ -148,41 +149,81 @@ class DenseTable(Table):
         require(empty_key.ndim <= 1 and empty_key.size, "empty_key must be a scalar or a vector with elements")
         require_shape("deleted_key", deleted_key, empty_key.shape)
         require(0 < load < 1, f"max_load_factor is {load}, but must be between 0 and 1")
-        self.empty_key, self.max_load = empty_key.copy(), load
+        self.empty_key, self.deleted_key, self.max_load = empty_key.copy(), deleted_key.copy(), load
         self.reserved = {*super()._keys(empty_key), *super()._keys(deleted_key)}
         require(len(self.reserved) == 2, "empty_key and deleted_key must differ")
-        self._resize(buckets)
+        self._clear_buckets(buckets)
 
     def insert(self, keys: Array, values: Array) -> None:
+        pairs = self._pairs(keys, values)
         with self.lock:
-            needed = len(self.entries) + keys.size // self.empty_key.size
-            super().insert(keys, values)
-            while needed > self.buckets * self.max_load:
-                self.buckets *= 2
+            buckets, needed = self.buckets, len(self.entries) + keys.size // self.empty_key.size
+            while needed > buckets * self.max_load:
+                buckets *= 2
+            if buckets > self.buckets:
+                kept = sorted(self._places, key=self._places.__getitem__)
+                self._clear_buckets(buckets)
+                for key in kept:
+                    self._place(key)
+            for key, value in pairs:
+                if key not in self.entries:
+                    self._place(key)
+                self.entries[key] = value
+
+    def remove(self, keys: Array) -> None:
+        self.require_dtypes(keys.dtype, self.value_dtype)
+        self._shape_of_values(keys)
+        with self.lock:
+            for key in self.entries.keys() & self._keys(keys):
+                self._taken.remove(place := self._places.pop(key))
+                self._deleted[place] = self.entries.pop(key)
 
     def load(self, keys: Array, values: Array) -> None:
         self.require_dtypes(keys.dtype, values.dtype)
         buckets = len(keys) if keys.ndim else 1
         require_shape("keys", keys, (buckets, self.empty_key.size))
         require_shape("values", values, (buckets, math.prod(self.value_shape)))
-        used = np.array([key not in self.reserved for key in super()._keys(keys)], bool)
+        values = values.reshape(buckets, *self.value_shape)
+        is_deleted = (keys == self.deleted_key).all(axis=1)
+        used = np.flatnonzero(~is_deleted & (keys != self.empty_key).any(axis=1))
+        found = self._keys(keys[used])
         with self.lock:
-            self._resize(buckets)
-            super().load(keys[used].reshape(-1, *self.key_shape), values[used].reshape(used.sum(), *self.value_shape))
+            self._clear_buckets(buckets)
+            self.entries = dict(zip(found, self._values(values[used])))
+            self._places = dict(zip(found, used.tolist()))
+            self._taken = set(self._places.values())
+            self._deleted = dict(zip(np.flatnonzero(is_deleted).tolist(), self._values(values[is_deleted])))
 
     def export(self) -> tuple[Array, Array]:
         with self.lock:
-            (keys, values), buckets = super().export(), self.buckets
-        keys = keys.reshape(len(keys), self.empty_key.size)
-        places = _probe(map(_hash_key, keys.tolist()), buckets)
-        key_buckets = np.tile(self.empty_key.reshape(1, -1), (buckets, 1))
-        value_buckets = dtypes.zeros((buckets, math.prod(self.value_shape)), self.value_dtype)
-        key_buckets[places], value_buckets[places] = keys, values.reshape(len(keys), value_buckets.shape[1])
+            width = math.prod(self.value_shape)
+            bucket_bytes = self.empty_key.nbytes + width * self.value_dtype.itemsize
+            memory.require((self.buckets + len(self.entries)) * bucket_bytes)
+            (keys, values), places = super().export(), [self._places[key] for key in self.entries]
+            key_buckets = np.tile(self.empty_key.reshape(1, -1), (self.buckets, 1))
+            value_buckets = dtypes.zeros((self.buckets, width), self.value_dtype)
+            for place, value in self._deleted.items():
+                key_buckets[place], value_buckets[place] = self.deleted_key.reshape(-1), value
+        key_buckets[places] = keys.reshape(len(keys), self.empty_key.size)
+        value_buckets[places] = values.reshape(len(keys), width)
         return key_buckets, value_buckets
 
-    def _resize(self, buckets: int) -> None:
+    def _clear_buckets(self, buckets: int) -> None:
         require(buckets >= 4 and buckets.bit_count() == 1, f"{buckets} buckets is not a power of 2 that is at least 4")
         self.buckets = buckets
+        self._places: dict[Hashable, int] = {}
+        self._taken: set[int] = set()
+        self._deleted: dict[int, object] = {}  # A bucket whose key was removed keeps its value.
+
+    def _place(self, key: int | bytes | tuple[int | bytes, ...]) -> None:
+        """Gives a new key the first free bucket, by TensorFlow's quadratic probing."""
+        place, step = _hash_key(key if isinstance(key, tuple) else [key]) % self.buckets, 0
+        while place in self._taken:
+            step += 1
+            place = (place + step) % self.buckets
+        self._places[key] = place
+        self._taken.add(place)
+        self._deleted.pop(place, None)
 
     def _keys(self, keys: Array) -> list[Any]:
         found = super()._keys(keys)
@@ -198,18 +239,6 @@ def _hash_key(parts: Sequence[int | bytes]) -> int:
     for value in hashes:
         state ^= (value + 0x9E3779B97F4A7800 + (state << 10) + (state >> 4)) & MASK
     return state
-
-
-def _probe(hashes: Iterable[int], buckets: int) -> list[int]:
-    """The bucket in which TensorFlow's quadratic probing will look for each key."""
-    taken: dict[int, None] = {}
-    for value in hashes:
-        place, step = value % buckets, 0
-        while place in taken:
-            step += 1
-            place = (place + step) % buckets
-        taken[place] = None
-    return list(taken)
 
 
 def _creator(name: str, inputs: Sequence[str] = (), **attrs: Any) -> Callable[[Callable[..., Table]], None]:

@@ -7,7 +7,6 @@ import numpy as np
 from tensorkiln import hlo
 from tensorkiln.dtypes import BOOL, I32
 from tensorkiln.hlo import Value
-from tensorkiln.ops.diagonals import diagonal_numbers
 from tensorkiln.ops.linalg import stacks
 from tensorkiln.ops.linalg.stacks import COLUMNS, ROWS, TYPES, line, on_stacks, with_line
 from tensorkiln.ops.operands import adjoint_of, conjugate
@@ -68,14 +67,45 @@ def triangular_solve(matrix: Value, rhs: Value, *, lower: bool, adjoint: bool) -
     return on_stacks(lambda a, b: _solve(a, b, lower, adjoint), *_with_one_batch(matrix, rhs))[0]
 
 
+def _solve_lower_bands(bands: Value, rhs: Value) -> Value:
+    """Element [d, i] of `bands` lies in row i of the matrix, d places left of the diagonal."""
+    batch, count, size = bands.shape
+    bands = hlo.select(stacks.positions(bands, ROWS) <= stacks.positions(bands, COLUMNS), bands, 0)
+    rows = hlo.swap_last_axes(hlo.reverse(bands, [ROWS]))
+
+    def substitute(k: Value, x: Value) -> Value:
+        others, pivot = hlo.split(line(rows, ROWS, k), COLUMNS, [count - 1, 1])
+        known = hlo.dot(others, line(x, ROWS, k, count - 1))
+        return with_line(x, ROWS, k + (count - 1), (line(rhs, ROWS, k) - known) / pivot)
+
+    (x,) = stacks.repeat(size, substitute, [hlo.zeros((batch, count - 1 + size, rhs.shape[COLUMNS]), rhs.dtype)])
+    return hlo.slice_axis(x, ROWS, count - 1, count - 1 + size)
+
+
+def _reversed_adjoint(bands: Value) -> Value:
+    """The lower bands of the adjoint, with its rows and columns in reverse order."""
+    _, count, size = bands.shape
+    band, row = (hlo.iota(I32, (count, size), axis) for axis in (0, 1))
+    return conjugate(hlo.gather(bands, [band, size - 1 - row + band], ROWS))
+
+
 @op("BandedTriangularSolve", inputs=_SYSTEM, outputs=["output: T"], attrs=_ATTRS, T=TYPES)
 def banded_triangular_solve(matrix: Value, rhs: Value, *, lower: bool, adjoint: bool) -> Value:
     def solve(bands: Value, b: Value) -> Value:
         _, count, size = bands.shape
         require(0 < count <= size, f"the matrix has {count} bands, but must have from 1 to its size, {size}")
-        band = (0 if lower else count - 1) - diagonal_numbers(size, size)
-        dense = hlo.gather(bands, [band, hlo.iota(I32, band.shape, 0)], ROWS)
-        return _solve(hlo.select((band >= 0) & (band < count), dense, 0), b, lower, adjoint)
+        require(size == b.shape[ROWS], f"the matrix has {size} rows, but rhs has {b.shape[ROWS]}")
+        if not b.size:
+            return b
+        # With its rows and columns in reverse order, an upper triangle is a lower one.
+        bands = bands if lower else hlo.reverse(bands, [ROWS, COLUMNS])
+        # TensorFlow checks only the first matrix of a batch. The others divide by zero.
+        diagonal = line(line(bands, 0, 0), ROWS, 0)
+        hlo.check(hlo.reduce_all(hlo.not_equal(diagonal, 0)), "the matrix is not invertible")
+        bands = _reversed_adjoint(bands) if adjoint else bands
+        if lower != adjoint:
+            return _solve_lower_bands(bands, b)
+        return hlo.reverse(_solve_lower_bands(bands, hlo.reverse(b, [ROWS])), [ROWS])
 
     return on_stacks(solve, *_with_one_batch(matrix, rhs))[0]
 

@@ -43,8 +43,31 @@ def _right_side(equation: Value) -> Value:
 
 def _advanced(equation: Value) -> Value:
     """An equation is three neighbouring coefficients and its right side. This drops the first coefficient."""
-    coefficients = hlo.pad(hlo.slice_axis(equation, COLUMNS, 1, 3), 0, [0, 0, 0], [0, 0, 1])
+    # Subtracting from -0 negates even a zero, whose sign decides which way a pivot is perturbed.
+    coefficients = hlo.pad(hlo.slice_axis(equation, COLUMNS, 1, 3), -0.0, [0, 0, 0], [0, 0, 1])
     return hlo.concatenate([coefficients, _right_side(equation)], COLUMNS)
+
+
+def _first_nudge(bands: Value, upper: Value) -> Value:
+    """One rounding error of the largest coefficient. TensorFlow leaves out the factor's last row but one."""
+    factor, limits = abs(hlo.slice_axis(upper, COLUMNS, 0, 3)), dtypes.finfo(dtypes.real_part(upper.dtype))
+    counted = hlo.select(hlo.equal(stacks.positions(factor, ROWS), factor.shape[ROWS] - 2), 0, factor)
+    largest = hlo.maximum(stacks.largest(counted), stacks.largest(abs(line(bands, ROWS, 0))))
+    return hlo.maximum(largest * float(limits.eps), float(limits.tiny))
+
+
+def _perturbed(pivot: Value, dividend: Value, nudge: Value) -> Value:
+    """Moves `pivot` away from zero, in steps that double, until dividing by it cannot overflow."""
+    least = stacks.largest(abs(dividend)) * float(dtypes.finfo(nudge.dtype).tiny)
+
+    def is_too_small(x: Value) -> Value:
+        return hlo.equal(x, 0) | ((abs(x) < 1) & (abs(x) < least))
+
+    def move(x: Value, step: Value) -> list[Value]:
+        return [hlo.select(is_too_small(x), x + hlo.convert(step, x.dtype), x), step * 2]
+
+    step = hlo.select(1 / stacks.real_part(pivot) < 0, -nudge, nudge)  # The reciprocal shows a zero's sign.
+    return hlo.while_loop(lambda x, _: hlo.reduce_any(is_too_small(x)), move, [pivot, step])[0]
 
 
 def _solve(diagonals: Value, rhs: Value, pivoting: bool, perturb: bool) -> Value:
@@ -57,30 +80,36 @@ def _solve(diagonals: Value, rhs: Value, pivoting: bool, perturb: bool) -> Value
     bands = hlo.select((column >= 0) & (column < size), bands, 0)
     equations = hlo.concatenate([bands, rhs], COLUMNS)
 
-    def eliminate(k: Value, pending: Value, upper: Value) -> list[Value]:
+    def eliminate(k: Value, pending: Value, scale: Value, upper: Value) -> list[Value]:
         following = line(equations, ROWS, k + 1)
         if pivoting:
-            swapped = abs(_entry(following, 0)) > abs(_entry(pending, 0))
+            pivot, rival = abs(_entry(pending, 0)), abs(_entry(following, 0))
+            if perturb:  # Each candidate is weighed against the row that it came from, as in LAPACK's xLAGTF.
+                its_scale = line(scales, ROWS, k + 1)
+                swapped = rival / its_scale > hlo.select(hlo.equal(pivot, 0), 0, pivot / scale)
+                scale = hlo.select(swapped, scale, its_scale)
+            else:
+                swapped = rival > pivot
             pending, following = hlo.select(swapped, following, pending), hlo.select(swapped, pending, following)
         factor = hlo.select(hlo.equal(_entry(following, 0), 0), 0, _entry(following, 0) / _entry(pending, 0))
-        return [_advanced(following - factor * pending), with_line(upper, ROWS, k, pending)]
+        return [_advanced(following - factor * pending), scale, with_line(upper, ROWS, k, pending)]
 
-    last, upper = stacks.repeat(size - 1, eliminate, [_advanced(line(equations, ROWS, 0)), hlo.full_like(equations, 0)])
+    scales = stacks.total(abs(bands), COLUMNS)
+    start = [_advanced(line(equations, ROWS, 0)), line(scales, ROWS, 0), hlo.full_like(equations, 0)]
+    last, _, upper = stacks.repeat(size - 1, eliminate, start)
     upper = with_line(upper, ROWS, size - 1, last)
-    pivots = _entry(upper, 0)
-    if perturb:
-        least = stacks.normalized(bands)[1] * float(dtypes.finfo(rhs.dtype).eps)
-        pivots = hlo.select(abs(pivots) < least, stacks.phase(pivots) * hlo.convert(least, rhs.dtype), pivots)
+    nudge = _first_nudge(bands, upper)
 
     def substitute(done: Value, x: Value) -> Value:
         k = size - 1 - done
         equation = line(upper, ROWS, k)
-        known = _entry(equation, 1) * line(x, ROWS, k + 1) + _entry(equation, 2) * line(x, ROWS, k + 2)
-        return with_line(x, ROWS, k, (_right_side(equation) - known) / line(pivots, ROWS, k))
+        near, far = (_entry(equation, offset) * line(x, ROWS, k + offset) for offset in (1, 2))
+        rest, pivot = _right_side(equation) - near - far, _entry(equation, 0)
+        return with_line(x, ROWS, k, rest / (_perturbed(pivot, rest, nudge) if perturb else pivot))
 
     (x,) = stacks.repeat(size, substitute, [hlo.zeros((count, size + 2, width), rhs.dtype)])
-    singular = stacks.largest(-abs(pivots)) >= 0
-    return hlo.select(singular, np.nan, hlo.slice_axis(x, ROWS, 0, size))
+    x = hlo.slice_axis(x, ROWS, 0, size)
+    return x if perturb else hlo.select(stacks.largest(-abs(_entry(upper, 0))) >= 0, np.nan, x)
 
 
 @op(

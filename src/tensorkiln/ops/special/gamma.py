@@ -75,8 +75,8 @@ def _positive_zeta(x: Value, q: Value) -> Value:
 
 
 def _alternating(n: Value) -> Value:
-    """-1 to the whole power `n`."""
-    return 1 - 2 * abs(hlo.remainder(n, 2))
+    """-1 to the whole power `n`. Infinity is even, as every large float is."""
+    return hlo.select(hlo.is_inf(n), 1, 1 - 2 * abs(hlo.remainder(n, 2)))
 
 
 @special("Zeta", ["x", "q"], "z")
@@ -97,6 +97,6 @@ def zeta(x: Value, q: Value) -> Value:
 
 @special("Polygamma", ["a", "x"], "z")
 def polygamma(n: Value, x: Value) -> Value:
-    derivative = -_alternating(n) * hlo.exp(positive_lgamma(n + 1)) * zeta(n + 1, x)
+    derivative = _alternating(n + 1) * hlo.exp(positive_lgamma(n + 1)) * zeta(n + 1, x)
     undefined = (n < 0) | ~is_integer(n) | (hlo.equal(n, 0) & hlo.equal(x, 0))
     return cases((undefined, np.nan), (hlo.equal(n, 0), digamma(x)), otherwise=derivative)
