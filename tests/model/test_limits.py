@@ -111,7 +111,7 @@ def test_a_cold_shape_in_the_evaluator(tmp_path, engine):
 def test_a_compressed_bomb(tmp_path, engine):
     bomb = zlib.compress(bytes(4 * LIMIT), 1)
     model = loaded(tmp_path, "auto", lambda n: tf.io.decode_compressed(bomb, "ZLIB"), memory_limit=LIMIT)
-    assert_refused(model, {"n": 0}, "expands")
+    assert_refused(model, {"n": 0}, "limit is 20,971,520")
 
 
 @pytest.mark.parametrize(("size", "match"), [(1 << 31, "bytes"), (1 << 50, "256 GiB")])

@@ -3,6 +3,7 @@ import pytest
 from differential import floats, integers
 from twins import after, handle, raw, read, tf, tf1, twins
 
+import tensorkiln
 from tensorkiln import errors, ops
 
 SCATTERS = sorted(name for name in ops.all_ops() if name.startswith(("Scatter", "ResourceScatter")))
@@ -111,3 +112,15 @@ def test_temporary_variable():
         both.agree(result)
         both.agree(result)
         assert not both.resources.items
+
+
+@pytest.mark.parametrize("count", [7, 8, 100])
+def test_a_variable_holds_a_vector_of_lists(tmp_path, count):
+    with tf.Graph().as_default() as graph:
+        lists = [raw.TensorListFromTensor(tensor=tf.zeros([n]), element_shape=-1) for n in range(count)]
+        handle = raw.VarHandleOp(dtype=tf.variant, shape=[count], shared_name="lists")
+        with tf.control_dependencies([raw.AssignVariableOp(resource=handle, value=tf.stack(lists))]):
+            held = raw.ReadVariableOp(resource=handle, dtype=tf.variant)
+        raw.TensorListLength(input_handle=held[count - 1], name="length")
+    (tmp_path / "graph.pb").write_bytes(graph.as_graph_def().SerializeToString())
+    assert tensorkiln.load(tmp_path / "graph.pb").run("length:0") == count - 1

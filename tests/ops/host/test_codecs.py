@@ -8,7 +8,8 @@ from PIL import Image
 
 from tensorkiln import errors
 from tensorkiln.dtypes import F32, U8, U16
-from tensorkiln.ops.host.image_codecs import encode_png, extract_jpeg_shape
+from tensorkiln.ops.host.image_codecs import extract_jpeg_shape
+from tensorkiln.ops.host.png_encoding import encode_png
 from tensorkiln.ops.host.wav import encode_wav
 
 PICTURE = Image.fromarray(integers(5, 7, 4, dtype=U8, low=0, high=256)).resize((35, 21), Image.Resampling.BICUBIC)
@@ -40,6 +41,14 @@ test_jpeg = table(
 )
 
 PIXELS = np.array(PICTURE)[..., :3]
+LARGE = np.array(PICTURE.resize((200, 150), Image.Resampling.BICUBIC))
+test_encoding_png = table(
+    *(Row("EncodePng", LARGE[..., :channels]) for channels in (1, 2, 3, 4)),
+    *(Row("EncodePng", LARGE[:h, :w, :3]) for h, w in ((1, 1), (1, 90), (90, 1), (4, 21), (9, 9), (40, 30), (64, 85))),
+    *(Row("EncodePng", PIXELS, compression=level) for level in (0, 1, 9)),
+    Row("EncodePng", PIXELS.astype(U16) * 199),
+)
+
 test_encoding_jpeg = table(
     *(Row("EncodeJpeg", image) for image in (PIXELS, PIXELS[..., :1])),
     Row("EncodeJpeg", PIXELS, quality=40, progressive=True, chroma_downsampling=False, xmp_metadata="note"),

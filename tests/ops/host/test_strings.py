@@ -117,6 +117,19 @@ test_format = table(
 )
 
 
+PADS = {"separator": ", ", "left_pad": "<", "right_pad": ">>", "preserve_short_sequences": True}
+test_wide_ngrams = table(
+    *(
+        Row("StringNGrams", ["a", "bb", "c", "d"], [0, 0, 1, 4], ngram_widths=widths, pad_width=padding, **PADS)
+        for widths, padding in (([1, 2, 5], -1), ([3, 7], 2), ([9], 2), ([2**30], 1), ([], 3))
+    ),
+    *(
+        rejected("StringNGrams", ["a", "b"], [0, 2], ngram_widths=widths, pad_width=padding, **PADS)
+        for widths, padding in (([2**30, 2**30], -(2**30)), ([2**31 - 1], 2**30), ([2**31], 1), ([], -1))
+    ),
+)
+
+
 def run(op, *inputs, context=None, **attrs):
     definition = ops.lookup(op)
     node = Node("n", op, attrs={**definition.defaults, **attrs})

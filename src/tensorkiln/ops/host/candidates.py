@@ -26,7 +26,7 @@ def _require_true_classes(true_classes: Array, num_true: int) -> None:
 def all_candidates(true_classes: Array, *, num_true: int, num_sampled: int) -> tuple[Array, Array, Array]:
     _require_true_classes(true_classes, num_true)
     require(num_sampled > 0, f"num_sampled must be positive, but is {num_sampled}")
-    memory.require_array([num_sampled], I64)
+    memory.require(num_sampled * (I64.itemsize + F32.itemsize))
     return np.arange(num_sampled, dtype=I64), np.ones(true_classes.shape, F32), np.ones(num_sampled, F32)
 
 

@@ -46,7 +46,7 @@ def _count(rows: Array, batch: tuple[int, ...], values: Array, weights: Array, c
 @host_op("DenseCountSparseOutput", inputs=["values: T", _WEIGHTS], **_COUNT)
 def count_dense(values: Array, weights: Array, *, context: HostContext) -> Sparse:
     require_rank("values", values, 1, 2)
-    rows = np.indices(values.shape)[0] if values.ndim == 2 else np.zeros_like(values)
+    rows = np.indices(values.shape)[0] if values.ndim == 2 and values.size else np.zeros_like(values)
     return _count(rows, values.shape[:-1], values, weights, context)
 
 

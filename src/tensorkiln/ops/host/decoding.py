@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import base64
+import io
 import re
 import zlib
+from collections.abc import Iterator
 from functools import cache
 
 import numpy as np
@@ -19,15 +21,16 @@ from tensorkiln.ops.preconditions import require, require_choice
 from tensorkiln.ops.registry import host_op
 
 _BASE64 = re.compile(rb"(?:[\w-]{4})*(?:[\w-]{2}(?:==)?|[\w-]{3}=?)?")
+_PIECE_BYTES = 2**16
 _WINDOW_BITS = {"ZLIB": zlib.MAX_WBITS, "GZIP": zlib.MAX_WBITS + 16}
 
 
 def _from_memory(records: list[bytes], size: int, shape: tuple[int, ...], dtype: DType, little_endian: bool) -> Array:
     require(size % dtype.itemsize == 0, f"{size} bytes is not a multiple of the element size, {dtype.itemsize}")
-    memory.require(len(records) * size)
+    memory.require(len(records) * size * (2 if dtype == BOOL else 1))
     raw_bytes = np.array(records, f"S{size}").view(U8) if size else np.empty(0, U8)  # NumPy cuts or pads each record.
     values = raw_bytes != 0 if dtype == BOOL else raw_bytes.view(dtype)
-    return (values if little_endian else values.byteswap()).reshape(*shape, size // dtype.itemsize)
+    return (values if little_endian else values.byteswap(inplace=True)).reshape(*shape, size // dtype.itemsize)
 
 
 @host_op(
@@ -79,25 +82,36 @@ def encode_base64(strings: Array, *, pad: bool) -> Array:
     return each(lambda text: base64.urlsafe_b64encode(text).rstrip(b"" if pad else b"="), strings)
 
 
+def _inflated(text: bytes, compression_type: str) -> Iterator[bytes]:
+    """What `text` expands to, in small pieces."""
+    stream = zlib.decompressobj(_WINDOW_BITS[compression_type])
+    try:
+        for start in range(0, len(text), _PIECE_BYTES):
+            rest = text[start : start + _PIECE_BYTES]
+            while not stream.eof and (piece := stream.decompress(rest, _PIECE_BYTES)):
+                rest = stream.unconsumed_tail
+                yield piece
+    except zlib.error as error:
+        raise DataLossError(f"the input is not {compression_type} data: {error}") from None
+
+
 @host_op("DecodeCompressed", inputs=["bytes: string"], outputs=["output: string"], attrs={"compression_type": ""})
 def decode_compressed(strings: Array, *, compression_type: str) -> Array:
     if not compression_type:
         return strings
     require_choice("compression_type", compression_type, _WINDOW_BITS)
 
-    room = min(memory.budget().limit, MAX_DECOMPRESSED_BYTES)
+    budget, total = memory.budget(), 0
 
     def decompress(text: bytes) -> bytes:
-        nonlocal room
-        stream = zlib.decompressobj(_WINDOW_BITS[compression_type])
-        try:
-            plain = stream.decompress(text, room + 1)
-        except zlib.error as error:
-            raise DataLossError(f"the input is not {compression_type} data: {error}") from None
-        if len(plain) > room:
-            raise ResourceExhaustedError(f"the input expands to more than the {room:,} bytes that are left")
-        room -= len(plain)
-        return plain
+        nonlocal total
+        plain = io.BytesIO()
+        for piece in _inflated(text, compression_type):
+            if (total := total + len(piece)) > MAX_DECOMPRESSED_BYTES:
+                raise ResourceExhaustedError(f"the input expands past the limit of {MAX_DECOMPRESSED_BYTES >> 30} GiB")
+            budget.require(total + plain.tell() // 8)  # The buffer grows by eighths.
+            plain.write(piece)
+        return plain.getvalue()
 
     return each(decompress, strings)
 

@@ -80,7 +80,6 @@ def _require_boxes(boxes: Array, scores: Array) -> None:
 
 
 def _padded(values: Array, size: int) -> Array:
-    memory.require_array([size], values.dtype)
     return np.pad(values, (0, size - len(values)))
 
 
@@ -115,7 +114,9 @@ def suppress_v4(
     boxes: Array, scores: Array, limit: Array, iou: Array, min_score: Array, *, pad_to_max_output_size: bool
 ) -> tuple[Array, Array]:
     selected = suppress(boxes, scores, limit, iou, min_score)
-    return _padded(selected, limit.item()) if pad_to_max_output_size else selected, np.array(len(selected), I32)
+    size = limit.item() if pad_to_max_output_size else len(selected)
+    memory.require_array([size], I32)
+    return _padded(selected, size), np.array(len(selected), I32)
 
 
 @host_op(
@@ -146,6 +147,7 @@ def suppress_v5(
         selected = suppress(boxes, scores, limit, iou, min_score)
         scores = scores[selected]
     size = limit.item() if pad_to_max_output_size else len(selected)
+    memory.require(size * (I32.itemsize + scores.itemsize))
     return _padded(selected, size), _padded(scores, size), np.array(len(selected), I32)
 
 
@@ -217,12 +219,13 @@ def combined_suppress(
     thresholds = _iou_threshold(iou), scalar("score_threshold", min_score)
     size = min(total, per_class * classes) if pad_per_class else total
     boxes = np.broadcast_to(boxes, (*scores.shape, 4))
-    out_boxes, valid = memory.zeros((batch, size, 4), F32), np.zeros(batch, I32)
+    memory.require_array((batch, 6 * size + 1), F32)
+    out_boxes, valid = np.zeros((batch, size, 4), F32), np.zeros(batch, I32)
     out_scores, out_classes = np.zeros((batch, size), F32), np.zeros((batch, size), F32)
-    for image in range(batch):
+    for image in range(batch if scores.size else 0):
         detections = _detections(boxes[image], scores[image], per_class, *thresholds)
         box, label = np.divmod(vector(islice(detections, min(size, per_class * classes)), I32), classes)
         valid[image] = found = len(box)
         out_boxes[image, :found], out_scores[image, :found] = boxes[image, box, label], scores[image, box, label]
         out_classes[image, :found] = label
-    return out_boxes.clip(0, 1) if clip_boxes else out_boxes, out_scores, out_classes, valid
+    return out_boxes.clip(0, 1, out=out_boxes) if clip_boxes else out_boxes, out_scores, out_classes, valid

@@ -49,7 +49,7 @@ def draw_in_colors(images: Array, boxes: Array, colors: Array) -> Array:
     require(channels in (1, 3, 4), f"the images have {channels} channels, but must have 1, 3 or 4")
     require(colors.shape[1] >= channels, f"the colors have {colors.shape[1]} channels, but need {channels}")
     canvas = images.copy()
-    for image, its_boxes in zip(canvas, boxes):
+    for image, its_boxes in zip(canvas, boxes) if boxes.size else ():
         for box, color in zip(its_boxes, cycle(colors if colors.size else _PALETTE)):
             _outline(image, box, color[:channels] if channels > 1 or colors is not _PALETTE else np.ones(1))
     return canvas

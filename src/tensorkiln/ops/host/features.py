@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln import dtypes
+from tensorkiln import dtypes, memory
 from tensorkiln.dtypes import F32, I64, STRING, Array, DType
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.formats.messages import Message
@@ -46,7 +46,9 @@ def _known(shape: Shape | None, key: str) -> Shape:
 
 def _padded(items: Array, lengths: Array, padding: Array) -> Array:
     """Rows with the given numbers of items, all made as long as the longest."""
-    dense = np.full((len(lengths), lengths.max(initial=0), *items.shape[1:]), padding, items.dtype)
+    shape = len(lengths), lengths.max(initial=0), *items.shape[1:]
+    memory.require_array(shape, items.dtype)
+    dense = np.full(shape, padding, items.dtype)
     dense[row_ids(lengths), column_ids(lengths)] = items
     return dense
 
@@ -79,6 +81,7 @@ class Features(_Batch):
         rows, fallback = _value_lists(self._entries(key), key, default.dtype), default.ravel().tolist()
         if not default.size and None in rows:
             raise InvalidArgumentError(f"the feature {key!r} is required, but record {rows.index(None)} lacks it")
+        memory.require((len(rows) * default.nbytes * 3) // 2)  # The array grows by halves.
         values, lengths = flatten_rows([fallback if row is None else row for row in rows], default.dtype)
         _require_size(lengths, shape, key)
         return self._dense(values.reshape(len(rows), *shape))

@@ -11,7 +11,18 @@ import numpy as np
 
 from tensorkiln import dtypes, memory
 from tensorkiln.dtypes import I64, INDICES, STRING, U8, U64, Array, DType
-from tensorkiln.ops.host.arrays import as_sparse, column_ids, each, require_splits, row_ids, scalar, splits_of, vector
+from tensorkiln.ops.host.arrays import (
+    as_sparse,
+    column_ids,
+    each,
+    require_splits,
+    require_strings,
+    row_ids,
+    scalar,
+    splits_of,
+    total_length,
+    vector,
+)
 from tensorkiln.ops.host.fingerprints import MASK, concatenate_fingerprints, farmhash, murmur, siphash
 from tensorkiln.ops.host.sparse import Sparse, sparse_arguments
 from tensorkiln.ops.preconditions import require, require_min_rank, require_rank, require_shape
@@ -51,6 +62,7 @@ def fingerprint(data: Array, method: Array) -> Array:
     require(scalar("method", method) == b"farmhash64", "method must be 'farmhash64'")
     require_min_rank("data", data, 1)
     rows = data.reshape(len(data), math.prod(data.shape[1:]))
+    require_strings(len(rows), 0)
     hashes = farmhash(rows) if data.dtype == STRING else rows
     if data.dtype != STRING or rows.shape[1] != 1:
         hashes = farmhash(vector(row.tobytes() for row in hashes))
@@ -68,14 +80,14 @@ def _sparse_columns(indices: list[Array], values: list[Array], shapes: list[Arra
     require(len(values) == len(indices), f"there are {len(values)} values for {len(indices)} sparse inputs")
     for sparse in map(Sparse.checked, indices, values, shapes):
         require_shape("shape", sparse.shape, [2])
-        memory.require_array(sparse.shape[:1], I64)
+        memory.require_array((len(indices) + 2, sparse.shape[0]), I64)
         rows = sparse.indices[:, 0]
         yield _Column(sparse.values, np.diff(np.searchsorted(rows, np.arange(sparse.shape[0] + 1))))
 
 
 def _dense_column(dense: Array) -> _Column:
     require_rank("dense_input", dense, 2)
-    return _Column(dense.ravel(), np.full(len(dense), dense.shape[1]))
+    return _Column(dense.ravel(), np.broadcast_to(dense.shape[1], len(dense)))
 
 
 def _ragged_column(values: Array, splits: Array) -> _Column:
@@ -90,8 +102,11 @@ def _cross(columns: Sequence[_Column], encode: Callable[[Array], Array]) -> tupl
     require(len(sizes) == 1, f"the inputs must have one batch size, but have {sorted(sizes)}")
     for column in columns:
         require(column.values.dtype in _FEATURE_TYPES, f"cannot cross {dtypes.name(column.values.dtype)} features")
+    per_example = (2 * len(columns) + 3) * sizes.pop()
+    memory.require_array([per_example], I64)
     combinations = np.prod([column.lengths for column in columns], axis=0, dtype=float).sum()
-    memory.require_array([min(combinations, 2**63), len(columns)], I64)
+    # Beside each column's part, six vectors place or hash the combinations.
+    memory.require_array([per_example + int(min(combinations, 2**63)) * (len(columns) + 6)], I64)
     lengths = np.prod([column.lengths for column in columns], axis=0)
     rows, remaining, parts = row_ids(lengths), column_ids(lengths), []
     for column in reversed(columns):
@@ -102,6 +117,10 @@ def _cross(columns: Sequence[_Column], encode: Callable[[Array], Array]) -> tupl
 
 def _cross_as_text(columns: Sequence[_Column], separator: bytes = b"_X_") -> tuple[Array, Array]:
     parts, lengths = _cross(columns, lambda values: values if values.dtype == STRING else each(b"%d".__mod__, values))
+    number = len(parts[0])
+    require_strings(
+        number, sum(map(total_length, parts)) + number * len(parts) * (len(separator) + 2 * STRING.itemsize)
+    )
     return each(lambda *texts: separator.join(texts), *parts), lengths
 
 

@@ -12,13 +12,15 @@ import numpy as np
 from tensorkiln import dtypes, memory
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import ResourceExhaustedError, UnimplementedError
+from tensorkiln.hlo import Shape
 from tensorkiln.limits import MAX_LIST_LENGTH
+from tensorkiln.ops.host.arrays import ARRAY_OVERHEAD
 from tensorkiln.ops.list_items import piece_sizes
 from tensorkiln.ops.partial_shapes import PartialShape, is_complete, merge_shapes, unknown_element_shape
 from tensorkiln.ops.preconditions import require, require_min_rank, require_shape
 
 _CHUNK = 512
-_BYTES_PER_SLOT = 8
+_BYTES_PER_SLOT = 16  # while the chunks are cut
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,10 +76,20 @@ def common_shape(shape: PartialShape, items: Iterable[Any]) -> PartialShape:
     return shape
 
 
-def zeros(shape: PartialShape, dtype: DType) -> Array:
+def _complete(shape: PartialShape, dtype: DType) -> Shape:
     if not is_complete(shape) or dtype not in dtypes.ALL:
         raise unknown_element_shape()
-    return memory.zeros(shape, dtype)
+    return shape
+
+
+def zeros(shape: PartialShape, dtype: DType) -> Array:
+    return memory.zeros(_complete(shape, dtype), dtype)
+
+
+def unwritten(shape: PartialShape, dtype: DType) -> Array:
+    """Zeros that take no memory, for an element that is about to be copied."""
+    memory.require_array(sizes := _complete(shape, dtype), dtype)
+    return np.broadcast_to(dtypes.zeros((), dtype), sizes)
 
 
 def _require_tensors(dtype: DType) -> None:
@@ -88,6 +100,7 @@ def _require_tensors(dtype: DType) -> None:
 def stacked(items: Sequence[Array | None], shape: PartialShape, dtype: DType) -> Array:
     """The items as one tensor, with zeros for None."""
     if dtype == dtypes.VARIANT and all(isinstance(item, np.ndarray) for item in items):  # encoded ragged tensors
+        memory.require(sum(item.nbytes for item in items if item is not None))
         return np.array(items, dtype).reshape(len(items), *(common_shape(shape, items) or ()))
     _require_tensors(dtype)
     shape = common_shape(shape, items)
@@ -118,6 +131,7 @@ def concatenated(items: Sequence[Array], trailing: PartialShape, dtype: DType) -
 
 def rows_of(x: Array) -> list[Array]:
     require_min_rank("the tensor", x, 1)
+    memory.require(len(x) * ARRAY_OVERHEAD)
     return [x[index, ...] for index in range(len(x))]
 
 

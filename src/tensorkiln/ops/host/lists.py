@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 import tensorkiln.ops.lists  # noqa: F401 - declares these ops
-from tensorkiln import dtypes
+from tensorkiln import dtypes, memory
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.ops.host import list_items
-from tensorkiln.ops.host.arrays import Variant, scalar
+from tensorkiln.ops.host.arrays import ARRAY_OVERHEAD, Variant, scalar
 from tensorkiln.ops.host.list_items import Items, valid_index
 from tensorkiln.ops.list_items import require_element_dtype
 from tensorkiln.ops.partial_shapes import PartialShape, is_complete, merge_shapes, partial_shape
@@ -138,6 +138,7 @@ def gather(list_: Any, indices: Array, element_shape: Array, *, element_dtype: D
 
 def _concatenated(list_: HostList, shape: PartialShape, leading: list[int]) -> tuple[Array, Array]:
     """An unwritten element has the length that `leading` gives it, else that of all the others."""
+    memory.require(len(list_.items) * ARRAY_OVERHEAD)
     items, declared = list(list_.items), list_.element_shape
     require(shape != () and declared != (), "cannot concatenate scalars")
     trailing = list_items.trailing_shape(merge_shapes(shape and shape[1:], declared and declared[1:]), items)
@@ -145,7 +146,7 @@ def _concatenated(list_: HostList, shape: PartialShape, leading: list[int]) -> t
     for index, item in enumerate(items):
         if item is None:
             count = leading[index] if index < len(leading) else min(lengths) if len(lengths) == 1 else -1
-            items[index] = list_items.zeros(None if trailing is None else (count, *trailing), list_.element_dtype)
+            items[index] = list_items.unwritten(None if trailing is None else (count, *trailing), list_.element_dtype)
     return list_items.concatenated(items, trailing, list_.element_dtype)
 
 

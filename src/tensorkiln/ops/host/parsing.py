@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from tensorkiln import dtypes
+import numpy as np
+
+from tensorkiln import dtypes, memory
 from tensorkiln.dtypes import ALL, Array, DType
 from tensorkiln.errors import DataLossError, InvalidArgumentError
 from tensorkiln.formats import messages, tensors
@@ -35,7 +37,13 @@ def _keys(*arrays: Array) -> list[str]:
 def _read_each(read: Callable[..., Any], keys: Sequence[str], *specifications: Sequence[Any]) -> list[Any]:
     sizes = [len(specification) for specification in specifications]
     require(set(sizes) == {len(keys)}, f"there are {len(keys)} keys, but types, shapes or defaults for {sizes}")
-    return list(map(read, keys, *specifications))
+    results, budget = [], memory.budget()
+    for result in map(read, keys, *specifications):
+        results.append(result)
+        for array in result if isinstance(result, tuple) else [result]:
+            if array.nbytes >= budget.least_counted:
+                budget.count(array)  # Features that fit one by one may not fit together.
+    return results
 
 
 def _by_output(results: list[tuple[Array, ...]], outputs: int) -> Outputs:
@@ -261,9 +269,12 @@ def parse_sequence_example_v2(serialized: Array, names: Array, *rest: Any, conte
 @host_op("ParseTensor", inputs=["serialized: string"], outputs=["output: out_type"], out_type=ALL)
 def parse_tensor(serialized: Array, *, out_type: DType) -> Array:
     require_rank("serialized", serialized, 0)
-    tensor = tensors.to_array(*parse_records(messages.TensorProto, serialized))
-    require(tensor.dtype == out_type, f"the tensor is {dtypes.name(tensor.dtype)}, not {dtypes.name(out_type)}")
-    return tensor
+    (proto,) = parse_records(messages.TensorProto, serialized)
+    dtype, shape = tensors.to_element_dtype(proto.dtype), tensors.to_known_shape(proto.tensor_shape)
+    require(dtype == out_type, f"the tensor is {dtypes.name(dtype)}, not {dtypes.name(out_type)}")
+    if not proto.tensor_content:  # A few values may be listed for a tensor of any size.
+        memory.require_array((2, *shape), dtype)
+    return np.require(tensors.to_array(proto), requirements="W")  # Only what is writable counts as the request's.
 
 
 @host_op("SerializeTensor", inputs=["tensor: T"], outputs=["serialized: string"], T=ALL)

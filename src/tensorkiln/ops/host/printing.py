@@ -146,7 +146,10 @@ def print_tensors(
     passed: Array, data: list[Array], *, message: str, first_n: int, summarize: int, context: HostContext
 ) -> Array:
     if first_n < 0 or next(context.resources.get(("Print", context.node.name), itertools.count)) < first_n:
-        print(_printable(raw(message + "".join(f"[{_summary(x, summarize, like_numpy=False)}]" for x in data))), file=sys.stderr)
+        print(
+            _printable(raw(message + "".join(f"[{_summary(x, summarize, like_numpy=False)}]" for x in data))),
+            file=sys.stderr,
+        )
     return passed
 
 

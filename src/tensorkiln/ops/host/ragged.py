@@ -13,6 +13,7 @@ from tensorkiln import dtypes, memory
 from tensorkiln.dtypes import ALL, F32, F64, I32, I64, INDICES, Array, DType
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.ops.host.arrays import (
+    ARRAY_OVERHEAD,
     column_ids,
     count,
     elements,
@@ -51,12 +52,15 @@ class Ragged:
         taken = []
         for splits in self.splits:
             lengths = splits[rows + 1] - splits[rows]
+            memory.require_array([4, lengths.sum(dtype=I64)], I64)
             taken.append(splits_of(lengths, splits.dtype))
             rows = np.repeat(splits[rows], lengths) + column_ids(lengths)
+        memory.require(rows.nbytes + len(rows) * self.values[:1].nbytes)
         return Ragged(taken, self.values[rows])
 
 
 def _uniform_splits(shape: tuple[int, ...], dtype: DType) -> list[Array]:
+    memory.require_array([2, sum(math.prod(shape[:axis]) for axis in range(1, len(shape)))], dtype)
     return [np.arange(math.prod(shape[:axis]) + 1, dtype=dtype) * shape[axis] for axis in range(1, len(shape))]
 
 
@@ -102,6 +106,7 @@ def ragged_range(starts: Array, limits: Array, deltas: Array, *, Tsplits: DType)
     steps = np.maximum(steps, 0)
     require(steps.sum() <= dtypes.highest(Tsplits), f"the ranges have more values than {Tsplits} can count")
     lengths = steps.astype(I64)
+    memory.require(int(lengths.sum()) * (3 * I64.itemsize + 2 * starts.itemsize))
     rows = row_ids(lengths)
     return splits_of(lengths, Tsplits), starts[rows] + column_ids(lengths).astype(starts.dtype) * deltas[rows]
 
@@ -117,6 +122,7 @@ def ragged_range(starts: Array, limits: Array, deltas: Array, *, Tsplits: DType)
 def ragged_to_sparse(splits: list[Array], values: Array) -> tuple[Array, Array, Array]:
     require(splits, "the input must have a ragged dimension")
     shape = [len(Ragged.checked(splits, values))]
+    memory.require_array((max(len(values), values.size), 2 * (len(splits) + values.ndim) + 3), I64)
     indices = np.arange(shape[0]).reshape(-1, 1)
     for lengths in map(np.diff, [*splits, *_uniform_splits(values.shape, I64)]):
         indices = np.column_stack([indices[row_ids(lengths)], column_ids(lengths)])
@@ -138,6 +144,7 @@ def _row_ids_by_level(partitions: list[Array], kinds: list[str]) -> tuple[int, l
         if kind == "ROW_SPLITS":
             require_shape("row_splits", partition, [rows + 1])
             require_splits("row_splits", partition, partition[-1])
+            memory.require_array([len(partitions) + 4, partition[-1]], I64)
             levels.append(row_ids(np.diff(partition)))
         else:
             require(kind == "VALUE_ROWIDS", f"the row partition type {kind!r} is not ROW_SPLITS or VALUE_ROWIDS")
@@ -167,11 +174,10 @@ def ragged_to_tensor(
 ) -> Array:
     height, levels = _row_ids_by_level(partitions, row_partition_types)
     require(values.shape[:1] == levels[-1].shape, f"the rows hold {len(levels[-1])} values, not {list(values.shape)}")
-    memory.require_array([height], I64)
-    places = [np.arange(height)]
+    places: list[Array] = []
     natural = [height]
     for rows in levels:
-        places = [*(place[rows] for place in places), np.arange(len(rows)) - np.searchsorted(rows, rows)]
+        places = [*([place[rows] for place in places] or [rows]), np.arange(len(rows)) - np.searchsorted(rows, rows)]
         natural.append(int(places[-1].max(initial=-1)) + 1)
     natural += values.shape[1:]
     wanted = [-1] * len(natural) if shape.shape == () and shape == -1 else elements(shape)
@@ -214,6 +220,7 @@ def ragged_to_variant(splits: list[Array], values: Array, *, batched_input: bool
     if not batched_input:
         return variants([ragged]).reshape(())
     require(values.ndim, "a batch must have at least one dimension")
+    memory.require(len(ragged) * (len(splits) + 2) * ARRAY_OVERHEAD)
     if not splits:
         return variants(Ragged([], values[row, ...]) for row in range(len(values)))
     items = Ragged(splits[1:], values)
@@ -243,6 +250,7 @@ def ragged_from_variant(
         return [splits.astype(Tsplits) for splits in parts[0].splits], parts[0].values
     values = [part.values[None] if is_dense else part.values for part in parts] or [dtypes.zeros((0,), Tvalues)]
     require(len({x.shape[1:] for x in values}) == 1 and all(x.ndim for x in values), "the values' inner shapes differ")
+    memory.require(sum(x.nbytes for x in values) + 3 * sum(x.nbytes for part in parts for x in part.splits))
     if is_dense:
         return [], np.concatenate(values).reshape(*encoded.shape, *values[0].shape[1:])
     lengths = [list(map(len, parts))]
@@ -263,6 +271,7 @@ def ragged_to_variant_gradient(encoded: Array, splits: Array, values_shape: Arra
     require(isinstance(encoded, np.ndarray), "the input does not hold ragged tensors")
     shape = shape_from("dense_values_shape", values_shape)
     require(shape, "the values must not be a scalar")
+    memory.require_array(shape, Tvalues)
     rows = [dtypes.zeros((0, *shape[1:]), Tvalues).ravel()]
     for row, part in enumerate(elements(encoded["variant"])):
         if isinstance(part, Ragged):
@@ -270,7 +279,7 @@ def ragged_to_variant_gradient(encoded: Array, splits: Array, values_shape: Arra
         else:  # Nothing used this row, so it has no gradient.
             bounds = splits.ravel()[row : row + 2].tolist()
             require(len(bounds) == 2 and 0 <= bounds[1] - bounds[0] <= shape[0], f"row_splits does not bound row {row}")
-            rows.append(dtypes.zeros((bounds[1] - bounds[0], *shape[1:]), Tvalues).ravel())
-    gradient = np.concatenate(rows)
-    require((gradient.dtype, gradient.size) == (Tvalues, math.prod(shape)), "the gradients do not fit the values")
-    return gradient.reshape(shape)
+            rows.append(np.broadcast_to(dtypes.zeros((), Tvalues), (bounds[1] - bounds[0]) * math.prod(shape[1:])))
+    fits = all(x.dtype == Tvalues for x in rows) and sum(map(len, rows)) == math.prod(shape)
+    require(fits, "the gradients do not fit the values")
+    return np.concatenate(rows).reshape(shape)

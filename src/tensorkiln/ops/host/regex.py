@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import io
 import re
 from collections.abc import Iterator
 from functools import lru_cache, partial
 from itertools import islice
 from typing import Any
 
+from tensorkiln import memory
 from tensorkiln.dtypes import BOOL, Array
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.ops.host.arrays import each, raw, scalar
@@ -75,15 +77,25 @@ def _replace(strings: Array, pattern: bytes, rewrite: bytes, everywhere: bool) -
     if any(isinstance(piece, int) and piece > regex.groups for piece in pieces) or not (is_valid or everywhere):
         return strings  # TensorFlow ignores RE2's refusal.
     if b"\\" not in rewrite and (byte_class := _as_byte_class(pattern)):
+        if len(rewrite) > 1:
+            added = (len(text) - len(byte_class.sub(b"", text, count=0 if everywhere else 1)) for text in strings.flat)
+            memory.require(sum(added) * len(rewrite))
         return each(partial(byte_class.sub, rewrite, count=0 if everywhere else 1), strings)
 
+    budget, written = memory.budget(), 0
+
     def replace(text: bytes) -> bytes:
-        parts, end = [], 0
+        nonlocal written
+        result, end = io.BytesIO(), 0
         for match in islice(_matches(regex, text), None if everywhere else 1):
-            parts.append(text[end : match.start()])
-            parts += (match.group(piece) or b"" if isinstance(piece, int) else piece for piece in pieces)
+            result.write(text[end : match.start()])
+            for piece in pieces:
+                part = match.group(piece) or b"" if isinstance(piece, int) else piece
+                budget.require(written := written + len(part))
+                result.write(part)
             end = match.end()
-        return b"".join([*parts, text[end:]])
+        result.write(text[end:])
+        return result.getvalue()
 
     return each(replace, strings)
 

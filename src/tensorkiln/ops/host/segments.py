@@ -84,6 +84,7 @@ def _register_sparse_segment(name: str, types: Collection[DType], divisor: Divis
         require_min_rank("data", data, 1)
         require_rank("indices", indices, 1)
         require_below("indices", indices, len(data))
+        memory.require_array((len(indices), *data.shape[1:]), data.dtype)
         segments = None if num_segments is None else count("num_segments", num_segments)
         return reduce_segments(np.add, data.take(indices, axis=0), segment_ids, segments, divisor)
 
@@ -102,9 +103,11 @@ def _register_sparse_segment_gradients(name: str, divisor: Divisor | None) -> No
         require_shape("segment_ids", segment_ids, [indices.size])
         require_below("indices", indices, count("output_dim0", rows))
         require_below("segment_ids", segment_ids, len(grad))
+        memory.require_array((3, len(indices), *grad.shape[1:]), accumulator(grad.dtype))
         shares = widened(grad)[segment_ids]
         if divisor:
-            shares /= _per_row(divisor(np.bincount(segment_ids)[segment_ids]), shares)
+            _, segments, sizes = np.unique(segment_ids, return_inverse=True, return_counts=True)
+            shares /= _per_row(divisor(sizes[segments]), shares)
         used, places = np.unique(indices, return_inverse=True)
         order = np.argsort(places, kind="stable")
         return reduce_segments(np.add, shares[order], places[order]).astype(grad.dtype), used

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from tensorkiln import memory
 from tensorkiln.dtypes import ALL, BOOL, I32, I64, INDICES, PLAIN, REALS, STRING, Array, DType
-from tensorkiln.ops.host.arrays import require_below, vector
+from tensorkiln.ops.host.arrays import ARRAY_OVERHEAD, require_below, vector
 from tensorkiln.ops.operands import normalize_axis
 from tensorkiln.ops.preconditions import require_min_rank, require_rank, require_shape
 from tensorkiln.ops.registry import host_op
@@ -25,7 +26,9 @@ _ALONG_AXIS: dict[str, Any] = {
 @host_op("Where", inputs=["input: T"], outputs=["index: int64"], attrs={"T": BOOL}, T=PLAIN)
 def where(condition: Array) -> Array:
     require_min_rank("input", condition, 1)
-    return np.ascontiguousarray(np.argwhere(condition != 0), I64)
+    is_set = condition != 0
+    memory.require_array((2, np.count_nonzero(is_set), is_set.ndim), I64)
+    return np.ascontiguousarray(np.argwhere(is_set), I64)
 
 
 @host_op("Unique", outputs=["y: T", "idx: out_idx"], **_WHOLE)
@@ -38,6 +41,8 @@ def unique(x: Array, axis: Array | None = None, *, out_idx: DType) -> tuple[Arra
         require_shape("axis", axis, [1])
         along = normalize_axis(axis.item(), x.ndim)
     slices = np.moveaxis(x, along, 0)
+    if x.ndim > 1:
+        memory.require(len(slices) * ARRAY_OVERHEAD)  # Even an empty slice becomes a list.
     keys = x.tolist() if x.ndim == 1 else map(tuple, slices.reshape(len(slices), math.prod(slices.shape[1:])).tolist())
     numbers: dict[Any, int] = {}
     idx = np.array([numbers.setdefault(key, len(numbers)) for key in keys], out_idx)
@@ -71,6 +76,7 @@ def list_diff(x: Array, y: Array, *, out_idx: DType) -> tuple[Array, Array]:
 def dynamic_partition(data: Array, partitions: Array, *, num_partitions: int) -> list[Array]:
     require_shape("partitions", partitions, data.shape[: partitions.ndim])
     require_below("partitions", partitions, num_partitions)
+    memory.require(num_partitions * ARRAY_OVERHEAD)
     rows, parts = data.reshape(partitions.size, *data.shape[partitions.ndim :]), partitions.ravel()
     stops = np.cumsum(np.bincount(parts, minlength=num_partitions))
     return np.split(rows[np.argsort(parts, kind="stable")], stops[:-1])

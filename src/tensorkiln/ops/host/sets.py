@@ -12,7 +12,7 @@ import numpy as np
 
 from tensorkiln import memory
 from tensorkiln.dtypes import ALL, F32, I32, I64, INTEGERS, STRING, Array, DType
-from tensorkiln.ops.host.arrays import column_ids, flatten_rows
+from tensorkiln.ops.host.arrays import ARRAY_OVERHEAD, column_ids, flatten_rows
 from tensorkiln.ops.host.sparse import Sparse, sparse_arguments
 from tensorkiln.ops.preconditions import require, require_choice, require_min_rank
 from tensorkiln.ops.registry import host_op
@@ -37,6 +37,7 @@ class _Groups(NamedTuple):
     def of_dense(cls, dense: Array) -> _Groups:
         require_min_rank("a dense set", dense, 2)
         shape = dense.shape[:-1]
+        memory.require(math.prod(shape) * 2 * ARRAY_OVERHEAD)  # Even an empty set is a tuple and a list.
         return cls(shape, dict(zip(np.ndindex(shape), dense.reshape(math.prod(shape), dense.shape[-1]).tolist())))
 
     @classmethod

@@ -9,7 +9,7 @@ import numpy as np
 
 from tensorkiln import dtypes, memory
 from tensorkiln.dtypes import ALL, I64, NUMBERS, Array
-from tensorkiln.ops.host.arrays import require_below, scalar
+from tensorkiln.ops.host.arrays import ARRAY_OVERHEAD, require_below, scalar
 from tensorkiln.ops.operands import normalize_axis
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
 from tensorkiln.ops.registry import host_op
@@ -77,6 +77,7 @@ def sparse_reshape(indices: Array, shape: Array, new_shape: Array) -> tuple[Arra
     if new == old:
         return indices, shape
     require(total or not len(indices), f"a sparse tensor of shape {old} cannot have entries")
+    memory.require_array((len(indices), len(new) + 3), I64)
     flat, reshaped = np.zeros(len(indices), I64), np.empty((len(indices), len(new)), I64)
     for axis, size in enumerate(old):
         flat = flat * size + indices[:, axis]
@@ -128,6 +129,7 @@ def sparse_split(
 ) -> tuple[tuple[Array, ...], ...]:
     sparse, axis = Sparse.bounded(indices, values, shape), normalize_axis(scalar("split_dim", split_dim), shape.size)
     require(1 <= num_split <= shape[axis], f"cannot split a size of {shape[axis]} into {num_split} parts")
+    memory.require(num_split * (3 * ARRAY_OVERHEAD + shape.nbytes))
     along, (size, longer) = np.arange(shape.size) == axis, divmod(shape[axis], num_split)
     parts = [
         sparse.window((part * size + min(part, longer)) * along, np.where(along, size + (part < longer), shape))
@@ -140,7 +142,8 @@ def fill_empty_rows(indices: Array, values: Array, height: int, default: Array) 
     """Gives each empty row one entry. Also returns which rows were empty, and where each old entry went."""
     require_rank("default_value", default, 0)
     require_below("rows", indices[:, 0], height)
-    memory.require_array((height, indices.shape[1]), I64)
+    # Three copies of the indices, three vectors that sort them, and two copies of the values.
+    memory.require((int(height) + len(values)) * (3 * (indices.shape[1] + 1) * I64.itemsize + 2 * values.itemsize + 1))
     is_empty = np.bincount(indices[:, 0], minlength=height) == 0
     added = np.zeros((is_empty.sum(), indices.shape[1]), I64)
     added[:, 0] = np.flatnonzero(is_empty)

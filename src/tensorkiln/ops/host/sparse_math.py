@@ -46,8 +46,11 @@ def sparse_dense_matmul(
     if adjoint_b:
         b = b.T.conj() if b.dtype in COMPLEX else b.T
     require(a.shape[1] == len(b), f"cannot multiply shapes {a.shape.tolist()} and {list(b.shape)}")
-    products = widened(a.values)[:, None] * widened(b[a.indices[:, 1]])
-    return _reduce_groups(np.add, products, a.indices[:, 0], a.shape[0]).astype(b.dtype, copy=False)
+    wide = widened(a.values)
+    memory.require_array((2 * len(wide) + 2 * int(a.shape[0]), b.shape[1]), wide.dtype)
+    a = Sparse(a.indices, wide, a.shape).take(np.argsort(a.indices[:, 0], kind="stable"))
+    products = a.values[:, None] * b[a.indices[:, 1]]
+    return reduce_segments(np.add, products, a.indices[:, 0], a.shape[0]).astype(b.dtype, copy=False)
 
 
 @host_op(

@@ -8,7 +8,7 @@ from tensorkiln import memory
 from tensorkiln.dtypes import ALL, I64, STRING, VARIANT, Array, DType
 from tensorkiln.formats import tensors
 from tensorkiln.formats.encoding import varints
-from tensorkiln.ops.host.arrays import variants, vector
+from tensorkiln.ops.host.arrays import ARRAY_OVERHEAD, variants, vector
 from tensorkiln.ops.host.parsing import parse_tensor
 from tensorkiln.ops.host.sparse import Sparse, sparse_arguments
 from tensorkiln.ops.preconditions import require, require_rank
@@ -52,7 +52,7 @@ def serialize_many_sparse(indices: Array, values: Array, shape: Array, *, out_ty
     Sparse.bounded(indices, values, shape)
     require(shape.size >= 2, f"the input has rank {shape.size}, but needs at least 2")
     require((np.diff(indices[:, 0]) >= 0).all(), "the indices are out of order")
-    memory.require_array((shape[0], 3), out_type)
+    memory.require(int(shape[0]) * (3 * ARRAY_OVERHEAD + shape.nbytes))
     serialized = np.empty((shape[0], 3), out_type)
     splits = np.searchsorted(indices[:, 0], np.arange(shape[0] + 1))
     for row, entries in enumerate(map(slice, splits, splits[1:])):
@@ -69,10 +69,12 @@ def serialize_many_sparse(indices: Array, values: Array, shape: Array, *, out_ty
 )
 def deserialize_sparse(serialized: Array, *, dtype: DType) -> Sparse:
     require(serialized.shape[-1:] == (3,) and serialized.size, "serialized_sparse must hold triples")
-    batch, parts = serialized.shape[:-1], []
+    batch, parts, size = serialized.shape[:-1], list[Sparse](), 0
     for place in np.ndindex(batch):
         triple = (_deserialized(serialized[*place, n, ...], t) for n, t in enumerate([I64, dtype, I64]))
         part = Sparse.checked(*triple)
+        size += len(part.values) * (len(batch) + len(part.shape)) * I64.itemsize + part.values.nbytes
+        memory.require(2 * size)  # The parts, and their concatenation.
         prefix = np.tile(np.array(place, I64), (len(part.values), 1))
         parts.append(Sparse(np.hstack([prefix, part.indices]), part.values, np.array([*batch, *part.shape], I64)))
     indices, values, shapes = zip(*parts)

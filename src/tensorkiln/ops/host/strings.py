@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln import memory
+from tensorkiln import dtypes
 from tensorkiln.dtypes import I32, I64, INDICES, STRING, Array, DType
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.ops.host.arrays import (
@@ -21,9 +21,11 @@ from tensorkiln.ops.host.arrays import (
     raw,
     require_below,
     require_splits,
+    require_strings,
     rows_of,
     scalar,
     splits_of,
+    total_length,
     vector,
 )
 from tensorkiln.ops.operands import distinct_axes
@@ -33,6 +35,8 @@ from tensorkiln.ops.registry import host_op
 _UNARY: dict[str, Any] = {"inputs": ["input: string"], "outputs": ["output: string"]}
 _SPARSE_TOKENS = ["indices: int64", "values: string", "shape: int64"]
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
+_LONGEST_CHARACTER = 4  # in bytes
+_MAX_INT32 = int(dtypes.highest(I32))
 _CHARACTER = re.compile(rb".[\x80-\xbf]*", re.DOTALL)
 
 
@@ -70,8 +74,16 @@ _register_case("StringUpper", bytes.upper, str.upper)
 def string_join(inputs: list[Array], *, separator: str) -> Array:
     shapes = {x.shape for x in inputs if x.ndim}
     require(len(shapes) <= 1, f"the inputs that are not scalars must have one shape, but have {sorted(shapes)}")
-    join = raw(separator).join
-    return each(lambda *parts: join(parts), *np.broadcast_arrays(*inputs or [np.array(b"", STRING)]))
+    join, parts = raw(separator).join, np.broadcast_arrays(*inputs or [np.array(b"", STRING)])
+    size = parts[0].size
+    text_bytes = sum(total_length(x) * (1 if x.ndim else size) for x in inputs)
+    require_strings(size, text_bytes + size * (len(parts) * STRING.itemsize + (len(parts) - 1) * len(raw(separator))))
+    return each(lambda *texts: join(texts), *parts)
+
+
+def _require_joined(strings: Array, results: int, separator: str) -> None:
+    separators = (strings.size - min(results, 1)) * len(raw(separator)) if strings.size else 0
+    require_strings(2 * results, total_length(strings) + separators)  # Each result starts as a list.
 
 
 @host_op(
@@ -85,6 +97,7 @@ def reduce_join(strings: Array, reduction_indices: Array, *, keep_dims: bool, se
     kept = [axis for axis in range(strings.ndim) if axis not in axes]
     shape = [strings.shape[axis] for axis in kept]
     rows = strings.transpose(kept + axes).reshape(math.prod(shape), math.prod(strings.shape[axis] for axis in axes))
+    _require_joined(rows, len(rows), separator)
     joined = vector(map(raw(separator).join, rows.tolist())).reshape(shape)
     return np.expand_dims(joined, axes) if keep_dims else joined
 
@@ -100,7 +113,9 @@ def unsorted_segment_join(strings: Array, segment_ids: Array, num_segments: Arra
     require_shape("segment_ids", segment_ids, strings.shape[: segment_ids.ndim])
     require_below("segment_ids", segment_ids, segments)
     width = math.prod(inner)
-    memory.require_array((segments, width), I64)
+    _require_joined(strings, segments * width, separator)
+    if not segments:
+        return np.empty((0, *inner), STRING)
     places = (segment_ids.reshape(-1, 1).astype(I64) * width + np.arange(width)).ravel()
     splits = splits_of(np.bincount(places, minlength=segments * width))
     rows = rows_of(strings.ravel()[np.argsort(places, kind="stable")], splits)
@@ -165,7 +180,13 @@ def substr(strings: Array, positions: Array, lengths: Array, *, unit: str) -> Ar
         start = start_of(text, len(characters), position)
         return b"".join(characters[start : start + max(length, 0)])
 
-    return each(cut_characters if _counts_characters(unit) else cut_bytes, *arrays)
+    by_character, (texts, _, spans) = _counts_characters(unit), arrays
+    if texts.size > strings.size:
+        require_strings(2 * texts.size, 0)  # Each position and length also becomes an object.
+        sizes = each(len, strings, dtype=I64)
+        longest = np.minimum(spans, sizes) * (_LONGEST_CHARACTER if by_character else 1)
+        require_strings(2 * texts.size, int(np.where(spans < 0, sizes, np.minimum(longest, sizes)).sum()))
+    return each(cut_characters if by_character else cut_bytes, *arrays)
 
 
 @host_op(
@@ -188,21 +209,51 @@ def string_ngrams(
     Tsplits: DType,
 ) -> tuple[Array, Array]:
     require(all(width > 0 for width in ngram_widths), f"ngram_widths are {ngram_widths}, but must be positive")
+    require(max([pad_width, *ngram_widths]) <= _MAX_INT32, "ngram_widths and pad_width must fit in an int32")
     if data_splits.size:
         require_splits("data_splits", data_splits, data.size)
     if not data.size or not data_splits.size:
         return vector([]), np.zeros(data_splits.shape, Tsplits)
-    join, left, right = raw(separator).join, [raw(left_pad)], [raw(right_pad)]
+    gap, left, right = raw(separator), raw(left_pad), raw(right_pad)
+    paddings = [width - 1 if pad_width < 0 else min(pad_width, width - 1) for width in ngram_widths]
+    row_lengths = np.diff(data_splits).astype(I64)
+    fits = not paddings or max(paddings) <= _MAX_INT32 // 2 - row_lengths.max()
+    require(fits, f"a padding of {max(paddings, default=0)} tokens overflows the number of n-grams")
+    token_bytes = np.diff(splits_of(vector(map(len, data.flat), I64))[data_splits])
+
+    def cost(counts: Array, width: int | Array, padding: int) -> Array:
+        """The number of some n-grams, and a bound on their bytes. Each token lies in at most `width` of them."""
+        repeats = np.minimum(counts, width).astype(float)
+        pads = np.minimum(repeats, (padding + 1) / 2) * padding
+        joints = counts * (width - 1.0) * len(gap)
+        return np.array([counts.sum(dtype=float), (repeats * token_bytes + pads * len(left + right) + joints).sum()])
+
+    needed, is_short = np.zeros(2), (row_lengths > 0) & preserve_short_sequences
+    for width, padding in zip(ngram_widths, paddings):
+        counts = (row_lengths + (2 * padding - width + 1)).clip(0)
+        needed += cost(counts, width, padding)
+        is_short &= counts == 0
+    require(pad_width >= 0 or not is_short.any(), "pad_width must not be negative when short sequences are preserved")
+    needed += cost(is_short, row_lengths + 2 * max(pad_width, 0), max(pad_width, 0))
+    require_strings(int(needed[0]), int(needed[1] + needed[1] / max(needed[0], 1)))  # One is copied as it is made.
+
+    def ngram(tokens: list[bytes], start: int, stop: int) -> bytes:
+        """Places before and after `tokens` are padding."""
+        if start >= 0 and stop <= len(tokens):
+            return gap.join(tokens[start:stop])
+        before, after = max(-start, 0), max(stop - len(tokens), 0)
+        if not tokens:
+            return gap.join([(left + gap) * (before - 1) + left, right + (gap + right) * (after - 1)])
+        return b"".join([(left + gap) * before, gap.join(tokens[max(start, 0) : stop]), (gap + right) * after])
 
     def ngrams_of(tokens: list[bytes]) -> list[bytes]:
-        ngrams: list[bytes] = []
-        for width in ngram_widths:
-            padding = width - 1 if pad_width < 0 else min(pad_width, width - 1)
-            padded = left * padding + tokens + right * padding
-            ngrams += (join(padded[start : start + width]) for start in range(len(padded) - width + 1))
+        ngrams = [
+            ngram(tokens, start, start + width)
+            for width, padding in zip(ngram_widths, paddings)
+            for start in range(-padding, len(tokens) + padding - width + 1)
+        ]
         if preserve_short_sequences and tokens and not ngrams:
-            require(pad_width >= 0, "pad_width must not be negative when short sequences are preserved")
-            return [join(left * pad_width + tokens + right * pad_width)]
+            return [ngram(tokens, -pad_width, len(tokens) + pad_width)]
         return ngrams
 
     values, lengths = flatten_rows(list(map(ngrams_of, rows_of(data.ravel(), data_splits))), STRING)

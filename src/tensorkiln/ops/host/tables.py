@@ -15,7 +15,7 @@ from tensorkiln.errors import AbortedError, FailedPreconditionError, InvalidArgu
 from tensorkiln.hlo import Shape
 from tensorkiln.locks import StateLock
 from tensorkiln.ops.context import HostContext
-from tensorkiln.ops.host.arrays import elements, scalar
+from tensorkiln.ops.host.arrays import ARRAY_OVERHEAD, elements, scalar
 from tensorkiln.ops.host.fingerprints import MASK, murmur
 from tensorkiln.ops.host.numerals import parse_numbers
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
@@ -90,6 +90,7 @@ class Table:
     def _values(self, values: Array) -> list[Any]:
         if not self.value_shape:
             return elements(values)
+        memory.require(math.prod(values.shape[:-1]) * ARRAY_OVERHEAD)
         # Each row is copied, lest one live entry keep a whole batch in memory.
         return [row.copy() for row in values.reshape(math.prod(values.shape[:-1]), *self.value_shape)]
 

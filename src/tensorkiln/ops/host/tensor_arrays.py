@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 import numpy as np
 
 import tensorkiln.ops.tensor_arrays  # noqa: F401 - declares these ops
-from tensorkiln import dtypes
+from tensorkiln import dtypes, memory
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import UnimplementedError
 from tensorkiln.hlo import Shape
 from tensorkiln.ops.host import list_items
-from tensorkiln.ops.host.arrays import scalar
+from tensorkiln.ops.host.arrays import ARRAY_OVERHEAD, scalar
 from tensorkiln.ops.host.list_items import valid_index
 from tensorkiln.ops.list_items import require_element_dtype
 from tensorkiln.ops.partial_shapes import PartialShape, is_complete, merge_shapes
@@ -71,7 +71,7 @@ class _Array(_Closable):
         x = self.values.get(valid_index(index, self.size))
         if x is None:
             require(self.is_gradient or index not in self.shapes, f"element {index} was cleared when it was first read")
-            x = list_items.zeros(self.shapes.get(index, self.element_shape), self.element_dtype)
+            x = list_items.unwritten(self.shapes.get(index, self.element_shape), self.element_dtype)
             self.values[index], self.shapes[index] = x, x.shape
         if self.clears:
             del self.values[index]
@@ -111,7 +111,8 @@ def size(handle: Any, flow: Array) -> Array:
 
 @host_op("TensorArrayReadV3")
 def read(handle: Any, index: Array, flow: Array, *, dtype: DType) -> Any:
-    return _as(_Array, handle, dtype).read(scalar("index", index))
+    x = _as(_Array, handle, dtype).read(scalar("index", index))
+    return x.copy() if isinstance(x, np.ndarray) and x.size and not any(x.strides) else x
 
 
 @host_op("TensorArrayWriteV3")
@@ -146,6 +147,7 @@ def scatter(handle: Any, indices: Array, rows: Array, flow: Array) -> Array:
 def concat(handle: Any, flow: Array, *, dtype: DType, element_shape_except0: PartialShape) -> tuple[Array, Array]:
     array = _as(_Array, handle, dtype)
     _require_known_if_empty(array.size, element_shape_except0)
+    memory.require(array.size * 2 * ARRAY_OVERHEAD)  # Reading an unwritten element records it.
     return list_items.concatenated(list(map(array.read, range(array.size))), element_shape_except0, dtype)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln import dtypes
+from tensorkiln import dtypes, memory
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.ops.host import list_items
@@ -23,6 +23,13 @@ from tensorkiln.ops.partial_shapes import merge_shapes
 from tensorkiln.ops.preconditions import require
 
 
+def _counted_zeros(x: Array) -> Array:
+    """The executor does not count what lies inside a variant, whose elements may all have been one array."""
+    zeros = memory.zeros(x.shape, x.dtype)
+    memory.budget().count(zeros)
+    return zeros
+
+
 def _zeros_like(x: Any) -> Any:
     if isinstance(x, HostList):
         return replace(x, items=Items.of(map(_zeros_like, x.items)))
@@ -31,7 +38,7 @@ def _zeros_like(x: Any) -> Any:
     if isinstance(x, Ragged):
         return Ragged(x.splits, _zeros_like(x.values))
     if isinstance(x, np.ndarray):
-        return _each_variant(_zeros_like, x) if x.dtype == dtypes.VARIANT else dtypes.zeros(x.shape, x.dtype)
+        return _each_variant(_zeros_like, x) if x.dtype == dtypes.VARIANT else _counted_zeros(x)
     return x
 
 

@@ -8,7 +8,7 @@ import wave
 import numpy as np
 
 from tensorkiln import memory
-from tensorkiln.dtypes import F32, I16, I32, I64, Array
+from tensorkiln.dtypes import F32, I16, I32, Array
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.ops.host.arrays import scalar, string
 from tensorkiln.ops.preconditions import require, require_rank
@@ -35,10 +35,11 @@ def decode_wav(contents: Array, *, desired_channels: int, desired_samples: int) 
     require(len(frames) == samples * channels * width, f"the file ends before its {samples} samples do")
     stored = np.frombuffer(frames, I16).reshape(samples, channels)
     columns = channels if desired_channels == -1 else desired_channels
-    memory.require_array([columns], I64)
     audio = memory.zeros((samples if desired_samples == -1 else desired_samples, columns), F32)
-    audio[:samples] = stored[: len(audio)].take(np.arange(columns), axis=1, mode="clip")
-    return audio / _FULL_SCALE, np.array(rate).astype(I32)
+    stored = stored[: len(audio)]
+    audio[:samples, :channels], audio[:samples, channels:] = stored[:, :columns], stored[:, -1:]
+    audio /= _FULL_SCALE
+    return audio, np.array(rate).astype(I32)
 
 
 @host_op("EncodeWav", inputs=["audio: float32", "sample_rate: int32"], outputs=["contents: string"])

@@ -91,7 +91,8 @@ def _solve(diagonals: Value, rhs: Value, pivoting: bool, perturb: bool) -> Value
             else:
                 swapped = rival > pivot
             pending, following = hlo.select(swapped, following, pending), hlo.select(swapped, pending, following)
-        factor = hlo.select(hlo.equal(_entry(following, 0), 0), 0, _entry(following, 0) / _entry(pending, 0))
+        top, bottom = _entry(pending, 0), _entry(following, 0)
+        factor = hlo.select(hlo.equal(top, 0) & hlo.equal(bottom, 0), 0, bottom / top)
         return [_advanced(following - factor * pending), scale, with_line(upper, ROWS, k, pending)]
 
     scales = stacks.total(abs(bands), COLUMNS)
