@@ -38,7 +38,7 @@ class Lock(_thread.RLock):  # type: ignore[misc]
             self.release()
 
 
-class StateLock(Lock):
+class StateLock(Lock):  # type: ignore[misc]
     """Guards state that is written in place. A fork waits until its holder releases it or calls `pause_for_fork`."""
 
     def __enter__(self) -> bool:  # type: ignore[override]

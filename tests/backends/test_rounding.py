@@ -97,6 +97,13 @@ def test_an_outlier_does_not_disturb_the_outputs_that_it_is_no_term_of(side, inp
                 assert (error <= 200 * EPSILON * exactly(abs(x) + 1, w != 0)).all(), (kind, place, mark)
 
 
+def test_a_filter_that_only_picks_channels_is_exact(monkeypatch):
+    monkeypatch.setattr(winograd, "tile_size", lambda convolution, target: 4)
+    x, w = np.random.default_rng(0).normal(1e4, 1, (1, 12, 12, 32)).astype("f"), np.zeros((3, 3, 32, 32), "f")
+    w[1, 1] = np.eye(32)
+    np.testing.assert_array_equal(natively(traced(convolve, "f32[1,12,12,32]", "weight f32[3,3,32,32]"), [x, w]), x)
+
+
 @pytest.mark.parametrize(
     ("x", "weight", "mean", "scale"),
     [(1e4, 1, 1e4, 30), (1e-30, 1e25, 0, 1e20), (1e30, 1e-25, 0, 1e-20), (2, 1, 1, np.inf)],

@@ -41,9 +41,11 @@ def build(instruction, target):
     stored = [storage.memory_dtype(x.dtype) for x in (*instruction.operands, *instruction.unpack())]
     functions = []
     for number, phase in enumerate(kernel.phases):
-        with k.function(f"phase{number}", [I64, I64, *map(k.pointer_to, [*stored, U8])]) as function:
-            with k.thread_memory(k.stack_array(U8, MAX_THREAD_BYTES)) as memory:
-                phase.emit(function.parameters[2:], *function.parameters[:2])
+        with (
+            k.function(f"phase{number}", [I64, I64, *map(k.pointer_to, [*stored, U8])]) as function,
+            k.thread_memory(k.stack_array(U8, MAX_THREAD_BYTES)) as memory,
+        ):
+            phase.emit(function.parameters[2:], *function.parameters[:2])
         assert memory.size <= MAX_THREAD_BYTES
         functions.append(function)
     return kernel, functions

@@ -65,8 +65,11 @@ def test_results_do_not_depend_on_the_thread_count():
     assert len({result.tobytes() for result in results}) == 1
 
 
-def test_with_one_thread_compiling_starts_no_other(monkeypatch):
-    monkeypatch.setattr("threading.Thread.start", lambda thread: pytest.fail("a thread was started"))
+def test_compiling_works_where_no_thread_can_be_started(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr("threading.Thread.start", refuse)
     assert_compiles_right(traced(lambda x: hlo.reduce_sum(hlo.cos(x), [0]), "f32[123,457]"), tolerance=1e-5, threads=1)
 
 

@@ -164,6 +164,8 @@ class Tracer:
                 raise NotCompilableError("cannot compile this op for lists or optionals")
             return x
         value = self.tensor(x)
+        if argument.type == "variant" and value.dtype == dtypes.VARIANT:
+            raise NotCompilableError(f"cannot tell at compile time what {argument.name} holds")
         if dtype is not None and value.dtype != dtype:
             found, needed = dtypes.name(value.dtype), dtypes.name(dtype)
             raise InvalidArgumentError(f"{argument.name} is {found}, but must be {needed}")

@@ -94,7 +94,8 @@ def _winograd(it: Instruction, size: int, target: Target) -> Value:
     shape = (*tiles.shape[:2], *kernel.shape[2:])
     filters = winograd.transformed_filter(taps, size), lambda stored: hlo.broadcast(view(stored), shape, (1, 2, 3))
     products = fused("packed", [plain(tiles), filters], hlo.dot)
-    return fused("winograd-output", [plain(x), plain(kernel), plain(products)], lambda a, b, _: it.replace([a, b]))
+    operands = [plain(x), plain(kernel), plain(products), plain(winograd.term_counts(kernel))]
+    return fused("winograd-output", operands, lambda a, b, *_: it.replace([a, b]))
 
 
 def _convolution(it: Instruction, x: Value, kernel: Value, is_invariant: bool, target: Target) -> Value:

@@ -27,7 +27,8 @@ def panel_width(columns: int, dtype: DType, target: Target) -> int:
     return lanes * (vectors if vectors <= 3 else 2)
 
 
-class DepthBlocks(NamedTuple):
+@dataclass(frozen=True)
+class DepthBlocks:
     """Cuts a depth of `runs` runs into blocks, each of which is summed from zero and then added to the total.
 
     A block is several whole runs, or a piece of one run.

@@ -39,6 +39,7 @@ _POINTS = {2: (0, 1, -1), 4: (0, 0.75, -0.75, 1.5, -1.5)}
 # How far below a tile's products the outputs may lie: at one pixel in most channels, and along a line in any channel.
 _MAX_PIXEL_RANGE, _MAX_LINE_RANGE = 64, 1024
 _MIN_SMALL_CHANNELS = 6  # fewer would often be small by chance
+_FEW_TERMS = 9  # a direct sum of so few is nearly exact, as where a filter only picks or shifts a channel
 _MIN_CHANNELS = 24
 _MIN_BLOCK_TILES, _MIN_BLOCKS = 18, 8
 _MEMORY_BYTES_PER_CYCLE = 3.5  # for one core among others
@@ -124,6 +125,12 @@ def transformed_filter(taps: Value, size: int) -> Value:
     return hlo.reshape(hlo.dot(both_ways, hlo.reshape(taps, (9, taps.size // 9))), ((size + 2) ** 2, *taps.shape[1:]))
 
 
+def term_counts(kernel: Value) -> Value:
+    """Counts the weights of each output channel that are not zero."""
+    used = hlo.reshape(hlo.convert(hlo.not_equal(kernel, 0), F32), (math.prod(kernel.shape[:3]), kernel.shape[3]))
+    return hlo.dot(hlo.full((1, used.shape[0]), 1, F32), used)
+
+
 def transformed_input(x: Value, it: Instruction, size: int, target: Target) -> Value:
     """What `input_kernel` computes: [blocks, points, tiles, channels]."""
     _, down, across = _tile_counts(it.shape, size)
@@ -194,7 +201,7 @@ def _directly(
 ) -> list[k.Number]:
     """Convolves two lines of `size` pixels, which gives the FMAs enough independent totals."""
     x, kernel = it.operands
-    (above, _), (before, _), depth = *it.padding, x.shape[3]
+    ((above, _), (before, _)), depth = it.padding, x.shape[3]
     origin, zeros = out.operands.address(x, (image, ZERO, ZERO, ZERO)), k.thread_array(F32, depth)
     k.zero_bytes(zeros, 4 * depth)
     totals = [k.Variable(k.constant(0, F32, lanes)) for _ in range(2 * size)]
@@ -239,9 +246,9 @@ def _is_too_wide(
 
 
 def output_kernel(body: Computation, target: Target) -> Kernel:
-    """The kernel of a fusion that says it is the convolution, and has the batch of products as a third operand."""
+    """The kernel of a fusion that says it is the convolution, and also has the products and the `term_counts`."""
     fusion = product_in(body)
-    (it,), products = fusion.body.results, fusion.body.parameters[2]
+    (it,), (products, counts) = fusion.body.results, fusion.body.parameters[2:]
     blocks, _, block, _ = products.shape
     points, lanes = math.isqrt(products.shape[1]), target.vector_bytes // 4
     size, (_, height, width, channels) = points - 2, it.shape
@@ -275,7 +282,9 @@ def output_kernel(body: Computation, target: Target) -> Kernel:
             # Each input pixel times each tap reaches one of these products.
             samples = [product(i, j) for i, j in itertools.product((0, 1, points - 1), repeat=2)]
             is_finite = ~k.any_lane((reduce(operator.add, itertools.chain(*outputs)) * 0).ne(0))
-            with k.when(~is_finite | _is_too_wide(outputs, samples, rows, columns), likely=False):
+            terms = out.operands.address(counts, (ZERO, channel)).load(0, lanes)
+            is_sparse = k.any_lane((terms > 0) & (terms <= _FEW_TERMS))
+            with k.when(~is_finite | is_sparse | _is_too_wide(outputs, samples, rows, columns), likely=False):
                 for i in k.loop(0, size, 2):
                     for n, value in enumerate(_directly(out, it, image, top + i, left, channel, size, lanes)):
                         done.store((i * size + n) * lanes, value)

@@ -44,7 +44,7 @@ class Sparse(NamedTuple):
         return self.take(np.lexsort(self.indices.T[::-1])) if self.shape.size else self
 
     def window(self, start: Array, size: Array) -> Sparse:
-        inside = self.take(((self.indices >= start) & (self.indices - start < size)).all(axis=1))
+        inside = self.take(np.flatnonzero(((self.indices >= start) & (self.indices - start < size)).all(axis=1)))
         return Sparse(inside.indices - start, inside.values, np.minimum(size, self.shape - start).clip(0))
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import repeat
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -155,6 +155,13 @@ class DenseTable(Table):
         require(len(self.reserved) == 2, "empty_key and deleted_key must differ")
         self._clear_buckets(buckets)
 
+    def _clear_buckets(self, buckets: int) -> None:
+        require(buckets >= 4 and buckets.bit_count() == 1, f"{buckets} buckets is not a power of 2 that is at least 4")
+        self.buckets = buckets
+        self._places: dict[Hashable, int] = {}
+        self._taken: set[int] = set()
+        self._deleted: dict[int, object] = {}  # A bucket whose key was removed keeps its value.
+
     def insert(self, keys: Array, values: Array) -> None:
         pairs = self._pairs(keys, values)
         with self.lock:
@@ -209,16 +216,9 @@ class DenseTable(Table):
         value_buckets[places] = values.reshape(len(keys), width)
         return key_buckets, value_buckets
 
-    def _clear_buckets(self, buckets: int) -> None:
-        require(buckets >= 4 and buckets.bit_count() == 1, f"{buckets} buckets is not a power of 2 that is at least 4")
-        self.buckets = buckets
-        self._places: dict[Hashable, int] = {}
-        self._taken: set[int] = set()
-        self._deleted: dict[int, object] = {}  # A bucket whose key was removed keeps its value.
-
-    def _place(self, key: int | bytes | tuple[int | bytes, ...]) -> None:
+    def _place(self, key: Hashable) -> None:
         """Gives a new key the first free bucket, by TensorFlow's quadratic probing."""
-        place, step = _hash_key(key if isinstance(key, tuple) else [key]) % self.buckets, 0
+        place, step = _hash_key(key if isinstance(key, tuple) else (key,)) % self.buckets, 0
         while place in self._taken:
             step += 1
             place = (place + step) % self.buckets
@@ -232,8 +232,8 @@ class DenseTable(Table):
         return found
 
 
-def _hash_key(parts: Sequence[int | bytes]) -> int:
-    hashes = [murmur(part) if isinstance(part, bytes) else part & MASK for part in parts]
+def _hash_key(parts: Sequence[Hashable]) -> int:
+    hashes = [murmur(part) if isinstance(part, bytes) else cast(int, part) & MASK for part in parts]
     if len(hashes) == 1:
         return hashes[0]
     state = 0

@@ -44,7 +44,7 @@ def _right_side(equation: Value) -> Value:
 def _advanced(equation: Value) -> Value:
     """An equation is three neighbouring coefficients and its right side. This drops the first coefficient."""
     # Subtracting from -0 negates even a zero, whose sign decides which way a pivot is perturbed.
-    coefficients = hlo.pad(hlo.slice_axis(equation, COLUMNS, 1, 3), -0.0, [0, 0, 0], [0, 0, 1])
+    coefficients = hlo.pad(hlo.slice_axis(equation, COLUMNS, 1, 3), -np.zeros((), equation.dtype), [0, 0, 0], [0, 0, 1])
     return hlo.concatenate([coefficients, _right_side(equation)], COLUMNS)
 
 
@@ -93,7 +93,10 @@ def _solve(diagonals: Value, rhs: Value, pivoting: bool, perturb: bool) -> Value
             pending, following = hlo.select(swapped, following, pending), hlo.select(swapped, pending, following)
         top, bottom = _entry(pending, 0), _entry(following, 0)
         factor = hlo.select(hlo.equal(top, 0) & hlo.equal(bottom, 0), 0, bottom / top)
-        return [_advanced(following - factor * pending), scale, with_line(upper, ROWS, k, pending)]
+        # As TensorFlow writes it, which for complex numbers gives a zero another sign.
+        is_fill = hlo.equal(stacks.positions(pending, COLUMNS), 2)
+        reduced = hlo.select(is_fill, following + -factor * pending, following - factor * pending)
+        return [_advanced(reduced), scale, with_line(upper, ROWS, k, pending)]
 
     scales = stacks.total(abs(bands), COLUMNS)
     start = [_advanced(line(equations, ROWS, 0)), line(scales, ROWS, 0), hlo.full_like(equations, 0)]

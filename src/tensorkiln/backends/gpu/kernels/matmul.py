@@ -153,8 +153,8 @@ def _tiled(product: Product, tile: _Tile, splits: int) -> Groups:
         # The result is an array, so that the elementwise work that follows is emitted only for one run.
         array = k.stack_array(product.dtype, len(totals))
         if has_blocks:
-            for at in k.loop(len(totals)):
-                array[at] = product.zero
+            for place in k.loop(len(totals)):
+                array[place] = product.zero
 
         def fetch(panel: Index) -> None:
             start = (split * panels + panel) * tile.depth
