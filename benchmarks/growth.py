@@ -20,7 +20,7 @@ import numpy as np
 import tensorkiln
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-import large_graphs
+from support import large_graphs
 
 
 def peak_megabytes():

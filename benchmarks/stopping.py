@@ -16,8 +16,8 @@ from pathlib import Path
 import tensorkiln
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from endless_loops import FOREVER, LOOPS, build
-from saved_files import write_graph
+from support.endless_loops import FOREVER, LOOPS, build
+from support.saved_files import write_graph
 
 MOMENTS = 0.03, 0.11, 0.26
 

@@ -18,21 +18,23 @@ import numpy as np
 from fuzz.guard_pages import GuardedMemory, Span, SpreadArena, spread
 from fuzz.processes import HERE, Process, process_for
 from fuzz.recipes import Choices, Recipe
-from tensorkiln import flags, target
+from tensorkiln import flags
 from tensorkiln.backends.base import Executable
-from tensorkiln.backends.cpu import CpuBackend, abi, entry, jit
+from tensorkiln.backends.cpu import CpuBackend, abi, entry
 from tensorkiln.backends.cpu.abi import Context, ListHeader, Status
 from tensorkiln.backends.cpu.compiler import compile_image
 from tensorkiln.backends.cpu.image import Image
-from tensorkiln.backends.cpu.kernel import NativeKernel
+from tensorkiln.backends.cpu.kernels.kernel import NativeKernel
+from tensorkiln.backends.cpu.llvm import jit
 from tensorkiln.backends.weights import PreparedWeights
+from tensorkiln.codegen.products import has_product, product_in
 from tensorkiln.dtypes import I64
 from tensorkiln.errors import OpError
 from tensorkiln.hlo import Computation, Instruction, ListType, Opcode, RefType
 from tensorkiln.hlo.evaluator import check_failure
 from tensorkiln.hlo.passes.pipeline import FUSION_PASSES, standard_passes
 from tensorkiln.hlo.verifier import verify
-from tensorkiln.kernels.products import has_product, product_in
+from tensorkiln.support import target
 
 _OPTIONAL_PASSES = sorted({x.name for x in (*standard_passes("philox", None), *FUSION_PASSES) if not x.required})
 _LIST_BUDGET = 1 << 30

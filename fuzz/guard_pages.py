@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 from fuzz.processes import Process
-from tensorkiln.kernels.schedule import Step, walk
+from tensorkiln.codegen.schedule import Step, walk
 
 _NO_ACCESS = 0
 

@@ -14,13 +14,14 @@ from functools import cache, cached_property
 
 import numpy as np
 
-from tensorkiln import target
-from tensorkiln.backends.cpu import jit, linker, llvm_printer, thread_pool
 from tensorkiln.backends.cpu.abi import Context, Status
-from tensorkiln.backends.cpu.library import Linked
+from tensorkiln.backends.cpu.llvm import jit, linker, llvm_printer
+from tensorkiln.backends.cpu.runtime import thread_pool
+from tensorkiln.backends.cpu.runtime.library import Linked
+from tensorkiln.codegen import loops as k
 from tensorkiln.dtypes import I64
-from tensorkiln.kernels import loops as k
-from tensorkiln.target import Target
+from tensorkiln.support import target
+from tensorkiln.support.target import Target
 
 _Function = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 7)
 _ARM_COMPILER, _ARM_EMULATOR = "aarch64-linux-gnu-gcc", "qemu-aarch64"

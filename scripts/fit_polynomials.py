@@ -1,4 +1,4 @@
-"""Fits the approximations of `tensorkiln.kernels.math` and rewrites its coefficients.py.
+"""Fits the approximations of `tensorkiln.codegen.math` and rewrites its coefficients.py.
 
 Run it as `python scripts/fit_polynomials.py`. It needs mpmath, and prints the largest relative error of each fit.
 """
@@ -14,7 +14,7 @@ import numpy as np
 from mpmath import mp, mpf
 
 mp.dps = 80
-OUTPUT = Path(__file__).parents[1] / "src/tensorkiln/kernels/math/coefficients.py"
+OUTPUT = Path(__file__).parents[1] / "src/tensorkiln/codegen/math/coefficients.py"
 FLOATS = {"F32": np.float32, "F64": np.float64}
 Curve = Callable[[mpf], mpf]
 

@@ -2,8 +2,8 @@ import os
 import signal
 import tempfile
 
-import local_ray
 import pytest
+from support import local_ray
 
 # Tests compile everything afresh, and leave the user's cache alone. Subprocesses inherit this.
 _cache = tempfile.TemporaryDirectory(prefix="tensorkiln-tests-")

@@ -32,5 +32,5 @@ def test_a_lookup_imports_only_the_families_of_its_op():
     modules = subprocess.run(
         [sys.executable, "-c", code], check=True, capture_output=True, text=True, timeout=600
     ).stdout.split()
-    assert "tensorkiln.ops.activations" in modules
+    assert "tensorkiln.ops.nn.activations" in modules
     assert "tensorkiln.ops.linalg" not in modules

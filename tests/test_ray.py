@@ -6,7 +6,6 @@ from collections import Counter
 from pathlib import Path
 from unittest.mock import Mock
 
-import local_ray
 import ml_dtypes
 import numpy as np
 import pandas as pd
@@ -17,7 +16,8 @@ import ray
 import tensorflow as tf
 from ray.data import ActorPoolStrategy
 from ray.data.extensions import ArrowTensorArray, ArrowVariableShapedTensorArray
-from saved_files import WEIGHTS, tf1
+from support import local_ray
+from support.saved_files import WEIGHTS, tf1
 
 from tensorkiln.errors import InvalidArgumentError, NotFoundError, OpError, UnimplementedError
 from tensorkiln.ray import predict

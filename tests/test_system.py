@@ -8,12 +8,14 @@ import sys
 
 import pytest
 
-from tensorkiln import cgroups, errors, memory, target
-from tensorkiln.backends.cpu import jit, library, linker, llvm_printer
+from tensorkiln import errors
+from tensorkiln.backends.cpu.llvm import jit, linker, llvm_printer
+from tensorkiln.backends.cpu.runtime import library
+from tensorkiln.codegen import loops as k
 from tensorkiln.dtypes import I64
 from tensorkiln.export import cgroups as exported_cgroups
 from tensorkiln.export import libc
-from tensorkiln.kernels import loops as k
+from tensorkiln.support import cgroups, memory, target
 
 CPUS, MIB = 64, 1 << 20
 PHYSICAL = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import differential
 import numpy as np
-from graph_comparison import scalar_function
-from twins import counted, raw, tf, tf1, twins
+from support import differential
+from support.graph_comparison import scalar_function
+from support.twins import counted, raw, tf, tf1, twins
 
 from fuzz.damage.trials import Model
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
-from differential import tensorflow
+from support.differential import tensorflow
 
 from fuzz.graphs import inputs
 from fuzz.graphs.inputs import Numbers

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from enum import Enum, auto
 
 import numpy as np
-from differential import extremes
+from support.differential import extremes
 
 from tensorkiln import dtypes
 

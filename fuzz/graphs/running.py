@@ -15,7 +15,7 @@ from tensorkiln.graph.importer import import_graph, parse_endpoint
 from tensorkiln.graph.pruning import prune
 from tensorkiln.runtime.session import Session
 from tensorkiln.runtime.tiering import TieredProgram
-from tensorkiln.target import flushing_denormals
+from tensorkiln.support.target import flushing_denormals
 
 # What a call gave: its results and then the variables, or the name of its error's class.
 Answer = list[np.ndarray] | str

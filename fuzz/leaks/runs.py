@@ -13,7 +13,8 @@ import numpy as np
 
 import tensorkiln
 from tensorkiln import errors
-from tensorkiln.backends.cpu import jit, selection
+from tensorkiln.backends.cpu.kernels import selection
+from tensorkiln.backends.cpu.llvm import jit
 
 WIDTH = 16
 

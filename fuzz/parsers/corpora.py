@@ -4,7 +4,7 @@ import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from differential import tensorflow, values
+from support.differential import tensorflow, values
 
 from fuzz.parsers.targets import WEIGHTS
 from tensorkiln import dtypes, flags

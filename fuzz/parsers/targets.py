@@ -91,12 +91,12 @@ def _flags(folder: Path) -> Parse:
 
 def _exported_weights(folder: Path) -> Parse:
     """The reader is generated code, so atheris sees only its verdict. It must take one file, and keep to its buffer."""
-    from kernel_testing import native
+    from support.kernel_testing import native
 
-    from tensorkiln import target
+    from tensorkiln.codegen import loops as k
     from tensorkiln.export import libc
     from tensorkiln.export.weights_file import WeightsFile
-    from tensorkiln.kernels import loops as k
+    from tensorkiln.support import target
 
     weights = WeightsFile(WEIGHTS, "")
     with k.function("read_weights", [libc.BYTES] * 3) as function:

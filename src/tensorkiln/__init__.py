@@ -3,10 +3,11 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from tensorkiln import platform_check
+from tensorkiln.support import platform_check
 
 # isort: split
-from tensorkiln import collector, errors
+from tensorkiln import errors
+from tensorkiln.support import collector
 
 # Not "ray": `import *` would put it in the place of Ray itself.
 __all__ = ["Model", "Signature", "TensorSpec", "errors", "load"]

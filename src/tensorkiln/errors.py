@@ -41,8 +41,8 @@ class OpError(Exception):
         self.node_name = node.name if node else None
         self.node_op = node.op if node else None
 
-    def _at(self, node: _Node | None) -> Self:
-        """Blames `node`, unless a node nearer to the fault is already named."""
+    def blame(self, node: _Node | None) -> Self:
+        """Names `node` as the cause, unless a node nearer to the fault is already named."""
         if node and self.node_name is None:
             self.node_name, self.node_op = node.name, node.op
         return self

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorkiln.errors import InvalidArgumentError, NotFoundError, OpError, nearest
-from tensorkiln.locks import Lock
+from tensorkiln.support.locks import Lock
 
 # Not shlex's own comments, which may start inside a word, and so would cut a path such as c#/dumps short.
 _COMMENT = re.compile(r"""("[^"]*"|'[^']*')|(?<!\S)#.*""")

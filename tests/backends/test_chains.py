@@ -5,12 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from backend_testing import assert_compiles_right, run_natively, traced
-from hlo_testing import random_arguments
+from support.backend_testing import assert_compiles_right, run_natively, traced
+from support.hlo_testing import random_arguments
 
-from tensorkiln import hlo, target
+from tensorkiln import hlo
 from tensorkiln.backends.cpu.compiler import translate
 from tensorkiln.flags import Flags
+from tensorkiln.support import target
 
 SMALL_CACHES = replace(target.host(), l2_bytes=96 << 10)
 SAME = [(1, 1), (1, 1)]

@@ -4,7 +4,7 @@ import time
 
 import numpy as np
 import pytest
-from backend_testing import assert_compiles_right, run_natively, tensor, traced
+from support.backend_testing import assert_compiles_right, run_natively, tensor, traced
 
 from tensorkiln import dtypes, errors, hlo
 

@@ -5,9 +5,9 @@ import subprocess
 import sys
 import tempfile
 
-import large_graphs
 import numpy as np
 import pytest
+from support import large_graphs
 
 import tensorkiln
 from tensorkiln.backends import disk_cache

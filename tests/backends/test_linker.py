@@ -4,15 +4,15 @@ import sys
 
 import numpy as np
 import pytest
-from export_testing import needs, needs_arm
-from kernel_testing import object_code
-from saved_files import write_saved_model
+from support.export_testing import needs, needs_arm
+from support.kernel_testing import object_code
+from support.saved_files import write_saved_model
 
-from tensorkiln import target
-from tensorkiln.backends.cpu import linker
+from tensorkiln.backends.cpu.llvm import linker
+from tensorkiln.codegen import loops as k
+from tensorkiln.codegen.math.exponential import exp
 from tensorkiln.dtypes import F32, F64
-from tensorkiln.kernels import loops as k
-from tensorkiln.kernels.math.exponential import exp
+from tensorkiln.support import target
 
 # What `Library` does, for a processor that has no Python here.
 LOADER = """

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from backend_testing import assert_compiles_right, traced
+from support.backend_testing import assert_compiles_right, traced
 
 from tensorkiln import dtypes, hlo
 

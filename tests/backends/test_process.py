@@ -10,10 +10,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from backend_testing import traced
+from support.backend_testing import traced
 
-from tensorkiln import errors, hlo, target
-from tensorkiln.backends.cpu import CpuBackend, jit
+from tensorkiln import errors, hlo
+from tensorkiln.backends.cpu import CpuBackend
+from tensorkiln.backends.cpu.llvm import jit
+from tensorkiln.support import target
 
 
 def executable(function, *types):

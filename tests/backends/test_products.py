@@ -4,12 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from backend_testing import assert_compiles_right, traced
-from hlo_testing import random_arguments
+from support.backend_testing import assert_compiles_right, traced
+from support.hlo_testing import random_arguments
 
-from tensorkiln import hlo, target
-from tensorkiln.backends.cpu import winograd
+from tensorkiln import hlo
+from tensorkiln.backends.cpu.kernels import winograd
 from tensorkiln.hlo.passes.simplify import simplify
+from tensorkiln.support import target
 
 
 def swapped(x):

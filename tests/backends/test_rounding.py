@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from backend_testing import run_natively, traced
+from support.backend_testing import run_natively, traced
 
 from tensorkiln import hlo
-from tensorkiln.backends.cpu import winograd
+from tensorkiln.backends.cpu.kernels import winograd
 
 EPSILON = np.finfo(np.float32).eps
 SAME = [(1, 1), (1, 1)]

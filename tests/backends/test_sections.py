@@ -4,7 +4,7 @@ import time
 
 import numpy as np
 import pytest
-from backend_testing import run_natively, traced
+from support.backend_testing import run_natively, traced
 
 from fuzz.programs.trial import trial
 from fuzz.recipes import Recipe

@@ -2,15 +2,15 @@
 
 import numpy as np
 import pytest
-from kernel_testing import FOREIGN, RUNNABLE, native, object_code
+from support.kernel_testing import FOREIGN, RUNNABLE, native, object_code
 
 from tensorkiln import dtypes, hlo
 from tensorkiln.backends.cpu import CpuBackend
-from tensorkiln.backends.cpu.sorting import sort_kernel, top_k_kernel
+from tensorkiln.backends.cpu.kernels.sorting import sort_kernel, top_k_kernel
+from tensorkiln.codegen import loops as k
+from tensorkiln.codegen import storage
 from tensorkiln.dtypes import BF16, BOOL, F16, F32, F64, I8, I16, I32, I64, U8, U32, U64
-from tensorkiln.kernels import loops as k
-from tensorkiln.kernels import storage
-from tensorkiln.target import flushing_denormals
+from tensorkiln.support.target import flushing_denormals
 
 MARGIN, FILL = 256, 0xA5
 REALS = sorted(dtypes.REALS, key=str)

@@ -5,12 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from backend_testing import assert_compiles_right, run_natively, traced
-from hlo_testing import random_arguments
+from support.backend_testing import assert_compiles_right, run_natively, traced
+from support.hlo_testing import random_arguments
 
-from tensorkiln import dtypes, flags, hlo, target
+from tensorkiln import dtypes, flags, hlo
 from tensorkiln.backends.cpu import CpuBackend
 from tensorkiln.backends.cpu.compiler import compile_image
+from tensorkiln.support import target
 
 SAME = [(1, 1)] * 2
 

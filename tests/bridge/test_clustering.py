@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from engine_testing import UNCOMPILED, Engine, Engines, request
-from twins import after, counted, handle, raw, read, tf, tf1, twins
+from support.engine_testing import UNCOMPILED, Engine, Engines, request
+from support.twins import after, counted, handle, raw, read, tf, tf1, twins
 
 from tensorkiln import flags
 from tensorkiln.bridge.clustering import CLUSTER, Rules, cluster

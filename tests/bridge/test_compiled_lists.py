@@ -1,8 +1,8 @@
 """TensorList, TensorArray, Stack and Optional in compiled programs."""
 
 import pytest
-from differential import floats
-from twins import after, counted, raw, tf, tf1, twins
+from support.differential import floats
+from support.twins import after, counted, raw, tf, tf1, twins
 
 from tensorkiln.ops.symbolic import NotCompilableError
 

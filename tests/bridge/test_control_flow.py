@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
-from differential import floats
-from twins import after, counted, handle, raw, read, tf, tf1, twins
+from support.differential import floats
+from support.twins import after, counted, handle, raw, read, tf, tf1, twins
 
 from tensorkiln.ops.symbolic import NotCompilableError
 

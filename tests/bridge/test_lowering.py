@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from differential import floats
-from twins import after, counted, handle, raw, read, tf, tf1, twins
+from support.differential import floats
+from support.twins import after, counted, handle, raw, read, tf, tf1, twins
 
 from tensorkiln import errors
 from tensorkiln.ops.symbolic import DataDependentError, NotCompilableError

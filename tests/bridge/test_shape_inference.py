@@ -1,6 +1,6 @@
-from engine_testing import request
-from graph_comparison import scalar_function
-from twins import raw, tf, tf1, twins
+from support.engine_testing import request
+from support.graph_comparison import scalar_function
+from support.twins import raw, tf, tf1, twins
 
 from tensorkiln import dtypes
 from tensorkiln.bridge.shape_inference import infer_shapes

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tensorflow as tf
-from saved_files import WEIGHTS, X, product, tf1, write_graph, write_meta, write_saved_model
+from support.saved_files import WEIGHTS, X, product, tf1, write_graph, write_meta, write_saved_model
 
 from tensorkiln.bench import agreement, reference
 from tensorkiln.bench.timing import Measurement

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from saved_files import WEIGHTS, X, write_saved_model
+from support.saved_files import WEIGHTS, X, write_saved_model
 
 import tensorkiln
 from tensorkiln import flags

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tensorflow as tf
-from graph_writer import Graph
-from saved_files import WEIGHTS, product, tf1, write_graph, write_meta, write_saved_model
+from support.graph_writer import Graph
+from support.saved_files import WEIGHTS, product, tf1, write_graph, write_meta, write_saved_model
 
 
 @pytest.fixture

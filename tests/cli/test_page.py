@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import tensorflow as tf
 from playwright.sync_api import sync_playwright
-from saved_files import tf1, write_graph, write_meta
+from support.saved_files import tf1, write_graph, write_meta
 from tensorflow.python.ops import control_flow_util
 
 OFFLINE = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync"  # noqa: E501

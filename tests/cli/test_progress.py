@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 import tensorflow as tf
-from saved_files import tf1, write_graph
+from support.saved_files import tf1, write_graph
 
 from tensorkiln.cli import app, progress_bar
 from tensorkiln.cli.progress_bar import ProgressBar

@@ -3,7 +3,7 @@ from itertools import pairwise
 from urllib.parse import urlsplit
 
 import pytest
-from manual import PAGES, ROOT, parse
+from support.manual import PAGES, ROOT, parse
 
 
 def links(page):

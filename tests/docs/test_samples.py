@@ -1,4 +1,4 @@
-"""Runs every sample in the README and the docs. tests/manual.py has the rules."""
+"""Runs every sample in the README and the docs. tests/support/manual.py has the rules."""
 
 import contextlib
 import doctest
@@ -10,9 +10,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-import local_ray
 import pytest
-from manual import PAGES, ROOT, read_samples
+from support import local_ray
+from support.manual import PAGES, ROOT, read_samples
 
 import tensorkiln
 

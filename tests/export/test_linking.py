@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from backend_testing import traced
-from export_testing import HERE, Linked, export_computation, needs, run, static_program
+from support.backend_testing import traced
+from support.export_testing import HERE, Linked, export_computation, needs, run, static_program
 
 from tensorkiln import hlo
 from tensorkiln.export import building, writing

@@ -3,18 +3,29 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from backend_testing import run_natively, traced
-from differential import assert_same
-from export_testing import ARM, HERE, Linked, OpenFailed, export, export_computation, needs, needs_arm, run_exported
-from saved_files import tf1, write_graph
+from support.backend_testing import run_natively, traced
+from support.differential import assert_same
+from support.export_testing import (
+    ARM,
+    HERE,
+    Linked,
+    OpenFailed,
+    export,
+    export_computation,
+    needs,
+    needs_arm,
+    run_exported,
+)
+from support.saved_files import tf1, write_graph
 
 from fuzz.programs.builder import Program
 from fuzz.recipes import Recipe
-from tensorkiln import hlo, target
-from tensorkiln.backends.cpu import jit
-from tensorkiln.backends.cpu.llvm_printer import print_module
+from tensorkiln import hlo
+from tensorkiln.backends.cpu.llvm import jit
+from tensorkiln.backends.cpu.llvm.llvm_printer import print_module
+from tensorkiln.codegen import loops as k
 from tensorkiln.export import machines
-from tensorkiln.kernels import loops as k
+from tensorkiln.support import target
 
 pytestmark = needs("cc")
 on_x86 = pytest.mark.skipif(not target.host().is_x86, reason="only x86-64 can make its objects")

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from differential import assert_same
-from export_testing import Linked, exit_code, export, needs, run
-from saved_files import WEIGHTS, X, product, tf1, write_graph, write_meta, write_saved_model
+from support.differential import assert_same
+from support.export_testing import Linked, exit_code, export, needs, run
+from support.saved_files import WEIGHTS, X, product, tf1, write_graph, write_meta, write_saved_model
 
 pytestmark = needs("cc")
 

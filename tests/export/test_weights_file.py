@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from backend_testing import traced
-from export_testing import HERE, Linked, OpenFailed, export_computation, needs, static_program
+from support.backend_testing import traced
+from support.export_testing import HERE, Linked, OpenFailed, export_computation, needs, static_program
 
 from tensorkiln.errors import OpError
 from tensorkiln.export import building, writing

@@ -10,8 +10,8 @@ from fuzz import graphs, programs
 from fuzz.programs import trial
 from fuzz.programs.builder import Program
 from fuzz.recipes import Recipe, shrink
-from tensorkiln.backends.cpu import selection
-from tensorkiln.kernels import loops as k
+from tensorkiln.backends.cpu.kernels import selection
+from tensorkiln.codegen import loops as k
 
 
 @pytest.mark.parametrize(("part", "count"), [(graphs, 100), (programs, 200)], ids=["graphs", "programs"])

@@ -5,9 +5,9 @@ import sys
 
 import numpy as np
 import pytest
-from backend_testing import assert_compiles_right, run_natively, tensor, traced
-from fake_cupy import CUBLASError, CUDADriverError, CUDARuntimeError, FakeCupy
-from hlo_testing import random_arguments
+from support.backend_testing import assert_compiles_right, run_natively, tensor, traced
+from support.fake_cupy import CUBLASError, CUDADriverError, CUDARuntimeError, FakeCupy
+from support.hlo_testing import random_arguments
 
 from tensorkiln import dtypes, errors, hlo
 from tensorkiln.backends.gpu import GpuBackend

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from backend_testing import assert_compiles_right, run_natively, traced
-from gpu_testing import EXACT, ROUNDED, compile_for_sm_90, every_function, image_of, kernel_case, opencl
-from hlo_testing import random_arguments
+from support.backend_testing import assert_compiles_right, run_natively, traced
+from support.gpu_testing import EXACT, ROUNDED, compile_for_sm_90, every_function, image_of, kernel_case, opencl
+from support.hlo_testing import random_arguments
 
 from fuzz.programs.builder import Program
 from fuzz.recipes import Recipe

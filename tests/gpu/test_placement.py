@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pyopencl as cl
 import pytest
-from engine_testing import constant, node
+from support.engine_testing import constant, node
 
 import tensorkiln
 from tensorkiln import dtypes, errors, flags, hlo

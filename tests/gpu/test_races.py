@@ -6,8 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-import gpu_races
 import pytest
+from support import gpu_races
 
 pytestmark = pytest.mark.skipif(not shutil.which("oclgrind"), reason="needs the program oclgrind")
 
@@ -17,22 +17,22 @@ OCLGRIND = ["oclgrind", "--data-races", "--max-errors", "3", "--build-options", 
 
 def under_oclgrind(*arguments):
     """Oclgrind reports to the standard error, and leaves the exit status as it is."""
-    folder = Path(gpu_races.__file__).parent
+    folder = Path(gpu_races.__file__).parents[1]
     settings = {"PYOPENCL_NO_CACHE": "1", "PYTHONPATH": os.pathsep.join([str(folder), *sys.path])}
     command = [*OCLGRIND, sys.executable, *arguments]
     return subprocess.run(command, env=os.environ | settings, capture_output=True, text=True, timeout=900)
 
 
 def test_no_kernel_has_a_race():
-    done = under_oclgrind("-m", "gpu_races")
+    done = under_oclgrind("-m", "support.gpu_races")
     assert (done.returncode, done.stderr) == (0, ""), done.stdout
     assert done.stdout.count("on Oclgrind") == len(gpu_races.CASES)
 
 
 def test_a_missing_barrier_is_reported():
     script = """if True:
-        import gpu_races
-        from tensorkiln.kernels.loops import groups
+        from support import gpu_races
+        from tensorkiln.codegen.loops import groups
         groups.barrier = lambda: None
         gpu_races.run("column sums")
     """

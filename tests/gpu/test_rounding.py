@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from backend_testing import run_natively, traced
-from gpu_testing import opencl
+from support.backend_testing import run_natively, traced
+from support.gpu_testing import opencl
 
 from tensorkiln import hlo
 from tensorkiln.backends.gpu import GpuBackend, dialects

@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from backend_testing import assert_compiles_right, run_natively, tensor, traced
-from gpu_testing import compile_for_sm_90, image_of, nested, opencl, outline, push_then_pop
+from support.backend_testing import assert_compiles_right, run_natively, tensor, traced
+from support.gpu_testing import compile_for_sm_90, image_of, nested, opencl, outline, push_then_pop
 
 from tensorkiln import dtypes, errors, hlo
 from tensorkiln.backends.gpu import dialects

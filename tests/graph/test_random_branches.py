@@ -6,8 +6,8 @@ import random
 
 import numpy as np
 import pytest
-from engine_testing import constant, node
-from twins import RecordingBackend
+from support.engine_testing import constant, node
+from support.twins import RecordingBackend
 
 from tensorkiln import dtypes
 from tensorkiln.graph.importer import parse_endpoint

@@ -3,8 +3,8 @@
 from collections import Counter
 
 import pytest
-from engine_testing import UNCOMPILED, Engine, Engines, request
-from twins import after, counted, handle, raw, read, tf, tf1, twins
+from support.engine_testing import UNCOMPILED, Engine, Engines, request
+from support.twins import after, counted, handle, raw, read, tf, tf1, twins
 
 from tensorkiln import ops
 from tensorkiln.errors import UnimplementedError

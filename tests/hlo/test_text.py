@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from hlo_testing import assert_equivalent, assert_rewrites
+from support.hlo_testing import assert_equivalent, assert_rewrites
 
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import F32, I32, U32, U64

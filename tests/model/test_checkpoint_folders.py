@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 import tensorflow as tf
-from saved_files import WEIGHTS, product, tf1, write_graph, write_saved_model
+from support.saved_files import WEIGHTS, product, tf1, write_graph, write_saved_model
 
 import tensorkiln
 from tensorkiln import errors

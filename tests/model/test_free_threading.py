@@ -6,10 +6,10 @@ from importlib import import_module
 
 import numpy as np
 import pytest
-from graph_writer import Graph
+from support.graph_writer import Graph
 
 import tensorkiln
-from tensorkiln.backends.cpu import python_api
+from tensorkiln.backends.cpu.runtime import python_api
 
 SIDE, SIZE, THREADS, CALLS = 32, 16_384, 4, 10_000
 
@@ -18,7 +18,7 @@ SIDE, SIZE, THREADS, CALLS = 32, 16_384, 4, 10_000
 def model(request, tmp_path, monkeypatch):
     if request.param == "free-threaded":
         monkeypatch.setattr(python_api, "IS_FREE_THREADED", True)
-        monkeypatch.setattr(import_module("tensorkiln.backends.cpu.host"), "_hosts", [])
+        monkeypatch.setattr(import_module("tensorkiln.backends.cpu.runtime.host"), "_hosts", [])
     graph = Graph()
     total, ones = graph.variable("total", [SIZE]), graph.constant(np.ones((SIDE, SIDE)))
     graph.add("AssignAddVariableOp", total, "x", name="add", dtype=np.float32)

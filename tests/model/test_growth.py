@@ -1,11 +1,11 @@
 """Long and wide graphs. benchmarks/growth.py times them."""
 
-import large_graphs
 import numpy as np
 import pytest
+from support import large_graphs
 
 import tensorkiln
-from tensorkiln.backends.cpu import jit
+from tensorkiln.backends.cpu.llvm import jit
 
 
 def run(tmp_path, form, nodes, engine):

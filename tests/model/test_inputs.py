@@ -2,7 +2,7 @@ import os
 
 import numpy as np
 import pytest
-from saved_files import WEIGHTS, X, tf, tf1, write_graph, write_saved_model
+from support.saved_files import WEIGHTS, X, tf, tf1, write_graph, write_saved_model
 
 import tensorkiln
 from tensorkiln import dtypes, errors

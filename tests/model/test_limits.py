@@ -3,11 +3,11 @@
 import tracemalloc
 import zlib
 
-import large_graphs
 import numpy as np
 import pytest
-from graph_writer import Graph
-from saved_files import tf, tf1, write_graph
+from support import large_graphs
+from support.graph_writer import Graph
+from support.saved_files import tf, tf1, write_graph
 
 import tensorkiln
 from tensorkiln import errors, limits

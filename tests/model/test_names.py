@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tensorkiln
-from tensorkiln import dtypes, errors, flags, target
+from tensorkiln import dtypes, errors, flags
 from tensorkiln.cli.arrays import write_outputs
 from tensorkiln.export.header import header
 from tensorkiln.export.program import Port, StaticProgram
@@ -14,6 +14,7 @@ from tensorkiln.formats import messages, tensors
 from tensorkiln.hlo import TensorType
 from tensorkiln.hlo.parser import parse
 from tensorkiln.runtime.session import ENGINES
+from tensorkiln.support import target
 
 MARK = "zebra"
 ODD = f'../{MARK}"\n}} @f() %s {{0}} */ \\ \x1b[2J\u202eé'

@@ -10,7 +10,7 @@ from concurrent.futures import ProcessPoolExecutor
 import numpy as np
 import pytest
 import tensorflow as tf
-from saved_files import WEIGHTS, X, tf1, write_graph, write_meta, write_saved_model
+from support.saved_files import WEIGHTS, X, tf1, write_graph, write_meta, write_saved_model
 
 import tensorkiln
 from tensorkiln import errors

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from saved_files import WEIGHTS, X, tf1, write_graph, write_saved_model
+from support.saved_files import WEIGHTS, X, tf1, write_graph, write_saved_model
 
 import tensorkiln
 from tensorkiln.runtime import programs

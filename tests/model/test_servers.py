@@ -12,8 +12,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from graph_writer import Graph
-from saved_files import WEIGHTS, tf, tf1, write_graph, write_saved_model
+from support.graph_writer import Graph
+from support.saved_files import WEIGHTS, tf, tf1, write_graph, write_saved_model
 
 import tensorkiln
 from tensorkiln import errors
@@ -74,7 +74,7 @@ def test_threads_with_their_own_shapes_get_their_own_answers(tmp_path, engine, e
 
 @pytest.mark.parametrize("engine", ["compiled", "dataflow"])
 def test_a_child_works_whatever_other_threads_were_doing(accumulator, engine):
-    script = Path(__file__).parents[1] / "forking_server.py"
+    script = Path(__file__).parents[1] / "support" / "forking_server.py"
     subprocess.run([sys.executable, script, accumulator, engine, "6"], check=True, timeout=600)
 
 

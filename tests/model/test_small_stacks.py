@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 import numpy as np
-from graph_writer import Graph
+from support.graph_writer import Graph
 
 _IN_A_SMALL_THREAD = """
 import sys, threading

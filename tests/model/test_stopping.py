@@ -9,11 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 
-import large_graphs
 import numpy as np
 import pytest
-from endless_loops import FOREVER, LOOPS, build
-from saved_files import write_graph
+from support import large_graphs
+from support.endless_loops import FOREVER, LOOPS, build
+from support.saved_files import write_graph
 
 import tensorkiln
 from tensorkiln import errors

@@ -1,5 +1,5 @@
 import numpy as np
-from differential import Row, floats, integers, ordered, rejected, table, values
+from support.differential import Row, floats, integers, ordered, rejected, table, values
 
 from tensorkiln.dtypes import BF16, F16, F32, F64, FLOATS, I32, I64, U8
 

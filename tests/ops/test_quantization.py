@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from differential import Row, assert_same, floats, integers, lower, rejected, table, tensorflow
+from support.differential import Row, assert_same, floats, integers, lower, rejected, table, tensorflow
 
 from tensorkiln import errors, hlo, ops
 from tensorkiln.dtypes import BF16, F32, F64, I8, I16, I32, U8, U16

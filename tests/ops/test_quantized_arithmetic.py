@@ -1,8 +1,8 @@
 """TF1's eight-bit ops. Their types are not NumPy's, so they run in graphs."""
 
 import pytest
-from differential import floats, integers
-from twins import raw, tf, twins
+from support.differential import floats, integers
+from support.twins import raw, tf, twins
 
 from tensorkiln.dtypes import I32, U8
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
-from differential import Row, floats, ordered, rejected, table, tensorflow, values
-from graph_comparison import Graph, in_xla
+from support.differential import Row, floats, ordered, rejected, table, tensorflow, values
+from support.graph_comparison import Graph, in_xla
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops as xla
 
 from tensorkiln.dtypes import BF16, F16, F32, F64, FLOATS, I32, I64, STRING, U8, U32, U64

@@ -1,4 +1,4 @@
-from differential import Row, floats, rejected, table
+from support.differential import Row, floats, rejected, table
 
 from tensorkiln.dtypes import C64, C128, F32, F64
 

@@ -1,7 +1,7 @@
 """Every registered signature agrees with TensorFlow's op registry."""
 
 import pytest
-from differential import tensorflow
+from support.differential import tensorflow
 
 from tensorkiln import dtypes, ops
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from differential import floats
-from engine_testing import UNCOMPILED, Engine, Engines
-from twins import after, handle, raw, read, tf, tf1, twins
+from support.differential import floats
+from support.engine_testing import UNCOMPILED, Engine, Engines
+from support.twins import after, handle, raw, read, tf, tf1, twins
 
 import tensorkiln
 from tensorkiln.runtime import tiering

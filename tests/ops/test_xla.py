@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
-from differential import extremes, floats, integers, tensorflow
-from graph_comparison import Graph, in_xla, scalar_function
+from support.differential import extremes, floats, integers, tensorflow
+from support.graph_comparison import Graph, in_xla, scalar_function
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops as xla
 from tensorflow.compiler.xla import xla_data_pb2 as proto
 

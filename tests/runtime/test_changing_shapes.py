@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from differential import assert_same
-from engine_testing import imported, request
-from twins import RecordingBackend, raw, tf, tf1, twins
+from support.differential import assert_same
+from support.engine_testing import imported, request
+from support.twins import RecordingBackend, raw, tf, tf1, twins
 
 from tensorkiln import errors
 from tensorkiln.graph.nodes import Endpoint

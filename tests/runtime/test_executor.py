@@ -7,8 +7,8 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from engine_testing import ALL, UNCOMPILED, Engine, Engines, constant, node, run_nodes
-from twins import after, counted, handle, raw, read, tf, tf1, twins
+from support.engine_testing import ALL, UNCOMPILED, Engine, Engines, constant, node, run_nodes
+from support.twins import after, counted, handle, raw, read, tf, tf1, twins
 
 from tensorkiln import dtypes, errors
 from tensorkiln.formats.assets import Assets

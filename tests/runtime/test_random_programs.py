@@ -8,8 +8,8 @@ import random
 
 import numpy as np
 import pytest
-from engine_testing import ALL, UNCOMPILED, Engines
-from twins import after, counted, handle, raw, read, tf, tf1, twins
+from support.engine_testing import ALL, UNCOMPILED, Engines
+from support.twins import after, counted, handle, raw, read, tf, tf1, twins
 
 SEEDS = range(int(os.environ.get("TENSORKILN_TEST_SEEDS", "4")))
 FORMS = pytest.mark.parametrize("functional", [False, True], ids=["switch_merge", "functional"])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from tensorkiln.device_arrays import DeviceArray
+from tensorkiln.backends.device_arrays import DeviceArray
 from tensorkiln.dtypes import Array
 from tensorkiln.hlo import Computation
 

@@ -7,9 +7,9 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from tensorkiln.formats import files
 from tensorkiln.hlo import Computation
 from tensorkiln.hlo.printer import to_text
+from tensorkiln.support import files
 
 _programs = itertools.count()
 

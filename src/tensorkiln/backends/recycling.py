@@ -10,9 +10,9 @@ import weakref
 import numpy as np
 
 from tensorkiln.dtypes import U8, Array, DType
-from tensorkiln.formats.tensors import aligned_empty
 from tensorkiln.hlo import TensorType
-from tensorkiln.locks import Lock
+from tensorkiln.support.buffers import aligned_empty
+from tensorkiln.support.locks import Lock
 
 # Below this, malloc does as well.
 MIN_RECYCLED_BYTES = 256 << 10

@@ -9,16 +9,16 @@ from functools import cache
 
 import numpy as np
 
-from tensorkiln import deadlines
-from tensorkiln.backends.helper_threads import map_with_helpers
+from tensorkiln.codegen.arena import aligned
 from tensorkiln.dtypes import COMPLEX, F32, U8, Array, real_part
-from tensorkiln.formats.tensors import aligned_empty
 from tensorkiln.hlo import Computation, Opcode, TensorType, evaluate
 from tensorkiln.hlo.ir import post_order
 from tensorkiln.hlo.parser import parse
 from tensorkiln.hlo.printer import to_text
-from tensorkiln.kernels.arena import aligned
-from tensorkiln.target import flushing_denormals
+from tensorkiln.support import deadlines
+from tensorkiln.support.buffers import aligned_empty
+from tensorkiln.support.helper_threads import map_with_helpers
+from tensorkiln.support.target import flushing_denormals
 
 # HLO that makes one array, or None for a weight that is used as it is, and the positions of the weights that it takes.
 Recipe = tuple[str | None, tuple[int, ...]]

@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from tensorkiln import profiling, target
 from tensorkiln.bench import agreement, reference, timing
 from tensorkiln.bench.agreement import Verdict
 from tensorkiln.bench.feeds import Feeds
@@ -15,6 +14,7 @@ from tensorkiln.errors import InvalidArgumentError, OpError
 from tensorkiln.hlo import Shape
 from tensorkiln.model import Model, guesses
 from tensorkiln.model.calls import choose_call, pruned
+from tensorkiln.support import profiling, target
 
 
 class Benchmark:

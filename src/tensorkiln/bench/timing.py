@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from tensorkiln.profiling import Part, Profile, Work
+from tensorkiln.support.profiling import Part, Profile, Work
 
 Result = TypeVar("Result")
 

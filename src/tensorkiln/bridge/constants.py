@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensorkiln import dtypes, hlo
-from tensorkiln.device_arrays import Tensor, on_host
+from tensorkiln.backends.device_arrays import Tensor, on_host
 from tensorkiln.dtypes import Array
 from tensorkiln.hlo import ListType, Opcode, TensorType, Value
 from tensorkiln.hlo.evaluator import evaluate_instruction

@@ -36,7 +36,7 @@ def failing_at_run_time(node: Node | None = None) -> Iterator[Outcome]:
     except (UnimplementedError, DeadlineExceededError):
         raise
     except OpError as error:
-        outcome.error = error._at(node)
+        outcome.error = error.blame(node)
         kind = next(kind for kind in type(error).__mro__ if kind.__name__ in errors.__all__)
         with hlo.origin(Origin(error.node_name, error.node_op or "") if error.node_name else None):
             hlo.check(hlo.constant(False), "; ".join(filter(None, [error.message, error.hint])), error=kind)

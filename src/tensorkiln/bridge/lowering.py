@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tensorkiln import hlo
+from tensorkiln.backends.device_arrays import TENSORS
 from tensorkiln.bridge.constants import is_shape_like
 from tensorkiln.bridge.control_flow import failing_at_run_time
 from tensorkiln.bridge.plans import plan
 from tensorkiln.bridge.survey import Survey
 from tensorkiln.bridge.tracer import Lessons, Tracer
 from tensorkiln.bridge.variables import ModelVariable, Replacement
-from tensorkiln.device_arrays import TENSORS
 from tensorkiln.dtypes import Array
 from tensorkiln.graph.nodes import Function, Node
 from tensorkiln.hlo import Computation, Origin, RefType, Shape, TensorType, Value
@@ -21,8 +21,8 @@ from tensorkiln.hlo.ir import post_order
 from tensorkiln.hlo.sizes import is_fixed
 from tensorkiln.hlo.types import tensor_type
 from tensorkiln.limits import MAX_COMPILED_NODES
+from tensorkiln.ops.control.functional import BRANCHES, CALLS, LOOPS
 from tensorkiln.ops.filters import OpFilter
-from tensorkiln.ops.functional import BRANCHES, CALLS, LOOPS
 from tensorkiln.ops.resources import Resources, Variable
 from tensorkiln.ops.symbolic import NotCompilableError, Stacked
 
@@ -156,7 +156,7 @@ def _output(tracer: Tracer, result: Any, node: Node) -> Value:
         return result.items if isinstance(result, Stacked) else tracer.tensor(result)
     except NotCompilableError as error:
         error.path = (node.name,)
-        raise error._at(node) from None
+        raise error.blame(node) from None
 
 
 def _guard(traced: ModelVariable, pinned: set[Value]) -> VariableGuard:

@@ -9,7 +9,7 @@ from tensorkiln.graph.nodes import ARGUMENT, Endpoint, Function, Node
 from tensorkiln.graph.pruning import execution_order
 from tensorkiln.graph.structuring import callees_of
 from tensorkiln.limits import MAX_COMPILED_DEPTH
-from tensorkiln.ops.functional import BRANCHES, CALLS, LOOPS
+from tensorkiln.ops.control.functional import BRANCHES, CALLS, LOOPS
 
 _IDENTITIES = ("Identity", "IdentityN", "RefIdentity", "StopGradient", "Snapshot")
 _FORWARDERS = {*_IDENTITIES, *CALLS, *BRANCHES, *LOOPS}

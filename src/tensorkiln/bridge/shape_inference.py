@@ -24,8 +24,8 @@ from tensorkiln.graph.places import Homes, Place
 from tensorkiln.graph.structuring import Structurer
 from tensorkiln.hlo import TensorType, Value
 from tensorkiln.hlo.types import PartialShape
+from tensorkiln.ops.control.functional import CALLS
 from tensorkiln.ops.filters import cpu_filter
-from tensorkiln.ops.functional import CALLS
 from tensorkiln.ops.resources import Resources
 from tensorkiln.ops.symbolic import Stacked
 

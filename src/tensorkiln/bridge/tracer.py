@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln import deadlines, dtypes, hlo, ops
+from tensorkiln import dtypes, hlo, ops
 from tensorkiln.bridge import control_flow
 from tensorkiln.bridge.constants import Constants
 from tensorkiln.bridge.plans import plan
@@ -21,10 +21,10 @@ from tensorkiln.hlo.resizing.arithmetic import fixed
 from tensorkiln.hlo.sizes import is_fixed, is_recording
 from tensorkiln.limits import MAX_COMPILED_DEPTH, MAX_COMPILED_NODES, MAX_RANK, MAX_TENSOR_BYTES
 from tensorkiln.ops.attribute_kinds import keyword_names
-from tensorkiln.ops.basic import identity
+from tensorkiln.ops.containers.lists import VARIANT_LOWERINGS
+from tensorkiln.ops.control.basic import identity
+from tensorkiln.ops.control.functional import BRANCHES, CALLS, LOOPS
 from tensorkiln.ops.filters import OpFilter
-from tensorkiln.ops.functional import BRANCHES, CALLS, LOOPS
-from tensorkiln.ops.lists import VARIANT_LOWERINGS
 from tensorkiln.ops.registry import Argument, OpDef
 from tensorkiln.ops.resources import Resources, Variable
 from tensorkiln.ops.symbolic import (
@@ -36,6 +36,7 @@ from tensorkiln.ops.symbolic import (
     Stacked,
     TensorList,
 )
+from tensorkiln.support import deadlines
 
 # A constant with more elements than this is a weight.
 _LARGEST_LITERAL = 64
@@ -110,9 +111,9 @@ class Tracer:
         except UnimplementedError as error:
             refusal = NotCompilableError.of(error)
             refusal.path = refusal.path or tuple(step.name for step in self._nodes)
-            raise refusal._at(node) from None
+            raise refusal.blame(node) from None
         except OpError as error:
-            raise error._at(node) from None
+            raise error.blame(node) from None
         finally:
             self._nodes.pop()
 

@@ -11,8 +11,8 @@ from tensorkiln.bridge.constants import Constants, is_shape_like
 from tensorkiln.dtypes import DType
 from tensorkiln.hlo import RefType, TensorType, Value
 from tensorkiln.ops.resources import Variable
+from tensorkiln.ops.state.variables import uninitialized
 from tensorkiln.ops.symbolic import NotCompilableError
-from tensorkiln.ops.variables import uninitialized
 
 
 class Replacement(NamedTuple):

@@ -8,11 +8,12 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from tensorkiln import __version__, flags, progress
+from tensorkiln import __version__, flags
 from tensorkiln.cli import bench, export, inspect, run
 from tensorkiln.cli.progress_bar import ProgressBar
 from tensorkiln.cli.terminal import show
 from tensorkiln.errors import AbortedError, OpError
+from tensorkiln.support import progress
 
 _FLAGS_HELP = "\n\n".join(
     [

@@ -13,8 +13,8 @@ import numpy as np
 from tensorkiln import dtypes
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import DataLossError, InvalidArgumentError, NotFoundError, nearest
-from tensorkiln.formats import files
 from tensorkiln.model.literals import Literal
+from tensorkiln.support import files
 
 _MAX_NAME_LENGTH = 16_000  # A zip file allows 65,535 bytes.
 # NumPy takes a string's trailing zero bytes for padding. Where there are any, this array has each string's length.

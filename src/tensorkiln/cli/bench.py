@@ -18,7 +18,7 @@ from tensorkiln.cli.terminal import show, show_table, some
 if TYPE_CHECKING:
     from tensorkiln.bench.benchmark import Benchmark
     from tensorkiln.bench.timing import Cost, Measurement
-    from tensorkiln.profiling import Work
+    from tensorkiln.support.profiling import Work
 
 _PERCENTILES = (50, 90, 99)
 _NAMES_IN_A_ROW = 2

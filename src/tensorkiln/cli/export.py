@@ -8,9 +8,9 @@ from typing import Annotated
 from typer import Option
 
 import tensorkiln
-from tensorkiln import progress
 from tensorkiln.cli import options
 from tensorkiln.errors import InvalidArgumentError
+from tensorkiln.support import progress
 
 
 def export(

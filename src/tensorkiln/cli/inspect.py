@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from tensorkiln import progress
 from tensorkiln.cli import options
 from tensorkiln.cli.terminal import show, show_table, some
+from tensorkiln.support import progress
 
 if TYPE_CHECKING:
     from tensorkiln.model.summary import Summary
@@ -48,8 +48,8 @@ def inspect(
 
 
 def _write_page(summary: Summary, path: Path) -> None:
-    from tensorkiln.formats import files
     from tensorkiln.report.page import page
+    from tensorkiln.support import files
 
     with files.replacing(path) as file:
         file.write(page(summary).encode())

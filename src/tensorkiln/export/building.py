@@ -5,18 +5,19 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
-from tensorkiln import collector, flags
-from tensorkiln.backends.cpu import jit
+from tensorkiln import flags
 from tensorkiln.backends.cpu.compiler import translate
-from tensorkiln.backends.cpu.kernel import NativeKernel
-from tensorkiln.backends.cpu.llvm_printer import print_module
+from tensorkiln.backends.cpu.kernels.kernel import NativeKernel
+from tensorkiln.backends.cpu.llvm import jit
+from tensorkiln.backends.cpu.llvm.llvm_printer import print_module
 from tensorkiln.backends.weights import PreparedWeights
 from tensorkiln.export import machines, runtime
 from tensorkiln.export.header import header
 from tensorkiln.export.program import StaticProgram
 from tensorkiln.export.weights_file import WeightsFile
 from tensorkiln.hlo.printer import to_text
-from tensorkiln.target import Target, usable_cpus
+from tensorkiln.support import collector
+from tensorkiln.support.target import Target, usable_cpus
 
 
 @collector.paused()

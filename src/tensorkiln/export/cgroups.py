@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from tensorkiln.codegen import loops as k
 from tensorkiln.dtypes import I32, I64, U8
 from tensorkiln.export import libc
 from tensorkiln.export.libc import BYTES, c_int
-from tensorkiln.kernels import loops as k
 
 _MEMBERSHIP, _MOUNTS = "/proc/self/cgroup", "/sys/fs/cgroup"
 _PATH_BYTES, _NUMBERS_BYTES = 2048, 64

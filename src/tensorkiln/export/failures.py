@@ -7,12 +7,12 @@ import numpy as np
 from tensorkiln import dtypes
 from tensorkiln.backends.cpu.abi import Status
 from tensorkiln.backends.cpu.image import Image
+from tensorkiln.codegen import loops as k
+from tensorkiln.codegen import storage
 from tensorkiln.dtypes import BOOL, F64, I32, I64, U64, DType
 from tensorkiln.errors import OpError
 from tensorkiln.export.libc import BYTES, literally
 from tensorkiln.hlo import Origin
-from tensorkiln.kernels import loops as k
-from tensorkiln.kernels import storage
 
 MESSAGE_BYTES = 4096
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from tensorkiln import dtypes
 from tensorkiln.export.program import Port, StaticProgram
-from tensorkiln.target import Target
+from tensorkiln.support.target import Target
 
 _TEMPLATE = """\
 /* Made by tensorkiln export, for {machine.triple} ({machine.cpu}). Link with {name}.o -lm -lpthread.

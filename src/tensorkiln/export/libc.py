@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from tensorkiln.codegen import loops as k
 from tensorkiln.dtypes import I32, I64, U8
-from tensorkiln.kernels import loops as k
 
 BYTES = k.pointer_to(U8)
 MUTEX_BYTES = 48  # all zeros is an unlocked one

@@ -22,7 +22,7 @@ from tensorkiln.model.requests import output_dtype
 from tensorkiln.model.source import Source
 from tensorkiln.ops.filters import cpu_filter
 from tensorkiln.ops.resources import Resources, Variable
-from tensorkiln.ops.variables import snapshot
+from tensorkiln.ops.state.variables import snapshot
 from tensorkiln.runtime.engines import fully_structured
 from tensorkiln.runtime.session import runnable
 

@@ -10,11 +10,11 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 
-from tensorkiln import target
+from tensorkiln.codegen import loops as k
 from tensorkiln.dtypes import U32
 from tensorkiln.errors import InvalidArgumentError, UnimplementedError, nearest
-from tensorkiln.kernels import loops as k
-from tensorkiln.target import AVX2, AVX512, NEON, SSE2, Target
+from tensorkiln.support import target
+from tensorkiln.support.target import AVX2, AVX512, NEON, SSE2, Target
 
 _EAX, _EBX, _ECX = range(3)
 _EXTENDED = 0x8000_0000

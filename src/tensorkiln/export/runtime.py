@@ -6,16 +6,17 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from tensorkiln.backends.cpu import abi, thread_pool
+from tensorkiln.backends.cpu import abi
 from tensorkiln.backends.cpu.abi import Context, ListHeader, Status, address_at
 from tensorkiln.backends.cpu.image import Image
+from tensorkiln.backends.cpu.runtime import thread_pool
+from tensorkiln.codegen import loops as k
 from tensorkiln.dtypes import I32, I64, U8
 from tensorkiln.export import cgroups, failures, libc, machines
 from tensorkiln.export.libc import BYTES, c_int
 from tensorkiln.export.program import Port, State, StaticProgram
 from tensorkiln.export.weights_file import WeightsFile
-from tensorkiln.kernels import loops as k
-from tensorkiln.target import Target
+from tensorkiln.support.target import Target
 
 _POLL = "never_interrupt"
 _TABLE = k.pointer_to(k.ADDRESS)

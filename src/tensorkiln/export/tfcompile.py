@@ -8,13 +8,14 @@ from pathlib import Path
 
 from tensorkiln.errors import InvalidArgumentError, OpError
 from tensorkiln.export.interface import CallerVariable, Interface, require_fed_once, require_inputs
-from tensorkiln.formats import files, messages, tensors
+from tensorkiln.formats import messages, tensors
 from tensorkiln.formats.messages import Message
 from tensorkiln.graph.nodes import VARIABLES
 from tensorkiln.hlo import Shape
 from tensorkiln.model.inputs import TensorSpec, partial_shape
 from tensorkiln.model.source import NamedTensor, Source
 from tensorkiln.ops.partial_shapes import is_complete
+from tensorkiln.support import files
 
 
 def read_interface(path: Path, source: Source, shapes: Mapping[str, Shape]) -> Interface:

@@ -15,9 +15,9 @@ from functools import reduce
 
 import numpy as np
 
+from tensorkiln.codegen import loops as k
 from tensorkiln.dtypes import I32, U8, U32, U64, Array
 from tensorkiln.export import libc
-from tensorkiln.kernels import loops as k
 
 MAGIC, VERSION = b"TKWEIGHT", 1
 _HEADER = struct.Struct("<8sIIQ8x32s")  # the magic, the version, the data's CRC-32 and size, and the identity

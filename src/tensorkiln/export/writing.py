@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from tensorkiln.formats import files
+from tensorkiln.support import files
 
 
 def write_together(folder: Path, contents: Mapping[str, Sequence[bytes | memoryview]]) -> None:

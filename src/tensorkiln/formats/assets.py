@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from tensorkiln.errors import OpError, PermissionDeniedError
-from tensorkiln.formats import files
+from tensorkiln.support import files
 
 
 class Assets:

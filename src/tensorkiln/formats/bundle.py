@@ -18,11 +18,12 @@ import numpy as np
 from tensorkiln import dtypes
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import DataLossError
-from tensorkiln.formats import files, messages, slices, tensors
+from tensorkiln.formats import messages, slices, tensors
 from tensorkiln.formats.encoding import checksum, read_varints, varints
 from tensorkiln.formats.messages import Message
 from tensorkiln.formats.table import read_table, write_table
 from tensorkiln.formats.wire import read_bytes
+from tensorkiln.support import files
 
 _HEADER_KEY = b""
 _DATA_FILE = re.compile(r"(?P<prefix>.*)\.data-\d{5}-of-(?P<shards>\d{5})", re.DOTALL)

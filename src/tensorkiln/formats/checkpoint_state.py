@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from tensorkiln.formats import files, messages
+from tensorkiln.formats import messages
+from tensorkiln.support import files
 
 FILE_NAME = "checkpoint"
 

@@ -10,9 +10,10 @@ from pathlib import Path
 
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import DataLossError
-from tensorkiln.formats import files, folders, messages, slices, tensors
+from tensorkiln.formats import folders, messages, slices, tensors
 from tensorkiln.formats.bundle import Bundle, index_path
 from tensorkiln.formats.table import read_table
+from tensorkiln.support import files
 
 _V2_SUFFIX = re.compile(r"\.(index|data-\d{5}-of-\d{5})$")
 _V1_SUFFIX = re.compile(r"-(\d{5}|\?{5})-of-(\d{5}|\?{5})$")

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from tensorkiln.errors import InvalidArgumentError
-from tensorkiln.formats.files import quoted
+from tensorkiln.support.files import quoted
 
 HEAD_BYTES = 512
 

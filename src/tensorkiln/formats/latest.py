@@ -10,9 +10,10 @@ from pathlib import Path, PureWindowsPath
 
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import DataLossError, InvalidArgumentError, NotFoundError
-from tensorkiln.formats import bundle, checkpoint_state, checkpoints, files, folders
+from tensorkiln.formats import bundle, checkpoint_state, checkpoints, folders
 from tensorkiln.formats.checkpoint_state import CheckpointState, Record
-from tensorkiln.formats.files import quoted
+from tensorkiln.support import files
+from tensorkiln.support.files import quoted
 
 
 def _resolve(folder: Path, recorded: str) -> Path:

@@ -11,10 +11,11 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from tensorkiln.errors import DataLossError, InvalidArgumentError, NotFoundError, PermissionDeniedError
-from tensorkiln.formats import checkpoints, files, folders, foreign, latest, messages, table, wire
-from tensorkiln.formats.files import quoted
+from tensorkiln.formats import checkpoints, folders, foreign, latest, messages, table, wire
 from tensorkiln.formats.messages import GraphDef, Message, MetaGraphDef, SavedModel
 from tensorkiln.formats.tensors import Contents
+from tensorkiln.support import files
+from tensorkiln.support.files import quoted
 
 INIT_SIGNATURE = "__saved_model_init_op"
 

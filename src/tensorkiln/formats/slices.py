@@ -10,7 +10,8 @@ import numpy as np
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.formats.messages import Message
-from tensorkiln.formats.tensors import Shape, aligned_empty
+from tensorkiln.formats.tensors import Shape
+from tensorkiln.support.buffers import aligned_empty
 
 Region = tuple[slice, ...]
 Extents = Sequence[tuple[int, int]]  # a start and a length on each axis

@@ -14,11 +14,11 @@ from tensorkiln.errors import InvalidArgumentError, ResourceExhaustedError, Unim
 from tensorkiln.formats.encoding import read_varints
 from tensorkiln.formats.messages import Message, TensorProto
 from tensorkiln.limits import MAX_RANK, MAX_REPEATED_BYTES, MAX_TENSOR_BYTES
+from tensorkiln.support.buffers import aligned_copy, aligned_empty
 
 Shape = tuple[int, ...]
 Contents = Mapping[int, Array]  # large tensors' bytes, by their `content_key`
 
-ALIGNMENT = 64
 # A larger constant of one repeated value is a view of that value, and takes no memory.
 _LARGEST_FILLED_BYTES = 1 << 12
 
@@ -98,24 +98,6 @@ def to_known_shape(proto: Message) -> Shape:
     if len(shape) > MAX_RANK or math.prod(filter(None, shape)) >= 1 << 58:
         raise ResourceExhaustedError(f"a tensor of shape {shape} is too large")
     return shape
-
-
-def aligned_empty(shape: Shape, dtype: DType) -> Array:
-    """An uninitialised array that starts on a cache line, unless it is smaller than one or holds objects."""
-    size = math.prod(shape) * dtype.itemsize
-    try:
-        if dtype.hasobject or size < ALIGNMENT:
-            return np.empty(shape, dtype)
-        memory = np.empty(size + ALIGNMENT, np.uint8)
-    except MemoryError:
-        raise ResourceExhaustedError(f"there is no memory for a tensor of shape {shape} ({size} bytes)") from None
-    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % ALIGNMENT)
-
-
-def aligned_copy(array: Array) -> Array:
-    copy = aligned_empty(array.shape, array.dtype)
-    copy[...] = array
-    return copy
 
 
 def to_array(proto: Message, contents: Contents | None = None) -> Array:

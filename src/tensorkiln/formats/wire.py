@@ -15,7 +15,8 @@ from tensorkiln.errors import DataLossError
 from tensorkiln.formats import messages
 from tensorkiln.formats.encoding import MAX_VARINT_BYTES, read_varint, varints
 from tensorkiln.formats.messages import Message
-from tensorkiln.formats.tensors import Contents, aligned_empty
+from tensorkiln.formats.tensors import Contents
+from tensorkiln.support.buffers import aligned_empty
 
 LARGE_BYTES = 128 << 10
 _MAX_DEPTH = 12  # deeper than any constant lies; the parser refuses what nests without end

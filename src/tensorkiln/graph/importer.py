@@ -26,7 +26,7 @@ from tensorkiln.graph.nodes import (
     port_ranges,
 )
 from tensorkiln.limits import MAX_INSTANCES, MAX_NODES
-from tensorkiln.locks import Lock
+from tensorkiln.support.locks import Lock
 
 _CALL = "StatefulPartitionedCall"
 # Up to this version of the format, a Placeholder's empty shape meant an unknown one, as a Variable's still does.
@@ -138,7 +138,7 @@ class _Importer:
             if signature := self._lookup(op):
                 signature.check_attrs(attrs)
         except OpError as error:
-            raise error._at(node_def) from None
+            raise error.blame(node_def) from None
         return Node(node_def.name, op, inputs, _control_inputs(node_def), Attributes(attrs))
 
     def _op_and_attrs(self, node_def: Message, bindings: Bindings) -> tuple[str, dict[str, Any]]:
@@ -303,7 +303,7 @@ class _FunctionScope:
             try:
                 self._ports[node.name] = self._output_ports(node, self._saved_ops[node.name])
             except OpError as error:
-                raise error._at(node) from None
+                raise error.blame(node) from None
         return self._ports[node.name]
 
 

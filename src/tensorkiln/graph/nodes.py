@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, NoReturn, Protocol
 
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import InvalidArgumentError
-from tensorkiln.locks import cached_property
+from tensorkiln.support.locks import cached_property
 
 # The op of the nodes that stand for a function's arguments and for a request's feeds.
 ARGUMENT = "_Arg"

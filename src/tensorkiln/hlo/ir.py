@@ -21,7 +21,7 @@ from tensorkiln.hlo import shapes
 from tensorkiln.hlo.opcodes import EFFECTS, ELEMENTWISE, Opcode
 from tensorkiln.hlo.sizes import as_extent, identical, is_fixed, is_recording
 from tensorkiln.hlo.types import Shape, TupleType, Type
-from tensorkiln.locks import cached_property
+from tensorkiln.support.locks import cached_property
 
 
 class Origin(NamedTuple):

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable, Iterator
 
 import numpy as np
 
-from tensorkiln.device_arrays import on_host
+from tensorkiln.backends.device_arrays import on_host
 from tensorkiln.ops.resources import Resources, Variable
 
 
@@ -37,9 +37,9 @@ def differences(first: Resources, second: Resources) -> list[str]:
 
 def _contents(resources: Resources) -> set[tuple[str, bytes]]:
     # Not at the top, since only the families of ops that a model uses are imported.
-    from tensorkiln.ops.host.queues import Queue
-    from tensorkiln.ops.host.tables import Table
     from tensorkiln.ops.random.streams import has_advanced
+    from tensorkiln.ops.state.queues import Queue
+    from tensorkiln.ops.state.tables import Table
 
     contents = set()
     with resources.lock:

@@ -6,13 +6,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tensorkiln import collector
 from tensorkiln.errors import FailedPreconditionError
-from tensorkiln.formats.files import quoted
 from tensorkiln.model import changes, state
 from tensorkiln.model.requests import Requests, only_op_errors
 from tensorkiln.model.source import read_source
 from tensorkiln.runtime.session import Session
+from tensorkiln.support import collector
+from tensorkiln.support.files import quoted
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln import collector, deadlines, ops
+from tensorkiln import ops
 from tensorkiln.backends.base import CallForm, Shortcut, shortcut_of
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import (
@@ -25,10 +25,11 @@ from tensorkiln.errors import (
 )
 from tensorkiln.graph.nodes import FEEDABLE, Endpoint, Function
 from tensorkiln.graph.pruning import prune
-from tensorkiln.locks import Lock
 from tensorkiln.model.inputs import TensorSpec, convert, declared_spec
 from tensorkiln.model.source import NamedTensor, Source
 from tensorkiln.runtime.session import Session
+from tensorkiln.support import collector, deadlines
+from tensorkiln.support.locks import Lock
 
 CACHE_SIZE = 512
 _REMEMBERED_SHAPES = 1024

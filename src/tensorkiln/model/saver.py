@@ -17,7 +17,7 @@ from tensorkiln.graph.importer import QUANTIZED
 from tensorkiln.graph.nodes import VARIABLES, Callee, Endpoint, Function, Node
 from tensorkiln.graph.pruning import prune
 from tensorkiln.limits import MAX_NODES
-from tensorkiln.ops.functional import CALLS
+from tensorkiln.ops.control.functional import CALLS
 
 _ASSIGNS = ("Assign", "AssignVariableOp")
 _TABLE_IMPORTS = ("LookupTableImport", "LookupTableImportV2")

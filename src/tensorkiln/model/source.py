@@ -11,12 +11,13 @@ from pathlib import Path
 from tensorkiln import ops
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import NotFoundError, OpError, nearest
-from tensorkiln.formats import files, latest, model_files, tensors
+from tensorkiln.formats import latest, model_files, tensors
 from tensorkiln.formats.assets import Assets
 from tensorkiln.formats.messages import Message
 from tensorkiln.graph.importer import SavedNodes, import_nodes, parse_endpoint
 from tensorkiln.graph.nodes import Endpoint, Function, Node
 from tensorkiln.model.inputs import TensorSpec, partial_shape
+from tensorkiln.support import files
 
 # Each takes a file's name as its last input.
 _FILE_READERS = ("ReadFile", "InitializeTableFromTextFile", "InitializeTableFromTextFileV2")
@@ -82,7 +83,7 @@ class Source:
         try:
             return sum(map(len, definition.output_ports(node.attrs).values())) if definition else None
         except OpError as error:
-            raise error._at(node) from None
+            raise error.blame(node) from None
 
     def tensor(self, name: str) -> Endpoint:
         endpoint, count = parse_endpoint(name), self.output_count(name)

@@ -12,10 +12,8 @@ import numpy as np
 from tensorkiln import dtypes
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InvalidArgumentError, NotFoundError, UnimplementedError, nearest
-from tensorkiln.formats import checkpoints, files, folders, latest
+from tensorkiln.formats import checkpoints, folders, latest
 from tensorkiln.formats.bundle import index_path
-from tensorkiln.formats.files import quoted
-from tensorkiln.formats.tensors import aligned_copy
 from tensorkiln.graph.importer import QUANTIZED
 from tensorkiln.graph.nodes import VARIABLES, Endpoint, Function
 from tensorkiln.graph.pruning import prune
@@ -24,6 +22,9 @@ from tensorkiln.model.inputs import TensorSpec, declared_spec, fits, shape_text
 from tensorkiln.model.requests import Requests
 from tensorkiln.model.saver import Binding, Entry, Restorer
 from tensorkiln.model.source import Source
+from tensorkiln.support import files
+from tensorkiln.support.buffers import aligned_copy
+from tensorkiln.support.files import quoted
 
 
 class _Checkpoint:

@@ -17,7 +17,6 @@ from tensorkiln.graph.nodes import ARGUMENT, FEEDABLE, Endpoint, Function, Node
 from tensorkiln.graph.places import Homes, Place
 from tensorkiln.graph.pruning import prune
 from tensorkiln.hlo import Shape
-from tensorkiln.locks import cached_property
 from tensorkiln.model import guesses, state, variables
 from tensorkiln.model.arguments import parse_tags
 from tensorkiln.model.inputs import TensorSpec, declared_spec, fits, shape_text
@@ -26,6 +25,7 @@ from tensorkiln.model.source import NamedTensor, Source, read_source
 from tensorkiln.ops.filters import filter_of
 from tensorkiln.runtime.forecast import Fate, forecast
 from tensorkiln.runtime.validation import unsupported_nodes, validate
+from tensorkiln.support.locks import cached_property
 
 _MOST_PORTS = 1000  # of an op that is not supported, and so does not say how many it has
 

@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from tensorkiln.device_arrays import Tensor, on_host
+from tensorkiln.backends.device_arrays import Tensor, on_host
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import NotFoundError, nearest
 from tensorkiln.formats import slices
-from tensorkiln.formats.tensors import aligned_copy
 from tensorkiln.graph.nodes import VARIABLES
-from tensorkiln.locks import cached_property
 from tensorkiln.model.inputs import TensorSpec, convert, declared_spec
 from tensorkiln.model.requests import Requests
 from tensorkiln.model.saver import Binding, Entry
 from tensorkiln.model.source import Source
 from tensorkiln.ops.resources import resource_name
+from tensorkiln.support.buffers import aligned_copy
+from tensorkiln.support.locks import cached_property
 
 
 class NotFoundKeyError(NotFoundError, KeyError):

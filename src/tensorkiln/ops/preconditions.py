@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-from tensorkiln.device_arrays import Tensor
+from tensorkiln.backends.device_arrays import Tensor
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.hlo import Value

@@ -13,9 +13,9 @@ from tensorkiln.dtypes import DType
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.graph.nodes import Node, missing_attribute, port_ranges
 from tensorkiln.limits import MAX_ARGUMENT_LENGTH
-from tensorkiln.locks import cached_property
 from tensorkiln.ops import attribute_kinds
 from tensorkiln.ops.attribute_kinds import Kind
+from tensorkiln.support.locks import cached_property
 
 Implementation = TypeVar("Implementation", bound=Callable[..., Any])
 

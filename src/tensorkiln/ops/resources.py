@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tensorkiln.device_arrays import DeviceArray, Tensor
+from tensorkiln.backends.device_arrays import DeviceArray, Tensor
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.graph.nodes import Node
-from tensorkiln.locks import StateLock
+from tensorkiln.support.locks import StateLock
 
 Resource = TypeVar("Resource")
 

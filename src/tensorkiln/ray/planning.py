@@ -12,7 +12,7 @@ from tensorkiln.model import load
 from tensorkiln.model.arguments import PathLike, checked_count, checked_option, checked_path, parse_tags
 from tensorkiln.model.requests import only_op_errors
 from tensorkiln.model.source import read_source
-from tensorkiln.ops.host.libraries import library
+from tensorkiln.ops.libraries import library
 from tensorkiln.ray.layout import DEFAULT_ROWS, Layout
 
 if TYPE_CHECKING:

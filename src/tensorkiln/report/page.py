@@ -8,7 +8,6 @@ from importlib.resources import files
 from string import Template
 from typing import Literal, NotRequired, TypedDict
 
-from tensorkiln import progress
 from tensorkiln.graph.nodes import Endpoint, Node
 from tensorkiln.graph.pruning import predecessors
 from tensorkiln.graph.subgraphs import closure
@@ -18,6 +17,7 @@ from tensorkiln.report.contents import Contents
 from tensorkiln.report.document import document
 from tensorkiln.report.groups import Box, Group, Grouping
 from tensorkiln.report.layout import lay_out
+from tensorkiln.support import progress
 
 _SCRIPTS = ("dom.js", "views.js", "layout.js", "picture.js", "camera.js", "panel.js", "main.js")
 

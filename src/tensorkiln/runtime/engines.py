@@ -17,8 +17,8 @@ from tensorkiln.graph.branches import UnstructuredError
 from tensorkiln.graph.nodes import ARGUMENT, Function, Node
 from tensorkiln.graph.structuring import Structurer
 from tensorkiln.ops.symbolic import NotCompilableError
-from tensorkiln.runtime.executor import Executor
-from tensorkiln.runtime.node_kernels import CustomOp
+from tensorkiln.runtime.executor.dataflow import Executor
+from tensorkiln.runtime.executor.node_kernels import CustomOp
 from tensorkiln.runtime.programs import Programs, Runner
 from tensorkiln.runtime.specializations import Specialization
 

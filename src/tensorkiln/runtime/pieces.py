@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensorkiln.backends.device_arrays import on_host
 from tensorkiln.bridge.lowering import Lowered
 from tensorkiln.bridge.templates import Template
-from tensorkiln.device_arrays import on_host
 from tensorkiln.dtypes import I64, Array
 from tensorkiln.hlo import ListType
 from tensorkiln.hlo.resizing.padding import shape_of

@@ -7,8 +7,8 @@ from typing import Any
 
 from tensorkiln import dtypes, ops
 from tensorkiln.backends.base import Accelerator, Executable, Program
+from tensorkiln.backends.device_arrays import belongs_on_device, on_host
 from tensorkiln.bridge.lowering import Lowered
-from tensorkiln.device_arrays import belongs_on_device, on_host
 from tensorkiln.graph.nodes import Node
 from tensorkiln.hlo import Computation, TensorType
 from tensorkiln.ops.filters import OpFilter, cpu_filter, filter_of, gpu_filter

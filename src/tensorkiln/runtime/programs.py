@@ -11,16 +11,13 @@ from typing import Any
 
 from numpy import asarray, ndarray
 
-from tensorkiln import collector, progress
 from tensorkiln.backends.base import Accelerator, Backend, Program
+from tensorkiln.backends.device_arrays import TENSORS
 from tensorkiln.bridge.lowering import Lowered, lower, shapes_of, string_user
 from tensorkiln.bridge.templates import OpenAxes, Template, lower_template
-from tensorkiln.deadlines import Grace
-from tensorkiln.device_arrays import TENSORS
 from tensorkiln.errors import UnimplementedError
 from tensorkiln.graph.nodes import Function
 from tensorkiln.hlo import Computation, Shape
-from tensorkiln.locks import cached_property
 from tensorkiln.ops.filters import OpFilter, cpu_filter
 from tensorkiln.ops.resources import Resources, Variable
 from tensorkiln.ops.symbolic import NotCompilableError
@@ -28,6 +25,9 @@ from tensorkiln.runtime.placement import OnHost, kept_results, only_steers
 from tensorkiln.runtime.resizing import Resizer
 from tensorkiln.runtime.specializations import Specialization
 from tensorkiln.runtime.tiering import TieredProgram
+from tensorkiln.support import collector, progress
+from tensorkiln.support.deadlines import Grace
+from tensorkiln.support.locks import cached_property
 
 # The most specialisations that one function keeps. The one that was used longest ago goes first.
 CACHE_SIZE = 64

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorkiln import collector, flags, profiling, target
+from tensorkiln import flags
 from tensorkiln.backends import disk_cache
 from tensorkiln.backends.base import CallForm, Shortcut, shortcut_of
 from tensorkiln.backends.cpu import CpuBackend, CpuProgram
@@ -23,11 +23,12 @@ from tensorkiln.errors import OpError
 from tensorkiln.formats.model_files import Fingerprint
 from tensorkiln.graph.nodes import Node
 from tensorkiln.hlo import Computation, Shape
-from tensorkiln.locks import Lock
 from tensorkiln.ops.resources import Resources, Variable
 from tensorkiln.runtime.engines import OneProgram, Run
 from tensorkiln.runtime.programs import Programs
 from tensorkiln.runtime.specializations import Specialization
+from tensorkiln.support import collector, profiling, target
+from tensorkiln.support.locks import Lock
 
 # A constant that the graph file does not hold as one large tensor is copied into the entry.
 _MAX_COPIED_BYTES = 16 << 20

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln import dtypes, ops, target
+from tensorkiln import dtypes, ops
 from tensorkiln.backends.base import Backend
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InvalidArgumentError, OpError
@@ -20,11 +20,12 @@ from tensorkiln.graph.pruning import prune
 from tensorkiln.graph.subgraphs import TensorTypes
 from tensorkiln.ops.preconditions import require
 from tensorkiln.ops.resources import Resources, Variable
-from tensorkiln.ops.variables import snapshot
+from tensorkiln.ops.state.variables import snapshot
 from tensorkiln.runtime import engines
 from tensorkiln.runtime.placement import open_device
 from tensorkiln.runtime.programs import Programs
 from tensorkiln.runtime.validation import validate
+from tensorkiln.support import target
 
 ENGINES = ("auto", "compiled", "dataflow")
 
@@ -97,7 +98,7 @@ class Session:
             require(isinstance(result, np.ndarray), "a resource, a list or an optional cannot be fetched")
             return result
         except OpError as error:
-            raise error._at(node) from None
+            raise error.blame(node) from None
 
 
 def runnable(pruned: Function, custom_ops: Collection[str] = ()) -> Function:

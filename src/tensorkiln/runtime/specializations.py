@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.backends.base import CallForm, Executable, Program, Shortcut, shortcut_of
+from tensorkiln.backends.device_arrays import DeviceArray, Tensor, on_host
 from tensorkiln.bridge.lowering import Lowered
-from tensorkiln.deadlines import patience, timed_out
-from tensorkiln.device_arrays import DeviceArray, Tensor, on_host
 from tensorkiln.dtypes import Array
-from tensorkiln.formats.tensors import aligned_copy, aligned_empty
-from tensorkiln.locks import pause_for_fork
 from tensorkiln.ops.resources import Resources, Variable
+from tensorkiln.support.buffers import aligned_copy, aligned_empty
+from tensorkiln.support.deadlines import patience, timed_out
+from tensorkiln.support.locks import pause_for_fork
 
 _version = attrgetter("version")
 

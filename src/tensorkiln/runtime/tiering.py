@@ -9,11 +9,12 @@ from contextlib import suppress
 
 import numpy as np
 
-from tensorkiln import hlo, memory
+from tensorkiln import hlo
 from tensorkiln.backends.base import Executable, Program
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import UnimplementedError
 from tensorkiln.hlo import Computation, Instruction, Opcode, TensorType
+from tensorkiln.support import memory
 
 # Rough costs in seconds. Only their order of magnitude matters.
 _COMPILE_PROGRAM = 10e-3

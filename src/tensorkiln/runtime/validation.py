@@ -15,7 +15,7 @@ from tensorkiln.graph.frames import PRIMITIVES
 from tensorkiln.graph.nodes import ARGUMENT, Endpoint, Function, Node, missing_attribute
 from tensorkiln.graph.pruning import needed_nodes
 from tensorkiln.graph.structuring import callees_of
-from tensorkiln.ops.functional import BRANCHES, CALLS, LOOPS
+from tensorkiln.ops.control.functional import BRANCHES, CALLS, LOOPS
 from tensorkiln.ops.registry import Argument, OpDef
 from tensorkiln.runtime.expansion import require_bounded_calls
 
@@ -50,7 +50,7 @@ def validate(request: Function, custom_ops: Collection[str]) -> None:
                 try:
                     checker.check(node, nodes)
                 except OpError as error:
-                    raise error._at(node) from None
+                    raise error.blame(node) from None
     require_bounded_calls(bodies, custom_ops)
 
 
@@ -80,7 +80,7 @@ def _bodies(request: Function, custom_ops: Collection[str]) -> Iterator[tuple[Fu
                 try:
                     called = dict.fromkeys(callee.function for callee in callees)
                 except OpError as error:
-                    raise error._at(node) from None
+                    raise error.blame(node) from None
                 functions += [inner for inner in called if inner not in seen]
                 seen.update(called)
 
@@ -88,7 +88,7 @@ def _bodies(request: Function, custom_ops: Collection[str]) -> Iterator[tuple[Fu
 def _ports(node: Node, definition: OpDef, arguments: Sequence[Argument]) -> list[_Port]:
     for name in definition.argument_attrs:
         if name not in node.attrs:
-            raise missing_attribute(name)._at(node)
+            raise missing_attribute(name).blame(node)
     return [_Port(x.name, dtype, x.is_ref) for x in arguments for dtype in x.dtypes(node.attrs)]
 
 

@@ -2,7 +2,7 @@ import itertools
 
 import numpy as np
 import pytest
-from hlo_testing import assert_arrays_match, assert_rewrites, outcome, random_arguments
+from support.hlo_testing import assert_arrays_match, assert_rewrites, outcome, random_arguments
 
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import BOOL, C64, C128, F32, I32

@@ -3,17 +3,18 @@
 from collections import Counter
 
 import pytest
-from backend_testing import traced
-from hlo_testing import assert_equivalent
-from manual import ROOT
+from support.backend_testing import traced
+from support.hlo_testing import assert_equivalent
+from support.manual import ROOT
 
 from fuzz.programs.builder import Program
 from fuzz.recipes import Recipe
-from tensorkiln import hlo, target
+from tensorkiln import hlo
 from tensorkiln.backends.cpu.lowering import lower_for_cpu
 from tensorkiln.hlo import Opcode
 from tensorkiln.hlo.passes.invariants import split_weights
 from tensorkiln.hlo.passes.pipeline import FUSION_PASSES, run_passes, standard_passes
+from tensorkiln.support import target
 
 PASSES = standard_passes("philox", lambda computation: lower_for_cpu(computation, target.AVX2))
 

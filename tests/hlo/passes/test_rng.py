@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from hlo_testing import assert_equivalent
+from support.hlo_testing import assert_equivalent
 
 from tensorkiln import hlo
 from tensorkiln.dtypes import U8, U16, U32, U64

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
-from backend_testing import assert_compiles_right, traced
-from hlo_testing import assert_equivalent
+from support.backend_testing import assert_compiles_right, traced
+from support.hlo_testing import assert_equivalent
 
 from tensorkiln import hlo
 from tensorkiln.hlo.passes.fusion import fuse

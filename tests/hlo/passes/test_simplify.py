@@ -1,5 +1,5 @@
 import pytest
-from hlo_testing import assert_rewrites, assert_unchanged
+from support.hlo_testing import assert_rewrites, assert_unchanged
 
 from tensorkiln.hlo.passes.cse import merge_common_subexpressions
 from tensorkiln.hlo.passes.simplify import simplify

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from tensorkiln import flags, memory, profiling
+from tensorkiln import flags
 from tensorkiln.backends import disk_cache
-from tensorkiln.backends.cpu.host import host
 from tensorkiln.backends.cpu.image import Image
-from tensorkiln.backends.cpu.program import CpuProgram, Shared
+from tensorkiln.backends.cpu.runtime.host import host
+from tensorkiln.backends.cpu.runtime.program import CpuProgram, Shared
 from tensorkiln.backends.recycling import Recycler
 from tensorkiln.backends.weights import PreparedWeights
 from tensorkiln.hlo import Computation
 from tensorkiln.hlo.printer import to_text
-from tensorkiln.target import Target, usable_cpus
+from tensorkiln.support import memory, profiling
+from tensorkiln.support.target import Target, usable_cpus
 
 
 class CpuBackend:

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from enum import IntEnum, auto
 
+from tensorkiln.codegen import loops as k
 from tensorkiln.dtypes import I32, I64, DType
-from tensorkiln.kernels import loops as k
 
 ENTRY = "entry"
 _CLOCK_MONOTONIC = 1

@@ -8,24 +8,26 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from tensorkiln import hlo, progress
-from tensorkiln.backends.cpu import abi, jit, linker
-from tensorkiln.backends.cpu.chains import chain_kernels
+from tensorkiln import hlo
+from tensorkiln.backends.cpu import abi
 from tensorkiln.backends.cpu.entry import Entry
 from tensorkiln.backends.cpu.image import Image
-from tensorkiln.backends.cpu.kernel import NativeKernel
-from tensorkiln.backends.cpu.library import Linked
-from tensorkiln.backends.cpu.llvm_printer import print_module
+from tensorkiln.backends.cpu.kernels.chains import chain_kernels
+from tensorkiln.backends.cpu.kernels.kernel import NativeKernel
+from tensorkiln.backends.cpu.llvm import jit, linker
+from tensorkiln.backends.cpu.llvm.llvm_printer import print_module
 from tensorkiln.backends.cpu.lowering import lower_for_cpu
+from tensorkiln.backends.cpu.runtime.library import Linked
 from tensorkiln.backends.dumps import Dumps
 from tensorkiln.backends.weights import recipes_of
+from tensorkiln.codegen import schedule as schedules
+from tensorkiln.codegen.planning import plan
 from tensorkiln.flags import Flags
 from tensorkiln.hlo import Computation, ListType
 from tensorkiln.hlo.passes.invariants import split_weights
 from tensorkiln.hlo.passes.pipeline import Pass, request_passes, run_passes, standard_passes
-from tensorkiln.kernels import schedule as schedules
-from tensorkiln.kernels.planning import plan
-from tensorkiln.target import Target
+from tensorkiln.support import progress
+from tensorkiln.support.target import Target
 
 
 def _dump_code(dumps: Dumps, name: str, llvm: Callable[[], str], target: Target) -> None:

@@ -7,19 +7,16 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
-from tensorkiln.backends.cpu import abi, costs, lists
+from tensorkiln.backends.cpu import abi, lists
 from tensorkiln.backends.cpu.abi import Context, ListHeader, Status, address_at
-from tensorkiln.backends.cpu.kernel import Phase
+from tensorkiln.backends.cpu.kernels import costs
+from tensorkiln.backends.cpu.kernels.kernel import Phase
+from tensorkiln.backends.cpu.kernels.selection import kernel_for
 from tensorkiln.backends.cpu.sections import Section, cut
-from tensorkiln.backends.cpu.selection import kernel_for
 from tensorkiln.backends.cpu.timers import Timers
-from tensorkiln.dtypes import I32, I64, U8, U32
-from tensorkiln.hlo import Instruction, ListType, Opcode
-from tensorkiln.hlo.opcodes import LISTS
-from tensorkiln.hlo.sizes import power_of_two
-from tensorkiln.kernels import arena
-from tensorkiln.kernels import loops as k
-from tensorkiln.kernels.schedule import (
+from tensorkiln.codegen import arena
+from tensorkiln.codegen import loops as k
+from tensorkiln.codegen.schedule import (
     Branch,
     Buffer,
     Check,
@@ -32,9 +29,13 @@ from tensorkiln.kernels.schedule import (
     buffers_of,
     walk,
 )
-from tensorkiln.kernels.stopping import stopping_points
-from tensorkiln.kernels.work import kernel_work, remaining_work
-from tensorkiln.target import Target
+from tensorkiln.codegen.stopping import stopping_points
+from tensorkiln.codegen.work import kernel_work, remaining_work
+from tensorkiln.dtypes import I32, I64, U8, U32
+from tensorkiln.hlo import Instruction, ListType, Opcode
+from tensorkiln.hlo.opcodes import LISTS
+from tensorkiln.hlo.sizes import power_of_two
+from tensorkiln.support.target import Target
 
 # Below this a kernel is part of the entry function, where its operands can stay in registers.
 _INLINE_CYCLES = 200

@@ -6,7 +6,7 @@ import marshal
 from dataclasses import dataclass
 from typing import Any, Self
 
-from tensorkiln.backends.cpu.library import Linked
+from tensorkiln.backends.cpu.runtime.library import Linked
 from tensorkiln.backends.weights import Recipe
 
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from tensorkiln.backends.cpu.abi import Context, ListHeader, Status, address_at
-from tensorkiln.backends.cpu.costs import BYTES_PER_CYCLE
+from tensorkiln.backends.cpu.kernels.costs import BYTES_PER_CYCLE
+from tensorkiln.codegen import loops as k
 from tensorkiln.dtypes import I32, I64, U8, U64
 from tensorkiln.hlo import Instruction, ListType, Opcode
-from tensorkiln.kernels import loops as k
 
 _RESERVE = "reserve_list"
 _WORDS = k.pointer_to(I64)

@@ -10,14 +10,14 @@ import math
 from collections.abc import Callable, Sequence
 
 from tensorkiln import hlo
-from tensorkiln.backends.cpu import tiling, winograd
-from tensorkiln.backends.cpu.depthwise import MAX_SIDE_PADDING
+from tensorkiln.backends.cpu.kernels import tiling, winograd
+from tensorkiln.backends.cpu.kernels.depthwise import MAX_SIDE_PADDING
+from tensorkiln.codegen.products import View, fused, plain, strided, widened
 from tensorkiln.hlo import Computation, Instruction, Opcode, Value
 from tensorkiln.hlo.opcodes import SUM_BLOCK
 from tensorkiln.hlo.passes.invariants import rewrite_knowing_invariants
 from tensorkiln.hlo.sizes import ceil_divide
-from tensorkiln.kernels.products import View, fused, plain, strided, widened
-from tensorkiln.target import Target
+from tensorkiln.support.target import Target
 
 _FEW_ROWS = 16
 _FEW_CHANNELS = 16

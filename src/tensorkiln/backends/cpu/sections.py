@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tensorkiln.kernels.schedule import Step, nested_steps, walk
+from tensorkiln.codegen.schedule import Step, nested_steps, walk
 
 MAX_STEPS = 500
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tensorkiln.backends.cpu.abi import Context, address_at, nanoseconds
+from tensorkiln.codegen import loops as k
 from tensorkiln.dtypes import I64
-from tensorkiln.kernels import loops as k
-from tensorkiln.profiling import Work
+from tensorkiln.support.profiling import Work
 
 
 class Timers:

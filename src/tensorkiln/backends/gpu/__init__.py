@@ -7,7 +7,7 @@ from collections.abc import Collection, Hashable, Sequence
 from functools import cache
 from typing import Any
 
-from tensorkiln import collector, flags
+from tensorkiln import flags
 from tensorkiln.backends.base import Executable
 from tensorkiln.backends.gpu.compiler import translate
 from tensorkiln.backends.gpu.driver import Driver, GpuArray
@@ -15,6 +15,7 @@ from tensorkiln.backends.gpu.program import LoadedImage, Workspace
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import UnavailableError
 from tensorkiln.hlo import Computation
+from tensorkiln.support import collector
 
 
 @cache

@@ -6,16 +6,13 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from tensorkiln import deadlines
 from tensorkiln.backends.gpu.kernels import kernel_for
 from tensorkiln.backends.gpu.kernels.bookkeeping import check_kernel, copy_kernel, steering_kernel
 from tensorkiln.backends.gpu.kernels.lists import list_copy_kernel
 from tensorkiln.backends.gpu.kernels.phases import Kernel, Phase, Target, Tasks
 from tensorkiln.backends.gpu.layout import HEAP, Layout, Place
-from tensorkiln.dtypes import I32, I64, U8, DType
-from tensorkiln.hlo import Computation, ListType, Origin, RefType
-from tensorkiln.kernels import storage
-from tensorkiln.kernels.schedule import (
+from tensorkiln.codegen import storage
+from tensorkiln.codegen.schedule import (
     Branch,
     Buffer,
     Check,
@@ -28,6 +25,9 @@ from tensorkiln.kernels.schedule import (
     buffers_of,
     walk,
 )
+from tensorkiln.dtypes import I32, I64, U8, DType
+from tensorkiln.hlo import Computation, ListType, Origin, RefType
+from tensorkiln.support import deadlines
 
 # OpenCL promises only 1024 bytes of parameters, and the rest of those are for offsets and scalars.
 MAX_BLOCKS = 64

@@ -12,6 +12,8 @@ from tensorkiln.backends.gpu.kernels.phases import Target
 from tensorkiln.backends.gpu.kernels.products import lower_products
 from tensorkiln.backends.gpu.launches import build_image
 from tensorkiln.backends.gpu.printer import print_module
+from tensorkiln.codegen import schedule as schedules
+from tensorkiln.codegen.planning import plan
 from tensorkiln.dtypes import F64
 from tensorkiln.errors import UnimplementedError
 from tensorkiln.flags import Flags
@@ -20,8 +22,6 @@ from tensorkiln.hlo.passes.invariants import split_weights
 from tensorkiln.hlo.passes.pipeline import FUSION_PASSES, run_passes, standard_passes
 from tensorkiln.hlo.printer import to_text
 from tensorkiln.hlo.types import tensor_type
-from tensorkiln.kernels import schedule as schedules
-from tensorkiln.kernels.planning import plan
 
 # Blocks of rows are for a CPU's caches.
 _FUSION_PASSES = [x for x in FUSION_PASSES if x.name != "block-rows"]

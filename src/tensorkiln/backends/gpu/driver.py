@@ -11,14 +11,14 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from tensorkiln.backends.device_arrays import DeviceArray
 from tensorkiln.backends.gpu.dialects import Dialect
 from tensorkiln.backends.gpu.image import Call
 from tensorkiln.backends.gpu.kernels.phases import Target
 from tensorkiln.backends.gpu.printer import print_module
-from tensorkiln.device_arrays import DeviceArray
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import FailedPreconditionError, OpError, ResourceExhaustedError, UnavailableError
-from tensorkiln.locks import Lock
+from tensorkiln.support.locks import Lock
 
 # Device memory, which goes back to a pool with this object.
 Block: TypeAlias = Any

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from tensorkiln import deadlines
 from tensorkiln.backends.gpu import solo
 from tensorkiln.backends.gpu.actions import MAX_BLOCKS, Action, Item, Repeat, actions_in, blocks_in, steering
 from tensorkiln.backends.gpu.image import (
@@ -34,14 +33,15 @@ from tensorkiln.backends.gpu.kernels.phases import (
 )
 from tensorkiln.backends.gpu.layout import ARENA, CONSTANTS, Layout, Place, Record
 from tensorkiln.backends.gpu.printer import print_kernel
+from tensorkiln.codegen import loops as k
+from tensorkiln.codegen.indexing import Index
+from tensorkiln.codegen.loops import groups
 from tensorkiln.dtypes import F32, I64, U8
 from tensorkiln.errors import UnimplementedError
-from tensorkiln.formats.tensors import ALIGNMENT
 from tensorkiln.hlo import Instruction
 from tensorkiln.hlo.sizes import ceil_divide
-from tensorkiln.kernels import loops as k
-from tensorkiln.kernels.indexing import Index
-from tensorkiln.kernels.loops import groups
+from tensorkiln.support import deadlines
+from tensorkiln.support.buffers import ALIGNMENT
 
 # These bound the time to compile one kernel.
 _MAX_SOLO_ACTIONS = 48

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensorkiln.codegen import arena
+from tensorkiln.codegen.schedule import Buffer, Check, Schedule, Space, Step, buffers_of, walk
 from tensorkiln.dtypes import U8, Array
 from tensorkiln.hlo import Computation, ListType, RefType, TensorType
-from tensorkiln.kernels import arena
-from tensorkiln.kernels.schedule import Buffer, Check, Schedule, Space, Step, buffers_of, walk
 
 # The blocks of memory that a call works in. Those of refs, large arguments, large results and weights follow, in turn.
 ARENA, HEAP, CONSTANTS = range(3)

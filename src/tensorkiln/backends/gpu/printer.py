@@ -13,10 +13,10 @@ import numpy as np
 
 from tensorkiln import dtypes
 from tensorkiln.backends.gpu.dialects import Dialect
+from tensorkiln.codegen.loops import Function, Op, Statement
 from tensorkiln.dtypes import BOOL, F32, F64, U32, DType
 from tensorkiln.hlo.rule_tables import registrar
 from tensorkiln.hlo.types import DTYPE_NAMES
-from tensorkiln.kernels.loops import Function, Op, Statement
 
 # This follows a dialect's prelude.
 _SUPPORT = "".join(f"typedef u{bits} __attribute__((may_alias)) m{bits};\n" for bits in (8, 16, 32, 64))

@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln import memory
 from tensorkiln.backends.gpu.driver import Block, Driver, GpuArray
 from tensorkiln.backends.gpu.image import Batch, HostBranch, HostLoop, HostStep, Image, Resumable
 from tensorkiln.backends.gpu.kernels.phases import Pause
 from tensorkiln.backends.gpu.layout import ARENA, HEAP, ListHeader, Record
-from tensorkiln.deadlines import timed_out
 from tensorkiln.dtypes import I64, U8, Array
 from tensorkiln.errors import ResourceExhaustedError
 from tensorkiln.hlo import ListType, RefType, TensorType
 from tensorkiln.hlo.evaluator import check_failure
-from tensorkiln.locks import pause_for_fork
+from tensorkiln.support import memory
+from tensorkiln.support.deadlines import timed_out
+from tensorkiln.support.locks import pause_for_fork
 
 _FIRST_HEAP_BYTES = 1 << 20
 

@@ -21,11 +21,11 @@ from tensorkiln.backends.gpu.kernels.phases import (
     index_of,
 )
 from tensorkiln.backends.gpu.layout import Place, Record
+from tensorkiln.codegen import loops as k
+from tensorkiln.codegen.loops import groups
 from tensorkiln.dtypes import I32, I64, U32
 from tensorkiln.hlo import Instruction
 from tensorkiln.hlo.sizes import power_of_two
-from tensorkiln.kernels import loops as k
-from tensorkiln.kernels.loops import groups
 
 _WARP = 32
 _MAX_COUNT_FOR_ONE_THREAD = 4

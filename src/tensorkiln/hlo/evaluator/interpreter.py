@@ -9,14 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln import deadlines, dtypes, errors
+from tensorkiln import dtypes, errors
 from tensorkiln.dtypes import Array
 from tensorkiln.hlo.ir import Computation, Instruction, Origin
 from tensorkiln.hlo.opcodes import Opcode
 from tensorkiln.hlo.rule_tables import registrar
 from tensorkiln.hlo.types import ListType, RefType, TensorType
-from tensorkiln.locks import pause_for_fork
-from tensorkiln.target import flushing_denormals
+from tensorkiln.support import deadlines
+from tensorkiln.support.locks import pause_for_fork
+from tensorkiln.support.target import flushing_denormals
 
 # A rule takes the instruction and its operands' values. It never writes to them, and may return a view.
 Rule = Callable[..., Any]

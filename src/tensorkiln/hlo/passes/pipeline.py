@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
-from tensorkiln import progress
 from tensorkiln.hlo import Computation
 from tensorkiln.hlo.passes import control_flow, folding
 from tensorkiln.hlo.passes.blocking import block_rows
@@ -20,6 +19,7 @@ from tensorkiln.hlo.passes.rewriting import Transformation, until_unchanged
 from tensorkiln.hlo.passes.rng import RngBitGeneratorExpander
 from tensorkiln.hlo.passes.sharing import share_fusions, split_wide_concatenates
 from tensorkiln.hlo.passes.simplify import inline_call, simplify
+from tensorkiln.support import progress
 
 Observer = Callable[[str, Computation], None]
 

@@ -6,9 +6,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from tensorkiln import deadlines
 from tensorkiln.hlo.ir import Computation, Instruction, Value, current_origin, post_order
 from tensorkiln.hlo.opcodes import Opcode
+from tensorkiln.support import deadlines
 
 # A replacement for an instruction with several results is a sequence of values. None leaves it as it is.
 Replacement = Value | Sequence[Value] | None

@@ -5,10 +5,10 @@ from __future__ import annotations
 from tensorkiln import hlo
 from tensorkiln.dtypes import BOOL, I32, REALS
 from tensorkiln.hlo import Value
+from tensorkiln.ops.nn.windows import Layout, Window
 from tensorkiln.ops.operands import lowest_finite
 from tensorkiln.ops.preconditions import require_rank, require_shape
 from tensorkiln.ops.registry import op
-from tensorkiln.ops.windows import Layout, Window
 
 _TAP_AXES = (3, 4)
 _GRADIENT_INPUTS = ["input: T", "filter: T", "out_backprop: T"]

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from tensorkiln.dtypes import FLOATS, Array
 from tensorkiln.hlo import Value
-from tensorkiln.ops.arrangement import mirror_pad
-from tensorkiln.ops.convolution import Convolution
+from tensorkiln.ops.array.arrangement import mirror_pad
 from tensorkiln.ops.imaging.resize import interpolate
+from tensorkiln.ops.nn.convolution import Convolution
+from tensorkiln.ops.nn.windows import Layout
 from tensorkiln.ops.registry import op
-from tensorkiln.ops.windows import Layout
 
 
 @op(

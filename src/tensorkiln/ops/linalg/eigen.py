@@ -9,7 +9,7 @@ from typing import Any
 
 from tensorkiln import dtypes, hlo
 from tensorkiln.hlo import Value
-from tensorkiln.ops.diagonals import diagonal_numbers
+from tensorkiln.ops.array.diagonals import diagonal_numbers
 from tensorkiln.ops.linalg import stacks
 from tensorkiln.ops.linalg.householder import Reflection
 from tensorkiln.ops.linalg.stacks import COLUMNS, ROWS, TYPES, largest, line, on_stacks, pick

@@ -7,7 +7,7 @@ from typing import Any
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import I32, DType
 from tensorkiln.hlo import Value
-from tensorkiln.ops.diagonals import diagonal_numbers, matrix_diag_part
+from tensorkiln.ops.array.diagonals import diagonal_numbers, matrix_diag_part
 from tensorkiln.ops.linalg import stacks
 from tensorkiln.ops.linalg.stacks import COLUMNS, ROWS, TYPES, line, on_stacks
 from tensorkiln.ops.linalg.triangular import solve_lower, solve_upper

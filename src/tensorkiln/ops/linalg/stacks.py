@@ -9,7 +9,7 @@ from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import F32, F64, I32, DType
 from tensorkiln.hlo import Operand, Shape, Value
 from tensorkiln.hlo.types import replaced
-from tensorkiln.ops.diagonals import diagonal_numbers, matrix_diag_part
+from tensorkiln.ops.array.diagonals import diagonal_numbers, matrix_diag_part
 from tensorkiln.ops.operands import conjugate, widen
 from tensorkiln.ops.preconditions import require, require_min_rank
 

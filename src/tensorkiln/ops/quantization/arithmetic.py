@@ -11,18 +11,18 @@ import numpy as np
 from tensorkiln import hlo
 from tensorkiln.dtypes import F32, F64, I32, I64, U8, Array, DType
 from tensorkiln.hlo import Value
+from tensorkiln.ops.array.shapes import reshape
 from tensorkiln.ops.context import LoweringContext
-from tensorkiln.ops.convolution import Convolution
-from tensorkiln.ops.matmul import matmul
+from tensorkiln.ops.math.matmul import matmul
+from tensorkiln.ops.nn.convolution import Convolution
+from tensorkiln.ops.nn.pooling import Pool
+from tensorkiln.ops.nn.windows import Layout
 from tensorkiln.ops.operands import int_scalar, normalize_axis
-from tensorkiln.ops.pooling import Pool
 from tensorkiln.ops.preconditions import require_min_rank, require_shape
 from tensorkiln.ops.quantization.conversion import dequantize
 from tensorkiln.ops.quantization.ranges import WHOLE_TENSOR, check_order
 from tensorkiln.ops.registry import op
 from tensorkiln.ops.rounding import round_half_away
-from tensorkiln.ops.shapes import reshape
-from tensorkiln.ops.windows import Layout
 
 Quantized = tuple[Value, Value, Value]  # the levels, and the numbers that the first and the last level stand for
 

@@ -10,7 +10,7 @@ from tensorkiln import hlo
 from tensorkiln.dtypes import COMPLEX, INDICES, NUMBERS, Array, DType
 from tensorkiln.formats import messages
 from tensorkiln.hlo import Value
-from tensorkiln.ops.matmul import contract, einsum
+from tensorkiln.ops.math.matmul import contract, einsum
 from tensorkiln.ops.operands import accumulator, int_scalar, int_vector
 from tensorkiln.ops.preconditions import require
 from tensorkiln.ops.registry import op

@@ -10,9 +10,9 @@ from tensorkiln.backends.gpu.kernels.reductions import reduce_kernel
 from tensorkiln.backends.gpu.kernels.scan import scan_kernel
 from tensorkiln.backends.gpu.kernels.scatter import scatter_kernel
 from tensorkiln.backends.gpu.kernels.sorting import sort_kernel
+from tensorkiln.codegen.products import has_product
 from tensorkiln.hlo import Instruction, Opcode
 from tensorkiln.hlo.opcodes import LISTS
-from tensorkiln.kernels.products import has_product
 
 _BY_ROOT = {Opcode.SCATTER: scatter_kernel, Opcode.SCAN: scan_kernel}
 

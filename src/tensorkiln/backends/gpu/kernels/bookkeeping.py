@@ -8,9 +8,9 @@ import numpy as np
 
 from tensorkiln.backends.gpu.kernels.phases import Gate, Kernel, Pointers, Tasks, Threads
 from tensorkiln.backends.gpu.layout import Record
+from tensorkiln.codegen import loops as k
 from tensorkiln.dtypes import I64, DType
 from tensorkiln.hlo import Instruction
-from tensorkiln.kernels import loops as k
 
 
 def widest_word(size: int) -> tuple[DType, int]:

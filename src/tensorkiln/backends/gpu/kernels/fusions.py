@@ -14,16 +14,16 @@ from tensorkiln.backends.gpu.kernels.phases import (
     Threads,
     if_below,
 )
+from tensorkiln.codegen import loops as k
+from tensorkiln.codegen import storage
+from tensorkiln.codegen.elements import REDUCTIONS, Elements, window_position
+from tensorkiln.codegen.indexing import Index, Position, ravel, unravel
 from tensorkiln.dtypes import F32
 from tensorkiln.hlo import Computation, Instruction, Opcode, Value
 from tensorkiln.hlo.ir import post_order
 from tensorkiln.hlo.opcodes import TRANSCENDENTAL, VIEWS
 from tensorkiln.hlo.passes.fusion import is_stack
 from tensorkiln.hlo.sizes import ceil_divide
-from tensorkiln.kernels import loops as k
-from tensorkiln.kernels import storage
-from tensorkiln.kernels.elements import REDUCTIONS, Elements, window_position
-from tensorkiln.kernels.indexing import Index, Position, ravel, unravel
 
 # Our own versions of these take f64 even for f32.
 _BUILT_IN = {Opcode.SIN: "sin", Opcode.COS: "cos", Opcode.TAN: "tan", Opcode.POWER: "pow"}

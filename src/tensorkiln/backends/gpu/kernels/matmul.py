@@ -23,14 +23,14 @@ from tensorkiln.backends.gpu.kernels.phases import (
     index_of,
 )
 from tensorkiln.backends.gpu.kernels.products import Dot, Product, product_of
+from tensorkiln.codegen import indexing
+from tensorkiln.codegen import loops as k
+from tensorkiln.codegen.elements import Elements, both
+from tensorkiln.codegen.indexing import Index, unravel
+from tensorkiln.codegen.loops import groups
 from tensorkiln.dtypes import F32, FLOATS
 from tensorkiln.hlo import Computation
 from tensorkiln.hlo.sizes import ceil_divide
-from tensorkiln.kernels import indexing
-from tensorkiln.kernels import loops as k
-from tensorkiln.kernels.elements import Elements, both
-from tensorkiln.kernels.indexing import Index, unravel
-from tensorkiln.kernels.loops import groups
 
 # A thread's rows and columns come in runs of this many, each of which is one wide load from the group's memory.
 _RUN = 4

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple, TypeAlias
 
+from tensorkiln.codegen import indexing
+from tensorkiln.codegen import loops as k
+from tensorkiln.codegen.indexing import Index
 from tensorkiln.dtypes import I64
 from tensorkiln.hlo import Instruction, TensorType
 from tensorkiln.hlo.sizes import ceil_divide
-from tensorkiln.kernels import indexing
-from tensorkiln.kernels import loops as k
-from tensorkiln.kernels.indexing import Index
 
 GROUP_SIZE = 256
 # About as many threads as keep a large GPU busy. It is no property of the device, so all devices run the same kernels.

@@ -10,14 +10,14 @@ from tensorkiln import hlo
 from tensorkiln.backends.gpu.kernels.fusions import Fusion
 from tensorkiln.backends.gpu.kernels.phases import Matrix, Target
 from tensorkiln.backends.gpu.kernels.reductions import Reduction, Values
+from tensorkiln.codegen import indexing
+from tensorkiln.codegen import loops as k
+from tensorkiln.codegen.elements import Condition, Elements, both, locate
+from tensorkiln.codegen.indexing import Index, Position, ravel, unravel
+from tensorkiln.codegen.products import fused, product_in, strided, widened
 from tensorkiln.hlo import Computation, Instruction, Opcode, Value
 from tensorkiln.hlo.passes.control_flow import in_every_region
 from tensorkiln.hlo.passes.rewriting import rebuild
-from tensorkiln.kernels import indexing
-from tensorkiln.kernels import loops as k
-from tensorkiln.kernels.elements import Condition, Elements, both, locate
-from tensorkiln.kernels.indexing import Index, Position, ravel, unravel
-from tensorkiln.kernels.products import fused, product_in, strided, widened
 
 
 @in_every_region

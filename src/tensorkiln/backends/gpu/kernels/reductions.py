@@ -21,14 +21,14 @@ from tensorkiln.backends.gpu.kernels.phases import (
     if_below,
     index_of,
 )
+from tensorkiln.codegen import elementwise, indexing, storage
+from tensorkiln.codegen import loops as k
+from tensorkiln.codegen.elements import reduced_run
+from tensorkiln.codegen.indexing import Index, unravel
+from tensorkiln.codegen.loops import groups
 from tensorkiln.dtypes import FLOATS, DType
 from tensorkiln.hlo import Computation, Instruction, Opcode, TensorType
 from tensorkiln.hlo.sizes import ceil_divide, power_of_two
-from tensorkiln.kernels import elementwise, indexing, storage
-from tensorkiln.kernels import loops as k
-from tensorkiln.kernels.elements import reduced_run
-from tensorkiln.kernels.indexing import Index, unravel
-from tensorkiln.kernels.loops import groups
 
 Values = Sequence[k.Number]
 

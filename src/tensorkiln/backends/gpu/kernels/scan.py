@@ -15,11 +15,11 @@ from tensorkiln.backends.gpu.kernels.phases import (
     Threads,
     index_of,
 )
+from tensorkiln.codegen import elementwise, storage
+from tensorkiln.codegen import loops as k
+from tensorkiln.codegen.indexing import Index, ravel, unravel
 from tensorkiln.hlo import Computation, TensorType
 from tensorkiln.hlo.sizes import ceil_divide
-from tensorkiln.kernels import elementwise, storage
-from tensorkiln.kernels import loops as k
-from tensorkiln.kernels.indexing import Index, ravel, unravel
 
 _CHUNK = 16
 _SHORT = 128

@@ -8,11 +8,11 @@ from tensorkiln import dtypes
 from tensorkiln.backends.gpu.kernels.fusions import Fusion, operations
 from tensorkiln.backends.gpu.kernels.phases import Kernel, Pointers, Target, Tasks, Threads, index_of
 from tensorkiln.backends.gpu.kernels.sorting import ByKey, Sort
+from tensorkiln.codegen import elementwise, storage
+from tensorkiln.codegen import loops as k
+from tensorkiln.codegen.indexing import Index, unravel
 from tensorkiln.dtypes import BOOL, I64, U32, U64
 from tensorkiln.hlo import Computation, Opcode
-from tensorkiln.kernels import elementwise, storage
-from tensorkiln.kernels import loops as k
-from tensorkiln.kernels.indexing import Index, unravel
 
 # Up to this many updates are applied one after another, sooner than they could be sorted.
 _FEW_UPDATES = 48

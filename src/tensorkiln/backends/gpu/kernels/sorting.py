@@ -20,14 +20,14 @@ from tensorkiln.backends.gpu.kernels.phases import (
     Threads,
     index_of,
 )
+from tensorkiln.codegen import elementwise, storage
+from tensorkiln.codegen import loops as k
+from tensorkiln.codegen.indexing import Index, counting, unravel
+from tensorkiln.codegen.loops import groups
+from tensorkiln.codegen.ordering import Ordinals, plain_order
 from tensorkiln.dtypes import I32, I64, U32, U64, DType
 from tensorkiln.hlo import Instruction, Opcode, TensorType
 from tensorkiln.hlo.sizes import ceil_divide, power_of_two
-from tensorkiln.kernels import elementwise, storage
-from tensorkiln.kernels import loops as k
-from tensorkiln.kernels.indexing import Index, counting, unravel
-from tensorkiln.kernels.loops import groups
-from tensorkiln.kernels.ordering import Ordinals, plain_order
 
 Item = Sequence[k.Number]
 

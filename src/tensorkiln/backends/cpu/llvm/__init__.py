@@ -1,0 +1,1 @@
+"""From the loop-level IR to linked machine code. A warm start imports none of this."""

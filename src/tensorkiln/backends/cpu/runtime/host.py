@@ -1,0 +1,120 @@
+"""The native support that all programs of this process share: the thread pool, and the way in from Python."""
+
+from __future__ import annotations
+
+import ctypes
+import marshal
+import os
+from dataclasses import astuple
+
+from tensorkiln.backends import disk_cache
+from tensorkiln.backends.cpu.abi import Context, Status, address_at, nanoseconds
+from tensorkiln.backends.cpu.runtime import python_api as api
+from tensorkiln.backends.cpu.runtime import shortcuts, thread_pool
+from tensorkiln.backends.cpu.runtime.library import Library
+from tensorkiln.backends.cpu.runtime.python_api import ArrayField
+from tensorkiln.codegen import loops as k
+from tensorkiln.dtypes import I32, I64, U8
+from tensorkiln.support import target
+from tensorkiln.support.buffers import aligned_empty
+from tensorkiln.support.locks import Lock, forks_postponed, pause_for_fork
+
+_CALL, _POLL = "tensorkiln_call", "tensorkiln_poll"
+_BYTES, _WORDS = k.pointer_to(U8), k.pointer_to(I64)
+_NANOSECONDS_BETWEEN_SIGNAL_CHECKS = 50_000_000
+
+
+def _release_gil(context: k.Pointer) -> None:
+    context.cast(k.ADDRESS)[Context.THREAD_STATE] = k.call("PyEval_SaveThread", returns=_BYTES)
+
+
+def _take_gil(context: k.Pointer) -> None:
+    k.call("PyEval_RestoreThread", address_at(context, Context.THREAD_STATE))
+
+
+def _call() -> k.Function:
+    """The Python function `call(context, *arrays) -> status`, several times cheaper than a call through ctypes."""
+    with k.function(_CALL, [_BYTES, _WORDS, I64], _BYTES) as function:
+        _, objects, count = function.parameters
+        context = address_at(address_at(objects, 0), ArrayField.DATA, I64)
+        buffers = (context + Context.BUFFERS).cast(k.ADDRESS)
+        for i in k.loop(1, count):
+            buffers[i - 1] = address_at(address_at(objects, i), ArrayField.DATA)
+        context[Context.NEXT_SIGNAL_CHECK] = 0
+        _release_gil(context)
+        status = k.call(address_at(context, Context.ENTRY), context, buffers, returns=I64)
+        _take_gil(context)
+        with k.when(status.eq(Status.INTERRUPTED)):
+            k.return_(k.null())  # the signal handler's exception is already set
+        k.return_(k.call("PyLong_FromLongLong", status, returns=_BYTES))
+    return function
+
+
+def _poll() -> k.Function:
+    with k.function(_POLL, [_WORDS], I64) as function:
+        (context,) = function.parameters
+        now = nanoseconds()
+        deadline, due = context[Context.DEADLINE], context[Context.NEXT_SIGNAL_CHECK]
+        with k.when(deadline.ne(0) & (now > deadline)):
+            k.return_(Status.TIMED_OUT)
+        with k.when(now > due):
+            context[Context.NEXT_SIGNAL_CHECK] = now + _NANOSECONDS_BETWEEN_SIGNAL_CHECKS
+            with k.when(due.ne(0)):  # so that a short call never waits for the GIL
+                _take_gil(context)
+                failed = k.Variable(k.call("PyErr_CheckSignals", returns=I32).ne(0))
+                with k.when(~failed.value):
+                    result = k.call("PyObject_CallNoArgs", address_at(context, Context.PAUSE_FOR_FORK), returns=_WORDS)
+                    failed.value = result.is_null()
+                    api.release(result)
+                _release_gil(context)
+                with k.when(failed.value):
+                    k.return_(Status.INTERRUPTED)
+        k.return_(Status.OK)
+    return function
+
+
+def _build() -> bytes:
+    # Imported here, so that a warm start does not load LLVM.
+    from tensorkiln.backends.cpu.llvm import jit, linker, llvm_printer
+
+    functions, machine = [*thread_pool.functions(), _call(), _poll(), *shortcuts.functions()], target.host()
+    code = jit.object_code(llvm_printer.print_module(functions, machine), machine)
+    return marshal.dumps((astuple(machine), linker.link([code], [function.name for function in functions])))
+
+
+class Host:
+    def __init__(self) -> None:
+        processor = target.processor_description()
+        python = repr((api.TYPE, api.IS_FREE_THREADED))  # Several builds may share one copy of tensorkiln.
+        built = disk_cache.fetch(disk_cache.key(processor, python), _build) if processor else _build()
+        fields, linked = marshal.loads(built)
+        self.target, self._library = target.Target(*fields), Library(linked)
+        self._pool = aligned_empty((thread_pool.POOL_WORDS,), I64)
+        self._forget_threads()
+        os.register_at_fork(after_in_child=self._forget_threads)
+        self.fields = {
+            Context.POOL: self._pool.ctypes.data,
+            Context.PARALLEL_FOR: self._library.address(thread_pool.PARALLEL_FOR),
+            Context.POLL: self._library.address(_POLL),
+            Context.PAUSE_FOR_FORK: id(pause_for_fork),
+        }
+        self._call = api.Method(b"call", self._library.address(_CALL), api.METH_FASTCALL)
+        self.call = self._call.bound_to(None)
+        self.shortcut = api.Method(b"shortcut", self._library.address(shortcuts.SHORTCUT), api.METH_O)
+        # Workers run this code until the process ends, so not even the interpreter's shutdown may free it.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+
+    def _forget_threads(self) -> None:
+        self._pool[...] = 0
+
+
+_hosts: list[Host] = []
+_lock = Lock()
+
+
+def host() -> Host:
+    if not _hosts:
+        with forks_postponed(), _lock:
+            if not _hosts:
+                _hosts.append(Host())
+    return _hosts[0]

@@ -1,0 +1,1 @@
+"""Ops that shape, cut, join, index and order tensors."""

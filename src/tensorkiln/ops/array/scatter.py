@@ -1,0 +1,158 @@
+"""Ops that write or accumulate at indices."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Sequence
+
+import numpy as np
+
+from tensorkiln import dtypes, hlo
+from tensorkiln.dtypes import ALL, BOOL, I32, INDICES, NUMBERS, PLAIN, REALS, Array, DType
+from tensorkiln.hlo import Shape, Value
+from tensorkiln.ops.array.gather import BAD_INDICES_POLICY, coordinates
+from tensorkiln.ops.operands import (
+    INDEX_TYPES,
+    check_indices,
+    keep_larger,
+    keep_smaller,
+    shape_from,
+)
+from tensorkiln.ops.preconditions import require, require_min_rank, require_rank, require_shape
+from tensorkiln.ops.registry import host_op, op
+
+# Takes the old element and the update. None overwrites.
+Combiner = Callable[[Value, Value], Value] | None
+
+
+def scatter_rows(x: Value, indices: Value, updates: Value, combiner: Combiner = None) -> Value:
+    """Updates `x[indices]`, as ScatterAdd and its kin do. A scalar update applies to every element."""
+    require_min_rank("the tensor", x, 1)
+    shape = indices.shape + x.shape[1:]
+    if updates.rank:
+        require_shape("updates", updates, shape)
+    check_indices(indices, x.shape[0])
+    return hlo.scatter(x, [indices], hlo.broadcast_to(updates, shape), combiner)
+
+
+def scatter_nd(
+    x: Value, indices: Value, updates: Value, combiner: Combiner = None, bad_indices_policy: str = ""
+) -> Value:
+    """Updates the slices of `x` that indices [..., depth] name. A vector of indices has depth 1."""
+    require_min_rank("the tensor", x, 1)
+    require_min_rank("indices", indices, 1)
+    if not indices.size and not updates.size:
+        return x
+    require(x.size and indices.size, f"cannot update shape {list(x.shape)} at indices of shape {list(indices.shape)}")
+    indices = indices if indices.rank > 1 else hlo.expand_dims(indices, 1)
+    require_shape("updates", updates, indices.shape[:-1] + x.shape[indices.shape[-1] :])
+    return hlo.scatter(x, coordinates(indices, x.shape, bad_indices_policy), updates, combiner)
+
+
+def _accumulate(old: Value, update: Value) -> Value:
+    return old | update if old.dtype == BOOL else old + update
+
+
+_UPDATES = ["indices: Tindices", "updates: T"]
+_SCATTER_ND = {"outputs": ["output: T"], "attrs": BAD_INDICES_POLICY, "Tindices": INDEX_TYPES}
+
+
+@op("ScatterNd", inputs=[*_UPDATES, "shape: Tindices"], constants=["shape"], **_SCATTER_ND)
+def scatter_into_zeros(indices: Value, updates: Value, shape: Array, *, bad_indices_policy: str) -> Value:
+    zeros = hlo.zeros(shape_from("shape", shape), updates.dtype)
+    return scatter_nd(zeros, indices, updates, _accumulate, bad_indices_policy)
+
+
+def _tensor_scatter(name: str, combiner: Combiner, types: Collection[DType], target: str = "tensor") -> None:
+    @op(name, inputs=[f"{target}: T", *_UPDATES], T=types, **_SCATTER_ND)
+    def lower(x: Value, indices: Value, updates: Value, *, bad_indices_policy: str) -> Value:
+        return scatter_nd(x, indices, updates, combiner, bad_indices_policy)
+
+
+_tensor_scatter("TensorScatterUpdate", None, ALL)
+_tensor_scatter("TensorScatterAdd", _accumulate, PLAIN)
+_tensor_scatter("TensorScatterSub", hlo.subtract, NUMBERS)
+_tensor_scatter("TensorScatterMax", keep_larger, REALS)
+_tensor_scatter("TensorScatterMin", keep_smaller, REALS)
+_tensor_scatter("ScatterNdNonAliasingAdd", _accumulate, PLAIN, "input")
+
+
+def _inplace(name: str, combiner: Combiner) -> None:
+    @op(name, inputs=["x: T", "i: int32", "v: T"], outputs=["y: T"])
+    def lower(x: Value, rows: Value, updates: Value) -> Value:
+        require_min_rank("x", x, 1)
+        require_rank("i", rows, 1)
+        count = x.shape[0]
+        return hlo.scatter(x, [hlo.remainder(hlo.remainder(rows, count) + count, count)], updates, combiner)
+
+
+_inplace("InplaceUpdate", None)
+_inplace("InplaceAdd", _accumulate)
+_inplace("InplaceSub", hlo.subtract)
+
+
+def _stitching(indices: list[Array], data: Sequence[Value | Array]) -> tuple[Array, Shape]:
+    """Where each row of all the data goes, and the shape of the result."""
+    require(data, "needs at least one tensor")
+    row = data[0].shape[indices[0].ndim :]
+    for positions, piece in zip(indices, data):
+        require_shape("data", piece, positions.shape + row)
+    targets = np.concatenate([positions.ravel() for positions in indices])
+    require(targets.min(initial=0) >= 0, f"index {targets.min(initial=0)} is negative")
+    return targets, (int(targets.max(initial=-1)) + 1, *row)
+
+
+_STITCH = {"inputs": ["indices: N * int32", "data: N * T"], "outputs": ["merged: T"], "constants": ["indices"]}
+
+
+@op("DynamicStitch", **_STITCH)
+@op("ParallelDynamicStitch", **_STITCH)
+def dynamic_stitch(indices: list[Array], data: list[Value]) -> Value:
+    targets, shape = _stitching(indices, data)
+    rows = hlo.concatenate([hlo.reshape(piece, (at.size, *shape[1:])) for at, piece in zip(indices, data)], 0)
+    return hlo.scatter(hlo.zeros(shape, rows.dtype), [hlo.constant(targets)], rows)
+
+
+@host_op("DynamicStitch")
+@host_op("ParallelDynamicStitch")
+def dynamic_stitch_on_host(indices: list[Array], data: list[Array]) -> Array:
+    merged = dtypes.zeros(_stitching(indices, data)[1], data[0].dtype)
+    for positions, piece in zip(indices, data):
+        merged[positions.ravel()] = piece.reshape((positions.size, *merged.shape[1:]))
+    return merged
+
+
+@op("InvertPermutation", inputs=["x: T"], outputs=["y: T"], attrs={"T": I32}, T=INDICES)
+def invert_permutation(x: Value) -> Value:
+    require_rank("x", x, 1)
+    inverse = hlo.scatter(hlo.full_like(x, -1), [x], hlo.iota(x.dtype, x.shape))
+    hlo.check(hlo.reduce_all(inverse >= 0), f"x must hold each number in [0, {x.size}) once")
+    return inverse
+
+
+@op(
+    "SparseToDense",
+    inputs=["sparse_indices: Tindices", "output_shape: Tindices", "sparse_values: T", "default_value: T"],
+    outputs=["dense: T"],
+    attrs={"validate_indices": True},
+    constants=["output_shape"],
+    Tindices=INDICES,
+)
+def sparse_to_dense(
+    indices: Value, output_shape: Array, values: Value, default: Value, *, validate_indices: bool
+) -> Value:
+    require_rank("sparse_indices", indices, 0, 1, 2)
+    require_rank("default_value", default, 0)
+    count, depth = (*indices.shape, 1, 1)[:2]
+    require_shape("output_shape", output_shape, [depth])
+    if values.rank:
+        require_shape("sparse_values", values, [count])
+    shape = shape_from("output_shape", output_shape)
+    position = hlo.zeros([count], dtypes.I64)
+    for column, size in zip(coordinates(hlo.reshape(indices, [count, depth]), shape), shape):
+        position = position * size + hlo.convert(column, dtypes.I64)
+    if validate_indices and count > 1:
+        increasing = hlo.slice_axis(position, 0, 0, count - 1) < hlo.slice_axis(position, 0, 1, count)
+        hlo.check(hlo.reduce_all(increasing), "an index is repeated or out of order")
+    flat = hlo.scatter(hlo.broadcast_to(default, [math.prod(shape)]), [position], hlo.broadcast_to(values, [count]))
+    return hlo.reshape(flat, shape)

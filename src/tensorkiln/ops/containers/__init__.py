@@ -1,0 +1,1 @@
+"""Lists, TensorArrays, optionals and maps."""

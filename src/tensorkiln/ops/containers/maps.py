@@ -1,0 +1,75 @@
+"""TensorMap: an immutable map from tensors to tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tensorkiln.dtypes import I32, Array, DType
+from tensorkiln.ops.containers.host_list_items import stacked
+from tensorkiln.ops.host_arrays import Variant, elements
+from tensorkiln.ops.preconditions import require
+from tensorkiln.ops.registry import host_op
+
+_MAP, _KEY, _NEW_MAP = "input_handle: variant", "key: key_dtype", "output_handle: variant"
+
+
+@dataclass(frozen=True)
+class _Map(Variant):
+    entries: dict[Hashable, tuple[Array, Any]]
+
+
+def _entries(x: Any) -> dict[Hashable, tuple[Array, Any]]:
+    require(isinstance(x, _Map), "the input is not a map")
+    return x.entries
+
+
+def _hashable(key: Array) -> Hashable:
+    return key.dtype, key.shape, *elements(key)
+
+
+def _present(map_: Any, key: Array) -> Hashable:
+    require(has_key(map_, key), f"the map has no key {key.tolist()!r:.80}")
+    return _hashable(key)
+
+
+@host_op("EmptyTensorMap", outputs=["handle: variant"])
+def empty() -> _Map:
+    return _Map({})
+
+
+@host_op("TensorMapSize", inputs=[_MAP], outputs=["size: int32"])
+def size(map_: Any) -> Array:
+    return np.array(len(_entries(map_)), I32)
+
+
+@host_op("TensorMapHasKey", inputs=[_MAP, _KEY], outputs=["has_key: bool"])
+def has_key(map_: Any, key: Array) -> Array:
+    return np.array(_hashable(key) in _entries(map_))
+
+
+@host_op("TensorMapInsert", inputs=[_MAP, _KEY, "value: value_dtype"], outputs=[_NEW_MAP])
+def insert(map_: Any, key: Array, value: Any) -> _Map:
+    return _Map(_entries(map_) | {_hashable(key): (key, value)})
+
+
+@host_op("TensorMapLookup", inputs=[_MAP, _KEY], outputs=["value: value_dtype"])
+def look_up(map_: Any, key: Array) -> Any:
+    return _entries(map_)[_present(map_, key)][1]
+
+
+@host_op("TensorMapErase", inputs=[_MAP, _KEY], outputs=[_NEW_MAP])
+def erase(map_: Any, key: Array) -> _Map:
+    erased = _present(map_, key)
+    return _Map({other: entry for other, entry in _entries(map_).items() if other != erased})
+
+
+@host_op("TensorMapStackKeys", inputs=[_MAP], outputs=["keys: key_dtype"])
+def stack_keys(map_: Any, *, key_dtype: DType) -> Array:
+    keys = [key for key, _ in _entries(map_).values()]
+    require(keys, "cannot stack the keys of an empty map")
+    require(all(key.dtype == key_dtype for key in keys), "the map's keys have another type")
+    return stacked(keys, None, key_dtype)

@@ -1,0 +1,74 @@
+"""Calls, branches and loops in the executor."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from tensorkiln.backends.device_arrays import on_host
+from tensorkiln.dtypes import Array
+from tensorkiln.graph.nodes import Callee
+from tensorkiln.ops.context import HostContext
+from tensorkiln.ops.control import functional
+from tensorkiln.ops.host_arrays import scalar
+from tensorkiln.ops.preconditions import require, require_rank
+from tensorkiln.ops.registry import host_op
+from tensorkiln.ops.resources import Variable
+from tensorkiln.ops.state.variables import dereferenced
+
+for _name in functional.CALLS:
+    host_op(_name)(functional.call)
+
+
+def _is_true(x: Any) -> bool:
+    require(isinstance(x, np.ndarray), "the condition must be a tensor")
+    return x.size > 0 if x.ndim else bool(x[()])
+
+
+@host_op("If")
+@host_op("StatelessIf")
+@host_op("XlaIf")
+def if_(
+    condition: Array, arguments: list[Any], *, then_branch: Callee, else_branch: Callee, context: HostContext
+) -> list[Any]:
+    return context.call(then_branch if _is_true(condition) else else_branch, arguments)
+
+
+@host_op("Case")
+@host_op("StatelessCase")
+def case(index: Array, arguments: list[Any], *, branches: list[Callee], context: HostContext) -> list[Any]:
+    require_rank("branch_index", index, 0)
+    require(branches, "there must be at least one branch")
+    return context.call(branches[int(index) if 0 <= index < len(branches) else -1], arguments)
+
+
+@host_op("While")
+@host_op("StatelessWhile")
+@host_op("XlaWhile")
+def while_(state: list[Any], *, cond: Callee, body: Callee, context: HostContext) -> list[Any]:
+    holds_tensor = [type(x) is not Variable for x in state]
+
+    while True:
+        results = context.call(cond, state)
+        require(len(results) == 1, f"the loop's condition must return one value, but returns {len(results)}")
+        if not _is_true(on_host(dereferenced(results[0], context.resources))):
+            return state
+        results = context.call(body, state)
+        require(len(results) == len(state), f"has {len(state)} loop variables, but its body returns {len(results)}")
+        state = [dereferenced(x, context.resources) if is_tensor else x for x, is_tensor in zip(results, holds_tensor)]
+
+
+@host_op(
+    "For",
+    inputs=["start: int32", "limit: int32", "delta: int32", "input: list(T)"],
+    outputs=["output: list(T)"],
+)
+def for_(
+    start: Array, limit: Array, delta: Array, state: list[Any], *, body: Callee, context: HostContext
+) -> list[Any]:
+    first, end, step = scalar("start", start), scalar("limit", limit), scalar("delta", delta)
+    require(first == end or (end - first) * step > 0, f"steps of {step} do not lead from {first} to {end}")
+    for index in range(first, end, step or 1):
+        state = context.call(body, [np.array(index, start.dtype), *state])
+    return state

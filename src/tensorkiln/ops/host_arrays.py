@@ -1,0 +1,123 @@
+"""What host kernels share: checks of their arguments, arrays of strings, and rows of uneven length."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain, pairwise
+from typing import Any, ClassVar
+
+import numpy as np
+
+from tensorkiln.dtypes import I64, STRING, VARIANT, Array, DType
+from tensorkiln.errors import InvalidArgumentError
+from tensorkiln.ops.preconditions import require, require_rank
+from tensorkiln.support import memory
+
+# What Python and NumPy take for one object, with its places in a list and an array.
+_STRING_OVERHEAD = 80
+ARRAY_OVERHEAD = 160
+
+
+class Variant:
+    """A list, an optional or a map in the executor. To other ops, it is a scalar."""
+
+    dtype: ClassVar[DType] = VARIANT
+    shape: ClassVar[tuple[()]] = ()
+
+
+def require_below(name: str, array: Array, limit: int | Array) -> None:
+    """Every element is in [0, limit), where `limit` broadcasts."""
+    outside = (array < 0) | (array >= limit)
+    if outside.any():
+        place = tuple(np.argwhere(outside)[0].tolist())
+        bound = np.broadcast_to(limit, array.shape)[place]
+        raise InvalidArgumentError(f"{name}{list(place)} is {array[place]}, which is not in [0, {bound})")
+
+
+def require_splits(name: str, splits: Array, total: int) -> None:
+    """`splits` cuts `total` values into rows."""
+    require_rank(name, splits, 1)
+    require(splits.size and splits[0] == 0, f"{name} must start with 0")
+    require((splits[1:] >= splits[:-1]).all(), f"{name} must not decrease")
+    require(splits[-1] == total, f"{name} ends with {splits[-1]}, but must end with the number of values, {total}")
+
+
+def scalar(name: str, array: Array) -> Any:
+    require_rank(name, array, 0)
+    return array.item()
+
+
+def count(name: str, array: Array) -> int:
+    value = scalar(name, array)
+    require(value >= 0, f"{name} is {value}, but must not be negative")
+    return value
+
+
+def raw(attribute: str) -> bytes:
+    """The bytes of a string attribute."""
+    return attribute.encode(errors="surrogateescape")
+
+
+def elements(array: Array) -> list[Any]:
+    return array.ravel().tolist()
+
+
+def vector(items: Iterable[Any], dtype: DType = STRING) -> Array:
+    return np.fromiter(items, dtype)
+
+
+def variants(items: Iterable[Any]) -> Array:
+    """A vector of objects, such as encoded ragged or sparse tensors."""
+    return vector(((item,) for item in items), VARIANT)
+
+
+def require_strings(number: int, size: int) -> None:
+    """Call it before making `number` strings of `size` bytes in all, if that may be far more than the inputs hold."""
+    memory.require(number * _STRING_OVERHEAD + size)
+
+
+def total_length(strings: Array) -> int:
+    return sum(map(len, strings.flat))
+
+
+def string(text: bytes) -> Array:
+    return np.array(text, STRING)
+
+
+def each(function: Callable[..., Any], *arrays: Array, dtype: DType = STRING) -> Array:
+    """Applies `function` to the elements of arrays of one shape."""
+    return vector(map(function, *map(elements, arrays)), dtype).reshape(arrays[0].shape)
+
+
+def splits_of(lengths: Array | Sequence[int], dtype: DType = I64) -> Array:
+    splits = np.zeros(len(lengths) + 1, dtype)
+    splits[1:] = np.cumsum(lengths)
+    return splits
+
+
+def row_ids(lengths: Array) -> Array:
+    """The row of each value."""
+    memory.require_array([np.sum(lengths)], I64)
+    return np.repeat(np.arange(len(lengths)), lengths)
+
+
+def column_ids(lengths: Array) -> Array:
+    """The place of each value within its row."""
+    splits = splits_of(lengths)
+    return np.arange(splits[-1]) - np.repeat(splits[:-1], lengths)
+
+
+def rows_of(values: Array, splits: Array) -> list[list[Any]]:
+    items = values.tolist()
+    return [items[start:stop] for start, stop in pairwise(splits.tolist())]
+
+
+def flatten_rows(rows: Sequence[Sequence[Any]], dtype: DType) -> tuple[Array, Array]:
+    """All the values, and the length of each row."""
+    return vector(chain.from_iterable(rows), dtype), vector(map(len, rows), I64)
+
+
+def as_sparse(values: Array, lengths: Array) -> tuple[Array, Array, Array]:
+    """The indices, values and shape of the sparse matrix whose rows start with the given numbers of values."""
+    indices = np.stack([row_ids(lengths), column_ids(lengths)], axis=1)
+    return indices, values, np.array([len(lengths), lengths.max(initial=0)], I64)

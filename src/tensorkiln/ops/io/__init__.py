@@ -1,0 +1,1 @@
+"""Records, encodings, files and summaries."""

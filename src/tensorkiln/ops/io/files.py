@@ -1,0 +1,15 @@
+"""Reading a model's own files."""
+
+from __future__ import annotations
+
+from tensorkiln.dtypes import Array
+from tensorkiln.ops.context import HostContext
+from tensorkiln.ops.host_arrays import each
+from tensorkiln.ops.preconditions import require_rank
+from tensorkiln.ops.registry import host_op
+
+
+@host_op("ReadFile", inputs=["filename: string"], outputs=["contents: string"], stateful=True)
+def read_file(filename: Array, *, context: HostContext) -> Array:
+    require_rank("filename", filename, 0)
+    return each(context.asset, filename)

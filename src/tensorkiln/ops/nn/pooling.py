@@ -1,0 +1,236 @@
+"""Pooling, with its gradients."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tensorkiln import dtypes, hlo
+from tensorkiln.dtypes import F32, FLOATS, I32, I64, INDICES, REALS, Array, DType
+from tensorkiln.errors import UnimplementedError
+from tensorkiln.hlo import Operand, Shape, Value
+from tensorkiln.hlo.builder import ScalarFunction
+from tensorkiln.ops.context import LoweringContext
+from tensorkiln.ops.nn.windows import Layout, Window
+from tensorkiln.ops.operands import (
+    add_at,
+    check_indices,
+    flat_positions,
+    int_vector,
+    keep_larger,
+    lowest_finite,
+    shape_from,
+    widen,
+)
+from tensorkiln.ops.preconditions import require, require_shape
+from tensorkiln.ops.registry import op
+
+
+def _require_supported(shape: Shape, sizes: Shape, strides: Shape) -> None:
+    """The arguments have the channels last."""
+    require(min(sizes + strides) > 0, f"ksize {list(sizes)} and strides {list(strides)} must be positive")
+    if (sizes[0], strides[0]) != (1, 1):
+        raise UnimplementedError("cannot pool over the batch")
+    if sizes[-1] > 1 and (max(sizes[:-1]) > 1 or strides[-1] != sizes[-1] or shape[-1] % sizes[-1]):
+        raise UnimplementedError("can pool over channels only in windows that tile them, and not over space as well")
+
+
+@dataclass(frozen=True)
+class Pool:
+    """A window over every axis of a tensor, so that the data format needs no transposes."""
+
+    window: Window
+
+    @classmethod
+    def of(cls, shape: Shape, rank: int, attrs: Mapping[str, Any]) -> Pool:
+        layout = Layout(attrs.get("data_format", "NHWC"), rank)
+        sizes, strides = tuple(attrs.get("ksize", ())), tuple(attrs.get("strides", ()))
+        _require_supported(
+            layout.reorder("the input's shape", shape),
+            layout.reorder("ksize", sizes),
+            layout.reorder("strides", strides),
+        )
+        padding = layout.padding(attrs.get("padding", ""), attrs.get("explicit_paddings", ()))
+        if not isinstance(padding, str):
+            padding.insert(0, (0, 0))
+            padding.insert(layout.channel_axis, (0, 0))
+            fits = all(max(amounts) < size for amounts, size in zip(padding, sizes))
+            require(fits, f"the padding {padding} must be smaller than the window {list(sizes)}")
+        return cls(Window.over(shape, sizes, strides, padding))
+
+    def reduce(self, xs: Sequence[Value], identities: Sequence[Operand], reducer: ScalarFunction) -> list[Value]:
+        xs = [self.window.centred(x, 0) if x.rank == 5 else x for x in xs]
+        return hlo.reduce_window(xs, identities, reducer, self.window.sizes, self.window.strides, self.window.padding)
+
+    def maximum(self, x: Value) -> Value:
+        return self.reduce([x], [lowest_finite(x.dtype)], keep_larger)[0]
+
+    def maximum_or_nan(self, x: Value) -> Value:
+        """TensorFlow passes over NaN only in two dimensions."""
+        return self.reduce([x], [dtypes.lowest(x.dtype)], hlo.maximum)[0]
+
+    def _counts(self, dtype: DType) -> Value:
+        """How many elements of each window lie inside the input."""
+        window = self.window
+        axes = [axis for axis, amounts in enumerate(window.padding) if any(amounts)]
+        shape = [window.output[axis] for axis in axes]
+        counts = hlo.constant(math.prod(size for axis, size in enumerate(window.sizes) if axis not in axes), I32)
+        for position, axis in enumerate(axes):
+            start = hlo.iota(I32, shape, position) * window.strides[axis] - window.padding[axis][0]
+            counts = counts * (hlo.minimum(start + window.sizes[axis], window.input[axis]) - hlo.maximum(start, 0))
+        return hlo.broadcast(hlo.convert(counts, dtype), window.output, axes)
+
+    def average(self, x: Value) -> Value:
+        (total,) = self.reduce([widen(x)], [0], hlo.add)
+        return hlo.convert(total / self._counts(total.dtype), x.dtype)
+
+    def average_gradient(self, gradient: Value) -> Value:
+        window, wide = self.window, widen(gradient)
+        require_shape("grad", gradient, window.output)
+        low, high = zip(*window.transposed_padding())
+        spread = hlo.pad(wide / self._counts(wide.dtype), 0, low, high, [stride - 1 for stride in window.strides])
+        return hlo.convert(hlo.reduce_window([spread], [0], hlo.add, window.sizes)[0], gradient.dtype)
+
+    def argmax(self, x: Value) -> list[Value]:
+        """The first largest element of each window, and its position in the flattened input."""
+
+        def keep_first_largest(best: Value, best_at: Value, other: Value, other_at: Value) -> list[Value]:
+            wins = (best < other) | (best_at < 0)
+            return [hlo.select(wins, other, best), hlo.select(wins, other_at, best_at)]
+
+        return self.reduce([x, flat_positions(x.shape)], [lowest_finite(x.dtype), -1], keep_first_largest)
+
+    def maximum_gradient(self, x: Value, output: Value, gradient: Value) -> Value:
+        require_shape("orig_output", output, self.window.output)
+        require_shape("grad", gradient, self.window.output)
+        return add_at(self.argmax(x)[1], gradient, x.shape)
+
+    def _positions(self) -> list[Value]:
+        """For each axis, where each element [*output, *sizes] of the windows lies. Padding lies out of range."""
+        return [at - before for at, (before, _) in zip(self.window.padded_positions(), self.window.padding)]
+
+    def _over_windows(self, name: str, per_window: Value) -> Value:
+        require_shape(name, per_window, self.window.output)
+        return hlo.broadcast(per_window, self.window.output + self.window.sizes, range(per_window.rank))
+
+    def shared_maximum_gradient(self, x: Value, output: Value, gradient: Value) -> Value:
+        """In three dimensions, TensorFlow gives the gradient to every element that is close to the largest."""
+        positions = self._positions()
+        is_close = abs(hlo.gather(x, positions) - self._over_windows("orig_output", output)) < 1e-5
+        updates = self._over_windows("grad", gradient) * hlo.convert(is_close, gradient.dtype)
+        return hlo.scatter(hlo.zeros(x.shape, gradient.dtype), positions, updates, hlo.add)
+
+    def maximum_second_gradient(self, x: Value, output: Value, gradient: Value) -> Value:
+        """The gradient at the first element of each window that equals its output, or 0 if none does."""
+        require_shape("grad", gradient, x.shape)
+        positions = self._positions()
+        is_output = hlo.equal(hlo.gather(x, positions), self._over_windows("orig_output", output))
+        candidates = hlo.select(is_output, hlo.gather(flat_positions(x.shape), positions), x.size)
+        first = hlo.reduce_min(candidates, range(x.rank, 2 * x.rank))
+        return hlo.select(first < x.size, hlo.gather(hlo.reshape(gradient, [x.size]), [first]), 0)
+
+
+def _max_pool_op(name: str, method: Callable[..., Value], rank: int, inputs: list[str], attrs: dict[str, Any]) -> None:
+    @op(name, inputs=inputs, outputs=["output: T"], attrs=attrs, T=REALS)
+    def lower(*operands: Value, context: LoweringContext) -> Value:
+        return method(Pool.of(operands[0].shape, rank, context.node.attrs), *operands)
+
+
+def _max_pool_op_v2(name: str, method: Callable[..., Value], inputs: list[str], attrs: dict[str, Any]) -> None:
+    """As above, but the window comes as two more inputs."""
+    window = ["ksize", "strides"]
+
+    @op(
+        name,
+        inputs=[*inputs, "ksize: int32", "strides: int32"],
+        outputs=["output: T"],
+        attrs=attrs,
+        constants=window,
+        T=REALS,
+    )
+    def lower(*operands: Any, context: LoweringContext) -> Value:
+        given = {name: int_vector(name, x) for name, x in zip(window, operands[-2:])}
+        return method(Pool.of(operands[0].shape, 4, {**context.node.attrs, **given}), *operands[:-2])
+
+
+_2D, _3D = {"data_format": "NHWC"}, {"data_format": "NDHWC"}
+_GRADIENT = ["orig_input: T", "orig_output: T", "grad: T"]
+_max_pool_op("MaxPool", Pool.maximum, 4, ["input: T"], {**_2D, "T": F32, "explicit_paddings": []})
+_max_pool_op("MaxPoolGrad", Pool.maximum_gradient, 4, _GRADIENT, {**_2D, "T": F32, "explicit_paddings": []})
+_max_pool_op("MaxPoolGradGrad", Pool.maximum_second_gradient, 4, _GRADIENT, _2D)
+_max_pool_op_v2("MaxPoolV2", Pool.maximum, ["input: T"], {**_2D, "T": F32})
+_max_pool_op_v2("MaxPoolGradV2", Pool.maximum_gradient, _GRADIENT, {**_2D, "T": F32})
+_max_pool_op_v2("MaxPoolGradGradV2", Pool.maximum_second_gradient, _GRADIENT, _2D)
+_max_pool_op("MaxPool3D", Pool.maximum_or_nan, 5, ["input: T"], _3D)
+_max_pool_op(
+    "MaxPool3DGrad",
+    Pool.shared_maximum_gradient,
+    5,
+    ["orig_input: TInput", "orig_output: TInput", "grad: T"],
+    {**_3D, "T": F32, "TInput": F32},
+)
+_max_pool_op("MaxPool3DGradGrad", Pool.maximum_second_gradient, 5, _GRADIENT, _3D)
+
+
+def _average_pool(name: str, rank: int, source: str, attrs: dict[str, Any]) -> None:
+    @op(name, inputs=[f"{source}: T"], outputs=["output: T"], attrs=attrs, T=FLOATS)
+    def forward(x: Value, *, context: LoweringContext) -> Value:
+        return Pool.of(x.shape, rank, context.node.attrs).average(x)
+
+    @op(
+        f"{name}Grad",
+        inputs=["orig_input_shape: int32", "grad: T"],
+        outputs=["output: T"],
+        attrs=attrs,
+        constants=["orig_input_shape"],
+        T=FLOATS,
+    )
+    def backward(shape: Array, gradient: Value, *, context: LoweringContext) -> Value:
+        return Pool.of(shape_from("orig_input_shape", shape), rank, context.node.attrs).average_gradient(gradient)
+
+
+_average_pool("AvgPool", 4, "value", _2D)
+_average_pool("AvgPool3D", 5, "input", _3D)
+
+
+def _image_starts(positions: Value, image: Shape) -> Value:
+    return hlo.iota(positions.dtype, positions.shape) * math.prod(image[1:])
+
+
+@op(
+    "MaxPoolWithArgmax",
+    inputs=["input: T"],
+    outputs=["output: T", "argmax: Targmax"],
+    attrs={"Targmax": I64, "include_batch_in_index": False},
+    T=REALS,
+    Targmax=INDICES,
+)
+def max_pool_with_argmax(
+    x: Value, *, Targmax: DType, include_batch_in_index: bool, context: LoweringContext
+) -> list[Value]:
+    largest, positions = Pool.of(x.shape, 4, context.node.attrs).argmax(x)
+    if not include_batch_in_index:
+        positions = positions - _image_starts(positions, x.shape)
+    return [largest, hlo.convert(positions, Targmax)]
+
+
+@op(
+    "MaxPoolGradWithArgmax",
+    inputs=["input: T", "grad: T", "argmax: Targmax"],
+    outputs=["output: T"],
+    attrs={"include_batch_in_index": False},
+    shape_only=["input"],
+    T=REALS,
+    Targmax=INDICES,
+)
+def max_pool_grad_with_argmax(
+    x: Value, gradient: Value, positions: Value, *, include_batch_in_index: bool, context: LoweringContext
+) -> Value:
+    require_shape("grad", gradient, Pool.of(x.shape, 4, context.node.attrs).window.output)
+    require_shape("argmax", positions, gradient.shape)
+    if not include_batch_in_index:
+        positions = positions + _image_starts(positions, x.shape)
+    check_indices(positions, x.size, "argmax")
+    return add_at(positions, gradient, x.shape)

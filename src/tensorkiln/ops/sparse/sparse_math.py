@@ -1,0 +1,201 @@
+"""Arithmetic on sparse tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+
+import numpy as np
+
+from tensorkiln.dtypes import COMPLEX, FLOATS, I32, I64, INDICES, INEXACT, INTEGERS, NUMBERS, REALS, Array, DType
+from tensorkiln.ops.host_arrays import elements, scalar
+from tensorkiln.ops.math.sorted_segments import divide, reduce_segments, widened
+from tensorkiln.ops.operands import normalize_axis
+from tensorkiln.ops.preconditions import require, require_rank, require_shape
+from tensorkiln.ops.registry import host_op
+from tensorkiln.ops.sparse.sparse_tensors import Sparse, sparse_arguments
+from tensorkiln.support import memory
+
+
+def _groups(indices: Array) -> tuple[Array, Array]:
+    """The distinct rows of `indices` in order, and which of them each row is."""
+    distinct, ids = np.unique(indices, axis=0, return_inverse=True)
+    return distinct, ids.ravel()
+
+
+def _reduce_groups(combine: np.ufunc, values: Array, ids: Array, groups: int | None = None) -> Array:
+    order = np.argsort(ids, kind="stable")
+    return reduce_segments(combine, values[order], ids[order], groups)
+
+
+@host_op(
+    "SparseTensorDenseMatMul",
+    inputs=["a_indices: Tindices", "a_values: T", "a_shape: int64", "b: T"],
+    outputs=["product: T"],
+    attrs={"Tindices": I64, "adjoint_a": False, "adjoint_b": False},
+    T=INEXACT | {I32},
+    Tindices=INDICES,
+)
+def sparse_dense_matmul(
+    indices: Array, values: Array, shape: Array, b: Array, *, adjoint_a: bool, adjoint_b: bool
+) -> Array:
+    require_rank("b", b, 2)
+    require_shape("a_shape", shape, [2])
+    a = Sparse.bounded(indices, values, shape)
+    if adjoint_a:
+        a = Sparse(indices[:, ::-1], values.conj() if values.dtype in COMPLEX else values, shape[::-1])
+    if adjoint_b:
+        b = b.T.conj() if b.dtype in COMPLEX else b.T
+    require(a.shape[1] == len(b), f"cannot multiply shapes {a.shape.tolist()} and {list(b.shape)}")
+    wide = widened(a.values)
+    memory.require_array((2 * len(wide) + 2 * int(a.shape[0]), b.shape[1]), wide.dtype)
+    a = Sparse(a.indices, wide, a.shape).take(np.argsort(a.indices[:, 0], kind="stable"))
+    products = a.values[:, None] * b[a.indices[:, 1]]
+    return reduce_segments(np.add, products, a.indices[:, 0], a.shape[0]).astype(b.dtype, copy=False)
+
+
+@host_op(
+    "SparseTensorDenseAdd",
+    inputs=["a_indices: Tindices", "a_values: T", "a_shape: Tindices", "b: T"],
+    outputs=["output: T"],
+    T=NUMBERS,
+    Tindices=INDICES,
+)
+def sparse_dense_add(indices: Array, values: Array, shape: Array, b: Array) -> Array:
+    Sparse.bounded(indices, values, shape)
+    require(shape.size, "the operands must have at least one dimension")
+    require_shape("b", b, shape.tolist())
+    total = b.copy()
+    np.add.at(total, tuple(indices.T), values)
+    return total
+
+
+def _aligned(a: Sparse, b: Sparse) -> tuple[Array, Array, Array]:
+    """The places where either has an entry, a row of the values there for each, and where both have one."""
+    require(np.array_equal(a.shape, b.shape), f"the shapes {a.shape.tolist()} and {b.shape.tolist()} differ")
+    # A merge, unlike a sort, keeps repeated and unordered entries as TensorFlow does.
+    left, right = a.indices.tolist(), b.indices.tolist()
+    from_a, from_b, i, j = [], [], 0, 0
+    while i < len(left) and j < len(right):
+        takes_a, takes_b = left[i] <= right[j], right[j] <= left[i]
+        from_a.append(takes_a)
+        from_b.append(takes_b)
+        i, j = i + takes_a, j + takes_b
+    rest = np.arange(len(left) - i + len(right) - j) < len(left) - i
+    in_a, in_b = np.concatenate([np.array(from_a, bool), rest]), np.concatenate([np.array(from_b, bool), ~rest])
+    indices, values = np.empty((len(in_a), a.shape.size), I64), np.zeros((2, len(in_a)), a.values.dtype)
+    indices[in_a], indices[in_b], values[0, in_a], values[1, in_b] = a.indices, b.indices, a.values, b.values
+    return indices, values, in_a & in_b
+
+
+@host_op(
+    "SparseAdd",
+    inputs=[*sparse_arguments("a_"), *sparse_arguments("b_"), "thresh: Treal"],
+    outputs=sparse_arguments("sum_"),
+    T=NUMBERS,
+)
+def sparse_add(*inputs: Array) -> Sparse:
+    a, b, threshold = Sparse.checked(*inputs[:3]), Sparse.checked(*inputs[3:6]), scalar("thresh", inputs[6])
+    indices, (left, right), is_shared = _aligned(a, b)
+    total = left + right
+    return Sparse(indices, total, a.shape).take(~is_shared | (abs(total) >= threshold))
+
+
+def _register_sparse_sparse(name: str, combine: np.ufunc) -> None:
+    @host_op(
+        name,
+        inputs=[*sparse_arguments("a_"), *sparse_arguments("b_")],
+        outputs=sparse_arguments("output_")[:2],
+        T=REALS,
+    )
+    def elementwise(*inputs: Array) -> tuple[Array, Array]:
+        indices, (left, right), _ = _aligned(Sparse.bounded(*inputs[:3]), Sparse.bounded(*inputs[3:]))
+        return indices, combine(left, right)
+
+
+_register_sparse_sparse("SparseSparseMaximum", np.maximum)
+_register_sparse_sparse("SparseSparseMinimum", np.minimum)
+
+
+def _register_sparse_dense(name: str, combine: Callable[[Array, Array], Array]) -> None:
+    @host_op(name, inputs=[*sparse_arguments("sp_"), "dense: T"], outputs=["output: T"], T=REALS)
+    def elementwise(indices: Array, values: Array, shape: Array, dense: Array) -> Array:
+        Sparse.bounded(indices, values, shape)
+        fits = dense.ndim <= shape.size and all(n in (1, m) for n, m in zip(dense.shape[::-1], shape[::-1]))
+        require(fits, f"cannot broadcast the dense shape {list(dense.shape)} to {shape.tolist()}")
+        places = indices[:, shape.size - dense.ndim :] * (np.array(dense.shape) != 1)
+        return combine(values, np.asarray(dense[tuple(places.T)]))
+
+
+def _checked_divide(dividend: Array, divisor: Array) -> Array:
+    require(divisor.dtype not in INTEGERS or divisor.all(), "integer division by zero")
+    return divide(dividend, divisor)
+
+
+_register_sparse_dense("SparseDenseCwiseAdd", np.add)
+_register_sparse_dense("SparseDenseCwiseMul", np.multiply)
+_register_sparse_dense("SparseDenseCwiseDiv", _checked_divide)
+
+
+def _register_reduction(name: str, combine: np.ufunc, types: Collection[DType]) -> None:
+    inputs, attrs = [*sparse_arguments("input_"), "reduction_axes: int32"], {"keep_dims": False}
+
+    @host_op(f"{name}Sparse", inputs=inputs, outputs=sparse_arguments("output_"), attrs=attrs, T=types)
+    def to_sparse(indices: Array, values: Array, shape: Array, axes: Array, *, keep_dims: bool) -> Sparse:
+        Sparse.bounded(indices, values, shape)
+        kept = ~np.isin(np.arange(shape.size), [normalize_axis(axis, shape.size) for axis in elements(axes)])
+        places, ids = _groups(indices * kept)
+        totals = _reduce_groups(combine, values, ids)
+        if keep_dims:
+            return Sparse(places, totals, np.where(kept, shape, 1))
+        return Sparse(places.compress(kept, axis=1), totals, shape[kept])
+
+    @host_op(name, inputs=inputs, outputs=["output: T"], attrs=attrs, T=types)
+    def to_dense(indices: Array, values: Array, shape: Array, axes: Array, *, keep_dims: bool) -> Array:
+        reduced = to_sparse(indices, values, shape, axes, keep_dims=keep_dims)
+        dense = memory.zeros(reduced.shape, values.dtype)
+        dense.reshape(-1)[reduced.indices @ (np.array(dense.strides, I64) // dense.itemsize)] = reduced.values
+        return dense
+
+
+_register_reduction("SparseReduceSum", np.add, NUMBERS)
+_register_reduction("SparseReduceMax", np.maximum, REALS)
+
+
+@host_op("SparseSoftmax", inputs=sparse_arguments("sp_"), outputs=["output: T"], T=FLOATS)
+def sparse_softmax(indices: Array, values: Array, shape: Array) -> Array:
+    logits = Sparse.checked(indices, widened(values), shape).ordered()
+    require(shape.size >= 2, f"the input has rank {shape.size}, but needs at least 2")
+    _, rows = _groups(logits.indices[:, :-1])
+    weights = np.exp(logits.values - reduce_segments(np.maximum, logits.values, rows)[rows])
+    return (weights / reduce_segments(np.add, weights, rows)[rows]).astype(values.dtype)
+
+
+def _values_at(places: Array, indices: Array, values: Array) -> Array:
+    """What the entries `indices` and `values` hold at each of `places`; zero where there is no entry."""
+    require_rank("the indices", places, 2)
+    require_shape("the indices", indices, [values.size, places.shape[1]])
+    distinct, ids = _groups(np.concatenate([places, indices]))
+    found = np.zeros(len(distinct), values.dtype)
+    found[ids[len(places) :]] = values.ravel()
+    return found[ids[: len(places)]]
+
+
+@host_op(
+    "SparseAddGrad",
+    inputs=["backprop_val_grad: T", "a_indices: int64", "b_indices: int64", "sum_indices: int64"],
+    outputs=["a_val_grad: T", "b_val_grad: T"],
+    T=NUMBERS,
+)
+def sparse_add_grad(grad: Array, a_indices: Array, b_indices: Array, sum_indices: Array) -> tuple[Array, Array]:
+    return _values_at(a_indices, sum_indices, grad), _values_at(b_indices, sum_indices, grad)
+
+
+@host_op(
+    "SparseSliceGrad",
+    inputs=["backprop_val_grad: T", "input_indices: int64", "input_start: int64", "output_indices: int64"],
+    outputs=["val_grad: T"],
+    T=NUMBERS,
+)
+def sparse_slice_grad(grad: Array, input_indices: Array, start: Array, output_indices: Array) -> Array:
+    require_shape("input_start", start, input_indices.shape[1:])
+    return _values_at(input_indices - start, output_indices, grad)

@@ -1,0 +1,1 @@
+"""What lasts between requests: variables, their optimisers, tables and queues."""

@@ -1,0 +1,165 @@
+"""Tensors as text."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import math
+import sys
+from typing import Any
+
+from tensorkiln import dtypes
+from tensorkiln.dtypes import ALL, BOOL, COMPLEX, F64, FLOATS, I32, INEXACT, STRING, Array, DType
+from tensorkiln.errors import PermissionDeniedError, escaped
+from tensorkiln.ops.context import HostContext
+from tensorkiln.ops.host_arrays import each, elements, raw, require_strings, scalar, string
+from tensorkiln.ops.preconditions import require, require_choice
+from tensorkiln.ops.registry import host_op
+
+_LOG_LEVELS = {"log(info)": logging.INFO, "log(warning)": logging.WARNING, "log(error)": logging.ERROR}
+_ESCAPES = {code: f"\\{code:03o}" for code in [*range(32), 127]} | str.maketrans(
+    {"\n": r"\n", "\r": r"\r", "\t": r"\t", '"': r"\"", "'": r"\'", "\\": r"\\"}
+)
+
+
+def _not_finite(number: float, plus: str = "") -> str:
+    """As C prints it. Python drops a NaN's sign."""
+    return f"{'-' if math.copysign(1, number) < 0 else plus}{abs(number)}"
+
+
+@host_op(
+    "AsString",
+    inputs=["input: T"],
+    outputs=["output: string"],
+    attrs={"precision": -1, "scientific": False, "shortest": False, "width": -1, "fill": ""},
+    T=ALL,
+)
+def as_string(x: Array, *, precision: int, scientific: bool, shortest: bool, width: int, fill: str) -> Array:
+    if x.dtype not in INEXACT:
+        is_plain = not scientific and not shortest and precision < 0
+        require(is_plain, f"{dtypes.name(x.dtype)} has no precision or exponent")
+    require(not (scientific and shortest), "scientific and shortest exclude each other")
+    require(fill in ("", *" +-0#"), f"fill is {fill!r}, but must be empty or one of ' +-0#'")
+    require(max(width, precision) <= dtypes.highest(I32), "width and precision must fit in an int32")
+    longest = max(width, precision, 0) * (2 if x.dtype in COMPLEX else 1)
+    require_strings(x.size, (x.size + 2) * longest if x.size else 0)  # Formatting one takes two more copies.
+    if x.dtype == BOOL:
+        return each(lambda flag: b"true" if flag else b"false", x)
+    if x.dtype == STRING:
+        return each(lambda text: text.ljust(width) if fill == "-" else text.rjust(width), x)
+    if x.dtype in dtypes.UNSIGNED and fill in "+ ":
+        fill = ""  # C gives an unsigned number no sign
+    field = f"%{fill}{width if width > 0 else ''}"
+    if x.dtype not in INEXACT:
+        return each(f"{field}d".encode().__mod__, x)
+    digits = f".{precision}" if precision >= 0 else ""
+    notation = "g" if shortest else "e" if scientific else "f"
+    layout = f"{field}{digits}{notation}".encode()
+
+    def real(number: float) -> bytes:
+        if math.isfinite(number):
+            return layout % number
+        # C does not pad infinities and NaN with zeros.
+        text = _not_finite(number, fill if fill in "+ " else "").encode()
+        return text.ljust(width) if fill == "-" else text.rjust(width)
+
+    return each((lambda z: b"(%s,%s)" % (real(z.real), real(z.imag))) if x.dtype in COMPLEX else real, x)
+
+
+def _element(value: Any, dtype: DType, quote: str) -> str:
+    if dtype == STRING:
+        return quote + value.decode(errors="surrogateescape").translate(_ESCAPES) + quote
+    if dtype in COMPLEX:
+        return "?"
+    if dtype not in FLOATS:
+        return str(int(value))
+    if not math.isfinite(value):
+        return _not_finite(value)
+    short, exact = (15, 17) if dtype == F64 else (6, 9)
+    text = f"{value:.{short}g}"
+    return text if (F64 if dtype == F64 else dtypes.F32).type(text) == value else f"{value:.{exact}g}"
+
+
+def _first_elements(x: Array, limit: int) -> str:
+    """The first `limit` elements, with each row in brackets."""
+    if x.ndim == 1:
+        return " ".join(_element(value, x.dtype, "") for value in elements(x[:limit]))
+    rows = []
+    for row, left in zip(x, range(limit, 0, -max(math.prod(x.shape[1:]), 1))):
+        rows.append(f"[{_first_elements(row, left)}{'...' if row.ndim == 1 and left < row.size else ''}]")
+    return "".join(rows)
+
+
+def _edges(x: Array, edge: int, depth: int = 0) -> str:
+    """`x` in brackets, as NumPy would print it, with `edge` entries from each end of each axis."""
+    if not x.ndim:
+        return _element(x.item(), x.dtype, '"')
+
+    def entries(start: int, stop: int) -> str:
+        return gap.join(_edges(x[place, ...], edge, depth + 1) for place in range(start, stop))
+
+    size, gap = len(x), "\n" * (x.ndim - 1) + " " * (depth + 1) if x.ndim > 1 else " "
+    if size <= 2 * edge:
+        return f"[{entries(0, size)}]"
+    return f"[{entries(0, edge)}{gap}...{gap if edge else ''}{entries(size - edge, size)}]"
+
+
+def _summary(x: Array, summarize: int, *, like_numpy: bool) -> str:
+    """A tensor as TensorFlow shows it. A negative `summarize` shows every element."""
+    limit = x.size if summarize < 0 else min(summarize, x.size)
+    if x.dtype == BOOL and not limit:
+        return ""
+    is_flat = x.dtype in COMPLEX or not (x.ndim or (like_numpy and limit))
+    if like_numpy and not is_flat:
+        require_strings(math.prod(min(size, 2 * limit) for size in x.shape), 0)
+        return _edges(x, limit)
+    require_strings(limit, 0)
+    text = _first_elements(x.reshape(-1) if is_flat else x, limit) + ("..." if limit < x.size else "")
+    return f"[{text}]" if like_numpy and x.ndim else text
+
+
+@host_op(
+    "StringFormat",
+    inputs=["inputs: list(T)"],
+    outputs=["output: string"],
+    attrs={"template": "%s", "placeholder": "%s", "summarize": 3},
+)
+def string_format(inputs: list[Array], *, template: str, placeholder: str, summarize: int) -> Array:
+    first, *rest = template.split(placeholder) if placeholder else list(template) or [""]
+    require(len(rest) == len(inputs), f"the template has {len(rest)} placeholders for {len(inputs)} inputs")
+    shown = [_summary(x, summarize, like_numpy=True) for x in inputs]
+    return string(raw(first + "".join(value + text for value, text in zip(shown, rest))))
+
+
+def _printable(text: bytes) -> str:
+    return escaped(text.decode(errors="backslashreplace"), keep="\n\t")
+
+
+@host_op(
+    "Print",
+    inputs=["input: T", "data: list(U)"],
+    outputs=["output: T"],
+    attrs={"message": "", "first_n": -1, "summarize": 3},
+    stateful=True,
+)
+def print_tensors(
+    passed: Array, data: list[Array], *, message: str, first_n: int, summarize: int, context: HostContext
+) -> Array:
+    if first_n < 0 or next(context.resources.get(("Print", context.node.name), itertools.count)) < first_n:
+        print(
+            _printable(raw(message + "".join(f"[{_summary(x, summarize, like_numpy=False)}]" for x in data))),
+            file=sys.stderr,
+        )
+    return passed
+
+
+@host_op("PrintV2", inputs=["input: string"], attrs={"output_stream": "stderr", "end": "\n"}, stateful=True)
+def print_string(message: Array, *, output_stream: str, end: str) -> None:
+    text = scalar("input", message)
+    if output_stream.startswith("file://"):
+        raise PermissionDeniedError(f"a model may not write to {output_stream!r}")
+    if output_stream in _LOG_LEVELS:
+        logging.getLogger("tensorkiln").log(_LOG_LEVELS[output_stream], "%s", _printable(text))
+        return
+    require_choice("output_stream", output_stream, ("stdout", "stderr"))
+    print(_printable(text + raw(end)), end="", file=sys.stdout if output_stream == "stdout" else sys.stderr, flush=True)

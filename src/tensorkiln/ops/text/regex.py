@@ -1,0 +1,125 @@
+"""Regular expressions. They run on RE2, as in TensorFlow, so that matching takes linear time."""
+
+from __future__ import annotations
+
+import io
+import re
+from collections.abc import Iterator
+from functools import lru_cache, partial
+from itertools import islice
+from typing import Any
+
+from tensorkiln.dtypes import BOOL, Array
+from tensorkiln.errors import InvalidArgumentError
+from tensorkiln.ops.host_arrays import each, raw, scalar
+from tensorkiln.ops.registry import host_op
+from tensorkiln.support import memory
+
+_REWRITE_PIECE = re.compile(rb"\\(\d)|\\(\\)|([^\\]+)|\\")
+_PLAIN_CLASS = re.compile(rb"\[(?!\^)(?:\\\W|[^\\\]])+\]")
+_CHARACTER = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3}")
+
+
+@lru_cache(maxsize=256)
+def _compile(pattern: bytes) -> Any:
+    import re2
+
+    options = re2.Options()
+    options.log_errors = False
+    try:
+        return re2.compile(pattern, options)
+    except re2.error as error:
+        raise InvalidArgumentError(f"the pattern {pattern!r} is invalid: {error}") from None
+
+
+def _full_match(strings: Array, pattern: bytes) -> Array:
+    matches = _compile(pattern).fullmatch
+    return each(lambda text: matches(text) is not None, strings, dtype=BOOL)
+
+
+def _matches(regex: Any, text: bytes) -> Iterator[Any]:
+    """Where RE2's GlobalReplace replaces. Unlike Python, it skips an empty match that touches the match before it."""
+    start, last_end = 0, -1
+    while start <= len(text) and (match := regex.search(text, start)):
+        if match.end() == last_end:
+            character = _CHARACTER.match(text, start)
+            start = character.end() if character else start + 1
+        else:
+            start = last_end = match.end()
+            yield match
+
+
+@lru_cache(maxsize=256)
+def _as_byte_class(pattern: bytes) -> re.Pattern[bytes] | None:
+    """A class of ASCII characters for Python's engine, which replaces without calling back for each match.
+
+    Text models strip punctuation with such a class. RE2 still decides what is in it.
+    """
+    if not (pattern.isascii() and _PLAIN_CLASS.fullmatch(pattern)):
+        return None
+    members = bytes(code for code in range(128) if _compile(pattern).fullmatch(bytes([code])))
+    return re.compile(b"[%s]" % re.escape(members))
+
+
+def _parse_rewrite(rewrite: bytes) -> tuple[list[bytes | int], bool]:
+    """The text and the group numbers up to the first bad escape, and whether there is none."""
+    pieces: list[bytes | int] = []
+    for group, backslash, text in _REWRITE_PIECE.findall(rewrite):
+        if not (group or backslash or text):
+            return pieces, False
+        pieces.append(int(group) if group else backslash or text)
+    return pieces, True
+
+
+def _replace(strings: Array, pattern: bytes, rewrite: bytes, everywhere: bool) -> Array:
+    regex = _compile(pattern)
+    pieces, is_valid = _parse_rewrite(rewrite)
+    if any(isinstance(piece, int) and piece > regex.groups for piece in pieces) or not (is_valid or everywhere):
+        return strings  # TensorFlow ignores RE2's refusal.
+    if b"\\" not in rewrite and (byte_class := _as_byte_class(pattern)):
+        if len(rewrite) > 1:
+            added = (len(text) - len(byte_class.sub(b"", text, count=0 if everywhere else 1)) for text in strings.flat)
+            memory.require(sum(added) * len(rewrite))
+        return each(partial(byte_class.sub, rewrite, count=0 if everywhere else 1), strings)
+
+    budget, written = memory.budget(), 0
+
+    def replace(text: bytes) -> bytes:
+        nonlocal written
+        result, end = io.BytesIO(), 0
+        for match in islice(_matches(regex, text), None if everywhere else 1):
+            result.write(text[end : match.start()])
+            for piece in pieces:
+                part = match.group(piece) or b"" if isinstance(piece, int) else piece
+                budget.require(written := written + len(part))
+                result.write(part)
+            end = match.end()
+        result.write(text[end:])
+        return result.getvalue()
+
+    return each(replace, strings)
+
+
+@host_op("RegexFullMatch", inputs=["input: string", "pattern: string"], outputs=["output: bool"])
+def regex_full_match(strings: Array, pattern: Array) -> Array:
+    return _full_match(strings, scalar("pattern", pattern))
+
+
+@host_op("StaticRegexFullMatch", inputs=["input: string"], outputs=["output: bool"])
+def static_regex_full_match(strings: Array, *, pattern: str) -> Array:
+    return _full_match(strings, raw(pattern))
+
+
+@host_op(
+    "RegexReplace",
+    inputs=["input: string", "pattern: string", "rewrite: string"],
+    outputs=["output: string"],
+    attrs={"replace_global": True},
+)
+def regex_replace(strings: Array, pattern: Array, rewrite: Array, *, replace_global: bool) -> Array:
+    return _replace(strings, scalar("pattern", pattern), scalar("rewrite", rewrite), replace_global)
+
+
+@host_op("StaticRegexReplace", inputs=["input: string"], outputs=["output: string"], attrs={"replace_global": True})
+def static_regex_replace(strings: Array, *, pattern: str, rewrite: str, replace_global: bool) -> Array:
+    return _replace(strings, raw(pattern), raw(rewrite), replace_global)

@@ -1,0 +1,1 @@
+"""TensorFlow's dataflow semantics, for what is not one program."""

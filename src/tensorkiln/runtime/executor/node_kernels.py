@@ -1,0 +1,237 @@
+"""How the executor runs one node: as a dataflow primitive, a custom op, a host kernel or a program of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any, Protocol
+
+import numpy as np
+
+from tensorkiln import dtypes, ops
+from tensorkiln.backends.device_arrays import DeviceArray, belongs_on_device, on_host
+from tensorkiln.dtypes import Array, DType
+from tensorkiln.errors import InvalidArgumentError, OpError, UnimplementedError, UnknownError
+from tensorkiln.formats.assets import Assets
+from tensorkiln.graph.frames import MERGES, PRIMITIVES, SWITCHES
+from tensorkiln.graph.importer import ASSUMED_OUTPUT
+from tensorkiln.graph.nodes import Callee, Function, Node
+from tensorkiln.graph.structuring import callees_of
+from tensorkiln.ops.containers.variant_math import VARIANT_KERNELS
+from tensorkiln.ops.control.dataflow import scalar_predicate
+from tensorkiln.ops.host_arrays import Variant, variants
+from tensorkiln.ops.registry import OpDef
+from tensorkiln.ops.resources import Resources
+from tensorkiln.ops.state.variables import dereferenced
+from tensorkiln.runtime.executor.lone_ops import LoneOps
+from tensorkiln.runtime.executor.steps import DEAD, Kernel, Request
+from tensorkiln.runtime.programs import Programs
+
+CustomOp = Callable[..., Any]
+
+_OPAQUE = (dtypes.RESOURCE, dtypes.VARIANT)
+
+
+class Host(Protocol):
+    """What kernels need of the executor."""
+
+    programs: Programs
+    lone_ops: LoneOps
+    assets: Assets
+
+    def call(self, function: Function, arguments: Sequence[Any], request: Request) -> list[Any]: ...
+
+
+def builtin_kernel(node: Node, host: Host) -> Kernel:
+    resources = host.programs.resources
+    definition = ops.lookup(node.op)
+    if definition is None:
+        raise UnimplementedError("this op is not supported", node=node)
+    if node.op == "ControlTrigger":
+        return lambda inputs, request: ()
+    if node.op in PRIMITIVES or (node.op == "Identity" and len(node.inputs) == 1):
+        return _forwarding(node, resources)
+    if node.op == "Const" and "value" in node.attrs:
+        return _constant(node.attrs["value"], resources)
+    if node.op in VARIANT_KERNELS and node.attrs.get("T") == dtypes.VARIANT:
+        return lambda inputs, request: [VARIANT_KERNELS[node.op](*inputs)]
+    if definition.host:
+        return _host_kernel(node, definition, host)
+    opaque = {x.type for x in definition.inputs if not x.is_type_list and node.attrs.get(x.type) in _OPAQUE}
+    if opaque:
+        return _boxing_program(node, opaque, definition, host.lone_ops)
+    return host.lone_ops.kernel(node, definition)
+
+
+def _constant(value: Array, resources: Resources) -> Kernel:
+    if (hold := resources.hold) and belongs_on_device(value) and any(value.strides):
+        held = cache(lambda: hold(value))
+        return lambda inputs, request: (held(),)
+
+    def filled(inputs: list[Any], request: Request) -> Sequence[Array]:
+        """A constant of one repeated value takes memory only while a request needs it."""
+        request.budget.require(value.nbytes)
+        return (value.copy(),)
+
+    return filled if value.size > 1 and not any(value.strides) else lambda inputs, request: (value,)
+
+
+def _forwarding(node: Node, resources: Resources) -> Kernel:
+    keeps_handles = node.op.startswith("Ref") or node.attrs.get("T") == dtypes.RESOURCE
+
+    def passed(x: Any) -> Any:
+        return x if keeps_handles else dereferenced(x, resources)
+
+    def switch(inputs: list[Any], request: Request) -> Sequence[Any]:
+        data = passed(inputs[0])
+        return (DEAD, data) if scalar_predicate(on_host(dereferenced(inputs[1], resources))) else (data, DEAD)
+
+    def merge(inputs: list[Any], request: Request) -> Sequence[Any] | None:
+        for index, x in enumerate(inputs):
+            if x is not DEAD:
+                return passed(x), np.array(index, dtypes.I32)
+        return None
+
+    if node.op in SWITCHES:
+        return switch
+    return merge if node.op in MERGES else lambda inputs, request: [passed(inputs[0])]
+
+
+@dataclass(slots=True)
+class _Context:
+    node: Node
+    resources: Resources
+    host: Host
+    request: Request
+
+    def call(self, callee: Callee, arguments: Sequence[Any]) -> list[Any]:
+        return self.host.call(callee.function, arguments, self.request.deeper())
+
+    def asset(self, name: bytes) -> bytes:
+        return self.host.assets.read(name)
+
+
+def _host_kernel(node: Node, definition: OpDef, host: Host) -> Kernel:
+    resources, function = host.programs.resources, definition.host
+    assert function
+    takes = [
+        (position, argument.name, dtype)
+        for position, (argument, dtype) in enumerate(definition.typed_inputs(node.attrs))
+        if not argument.is_ref and dtype != dtypes.RESOURCE and position < len(node.inputs)
+    ]
+    gives = definition.carried_dtypes(node.attrs)
+    fetches = _host_memory_ports(node, definition) if resources.hold else []
+
+    def run(inputs: list[Any], request: Request) -> list[Any]:
+        for position, name, dtype in takes:
+            x = inputs[position] = dereferenced(inputs[position], resources)
+            if dtype is not None and getattr(x, "dtype", dtypes.STRING) != dtype:
+                found = dtypes.name(x.dtype) if hasattr(x, "dtype") else "a resource"
+                raise InvalidArgumentError(f"{name} is {found}, but must be {dtypes.name(dtype)}")
+        for position in fetches:
+            if isinstance(x := inputs[position], DeviceArray):
+                inputs[position] = x.read()
+        results = definition.invoke(function, node, inputs, _Context(node, resources, host, request))
+        if len(results) != len(gives):
+            raise InvalidArgumentError(f"has {len(gives)} outputs, but gives {len(results)} values")
+        return [
+            x if dtype == dtypes.RESOURCE else _as_tensor(dereferenced(x, resources), dtype)
+            for x, dtype in zip(results, gives)
+        ]
+
+    return run
+
+
+def _host_memory_ports(node: Node, definition: OpDef) -> list[int]:
+    """The inputs that a host kernel looks at. An assignment, a call, a branch and a loop only hand tensors on."""
+    if node.op in ("Assign", "AssignVariableOp"):
+        return []
+    calls = any(callees_of(node))
+    ports = zip(range(len(node.inputs)), definition.typed_inputs(node.attrs))
+    return [
+        port
+        for port, (argument, _) in ports
+        if argument.name in definition.host_memory or not (calls and argument.is_type_list)
+    ]
+
+
+def _as_tensor(x: Any, dtype: DType | None) -> Any:
+    """NumPy turns a result of rank 0 into a scalar."""
+    return np.asarray(x, dtype) if isinstance(x, np.generic | bytes) else x
+
+
+def _boxing_program(node: Node, type_attrs: set[str], definition: OpDef, lone_ops: LoneOps) -> Kernel:
+    """For an op such as Pack or Shape on resources or lists, which become the elements of tensors of variants."""
+    on_variants = replace(node, attrs={**node.attrs, **dict.fromkeys(type_attrs, dtypes.VARIANT)})
+    program, gives = lone_ops.kernel(on_variants, definition), definition.output_dtypes(node.attrs)
+    boxes = [x.type in type_attrs for x, _ in definition.typed_inputs(node.attrs)]
+
+    def boxed(x: Any) -> Array:
+        return x if isinstance(x, np.ndarray) else variants([x]).reshape(())
+
+    def unboxed(x: Array, dtype: DType | None) -> Any:
+        item = x["variant"].item() if x.dtype == dtypes.VARIANT and not x.ndim else None
+        return item if isinstance(item, Variant) or (item is not None and dtype == dtypes.RESOURCE) else x
+
+    def run(inputs: list[Any], request: Request) -> list[Any]:
+        operands = [boxed(x) if takes_box else x for x, takes_box in zip(inputs, boxes)]
+        return list(map(unboxed, program(operands, request) or (), gives))
+
+    return run
+
+
+def custom_kernel(node: Node, function: CustomOp, resources: Resources) -> Kernel:
+    attrs = {name: _plain(value) for name, value in node.attrs.items() if not name.startswith("_")}
+    # An attribute gives the length of any list of outputs, as a number or as a list of dtypes.
+    list_lengths = {1, *(len(x) if isinstance(x, list) else x for x in attrs.values() if type(x) in (int, list))}
+
+    def run(inputs: list[Any], request: Request) -> list[Any]:
+        arrays = [_read_only(on_host(dereferenced(x, resources))) for x in inputs]
+        try:
+            results = function(*arrays, **attrs)
+        except OpError:
+            raise
+        except Exception as error:
+            raise UnknownError(f"the custom op raised {type(error).__name__}: {error}") from error
+        if not isinstance(results, tuple | list):
+            raise InvalidArgumentError(f"the custom op must return a tuple, but returned {type(results).__name__}")
+        if ASSUMED_OUTPUT in node.attrs and len(results) not in list_lengths:
+            raise UnimplementedError(
+                f"the file does not say which of the {len(results)} results is {node.attrs[ASSUMED_OUTPUT]!r}",
+                hint="load a SavedModel or a .meta file, which describes its ops",
+            )
+        return list(map(_custom_result, results))
+
+    return run
+
+
+def _plain(attribute: Any) -> Any:
+    if isinstance(attribute, list):
+        return list(map(_plain, attribute))
+    if isinstance(attribute, Callee):
+        attribute = attribute.name
+    return attribute.encode(errors="surrogateescape") if isinstance(attribute, str) else attribute
+
+
+def _read_only(x: Any) -> Array:
+    if not isinstance(x, np.ndarray):
+        raise InvalidArgumentError("a custom op cannot take a resource, a list or an optional")
+    view = x.view()
+    view.flags.writeable = False
+    return view
+
+
+def _custom_result(result: Any) -> Array:
+    """A copy, since the function may use its buffer again."""
+    try:
+        array = np.asarray(result)
+    except ValueError as error:
+        raise InvalidArgumentError(f"the custom op returned something that is no array: {error}") from None
+    if array.dtype.kind in "OSU":
+        items = [x.encode() if isinstance(x, str) else x for x in np.array(result, object).flat]
+        if all(isinstance(x, bytes) for x in items):
+            return np.array(items, object).reshape(array.shape)
+    elif (dtype := array.dtype.newbyteorder("=") if not array.dtype.isnative else array.dtype) in dtypes.PLAIN:
+        return np.array(array, dtype, order="C")
+    raise InvalidArgumentError(f"the custom op returned {array.dtype} values, which are neither numbers nor strings")

@@ -1,0 +1,113 @@
+"""Counts what a request allocates outside compiled code against its `memory_limit`."""
+
+from __future__ import annotations
+
+import math
+import os
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from tensorkiln import dtypes
+from tensorkiln.dtypes import Array, DType
+from tensorkiln.errors import ResourceExhaustedError
+from tensorkiln.support import cgroups
+
+# Watching an array costs time, so one that is a smaller part of the limit than this is not counted.
+_LEAST_COUNTED_SHARE = 2**-24
+_ARRAY_OVERHEAD = 128
+
+
+@cache
+def machine_bytes() -> int:
+    """The memory that the machine has for this process: all of it, or its cgroup's limit."""
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min(physical, cgroups.memory_limit() or physical)
+
+
+def too_much(needed: int, limit: int) -> ResourceExhaustedError:
+    return ResourceExhaustedError(f"the request needs {needed:,} bytes, but the memory limit is {limit:,}")
+
+
+def _owner(array: Array) -> Array:
+    return array.base if isinstance(array.base, np.ndarray) else array
+
+
+class _Watch(weakref.ref[Array]):
+    __slots__ = ("identity", "size")
+    identity: int
+    size: int
+
+
+class Budget:
+    """One request's limit, and the arrays that it has made and that something still refers to."""
+
+    def __init__(self, limit: int | None, given: Iterable[Any] = ()) -> None:
+        self.limit = limit or machine_bytes()
+        self.least_counted = self.limit * _LEAST_COUNTED_SHARE
+        self._used = 0
+        self._watched: dict[int, object] = {id(_owner(x)): None for x in given if isinstance(x, np.ndarray)}
+        # Filled by a built-in, since Python drops a Ctrl-C that comes while a weak reference's callback runs.
+        self._freed: list[_Watch] = []
+
+    def require(self, size: int) -> None:
+        self._forget_freed()
+        if self._used + size > self.limit:
+            raise too_much(self._used + size, self.limit)
+
+    def count(self, result: Array) -> None:
+        """Counts the memory of an op's result until it is freed. A constant is read-only, and is the model's."""
+        array = _owner(result)
+        self._forget_freed()
+        if id(array) not in self._watched and result.flags.writeable:
+            # A string counts each time it appears, as it would once joined to others.
+            size = array.nbytes + (sum(map(len, result.flat)) if result.dtype is dtypes.STRING else 0)
+            if size >= self.least_counted:
+                self.require(size := size + _ARRAY_OVERHEAD)
+                self._used += size
+                watch = self._watched[id(array)] = _Watch(array, self._freed.append)
+                watch.identity, watch.size = id(array), size
+
+    def _forget_freed(self) -> None:
+        while self._freed:
+            watch = self._freed.pop()
+            self._used -= watch.size
+            del self._watched[watch.identity]
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        previous = _current.set(self)
+        try:
+            yield
+        finally:
+            _current.reset(previous)
+            self._watched.clear()
+            self._freed.clear()
+
+
+_current: ContextVar[Budget | None] = ContextVar("budget", default=None)
+
+
+def budget() -> Budget:
+    """That of the running request."""
+    return _current.get() or Budget(None)
+
+
+def require(size: int) -> None:
+    """Call it before allocating `size` bytes, if data or an attribute decides that number."""
+    budget().require(size)
+
+
+def require_array(shape: Iterable[Any], dtype: DType) -> None:
+    require(math.prod(map(int, shape)) * dtype.itemsize)
+
+
+def zeros(shape: Iterable[Any], dtype: DType) -> Array:
+    """Zeros or empty strings, of a shape that data or an attribute decides."""
+    require_array(shape := tuple(map(int, shape)), dtype)
+    return dtypes.zeros(shape, dtype)

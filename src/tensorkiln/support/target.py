@@ -1,0 +1,102 @@
+"""What the compiler knows of a machine: its instruction set, registers, caches and floating-point mode."""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+import os
+import platform
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from tensorkiln.support import cgroups
+
+_CLOCK_RATE = re.compile("mhz|bogomips", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Target:
+    triple: str
+    cpu: str
+    features: str  # in LLVM's spelling: "+avx2,-avx512f"
+    l1_bytes: int = 32 << 10
+    l2_bytes: int = 512 << 10
+    tuning: str = ""  # the CPU to choose and order instructions for, if that is not `cpu`
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}," in f"{self.features},"
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def vector_bytes(self) -> int:
+        return 64 if self.has("avx512f") else 32 if self.has("avx2") else 16
+
+    @property
+    def vector_registers(self) -> int:
+        return 16 if self.is_x86 and not self.has("avx512f") else 32
+
+
+_X86 = "x86_64-unknown-linux-gnu"
+SSE2 = Target(_X86, "x86-64", "+sse2")
+AVX2 = Target(_X86, "x86-64-v3", "+avx2,+fma")
+AVX512 = Target(_X86, "x86-64-v4", "+avx2,+fma,+avx512f", 48 << 10, 1 << 20)
+NEON = Target("aarch64-unknown-linux-gnu", "generic", "+neon", 64 << 10, 1 << 20)
+
+
+@cache
+def host() -> Target:
+    import llvmlite.binding as llvm
+
+    caches: dict[str, Any] = {}
+    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+        with suppress(OSError, ValueError):
+            level, kind, size = ((folder / name).read_text().strip() for name in ("level", "type", "size"))
+            if level in ("1", "2") and kind != "Instruction":
+                caches[f"l{level}_bytes"] = int(size.removesuffix("K")) << 10
+    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten(), **caches)
+
+
+def processor_description() -> str | None:
+    """Text that is equal wherever `host()` is, and is had without LLVM."""
+    from numpy._core._multiarray_umath import __cpu_features__  # an emulator changes these, but not /proc
+
+    with suppress(OSError), open("/proc/cpuinfo") as file:
+        lines = [line for line in itertools.takewhile(str.strip, file) if not _CLOCK_RATE.search(line)]
+        return repr((platform.machine(), lines, __cpu_features__))
+    return None
+
+
+def usable_cpus() -> int:
+    """The CPUs that this process may use, by its affinity and its cgroup's quota."""
+    count = len(os.sched_getaffinity(0))
+    return min(count, cgroups.cpu_limit() or count)
+
+
+# The bits that flush denormals: FTZ and DAZ in x86's MXCSR, FZ in AArch64's FPCR.
+X86_FLUSH_BITS, ARM_FLUSH_BITS = 0x8040, 1 << 24
+# Which 32-bit word of libc's fenv_t is that register.
+_CONTROL_WORD, _FLUSH_BITS = (7, X86_FLUSH_BITS) if platform.machine() == "x86_64" else (0, ARM_FLUSH_BITS)
+_FloatEnvironment = ctypes.c_uint32 * 8
+_libm = ctypes.PyDLL(None)  # Python links it, under a name that depends on the C library
+
+
+@contextmanager
+def flushing_denormals() -> Iterator[None]:
+    """Makes this thread's arithmetic, NumPy's included, treat denormals as zero, as TensorFlow's does."""
+    saved = _FloatEnvironment()
+    _libm.fegetenv(saved)
+    flushing = _FloatEnvironment.from_buffer_copy(saved)
+    flushing[_CONTROL_WORD] |= _FLUSH_BITS
+    _libm.fesetenv(flushing)
+    try:
+        yield
+    finally:
+        _libm.fesetenv(saved)

@@ -1,0 +1,204 @@
+"""A host op that sizes something from an attribute, a value or a header is refused before it passes the limit."""
+
+import io
+import struct
+import tracemalloc
+import zlib
+from contextlib import suppress
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from PIL import Image
+from support.differential import Row, _hosted, _node_and_inputs, assert_matches, floats, integers
+
+from tensorkiln import errors
+from tensorkiln.dtypes import F32, I32, I64, STRING, U8, U16
+from tensorkiln.formats import messages, tensors
+from tensorkiln.ops.containers import host_lists, host_tensor_arrays
+from tensorkiln.ops.signal.wav import encode_wav
+from tensorkiln.ops.state import tables
+from tensorkiln.support import memory
+
+LIMIT = 2 << 20
+SLACK = LIMIT // 4  # for what is in proportion to the inputs
+
+
+def saved(image, kind, **options):
+    buffer = io.BytesIO()
+    image.save(buffer, kind, **options)
+    return buffer.getvalue()
+
+
+def picture(n, mode, kind, **options):
+    return np.array(saved(Image.new(mode, (256, n // 256 + 1)), kind, **options), object)
+
+
+def movie(n):
+    first, *rest = (Image.new("L", (64, 64), shade % 256) for shade in range(n // 4096 + 1))
+    return np.array(saved(first, "GIF", save_all=True, append_images=rest), object)
+
+
+def repeated_tensor(n):
+    proto = messages.TensorProto(dtype=1, tensor_shape=tensors.shape_fields((n,)), float_val=[1, 2])
+    return np.array(proto.SerializeToString(), object)
+
+
+def ngrams(widths, padding):
+    pads = {"separator": " ", "left_pad": "<", "right_pad": ">", "preserve_short_sequences": True}
+    return Row("StringNGrams", ["a", "b"], [0, 2], ngram_widths=widths, pad_width=padding, **pads)
+
+
+def crossed(n, out_type):
+    column = np.arange(root(n))[None]
+    attrs = {"num_buckets": 0, "hash_key": 0, "out_type": out_type}
+    return Row("SparseCross", [], [], [], [column, column], **attrs)
+
+
+def root(n):
+    return int(n**0.5)
+
+
+def zeros(*shape):
+    return np.zeros(shape, I64)
+
+
+def text(n):
+    return "a" * root(n)
+
+
+WAV = encode_wav(floats(3, 2), np.array(8000))
+ONE_ENTRY = zeros(1, 2), [1.0]
+BOX = [[0.0, 0, 1, 1]]
+NO_FEATURES = {"num_sparse": 0, "sparse_types": [], "ragged_value_types": [], "ragged_split_types": []}
+NO_KEYS = np.empty(0, object)
+# Each takes about `n` elements, from inputs that are much smaller.
+ROWS = {
+    "width": lambda n: Row("AsString", [1, 2], width=n),
+    "precision": lambda n: Row("AsString", [1j], precision=n),
+    "ngram width": lambda n: ngrams([root(n)], -1),
+    "ngram padding": lambda n: ngrams([], n),
+    "join": lambda n: Row("StringJoin", [text(n), ["b"] * root(n)]),
+    "separator": lambda n: Row("ReduceJoin", ["b"] * root(n), 0, separator=text(n)),
+    "empty rows": lambda n: Row("ReduceJoin", np.empty((n, 0), object), 1),
+    "segment join": lambda n: Row("UnsortedSegmentJoin", ["a"], [0], n),
+    "substrings": lambda n: Row("Substr", text(n), [1] * root(n), [-1] * root(n)),
+    "rewrite": lambda n: Row("RegexReplace", text(n), "a", text(n)),
+    "rewritten class": lambda n: Row("RegexReplace", text(n), "[ab]", text(n)),
+    "padded raw": lambda n: Row("DecodePaddedRaw", "ab", n // 4 * 4, out_type=I32, little_endian=False),
+    "compressed": lambda n: Row("DecodeCompressed", np.array(zlib.compress(bytes(n)), object), compression_type="ZLIB"),
+    "samples": lambda n: Row("DecodeWav", WAV, desired_samples=n),
+    "channels": lambda n: Row("DecodeWav", WAV, desired_channels=n),
+    "palette": lambda n: Row("DecodePng", picture(n, "P", "PNG")),
+    "gray palette": lambda n: Row("DecodePng", picture(n, "P", "PNG", transparency=0), channels=1),
+    "wide bits": lambda n: Row("DecodeImage", picture(n, "1", "PNG"), channels=4, dtype=F32),
+    "jpeg": lambda n: Row("DecodeImage", picture(n, "L", "JPEG"), channels=3, dtype=U16),
+    "inks": lambda n: Row("DecodeJpeg", picture(n, "CMYK", "JPEG")),
+    "gif": lambda n: Row("DecodeImage", picture(n, "P", "GIF"), dtype=F32),
+    "movie": lambda n: Row("DecodeGif", movie(n)),
+    "bmp": lambda n: Row("DecodeImage", picture(n, "L", "BMP"), channels=4, dtype=F32),
+    "tensor": lambda n: Row("ParseTensor", repeated_tensor(n), out_type=F32),
+    "defaults": lambda n: Row(
+        "ParseExampleV2",
+        *([""] * root(n), NO_KEYS, NO_KEYS, ["a", "b", "c"], NO_KEYS, [floats(root(n))] * 3),
+        dense_shapes=[(root(n),)] * 3,
+        **NO_FEATURES,
+    ),
+    "fill": lambda n: Row("SparseFillEmptyRows", *ONE_ENTRY, [n, 1], 0.0),
+    "serialize": lambda n: Row("SerializeManySparse", *ONE_ENTRY, [n, 1]),
+    "reduce": lambda n: Row("SparseReduceSum", *ONE_ENTRY, [n, 1], [1]),
+    "product": lambda n: Row("SparseTensorDenseMatMul", zeros(root(n), 2), floats(root(n)), [1, 1], floats(1, root(n))),
+    "tall product": lambda n: Row("SparseTensorDenseMatMul", *ONE_ENTRY, [n, 1], floats(1, 1)),
+    "selection": lambda n: Row("SparseSegmentSum", floats(1, root(n)), zeros(root(n)), zeros(root(n))),
+    "gradient": lambda n: Row("SparseSegmentMeanGrad", floats(1, root(n)), zeros(root(n)), zeros(root(n)), 1),
+    "hashed cross": lambda n: crossed(n, I64),
+    "text cross": lambda n: crossed(n, STRING),
+    "cross batch": lambda n: Row("SparseCrossV2", [zeros(1, 2)], [["a"]], [[n, 1]], [], "x"),
+    "bincount": lambda n: Row("RaggedBincount", [0, 1], [0], n, floats(0)),
+    "range": lambda n: Row("RaggedRange", 0, n, 1),
+    "gather": lambda n: Row("RaggedGather", [[0, root(n)]], floats(root(n)), zeros(root(n)), OUTPUT_RAGGED_RANK=1),
+    "dense": lambda n: Row("RaggedTensorToTensor", [1, n], [1.0], 0.0, [[0, 1]], row_partition_types=["ROW_SPLITS"]),
+    "variants": lambda n: Row("RaggedTensorToVariant", [], floats(n, 0), batched_input=True),
+    "sets": lambda n: Row("DenseToDenseSetOperation", zeros(n, 0), zeros(n, 0), set_operation="union"),
+    "unique": lambda n: Row("UniqueV2", zeros(n, 0), [0]),
+    "candidates": lambda n: Row("AllCandidateSampler", zeros(1, 1), num_true=1, num_sampled=n),
+    "boxes": lambda n: Row("NonMaxSuppressionV5", BOX, [1.0], n, 0.5, 0.0, 0.0, pad_to_max_output_size=True),
+    "detections": lambda n: Row("CombinedNonMaxSuppression", [[BOX]], [[[1.0]]], 1, n, 0.5, 0.0),
+    "beams": lambda n: Row("CTCBeamSearchDecoder", floats(5, 1, 20), [5], beam_width=n // 8, top_paths=1),
+    "loss": lambda n: Row("CTCLoss", floats(root(n), 1, 2), zeros(root(n), 2), [0] * root(n), [root(n)]),
+}
+
+
+def hosted(make_row):
+    def prepare(n):
+        node, inputs = _node_and_inputs(make_row(n))
+        return lambda: _hosted(node, inputs)
+
+    return prepare
+
+
+def unwritten_array(n):
+    array = host_tensor_arrays._Array(F32, root(n), (root(n),))
+    return lambda: host_tensor_arrays.concat(array, None, dtype=F32, element_shape_except0=())
+
+
+def unwritten_list(n):
+    list_ = host_lists.reserve(np.array([root(n)]), np.array(root(n)), element_dtype=F32)
+    return lambda: host_lists.concat(list_, element_dtype=F32, element_shape=None)
+
+
+CALLS = {
+    **{name: hosted(make_row) for name, make_row in ROWS.items()},
+    "array": unwritten_array,
+    "list": unwritten_list,
+    "slots": lambda n: lambda: host_lists.reserve(np.array(-1), np.array(n), element_dtype=F32),
+    "buckets": lambda n: tables.DenseTable(np.array(0), np.array(1), F32, (), 1 << n.bit_length(), 0.5).export,
+    "lookup": lambda n: lambda: tables.Table(I64, F32, (root(n),)).find(zeros(root(n)), floats(root(n))),
+}
+
+
+def run_limited(call):
+    """Whether it was refused, and the peak of what NumPy and Python allocated."""
+    outcome = SimpleNamespace(is_refused=True)
+    tracemalloc.start()
+    try:
+        with suppress(errors.ResourceExhaustedError), memory.Budget(LIMIT).applied():
+            call()
+            outcome.is_refused = False
+        outcome.peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    return outcome
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_no_size_passes_the_limit(name):
+    CALLS[name](100)()  # Imports the op's libraries.
+    sizes = [int(1000 * 1.5**power) for power in range(22)]
+    for n in sizes:
+        outcome = run_limited(CALLS[name](n))
+        assert outcome.peak < LIMIT + SLACK, n
+        if outcome.is_refused:
+            break
+    assert outcome.is_refused and n > sizes[0]
+    outcome = run_limited(CALLS[name](sizes[-1]))
+    assert outcome.is_refused and outcome.peak < LIMIT + SLACK
+
+
+def test_a_gif_frame_that_is_larger_than_its_canvas():
+    data = bytearray(saved(Image.new("P", (1, 1)), "GIF"))
+    struct.pack_into("<HH", data, data.index(b",\0\0\0\0") + 5, 9000, 9000)
+    assert run_limited(hosted(lambda _: Row("DecodeGif", np.array(bytes(data), object)))(0)).is_refused
+
+
+@pytest.mark.parametrize(
+    ("mode", "kind"), [("P", "PNG"), ("RGBA", "PNG"), ("1", "PNG"), ("P", "GIF"), ("CMYK", "JPEG")]
+)
+def test_an_image_of_several_bands(mode, kind):
+    image = Image.fromarray(integers(301, 200, 3, dtype=U8, low=0, high=256)).convert(mode)
+    assert_matches(Row("DecodeImage", np.array(saved(image, kind), object)))
+
+
+def test_compressed_data_of_several_pieces():
+    data = integers(300_000, dtype=U8).tobytes() + bytes(300_000)
+    assert_matches(Row("DecodeCompressed", np.array([zlib.compress(data)] * 2, object), compression_type="ZLIB"))

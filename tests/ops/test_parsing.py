@@ -1,0 +1,132 @@
+from functools import partial
+
+import numpy as np
+from support.differential import Row, assert_matches, floats, ordered, reference, rejected, table, values
+
+from tensorkiln import dtypes
+from tensorkiln.dtypes import F32, I32, I64, STRING
+from tensorkiln.formats.messages import Example, SequenceExample
+
+NO_NAMES = np.empty(0, object)
+TYPES = [F32, I64, STRING]
+
+
+def feature(key, items):
+    kind = {"f": "float_list", "i": "int64_list", "s": "bytes_list"}[key]
+    return {} if items is None else {kind: {"value": items}}
+
+
+def features(**lists):
+    return {"feature": {key: feature(key, items) for key, items in lists.items()}}
+
+
+def example(**lists):
+    return Example(features=features(**lists)).SerializeToString()
+
+
+def sequence(context, **lists):
+    steps = {key: {"feature": [feature(key, items) for items in rows]} for key, rows in lists.items()}
+    return SequenceExample(context=features(**context), feature_lists={"feature_list": steps}).SerializeToString()
+
+
+FULL = example(f=[1.5, 2.5], i=[-1, 2**40, 3, 4], s=[b"a\0"])
+BATCH = [FULL, b"", example(f=None, i=[5, 6], s=[b""])]
+
+
+def parse(serialized, sparse=(), ragged=(), make=Row, **dense):
+    def keys(names):
+        return np.array([name.encode() for name in names], object)
+
+    def types(names):
+        return [TYPES["fis".index(name)] for name in names]
+
+    return make(
+        "ParseExampleV2",
+        serialized,
+        NO_NAMES,
+        *map(keys, (sparse, dense, ragged)),
+        [default for _, default in dense.values()],
+        num_sparse=len(sparse),
+        sparse_types=types(sparse),
+        ragged_value_types=types(ragged),
+        ragged_split_types=[I32] * len(ragged),
+        dense_shapes=[shape for shape, _ in dense.values()],
+    )
+
+
+OLD = {"sparse_types": [I64], "dense_shapes": [(2,), (-1,)]}
+test_examples = table(
+    *(parse(x, sparse="fis") for x in (BATCH, FULL, b"", NO_NAMES)),
+    *(parse(x, ragged="fis") for x in (BATCH, NO_NAMES)),
+    parse(FULL, ragged="fis", make=partial(Row, compare=range(3))),  # A lone record's row splits mean nothing.
+    *(
+        parse(x, f=((2, 1), floats(2, 1)), s=((), "none"), i=((-1, 2), np.array(9)))
+        for x in (BATCH, FULL, b"", NO_NAMES)
+    ),
+    parse([FULL + example(f=[7.0])], sparse="fi"),
+    parse([FULL], f=((2,), floats(0))),
+    parse(BATCH, make=rejected, f=((2,), floats(0))),
+    parse(BATCH, make=rejected, f=((3,), floats(3))),
+    parse([example(f=[])], make=rejected, f=((1,), floats(1))),
+    parse(BATCH, make=rejected, i=((-1, 3), np.array(0))),
+    parse(BATCH, make=rejected, i=((-1,), 0.0)),
+    parse([b"\x07"], sparse="f", make=rejected),
+    Row("ParseExample", BATCH, NO_NAMES, ["i"], ["f", "s"], [floats(2), "pad"], **OLD),
+    Row("ParseSingleExample", FULL, [floats(2), "pad"], num_sparse=1, sparse_keys=["i"], dense_keys=["f", "s"], **OLD),
+)
+
+STORY = sequence(
+    {"f": [1.0], "i": [1, 2], "s": [b"x"]}, f=[[1, 2], [3, 4], [5, 6]], i=[[1], [], [2, 3]], s=[[b"a"], []]
+)
+STORIES = [STORY, b"", sequence({"i": [3]}, f=[[7, 8]], i=[None, [4]])]
+SEQUENCE = {
+    "Ncontext_sparse": 1,
+    "context_sparse_types": [I64],
+    "context_dense_shapes": [()],
+    "Nfeature_list_sparse": 1,
+    "feature_list_sparse_types": [I64],
+    "Nfeature_list_dense": 1,
+    "feature_list_dense_types": [F32],
+    "feature_list_dense_shapes": [(2,)],
+}
+RAGGED = {
+    f"{part}_ragged_{kind}_types": [dtype]
+    for part in ("context", "feature_list")
+    for kind, dtype in (("value", STRING), ("split", I64))
+}
+KEYS = [["i"], ["f"], ["s"]] * 2
+UNBATCHED = [0, 1, 2, 3, 4, 6, 7, 8, 9, 10, 11, 13]  # all outputs but the splits between records
+test_sequence_examples = table(
+    *(
+        Row("ParseSequenceExampleV2", x, NO_NAMES, *KEYS, [True], [9.0], compare=compare, **SEQUENCE, **RAGGED)
+        for x, compare in ((STORIES, None), (STORY, UNBATCHED), (b"", UNBATCHED))
+    ),
+    rejected("ParseSequenceExampleV2", STORIES, NO_NAMES, *KEYS, [False], [9.0], **SEQUENCE, **RAGGED),
+    *(Row("ParseSingleSequenceExample", x, ["f"], ["i"], ["f"], ["i"], ["f"], [9.0], "", **SEQUENCE) for x in STORIES),
+    Row(
+        "ParseSequenceExample",
+        STORIES,
+        NO_NAMES,
+        [9.0],
+        Ncontext_dense=1,
+        feature_list_dense_missing_assumed_empty=["f"],
+        **{
+            f"{part}_{kind}_keys": [key]
+            for part in ("context", "feature_list")
+            for kind, key in (("sparse", "i"), ("dense", "f"))
+        },
+        **SEQUENCE,
+    ),
+)
+
+test_serializing = table(
+    *(Row("SerializeTensor", x) for x in (floats(2, 3), 1, floats(0, 2), values(2, dtype=STRING))),
+    rejected("ParseTensor", b"\xff", out_type=F32),
+    rejected("ParseTensor", b"\x08\x03\x12\x00", out_type=F32),
+)
+
+
+def test_tensors_that_tensorflow_serialized_parse():
+    for dtype in ordered(dtypes.ALL):
+        (serialized,) = reference(Row("SerializeTensor", values(2, 3, dtype=dtype)))
+        assert_matches(Row("ParseTensor", serialized, out_type=dtype))
