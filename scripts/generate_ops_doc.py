@@ -23,7 +23,25 @@ GROUPS = {
     "complex": dtypes.COMPLEX,
 }
 
-TITLES = {"ctc": "CTC", "linalg": "Linear algebra", "regex": "Regular expressions", "wav": "WAV", "xla": "XLA"}
+# The heading of each package under `ops`, in the order of the page.
+FAMILIES = {
+    "math": "Arithmetic and reductions",
+    "array": "Shapes, slices and indexing",
+    "nn": "Neural networks",
+    "control": "Constants and control flow",
+    "state": "Variables, optimisers, tables and queues",
+    "containers": "Lists, TensorArrays, optionals and maps",
+    "text": "Strings",
+    "io": "Parsing, decoding and summaries",
+    "sparse": "Sparse and ragged tensors",
+    "imaging": "Images",
+    "signal": "Fourier transforms and audio",
+    "random": "Random numbers",
+    "linalg": "Linear algebra",
+    "special": "Special functions",
+    "quantization": "Quantisation",
+    "xla": "XLA's operations",
+}
 
 INTRODUCTION = """\
 # Supported ops
@@ -66,8 +84,7 @@ def how_it_runs(op: OpDef) -> str:
 
 
 def family(op: OpDef) -> str:
-    name = op.families[0].removeprefix("host.").partition(".")[0]
-    return TITLES.get(name, name.replace("_", " ").capitalize())
+    return op.families[0].partition(".")[0]
 
 
 def label(op: OpDef) -> str:
@@ -77,13 +94,14 @@ def label(op: OpDef) -> str:
 
 def render() -> str:
     public = [op for name, op in ops.all_ops().items() if not name.startswith("_")]
-    families: dict[str, dict[tuple[str, str], list[str]]] = defaultdict(lambda: defaultdict(list))
+    rows: dict[str, dict[tuple[str, str], list[str]]] = {name: defaultdict(list) for name in FAMILIES}
     for op in public:
-        families[family(op)][how_it_runs(op), main_dtypes(op)].append(label(op))
-    lines = [INTRODUCTION.format(count=len(public)), "| family | ops | runs | dtypes |", "| --- | --- | --- | --- |"]
-    for name, rows in sorted(families.items()):
-        for number, ((how, types), labels) in enumerate(sorted(rows.items())):
-            lines.append(f"| {'' if number else f'**{name}**'} | {', '.join(sorted(labels))} | {how} | {types} |")
+        rows[family(op)][how_it_runs(op), main_dtypes(op)].append(label(op))
+    lines = [INTRODUCTION.format(count=len(public)).rstrip()]
+    for name, heading in FAMILIES.items():
+        lines += ["", f"## {heading}", "", "| ops | runs | dtypes |", "| --- | --- | --- |"]
+        for (how, types), labels in sorted(rows[name].items()):
+            lines.append(f"| {', '.join(sorted(labels))} | {how} | {types} |")
     return "\n".join(lines) + "\n"
 
 

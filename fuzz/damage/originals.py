@@ -19,7 +19,7 @@ X = np.linspace(-1, 1, 12, dtype=np.float32).reshape(3, 4)
 def single_ops() -> list[list[Model]]:
     """For each op that has rows in the tests' tables, a graph of each row."""
     graphs = defaultdict(list)
-    for path in sorted(Path(differential.__file__).with_name("ops").rglob("test_*.py")):
+    for path in sorted((Path(differential.__file__).parents[1] / "ops").rglob("test_*.py")):
         marks = [mark for test in runpy.run_path(str(path)).values() for mark in _marks(test)]
         rows = [row for mark in marks if mark.args[:1] == ("row",) for row in mark.args[1]]
         for row in rows:

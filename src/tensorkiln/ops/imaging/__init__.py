@@ -1,1 +1,1 @@
-"""Arithmetic on images: resizing, warping and colours."""
+"""Images: codecs, resizing, warping, colours and boxes."""

@@ -15,7 +15,7 @@ from tensorkiln.errors import FailedPreconditionError, InvalidArgumentError, OpE
 from tensorkiln.ops.host_arrays import ARRAY_OVERHEAD, as_sparse, flatten_rows, require_below
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
 from tensorkiln.ops.registry import host_op
-from tensorkiln.ops.sparse.sparse_tensors import sparse_arguments
+from tensorkiln.ops.sparse.tensors import sparse_arguments
 from tensorkiln.support import memory
 
 Labels = tuple[int, ...]

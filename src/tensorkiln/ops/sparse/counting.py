@@ -11,7 +11,7 @@ from tensorkiln.ops.context import HostContext
 from tensorkiln.ops.host_arrays import count, require_below, require_splits, row_ids
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
 from tensorkiln.ops.registry import host_op
-from tensorkiln.ops.sparse.sparse_tensors import Sparse
+from tensorkiln.ops.sparse.tensors import Sparse
 from tensorkiln.support import memory
 
 _WEIGHTS = "weights: output_type"

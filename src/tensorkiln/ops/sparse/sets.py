@@ -14,7 +14,7 @@ from tensorkiln.dtypes import ALL, F32, I32, I64, INTEGERS, STRING, Array, DType
 from tensorkiln.ops.host_arrays import ARRAY_OVERHEAD, column_ids, flatten_rows
 from tensorkiln.ops.preconditions import require, require_choice, require_min_rank
 from tensorkiln.ops.registry import host_op
-from tensorkiln.ops.sparse.sparse_tensors import Sparse, sparse_arguments
+from tensorkiln.ops.sparse.tensors import Sparse, sparse_arguments
 from tensorkiln.support import memory
 
 _OPERATIONS: dict[str, Callable[[set[Any], set[Any]], set[Any]]] = {

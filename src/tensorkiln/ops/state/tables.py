@@ -18,7 +18,7 @@ from tensorkiln.ops.host_arrays import ARRAY_OVERHEAD, elements, scalar
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
 from tensorkiln.ops.registry import Implementation, host_op
 from tensorkiln.ops.resources import resource_as
-from tensorkiln.ops.text.fingerprints import MASK, murmur
+from tensorkiln.ops.text.hash_functions import MASK, murmur
 from tensorkiln.ops.text.numerals import parse_numbers
 from tensorkiln.support import memory
 from tensorkiln.support.locks import StateLock

@@ -25,8 +25,8 @@ from tensorkiln.ops.host_arrays import (
 )
 from tensorkiln.ops.preconditions import require, require_min_rank, require_rank, require_shape
 from tensorkiln.ops.registry import host_op
-from tensorkiln.ops.sparse.sparse_tensors import Sparse, sparse_arguments
-from tensorkiln.ops.text.fingerprints import MASK, concatenate_fingerprints, farmhash, murmur, siphash
+from tensorkiln.ops.sparse.tensors import Sparse, sparse_arguments
+from tensorkiln.ops.text.hash_functions import MASK, concatenate_fingerprints, farmhash, murmur, siphash
 from tensorkiln.support import memory
 
 _FEATURE_TYPES = {I64, STRING}

@@ -1,9 +1,7 @@
-"""Queues and maps."""
-
 import numpy as np
 import pytest
 from support.engine_testing import UNCOMPILED, Engine, Engines
-from support.twins import raw, tf, tf1, twins
+from support.twins import tf, tf1, twins
 
 from tensorkiln import errors
 
@@ -48,19 +46,3 @@ def test_a_queue_op_raises_where_it_would_wait():
     for step in (queue.dequeue(), queue.enqueue_many([[1, 2]])):
         with pytest.raises(errors.UnimplementedError, match="cannot wait"):
             Engine("auto").run(step)
-
-
-def test_maps_are_values():
-    first = raw.TensorMapInsert(input_handle=raw.EmptyTensorMap(), key=1, value=[1.0, 2.0])
-    second = raw.TensorMapInsert(input_handle=first, key=2, value=3.0)
-    erased = raw.TensorMapErase(input_handle=second, key=1, value_dtype=tf.float32)
-    fetches = [
-        [raw.TensorMapSize(input_handle=x) for x in (first, second, erased)],
-        [raw.TensorMapHasKey(input_handle=x, key=1) for x in (first, erased)],
-        raw.TensorMapLookup(input_handle=second, key=1, value_dtype=tf.float32),
-        raw.TensorMapStackKeys(input_handle=erased, key_dtype=tf.int32),
-    ]
-    missing = raw.TensorMapLookup(input_handle=first, key=2, value_dtype=tf.float32, name="missing")
-    engines = Engines(UNCOMPILED)
-    engines.agree(fetches)
-    engines.all_fail(missing, at="missing")

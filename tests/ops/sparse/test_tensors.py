@@ -6,7 +6,7 @@ import tensorkiln
 from tensorkiln import errors, ops
 from tensorkiln.dtypes import C64, F16, F32, F64, I32, I64, STRING, U8
 from tensorkiln.graph.nodes import Endpoint, Function, Node
-from tensorkiln.ops.sparse.sparse_storage import serialize_sparse
+from tensorkiln.ops.sparse.serialization import serialize_sparse
 from tensorkiln.runtime.session import Session
 
 

@@ -4,13 +4,12 @@ import sys
 import numpy as np
 import pytest
 from PIL import Image
-from support.differential import Row, assert_same, floats, integers, reference, rejected, table
+from support.differential import Row, assert_same, integers, reference, rejected, table
 
 from tensorkiln import errors
 from tensorkiln.dtypes import F32, U8, U16
-from tensorkiln.ops.imaging.image_codecs import extract_jpeg_shape
+from tensorkiln.ops.imaging.codecs import extract_jpeg_shape
 from tensorkiln.ops.imaging.png_encoding import encode_png
-from tensorkiln.ops.signal.wav import encode_wav
 
 PICTURE = Image.fromarray(integers(5, 7, 4, dtype=U8, low=0, high=256)).resize((35, 21), Image.Resampling.BICUBIC)
 
@@ -93,11 +92,3 @@ def test_a_missing_library_names_its_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "simplejpeg", None)
     with pytest.raises(errors.UnavailableError, match=r"tensorkiln\[image\]"):
         extract_jpeg_shape(JPEG, output_type=np.int32)
-
-
-WAV = encode_wav(floats(9, 2), np.array(8000))
-test_wav = table(
-    Row("EncodeWav", floats(9, 2), 44100),
-    *(Row("DecodeWav", WAV, desired_channels=c, desired_samples=s) for c, s in ((-1, -1), (1, 4), (3, 12))),
-    *(rejected("DecodeWav", WAV.item()[:size]) for size in (0, 20, 50)),
-)

@@ -12,7 +12,7 @@ from tensorkiln.ops.math.sorted_segments import divide, reduce_segments, widened
 from tensorkiln.ops.operands import normalize_axis
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
 from tensorkiln.ops.registry import host_op
-from tensorkiln.ops.sparse.sparse_tensors import Sparse, sparse_arguments
+from tensorkiln.ops.sparse.tensors import Sparse, sparse_arguments
 from tensorkiln.support import memory
 
 

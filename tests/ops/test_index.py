@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tensorkiln import ops
 
-SCRIPT = Path(__file__).parent.parent / "scripts" / "generate_ops_doc.py"
+SCRIPT = Path(__file__).parents[2] / "scripts" / "generate_ops_doc.py"
 
 IMPORT_EACH_FAMILY_ALONE = """
 import importlib, sys

@@ -107,26 +107,6 @@ test_glimpses = table(
     rejected("ExtractGlimpseV2", IMAGE, [2, 2], floats(3, 2)),
 )
 
-MARGINS = [[0, 0], [1, 2], [2, 1], [0, 0]]
-
-# One image, since TensorFlow repeats the first result for the rest of a batch.
-test_fused_convolutions = table(
-    *(
-        Row(op, IMAGE[:1], *size, MARGINS, floats(3, 2, 3, 4), mode=mode, strides=[1, 2, 2, 1], padding=padding)
-        for op, size in [("FusedPadConv2D", []), ("FusedResizeAndPadConv2D", [[9, 6]])]
-        for mode, padding in [("REFLECT", "VALID"), ("SYMMETRIC", "SAME")]
-    ),
-)
-
-test_dilation_gradients = table(
-    *(
-        Row(op, image, kernel, floats(2, *size, 3), strides=[1, *steps, 1], rates=[1, *gaps, 1], padding=padding)
-        for op in ("Dilation2DBackpropInput", "Dilation2DBackpropFilter")
-        for image, kernel in [(IMAGE, floats(2, 3, 3)), (IMAGE.round(), np.zeros((2, 3, 3), F32))]
-        for steps, gaps, padding, size in [((1, 2), (1, 1), "SAME", (5, 4)), ((1, 1), (2, 2), "VALID", (3, 3))]
-    ),
-)
-
 COLORS = np.concatenate([floats(1, 40, 3, low=0, high=1), integers(1, 40, 3, low=0, high=3) / 2], dtype=F32)
 
 test_colors = table(

@@ -11,7 +11,7 @@ from tensorkiln.ops.host_arrays import ARRAY_OVERHEAD, variants, vector
 from tensorkiln.ops.io.parsing import parse_tensor
 from tensorkiln.ops.preconditions import require, require_rank
 from tensorkiln.ops.registry import host_op
-from tensorkiln.ops.sparse.sparse_tensors import Sparse, sparse_arguments
+from tensorkiln.ops.sparse.tensors import Sparse, sparse_arguments
 from tensorkiln.support import memory
 
 _SERIALIZE = {

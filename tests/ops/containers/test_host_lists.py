@@ -1,4 +1,4 @@
-"""The executor's lists, optionals, TensorArrays, Stacks and functional control flow, against TensorFlow."""
+"""The executor's lists, optionals, TensorArrays and Stacks, against TensorFlow."""
 
 import random
 
@@ -185,20 +185,3 @@ def pop_too_often():
 def test_misuse_is_an_error(misuse):
     out = misuse()
     Engines(UNCOMPILED).all_fail(out, at="misuse")
-
-
-def traced(body):
-    return tf.function(body).get_concrete_function()
-
-
-@pytest.mark.parametrize("condition", [0, -2, 0.5, b"", b"0", [False], np.zeros(0, bool)], ids=repr)
-def test_if_takes_any_condition(condition):
-    branches = {"then_branch": traced(lambda: 1), "else_branch": traced(lambda: 2)}
-    agree(raw.If(cond=hidden(condition, None), input=[], Tout=[tf.int32], **branches))
-
-
-@pytest.mark.parametrize("index", [0, 1, 2, -1])
-def test_case_takes_its_last_branch_for_a_bad_index(index):
-    agree(
-        raw.Case(branch_index=hidden(index), input=[], Tout=[tf.int32], branches=[traced(lambda: 1), traced(lambda: 2)])
-    )

@@ -1,4 +1,4 @@
-"""Sorting and selection."""
+"""Ops that find the largest or smallest elements of each row."""
 
 from __future__ import annotations
 
@@ -6,15 +6,12 @@ import math
 
 import numpy as np
 
-from tensorkiln import dtypes, hlo
+from tensorkiln import hlo
 from tensorkiln.dtypes import FLOATS, I16, I32, INDICES, REALS, Array, DType
-from tensorkiln.graph.nodes import Callee
 from tensorkiln.hlo import Value
-from tensorkiln.ops.context import LoweringContext
 from tensorkiln.ops.operands import normalize_axis
-from tensorkiln.ops.preconditions import require, require_min_rank, require_one_shape, require_rank
+from tensorkiln.ops.preconditions import require, require_min_rank, require_rank
 from tensorkiln.ops.registry import op
-from tensorkiln.ops.xla.scalar_functions import scalar_function
 
 
 def _largest(x: Value, k: int) -> list[Value]:
@@ -111,54 +108,3 @@ def approx_top_k(
         k = _candidate_count(size, whole_size, 1024 if x.rank == 1 else 128, k, recall_target)
     results = (_largest if is_max_k else _smallest)(hlo.move_axis(x, axis, x.rank - 1), k)
     return [hlo.move_axis(result, x.rank - 1, axis) for result in results]
-
-
-_VARIADIC = {"outputs": ["outputs: list(T)"], "attrs": {"is_stable": False}, "T": dtypes.PLAIN}
-
-
-@op("XlaVariadicSort", inputs=["inputs: list(T)", "dimension: int32"], constants=["dimension"], **_VARIADIC)
-def variadic_sort(
-    inputs: list[Value], dimension: Array, *, comparator: Callee, context: LoweringContext
-) -> list[Value]:
-    require_rank("dimension", dimension, 0)
-    return sort_along(inputs, dimension=int(dimension), comparator=comparator, context=context)
-
-
-@op("XlaVariadicSortLegacy", inputs=["inputs: list(T)"], **_VARIADIC)
-def sort_along(inputs: list[Value], *, dimension: int, comparator: Callee, context: LoweringContext) -> list[Value]:
-    """What the importer makes of an older XlaVariadicSort, whose dimension is an attribute."""
-    require_one_shape(inputs)
-    axis, last = normalize_axis(dimension, inputs[0].rank, "dimension"), inputs[0].rank - 1
-    rows = [hlo.move_axis(x, axis, last) for x in inputs]
-    return [hlo.move_axis(x, last, axis) for x in hlo.sort(rows, scalar_function(context, comparator))]
-
-
-def _flip_negatives(bits: Value) -> Value:
-    """Turns sign and magnitude into two's complement, or back."""
-    return hlo.select(bits < 0, bits ^ np.iinfo(bits.dtype).max, bits)
-
-
-def _sort_by_key(keys: Value, *payloads: Value) -> list[Value]:
-    """Ascending, and for floats in IEEE's total order: -NaN, -inf, ..., -0, +0, ..., inf, NaN."""
-    require_one_shape([keys, *payloads])
-    require_min_rank("the keys", keys, 1)
-    if keys.dtype not in FLOATS:
-        return hlo.sort([keys, *payloads], lambda left, right, *_: left < right)
-    ordinals, *others = _sort_by_key(_flip_negatives(hlo.bitcast(keys, dtypes.signed(keys.dtype))), *payloads)
-    return [hlo.bitcast(_flip_negatives(ordinals), keys.dtype), *others]
-
-
-@op("XlaSort", inputs=["input: T"], outputs=["output: T"], T=REALS | {dtypes.BOOL})
-def xla_sort(x: Value) -> Value:
-    return _sort_by_key(x)[0]
-
-
-@op(
-    "XlaKeyValueSort",
-    inputs=["keys: K", "values: V"],
-    outputs=["sorted_keys: K", "sorted_values: V"],
-    K=REALS,
-    V=dtypes.PLAIN,
-)
-def key_value_sort(keys: Value, values: Value) -> list[Value]:
-    return _sort_by_key(keys, values)

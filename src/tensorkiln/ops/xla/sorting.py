@@ -1,0 +1,65 @@
+"""XLA's sorts: by a comparator function, or by keys in their total order."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tensorkiln import dtypes, hlo
+from tensorkiln.dtypes import FLOATS, REALS, Array
+from tensorkiln.graph.nodes import Callee
+from tensorkiln.hlo import Value
+from tensorkiln.ops.context import LoweringContext
+from tensorkiln.ops.operands import normalize_axis
+from tensorkiln.ops.preconditions import require_min_rank, require_one_shape, require_rank
+from tensorkiln.ops.registry import op
+from tensorkiln.ops.xla.scalar_functions import scalar_function
+
+_VARIADIC = {"outputs": ["outputs: list(T)"], "attrs": {"is_stable": False}, "T": dtypes.PLAIN}
+
+
+@op("XlaVariadicSort", inputs=["inputs: list(T)", "dimension: int32"], constants=["dimension"], **_VARIADIC)
+def variadic_sort(
+    inputs: list[Value], dimension: Array, *, comparator: Callee, context: LoweringContext
+) -> list[Value]:
+    require_rank("dimension", dimension, 0)
+    return sort_along(inputs, dimension=int(dimension), comparator=comparator, context=context)
+
+
+@op("XlaVariadicSortLegacy", inputs=["inputs: list(T)"], **_VARIADIC)
+def sort_along(inputs: list[Value], *, dimension: int, comparator: Callee, context: LoweringContext) -> list[Value]:
+    """What the importer makes of an older XlaVariadicSort, whose dimension is an attribute."""
+    require_one_shape(inputs)
+    axis, last = normalize_axis(dimension, inputs[0].rank, "dimension"), inputs[0].rank - 1
+    rows = [hlo.move_axis(x, axis, last) for x in inputs]
+    return [hlo.move_axis(x, last, axis) for x in hlo.sort(rows, scalar_function(context, comparator))]
+
+
+def _flip_negatives(bits: Value) -> Value:
+    """Turns sign and magnitude into two's complement, or back."""
+    return hlo.select(bits < 0, bits ^ np.iinfo(bits.dtype).max, bits)
+
+
+def _sort_by_key(keys: Value, *payloads: Value) -> list[Value]:
+    """Ascending, and for floats in IEEE's total order: -NaN, -inf, ..., -0, +0, ..., inf, NaN."""
+    require_one_shape([keys, *payloads])
+    require_min_rank("the keys", keys, 1)
+    if keys.dtype not in FLOATS:
+        return hlo.sort([keys, *payloads], lambda left, right, *_: left < right)
+    ordinals, *others = _sort_by_key(_flip_negatives(hlo.bitcast(keys, dtypes.signed(keys.dtype))), *payloads)
+    return [hlo.bitcast(_flip_negatives(ordinals), keys.dtype), *others]
+
+
+@op("XlaSort", inputs=["input: T"], outputs=["output: T"], T=REALS | {dtypes.BOOL})
+def xla_sort(x: Value) -> Value:
+    return _sort_by_key(x)[0]
+
+
+@op(
+    "XlaKeyValueSort",
+    inputs=["keys: K", "values: V"],
+    outputs=["sorted_keys: K", "sorted_values: V"],
+    K=REALS,
+    V=dtypes.PLAIN,
+)
+def key_value_sort(keys: Value, values: Value) -> list[Value]:
+    return _sort_by_key(keys, values)
