@@ -6,9 +6,9 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+from tensorkiln.support import procfs
 from tensorkiln.support.profiling import Part, Profile, Work
 
 Result = TypeVar("Result")
@@ -46,8 +46,7 @@ class Measurement:
 
 def measure(call: Callable[[], object], seconds: float, start_up: Stopwatch) -> Measurement:
     _warm_up(call, seconds)
-    memory = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
-    peak, resident = (int(memory[field].split()[0]) << 10 for field in ("VmHWM", "VmRSS"))
+    peak, resident = procfs.memory_usage()
     return Measurement(start_up.stages, sorted(_latencies(call, seconds)), peak, resident)
 
 

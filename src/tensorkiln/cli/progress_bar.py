@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TextIO
 
+from tensorkiln.support.helper_threads import HelperThread
+
 # Seconds of work, in all, before anything is shown.
 _PATIENCE = 1.0
 _SECONDS_BETWEEN_FRAMES = 0.1
@@ -30,7 +32,7 @@ class ProgressBar:
             return
         self._is_active, self._stage = True, ("", 0, None)
         ended, start = threading.Event(), time.monotonic()
-        painter = threading.Thread(target=self._paint, args=(title, start - self._worked, ended))
+        painter = HelperThread(target=self._paint, args=(title, start - self._worked, ended))
         painter.start()
         try:
             yield

@@ -12,6 +12,6 @@ def write_together(folder: Path, contents: Mapping[str, Sequence[bytes | memoryv
     """No old file is replaced until every new one is whole and on the disk. Then they are, in the order given."""
     with files.accessing(folder, "write"):
         folder.mkdir(parents=True, exist_ok=True)
-        with files.taking_turns(folder), files.replacing_together([folder / name for name in contents]) as new_files:
+        with files.folder_locked(folder), files.replacing_together([folder / name for name in contents]) as new_files:
             for file, pieces in zip(new_files, contents.values()):
                 file.writelines(pieces)

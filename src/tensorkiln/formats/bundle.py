@@ -158,7 +158,7 @@ def writing(prefix: Path, values: Mapping[str, Array], quantized: Mapping[str, i
             return Path(file.name)
 
         index = new_index(1)
-        cleanup.enter_context(files.taking_turns(folder))  # lest one's index describe another's data
+        cleanup.enter_context(files.folder_locked(folder))  # lest one's index describe another's data
         files.remove_abandoned(folder, _MARKER, lambda marker: _remove_orphans(folder, marker["prefix"]))
         interim: tuple[Path, Path] | None = None
         if index_file.exists():
@@ -169,7 +169,7 @@ def writing(prefix: Path, values: Mapping[str, Array], quantized: Mapping[str, i
                 shards += 1
             interim = _data_path(prefix, 0, shards), new_index(shards)
         marker = folder / f".{name}.{os.urandom(4).hex()}.saving"
-        with files.claimed(marker):
+        with files.created_and_locked(marker):
             try:
                 if interim:
                     _duplicate(Path(data.name), interim[0])

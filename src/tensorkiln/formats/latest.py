@@ -111,7 +111,7 @@ def save(prefix: Path, values: Mapping[str, Array], quantized: Mapping[str, int]
     with bundle.writing(prefix, values, quantized or {}):
         if prefix == folders.variables_prefix(model_folder) and folders.saved_model_in(model_folder):
             if checkpoint_state.superseded_digest(model_folder):
-                with files.taking_turns(model_folder):
+                with files.folder_locked(model_folder):
                     _record(model_folder, prefix)
         elif not (folder / checkpoint_state.FILE_NAME).is_dir():
             _record(folder, prefix)

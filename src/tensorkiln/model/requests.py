@@ -189,7 +189,7 @@ class _Checked:
             with deadlines.until(deadline):
                 return self._run(arrays, deadline)
         except BaseException as error:
-            self._lock.let_go()
+            self._lock.release_all()
             if isinstance(error, OpError) or not isinstance(error, Exception):
                 raise
             raise as_op_error(error) from error

@@ -1,1 +1,1 @@
-"""The process and the operating system. No other package knows Linux, but for the code that we generate."""
+"""The process and the operating system. Apart from generated code, only this package knows Linux."""

@@ -1,4 +1,4 @@
-"""Arrays that start on a cache line."""
+"""Allocates arrays that start on a cache line."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ ALIGNMENT = 64
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: DType) -> Array:
-    """An uninitialised array that starts on a cache line, unless it is smaller than one or holds objects."""
+    """Allocates an uninitialised array. It starts on a cache line, unless it is smaller than one or holds objects."""
     size = math.prod(shape) * dtype.itemsize
     try:
         if dtype.hasobject or size < ALIGNMENT:

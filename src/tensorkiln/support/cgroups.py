@@ -13,7 +13,7 @@ _PROCESS = Path("/proc/self")
 
 
 def memory_limit() -> int | None:
-    """The most bytes that the process may use."""
+    """Returns the most bytes that the process may use, or None if no group limits that."""
     limits: list[int] = []
     for folder in _folders("memory"):
         for name in "memory.max", "memory.limit_in_bytes":
@@ -25,7 +25,7 @@ def memory_limit() -> int | None:
 
 
 def cpu_limit() -> int | None:
-    """The CPUs that the process's quota is worth, rounded up."""
+    """Returns the process's CPU quota as a number of CPUs, rounded up, or None if it has none."""
     limits = []
     for folder in _folders("cpu"):
         for names in ["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]:

@@ -1,12 +1,13 @@
-"""Control of Python's cycle collector, and of the free memory that libraries keep."""
+"""Controls Python's cycle collector, and the free memory that libraries keep."""
 
 from __future__ import annotations
 
-import ctypes
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from tensorkiln.support import libc
+from tensorkiln.support.helper_threads import has_other_application_threads
 from tensorkiln.support.locks import forks_postponed
 
 # For each open GPU, a function that gives back its unused memory.
@@ -15,23 +16,24 @@ pools: list[Callable[[], None]] = []
 
 @contextmanager
 def paused() -> Iterator[None]:
-    """For loading and compiling, which make many objects and little cyclic garbage: collecting only slows them.
+    """Postpones forks, and turns the cycle collector off if the application has no other thread.
 
-    A fork waits for its end, or the child would never collect again.
+    Loading and compiling make many objects and little cyclic garbage, so collecting only slows them. But the switch
+    is the whole process's, and other threads' garbage would pile up meanwhile.
     """
     with forks_postponed():
-        was_enabled = gc.isenabled()
+        turns_off = gc.isenabled() and not has_other_application_threads()
         try:
-            gc.disable()
+            if turns_off:
+                gc.disable()
             yield
         finally:
-            if was_enabled:
+            if turns_off:
                 gc.enable()
 
 
 def return_free_memory() -> None:
-    """glibc keeps freed blocks for later, and the process would look as large as ever."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
-    for empty in pools:
-        empty()
+    """Returns to the system the freed memory that the C library and the GPUs' drivers keep for later."""
+    libc.trim_heap()
+    for release in pools:
+        release()

@@ -1,4 +1,4 @@
-"""The time by which the running request must end, for code that is too deep to be handed it."""
+"""Keeps the running request's deadline in a context variable, so that code at any depth can check it."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ def timed_out() -> DeadlineExceededError:
 
 @contextmanager
 def until(deadline: float | None) -> Iterator[None]:
+    """Sets the deadline for the block."""
     previous = current.set(deadline)
     try:
         yield
@@ -28,23 +29,24 @@ def until(deadline: float | None) -> Iterator[None]:
 
 
 def check() -> None:
+    """Raises DeadlineExceededError if the deadline has passed."""
     if (deadline := current.get()) is not None and time.monotonic() > deadline:
         raise timed_out()
 
 
 def patience(deadline: float | None) -> float:
-    """The timeout with which to wait for a lock."""
+    """Converts a deadline to the timeout that a lock's `acquire` takes."""
     return -1 if deadline is None else min(max(deadline - time.monotonic(), 0), threading.TIMEOUT_MAX)
 
 
 class _Extended(float):
-    """A deadline that already includes the grace."""
+    """A deadline that already includes the grace period."""
 
 
 class Grace:
-    """How long a compilation may go on past the deadline.
+    """A grace period, for which a compilation may go on past the deadline.
 
-    One that is cut short is lost. So the next gets twice as long, and calls that all have a timeout succeed in the end.
+    One that is cut short is lost. So the next gets twice as long, and calls with a timeout succeed in the end.
     """
 
     def __init__(self) -> None:

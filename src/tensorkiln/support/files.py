@@ -1,4 +1,4 @@
-"""Reading and writing files, with failures as OpErrors that name the file."""
+"""Reads and writes files, and reports failures as OpErrors that name the file."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def quoted(path: Path) -> str:
 
 @contextmanager
 def accessing(path: Path, verb: str = "read") -> Iterator[None]:
-    """Turns the operating system's errors into ours."""
+    """Turns an OSError in the block into the OpError of the same meaning."""
     if "\0" in str(path):
         raise InvalidArgumentError(f"{quoted(path)} is not a valid path")
     try:
@@ -48,7 +48,7 @@ def accessing(path: Path, verb: str = "read") -> Iterator[None]:
 
 @contextmanager
 def decoding(path: Path) -> Iterator[None]:
-    """Blames the file for whatever is found to be malformed inside."""
+    """Reports malformed data that the block finds as damage to the file `path`."""
     try:
         yield
     except (DataLossError, InvalidArgumentError) as error:
@@ -60,6 +60,7 @@ def decoding(path: Path) -> Iterator[None]:
 
 @contextmanager
 def opened(path: Path) -> Iterator[BufferedReader]:
+    """Opens a regular file for reading."""
     with accessing(path):
         if not stat.S_ISREG(path.stat().st_mode):  # Reading a pipe or a device might never end.
             raise InvalidArgumentError(f"{quoted(path)} is not a regular file")
@@ -71,8 +72,8 @@ def opened(path: Path) -> Iterator[BufferedReader]:
 
 
 @contextmanager
-def claimed(path: Path) -> Iterator[BinaryIO]:
-    """Creates a file and locks it until the block ends, so that it is `abandoned` only if its writer has gone."""
+def created_and_locked(path: Path) -> Iterator[BinaryIO]:
+    """Creates a file and locks it until the block ends. An unlocked one was abandoned by its writer."""
     while True:
         with open(path, "xb") as file:
             with suppress(OSError):  # Where there are no locks, nothing counts as abandoned.
@@ -83,7 +84,10 @@ def claimed(path: Path) -> Iterator[BinaryIO]:
 
 
 def remove_abandoned(folder: Path, names: re.Pattern[str], undo: Callable[[re.Match[str]], None] | None = None) -> None:
-    """Removes the files that killed writers had `claimed`, each after `undo`. What cannot be removed stays."""
+    """Removes the files from `created_and_locked` whose writers were killed, calling `undo` before each.
+
+    A file that cannot be removed stays.
+    """
     with suppress(OSError):
         for match in filter(None, map(names.fullmatch, os.listdir(folder))):
             with suppress(OSError, OpError), ExitStack() as cleanup:
@@ -104,7 +108,7 @@ def temporary_in(folder: Path) -> Iterator[BinaryIO]:
     """Creates a file with a fresh name. It is removed afterwards, unless it has been renamed."""
     path = folder / f".{os.urandom(8).hex()}.tmp"
     try:
-        with claimed(path) as file:
+        with created_and_locked(path) as file:
             yield file
     finally:
         path.unlink(missing_ok=True)
@@ -117,8 +121,8 @@ def sync(file: BinaryIO) -> None:
 
 
 @contextmanager
-def taking_turns(folder: Path) -> Iterator[None]:
-    """Keeps out other writers that ask the same, in any process, where the file system has locks."""
+def folder_locked(folder: Path) -> Iterator[None]:
+    """Locks a folder against other callers of this function, in any process, if the file system has locks."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         with suppress(OSError):
@@ -132,7 +136,7 @@ def taking_turns(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def replacing_together(paths: Sequence[Path]) -> Iterator[list[BinaryIO]]:
-    """Files that take the places of `paths`, in that order, once all of them are whole."""
+    """Opens new files that replace `paths`, in that order, once all of them are completely written."""
     for path in paths:
         if path.exists() and not path.is_file():
             raise InvalidArgumentError(f"cannot write {quoted(path)}, which is not a regular file")
@@ -153,6 +157,6 @@ def replacing_together(paths: Sequence[Path]) -> Iterator[list[BinaryIO]]:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes `path`'s place once it is whole."""
+    """Opens a new file that replaces `path` once it is completely written."""
     with accessing(path, "write"), replacing_together([path]) as (file,):
         yield file

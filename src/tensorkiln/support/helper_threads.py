@@ -24,6 +24,16 @@ _STACK_BYTES = 16 << 20
 _stack_size_lock = Lock()
 
 
+class HelperThread(threading.Thread):
+    """A thread of tensorkiln's own, which lives only while the thread that started it waits or compiles."""
+
+
+def has_other_application_threads() -> bool:
+    """Tells whether Python has any thread besides this one and tensorkiln's helpers."""
+    me = threading.get_ident()
+    return any(thread.ident != me and not isinstance(thread, HelperThread) for thread in threading.enumerate())
+
+
 def _start(work: Callable[[], None], count: int) -> list[threading.Thread]:
     """Starts `count` threads with large stacks, or as many as the process may."""
     threads: list[threading.Thread] = []
@@ -32,7 +42,7 @@ def _start(work: Callable[[], None], count: int) -> list[threading.Thread]:
         try:
             with suppress(RuntimeError):
                 for _ in range(count):
-                    thread = threading.Thread(target=copy_context().run, args=[work], daemon=True)
+                    thread = HelperThread(target=copy_context().run, args=[work], daemon=True)
                     thread.start()
                     threads.append(thread)
         finally:
@@ -41,7 +51,10 @@ def _start(work: Callable[[], None], count: int) -> list[threading.Thread]:
 
 
 def map_with_helpers(function: Callable[[Item], Result], items: Iterable[Item], helpers: int) -> list[Result]:
-    """The caller makes the items, and works on them only if it has no helper. A failure drops those not yet begun."""
+    """Maps `function` over `items` on `helpers` threads, and raises the first failure.
+
+    The caller produces the items, and works on them only if no thread could start. A failure drops the rest.
+    """
     jobs: SimpleQueue[tuple[int, Item] | None] = SimpleQueue()
     results: dict[int, Result] = {}
     failures: list[BaseException] = []

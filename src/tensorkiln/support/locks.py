@@ -1,4 +1,4 @@
-"""Locks that heed the request's deadline, and that a forked child never finds held by a thread it does not have."""
+"""Locks that respect the request's deadline, and that are safe across a fork."""
 
 from __future__ import annotations
 
@@ -9,19 +9,25 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from tensorkiln.support import deadlines
 
+Owner = TypeVar("Owner")
 Value = TypeVar("Value")
 
 # A lock that is held for longer guards a long call, whose end a fork does not wait for.
-_FORK_PATIENCE_SECONDS = 1.0
+_FORK_WAIT_SECONDS = 1.0
 _FORK_RETRY_SECONDS = 0.01
 
 
+def _is_owned(lock: _thread.RLock) -> bool:
+    """Tells whether this thread holds the lock."""
+    return bool(lock._is_owned())  # type: ignore[attr-defined]
+
+
 class Lock(_thread.RLock):  # type: ignore[misc]
-    """Reentrant. `with` raises DeadlineExceededError rather than wait past the deadline."""
+    """A reentrant lock. `with` raises DeadlineExceededError rather than wait past the deadline."""
 
     def __init__(self) -> None:
         hold_across_forks(self)
@@ -32,9 +38,9 @@ class Lock(_thread.RLock):  # type: ignore[misc]
             pause_for_fork()  # The holder may be waiting for a fork, which waits for this thread.
         return True
 
-    def let_go(self) -> None:
-        """Ctrl-C can come between taking a lock and the `try` that would release it."""
-        while self._is_owned():  # type: ignore[attr-defined]
+    def release_all(self) -> None:
+        """Releases every hold of this thread. Ctrl-C can come between taking a lock and the `try` that frees it."""
+        while _is_owned(self):
             self.release()
 
 
@@ -46,57 +52,62 @@ class StateLock(Lock):  # type: ignore[misc]
         return super().__enter__()
 
 
-class cached_property(Generic[Value]):
-    """As functools', without the one lock that Python 3.11 takes for all instances. The first value stays."""
+class cached_property(Generic[Owner, Value]):
+    """Caches a property as functools does, but without Python 3.11's one lock for all instances.
 
-    def __init__(self, compute: Callable[[Any], Value]) -> None:
+    Threads that race each compute it, and all get the first value that was stored.
+    """
+
+    def __init__(self, compute: Callable[[Owner], Value]) -> None:
         self._compute, self.__doc__ = compute, compute.__doc__
 
-    def __get__(self, instance: object, owner: type | None = None) -> Value:
-        return vars(instance).setdefault(self._compute.__name__, self._compute(instance))
+    def __get__(self, instance: Owner, owner: type | None = None) -> Value:
+        values: dict[str, Value] = vars(instance)
+        return values.setdefault(self._compute.__name__, self._compute(instance))
 
 
 class _Forks:
-    """Makes a fork wait for a moment at which the child can carry on."""
+    """Makes a fork wait until no thread is in the middle of something that the child could not finish."""
 
     def __init__(self) -> None:
-        self.locks: set[weakref.ref[Any]] = set()
-        self._start_afresh([])
+        self.locks: set[weakref.ref[_thread.RLock]] = set()
+        self._reset([])
 
-    def _start_afresh(self, busy: list[int]) -> None:
+    def _reset(self, busy: list[int]) -> None:
         self.changed = threading.Condition()
         self.busy = busy  # the threads that a fork waits for, once for each reason
         self.waiting: list[int] = []  # the threads that are about to fork
         self.paused: set[StateLock] = set()  # those whose holders cannot go on before the fork is over
-        self.is_impatient = False
+        self.wants_pause = False
 
     def is_due(self) -> bool:
+        """Tells whether a waiting fork could go ahead now."""
         return any(set(self.busy) <= {thread} for thread in self.waiting)
 
     def before(self) -> None:
         me = threading.get_ident()
         self.changed.acquire()
-        self._taken: dict[Any, bool] = {}
+        self._taken: dict[_thread.RLock, bool] = {}
         self.waiting.append(me)
         try:
             self.changed.wait_for(lambda: set(self.busy) <= {me})
         finally:
             self.waiting.remove(me)
-        self._take_locks(_FORK_PATIENCE_SECONDS)
+        self._take_locks(_FORK_WAIT_SECONDS)
         while any(isinstance(x, StateLock) and not (taken or x in self.paused) for x, taken in self._taken.items()):
-            self.is_impatient = True
+            self.wants_pause = True
             self._release()  # The writer may need one of them to reach a pause.
             time.sleep(_FORK_RETRY_SECONDS)
             self._take_locks(_FORK_RETRY_SECONDS)
 
     def _take_locks(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
-        self._taken = {lock: lock.acquire(True, deadlines.patience(deadline)) for lock in self._living()}
+        self._taken = {lock: lock.acquire(True, deadlines.patience(deadline)) for lock in self._live_locks()}
 
     @contextmanager
     def between_forks(self) -> Iterator[None]:
         """Holds `changed`. While this thread waits for that, a fork may copy the state that it has locked."""
-        held = {lock for lock in self._living() if isinstance(lock, StateLock) and lock._is_owned()}  # type: ignore[attr-defined]
+        held = {lock for lock in self._live_locks() if isinstance(lock, StateLock) and _is_owned(lock)}
         try:
             self.paused |= held
             with self.changed:
@@ -106,21 +117,21 @@ class _Forks:
             self.paused -= held
             raise
 
-    def _living(self) -> list[Any]:
+    def _live_locks(self) -> list[_thread.RLock]:
         return [lock for reference in self.locks.copy() if (lock := reference()) is not None]
 
     def after_in_parent(self) -> None:
-        self.is_impatient = False
+        self.wants_pause = False
         self._release()
         self.changed.notify_all()
         self.changed.release()
 
     def after_in_child(self) -> None:
-        for lock in self._living():
-            if not lock._is_owned():
-                lock._at_fork_reinit()
+        for lock in self._live_locks():
+            if not _is_owned(lock):
+                lock._at_fork_reinit()  # type: ignore[attr-defined]
         self._release()
-        self._start_afresh([thread for thread in self.busy if thread == threading.get_ident()])
+        self._reset([thread for thread in self.busy if thread == threading.get_ident()])
 
     def _release(self) -> None:
         while self._taken:
@@ -133,21 +144,21 @@ _forks = _Forks()
 os.register_at_fork(before=_forks.before, after_in_parent=_forks.after_in_parent, after_in_child=_forks.after_in_child)
 
 
-def hold_across_forks(lock: Any) -> None:
-    """For an RLock. A fork takes it, so that what it guards is whole in the child."""
+def hold_across_forks(lock: _thread.RLock) -> None:
+    """Makes every fork take `lock` first, so that what it guards is consistent in the child."""
     _forks.locks.add(weakref.ref(lock, _forks.locks.discard))
 
 
 def pause_for_fork() -> None:
-    """Lets a fork go ahead that has waited long. Call it now and then, where nothing is half written."""
-    if _forks.is_impatient:
+    """Lets a fork that has waited long go ahead. Call it now and then, where nothing is half written."""
+    if _forks.wants_pause:
         with _forks.between_forks():
             pass
 
 
 @contextmanager
 def forks_postponed() -> Iterator[None]:
-    """For loading and compiling, which import modules and run LLVM: a child could finish neither."""
+    """Makes forks wait for the end of the block. A child could not finish an import or a run of LLVM."""
     me = threading.get_ident()
     try:
         with _forks.between_forks():

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
-from typing import Any
+from typing import SupportsInt
 
 import numpy as np
 
@@ -25,16 +25,18 @@ _ARRAY_OVERHEAD = 128
 
 @cache
 def machine_bytes() -> int:
-    """The memory that the machine has for this process: all of it, or its cgroup's limit."""
+    """Returns the memory that this process may use: the machine's, or its cgroup's limit."""
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return min(physical, cgroups.memory_limit() or physical)
 
 
 def too_much(needed: int, limit: int) -> ResourceExhaustedError:
+    """Makes the error for a request that needs more memory than its limit."""
     return ResourceExhaustedError(f"the request needs {needed:,} bytes, but the memory limit is {limit:,}")
 
 
 def _owner(array: Array) -> Array:
+    """Returns the array that owns the memory of a view."""
     return array.base if isinstance(array.base, np.ndarray) else array
 
 
@@ -45,9 +47,9 @@ class _Watch(weakref.ref[Array]):
 
 
 class Budget:
-    """One request's limit, and the arrays that it has made and that something still refers to."""
+    """Tracks one request's live arrays against its memory limit. The `given` inputs do not count."""
 
-    def __init__(self, limit: int | None, given: Iterable[Any] = ()) -> None:
+    def __init__(self, limit: int | None, given: Iterable[object] = ()) -> None:
         self.limit = limit or machine_bytes()
         self.least_counted = self.limit * _LEAST_COUNTED_SHARE
         self._used = 0
@@ -56,6 +58,7 @@ class Budget:
         self._freed: list[_Watch] = []
 
     def require(self, size: int) -> None:
+        """Raises unless `size` more bytes fit in the limit."""
         self._forget_freed()
         if self._used + size > self.limit:
             raise too_much(self._used + size, self.limit)
@@ -81,6 +84,7 @@ class Budget:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
+        """Makes this the budget that `require` checks, until the block ends."""
         previous = _current.set(self)
         try:
             yield
@@ -94,20 +98,20 @@ _current: ContextVar[Budget | None] = ContextVar("budget", default=None)
 
 
 def budget() -> Budget:
-    """That of the running request."""
+    """Returns the running request's budget, or else a fresh one for the machine's memory."""
     return _current.get() or Budget(None)
 
 
 def require(size: int) -> None:
-    """Call it before allocating `size` bytes, if data or an attribute decides that number."""
+    """Raises unless `size` more bytes fit. Call it before an allocation whose size data or an attribute decides."""
     budget().require(size)
 
 
-def require_array(shape: Iterable[Any], dtype: DType) -> None:
+def require_array(shape: Iterable[SupportsInt], dtype: DType) -> None:
     require(math.prod(map(int, shape)) * dtype.itemsize)
 
 
-def zeros(shape: Iterable[Any], dtype: DType) -> Array:
-    """Zeros or empty strings, of a shape that data or an attribute decides."""
-    require_array(shape := tuple(map(int, shape)), dtype)
-    return dtypes.zeros(shape, dtype)
+def zeros(shape: Iterable[SupportsInt], dtype: DType) -> Array:
+    """Allocates zeros or empty strings, after checking that they fit in the budget."""
+    require_array(sizes := tuple(map(int, shape)), dtype)
+    return dtypes.zeros(sizes, dtype)

@@ -1,4 +1,4 @@
-"""Refuses to be imported on a system that tensorkiln does not run on, before any other module can fail obscurely."""
+"""Raises ImportError on a system that tensorkiln does not run on, before any other module can fail obscurely."""
 
 import platform
 import sys

@@ -1,4 +1,4 @@
-"""Where the time of a call goes. A model that is loaded and run under `recording` times its parts; no other does."""
+"""Records where the time of a call goes. Only a model that is loaded and run under `recording` times its parts."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 Result = TypeVar("Result")
 
@@ -17,18 +17,18 @@ class Work(NamedTuple):
 
     kind: Literal["kernel", "loop", "program", "host", "cluster", "call"]
     description: str
-    nodes: tuple[str, ...] = ()  # the user's, with the one that matters most first
+    nodes: tuple[str, ...] = ()  # the graph's nodes that it comes from, the most important first
     flops: int = 0
     bytes: int = 0
 
 
 class Part(NamedTuple):
     work: Work
-    cluster: Work | None  # that it ran in
+    cluster: Work | None  # the cluster that it ran in
 
 
 class Profile:
-    """Each part's own time, without that of the parts inside it. It serves one thread."""
+    """Sums the time of each part, without that of the parts inside it. It is for one thread."""
 
     def __init__(self) -> None:
         self.seconds: defaultdict[Part, float] = defaultdict(float)
@@ -37,7 +37,9 @@ class Profile:
         self._cluster: Work | None = None
 
     def timed(self, work: Work, function: Callable[..., Result]) -> Callable[..., Result]:
-        def run(*arguments: Any) -> Result:
+        """Wraps `function` so that its time is recorded as `work`."""
+
+        def run(*arguments: object) -> Result:
             outer, accounted = self._cluster, self._accounted
             if work.kind == "cluster":
                 self._cluster = work
@@ -51,7 +53,7 @@ class Profile:
         return run
 
     def add(self, timings: Iterable[tuple[Work, float, int]]) -> None:
-        """Takes the seconds and the number of runs of each piece of work."""
+        """Records the seconds and the number of runs of each piece of work."""
         start = time.perf_counter()
         for work, seconds, runs in timings:
             if runs:

@@ -1,4 +1,4 @@
-"""Lets long work say how far it is. Only the command line listens, so the library prints nothing."""
+"""Lets long work report its progress. Only the command line listens, so the library prints nothing."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def activity(title: str) -> AbstractContextManager[None]:
 
 
 def counted(items: Collection[Item], stage: str) -> Iterable[Item]:
-    """`items`, each of which is one step of a stage of the current activity."""
+    """Iterates over `items`, and reports each as one step of a stage of the current activity."""
     return _counted(items, stage, listener) if (listener := _listener.get()) else items
 
 

@@ -1,4 +1,4 @@
-"""What the compiler knows of a machine: its instruction set, registers, caches and floating-point mode."""
+"""Describes a machine to the compiler: its instruction set, registers, caches and floating-point mode."""
 
 from __future__ import annotations
 
@@ -12,9 +12,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
 
-from tensorkiln.support import cgroups
+from tensorkiln.support import cgroups, libc
 
 _CLOCK_RATE = re.compile("mhz|bogomips", re.IGNORECASE)
 
@@ -53,19 +52,21 @@ NEON = Target("aarch64-unknown-linux-gnu", "generic", "+neon", 64 << 10, 1 << 20
 
 @cache
 def host() -> Target:
+    """Describes the machine that this process runs on. It loads LLVM."""
     import llvmlite.binding as llvm
 
-    caches: dict[str, Any] = {}
+    caches = {"1": Target.l1_bytes, "2": Target.l2_bytes}  # by level
     for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
         with suppress(OSError, ValueError):
             level, kind, size = ((folder / name).read_text().strip() for name in ("level", "type", "size"))
-            if level in ("1", "2") and kind != "Instruction":
-                caches[f"l{level}_bytes"] = int(size.removesuffix("K")) << 10
-    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten(), **caches)
+            if level in caches and kind != "Instruction":
+                caches[level] = int(size.removesuffix("K")) << 10
+    features = llvm.get_host_cpu_features().flatten()
+    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features, caches["1"], caches["2"])
 
 
 def processor_description() -> str | None:
-    """Text that is equal wherever `host()` is, and is had without LLVM."""
+    """Describes the processor without loading LLVM. Machines with equal text have an equal `host()`."""
     from numpy._core._multiarray_umath import __cpu_features__  # an emulator changes these, but not /proc
 
     with suppress(OSError), open("/proc/cpuinfo") as file:
@@ -75,7 +76,7 @@ def processor_description() -> str | None:
 
 
 def usable_cpus() -> int:
-    """The CPUs that this process may use, by its affinity and its cgroup's quota."""
+    """Counts the CPUs that this process may use, by its affinity and its cgroup's quota."""
     count = len(os.sched_getaffinity(0))
     return min(count, cgroups.cpu_limit() or count)
 
@@ -85,18 +86,17 @@ X86_FLUSH_BITS, ARM_FLUSH_BITS = 0x8040, 1 << 24
 # Which 32-bit word of libc's fenv_t is that register.
 _CONTROL_WORD, _FLUSH_BITS = (7, X86_FLUSH_BITS) if platform.machine() == "x86_64" else (0, ARM_FLUSH_BITS)
 _FloatEnvironment = ctypes.c_uint32 * 8
-_libm = ctypes.PyDLL(None)  # Python links it, under a name that depends on the C library
 
 
 @contextmanager
 def flushing_denormals() -> Iterator[None]:
     """Makes this thread's arithmetic, NumPy's included, treat denormals as zero, as TensorFlow's does."""
     saved = _FloatEnvironment()
-    _libm.fegetenv(saved)
+    libc.process_holding_gil.fegetenv(saved)
     flushing = _FloatEnvironment.from_buffer_copy(saved)
     flushing[_CONTROL_WORD] |= _FLUSH_BITS
-    _libm.fesetenv(flushing)
+    libc.process_holding_gil.fesetenv(flushing)
     try:
         yield
     finally:
-        _libm.fesetenv(saved)
+        libc.process_holding_gil.fesetenv(saved)

@@ -1,0 +1,45 @@
+"""Calls the C library that this process is linked with."""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import mmap
+import os
+from collections.abc import Callable
+from functools import cache
+
+from tensorkiln.errors import PermissionDeniedError, ResourceExhaustedError
+
+# The process's own symbols. Python links libc and libm, under names that depend on the C library.
+process = ctypes.CDLL(None, use_errno=True)
+# The same, for functions that are too brief to release the GIL for.
+process_holding_gil = ctypes.PyDLL(None)
+
+# Frees what `malloc` gave to generated code or to LLVM.
+free: Callable[[int | None], None] = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(("free", process))
+
+
+@cache
+def address_of(function: str) -> int | None:
+    """Looks up a function of the process by its name."""
+    return ctypes.cast(process[function], ctypes.c_void_p).value
+
+
+def make_executable(address: int, size: int) -> None:
+    """Makes mapped pages executable and read-only. On AArch64 the kernel also updates the instruction cache."""
+    if not process.mprotect(ctypes.c_void_p(address), ctypes.c_size_t(size), mmap.PROT_READ | mmap.PROT_EXEC):
+        return
+    code = ctypes.get_errno()
+    if code == errno.ENOMEM:
+        raise ResourceExhaustedError(f"cannot make memory executable: {os.strerror(code)}")
+    raise PermissionDeniedError(
+        f"the system denies this process executable memory, which compiled code needs: {os.strerror(code)}",
+        hint="allow it, as with systemd's MemoryDenyWriteExecute=no or SELinux's execmem, or use `tensorkiln export`",
+    )
+
+
+def trim_heap() -> None:
+    """Returns the freed blocks that glibc keeps to the system. With another C library it does nothing."""
+    if trim := getattr(process, "malloc_trim", None):
+        trim(0)
