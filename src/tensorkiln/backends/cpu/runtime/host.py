@@ -89,7 +89,7 @@ class Host:
         built = disk_cache.fetch(disk_cache.key(processor, python), _build) if processor else _build()
         fields, linked = marshal.loads(built)
         self.target, self._library = target.Target(*fields), Library(linked)
-        self._pool = aligned_empty((thread_pool.POOL_WORDS,), I64)
+        self._pool, self._cpus = aligned_empty((thread_pool.POOL_WORDS,), I64), target.usable_cpus()
         self._forget_threads()
         os.register_at_fork(after_in_child=self._forget_threads)
         self.fields = {
@@ -106,6 +106,7 @@ class Host:
 
     def _forget_threads(self) -> None:
         self._pool[...] = 0
+        self._pool[thread_pool.CPUS] = self._cpus
 
 
 _hosts: list[Host] = []
