@@ -10,6 +10,7 @@ from support.graph_writer import Graph
 
 import tensorkiln
 from tensorkiln.backends.cpu.runtime import python_api
+from tensorkiln.model import internals
 
 SIDE, SIZE, THREADS, CALLS = 32, 16_384, 4, 10_000
 
@@ -36,7 +37,7 @@ def test_each_caller_gets_its_own_answer(model):
 
     with ThreadPoolExecutor(THREADS) as pool:
         assert sum(pool.map(count_wrong, range(THREADS))) == 0
-    assert model._requests.shortcuts
+    assert internals(model).shortcuts
 
 
 def test_no_caller_sees_half_of_an_update(model):

@@ -6,7 +6,8 @@ from support.saved_files import WEIGHTS, X, tf, tf1, write_graph, write_saved_mo
 
 import tensorkiln
 from tensorkiln import dtypes, errors
-from tensorkiln.model.inputs import TensorSpec, convert
+from tensorkiln.frontends.specs import TensorSpec
+from tensorkiln.model.inputs import convert
 from tensorkiln.runtime.session import ENGINES
 
 CLEAN = np.arange(6, dtype=np.float32).reshape(2, 3)

@@ -9,6 +9,7 @@ from support.saved_files import WEIGHTS, X, product, tf1, write_graph, write_met
 
 import tensorkiln
 from tensorkiln import TensorSpec, errors
+from tensorkiln.model import internals
 
 KEY = "w/.ATTRIBUTES/VARIABLE_VALUE"
 
@@ -176,7 +177,7 @@ def test_closing_frees_the_weights_and_ends_all_use(folder):
     with tensorkiln.load(folder) as model:
         serve = model.signatures["serving_default"]
         serve(x=X)
-        (variable,) = model._requests.session.resources.items.values()
+        (variable,) = internals(model).session.resources.items.values()
         weights = weakref.ref(variable.value)
         del variable
     gc.collect()

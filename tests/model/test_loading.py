@@ -10,6 +10,7 @@ from support.saved_files import WEIGHTS, X, product, tf1, trained_product, write
 
 import tensorkiln
 from tensorkiln import errors
+from tensorkiln.model import internals
 
 
 def load(path, **options):
@@ -155,7 +156,7 @@ def test_assets_are_found_through_links_to_where_the_graph_is(with_tables, tmp_p
         link.parent.mkdir(exist_ok=True)
         link.symlink_to(path.rename(blobs / str(number)) if store == "blobs" else path)
     assert load(linked).run("ids:0", {"words": ["birch", "oak"]}).tolist() == [1, -1]
-    assets = load(linked)._requests.session.assets
+    assets = internals(load(linked)).session.assets
     with pytest.raises(errors.PermissionDeniedError):
         assets.read(bytes((linked / "saved_model.pbtxt").resolve()))
     (linked / "assets" / "words.txt").unlink()

@@ -14,6 +14,7 @@ from support.saved_files import WEIGHTS, X, tf1, write_graph, write_meta, write_
 
 import tensorkiln
 from tensorkiln import errors
+from tensorkiln.model import internals
 
 ENGINES = ["auto", "compiled", "dataflow"]
 
@@ -67,7 +68,7 @@ def test_a_spawned_worker_takes_a_model_or_a_signature(tmp_path, monkeypatch):
 def test_options_are_kept_and_a_model_is_loaded_once(original):
     model = tensorkiln.load(original, engine="dataflow", memory_limit=12345, custom_ops={"Mine": abs})
     model, add = copied((model, model.signatures["add"]))
-    session = model._requests.session
+    session = internals(model).session
     assert (session.engine, session.programs.memory_limit, session.custom_ops) == ("dataflow", 12345, {"Mine": abs})
     add(x=2)
     assert model.variables["total/.ATTRIBUTES/VARIABLE_VALUE"] == 3

@@ -17,6 +17,7 @@ from support.saved_files import WEIGHTS, tf, tf1, write_graph, write_saved_model
 
 import tensorkiln
 from tensorkiln import errors
+from tensorkiln.model import internals
 
 ENGINES = ["auto", "compiled", "dataflow"]
 SIZE = 100_000
@@ -244,12 +245,12 @@ def test_shortcuts_in_flight_outlive_close(accumulator, eager_switching):
                 if calls == 30:
                     started.wait()
                 if calls == 60 and thread == 0:
-                    had_shortcut.append(bool(model._requests.shortcuts))
+                    had_shortcut.append(bool(internals(model).shortcuts))
                     model.close()
 
     had_shortcut = []
     on_eight_threads(work)
-    assert had_shortcut == [True] and not model._requests.shortcuts
+    assert had_shortcut == [True] and not internals(model).shortcuts
 
 
 @pytest.mark.parametrize("engine", ENGINES)

@@ -11,6 +11,7 @@ from support.saved_files import WEIGHTS, tf1, write_graph, write_saved_model
 
 import tensorkiln
 from tensorkiln import errors
+from tensorkiln.model import internals
 
 X = np.arange(12, dtype=np.float32).reshape(2, 6)
 
@@ -38,7 +39,7 @@ def graph(tmp_path_factory):
 def warmed(model, call):
     for _ in range(30):
         call()
-    assert model._requests.shortcuts
+    assert internals(model).shortcuts
     return call
 
 
@@ -75,7 +76,7 @@ def test_a_failed_check_raises_and_nothing_leaks(graph):
     with pytest.raises(errors.InvalidArgumentError, match="row"):
         model.run(["negated:0", "row:0"], feeds | {"index": np.array(2, np.int32)})
 
-    (shortcut,), references = model._requests.shortcuts.values(), sys.getrefcount(X)
+    (shortcut,), references = internals(model).shortcuts.values(), sys.getrefcount(X)
     tracemalloc.start()
     for index in range(4000):
         feeds["index"][...] = index % 4

@@ -17,6 +17,7 @@ from support.saved_files import write_graph
 
 import tensorkiln
 from tensorkiln import errors
+from tensorkiln.model import internals
 
 
 @contextmanager
@@ -70,7 +71,7 @@ def test_ctrl_c_leaves_no_lock_held(model, ctrl_c):
 
 @pytest.mark.parametrize("fetch", ["write:0", "read:0", "writing:0"])
 def test_a_timeout_ends_the_wait_for_another_threads_lock(model, fetch):
-    with ThreadPoolExecutor(1) as other, model._requests.session.resources.lock:
+    with ThreadPoolExecutor(1) as other, internals(model).session.resources.lock:
         model.variables["counter"] = 0
         with pytest.raises(errors.DeadlineExceededError):
             other.submit(model.run, fetch, {"n": 1}, timeout=0.05).result()
@@ -80,7 +81,7 @@ def test_ctrl_c_reaches_calls_that_take_a_shortcut(tmp_path, ctrl_c):
     path, expected = large_graphs.write(tmp_path / "graph.pb", "chain", 10)
     model = tensorkiln.load(path, engine="compiled")
     call = partial(model.run, "y:0", {"x": large_graphs.X})
-    while not model._requests.shortcuts:
+    while not internals(model).shortcuts:
         call()
     with ctrl_c_after(0.05):
         while True:
@@ -109,7 +110,7 @@ except KeyboardInterrupt:
 def test_a_timeout_stops_a_long_compilation_but_not_every_time(tmp_path):
     path, expected = large_graphs.write(tmp_path / "graph.pb", "varied_chain", 600)
     model = tensorkiln.load(path, engine="compiled")
-    model._requests.session.programs._grace._seconds = 0.01
+    internals(model).session.programs._grace._seconds = 0.01
     messages, results = [], []
     while not results:
         try:

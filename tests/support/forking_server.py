@@ -15,6 +15,7 @@ import warnings
 import numpy as np
 
 import tensorkiln
+from tensorkiln.model import internals
 
 SIZE = 100_000
 
@@ -59,7 +60,7 @@ def child():
 
 
 call_briefly()
-assert bool(model._requests.shortcuts) == (engine == "compiled")
+assert bool(internals(model).shortcuts) == (engine == "compiled")
 warnings.simplefilter("ignore", DeprecationWarning)
 threading.excepthook = lambda failure: (sys.excepthook(*failure[:3]), os._exit(1))
 stopping = threading.Event()

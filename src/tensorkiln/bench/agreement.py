@@ -8,9 +8,9 @@ import numpy as np
 
 from tensorkiln import dtypes
 from tensorkiln.dtypes import Array
+from tensorkiln.frontends.specs import TensorSpec
 from tensorkiln.graph.nodes import Function, Node
 from tensorkiln.graph.structuring import nodes_within
-from tensorkiln.model.inputs import TensorSpec
 
 
 class Verdict(NamedTuple):

@@ -11,8 +11,9 @@ from tensorkiln.bench.agreement import Verdict
 from tensorkiln.bench.feeds import Feeds
 from tensorkiln.bench.timing import Cost, Measurement, Stopwatch
 from tensorkiln.errors import InvalidArgumentError, OpError
+from tensorkiln.frontends.tensorflow import TensorFlowSource
 from tensorkiln.hlo import Shape
-from tensorkiln.model import Model, guesses
+from tensorkiln.model import Model, internals, likely_tensors
 from tensorkiln.model.calls import choose_call, pruned
 from tensorkiln.support import profiling, target
 
@@ -32,9 +33,9 @@ class Benchmark:
     ) -> None:
         self._load, self._timeout, self._start_up = load, timeout, start_up
         self._model = model = start_up.time("load", load)
-        self.source = source = model._requests.source
+        self.source = source = internals(model).source
         if not (source.signatures or signature or fetches):
-            fetches = [tensor.name for tensor in guesses.likely_outputs(source)]
+            fetches = [tensor.name for tensor in likely_tensors.likely_outputs(source)]
         self.call = choose_call(model, signature, fetches)
         self.feeds = Feeds(source, self.call, given, shapes)
         try:
@@ -60,10 +61,11 @@ class Benchmark:
     def job(self, threads: int | None, device: str) -> reference.Job:
         """The same request, for TensorFlow."""
         source = self.source
+        assert isinstance(source, TensorFlowSource)
         return reference.Job(
             source.path,
-            source.kind,
-            source.tags,
+            source.format,
+            source.tags.chosen,
             source.checkpoint,
             source.restore_op,
             self.feeds.by_tensor(),
@@ -79,7 +81,7 @@ class Benchmark:
         verdicts = {key: agreement.compare(x, expected[key], tolerance) for key, x in self.results.items()}
         for key, verdict in verdicts.items():
             if not verdict.agrees and self.results[key].dtype == expected[key].dtype:
-                needed = [job.fetches[key], *filter(None, [self.source.init_op])]
+                needed = [job.fetches[key], *self.source.initializer_nodes()]
                 if node := agreement.unseeded_node(pruned(self.source, job.feeds, needed)):
                     verdicts[key] = Verdict(True, f"cannot be compared: {node.name!r} ({node.op}) has no seed")
         return verdicts

@@ -11,14 +11,15 @@ import numpy as np
 from tensorkiln import dtypes
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import InvalidArgumentError, NotFoundError, ResourceExhaustedError, nearest
+from tensorkiln.frontends.source import Source
+from tensorkiln.frontends.specs import TensorSpec, declared_spec, fits, shape_text
 from tensorkiln.graph.nodes import PLACEHOLDERS, Function
 from tensorkiln.graph.structuring import nodes_within
 from tensorkiln.hlo import Shape
+from tensorkiln.hlo.types import PartialShape
 from tensorkiln.model.calls import Call, pruned
-from tensorkiln.model.inputs import PartialShape, TensorSpec, convert, declared_spec, fits, shape_text
-from tensorkiln.model.requests import output_dtype
+from tensorkiln.model.inputs import convert
 from tensorkiln.model.signatures import OPTIONAL_INPUTS
-from tensorkiln.model.source import Source
 
 _IMAGE_SIDE = 224
 _LENGTH = 128
@@ -57,14 +58,14 @@ class Feeds:
         """Done once here, so that it is no part of a call's time."""
         if key not in self.tensors:
             raise InvalidArgumentError(f"the signature has no input {key!r}", hint=nearest(key, self.tensors))
-        dtype = output_dtype(self._source, self._source.tensor(self.tensors[key]))
+        dtype = self._source.output_dtype(self._source.tensor(self.tensors[key]))
         return convert(value, TensorSpec(dtype, None), f"the input {key!r}")
 
     def _inner_tensors(self, names: Iterable[str]) -> dict[str, TensorSpec]:
         """Any tensor can be fed, so --shape may name one that is no placeholder."""
         source = self._source
         inner = (name for name in names if name not in self.values and source.node(name).op not in PLACEHOLDERS)
-        return {name: TensorSpec(output_dtype(source, source.tensor(name)), None) for name in inner}
+        return {name: TensorSpec(source.output_dtype(source.tensor(name)), None) for name in inner}
 
     def _missing(self, request: Function, call: Call) -> dict[str, TensorSpec]:
         placeholders = {name: node for name, node in request.nodes.items() if node.op in PLACEHOLDERS}

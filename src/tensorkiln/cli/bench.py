@@ -94,7 +94,7 @@ def bench(
 
 def _show_request(benchmark: Benchmark) -> None:
     feeds, signature = benchmark.feeds, benchmark.call.signature
-    show(f"{benchmark.source.kind} {benchmark.source.path}")
+    show(f"{benchmark.source.format} {benchmark.source.path}")
     rows = [("input", key, str(feeds.spec(key)), "made up" * (key in feeds.made_up)) for key in feeds.values]
     for key in benchmark.call.keys:
         x = benchmark.results.get(key)

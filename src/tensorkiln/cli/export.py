@@ -34,6 +34,7 @@ def export(
 ) -> None:
     """Compile a model to a C header, an object file and a file of weights."""
     from tensorkiln.export import building, interface, lowering, machines, tfcompile, writing
+    from tensorkiln.model import internals
     from tensorkiln.model.calls import choose_call
     from tensorkiln.model.requests import only_op_errors
 
@@ -47,11 +48,11 @@ def export(
         only_op_errors(),
         progress.activity("Compiling"),
     ):
-        source = loaded._requests.source
+        source = internals(loaded).source
         if config:
             chosen = tfcompile.read_interface(config, source, given)
         else:
             chosen = interface.of_call(choose_call(loaded, signature, fetches or ()), source, given)
-        program = lowering.lower_interface(chosen, source, loaded._requests.session.resources)
+        program = lowering.lower_interface(chosen, source, internals(loaded).session.resources)
         contents = building.build(program, name, machine)
     writing.write_together(out, contents)

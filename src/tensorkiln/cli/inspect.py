@@ -63,11 +63,14 @@ def _json(summary: Summary) -> str:
 
 
 def _show(summary: Summary) -> None:
+    from tensorkiln.frontends.tensorflow import tags_of
+
     source = summary.source
-    show(f"{source.kind} {source.path}")
-    if source.tag_sets:
-        others = [",".join(tags) for tags in source.tag_sets if tags != source.tags]
-        show(f"Tags: {','.join(source.tags)}" + (f" (other MetaGraphs: {'; '.join(others)})" if others else ""))
+    chosen, available = tags_of(source)
+    show(f"{source.format} {source.path}")
+    if available:
+        others = [",".join(tags) for tags in available if tags != chosen]
+        show(f"Tags: {','.join(chosen)}" + (f" (other MetaGraphs: {'; '.join(others)})" if others else ""))
     if summary.variables:
         show(f"Checkpoint: {source.checkpoint or 'none'}")
     for name, signature in summary.signatures.items():

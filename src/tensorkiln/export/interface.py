@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tensorkiln.errors import InvalidArgumentError, NotFoundError, nearest
+from tensorkiln.frontends.source import NamedTensor, Source
+from tensorkiln.frontends.specs import TensorSpec
 from tensorkiln.graph.nodes import PLACEHOLDERS, Node
 from tensorkiln.hlo import Shape
 from tensorkiln.model.calls import Call, pruned
-from tensorkiln.model.inputs import TensorSpec
-from tensorkiln.model.source import NamedTensor, Source
 
 
 class CallerVariable(NamedTuple):

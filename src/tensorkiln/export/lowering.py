@@ -14,12 +14,11 @@ from tensorkiln.export.interface import Interface
 from tensorkiln.export.ports import input_types, require_promises
 from tensorkiln.export.program import Port, State, StaticProgram
 from tensorkiln.export.unused_results import without_unused_results
+from tensorkiln.frontends.source import Source
 from tensorkiln.graph.nodes import Endpoint, Function
 from tensorkiln.graph.pruning import prune
 from tensorkiln.hlo import Computation, Opcode, TensorType
 from tensorkiln.hlo.evaluator import check_failure
-from tensorkiln.model.requests import output_dtype
-from tensorkiln.model.source import Source
 from tensorkiln.ops.filters import cpu_filter
 from tensorkiln.ops.resources import Resources, Variable
 from tensorkiln.ops.state.variables import snapshot
@@ -100,7 +99,7 @@ def _outputs(
     for position, (key, tensor) in enumerate(fetches.items()):
         node = source.nodes[tensor.node]
         if position in handles:
-            if output_dtype(source, tensor) == dtypes.RESOURCE:
+            if source.output_dtype(tensor) == dtypes.RESOURCE:
                 raise InvalidArgumentError("a resource cannot be fetched", node=node)
             referred[key] = handles[position]
         elif isinstance(type := next(results).type, TensorType):

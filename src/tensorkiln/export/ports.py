@@ -8,12 +8,12 @@ from collections.abc import Mapping
 from tensorkiln import dtypes
 from tensorkiln.errors import InvalidArgumentError, ResourceExhaustedError, UnimplementedError
 from tensorkiln.export.interface import Interface
+from tensorkiln.frontends.source import Source
+from tensorkiln.frontends.specs import TensorSpec, declared_spec, fits, shape_text
 from tensorkiln.graph.nodes import Function
 from tensorkiln.hlo import Shape, TensorType
 from tensorkiln.limits import MAX_RANK, MAX_TENSOR_BYTES
-from tensorkiln.model.inputs import TensorSpec, declared_spec, fits, shape_text
 from tensorkiln.model.requests import feed_spec
-from tensorkiln.model.source import Source
 
 
 def input_types(interface: Interface, source: Source, request: Function) -> dict[str, TensorType]:

@@ -10,10 +10,10 @@ from tensorkiln.errors import InvalidArgumentError, OpError
 from tensorkiln.export.interface import CallerVariable, Interface, require_fed_once, require_inputs
 from tensorkiln.formats import messages, tensors
 from tensorkiln.formats.messages import Message
+from tensorkiln.frontends.source import NamedTensor, Source
+from tensorkiln.frontends.specs import TensorSpec, partial_shape
 from tensorkiln.graph.nodes import VARIABLES
 from tensorkiln.hlo import Shape
-from tensorkiln.model.inputs import TensorSpec, partial_shape
-from tensorkiln.model.source import NamedTensor, Source
 from tensorkiln.ops.partial_shapes import is_complete
 from tensorkiln.support import files
 

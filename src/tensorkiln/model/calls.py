@@ -9,10 +9,10 @@ from typing import Any
 
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InvalidArgumentError, NotFoundError, nearest
+from tensorkiln.frontends.source import Source
 from tensorkiln.graph.nodes import Function
 from tensorkiln.graph.pruning import prune
-from tensorkiln.model.interface import Model
-from tensorkiln.model.source import Source
+from tensorkiln.model.interface import Model, internals
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def pruned(source: Source, feeds: Iterable[str], fetches: Collection[str]) -> Fu
 
 def choose_call(model: Model, signature: str | None, fetches: Sequence[str]) -> Call:
     """With a signature, `fetches` picks among its outputs."""
-    source = model._requests.source
+    source = internals(model).source
     if fetches and signature is None:
         # Unlike in Python, "y" means "y:0" if there is such a tensor: nobody runs a command to see nothing.
         names = {x: f"{x}:0" if x in source.nodes and source.output_count(x) != 0 else x for x in fetches}

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self, overload
 
 from tensorkiln import flags
+from tensorkiln.frontends.source import NamedTensor
+from tensorkiln.frontends.specs import TensorSpec
 from tensorkiln.model import state
 from tensorkiln.model.arguments import PathLike, checked_count, checked_option, checked_path, parse_tags
-from tensorkiln.model.inputs import TensorSpec
 from tensorkiln.model.loading import LoadedModel, LoadOptions
-from tensorkiln.model.requests import Request, only_op_errors
+from tensorkiln.model.requests import PreparedRequest, only_op_errors
 from tensorkiln.model.signatures import Signature, Signatures
-from tensorkiln.model.source import NamedTensor
 from tensorkiln.model.variables import Variables
 
 _NO_FEEDS: dict[str, Any] = {}
@@ -21,11 +21,11 @@ _NO_FEEDS: dict[str, Any] = {}
 class Model:
     """A loaded model and its state. Several threads may use it at once."""
 
-    def __init__(self, requests: LoadedModel) -> None:
-        self.signatures: Mapping[str, Signature] = Signatures(requests)
-        self.variables = Variables(requests, requests.bindings)
-        self._requests = requests
-        self._cache, self._shortcuts = requests.cache, requests.shortcuts
+    def __init__(self, loaded: LoadedModel) -> None:
+        self.signatures: Mapping[str, Signature] = Signatures(loaded)
+        self.variables = Variables(loaded)
+        self._loaded = loaded
+        self._cache, self._shortcuts = loaded.cache, loaded.shortcuts
 
     @overload
     def run(self, fetches: str, feeds: Mapping[str, Any] | None = None, timeout: float | None = None) -> Any: ...
@@ -61,37 +61,42 @@ class Model:
             request = None
         request = request or self._prepare(fetches, feeds)
         results = request(feeds, timeout)
-        self._requests.note_long_call(owner, request, feeds, None)
+        self._loaded.note_long_call(owner, request, feeds, None)
         return results
 
-    def _prepare(self, fetches: list[Any], feeds: Mapping[str, Any]) -> Request:
-        source = self._requests.source
+    def _prepare(self, fetches: list[Any], feeds: Mapping[str, Any]) -> PreparedRequest:
+        source = self._loaded.source
         for name in (*fetches, *feeds):
             checked_option("a fetch or a feed's key", name, str, "the name of a tensor or an op")
         with only_op_errors():
             wanted = [name if name in source.nodes else source.tensor(name) for name in fetches]
         fed = {name: NamedTensor(name, TensorSpec(None, None)) for name in feeds}
-        return self._requests.add(tuple(fetches), fed, wanted)
+        return self._loaded.add(tuple(fetches), fed, wanted)
 
     def save_checkpoint(self, prefix: PathLike) -> None:
         """Writes PREFIX.index and PREFIX.data-00000-of-00001, and makes them the latest checkpoint of their folder."""
         path = checked_path("prefix", prefix)
         with only_op_errors():
-            state.save(self._requests, self.variables, self._requests.bindings, path)
+            state.save(self._loaded, self.variables, path)
 
     def close(self) -> None:
         """Frees the model's code and memory. Any later use raises FailedPreconditionError."""
-        self._requests.close()
+        self._loaded.close()
 
     def __reduce__(self) -> tuple[object, ...]:
         """Pickles the path and the options. Raises if the state has changed; unpickling raises if the files have."""
-        return Model, (self._requests,)
+        return Model, (self._loaded,)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def internals(model: Model) -> LoadedModel:
+    """Gives the packages above `model` its source and session. It is their only way behind the public interface."""
+    return model._loaded
 
 
 def load(

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tensorkiln.errors import FailedPreconditionError
+from tensorkiln.frontends import read_source
 from tensorkiln.model import changes, state
-from tensorkiln.model.requests import Requests, only_op_errors
-from tensorkiln.model.source import read_source
+from tensorkiln.model.requests import RequestCache, only_op_errors
 from tensorkiln.runtime.session import Session
 from tensorkiln.support import collector
 from tensorkiln.support.files import quoted
@@ -29,7 +29,7 @@ class LoadOptions:
     custom_ops: Mapping[str, Callable[..., object]]
 
 
-class LoadedModel(Requests):
+class LoadedModel(RequestCache):
     """What a `Model` and its signatures share, so that one pickle of several of them loads the files once."""
 
     @collector.paused()
@@ -47,9 +47,7 @@ class LoadedModel(Requests):
                 fingerprint=source.fingerprint,
             )
             super().__init__(source, session)
-            restorer = state.read_restorer(source)
-            self.bindings = restorer.bindings
-            self._checkpoint_digest = state.restore(self, restorer, is_default=options.checkpoint is None)
+            self._checkpoint_digest = state.restore(self)
             state.initialize(self)
         # The files that were found, lest another process pick a newer version or checkpoint.
         checkpoint = source.checkpoint.absolute() if source.checkpoint and self._checkpoint_digest else None

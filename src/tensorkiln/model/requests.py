@@ -23,10 +23,11 @@ from tensorkiln.errors import (
     ResourceExhaustedError,
     UnimplementedError,
 )
+from tensorkiln.frontends.source import NamedTensor, Source
+from tensorkiln.frontends.specs import TensorSpec, declared_spec
 from tensorkiln.graph.nodes import FEEDABLE, Endpoint, Function
 from tensorkiln.graph.pruning import prune
-from tensorkiln.model.inputs import TensorSpec, convert, declared_spec
-from tensorkiln.model.source import NamedTensor, Source
+from tensorkiln.model.inputs import convert
 from tensorkiln.runtime.session import Session
 from tensorkiln.support import collector, deadlines
 from tensorkiln.support.locks import Lock
@@ -37,7 +38,7 @@ _CALLS_BETWEEN_SHORTCUTS = 13  # a prime, so that requests that take turns all g
 _CONTIGUOUS_AND_ALIGNED = 0x101  # in an array's flags
 
 # Takes the values by key, and a timeout. Returns a value for each fetch.
-Request = Callable[[Mapping[str, Any], float | None], list[Any]]
+PreparedRequest = Callable[[Mapping[str, Any], float | None], list[Any]]
 
 
 def as_op_error(error: Exception) -> OpError:
@@ -72,11 +73,11 @@ class _Feed:
         return array
 
 
-class Requests:
+class RequestCache:
     """An open model. `cache` has each request under what is fetched followed by the keys that are fed."""
 
     def __init__(self, source: Source, session: Session) -> None:
-        self.cache: dict[Hashable, Request] = {}
+        self.cache: dict[Hashable, PreparedRequest] = {}
         self.shortcuts: dict[Hashable, Shortcut] = {}  # by what is fetched
         self._long_calls = itertools.count(1)
         # Resources that could not be initialised, by their nodes' names, each with the reason.
@@ -105,7 +106,9 @@ class Requests:
             self.shortcuts.clear()
         collector.return_free_memory()
 
-    def add(self, owner: Hashable, feeds: Mapping[str, NamedTensor], fetches: Sequence[Endpoint | str]) -> Request:
+    def add(
+        self, owner: Hashable, feeds: Mapping[str, NamedTensor], fetches: Sequence[Endpoint | str]
+    ) -> PreparedRequest:
         """Prepares a request. A fetch that is a node's name gives None."""
         unordered = owner, frozenset(feeds)
         with only_op_errors():
@@ -119,7 +122,7 @@ class Requests:
         return request
 
     def note_long_call(
-        self, owner: Hashable, request: Request, values: Mapping[str, Any], result_keys: Sequence[str] | None
+        self, owner: Hashable, request: PreparedRequest, values: Mapping[str, Any], result_keys: Sequence[str] | None
     ) -> None:
         """Now and then, looks for a shortcut for calls like this one."""
         if next(self._long_calls) % _CALLS_BETWEEN_SHORTCUTS or any(type(x) is not np.ndarray for x in values.values()):
@@ -138,7 +141,7 @@ class Requests:
             raise UnimplementedError(f"cannot be initialised: {self.unusable[broken]}", node=request.nodes[broken])
 
     @collector.paused()
-    def _prepare(self, feeds: Mapping[str, NamedTensor], fetches: Sequence[Endpoint | str]) -> Request:
+    def _prepare(self, feeds: Mapping[str, NamedTensor], fetches: Sequence[Endpoint | str]) -> PreparedRequest:
         source, session = self._opened()
         fed = [source.tensor(tensor.name) for tensor in feeds.values()]
         tensors = [fetch for fetch in fetches if isinstance(fetch, Endpoint)]
@@ -206,12 +209,6 @@ def _deadline(timeout: object) -> float:
     return time.monotonic() + float(timeout)
 
 
-def output_dtype(source: Source, tensor: Endpoint) -> DType | None:
-    node = source.nodes[tensor.node]
-    definition = ops.lookup(node.op)
-    return definition.output_dtypes(node.attrs)[tensor.port] if definition else None
-
-
 def feed_spec(source: Source, tensor: NamedTensor, request: Function, argument: str) -> TensorSpec:
     """The graph's word counts for more than a signature's, which may have been written by hand."""
     node = source.node(tensor.name)
@@ -223,7 +220,7 @@ def feed_spec(source: Source, tensor: NamedTensor, request: Function, argument: 
 
 
 def _expected_dtypes(source: Source, tensor: Endpoint, request: Function, argument: Endpoint) -> Iterator[DType | None]:
-    yield output_dtype(source, tensor)
+    yield source.output_dtype(tensor)
     # What lies behind a feed need not be supported, and then only the feed's users can tell.
     for node in request.nodes.values():
         if argument in node.inputs and (definition := ops.lookup(node.op)):

@@ -8,10 +8,11 @@ from typing import Any
 
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InvalidArgumentError, nearest
+from tensorkiln.frontends.source import SignatureSpec, Source
+from tensorkiln.frontends.specs import TensorSpec
 from tensorkiln.graph.pruning import prune
-from tensorkiln.model.inputs import TensorSpec
-from tensorkiln.model.requests import Request, Requests, only_op_errors
-from tensorkiln.model.source import SignatureDef, Source
+from tensorkiln.model.loading import LoadedModel
+from tensorkiln.model.requests import PreparedRequest, only_op_errors
 from tensorkiln.model.variables import NotFoundKeyError
 
 # The ops that have a value of their own when they are not fed.
@@ -24,11 +25,11 @@ class Signature:
     inputs: Mapping[str, TensorSpec]
     outputs: Mapping[str, TensorSpec]
 
-    def __init__(self, name: str, definition: SignatureDef, requests: Requests) -> None:
+    def __init__(self, name: str, definition: SignatureSpec, loaded: LoadedModel) -> None:
         self.inputs = MappingProxyType({key: tensor.spec for key, tensor in definition.inputs.items()})
         self.outputs = MappingProxyType({key: tensor.spec for key, tensor in definition.outputs.items()})
-        self._name, self._definition, self._requests = name, definition, requests
-        self._cache, self._shortcuts, self._keys = requests.cache, requests.shortcuts, tuple(definition.outputs)
+        self._name, self._definition, self._loaded = name, definition, loaded
+        self._cache, self._shortcuts, self._keys = loaded.cache, loaded.shortcuts, tuple(definition.outputs)
 
     def __call__(self, inputs: Mapping[str, Any] | None = None, /, **keywords: Any) -> dict[str, Array]:
         if inputs is None:
@@ -48,7 +49,7 @@ class Signature:
             inputs = self._mapping(inputs)
         request = self._cache.get((self._name, *inputs)) or self._prepare(inputs)
         results = dict(zip(self._keys, request(inputs, timeout)))
-        self._requests.note_long_call(self._name, request, inputs, self._keys)
+        self._loaded.note_long_call(self._name, request, inputs, self._keys)
         return results
 
     def _mapping(self, inputs: object) -> Mapping[str, Any]:
@@ -59,8 +60,8 @@ class Signature:
             )
         return inputs
 
-    def _prepare(self, inputs: Mapping[str, Any]) -> Request:
-        definition, source = self._definition, self._requests.source
+    def _prepare(self, inputs: Mapping[str, Any]) -> PreparedRequest:
+        definition, source = self._definition, self._loaded.source
         for key in inputs:
             if key not in definition.inputs:
                 message = f"the signature {self._name!r} has no input {key!r}"
@@ -74,23 +75,23 @@ class Signature:
                 raise InvalidArgumentError(
                     f"the signature {self._name!r} needs the input {described(definition, missing)}"
                 )
-        return self._requests.add(self._name, {key: definition.inputs[key] for key in inputs}, fetches)
+        return self._loaded.add(self._name, {key: definition.inputs[key] for key in inputs}, fetches)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _signature_of, (self._requests, self._name)
+        return _signature_of, (self._loaded, self._name)
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(f"{k!r}: {x}" for k, x in side.items()) for side in (self.inputs, self.outputs))
         return f"<Signature {self._name!r}: ({inputs}) -> ({outputs})>"
 
 
-def _signature_of(requests: Requests, name: str) -> Signature:
-    return Signature(name, requests.source.signatures[name], requests)
+def _signature_of(loaded: LoadedModel, name: str) -> Signature:
+    return Signature(name, loaded.source.signatures[name], loaded)
 
 
 class Signatures(Mapping[str, Signature]):
-    def __init__(self, requests: Requests) -> None:
-        self._signatures = {name: _signature_of(requests, name) for name in requests.source.signatures}
+    def __init__(self, loaded: LoadedModel) -> None:
+        self._signatures = {name: _signature_of(loaded, name) for name in loaded.source.signatures}
 
     def __getitem__(self, name: str) -> Signature:
         try:
@@ -113,7 +114,7 @@ def no_such_signature(name: str, known: Collection[str]) -> NotFoundKeyError:
     return NotFoundKeyError(f"the model has no signature {name!r}", hint=hint)
 
 
-def missing_inputs(source: Source, definition: SignatureDef, given: Collection[str]) -> list[str]:
+def missing_inputs(source: Source, definition: SignatureSpec, given: Collection[str]) -> list[str]:
     """The keys of the inputs that the outputs need, beyond those that are given."""
     absent = {key: source.node(x.name) for key, x in definition.inputs.items() if key not in given}
     if not absent:
@@ -123,5 +124,5 @@ def missing_inputs(source: Source, definition: SignatureDef, given: Collection[s
     return [key for key, x in absent.items() if x.name in needed and x.op not in OPTIONAL_INPUTS]
 
 
-def described(definition: SignatureDef, keys: Iterable[str]) -> str:
+def described(definition: SignatureSpec, keys: Iterable[str]) -> str:
     return ", ".join(f"{key!r} ({definition.inputs[key].spec})" for key in keys)

@@ -13,15 +13,16 @@ from tensorkiln import ops
 from tensorkiln.bridge.shape_inference import infer_shapes
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import InvalidArgumentError, NotFoundError, OpError, nearest
+from tensorkiln.frontends import read_source
+from tensorkiln.frontends.source import NamedTensor, Source
+from tensorkiln.frontends.specs import TensorSpec, declared_spec, fits, shape_text
 from tensorkiln.graph.nodes import ARGUMENT, FEEDABLE, Endpoint, Function, Node
 from tensorkiln.graph.places import Homes, Place
 from tensorkiln.graph.pruning import prune
 from tensorkiln.hlo import Shape
-from tensorkiln.model import guesses, state, variables
+from tensorkiln.model import likely_tensors
 from tensorkiln.model.arguments import parse_tags
-from tensorkiln.model.inputs import TensorSpec, declared_spec, fits, shape_text
-from tensorkiln.model.requests import feed_spec, only_op_errors, output_dtype
-from tensorkiln.model.source import NamedTensor, Source, read_source
+from tensorkiln.model.requests import feed_spec, only_op_errors
 from tensorkiln.ops.filters import filter_of
 from tensorkiln.runtime.forecast import Fate, forecast
 from tensorkiln.runtime.validation import unsupported_nodes, validate
@@ -132,15 +133,14 @@ def summarize(
     filter_of(device)
     with only_op_errors():
         source = read_source(path, parse_tags(tags), checkpoint)
-        named = variables.by_name(source, state.read_restorer(source).bindings)
-        specs = {name: variables.spec_of(parts) for name, parts in named.items()}
+        specs = {name: variable.spec for name, variable in source.variables.items()}
         summary = Summary(source, device, _by_tensor(source, shapes), specs)
         for name, signature in source.signatures.items():
             summary.signatures[name] = _examine(summary, name, Interface(signature.inputs, signature.outputs))
         if not source.signatures:
             _guess_interface(summary)
-        if source.init_op:
-            _note_unsupported(summary, prune(source.graph, (), (), [source.node(source.init_op).name]))
+        if initializers := source.initializer_nodes():
+            _note_unsupported(summary, prune(source.graph, (), (), initializers))
         _count_ops(summary)
         return summary
 
@@ -164,11 +164,13 @@ def _by_tensor(source: Source, shapes: Mapping[str, Shape]) -> dict[Endpoint, Sh
 
 def _guess_interface(summary: Summary) -> None:
     source = summary.source
-    inputs, outputs = ({x.name: x for x in guess(source)} for guess in (guesses.likely_inputs, guesses.likely_outputs))
+    inputs, outputs = (
+        {x.name: x for x in guess(source)} for guess in (likely_tensors.likely_inputs, likely_tensors.likely_outputs)
+    )
     if inner := [tensor for tensor in summary.shapes if str(tensor) not in inputs]:
         needed = prune(source.graph, inner, list(map(source.tensor, outputs))).nodes
         inputs = {name: x for name, x in inputs.items() if source.tensor(name).node in needed}
-        inputs |= {str(x): NamedTensor(str(x), TensorSpec(output_dtype(source, x), None)) for x in inner}
+        inputs |= {str(x): NamedTensor(str(x), TensorSpec(source.output_dtype(x), None)) for x in inner}
     examined = _examine(summary, None, Interface(inputs, outputs))
     summary.likely_inputs, summary.likely_outputs = (list(side.values()) for side in examined)
 
@@ -199,11 +201,11 @@ def _note_unsupported(summary: Summary, request: Function) -> None:
 
 
 def _count_ops(summary: Summary) -> None:
-    source, chores = summary.source, guesses.saver_nodes(summary.source)
+    source, saver = summary.source, summary.source.saver_nodes()
     functions = {x for request in summary.requests for name, x in request.homes.items() if name is not None}
-    summary.op_counts.update(source.nodes.ops.values())
+    summary.op_counts.update(source.node_ops.values())
     summary.op_counts.update(x.op for function in functions for x in function.nodes.values() if x.op != ARGUMENT)
-    for name, op in source.nodes.ops.items():
-        is_explained = name in chores or op in summary.unsupported or ops.lookup(op)
+    for name, op in source.node_ops.items():
+        is_explained = name in saver or op in summary.unsupported or ops.lookup(op)
         if not is_explained and not ops.lookup(source.nodes[name].op):  # Its op may be a function's name.
             summary.unsupported_elsewhere.setdefault(op, set()).add(name)

@@ -2,62 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
 
 from tensorkiln.backends.device_arrays import Tensor, on_host
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import NotFoundError, nearest
 from tensorkiln.formats import slices
-from tensorkiln.graph.nodes import VARIABLES
-from tensorkiln.model.inputs import TensorSpec, convert, declared_spec
-from tensorkiln.model.requests import Requests
-from tensorkiln.model.saver import Binding, Entry
-from tensorkiln.model.source import Source
-from tensorkiln.ops.resources import resource_name
+from tensorkiln.frontends.state import NamedVariable
+from tensorkiln.model.inputs import convert
+from tensorkiln.model.loading import LoadedModel
 from tensorkiln.support.buffers import aligned_copy
-from tensorkiln.support.locks import cached_property
 
 
 class NotFoundKeyError(NotFoundError, KeyError):
     """A mapping has no such key."""
 
 
-def by_name(source: Source, bindings: Iterable[Binding]) -> dict[str, list[Binding]]:
-    """The parts of each variable in the graph. One that is not partitioned is its own only part."""
-    parts: dict[str, list[Binding]] = {}
-    seen = set()
-    unsaved = (Binding(node, Entry(resource_name(node))) for node in source.nodes_of(VARIABLES))
-    for binding in (*bindings, *unsaved):
-        identity = binding.variable.attrs.get("container"), resource_name(binding.variable)
-        if identity not in seen:
-            seen.add(identity)
-            # Variables of one name in different containers are told apart by their nodes' names.
-            is_taken = binding.entry.key in parts and binding.entry.region is None
-            parts.setdefault(binding.variable.name if is_taken else binding.entry.key, []).append(binding)
-    return parts
-
-
-def spec_of(parts: list[Binding]) -> TensorSpec:
-    variable, entry, checks_shape = parts[0]
-    declared = declared_spec(variable)
-    return TensorSpec(declared.dtype, entry.whole_shape or (declared.shape if checks_shape else None))
-
-
 class Variables(Mapping[str, Array]):
     """Reading gives a copy, and assigning takes one. A variable is listed once it has a value."""
 
-    def __init__(self, requests: Requests, bindings: list[Binding]) -> None:
-        self._requests, self._bindings = requests, bindings
+    def __init__(self, loaded: LoadedModel) -> None:
+        self._loaded = loaded
 
-    @cached_property
-    def _parts(self) -> dict[str, list[Binding]]:
-        return by_name(self._requests.source, self._bindings)
+    @property
+    def _named(self) -> Mapping[str, NamedVariable]:
+        return self._loaded.source.variables
 
     def _values(self, name: str) -> list[Tensor]:
-        """The value of each part, or none at all."""
-        resources = self._requests.session.resources
-        values = [resources.variable(part.variable).value for part in self._parts.get(name, ())]
+        """Returns the value of each part, or an empty list unless every part has one."""
+        resources = self._loaded.session.resources
+        parts = self._named[name].parts if name in self._named else ()
+        values = [resources.variable(part.node).value for part in parts]
         present = [value for value in values if value is not None]
         return present if len(present) == len(values) else []
 
@@ -65,39 +40,34 @@ class Variables(Mapping[str, Array]):
         return isinstance(name, str) and bool(self._values(name))
 
     def __iter__(self) -> Iterator[str]:
-        return filter(self.__contains__, self._parts)
+        return filter(self.__contains__, self._named)
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
 
     def __getitem__(self, name: str) -> Array:
-        with self._requests.session.resources.lock:
+        with self._loaded.session.resources.lock:
             if not (values := self._values(name)):
                 raise self._missing(name)
-            entries = [part.entry for part in self._parts[name]]
-            return joined(list(zip(entries, map(on_host, values))))
+            variable = self._named[name]
+            if variable.whole_shape is None:
+                return on_host(values[0]).copy()
+            parts = [(part.region or (), on_host(value)) for part, value in zip(variable.parts, values)]
+            return slices.assemble(name, variable.whole_shape, parts)
 
-    def __setitem__(self, name: str, value: Any) -> None:
-        resources = self._requests.session.resources
-        if name not in self._parts:
+    def __setitem__(self, name: str, value: object) -> None:
+        resources = self._loaded.session.resources
+        if name not in self._named:
             raise self._missing(name)
-        array = convert(value, spec_of(self._parts[name]), f"the variable {name!r}")
+        array = convert(value, self._named[name].spec, f"the variable {name!r}")
         with resources.lock:
-            for variable, entry, _ in self._parts[name]:
-                resources.variable(variable).assign(aligned_copy(array[entry.region or ...]))
+            for node, region in self._named[name].parts:
+                resources.variable(node).assign(aligned_copy(array[region or ...]))
 
     def _missing(self, name: str) -> NotFoundKeyError:
-        if name in self._parts:
+        if name in self._named:
             return NotFoundKeyError(f"the variable {name!r} has no value yet")
-        return NotFoundKeyError(f"the model has no variable {name!r}", hint=nearest(str(name), self._parts))
+        return NotFoundKeyError(f"the model has no variable {name!r}", hint=nearest(str(name), self._named))
 
     def __repr__(self) -> str:
         return f"<variables {list(self)}>"
-
-
-def joined(parts: list[tuple[Entry, Array]]) -> Array:
-    """A new array with the whole value of a checkpoint's tensor."""
-    entry, value = parts[0]
-    if entry.whole_shape is None:
-        return value.copy()
-    return slices.assemble(entry.key, entry.whole_shape, [(entry.region or (), value) for entry, value in parts])

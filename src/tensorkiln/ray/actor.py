@@ -13,8 +13,9 @@ import pyarrow as pa
 
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InvalidArgumentError
-from tensorkiln.model import load
-from tensorkiln.model.inputs import PartialShape, shape_text
+from tensorkiln.frontends.specs import shape_text
+from tensorkiln.hlo.types import PartialShape
+from tensorkiln.model import internals, load
 from tensorkiln.ray.columns import Rows, read_column, write_column
 from tensorkiln.ray.layout import DEFAULT_ROWS, Layout
 
@@ -25,7 +26,7 @@ class Predict:
     def __init__(self, path: Path, signature: str, batch_size: int | None, load_options: Mapping[str, Any]) -> None:
         self._model = load(path, **load_options)
         self._signature = self._model.signatures[signature]
-        self._layout = Layout(self._model._requests.source, signature)
+        self._layout = Layout(internals(self._model).source, signature)
         self._batch_size = batch_size or DEFAULT_ROWS
 
     def __call__(self, table: pa.Table) -> pa.Table:

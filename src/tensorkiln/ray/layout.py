@@ -6,8 +6,8 @@ from collections.abc import Collection
 
 from tensorkiln import dtypes
 from tensorkiln.errors import InvalidArgumentError, NotFoundError, UnimplementedError, nearest
+from tensorkiln.frontends.source import Source
 from tensorkiln.model.signatures import described, missing_inputs, no_such_signature
-from tensorkiln.model.source import Source
 
 # Enough to hide the cost of a call, and few enough that a large network's activations fit in memory.
 DEFAULT_ROWS = 64

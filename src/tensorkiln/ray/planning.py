@@ -6,12 +6,10 @@ import inspect
 from typing import TYPE_CHECKING, Any
 
 from tensorkiln.errors import InvalidArgumentError, nearest
-from tensorkiln.formats import folders
-from tensorkiln.graph.nodes import VARIABLES
+from tensorkiln.frontends import read_source
 from tensorkiln.model import load
 from tensorkiln.model.arguments import PathLike, checked_count, checked_option, checked_path, parse_tags
 from tensorkiln.model.requests import only_op_errors
-from tensorkiln.model.source import read_source
 from tensorkiln.ops.libraries import library
 from tensorkiln.ray.layout import DEFAULT_ROWS, Layout
 
@@ -50,8 +48,8 @@ def predict(
         layout = Layout(source, signature)
         if columns := dataset.columns(fetch_if_missing=False):
             layout.inputs_among(columns)
-    if source.checkpoint != folders.variables_prefix(source.path.parent) and source.nodes_of(VARIABLES):
-        options["checkpoint"] = source.checkpoint  # A folder's latest need not be that of the graph's file.
+    if checkpoint := source.separate_checkpoint():
+        options["checkpoint"] = checkpoint
     resources = _resources(options["device"], options["threads"])
     return dataset.map_batches(
         Predict,

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from tensorkiln.errors import OpError
+from tensorkiln.frontends.source import Source
 from tensorkiln.graph.nodes import Function, Node
 from tensorkiln.graph.structuring import callees_of
-from tensorkiln.model.source import Source
 
 
 class Contents:
@@ -30,4 +30,4 @@ class Contents:
             return source.nodes[name]
         except OpError as error:
             self.faults[f"the node {name}"] = str(error)
-            return Node(name, source.nodes.ops[name])
+            return Node(name, source.node_ops[name])

@@ -7,9 +7,10 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from tensorkiln import dtypes
+from tensorkiln.frontends.source import NamedTensor
+from tensorkiln.frontends.specs import TensorSpec, partial_shape, shape_text
+from tensorkiln.frontends.tensorflow import tags_of
 from tensorkiln.graph.nodes import ARGUMENT, Callee, Function, Node
-from tensorkiln.model.inputs import TensorSpec, partial_shape, shape_text
-from tensorkiln.model.source import NamedTensor
 from tensorkiln.model.summary import RequestSummary, Summary
 from tensorkiln.report import schema
 from tensorkiln.report.contents import Contents
@@ -20,13 +21,13 @@ _MAX_CHARACTERS = 200
 
 
 def document(summary: Summary, contents: Contents) -> schema.ModelJson:
-    source = summary.source
+    source, tags = summary.source, tags_of(summary.source)
     return {
         "schema_version": schema.VERSION,
         "path": str(source.path),
-        "format": source.kind,
-        "tags": source.tags,
-        "tag_sets": source.tag_sets,
+        "format": source.format,
+        "tags": tags.chosen,
+        "tag_sets": tags.available,
         "checkpoint": None if source.checkpoint is None else str(source.checkpoint),
         "device": summary.device,
         "signatures": {

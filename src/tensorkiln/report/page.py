@@ -11,7 +11,6 @@ from typing import Literal, NotRequired, TypedDict
 from tensorkiln.graph.nodes import Endpoint, Node
 from tensorkiln.graph.pruning import predecessors
 from tensorkiln.graph.subgraphs import closure
-from tensorkiln.model import guesses
 from tensorkiln.model.summary import Summary
 from tensorkiln.report.contents import Contents
 from tensorkiln.report.document import document
@@ -89,7 +88,7 @@ def _pictures(summary: Summary, contents: Contents) -> tuple[_PicturesJson, list
 
 def _without_saver(summary: Summary, nodes: Mapping[str, Node]) -> dict[str, Node]:
     """Drops the saver's nodes. They would show as unsupported, though tensorkiln handles checkpoints by itself."""
-    saver = guesses.saver_nodes(summary.source)
+    saver = summary.source.saver_nodes()
     others = (node for name, node in nodes.items() if name not in saver)
     kept = closure(others, lambda node: (nodes[name] for name in predecessors(node) if name in nodes))
     return {name: node for name, node in nodes.items() if node in kept}

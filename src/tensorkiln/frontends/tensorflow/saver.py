@@ -37,6 +37,8 @@ class Entry(NamedTuple):
 
 
 class Binding(NamedTuple):
+    """A variable's node, and the entry that it is restored from."""
+
     variable: Node
     entry: Entry
     checks_shape: bool = True
@@ -50,13 +52,16 @@ class SavedTensor(NamedTuple):
 
 @dataclass(frozen=True)
 class Restorer:
+    """What a saver's restore op does."""
+
     bindings: list[Binding]  # variables that take an entry as it is
     graph: Function
     other_writes: list[str]  # nodes of `graph` that must run: tables' imports, and assignments of computed values
     entries: Mapping[Endpoint, Entry]  # what the tensors of `graph` that come from the checkpoint hold
 
 
-def restorer(graph: Function, restore_op: str) -> Restorer:
+def read_restorer(graph: Function, restore_op: str) -> Restorer:
+    """Traces each tensor that `restore_op` reads from a checkpoint to where it is written."""
     nodes = _flattened(graph, restore_op)
     entries = {
         Endpoint(node.name, port): entry
@@ -81,7 +86,7 @@ def restorer(graph: Function, restore_op: str) -> Restorer:
 
 
 def saved_tensors(graph: Function, save_op: str) -> tuple[Function, list[SavedTensor]]:
-    """A graph, and the tensor of it that the saver writes to each entry."""
+    """Returns the graph of `save_op`, and the tensor of it that goes to each entry."""
     nodes = _flattened(graph, save_op)
     saved: list[SavedTensor] = []
     for node in nodes.values():
@@ -94,7 +99,7 @@ def saved_tensors(graph: Function, save_op: str) -> tuple[Function, list[SavedTe
 
 
 def _flattened(graph: Function, target: str) -> dict[str, Node]:
-    """What `target` needs, without calls, which TF2's savers are, and without control edges."""
+    """Returns the nodes that `target` needs, with control edges dropped and calls inlined: TF2's savers are calls."""
     nodes: dict[str, Node] = {}
     pending = [(node, 0) for node in prune(graph, (), (), [target]).nodes.values()]
     for node, depth in pending:
@@ -121,7 +126,7 @@ def _inlined(call: Node, function: Function) -> Iterator[Node]:
 
 
 def _origin(nodes: Mapping[str, Node], tensor: Endpoint) -> Endpoint:
-    """The tensor that `tensor` is a copy of."""
+    """Follows Identity nodes back to the tensor that they copy."""
     for _ in range(_MAX_IDENTITIES):
         node = nodes[tensor.node]
         if node.op not in ("Identity", "IdentityN") or tensor.port >= len(node.inputs):

@@ -1,0 +1,45 @@
+"""Describes tensors whose dtype and shape may be only partly known."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorkiln import dtypes
+from tensorkiln.dtypes import DType
+from tensorkiln.errors import InvalidArgumentError
+from tensorkiln.graph.nodes import Node
+from tensorkiln.hlo.types import PartialShape
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """A tensor's dtype and shape. None stands for what is unknown: a size, the rank or the dtype."""
+
+    dtype: DType | None
+    shape: PartialShape
+
+    def __str__(self) -> str:
+        return f"{'?' if self.dtype is None else dtypes.name(self.dtype)} {shape_text(self.shape)}"
+
+
+def shape_text(shape: PartialShape) -> str:
+    return "[...]" if shape is None else f"[{', '.join('?' if size is None else str(size) for size in shape)}]"
+
+
+def partial_shape(attribute: object) -> PartialShape:
+    """Converts a shape attribute, in which -1 is an unknown size."""
+    return tuple(None if size < 0 else size for size in attribute) if isinstance(attribute, tuple) else None
+
+
+def declared_spec(node: Node) -> TensorSpec:
+    """Reads the dtype and shape that a placeholder or a variable declares."""
+    if not isinstance(dtype := node.attrs.get("dtype"), np.dtype):
+        raise InvalidArgumentError("the attribute 'dtype' is missing, or is no dtype", node=node)
+    return TensorSpec(dtype, partial_shape(node.attrs.get("shape")))
+
+
+def fits(shape: tuple[int, ...], pattern: PartialShape) -> bool:
+    """Tells whether `shape` agrees with all that `pattern` says."""
+    return pattern is None or (len(shape) == len(pattern) and all(b in (a, None) for a, b in zip(shape, pattern)))
