@@ -31,7 +31,7 @@ def capable_terminal(monkeypatch):
 
 
 def test_long_work_shows_a_bar_which_then_vanishes(monkeypatch):
-    monkeypatch.setattr(progress_bar, "_PATIENCE", 0)
+    monkeypatch.setattr(progress_bar, "_SECONDS_BEFORE_SHOWING", 0)
     terminal = Terminal()
     bar = ProgressBar(terminal)
     with pytest.raises(KeyboardInterrupt), bar.activity("Compiling"), bar.activity("Inner"):
@@ -44,7 +44,7 @@ def test_long_work_shows_a_bar_which_then_vanishes(monkeypatch):
 
 
 def test_brief_work_shows_nothing(monkeypatch):
-    monkeypatch.setattr(progress_bar, "_PATIENCE", 600)
+    monkeypatch.setattr(progress_bar, "_SECONDS_BEFORE_SHOWING", 600)
     terminal = Terminal()
     with ProgressBar(terminal).activity("Compiling"):
         pass

@@ -1,1 +1,1 @@
-"""What `tensorkiln bench` measures, and how."""
+"""Takes the measurements of `tensorkiln bench`."""

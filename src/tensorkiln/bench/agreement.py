@@ -1,4 +1,4 @@
-"""Whether tensorkiln's answers are TensorFlow's."""
+"""Checks tensorkiln's answers against TensorFlow's."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class Verdict(NamedTuple):
 
 
 def compare(ours: Array, theirs: Array, tolerance: float | None) -> Verdict:
-    """A float may be off by `tolerance` times the sum of its size and the tensor's typical size."""
+    """Compares two results. A float may be off by `tolerance` * (its size + the tensor's typical size)."""
     if (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape):
         ours_spec, theirs_spec = (TensorSpec(x.dtype, x.shape) for x in (ours, theirs))
         return Verdict(False, f"is {ours_spec}, but {theirs_spec} in TensorFlow")
@@ -48,7 +48,7 @@ def _relative_errors(ours: Array, theirs: Array) -> Array:
 
 
 def unseeded_node(request: Function) -> Node | None:
-    """A node that draws other numbers in every process."""
+    """Finds a node that draws different random numbers in every process."""
     return next(filter(_is_unseeded, nodes_within(request)), None)
 
 

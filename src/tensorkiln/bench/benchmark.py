@@ -1,10 +1,9 @@
-"""Measures one request of a model, and sets it beside TensorFlow."""
+"""Measures one request of a model, and compares it with TensorFlow."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
 
 from tensorkiln.bench import agreement, reference, timing
 from tensorkiln.bench.agreement import Verdict
@@ -19,14 +18,14 @@ from tensorkiln.support import profiling, target
 
 
 class Benchmark:
-    """Making one loads the model and makes the first call, whose `results` it keeps. `measure` comes next."""
+    """Loads a model and makes the first call, whose `results` it keeps. Call `measure` next."""
 
     def __init__(
         self,
         load: Callable[[], Model],
         signature: str | None,
         fetches: Sequence[str],
-        given: Mapping[str, Any],
+        given: Mapping[str, object],
         shapes: Mapping[str, Shape],
         timeout: float | None,
         start_up: Stopwatch,
@@ -54,12 +53,12 @@ class Benchmark:
             return timing.measure(self.call.bind(model, self.feeds.values, self._timeout), seconds, self._start_up)
 
     def profile(self, seconds: float) -> list[Cost]:
-        """Loads the model again, so that the timers are in no other figure."""
+        """Times each part of a call. It loads the model again, so that the timers affect no other figure."""
         with profiling.recording() as profile, self._load() as model:
             return timing.costs(self.call.bind(model, self.feeds.values, self._timeout), seconds, profile)
 
     def job(self, threads: int | None, device: str) -> reference.Job:
-        """The same request, for TensorFlow."""
+        """Describes the same request for TensorFlow to run."""
         source = self.source
         assert isinstance(source, TensorFlowSource)
         return reference.Job(
@@ -76,7 +75,7 @@ class Benchmark:
         )
 
     def verdicts(self, job: reference.Job, tolerance: float | None) -> dict[str, Verdict]:
-        """On the first call's results, when both runtimes have the state that was saved."""
+        """Compares the results of the first call, for which both runtimes have the state that was saved."""
         expected = reference.answers(job)
         verdicts = {key: agreement.compare(x, expected[key], tolerance) for key, x in self.results.items()}
         for key, verdict in verdicts.items():

@@ -1,10 +1,9 @@
-"""The inputs of a benchmark: those that were given, and made-up values for the rest."""
+"""Prepares the inputs of a benchmark: those that were given, and made-up values for the rest."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -26,9 +25,9 @@ _LENGTH = 128
 
 
 class Feeds:
-    """`values` has every input by its key, and `tensors` the graph's name for each."""
+    """A benchmark's inputs. `values` has each by its key, and `tensors` has the graph's name for each."""
 
-    def __init__(self, source: Source, call: Call, given: Mapping[str, Any], shapes: Mapping[str, Shape]) -> None:
+    def __init__(self, source: Source, call: Call, given: Mapping[str, object], shapes: Mapping[str, Shape]) -> None:
         self._source = source
         if call.signature is None:
             self.tensors, defaults = {name: name for name in given}, {}
@@ -54,15 +53,15 @@ class Feeds:
     def spec(self, key: str) -> TensorSpec:
         return TensorSpec(self.values[key].dtype, self.values[key].shape)
 
-    def _converted(self, key: str, value: Any) -> Array:
-        """Done once here, so that it is no part of a call's time."""
+    def _converted(self, key: str, value: object) -> Array:
+        """Converts a given value ahead of time, so that converting is no part of a call's time."""
         if key not in self.tensors:
             raise InvalidArgumentError(f"the signature has no input {key!r}", hint=nearest(key, self.tensors))
         dtype = self._source.output_dtype(self._source.tensor(self.tensors[key]))
         return convert(value, TensorSpec(dtype, None), f"the input {key!r}")
 
     def _inner_tensors(self, names: Iterable[str]) -> dict[str, TensorSpec]:
-        """Any tensor can be fed, so --shape may name one that is no placeholder."""
+        """Finds the tensors in --shape that are not placeholders. Any tensor can be fed."""
         source = self._source
         inner = (name for name in names if name not in self.values and source.node(name).op not in PLACEHOLDERS)
         return {name: TensorSpec(source.output_dtype(source.tensor(name)), None) for name in inner}
@@ -88,7 +87,7 @@ class Feeds:
 
 
 def _shape(key: str, declared: PartialShape, given: Shape | None) -> Shape:
-    """By default a batch of one image or sequence, and a scalar if not even the rank is known."""
+    """Chooses an input's shape: by default a batch of one image or sequence, or a scalar if the rank is unknown."""
     if given is not None:
         if not fits(given, declared):
             raise InvalidArgumentError(

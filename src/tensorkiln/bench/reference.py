@@ -11,7 +11,8 @@ from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from types import ModuleType
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
@@ -19,11 +20,16 @@ from tensorkiln.bench.timing import Measurement, Stopwatch, measure
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import UnavailableError, UnknownError
 
+if TYPE_CHECKING:
+    from tensorkiln.formats.messages import Message
+
 Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
 class Job:
+    """A model and one request, as TensorFlow needs them."""
+
     path: Path
     kind: str
     tags: list[str]
@@ -43,24 +49,24 @@ def require_tensorflow() -> None:
 
 
 def answers(job: Job) -> dict[str, Array]:
-    """Of the first call, from the kernels that tensorkiln follows: on the CPU, with neither oneDNN nor Grappler."""
+    """Gets the first call's results from the reference kernels: on the CPU, without oneDNN or Grappler."""
     return _in_new_process(partial(_answers, job))
 
 
 def measurement(job: Job, seconds: float) -> Measurement:
-    """With TensorFlow's default settings."""
+    """Times the request in TensorFlow with its default settings."""
     return _in_new_process(partial(_measurement, job, seconds))
 
 
 def _in_new_process(function: Callable[[], Result]) -> Result:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         try:
-            return pool.submit(_quietly, function).result()
+            return pool.submit(_run_silenced, function).result()
         except BrokenExecutor:
             raise UnknownError("TensorFlow crashed on this model") from None
 
 
-def _quietly(function: Callable[[], Result]) -> Result:
+def _run_silenced(function: Callable[[], Result]) -> Result:
     with open(os.devnull, "w") as nowhere:
         os.dup2(nowhere.fileno(), 1)
         os.dup2(nowhere.fileno(), 2)
@@ -77,7 +83,7 @@ def _answers(job: Job) -> dict[str, Array]:
     return {key: _as_array(value) for key, value in zip(job.fetches, results) if value is not None}
 
 
-def _as_array(value: Any) -> Array:
+def _as_array(value: object) -> Array:
     array = np.asarray(value, object if isinstance(value, bytes) else None)
     return array[array.dtype.names[0]] if array.dtype.names else array  # A quantized type is a record of one integer.
 
@@ -90,12 +96,12 @@ def _measurement(job: Job, seconds: float) -> Measurement:
     return measure(call, seconds, start_up)
 
 
-def _import() -> Any:
+def _import() -> ModuleType:
     return importlib.import_module("tensorflow").compat.v1
 
 
-def _load(job: Job, tf: Any, *, is_reference: bool) -> Callable[[], list[Any]]:
-    """A session runs the models of TensorFlow 1 and 2 alike, as it does in TensorFlow Serving."""
+def _load(job: Job, tf: ModuleType, *, is_reference: bool) -> Callable[[], list[object]]:
+    """Loads the model in a session, which runs TF1 and TF2 models alike, as in TensorFlow Serving. Returns the call."""
     config = tf.ConfigProto(allow_soft_placement=True, intra_op_parallelism_threads=job.threads)
     config.operation_timeout_in_ms = round(1000 * (job.timeout or 0))
     config.graph_options.rewrite_options.disable_meta_optimizer = is_reference
@@ -111,8 +117,8 @@ def _load(job: Job, tf: Any, *, is_reference: bool) -> Callable[[], list[Any]]:
     return partial(session.run, fetches, {graph.get_tensor_by_name(name): x for name, x in job.feeds.items()})
 
 
-def _import_graph(job: Job, tf: Any, session: Any, call_config: Any | None) -> Any:
-    """Returns the description of the model's saver, which is empty if it has none."""
+def _import_graph(job: Job, tf: ModuleType, session: object, call_config: Message | None) -> Message:
+    """Imports the model's graph. Returns the description of its saver, which is empty if it has none."""
     from google.protobuf import message, text_format
 
     if job.kind == "SavedModel":
@@ -139,7 +145,7 @@ def _import_graph(job: Job, tf: Any, session: Any, call_config: Any | None) -> A
     return meta_graph.saver_def
 
 
-def _configure_calls(graph_def: Any, config: Any) -> None:
+def _configure_calls(graph_def: Message, config: Message) -> None:
     """Gives `config` to every call of a function. A call runs Grappler by its own settings, not by the session's."""
     for nodes in graph_def.node, *(function.node_def for function in graph_def.library.function):
         for node in nodes:

@@ -13,14 +13,14 @@ from tensorkiln.support.profiling import Part, Profile, Work
 
 Result = TypeVar("Result")
 
-_LEAST_CALLS = 5
-_MOST_CALLS = 100_000
-_MOST_PROFILED_CALLS = 500
+_MIN_CALLS = 5
+_MAX_CALLS = 100_000
+_MAX_PROFILED_CALLS = 500
 _WARM_UP_SHARE = 0.25
 
 
 class Stopwatch:
-    """The seconds that each stage of a start took."""
+    """Records the seconds that each stage of a start-up takes."""
 
     def __init__(self) -> None:
         self.stages: dict[str, float] = {}
@@ -40,7 +40,7 @@ class Measurement:
     resident_bytes: int
 
     def percentile(self, percent: int) -> float:
-        """The least latency that this share of the calls did not exceed."""
+        """Returns the least latency that this share of the calls did not exceed."""
         return self.latencies[max(-(-len(self.latencies) * percent // 100) - 1, 0)]
 
 
@@ -56,7 +56,7 @@ def _warm_up(call: Callable[[], object], seconds: float) -> None:
 
 
 def _latencies(
-    call: Callable[[], object], seconds: float, least: int = _LEAST_CALLS, most: int = _MOST_CALLS
+    call: Callable[[], object], seconds: float, least: int = _MIN_CALLS, most: int = _MAX_CALLS
 ) -> list[float]:
     clock, latencies = time.perf_counter, []
     end = clock() + seconds
@@ -71,7 +71,7 @@ def _latencies(
 
 
 class Cost(NamedTuple):
-    """Of one part in one call: the medians over many."""
+    """The time and the runs of one part in one call, as medians over many calls."""
 
     part: Part
     seconds: float
@@ -79,7 +79,7 @@ class Cost(NamedTuple):
 
 
 def costs(call: Callable[[], object], seconds: float, profile: Profile) -> list[Cost]:
-    """The parts of a call, the dearest first. Its model must have been loaded while `profile` was recording."""
+    """Times the parts of a call, the slowest first. The model must have been loaded while `profile` recorded."""
     timed = profile.timed(Work("call", "checking inputs, allocating results, and all else"), call)
     samples: list[tuple[dict[Part, float], dict[Part, int]]] = []
 
@@ -90,7 +90,7 @@ def costs(call: Callable[[], object], seconds: float, profile: Profile) -> list[
 
     call()
     _warm_up(call, seconds)
-    _latencies(sample, seconds, most=_MOST_PROFILED_CALLS)
+    _latencies(sample, seconds, most=_MAX_PROFILED_CALLS)
     found = [
         Cost(
             part,

@@ -44,7 +44,7 @@ def _tensorkiln(
 
 
 def _split_flags(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
-    """The flags, and the rest. A flag's name has an underscore, and no other option's does."""
+    """Separates the flags from the other arguments. A flag's name has an underscore, and no other option's does."""
     found, rest, words = [], [], iter(arguments)
     for word in words:
         flag = flags.DEFINITIONS.get(word.removeprefix("--"))

@@ -1,4 +1,4 @@
-"""The command line's inputs and outputs: literals, .npy and .npz files."""
+"""Reads and writes the command line's inputs and outputs: literals, .npy and .npz files."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _LENGTHS = ":lengths"
 
 
 def read_inputs(assignments: Iterable[str], archive: Path | None) -> dict[str, Array | Literal]:
-    """Reads what --input gives, over what --inputs does."""
+    """Reads the values of --inputs and --input. Where both give a name, --input counts."""
     given: dict[str, Array | Literal] = {}
     for assignment in assignments:
         name, equals, text = assignment.partition("=")

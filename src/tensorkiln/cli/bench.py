@@ -13,7 +13,7 @@ from typer import Option
 
 import tensorkiln
 from tensorkiln.cli import options
-from tensorkiln.cli.terminal import show, show_table, some
+from tensorkiln.cli.terminal import abridged, show, show_table
 
 if TYPE_CHECKING:
     from tensorkiln.bench.benchmark import Benchmark
@@ -155,13 +155,13 @@ def _show_profile(costs: Sequence[Cost], top: int) -> None:
                 _rate(cost),
                 kind,
                 work.description,
-                some(work.nodes, _NAMES_IN_A_ROW),
+                abridged(work.nodes, _NAMES_IN_A_ROW),
             )
         if rest := costs[top:]:
             yield *share(sum(cost.seconds for cost in rest)), "", "", f"{len(rest):,} more", "", ""
 
     show_table(f"Profile of one call, which takes {_duration(total)} with timers", rows(), numeric=range(4))
-    totals = [(*share(clusters[x]), labels[x], some(x.nodes, _NAMES_IN_A_ROW)) for x in ranked[:top]]
+    totals = [(*share(clusters[x]), labels[x], abridged(x.nodes, _NAMES_IN_A_ROW)) for x in ranked[:top]]
     show_table("Clusters, with their kernels", totals, numeric=range(2))
 
 

@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from tensorkiln.cli import options
-from tensorkiln.cli.terminal import show, show_table, some
+from tensorkiln.cli.terminal import abridged, show, show_table
 from tensorkiln.support import progress
 
 if TYPE_CHECKING:
     from tensorkiln.model.summary import Summary
 
 _EXAMPLES = 3
-_MAX_GUESSES = 20
+_MAX_LIKELY_TENSORS = 20
 
 
 def inspect(
@@ -78,18 +78,18 @@ def _show(summary: Summary) -> None:
         rows = [(role, key, str(x.spec), x.name) for role, tensors in sides for key, x in tensors.items()]
         show_table(f"Signature {name}", rows)
     for title, tensors in ("Likely inputs", summary.likely_inputs), ("Likely outputs", summary.likely_outputs):
-        guesses = [(x.name, str(x.spec)) for x in tensors[:_MAX_GUESSES]]
-        show_table(title, guesses + [(f"and {len(tensors) - len(guesses)} more", "")] * (len(tensors) > len(guesses)))
+        listed = [(x.name, str(x.spec)) for x in tensors[:_MAX_LIKELY_TENSORS]]
+        show_table(title, listed + [(f"and {len(tensors) - len(listed)} more", "")] * (len(tensors) > len(listed)))
     show_table("Variables", [(name, str(spec)) for name, spec in summary.variables.items()])
     show_table(f"Ops ({summary.op_counts.total()})", _by_count(summary.op_counts))
     if summary.device != "cpu":
-        for device, counts in summary.placement().items():
+        for device, counts in summary.ops_by_device().items():
             show_table(f"Placed on {device} ({counts.total()})", _by_count(counts))
     show_table("Unsupported ops", _by_op(summary.unsupported))
     show_table("Unsupported ops that these outputs do not need", _by_op(summary.unsupported_elsewhere))
     show_table(
         "Not compiled",
-        [(op, why, some(sorted(names), _EXAMPLES)) for (op, why), names in sorted(summary.uncompiled.items())],
+        [(op, why, abridged(sorted(names), _EXAMPLES)) for (op, why), names in sorted(summary.uncompiled.items())],
     )
     show_table("Cannot run", summary.faults.items())
     if not (summary.unsupported or summary.faults):
@@ -102,4 +102,4 @@ def _by_count(counts: Mapping[str, int]) -> Iterable[Sequence[str]]:
 
 
 def _by_op(nodes: Mapping[str, set[str]]) -> Iterable[Sequence[str]]:
-    return [(op, some(sorted(names), _EXAMPLES)) for op, names in sorted(nodes.items())]
+    return [(op, abridged(sorted(names), _EXAMPLES)) for op, names in sorted(nodes.items())]

@@ -41,7 +41,7 @@ Timeout = Annotated[float | None, Option(metavar="SECONDS", help="Stop a request
 
 
 def parse_shapes(assignments: Iterable[str]) -> dict[str, tuple[int, ...]]:
-    """What the --shape options say."""
+    """Parses the --shape options."""
     shapes = {}
     for assignment in assignments:
         name, _, text = assignment.rpartition("=")

@@ -11,13 +11,13 @@ from typing import TextIO
 from tensorkiln.support.helper_threads import HelperThread
 
 # Seconds of work, in all, before anything is shown.
-_PATIENCE = 1.0
+_SECONDS_BEFORE_SHOWING = 1.0
 _SECONDS_BETWEEN_FRAMES = 0.1
 _BAR_WIDTH = 24
 
 
 class ProgressBar:
-    """A thread draws it, so that it moves even while a single step takes long."""
+    """Draws progress from a thread of its own, so that it moves even while a single step takes long."""
 
     def __init__(self, terminal: TextIO) -> None:
         self._terminal = terminal
@@ -45,7 +45,7 @@ class ProgressBar:
         self._stage = stage, done, total
 
     def _paint(self, title: str, start: float, ended: threading.Event) -> None:
-        if ended.wait(max(start + _PATIENCE - time.monotonic(), _SECONDS_BETWEEN_FRAMES)):
+        if ended.wait(max(start + _SECONDS_BEFORE_SHOWING - time.monotonic(), _SECONDS_BETWEEN_FRAMES)):
             return
         # Imported only now, so that quick commands do not pay for it.
         from rich.console import Console

@@ -15,7 +15,7 @@ def show(line: str = "", stream: TextIO | None = None) -> None:
 
 
 def show_table(title: str, rows: Iterable[Sequence[str]], numeric: Container[int] = ()) -> None:
-    """A titled section of aligned columns, or nothing if there are no rows. `numeric` columns align at the right."""
+    """Prints a title and aligned columns, or nothing if there are no rows. `numeric` columns align at the right."""
     cells = [list(map(escaped, row)) for row in rows]
     if cells:
         widths = [min(max(map(len, column)), 80) for column in zip(*cells)]
@@ -26,5 +26,6 @@ def show_table(title: str, rows: Iterable[Sequence[str]], numeric: Container[int
             show("  " + "  ".join(align(cell, width) for align, cell, width in zip(aligners, row, widths)).rstrip())
 
 
-def some(names: Sequence[str], most: int) -> str:
+def abridged(names: Sequence[str], most: int) -> str:
+    """Joins the first `most` names, and counts the rest."""
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

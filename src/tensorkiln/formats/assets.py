@@ -1,4 +1,4 @@
-"""The files in a model's folder that its ops may read."""
+"""Confines a model's ops to the files in its folder."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from tensorkiln.support import files
 
 
 class Assets:
-    """The files that are `named` are read at once, so that what happens to them later changes nothing."""
+    """Reads files for ops. Those that are `named` are read at once, so later changes on disk do not affect them."""
 
     def __init__(self, folder: Path | None = None, named: Iterable[bytes] = (), graph: Path | None = None) -> None:
         self._folder = folder
@@ -50,7 +50,7 @@ class Assets:
             return file.read()
 
     def _is_allowed(self, named: Path, real: Path) -> bool:
-        """A link may lead to where the graph's own link does, as in a cache of blobs or on a mounted volume."""
+        """Allows the model's folder, and links to where the graph's file really lies, as in a cache of blobs."""
         if self._real_folder and real.is_relative_to(self._real_folder):
             return True
         if not (self._folder and self._store and named.is_relative_to(self._folder)):

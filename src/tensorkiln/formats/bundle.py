@@ -1,4 +1,4 @@
-"""V2 checkpoints: PREFIX.index, a table of where each tensor lies, and the PREFIX.data files that hold them."""
+"""Reads and writes V2 checkpoints: PREFIX.index tells where each tensor lies in the PREFIX.data files."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def _key(name: str) -> bytes:
 
 
 class Bundle(Mapping[str, Array]):
-    """Reads a tensor, and verifies it, each time that it is asked for."""
+    """A V2 checkpoint. It reads and verifies a tensor each time that it is looked up."""
 
     def __init__(self, prefix: Path) -> None:
         self._prefix, self._index = prefix, index_path(prefix)
@@ -108,7 +108,7 @@ class Bundle(Mapping[str, Array]):
 
 
 def _fixed_lengths(lengths: Sequence[int], byte_order: Literal["little", "big"] = "little") -> bytes:
-    """The lengths of strings as a checksum takes them, which is not as they are stored."""
+    """Encodes the lengths of strings for the checksum, which takes them at a fixed width and not as varints."""
     return b"".join((length % (1 << 64)).to_bytes(4 if length < 1 << 32 else 8, byte_order) for length in lengths)
 
 
@@ -158,7 +158,7 @@ def writing(prefix: Path, values: Mapping[str, Array], quantized: Mapping[str, i
             return Path(file.name)
 
         index = new_index(1)
-        cleanup.enter_context(files.folder_locked(folder))  # lest one's index describe another's data
+        cleanup.enter_context(files.folder_locked(folder))  # so that one writer's index never describes another's data
         files.remove_abandoned(folder, _MARKER, lambda marker: _remove_orphans(folder, marker["prefix"]))
         interim: tuple[Path, Path] | None = None
         if index_file.exists():

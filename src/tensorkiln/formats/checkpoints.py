@@ -26,7 +26,7 @@ class V1Checkpoint(dict[str, Array]):
 
 
 def prefix_of(file: Path) -> Path:
-    """The prefix of the V2 checkpoint that `file` is a part of. Any other path is returned as it is."""
+    """Returns the prefix of the V2 checkpoint that `file` is a part of. Any other path is returned as it is."""
     return Path(_V2_SUFFIX.sub("", str(file)))
 
 
@@ -57,7 +57,7 @@ def read(prefix: Path) -> Bundle | V1Checkpoint:
 
 
 def _read_v1(shards: list[Path]) -> V1Checkpoint:
-    """A V1 file is a table of slices, each a TensorProto, whose first entry has the shapes and dtypes."""
+    """Reads V1 files. Each is a table of slices as TensorProtos, whose first entry has the shapes and dtypes."""
     shapes: dict[str, tensors.Shape] = {}
     parts: dict[str, list[tuple[slices.Region, Array]]] = defaultdict(list)
     digest = hashlib.sha256()

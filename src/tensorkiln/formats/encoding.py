@@ -11,7 +11,7 @@ MAX_VARINT_BYTES = 10
 
 
 def read_varint(data: bytes | memoryview, position: int) -> tuple[int, int]:
-    """The number at `position`, and the position after it."""
+    """Reads the number at `position`. Returns it and the position after it."""
     if position < len(data) and (value := data[position]) < 0x80:
         return value, position + 1
     value = 0
@@ -41,7 +41,7 @@ def varints(*values: int) -> bytes:
 
 
 def checksum(*parts: bytes | Array) -> int:
-    """The CRC-32C of `parts`, masked as it is in a file."""
+    """Computes the CRC-32C of `parts`, masked as it is in a file."""
     crc = 0
     for part in parts:
         crc = google_crc32c.extend(crc, part)

@@ -1,4 +1,4 @@
-"""Tells what a file is that is not a TensorFlow graph, and how to get one from it."""
+"""Recognises files of other formats, so that an error can say how to get a TensorFlow graph from them."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ _BY_HEAD = {
 
 
 def explain(path: Path, head: bytes) -> InvalidArgumentError | None:
-    """The error for a file that starts with `head`, if it is of a kind that we know."""
+    """Makes the error for a file that starts with `head`. Returns None if its format is not recognised."""
     by_head = (kind for pattern, kind in _BY_HEAD.items() if re.match(pattern, head, re.DOTALL))
     if kind := _BY_SUFFIX.get(path.suffix.lower()) or next(by_head, None):
         return InvalidArgumentError(f"{quoted(path)} is {kind[0]}, which tensorkiln does not load", hint=kind[1])

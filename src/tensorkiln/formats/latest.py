@@ -56,7 +56,7 @@ def latest_in(folder: Path) -> Path | None:
 
 
 def _exported_in(folder: Path) -> Path | None:
-    """As `of_saved_model`, without regard to this folder's state file."""
+    """Finds the checkpoint as `of_saved_model` does, but ignores this folder's state file."""
     if folders.saved_model_in(folder):
         return folders.variables_prefix(folder)
     version = folders.newest_version(folder)

@@ -1,4 +1,4 @@
-"""The message classes of schema.proto, made when this module is imported, so that nothing needs protoc."""
+"""Builds the message classes of schema.proto when it is imported, so that nothing needs protoc."""
 
 from __future__ import annotations
 
@@ -12,7 +12,9 @@ from google.protobuf.message import DecodeError
 
 from tensorkiln.errors import DataLossError
 
-Message: TypeAlias = Any  # classes that are made at run time have no static type
+# Classes that are made at run time have no static type.
+Message: TypeAlias = Any
+MessageClass: TypeAlias = Any
 
 _Field = descriptor_pb2.FieldDescriptorProto
 _DEFINITION = re.compile(r"(enum|message) (\w+) \{((?:[^{}]+|\{[^{}]*\})*)\}")
@@ -61,7 +63,7 @@ def _read_schema() -> descriptor_pool.DescriptorPool:
 _POOL = _read_schema()
 
 
-def _class(name: str) -> Any:
+def _class(name: str) -> MessageClass:
     return message_factory.GetMessageClass(_POOL.FindMessageTypeByName(f"tensorkiln.{name}"))
 
 
@@ -87,20 +89,20 @@ Summary = _class("Summary")
 TensorProto = _class("TensorProto")
 
 
-def parse(kind: Any, data: bytes | memoryview) -> Message:
+def parse(kind: MessageClass, data: bytes | memoryview) -> Message:
     try:
         return kind.FromString(data)
     except DecodeError:
         raise DataLossError(f"the bytes are not a valid {kind.DESCRIPTOR.name}") from None
 
 
-def parse_text(kind: Any, data: bytes, *, strict: bool = False) -> Message:
+def parse_text(kind: MessageClass, data: bytes, *, strict: bool = False) -> Message:
     """Reads protobuf's text format. Unless `strict`, it passes over the fields that our schema leaves out."""
     from google.protobuf import text_format
 
     try:
         text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()  # so that any line end ends a comment
-        # The parser would look for a spelled-out Any's type under TensorFlow's package name.
+        # The parser would look for the type of a spelled-out packed message under TensorFlow's package name.
         text = re.sub(r"(?m)^([ \t]*)\[type\.googleapis\.com/(?:\w+\.)*(\w+)\]", r"\1\2", text)
         return text_format.Merge(text, kind(), allow_unknown_field=not strict)
     except (text_format.ParseError, ValueError, TypeError, RecursionError) as error:

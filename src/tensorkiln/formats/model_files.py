@@ -8,11 +8,11 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from io import BufferedReader
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tensorkiln.errors import DataLossError, InvalidArgumentError, NotFoundError, PermissionDeniedError
 from tensorkiln.formats import checkpoints, folders, foreign, latest, messages, table, wire
-from tensorkiln.formats.messages import GraphDef, Message, MetaGraphDef, SavedModel
+from tensorkiln.formats.messages import GraphDef, Message, MessageClass, MetaGraphDef, SavedModel
 from tensorkiln.formats.tensors import Contents
 from tensorkiln.support import files
 from tensorkiln.support.files import quoted
@@ -62,7 +62,7 @@ class ModelFile:
             return own if other and not given.is_dir() and _had_checkpoint(own, other) else other
 
     def init_op(self) -> str | None:
-        """What must run once the variables are restored. TensorFlow runs none for a .meta file."""
+        """Names the op that must run once the variables are restored. TensorFlow runs none for a .meta file."""
         if self.kind != "SavedModel":
             return None
         signatures, collections = self.meta_graph.signature_def, self.meta_graph.collection_def
@@ -74,7 +74,7 @@ class ModelFile:
         return names[0] if names else None
 
     def assets(self) -> dict[str, Path]:
-        """The file whose path each asset's tensor is to hold."""
+        """Maps each asset's tensor to the file whose path it is fed."""
         assets, collections = list(self.meta_graph.asset_file_def), self.meta_graph.collection_def
         if not assets and "saved_model_assets" in collections:
             with files.decoding(self.path):
@@ -188,7 +188,7 @@ def _parse(path: Path, file: BufferedReader) -> tuple[Message, Contents]:
     )
 
 
-def _parse_as(kind: Any, file: BufferedReader, is_text: bool) -> tuple[Message, Contents]:
+def _parse_as(kind: MessageClass, file: BufferedReader, is_text: bool) -> tuple[Message, Contents]:
     file.seek(0)
     message, contents = (messages.parse_text(kind, file.read()), {}) if is_text else wire.read_message(kind, file)
     return MetaGraphDef(graph_def=message) if kind is GraphDef else message, contents
@@ -199,5 +199,5 @@ def _meta_graphs(message: Message) -> Sequence[Message]:
 
 
 def _has_nodes(graph_def: Message) -> bool:
-    """Protobuf is lax enough to read many a message as another, but then what it takes for an op is no name."""
+    """Tells whether a graph has real nodes. Protobuf parses many other messages as one, but with garbled ops."""
     return bool(graph_def.node and _OP_NAME.fullmatch(graph_def.node[0].op))

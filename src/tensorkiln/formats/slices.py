@@ -1,4 +1,4 @@
-"""The parts of a partitioned variable, and the three ways in which TensorFlow spells where a part lies."""
+"""Locates and joins the parts of a partitioned variable. TensorFlow has three notations for where a part lies."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ def parse_spec(spec: bytes) -> tuple[Shape, Region]:
 
 
 def slice_key(name: bytes, extents: Extents) -> bytes:
-    """The key of a part in a V2 checkpoint's index, in TensorFlow's order-preserving code."""
+    """Makes the key of a part in a V2 checkpoint's index, in TensorFlow's order-preserving code."""
     escaped = b"\0\xff".join(piece.replace(b"\xff", b"\xff\0") for piece in name.split(b"\0"))
     rank = bytes([1, len(extents)]) if extents else b"\0"
     return b"\0" + escaped + b"\0\1" + rank + b"".join(_ordered(number) for extent in extents for number in extent)
@@ -60,7 +60,7 @@ def _ordered(number: int) -> bytes:
 
 
 def assemble(name: str, shape: Shape, parts: Sequence[tuple[Region, Array]]) -> Array:
-    """The whole tensor, from parts that must cover each element once."""
+    """Joins parts, which must cover each element once, into the whole tensor."""
     if not parts or sum(part.size for _, part in parts) != math.prod(shape):
         raise InvalidArgumentError(f"the slices of {name!r} do not add up to a tensor of shape {shape}")
     whole, covered = aligned_empty(shape, parts[0][1].dtype), np.zeros(shape, bool)

@@ -1,4 +1,4 @@
-"""LevelDB's sorted table, which holds a V1 checkpoint and a V2 checkpoint's index."""
+"""Reads and writes LevelDB's sorted table, which holds a V1 checkpoint and a V2 checkpoint's index."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""TensorFlow's dtypes, shapes and TensorProtos as NumPy's."""
+"""Converts TensorFlow's dtypes, shapes and TensorProtos to and from NumPy's."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ _VALUE_FIELDS = {
 
 
 def to_dtype(number: int) -> DType:
-    """A reference type is its element type, and a quantized type its plain integer type."""
+    """Converts a dtype's number. A reference type gives its element type, and a quantized type its integer type."""
     dtype = _DTYPES.get(number - _REF if number > _REF else number)
     if dtype is None:
         raise UnimplementedError(f"TensorFlow's dtype number {number} is not supported")
@@ -80,14 +80,14 @@ def quantized_number(number: int) -> int | None:
 
 
 def to_element_dtype(number: int) -> DType:
-    """As `to_dtype`, for a tensor whose values are stored."""
+    """Converts the dtype's number of a stored tensor, which cannot be a resource or a variant."""
     if (dtype := to_dtype(number)) not in dtypes.ALL:
         raise UnimplementedError(f"stored values of dtype {dtypes.name(dtype)} are not supported")
     return dtype
 
 
 def to_shape(proto: Message) -> Shape | None:
-    """-1 is an unknown size, and None an unknown rank."""
+    """Converts a TensorShapeProto. -1 is an unknown size, and None an unknown rank."""
     return None if proto.unknown_rank else tuple([max(dim.size, -1) for dim in proto.dim])
 
 
@@ -101,7 +101,7 @@ def to_known_shape(proto: Message) -> Shape:
 
 
 def to_array(proto: Message, contents: Contents | None = None) -> Array:
-    """The value of a TensorProto, read-only."""
+    """Converts a TensorProto to a read-only array."""
     dtype, shape = to_element_dtype(proto.dtype), to_known_shape(proto.tensor_shape)
     if contents and proto.content_key in contents:
         array = from_content(contents[proto.content_key], dtype, shape)
@@ -114,7 +114,7 @@ def to_array(proto: Message, contents: Contents | None = None) -> Array:
 
 
 def listed_values(proto: Message, dtype: DType) -> Array:
-    """What a TensorProto holds in its field for `dtype`, as a vector."""
+    """Reads the values in a TensorProto's field for `dtype`, as a vector."""
     field, listed = _VALUE_FIELDS[dtype]
     items = getattr(proto, field)
     values = np.fromiter(items, listed, len(items))
@@ -150,7 +150,7 @@ def from_content(content: Array, dtype: DType, shape: Shape) -> Array:
 
 
 def from_array(array: Array) -> Message:
-    """A TensorProto as SerializeTensor writes it."""
+    """Makes a TensorProto as SerializeTensor writes it."""
     proto = TensorProto(dtype=NUMBER_OF_DTYPE[array.dtype], tensor_shape=shape_fields(array.shape))
     if array.dtype == dtypes.STRING:
         proto.string_val.extend(array.flat)

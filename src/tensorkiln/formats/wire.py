@@ -7,14 +7,15 @@ what is left: the same message with a `content_key` for each large `tensor_conte
 from __future__ import annotations
 
 from io import BufferedReader
-from typing import Any
+
+from google.protobuf.descriptor import Descriptor
 
 from tensorkiln import dtypes
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import DataLossError
 from tensorkiln.formats import messages
 from tensorkiln.formats.encoding import MAX_VARINT_BYTES, read_varint, varints
-from tensorkiln.formats.messages import Message
+from tensorkiln.formats.messages import Message, MessageClass
 from tensorkiln.formats.tensors import Contents
 from tensorkiln.support.buffers import aligned_empty
 
@@ -27,14 +28,16 @@ _FIXED_SIZES = {1: 8, 5: 4}
 _TENSOR_FIELDS = messages.TensorProto.DESCRIPTOR.fields_by_name
 
 
-def read_message(kind: Any, file: BufferedReader) -> tuple[Message, Contents]:
+def read_message(kind: MessageClass, file: BufferedReader) -> tuple[Message, Contents]:
     size = file.seek(0, 2)
     file.seek(0)
     contents: dict[int, Array] = {}
     return messages.parse(kind, _without_contents(file, size, kind.DESCRIPTOR, contents, 0)), contents
 
 
-def _without_contents(file: BufferedReader, size: int, kind: Any, contents: dict[int, Array], depth: int) -> bytes:
+def _without_contents(
+    file: BufferedReader, size: int, kind: Descriptor, contents: dict[int, Array], depth: int
+) -> bytes:
     """Reads a message of `size` bytes, and moves its large tensors to `contents`."""
     if size < LARGE_BYTES or depth > _MAX_DEPTH:
         return file.read(size)
@@ -78,7 +81,7 @@ def _size_of_whole_fields(window: bytes) -> int:
 
 
 def _field_header(data: bytes, position: int) -> tuple[int, int, int]:
-    """A field's tag, where its header ends, and the size of what follows that."""
+    """Reads a field's header. Returns its tag, where the header ends, and the size of what follows."""
     tag, position = read_varint(data, position)
     if tag & 7 in _FIXED_SIZES:
         return tag, position, _FIXED_SIZES[tag & 7]
@@ -89,7 +92,7 @@ def _field_header(data: bytes, position: int) -> tuple[int, int, int]:
 
 
 def read_bytes(file: BufferedReader, size: int) -> Array:
-    """The next `size` bytes, in an aligned array."""
+    """Reads the next `size` bytes into an aligned array."""
     data = aligned_empty((size,), dtypes.U8)
     if file.readinto(data.data) != size:
         raise DataLossError("the file is cut short")

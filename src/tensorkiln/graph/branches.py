@@ -31,7 +31,7 @@ class UnstructuredError(UnimplementedError):
 
 
 def structure_branches(function: Function, lookup: SignatureLookup) -> Function:
-    """An equal function without Switch, Merge and ControlTrigger. Raises UnstructuredError if there is none."""
+    """Rewrites a function without Switch, Merge and ControlTrigger, or raises UnstructuredError."""
     nodes = needed_nodes(function)
     if not any(node.op in SWITCHES or node.op in MERGES or node.op == "ControlTrigger" for node in nodes.values()):
         return function
@@ -60,10 +60,10 @@ class _Structurer:
         self._check_guards()
         for node in function.nodes.values():
             self._add(self._without_switches(node), self.deadness.guards[node.name])
-        self._hold([*function.results, *map(_control, function.targets)], 1)
+        self._count_tensor_uses([*function.results, *map(_control, function.targets)], 1)
         for joins in self._joins():
             self._join(joins)
-        targets = self._settle(function.targets, ALWAYS)
+        targets = self._wait_within(function.targets, ALWAYS)
         nodes = {name: node for name, node in self.nodes.items() if not self.guards[name]}
         return replace(function, nodes=nodes, targets=tuple(targets))
 
@@ -83,7 +83,7 @@ class _Structurer:
                 raise UnstructuredError("is needed outside its branch, where it may be dead", node=nodes[result.node])
 
     def _without_switches(self, node: Node) -> Node:
-        """The guards say all that a Switch did, so it becomes an Identity that serves both sides."""
+        """Turns a Switch into an Identity that serves both sides. The guards already say all that it did."""
         if (inputs := tuple(map(self._either_side, node.inputs))) != node.inputs:
             node = replace(node, inputs=inputs)
         if node.op in SWITCHES:
@@ -105,9 +105,9 @@ class _Structurer:
         # The If that will hold the node needs the predicates of its guard.
         guard = self._sides(node)[0] if node.op in MERGES else self.guards[node.name]
         predicates = [self._either_side(condition.predicate) for condition in guard]
-        self._hold([*node.inputs, *map(_control, node.controls), *predicates], change)
+        self._count_tensor_uses([*node.inputs, *map(_control, node.controls), *predicates], change)
 
-    def _hold(self, tensors: Iterable[Endpoint], change: int) -> None:
+    def _count_tensor_uses(self, tensors: Iterable[Endpoint], change: int) -> None:
         for name, port in tensors:
             self.uses[name][port] += change
 
@@ -115,7 +115,7 @@ class _Structurer:
         return list(map(self.deadness.of_tensor, self.function.nodes[merge.name].inputs))
 
     def _joins(self) -> Iterator[list[Node]]:
-        """Each ControlTrigger, and each group of Merges that can share an If, after those that it depends on.
+        """Yields each ControlTrigger, and each group of Merges that can share an If, after those that it depends on.
 
         Merges wait until nothing else is ready, so that those of one `tf.cond` stay together.
         """
@@ -152,7 +152,7 @@ class _Structurer:
     def _join(self, joins: list[Node]) -> None:
         guard = self.guards[joins[0].name]
         joins = [self._remove(node.name) for node in joins]
-        self._hold((_control(name) for node in joins for name in node.controls), 1)
+        self._count_tensor_uses((_control(name) for node in joins for name in node.controls), 1)
         if joins[0].op not in MERGES:
             replacements = [Node(joins[0].name, "NoOp")]
         elif predicate := deciding_predicate(self._sides(joins[0])):
@@ -164,11 +164,11 @@ class _Structurer:
         for node in joins:
             if node.controls:
                 waiter = self._remove(node.name)
-                self._hold([*waiter.inputs, *map(_control, waiter.controls)], 1)
-                self._add(replace(waiter, controls=(*waiter.controls, *self._settle(node.controls, guard))), guard)
+                self._count_tensor_uses([*waiter.inputs, *map(_control, waiter.controls)], 1)
+                self._add(replace(waiter, controls=(*waiter.controls, *self._wait_within(node.controls, guard))), guard)
 
     def _choose(self, merge: Node, index: int, name: str, guard: Guard) -> Node:
-        """What `merge` gives if it takes the input at `index`."""
+        """Makes the node that gives what `merge` would if it took the input at `index`."""
         others = [source.node for source in merge.inputs] if name == merge.name else []
         if not self.uses[merge.name][1]:
             return replace(as_identity(merge, merge.inputs[index], others), name=name)
@@ -198,8 +198,11 @@ class _Structurer:
             for merge, count in zip(merges, counts)
         ]
 
-    def _settle(self, names: Sequence[str], guard: Guard) -> list[str]:
-        """Nodes within `guard` that end when `names` have run or turned out dead. Lets go of `names`."""
+    def _wait_within(self, names: Sequence[str], guard: Guard) -> list[str]:
+        """Returns nodes within `guard` that end when `names` have run or turned out dead.
+
+        They take over the control uses that were counted for `names`.
+        """
         settled = []
         while names:
             groups = defaultdict(list)
@@ -211,9 +214,9 @@ class _Structurer:
                     settled.append(name)
             names = []
             for (predicate, outer), group in groups.items():
-                self._hold(map(_control, group), -1)
+                self._count_tensor_uses(map(_control, group), -1)
                 names.append(self._conditional(predicate, outer, {True: [], False: []}, group))
-                self._hold([_control(names[-1])], 1)
+                self._count_tensor_uses([_control(names[-1])], 1)
         return settled
 
     def _conditional(
@@ -221,7 +224,7 @@ class _Structurer:
     ) -> str:
         """Moves the results and targets, and all that leads to them from the Switches, into a new If."""
         roots = [*(x.node for side in results.values() for x in side), *targets]
-        sides = {value: self._claim(roots, Condition(predicate, value), guard) for value in (True, False)}
+        sides = {value: self._nodes_of_side(roots, Condition(predicate, value), guard) for value in (True, False)}
         self.count += 1
         name = f"{self.switches[predicate]}:if{self.count}"
         claimed = sides[True] | sides[False]
@@ -248,8 +251,8 @@ class _Structurer:
         self._add(Node(name, "If", (Endpoint(check.name), *arguments), tuple(controls), attrs | branches), guard)
         return name
 
-    def _claim(self, roots: list[str], condition: Condition, guard: Guard) -> dict[str, Node]:
-        """The nodes for one side of an If that has `guard`."""
+    def _nodes_of_side(self, roots: list[str], condition: Condition, guard: Guard) -> dict[str, Node]:
+        """Collects the nodes for one side of an If that has `guard`."""
         while True:
             claimed: dict[str, Node] = {}
             pending = list(roots)

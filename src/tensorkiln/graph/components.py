@@ -1,4 +1,4 @@
-"""Strongly connected components, by Tarjan's method without recursion."""
+"""Finds strongly connected components, by Tarjan's method without recursion."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ Name = TypeVar("Name", bound=Hashable)
 
 
 def strong_components(sources: Mapping[Name, Iterable[Name]]) -> list[list[Name]]:
-    """The groups of names that depend on each other, each after the groups that it depends on."""
+    """Groups the names that depend on each other. Each group comes after those that it depends on."""
     components: list[list[Name]] = []
     open_names: list[Name] = []
     lowest: dict[Name, int] = {}  # the first position in `open_names` that a name is known to reach

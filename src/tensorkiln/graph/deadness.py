@@ -1,4 +1,4 @@
-"""When each node of a frame is live, as a conjunction of predicates."""
+"""Works out when each node of a frame is live, as a conjunction of predicates."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ MAX_CONDITIONS = 40
 
 
 class Condition(NamedTuple):
-    """That the tensor `predicate` has `value`. With None it is opaque: all we know is that `predicate` is live."""
+    """Says that the tensor `predicate` has `value`. With None it is opaque, and says only that `predicate` is live."""
 
     predicate: Endpoint
     value: bool | None
@@ -25,10 +25,10 @@ ALWAYS: Guard = frozenset()
 
 
 class Deadness:
-    """Two nodes with equal guards are live in exactly the same iterations."""
+    """The guard of each node. Two nodes with equal guards are live in exactly the same iterations."""
 
     def __init__(self, nodes: Iterable[Node], types: TensorTypes, known: Mapping[str, Guard] | None = None) -> None:
-        """`nodes` come after their inputs. Of any other node nothing is known, but what `known` says."""
+        """Analyses `nodes`, which come after their inputs. `known` gives the guards of nodes outside them."""
         self.guards: dict[str, Guard] = dict(known or {})
         self.predicates: dict[str, Endpoint] = {}  # of each Switch, traced back through Identity nodes
         self._types = types
@@ -70,7 +70,10 @@ class Deadness:
 
 
 def deciding_predicate(inputs: list[Guard]) -> Endpoint | None:
-    """The predicate that is true for one input of a Merge and false for the other, if they differ in nothing else."""
+    """Finds the predicate that is true for one input of a Merge and false for the other.
+
+    Returns None unless that is all that the two guards differ in.
+    """
     if len(inputs) != 2:
         return None
     match [*inputs[0] - inputs[1]], [*inputs[1] - inputs[0]]:

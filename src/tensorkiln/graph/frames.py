@@ -1,4 +1,4 @@
-"""The frames of a graph with TF1 loops: which nodes run once for each iteration of which loop."""
+"""Finds the frames of a graph with TF1 loops: which nodes run once for each iteration of which loop."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Frame:
         return [step for step in self.steps if isinstance(step, Node) and step.op in EXITS]
 
     def as_node(self) -> Node:
-        """To the frame around it, a loop is one Enter with the inputs of all."""
+        """Makes the node that stands for this loop in the frame around it: one Enter with the inputs of all."""
         inputs = tuple(source for enter in self.enters for source in enter.inputs)
         return replace(self.enters[0], inputs=inputs, controls=tuple(x for node in self.enters for x in node.controls))
 
@@ -44,7 +44,7 @@ class Frame:
 
 
 def find_frames(function: Function) -> list[Frame]:
-    """The frames of the nodes that `function` needs, outer ones first. Refuses malformed loops."""
+    """Lists the frames of the nodes that `function` needs, outer ones first. Raises if a loop is malformed."""
     nodes = needed_nodes(function)
     for node in nodes.values():
         _check_inputs(node)
@@ -68,7 +68,7 @@ def _check_inputs(node: Node) -> None:
 
 
 def _assign(nodes: list[Node]) -> tuple[list[Frame], dict[str, tuple[Frame, Frame]]]:
-    """The frames, and for each node the frame of its inputs and that of its outputs."""
+    """Returns the frames, and for each node the frame of its inputs and that of its outputs."""
     root = Frame()
     children: dict[tuple[Frame, str], Frame] = {}
 

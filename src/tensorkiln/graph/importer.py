@@ -6,11 +6,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
 
+from tensorkiln.dtypes import DType
 from tensorkiln.errors import InvalidArgumentError, NotFoundError, OpError, ResourceExhaustedError
 from tensorkiln.formats import messages, tensors
 from tensorkiln.formats.messages import Message
@@ -18,6 +18,7 @@ from tensorkiln.graph.nodes import (
     ARGUMENT,
     VARIABLES,
     Attributes,
+    AttrValue,
     Callee,
     Endpoint,
     Function,
@@ -44,7 +45,7 @@ _STORED_TYPES = {**dict.fromkeys(VARIABLES, "dtype"), "SaveV2": "dtypes", "SaveS
 # The attribute with the name of what is taken to be the only output, or list of them, of an op that nothing describes.
 ASSUMED_OUTPUT = "_assumed_output"
 
-Bindings = Mapping[str, Any]  # what a generic function's attributes stand for in one use of it
+Bindings = Mapping[str, AttrValue]  # what a generic function's attributes stand for in one use of it
 
 
 def parse_endpoint(name: str) -> Endpoint:
@@ -91,7 +92,7 @@ def import_graph(graph_def: Message, lookup: SignatureLookup) -> Function:
 def import_nodes(
     graph_def: Message, lookup: SignatureLookup, contents: tensors.Contents | None, op_defs: Iterable[Message]
 ) -> SavedNodes:
-    """`op_defs` are the file's own descriptions of its ops, which serve for those that `lookup` does not know."""
+    """Imports a graph lazily. `op_defs`, the file's own descriptions, serve for ops that `lookup` does not know."""
     count = len(graph_def.node) + sum(len(function.node_def) for function in graph_def.library.function)
     if count > MAX_NODES:
         raise ResourceExhaustedError(f"the graph has {count} nodes, which passes the limit of {MAX_NODES}")
@@ -111,11 +112,11 @@ def _quantized_numbers(node_def: Message, key: str) -> list[int | None]:
     return [tensors.quantized_number(number) for value in values for number in value.list.type or [value.type]]
 
 
-def _in_full(value: Any) -> str:
-    """As `repr`, which would abridge and round an array."""
+def _exact_repr(value: object) -> str:
+    """Formats a value as `repr` does, but never abridges or rounds an array."""
     if isinstance(value, np.ndarray):
         return f"{value.dtype}{value.shape}{value.tolist() if value.dtype.hasobject else value.tobytes()!r}"
-    return f"[{','.join(map(_in_full, value))}]" if isinstance(value, list | tuple) else repr(value)
+    return f"[{','.join(map(_exact_repr, value))}]" if isinstance(value, list | tuple) else repr(value)
 
 
 class _Importer:
@@ -141,7 +142,7 @@ class _Importer:
             raise error.blame(node_def) from None
         return Node(node_def.name, op, inputs, _control_inputs(node_def), Attributes(attrs))
 
-    def _op_and_attrs(self, node_def: Message, bindings: Bindings) -> tuple[str, dict[str, Any]]:
+    def _op_and_attrs(self, node_def: Message, bindings: Bindings) -> tuple[str, dict[str, AttrValue]]:
         op = _SUCCESSORS.get(node_def.op, node_def.op)
         attrs = self._defaults(op) | self._attrs(node_def.attr, bindings)
         if op in self._functions:
@@ -150,7 +151,7 @@ class _Importer:
             attrs["shape"] = None if isinstance(shape := attrs["shape"], tuple | list) and not shape else shape
         if op == "BatchFunction":  # Each request is a batch of its own.
             op, attrs = _CALL, self._defaults(_CALL) | attrs
-            attrs["Tin"] = [*_bound(attrs, "Tin", list), *_bound(attrs, "Tcaptured", list)]
+            attrs["Tin"] = [*_required_attr(attrs, "Tin", list), *_required_attr(attrs, "Tcaptured", list)]
         if op == "VarHandleOp" and attrs.get("shared_name") == _ANONYMOUS:
             op = "_AnonymousVarHandleOp"
         if op == "XlaVariadicSort" and "dimension" in attrs:
@@ -162,13 +163,13 @@ class _Importer:
     def _op_def(self, op: str) -> Message:
         return messages.OpDef.FromString(self._op_defs.get(op, b""))
 
-    def _defaults(self, op: str) -> dict[str, Any]:
+    def _defaults(self, op: str) -> dict[str, AttrValue]:
         if signature := self._lookup(op):
             return dict(signature.defaults)
         attrs = self._op_def(op).attr
         return {attr.name: self._value(attr.default_value, {}) for attr in attrs if attr.HasField("default_value")}
 
-    def _call_attrs(self, function: str, bindings: Bindings) -> dict[str, Any]:
+    def _call_attrs(self, function: str, bindings: Bindings) -> dict[str, AttrValue]:
         signature = self._op_def(function)
         return {
             "f": self._callee(function, bindings),
@@ -176,11 +177,11 @@ class _Importer:
             "Tout": [dtype for argument in signature.output_arg for dtype in _dtypes(argument, bindings)],
         }
 
-    def _attrs(self, attrs: Iterable[Message], bindings: Bindings) -> dict[str, Any]:
+    def _attrs(self, attrs: Iterable[Message], bindings: Bindings) -> dict[str, AttrValue]:
         # Those that start with "_" are hints to TensorFlow's runtime, and some are stale.
         return {key: self._value(attr.value, bindings) for attr in attrs if not (key := attr.key).startswith("_")}
 
-    def _value(self, value: Message, bindings: Bindings) -> Any:
+    def _value(self, value: Message, bindings: Bindings) -> AttrValue:
         kind = value.WhichOneof("value")
         if kind is None:  # Old writers left an empty list unset.
             return []
@@ -190,7 +191,7 @@ class _Importer:
             ]
         return self._item(kind, getattr(value, kind), bindings)
 
-    def _item(self, kind: str, item: Any, bindings: Bindings) -> Any:
+    def _item(self, kind: str, item: Message, bindings: Bindings) -> AttrValue:
         match kind:
             case "type":
                 return tensors.to_dtype(item) if item else None
@@ -203,13 +204,13 @@ class _Importer:
             case "func":
                 return self._callee(item.name, self._attrs(item.attr, bindings))
             case "placeholder":
-                return _bound(bindings, item)
+                return _required_attr(bindings, item)
         return item
 
     def _callee(self, name: str, bindings: Bindings) -> Callee:
         instances = self._callees[name]
         callee = Callee(name, partial(self._read_function, name, bindings))
-        callee = instances.setdefault(_in_full(sorted(bindings.items())), callee)
+        callee = instances.setdefault(_exact_repr(sorted(bindings.items())), callee)
         if len(instances) > MAX_INSTANCES:  # A function that hands itself ever new attributes has no last instance.
             raise ResourceExhaustedError(f"the function {name!r} is used with over {MAX_INSTANCES} sets of attributes")
         return callee
@@ -240,7 +241,7 @@ class _Importer:
 
     def _output_ports(self, node: Node, saved_op: str) -> dict[str, range] | None:
         if saved_op == "BatchFunction":
-            return {"out_tensors": range(len(_bound(node.attrs, "Tout", list)))}
+            return {"out_tensors": range(len(_required_attr(node.attrs, "Tout", list)))}
         if saved_op not in self._functions and (signature := self._lookup(saved_op)):
             return signature.output_ports(node.attrs)
         if saved_op not in self._op_defs:
@@ -264,7 +265,7 @@ class _FunctionScope:
             raise InvalidArgumentError(f"two nodes of the function {self._function!r} are named {node.name!r}")
         self.nodes[node.name], self._saved_ops[node.name] = node, saved_op
 
-    def add_argument(self, name: str, dtypes: list[Any]) -> None:
+    def add_argument(self, name: str, dtypes: list[DType]) -> None:
         names = [name] if len(dtypes) == 1 else [f"{name}/{index}" for index in range(len(dtypes))]
         self._arguments[name] = [Endpoint(each) for each in names]
         for each, dtype in zip(names, dtypes):
@@ -307,7 +308,7 @@ class _FunctionScope:
         return self._ports[node.name]
 
 
-def _bound(bindings: Bindings, name: str, kind: type = object) -> Any:
+def _required_attr(bindings: Bindings, name: str, kind: type = object) -> AttrValue:
     if name not in bindings or not isinstance(bindings[name], kind):
         raise InvalidArgumentError(f"the attribute {name!r} is missing, or of the wrong kind")
     return bindings[name]
@@ -315,13 +316,15 @@ def _bound(bindings: Bindings, name: str, kind: type = object) -> Any:
 
 def _count(argument: Message, attrs: Bindings) -> int:
     if argument.type_list_attr:
-        return len(_bound(attrs, argument.type_list_attr, list))
-    return min(_bound(attrs, argument.number_attr, int), MAX_NODES) if argument.number_attr else 1
+        return len(_required_attr(attrs, argument.type_list_attr, list))
+    return min(_required_attr(attrs, argument.number_attr, int), MAX_NODES) if argument.number_attr else 1
 
 
-def _dtypes(argument: Message, attrs: Bindings) -> list[Any]:
-    """The dtype of each tensor that an input or output of a function stands for."""
+def _dtypes(argument: Message, attrs: Bindings) -> list[DType]:
+    """Lists the dtype of each tensor that an input or output of a function stands for."""
     if argument.type_list_attr:
-        return _bound(attrs, argument.type_list_attr, list)
-    dtype = _bound(attrs, argument.type_attr, np.dtype) if argument.type_attr else tensors.to_dtype(argument.type)
+        return _required_attr(attrs, argument.type_list_attr, list)
+    dtype = (
+        _required_attr(attrs, argument.type_attr, np.dtype) if argument.type_attr else tensors.to_dtype(argument.type)
+    )
     return [dtype] * _count(argument, attrs)

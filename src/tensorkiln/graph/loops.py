@@ -14,7 +14,7 @@ from tensorkiln.graph.subgraphs import TensorTypes, as_identity, extract
 
 
 def entry_guards(frame: Frame, types: TensorTypes) -> dict[str, Guard]:
-    """The guard of each Enter into a loop directly inside `frame`, if all these loops are well-behaved."""
+    """Finds the guard of each Enter into a loop directly inside `frame`, assuming those loops are well-formed."""
     loops = [step for step in frame.steps if isinstance(step, Frame)]
     if not loops:
         return {}
@@ -34,8 +34,8 @@ def _loop_merges(nodes: list[Node]) -> dict[str, Node]:
     return {node.name: node for node in nodes if node.op in MERGES and any(x.node in nexts for x in node.inputs)}
 
 
-def _last(nodes: Collection[Node]) -> list[str]:
-    """Those of `nodes` for which none of the others waits."""
+def _sinks(nodes: Collection[Node]) -> list[str]:
+    """Names those of `nodes` for which none of the others waits."""
     awaited = {name for node in nodes for name in predecessors(node)}
     return [node.name for node in nodes if node.name not in awaited]
 
@@ -43,7 +43,7 @@ def _last(nodes: Collection[Node]) -> list[str]:
 def structure_loop(
     frame: Frame, nodes: list[Node], entries: Mapping[str, Guard], types: TensorTypes, lookup: SignatureLookup
 ) -> list[Node]:
-    """The While node, and then an Identity for each Exit. Raises UnstructuredError if the frame is no such loop.
+    """Returns the While node, and then an Identity for each Exit. Raises UnstructuredError if there is none.
 
     `nodes` are the frame's steps, in which every inner loop is a While already. `entries` are `entry_guards`.
     """
@@ -51,7 +51,7 @@ def structure_loop(
 
 
 class _Loop:
-    """The header runs in every iteration, and the body in all but the last."""
+    """A frame that is being rewritten. Its header runs in every iteration, and its body in all but the last."""
 
     def __init__(self, frame: Frame, nodes: list[Node], types: TensorTypes, lookup: SignatureLookup) -> None:
         self.frame, self.types, self.lookup = frame, types, lookup
@@ -82,11 +82,11 @@ class _Loop:
 
         name = f"{self.predicate.node}:while"
         # What the body computes for itself, the condition needs only if the predicate depends on it.
-        targets = _last([node for x, node in header.items() if x not in shared and x not in self.switches])
+        targets = _sinks([node for x, node in header.items() if x not in shared and x not in self.switches])
         condition = extract(f"{name}:cond", header.values(), self.variables, [self.predicate], targets)
         results = [*(Endpoint(step.name) for step in steps), *map(Endpoint, self.constants)]
         repeated = [*shared.values(), *body.values()]
-        step = extract(f"{name}:body", repeated, self.variables, results, _last(body.values()))
+        step = extract(f"{name}:body", repeated, self.variables, results, _sinks(body.values()))
         enters = [*starts, *self.constants.values()]
         attrs = {
             "T": [self.types[Endpoint(enter.name)] for enter in enters],
@@ -101,7 +101,7 @@ class _Loop:
         return [loop, *(as_identity(x, Endpoint(name, ports[self._variable_of(x)])) for x in self.exits)]
 
     def _ends(self, merge: Node) -> tuple[Node, Node]:
-        """The Enter and the NextIteration of a loop variable."""
+        """Finds the Enter and the NextIteration of a loop variable."""
         sources = [source.node for source in merge.inputs]
         starts = [self.enters[x] for x in sources if x in self.enters and x not in self.constants]
         if len(sources) != 2 or not starts or merge.controls:
@@ -126,7 +126,7 @@ class _Loop:
                     raise UnstructuredError(f"takes {str(source)!r}, which a While has no place for", node=node)
 
     def _check_entries(self, entries: Mapping[str, Guard], starts: list[Node]) -> None:
-        """A While is dead if any input is. A frame goes on without what depends on a dead Enter."""
+        """Raises if a part of the frame could run while one of its Enters is dead. A While would be dead as a whole."""
         known = {name: entries[name] for name in self.constants}
         known |= {name: entries[start.name] for name, start in zip(self.merges, starts)}
         whole = ALWAYS.union(*known.values())
@@ -163,7 +163,7 @@ class _Loop:
         return replace(node, op=SCALAR_PREDICATE) if node.name == self.predicate.node else node
 
     def _shared(self, header: Mapping[str, Node], body: Mapping[str, Node]) -> dict[str, Node]:
-        """The nodes of the header that the body takes tensors or deadness from, and so computes again."""
+        """Finds the nodes of the header that the body takes tensors or deadness from, and so computes again."""
         needed: set[str] = set()
         pending = list(body.values())
         while pending:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, NoReturn, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol, TypeAlias
 
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import InvalidArgumentError
@@ -16,6 +16,9 @@ PLACEHOLDERS = frozenset({"Placeholder", "PlaceholderV2"})
 FEEDABLE = PLACEHOLDERS | {"PlaceholderWithDefault"}  # the ops that are there to be fed
 REFERENCE_VARIABLES = frozenset({"Variable", "VariableV2"})
 VARIABLES = REFERENCE_VARIABLES | {"VarHandleOp"}
+
+# An attribute's value. Its type depends on the op and on the attribute's name; `Node` lists the possible ones.
+AttrValue: TypeAlias = Any
 
 
 class Endpoint(NamedTuple):
@@ -32,8 +35,8 @@ def missing_attribute(name: str) -> InvalidArgumentError:
     return InvalidArgumentError(f"the attribute {name!r} is missing")
 
 
-class Attributes(dict[str, Any]):
-    """Those of a node from a file, which may lack any of them."""
+class Attributes(dict[str, AttrValue]):
+    """The attributes of a node from a file. Looking up a missing one raises InvalidArgumentError."""
 
     __slots__ = ()
 
@@ -53,7 +56,7 @@ class Node:
     op: str
     inputs: tuple[Endpoint, ...] = ()
     controls: tuple[str, ...] = ()
-    attrs: Mapping[str, Any] = field(default_factory=dict)
+    attrs: Mapping[str, AttrValue] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +68,7 @@ class Function:
     arguments: tuple[str, ...] = ()  # names of ARGUMENT nodes
     results: tuple[Endpoint, ...] = ()
     targets: tuple[str, ...] = ()  # nodes that must run even if no result needs them
-    # What higher layers have worked out about it, by type. A table of theirs could keep the function alive.
+    # Higher layers' cached analyses, by type. They live here because a cache elsewhere could keep the function alive.
     analyses: dict[type, Any] = field(default_factory=dict, init=False, repr=False)
 
 
@@ -86,7 +89,7 @@ class Callee:
 
 
 def port_ranges(counts: Iterable[tuple[str, int]]) -> dict[str, range]:
-    """The ports of each named input or output, given how many tensors each has."""
+    """Assigns ports to named inputs or outputs, given how many tensors each has."""
     ports, start = {}, 0
     for name, count in counts:
         ports[name] = range(start, start + count)
@@ -98,19 +101,19 @@ class OpSignature(Protocol):
     """What graph analyses need to know of an op."""
 
     @property
-    def defaults(self) -> Mapping[str, Any]: ...
+    def defaults(self) -> Mapping[str, AttrValue]: ...
 
     @property
     def stateful(self) -> bool: ...
 
-    def check_attrs(self, attrs: Mapping[str, Any]) -> None:
+    def check_attrs(self, attrs: Mapping[str, AttrValue]) -> None:
         """Raises if an attribute is of the wrong kind."""
 
-    def output_ports(self, attrs: Mapping[str, Any]) -> dict[str, range]:
-        """The ports of each named output."""
+    def output_ports(self, attrs: Mapping[str, AttrValue]) -> dict[str, range]:
+        """Returns the ports of each named output."""
 
-    def carried_dtypes(self, attrs: Mapping[str, Any]) -> list[DType | None]:
-        """The dtype of each output, with RESOURCE for a Ref."""
+    def carried_dtypes(self, attrs: Mapping[str, AttrValue]) -> list[DType | None]:
+        """Returns the dtype of each output, with RESOURCE for a Ref."""
 
 
 SignatureLookup = Callable[[str], OpSignature | None]

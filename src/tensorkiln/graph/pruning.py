@@ -12,7 +12,7 @@ from tensorkiln.graph.nodes import ARGUMENT, FEEDABLE, Endpoint, Function, Node
 def prune(
     graph: Function, feeds: Sequence[Endpoint], fetches: Sequence[Endpoint], targets: Sequence[str] = ()
 ) -> Function:
-    """The function from the feeds to the fetches, without what lies only behind a feed.
+    """Returns the function from the feeds to the fetches, without what lies only behind a feed.
 
     Two inputs of a signature may name one tensor. The last of them counts, as in TensorFlow.
     """
@@ -48,7 +48,7 @@ def predecessors(node: Node) -> Collection[str]:
 
 
 def users_by_name(nodes: Collection[Node]) -> dict[str, list[Node]]:
-    """For each node, those that take a tensor from it or wait for it."""
+    """Lists for each node those that take a tensor from it or wait for it."""
     users: dict[str, list[Node]] = {node.name: [] for node in nodes}
     for node in nodes:
         for source in predecessors(node):
@@ -57,7 +57,7 @@ def users_by_name(nodes: Collection[Node]) -> dict[str, list[Node]]:
 
 
 def _reachable(function: Function, find: Callable[[str], Node | None]) -> dict[str, Node]:
-    """Asks for no node that is not needed: a saved graph reads each only then."""
+    """Collects the needed nodes. It looks up no others, since a saved graph converts a node at its first look-up."""
     needed: dict[str, Node] = {}
     roots = (*function.arguments, *(result.node for result in function.results), *function.targets)
     pending: list[tuple[str, Node | None]] = [(name, None) for name in roots]
@@ -74,13 +74,13 @@ def _reachable(function: Function, find: Callable[[str], Node | None]) -> dict[s
 
 
 def needed_nodes(function: Function) -> Mapping[str, Node]:
-    """The arguments, and the nodes that the results and targets depend on, in the graph's order."""
+    """Returns the arguments, and the nodes that the results and targets depend on, in the graph's order."""
     needed = _reachable(function, function.nodes.get)
     return {name: needed[name] for name in function.nodes if name in needed}
 
 
 def execution_order(function: Function) -> list[Node]:
-    """The needed nodes of a function without cycles, each as soon as it is ready.
+    """Orders the needed nodes of a function without cycles, each as soon as it is ready.
 
     Where the graph leaves the order of a read and a write open, that is nearly always what TensorFlow does too.
     """

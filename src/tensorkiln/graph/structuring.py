@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
 from weakref import WeakValueDictionary
 
 from tensorkiln.graph.branches import UnstructuredError, structure_branches
@@ -16,7 +15,7 @@ from tensorkiln.graph.subgraphs import TensorTypes
 
 
 class Structurer:
-    """Structures functions and those that they call. What has no structure stays, and is told to `on_failure`."""
+    """Structures functions and those that they call. What cannot be structured stays, and goes to `on_failure`."""
 
     def __init__(self, lookup: SignatureLookup, on_failure: Callable[[UnstructuredError], None]) -> None:
         self._lookup, self._on_failure = lookup, on_failure
@@ -39,13 +38,16 @@ class Structurer:
         changed = {name: self._structured(value) for name, value in node.attrs.items() if _callees_in(value)}
         return replace(node, attrs={**node.attrs, **changed}) if changed else node
 
-    def _structured(self, callee: Any) -> Any:
-        if isinstance(callee, list):
-            return list(map(self._structured, callee))
+    def _structured(self, attribute: Callee | list[Callee]) -> Callee | list[Callee]:
+        if isinstance(attribute, list):
+            return list(map(self._structured_callee, attribute))
+        return self._structured_callee(attribute)
+
+    def _structured_callee(self, callee: Callee) -> Callee:
         return self._callees.setdefault(callee, Callee(callee.name, lambda: self.structure(callee.function)))
 
     def _structure_loops(self, function: Function) -> tuple[Function, bool]:
-        """The function with a While for each loop that can be one, and whether any frame is left."""
+        """Makes a While of each loop that can be one. Also returns whether any frame is left."""
         root, *frames = find_frames(function)
         nodes = dict(function.nodes)
         types = TensorTypes(nodes, self._lookup)
@@ -77,7 +79,7 @@ class Structurer:
 
 
 def functions_within(root: Function) -> Iterator[Function]:
-    """`root`, and then each function that its needed nodes call, directly or not."""
+    """Yields `root`, and then each function that its needed nodes call, directly or not."""
     functions, seen = [root], {root}
     for function in functions:
         yield function
@@ -94,6 +96,7 @@ def callees_of(node: Node) -> list[Callee]:
     return [callee for attribute in node.attrs.values() for callee in _callees_in(attribute)]
 
 
-def _callees_in(attribute: Any) -> list[Callee]:
-    items = attribute if isinstance(attribute, list) else [attribute]
-    return items if items and isinstance(items[0], Callee) else []
+def _callees_in(attribute: object) -> list[Callee]:
+    if isinstance(attribute, list):
+        return attribute if attribute and isinstance(attribute[0], Callee) else []
+    return [attribute] if isinstance(attribute, Callee) else []

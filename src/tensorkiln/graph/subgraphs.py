@@ -36,20 +36,20 @@ class TensorTypes:
         return self[tensor] == dtypes.RESOURCE
 
     def forwards(self, node: Node) -> bool:
-        """Whether the node's output is its input. An Identity of a reference is not: it reads the variable."""
+        """Tells whether the node's output is its input. An Identity of a reference is not: it reads the variable."""
         if node.op not in ("Identity", "RefIdentity") or len(node.inputs) != 1:
             return False
         return self.is_handle(node.inputs[0]) == self.is_handle(Endpoint(node.name))
 
 
 def as_identity(node: Node, source: Endpoint, controls: Iterable[str] = ()) -> Node:
-    """An Identity with the name and type of a dataflow primitive, which hands on a reference if that did."""
+    """Makes an Identity with the name and type of a dataflow primitive. It hands on a reference if that did."""
     op = "RefIdentity" if node.op.startswith("Ref") else "Identity"
     return Node(node.name, op, (source,), tuple(controls), {"T": node.attrs.get("T")})
 
 
 def closure(start: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> set[Node]:
-    """`start`, and all that can be reached from it."""
+    """Returns `start`, and all that can be reached from it."""
     found = set(start)
     pending = list(found)
     while pending:
@@ -70,7 +70,7 @@ def extract(
     results: Sequence[Endpoint],
     targets: Iterable[str],
 ) -> Function:
-    """The function of `nodes`, which take `arguments` from outside. Control edges from outside are dropped."""
+    """Makes a function of `nodes`, which take `arguments` from outside. Control edges from outside are dropped."""
     inside = {node.name: node for node in nodes}
     # No node of a file has a colon in its name.
     renamed = {tensor: Endpoint(f"{tensor}:argument") for tensor in arguments}

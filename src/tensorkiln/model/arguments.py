@@ -6,11 +6,13 @@ import os
 from collections.abc import Iterable
 from numbers import Integral
 from pathlib import Path
-from typing import Any
+from types import UnionType
+from typing import TypeVar
 
 from tensorkiln.errors import InvalidArgumentError
 
 PathLike = str | os.PathLike[str]
+Value = TypeVar("Value")
 
 
 def parse_tags(tags: str | Iterable[str] | None) -> list[str] | None:
@@ -19,9 +21,13 @@ def parse_tags(tags: str | Iterable[str] | None) -> list[str] | None:
     return [checked_option("a tag", tag, str, "a string") for tag in checked_option("tags", tags, Iterable, "strings")]
 
 
-def checked_option(name: str, value: Any, kind: Any, needed: str) -> Any:
+def wrong_type(name: str, value: object, needed: str) -> InvalidArgumentError:
+    return InvalidArgumentError(f"{name} must be {needed}, but is a {type(value).__name__}")
+
+
+def checked_option(name: str, value: Value, kind: type | UnionType, needed: str) -> Value:
     if not isinstance(value, kind):
-        raise InvalidArgumentError(f"{name} must be {needed}, but is a {type(value).__name__}")
+        raise wrong_type(name, value, needed)
     return value
 
 
@@ -31,7 +37,7 @@ def checked_path(name: str, value: PathLike) -> Path:
     return Path(text)
 
 
-def checked_count(name: str, value: Any) -> int | None:
+def checked_count(name: str, value: object) -> int | None:
     if value is not None and (not isinstance(value, Integral) or int(value) < 1):
         raise InvalidArgumentError(f"{name} is {value!r}, but must be None or a positive integer")
     return None if value is None else int(value)

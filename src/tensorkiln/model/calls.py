@@ -1,11 +1,10 @@
-"""A request as the command line names it: by a signature, by tensors, or not at all."""
+"""Chooses the request that the command line means: a signature, some tensors, or by default the only signature."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InvalidArgumentError, NotFoundError, nearest
@@ -17,31 +16,34 @@ from tensorkiln.model.interface import Model, internals
 
 @dataclass(frozen=True)
 class Call:
+    """A signature with the outputs that are wanted of it, or else tensors and ops by name."""
+
     signature: str | None
     fetches: Mapping[str, str]  # the name of a tensor or an op, by the key of its result
     keys: Sequence[str]  # of the results that are wanted
 
-    def bind(self, model: Model, inputs: Mapping[str, Any], timeout: float | None) -> Callable[[], Any]:
-        """The call as a program would make it, with no work around it."""
+    def bind(self, model: Model, inputs: Mapping[str, object], timeout: float | None) -> Callable[[], object]:
+        """Returns a function that makes the call and nothing else, for timing."""
         if self.signature is None:
             return partial(model.run, list(self.fetches.values()), inputs, timeout)
         return partial(model.signatures[self.signature].run, inputs, timeout)
 
-    def run(self, model: Model, inputs: Mapping[str, Any], timeout: float | None) -> dict[str, Array]:
-        results = self.bind(model, inputs, timeout)()
+    def run(self, model: Model, inputs: Mapping[str, object], timeout: float | None) -> dict[str, Array]:
         if self.signature is None:
-            results = dict(zip(self.fetches, results))
+            results = dict(zip(self.fetches, model.run(list(self.fetches.values()), inputs, timeout)))
+        else:
+            results = model.signatures[self.signature].run(inputs, timeout)
         return {key: results[key] for key in self.keys if results[key] is not None}
 
 
 def pruned(source: Source, feeds: Iterable[str], fetches: Collection[str]) -> Function:
-    """What a request needs of the graph. A fetch that is a node's name is an op to run."""
+    """Cuts the graph down to what a request needs. A fetch that is a node's name is an op to run."""
     tensors = [source.tensor(name) for name in fetches if name not in source.nodes]
     return prune(source.graph, list(map(source.tensor, feeds)), tensors, [x for x in fetches if x in source.nodes])
 
 
 def choose_call(model: Model, signature: str | None, fetches: Sequence[str]) -> Call:
-    """With a signature, `fetches` picks among its outputs."""
+    """Resolves --signature and --fetch. With a signature, `fetches` picks among its outputs."""
     source = internals(model).source
     if fetches and signature is None:
         # Unlike in Python, "y" means "y:0" if there is such a tensor: nobody runs a command to see nothing.

@@ -12,21 +12,21 @@ from tensorkiln.ops.resources import Resources, Variable
 
 
 def _stateful(resources: Resources) -> Iterator[tuple[Hashable, object]]:
-    """Leaves out unseeded streams, for which any state will do, and variables with no value."""
+    """Yields the resources whose state matters: all but unseeded random streams and variables with no value."""
     for key, item in resources.items.copy().items():
         if not (isinstance(item, Variable) and (item.starts_at_random or item.value is None)):
             yield key, item
 
 
 def versions(resources: Resources) -> dict[Hashable, object]:
-    """Gives a cheap mark of the state. If two marks are equal, nothing was written between them."""
+    """Returns a version of each resource. If two calls return equal versions, nothing was written between them."""
     return {key: _version(item) for key, item in _stateful(resources)}
 
 
 def _version(resource: object) -> object:
     if isinstance(resource, Variable):
         return resource.version
-    # A static table is filled once. Other resources do not count their writes, so their marks equal nothing.
+    # A static table is filled once. Other resources do not count their writes, so their versions never match.
     return getattr(resource, "is_initialized", object())
 
 

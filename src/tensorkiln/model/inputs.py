@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from tensorkiln import dtypes
@@ -15,8 +13,8 @@ from tensorkiln.model.literals import Literal
 _EXACT = dtypes.INTEGERS | {dtypes.BOOL}
 
 
-def convert(value: Any, spec: TensorSpec, what: str) -> Array:
-    """`value` with the dtype of `spec`, native, aligned and C-contiguous. It is copied only if it must be."""
+def convert(value: object, spec: TensorSpec, what: str) -> Array:
+    """Converts `value` to a native, aligned, C-contiguous array that fits `spec`. It copies only if it must."""
     if spec.dtype is not None and spec.dtype not in dtypes.ALL:
         raise InvalidArgumentError(f"{what} has the dtype {dtypes.name(spec.dtype)}, so it cannot be given a value")
     if isinstance(value, Literal):
@@ -37,12 +35,12 @@ def convert(value: Any, spec: TensorSpec, what: str) -> Array:
     return array if array.flags.c_contiguous and array.flags.aligned else array.copy()
 
 
-def _natural_dtype(value: Any) -> DType:
+def _natural_dtype(value: object) -> DType:
     dtype = np.asarray(value).dtype
     return dtypes.STRING if dtype.kind in "OSUT" else dtype if dtype.isnative else dtype.newbyteorder()
 
 
-def _strings(value: Any) -> Array:
+def _strings(value: object) -> Array:
     # Not by way of NumPy's own strings, which drop trailing zero bytes.
     array = np.asarray(value, object)
     if set(map(type, array.flat)) <= {bytes}:
@@ -50,7 +48,7 @@ def _strings(value: Any) -> Array:
     return np.fromiter(map(_to_bytes, array.flat), object, array.size).reshape(array.shape)
 
 
-def _to_bytes(item: Any) -> bytes:
+def _to_bytes(item: object) -> bytes:
     if isinstance(item, np.ndarray) and item.ndim == 0:
         item = item.item()
     if not isinstance(item, str | bytes | bytearray):
@@ -58,7 +56,7 @@ def _to_bytes(item: Any) -> bytes:
     return item.encode(errors="surrogateescape") if isinstance(item, str) else bytes(item)
 
 
-def _numbers(value: Any, dtype: DType) -> Array:
+def _numbers(value: object, dtype: DType) -> Array:
     try:
         given = np.asarray(value)
         if given.dtype == dtype:

@@ -1,21 +1,25 @@
-"""`load`, and the model that it returns."""
+"""Defines `load`, and the model that it returns."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Self, overload
+from typing import Any, Self, TypeAlias, TypeVar, overload
 
 from tensorkiln import flags
 from tensorkiln.frontends.source import NamedTensor
 from tensorkiln.frontends.specs import TensorSpec
 from tensorkiln.model import state
-from tensorkiln.model.arguments import PathLike, checked_count, checked_option, checked_path, parse_tags
+from tensorkiln.model.arguments import PathLike, checked_count, checked_option, checked_path, parse_tags, wrong_type
 from tensorkiln.model.loading import LoadedModel, LoadOptions
 from tensorkiln.model.requests import PreparedRequest, only_op_errors
 from tensorkiln.model.signatures import Signature, Signatures
 from tensorkiln.model.variables import Variables
 
-_NO_FEEDS: dict[str, Any] = {}
+# An array for a tensor and None for an op. Callers know which they asked for, and need not narrow it.
+Fetched: TypeAlias = Any
+Key = TypeVar("Key")
+
+_NO_FEEDS: dict[str, object] = {}
 
 
 class Model:
@@ -28,18 +32,18 @@ class Model:
         self._cache, self._shortcuts = loaded.cache, loaded.shortcuts
 
     @overload
-    def run(self, fetches: str, feeds: Mapping[str, Any] | None = None, timeout: float | None = None) -> Any: ...
+    def run(self, fetches: str, feeds: Mapping[str, object] | None = None, timeout: float | None = None) -> Fetched: ...
     @overload
     def run(
-        self, fetches: Mapping[Any, str], feeds: Mapping[str, Any] | None = None, timeout: float | None = None
-    ) -> dict[Any, Any]: ...
+        self, fetches: Mapping[Key, str], feeds: Mapping[str, object] | None = None, timeout: float | None = None
+    ) -> dict[Key, Fetched]: ...
     @overload
     def run(
-        self, fetches: Sequence[str], feeds: Mapping[str, Any] | None = None, timeout: float | None = None
-    ) -> list[Any]: ...
+        self, fetches: Sequence[str], feeds: Mapping[str, object] | None = None, timeout: float | None = None
+    ) -> list[Fetched]: ...
 
-    def run(self, fetches: Any, feeds: Mapping[str, Any] | None = None, timeout: float | None = None) -> Any:
-        """As TensorFlow's Session.run: "y:0" gives a tensor's value, and "y" runs that op and gives None.
+    def run(self, fetches: Any, feeds: Mapping[str, object] | None = None, timeout: float | None = None) -> Fetched:
+        """Runs the graph as TensorFlow's Session.run does: "y:0" gives a value, and "y" runs that op and gives None.
 
         `fetches` is a name, or a list or dict of names, and the result has the same form.
         """
@@ -64,7 +68,7 @@ class Model:
         self._loaded.note_long_call(owner, request, feeds, None)
         return results
 
-    def _prepare(self, fetches: list[Any], feeds: Mapping[str, Any]) -> PreparedRequest:
+    def _prepare(self, fetches: list[str], feeds: Mapping[str, object]) -> PreparedRequest:
         source = self._loaded.source
         for name in (*fetches, *feeds):
             checked_option("a fetch or a feed's key", name, str, "the name of a tensor or an op")
@@ -108,7 +112,7 @@ def load(
     device: str = "cpu",
     threads: int | None = None,
     memory_limit: int | None = None,
-    custom_ops: Mapping[str, Callable[..., Any]] | None = None,
+    custom_ops: Mapping[str, Callable[..., object]] | None = None,
 ) -> Model:
     """Loads a SavedModel folder, a GraphDef (.pb or .pbtxt) or a .meta file. Nothing is compiled until it is run.
 
@@ -125,7 +129,8 @@ def load(
     threads, memory_limit = checked_count("threads", threads), checked_count("memory_limit", memory_limit)
     custom_ops = dict(checked_option("custom_ops", custom_ops or {}, Mapping, "a mapping from op types to functions"))
     for name, function in custom_ops.items():
-        checked_option(f"the custom op {name!r}", function, Callable, "a function")
+        if not callable(function):
+            raise wrong_type(f"the custom op {name!r}", function, "a function")
     prefix = None if checkpoint is None else checked_path("checkpoint", checkpoint)
     options = LoadOptions(
         checked_path("path", path), parse_tags(tags), prefix, engine, device, threads, memory_limit, custom_ops

@@ -1,4 +1,4 @@
-"""What a graph without signatures is likely to be fed, and what it is likely to be for."""
+"""Finds the likely inputs and outputs of a graph that has no signatures."""
 
 from __future__ import annotations
 
@@ -17,11 +17,13 @@ _TRAINING_SCOPE = re.compile(r"(^|/)(gradients(_\d+)?/|(Read/ReadVariableOp|read
 
 
 def likely_inputs(source: Source) -> list[NamedTensor]:
+    """Lists the placeholders, without those of the saver."""
     saver = source.saver_nodes()
     return [NamedTensor(f"{x.name}:0", declared_spec(x)) for x in source.nodes_of(PLACEHOLDERS) if x.name not in saver]
 
 
 def likely_outputs(source: Source) -> list[NamedTensor]:
+    """Lists the tensors that nothing uses, without those that only serve training or saving."""
     used = {*source.saver_nodes(), *(name for node in source.nodes.values() for name in predecessors(node))}
     return [
         NamedTensor(f"{node.name}:0", TensorSpec(source.output_dtype(Endpoint(node.name)), None))

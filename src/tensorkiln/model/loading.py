@@ -1,4 +1,4 @@
-"""Opens a model from its path and options, which is also how it is pickled."""
+"""Opens a model from its path and options. Unpickling a model opens it again in the same way."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class LoadOptions:
 
 
 class LoadedModel(RequestCache):
-    """What a `Model` and its signatures share, so that one pickle of several of them loads the files once."""
+    """A model with its state restored. A `Model` and its signatures share one, so one pickle loads the files once."""
 
     @collector.paused()
     def __init__(self, options: LoadOptions) -> None:
@@ -49,13 +49,14 @@ class LoadedModel(RequestCache):
             super().__init__(source, session)
             self._checkpoint_digest = state.restore(self)
             state.initialize(self)
-        # The files that were found, lest another process pick a newer version or checkpoint.
+        # Keep the files that were found, or the process that unpickles might pick a newer version or checkpoint.
         checkpoint = source.checkpoint.absolute() if source.checkpoint and self._checkpoint_digest else None
         self._options = replace(options, path=source.path.absolute(), checkpoint=checkpoint)
         is_repeatable = not session.resources.unseeded_streams()
-        self._first_versions = changes.versions(session.resources) if is_repeatable else None
+        self._versions_at_load = changes.versions(session.resources) if is_repeatable else None
 
     def file_digests(self) -> dict[str, str | None]:
+        """Hashes each part of the model's files, by which unpickling notices a change."""
         return {
             "graph": self.source.fingerprint.digest,
             "checkpoint": self._checkpoint_digest,
@@ -64,7 +65,7 @@ class LoadedModel(RequestCache):
 
     def __reduce__(self) -> tuple[object, ...]:
         resources, digests = self.session.resources, self.file_digests()
-        if self._first_versions is None or changes.versions(resources) != self._first_versions:
+        if self._versions_at_load is None or changes.versions(resources) != self._versions_at_load:
             # A write may have been in a branch that was not taken, or have left the value as it was.
             fresh = _reload(replace(self._options, engine="dataflow", device="cpu"), digests)
             changed = changes.differences(resources, fresh.session.resources)

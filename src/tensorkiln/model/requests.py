@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from numbers import Real
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -37,12 +37,14 @@ _REMEMBERED_SHAPES = 1024
 _CALLS_BETWEEN_SHORTCUTS = 13  # a prime, so that requests that take turns all get one
 _CONTIGUOUS_AND_ALIGNED = 0x101  # in an array's flags
 
-# Takes the values by key, and a timeout. Returns a value for each fetch.
-PreparedRequest = Callable[[Mapping[str, Any], float | None], list[Any]]
+# An array for each tensor that is fetched, and None for each op.
+Results: TypeAlias = list[Any]
+# Takes the values by key, and a timeout.
+PreparedRequest = Callable[[Mapping[str, object], float | None], Results]
 
 
 def as_op_error(error: Exception) -> OpError:
-    """A malformed graph can break an assumption at any depth. Callers need catch only OpError all the same."""
+    """Wraps an unexpected exception, which a malformed graph can cause at any depth, as an OpError."""
     if isinstance(error, MemoryError | RecursionError):
         return ResourceExhaustedError(f"the model is too large or too deeply nested: {error!r}")
     return InternalError(f"the model is malformed, or tensorkiln has a bug: {error!r}")
@@ -50,6 +52,7 @@ def as_op_error(error: Exception) -> OpError:
 
 @contextmanager
 def only_op_errors() -> Iterator[None]:
+    """Turns any other exception in the block into an OpError."""
     try:
         yield
     except OpError:
@@ -60,11 +63,13 @@ def only_op_errors() -> Iterator[None]:
 
 @dataclass(frozen=True)
 class _Feed:
+    """One input of a request, and the shapes that it has already accepted."""
+
     key: str
     spec: TensorSpec
     good_shapes: set[tuple[int, ...]] = field(default_factory=set)
 
-    def accept(self, value: Any) -> Array:
+    def accept(self, value: object) -> Array:
         array = convert(value, self.spec, f"the input {self.key!r}")
         if self.spec.dtype is not None and array.dtype != object:  # An object array's items must always be checked.
             if len(self.good_shapes) >= _REMEMBERED_SHAPES:
@@ -74,7 +79,10 @@ class _Feed:
 
 
 class RequestCache:
-    """An open model. `cache` has each request under what is fetched followed by the keys that are fed."""
+    """Holds a model's source and session until it is closed, and the requests that were prepared from them.
+
+    A request's key in `cache` is what it fetches, followed by the keys that it feeds.
+    """
 
     def __init__(self, source: Source, session: Session) -> None:
         self.cache: dict[Hashable, PreparedRequest] = {}
@@ -99,7 +107,7 @@ class RequestCache:
         return self._opened()[1]
 
     def close(self) -> None:
-        """Calls in flight finish as usual, and the last of them frees what it was using."""
+        """Drops the session. Calls in flight finish as usual, and the last of them frees what it was using."""
         with self._lock:
             self._open = None
             self.cache.clear()
@@ -122,12 +130,15 @@ class RequestCache:
         return request
 
     def note_long_call(
-        self, owner: Hashable, request: PreparedRequest, values: Mapping[str, Any], result_keys: Sequence[str] | None
+        self, owner: Hashable, request: PreparedRequest, values: Mapping[str, object], result_keys: Sequence[str] | None
     ) -> None:
         """Now and then, looks for a shortcut for calls like this one."""
-        if next(self._long_calls) % _CALLS_BETWEEN_SHORTCUTS or any(type(x) is not np.ndarray for x in values.values()):
+        if next(self._long_calls) % _CALLS_BETWEEN_SHORTCUTS:
             return
-        shortcut = shortcut_of(request, CallForm(list(values), list(values.values()), result_keys))
+        arrays = [x for x in values.values() if type(x) is np.ndarray]
+        if len(arrays) < len(values):
+            return
+        shortcut = shortcut_of(request, CallForm(list(values), arrays, result_keys))
         if self._lock.acquire(False):
             try:
                 self.shortcuts.pop(owner, None)
@@ -137,6 +148,7 @@ class RequestCache:
                 self._lock.release()
 
     def require_usable(self, request: Function) -> None:
+        """Raises if the request uses a resource that could not be initialised."""
         if broken := next((name for name in self.unusable if name in request.nodes), None):
             raise UnimplementedError(f"cannot be initialised: {self.unusable[broken]}", node=request.nodes[broken])
 
@@ -157,7 +169,7 @@ class RequestCache:
             return request
         gaps = [position for position, fetch in enumerate(fetches) if isinstance(fetch, str)]
 
-        def with_targets(values: Mapping[str, Any], timeout: float | None) -> list[Any]:
+        def with_targets(values: Mapping[str, object], timeout: float | None) -> Results:
             results = request(values, timeout)
             for position in gaps:
                 results.insert(position, None)
@@ -173,7 +185,7 @@ class _Checked:
         self._run, self._keys, self._lock = run, [feed.key for feed in feeds], lock
         self._checks = [(feed.key, feed.spec.dtype, feed.good_shapes, feed.accept) for feed in feeds]
 
-    def __call__(self, values: Mapping[str, Any], timeout: float | None) -> list[Any]:
+    def __call__(self, values: Mapping[str, object], timeout: float | None) -> Results:
         deadline = None if timeout is None else _deadline(timeout)
         arrays = []
         for key, dtype, good_shapes, accept in self._checks:
@@ -210,7 +222,7 @@ def _deadline(timeout: object) -> float:
 
 
 def feed_spec(source: Source, tensor: NamedTensor, request: Function, argument: str) -> TensorSpec:
-    """The graph's word counts for more than a signature's, which may have been written by hand."""
+    """Works out what a feed must be. The graph overrides a signature, which may have been written by hand."""
     node = source.node(tensor.name)
     if node.op in FEEDABLE:
         return declared_spec(node)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from types import MappingProxyType
-from typing import Any
 
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InvalidArgumentError, nearest
@@ -20,7 +19,7 @@ OPTIONAL_INPUTS = ("PlaceholderWithDefault", "Const")
 
 
 class Signature:
-    """Call it with its inputs, as keywords or as one mapping. It returns its outputs by key."""
+    """A named entry point. Call it with its inputs, as keywords or as one mapping. It returns its outputs by key."""
 
     inputs: Mapping[str, TensorSpec]
     outputs: Mapping[str, TensorSpec]
@@ -31,7 +30,7 @@ class Signature:
         self._name, self._definition, self._loaded = name, definition, loaded
         self._cache, self._shortcuts, self._keys = loaded.cache, loaded.shortcuts, tuple(definition.outputs)
 
-    def __call__(self, inputs: Mapping[str, Any] | None = None, /, **keywords: Any) -> dict[str, Array]:
+    def __call__(self, inputs: Mapping[str, object] | None = None, /, **keywords: object) -> dict[str, Array]:
         if inputs is None:
             inputs = keywords
         elif keywords:
@@ -39,12 +38,12 @@ class Signature:
         shortcut = self._shortcuts.get(self._name)
         return (shortcut and shortcut(inputs)) or self._run(inputs, None)
 
-    def run(self, inputs: Mapping[str, Any], timeout: float | None = None) -> dict[str, Array]:
-        """As a call, but raises DeadlineExceededError after `timeout` seconds."""
+    def run(self, inputs: Mapping[str, object], timeout: float | None = None) -> dict[str, Array]:
+        """Calls the signature, and raises DeadlineExceededError after `timeout` seconds."""
         shortcut = self._shortcuts.get(self._name) if timeout is None else None
         return (shortcut and shortcut(inputs)) or self._run(inputs, timeout)
 
-    def _run(self, inputs: Mapping[str, Any], timeout: float | None) -> dict[str, Array]:
+    def _run(self, inputs: Mapping[str, object], timeout: float | None) -> dict[str, Array]:
         if type(inputs) is not dict:
             inputs = self._mapping(inputs)
         request = self._cache.get((self._name, *inputs)) or self._prepare(inputs)
@@ -52,7 +51,7 @@ class Signature:
         self._loaded.note_long_call(self._name, request, inputs, self._keys)
         return results
 
-    def _mapping(self, inputs: object) -> Mapping[str, Any]:
+    def _mapping(self, inputs: object) -> Mapping[str, object]:
         if not isinstance(inputs, Mapping):
             raise InvalidArgumentError(
                 f"the signature {self._name!r} takes its inputs by key, not as a {type(inputs).__name__}",
@@ -60,7 +59,7 @@ class Signature:
             )
         return inputs
 
-    def _prepare(self, inputs: Mapping[str, Any]) -> PreparedRequest:
+    def _prepare(self, inputs: Mapping[str, object]) -> PreparedRequest:
         definition, source = self._definition, self._loaded.source
         for key in inputs:
             if key not in definition.inputs:
@@ -73,7 +72,7 @@ class Signature:
             fetches = [source.tensor(tensor.name) for tensor in definition.outputs.values()]
             if missing := missing_inputs(source, definition, inputs):
                 raise InvalidArgumentError(
-                    f"the signature {self._name!r} needs the input {described(definition, missing)}"
+                    f"the signature {self._name!r} needs the input {describe_inputs(definition, missing)}"
                 )
         return self._loaded.add(self._name, {key: definition.inputs[key] for key in inputs}, fetches)
 
@@ -115,7 +114,7 @@ def no_such_signature(name: str, known: Collection[str]) -> NotFoundKeyError:
 
 
 def missing_inputs(source: Source, definition: SignatureSpec, given: Collection[str]) -> list[str]:
-    """The keys of the inputs that the outputs need, beyond those that are given."""
+    """Lists the keys of the inputs that the outputs need and that are not `given`."""
     absent = {key: source.node(x.name) for key, x in definition.inputs.items() if key not in given}
     if not absent:
         return []
@@ -124,5 +123,5 @@ def missing_inputs(source: Source, definition: SignatureSpec, given: Collection[
     return [key for key, x in absent.items() if x.name in needed and x.op not in OPTIONAL_INPUTS]
 
 
-def described(definition: SignatureSpec, keys: Iterable[str]) -> str:
+def describe_inputs(definition: SignatureSpec, keys: Iterable[str]) -> str:
     return ", ".join(f"{key!r} ({definition.inputs[key].spec})" for key in keys)

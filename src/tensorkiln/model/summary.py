@@ -1,4 +1,4 @@
-"""What can be told of a model from its graph alone. Nothing is restored or run, so any model has a summary."""
+"""Summarises a model from its graph alone. Nothing is restored or run, so every model has a summary."""
 
 from __future__ import annotations
 
@@ -28,11 +28,11 @@ from tensorkiln.runtime.forecast import Fate, forecast
 from tensorkiln.runtime.validation import unsupported_nodes, validate
 from tensorkiln.support.locks import cached_property
 
-_MOST_PORTS = 1000  # of an op that is not supported, and so does not say how many it has
+_MAX_PORTS = 1000  # of an op that is not supported, and so does not say how many it has
 
 
 class RequestSummary:
-    """Of a signature, or of the likely outputs of a graph that has none."""
+    """The analysis of one signature, or of the likely outputs of a graph that has none."""
 
     def __init__(
         self, model: Summary, signature: str | None, inputs: Sequence[NamedTensor], outputs: Sequence[NamedTensor]
@@ -46,17 +46,19 @@ class RequestSummary:
         self.nodes = [name for name in source.nodes if name in self.function.nodes or name in self.ends]
 
     @cached_property
-    def homes(self) -> Mapping[str | None, Function]:
+    def functions(self) -> Mapping[str | None, Function]:
+        """The request's graph under None, and each function that it calls under its name."""
         return Homes(self.function).functions
 
     @cached_property
-    def fates(self) -> dict[Place, Fate]:
+    def placements(self) -> dict[Place, Fate]:
+        """Where each node would run, and why it would not be compiled."""
         fed: dict[Place, Fate] = {(None, tensor.node): Fate(self._source.nodes[tensor.node]) for tensor in self._inputs}
         return {**fed, **forecast(self.function, self._device)}
 
     @cached_property
     def fault(self) -> str | None:
-        """Why no engine would take the request, even if each unsupported op were given as a custom one."""
+        """The reason that no engine would take the request, even with each unsupported op given as a custom one."""
         try:
             validate(self.function, {node.op for node in unsupported_nodes(self.function)})
         except OpError as error:
@@ -65,24 +67,24 @@ class RequestSummary:
 
     @cached_property
     def specs(self) -> dict[Place, list[TensorSpec]]:
-        """The outputs of each of the model's nodes that the request needs."""
+        """The dtypes and shapes of the outputs of each node that the request needs."""
         request, source = self.function, self._source
         feeds = [feed_spec(source, x, request, name) for x, name in zip(self._inputs.values(), request.arguments)]
         feeds = [replace(spec, shape=self._shapes.get(x, spec.shape)) for x, spec in zip(self._inputs, feeds)]
         # The ops' lowerings count on a graph that has been validated.
         shapes = {} if self.fault else infer_shapes(request, [(spec.dtype, spec.shape) for spec in feeds])
         specs = {}
-        for home, name in self.fates:
-            if node := (source.nodes if home is None else self.homes[home].nodes).get(name):
+        for home, name in self.placements:
+            if node := (source.nodes if home is None else self.functions[home].nodes).get(name):
                 pairs = zip_longest(_output_dtypes(node), shapes.get((home, name), ()))
                 specs[home, name] = [TensorSpec(dtype, shape) for dtype, shape in pairs]
         for tensor, spec in zip(self._inputs, feeds):
             outputs = specs[None, tensor.node]
-            outputs += [TensorSpec(None, None)] * (min(tensor.port, _MOST_PORTS) - len(outputs))
+            outputs += [TensorSpec(None, None)] * (min(tensor.port, _MAX_PORTS) - len(outputs))
             outputs[tensor.port : tensor.port + 1] = [spec]
         return specs
 
-    def refined(self, tensor: NamedTensor) -> NamedTensor:
+    def with_inferred_shape(self, tensor: NamedTensor) -> NamedTensor:
         name, port = self._source.tensor(tensor.name)
         found = self.specs.get((None, name), [])[port : port + 1]
         if found and found[0].shape is not None:
@@ -95,7 +97,7 @@ def _output_dtypes(node: Node) -> list[DType | None]:
     return [node.attrs.get("T")] if node.op == ARGUMENT else definition.output_dtypes(node.attrs) if definition else []
 
 
-class Interface(NamedTuple):
+class SignatureSummary(NamedTuple):
     inputs: Mapping[str, NamedTensor]
     outputs: Mapping[str, NamedTensor]
 
@@ -106,7 +108,7 @@ class Summary:
     device: str
     shapes: dict[Endpoint, Shape]  # those that the user gave
     variables: dict[str, TensorSpec]
-    signatures: dict[str, Interface] = field(default_factory=dict)
+    signatures: dict[str, SignatureSummary] = field(default_factory=dict)
     requests: list[RequestSummary] = field(default_factory=list)
     likely_inputs: list[NamedTensor] = field(default_factory=list)  # These two are for a graph without signatures.
     likely_outputs: list[NamedTensor] = field(default_factory=list)
@@ -117,9 +119,9 @@ class Summary:
     uncompiled: dict[tuple[str, str], set[str]] = field(default_factory=dict)  # by op and reason
     faults: dict[str, str] = field(default_factory=dict)  # why a request cannot even be looked at
 
-    def placement(self) -> dict[str, Counter[str]]:
-        """How many nodes of each op work on each device."""
-        placed = {(place, fate.device): fate for request in self.requests for place, fate in request.fates.items()}
+    def ops_by_device(self) -> dict[str, Counter[str]]:
+        """Counts the nodes of each op that work on each device."""
+        placed = {(place, fate.device): fate for request in self.requests for place, fate in request.placements.items()}
         counts: dict[str, Counter[str]] = {self.device: Counter(), "cpu": Counter()}
         for fate in placed.values():
             if (fate.cluster or fate.reason) and fate.node.op != ARGUMENT:
@@ -136,9 +138,9 @@ def summarize(
         specs = {name: variable.spec for name, variable in source.variables.items()}
         summary = Summary(source, device, _by_tensor(source, shapes), specs)
         for name, signature in source.signatures.items():
-            summary.signatures[name] = _examine(summary, name, Interface(signature.inputs, signature.outputs))
+            summary.signatures[name] = _examine(summary, name, SignatureSummary(signature.inputs, signature.outputs))
         if not source.signatures:
-            _guess_interface(summary)
+            _examine_likely_request(summary)
         if initializers := source.initializer_nodes():
             _note_unsupported(summary, prune(source.graph, (), (), initializers))
         _count_ops(summary)
@@ -146,7 +148,7 @@ def summarize(
 
 
 def _by_tensor(source: Source, shapes: Mapping[str, Shape]) -> dict[Endpoint, Shape]:
-    """A name is a key of any signature's input, or else any tensor of a graph that has no signatures."""
+    """Resolves the names in --shape: keys of signatures' inputs, or tensors if the graph has no signatures."""
     inputs = [item for signature in source.signatures.values() for item in signature.inputs.items()]
     by_tensor = {}
     for name, shape in shapes.items():
@@ -162,37 +164,37 @@ def _by_tensor(source: Source, shapes: Mapping[str, Shape]) -> dict[Endpoint, Sh
     return by_tensor
 
 
-def _guess_interface(summary: Summary) -> None:
+def _examine_likely_request(summary: Summary) -> None:
     source = summary.source
     inputs, outputs = (
-        {x.name: x for x in guess(source)} for guess in (likely_tensors.likely_inputs, likely_tensors.likely_outputs)
+        {x.name: x for x in find(source)} for find in (likely_tensors.likely_inputs, likely_tensors.likely_outputs)
     )
     if inner := [tensor for tensor in summary.shapes if str(tensor) not in inputs]:
         needed = prune(source.graph, inner, list(map(source.tensor, outputs))).nodes
         inputs = {name: x for name, x in inputs.items() if source.tensor(name).node in needed}
         inputs |= {str(x): NamedTensor(str(x), TensorSpec(source.output_dtype(x), None)) for x in inner}
-    examined = _examine(summary, None, Interface(inputs, outputs))
+    examined = _examine(summary, None, SignatureSummary(inputs, outputs))
     summary.likely_inputs, summary.likely_outputs = (list(side.values()) for side in examined)
 
 
-def _examine(summary: Summary, signature: str | None, interface: Interface) -> Interface:
-    """Notes what stands in one request's way. Returns its interface, with what more can be told of the shapes."""
+def _examine(summary: Summary, signature: str | None, tensors: SignatureSummary) -> SignatureSummary:
+    """Records what keeps one request from running or compiling. Returns its tensors, with inferred shapes."""
     title = signature or "the likely outputs"
     try:
-        request = RequestSummary(summary, signature, *(list(side.values()) for side in interface))
+        request = RequestSummary(summary, signature, *(list(side.values()) for side in tensors))
         _note_unsupported(summary, request.function)
-        for fate in request.fates.values():
+        for fate in request.placements.values():
             if fate.reason and ops.lookup(fate.node.op):
                 summary.uncompiled.setdefault((fate.node.op, fate.reason), set()).add(fate.node.name)
         summary.requests.append(request)
     except OpError as error:
         summary.faults[title] = str(error)
-        return interface
+        return tensors
     if request.fault:
         summary.faults[title] = request.fault
     if signature is not None and not summary.shapes:  # It states its shapes, and tracing takes time.
-        return interface
-    return Interface(*({key: request.refined(x) for key, x in side.items()} for side in interface))
+        return tensors
+    return SignatureSummary(*({key: request.with_inferred_shape(x) for key, x in side.items()} for side in tensors))
 
 
 def _note_unsupported(summary: Summary, request: Function) -> None:
@@ -202,7 +204,7 @@ def _note_unsupported(summary: Summary, request: Function) -> None:
 
 def _count_ops(summary: Summary) -> None:
     source, saver = summary.source, summary.source.saver_nodes()
-    functions = {x for request in summary.requests for name, x in request.homes.items() if name is not None}
+    functions = {x for request in summary.requests for name, x in request.functions.items() if name is not None}
     summary.op_counts.update(source.node_ops.values())
     summary.op_counts.update(x.op for function in functions for x in function.nodes.values() if x.op != ARGUMENT)
     for name, op in source.node_ops.items():

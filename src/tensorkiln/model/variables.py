@@ -1,4 +1,4 @@
-"""A model's variables, by the names that its checkpoint has for them."""
+"""Exposes a model's variables by the names that its checkpoint has for them."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class NotFoundKeyError(NotFoundError, KeyError):
 
 
 class Variables(Mapping[str, Array]):
-    """Reading gives a copy, and assigning takes one. A variable is listed once it has a value."""
+    """A model's variables by name. Reading and assigning both copy. A variable is listed once it has a value."""
 
     def __init__(self, loaded: LoadedModel) -> None:
         self._loaded = loaded

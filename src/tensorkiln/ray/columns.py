@@ -1,4 +1,4 @@
-"""Arrow's columns to and from NumPy's arrays."""
+"""Converts Arrow's columns to and from NumPy's arrays."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ def _joined(parts: Sequence[Rows]) -> Rows:
 
 
 def write_column(parts: Sequence[Array], positions: Array) -> pa.Array:
-    """The column whose row i is row `positions[i]` of all the parts together."""
+    """Makes the column whose row i is row `positions[i]` of all the parts together."""
     first = parts[0]
     joined = _joined([part.astype(dtypes.F32) if part.dtype == dtypes.BF16 else part for part in parts])
     rows = [joined[position] for position in positions] if isinstance(joined, list) else joined[positions]

@@ -1,4 +1,4 @@
-"""How a signature's inputs and outputs correspond to a table's columns and rows."""
+"""Checks that a signature fits a table's columns and rows."""
 
 from __future__ import annotations
 
@@ -7,14 +7,14 @@ from collections.abc import Collection
 from tensorkiln import dtypes
 from tensorkiln.errors import InvalidArgumentError, NotFoundError, UnimplementedError, nearest
 from tensorkiln.frontends.source import Source
-from tensorkiln.model.signatures import described, missing_inputs, no_such_signature
+from tensorkiln.model.signatures import describe_inputs, missing_inputs, no_such_signature
 
 # Enough to hide the cost of a call, and few enough that a large network's activations fit in memory.
 DEFAULT_ROWS = 64
 
 
-class Layout:
-    """The first axis of every input and output runs along the rows."""
+class ColumnLayout:
+    """Maps a signature's inputs and outputs to columns. The first axis of each runs along the rows."""
 
     def __init__(self, source: Source, name: str) -> None:
         if name not in source.signatures:
@@ -26,7 +26,7 @@ class Layout:
                 raise UnimplementedError(f"the output {key!r} is {output.spec}, and Ray has no complex columns")
 
     def inputs_among(self, columns: Collection[str]) -> list[str]:
-        """The columns to feed. Raises if the signature cannot run on a table that has these."""
+        """Lists the columns to feed. Raises if the signature cannot run on a table that has these."""
         key = tuple(columns)
         if key not in self._inputs:
             inputs = [name for name in self._definition.inputs if name in columns]
@@ -36,14 +36,14 @@ class Layout:
         return self._inputs[key]
 
     def fixed_rows(self, inputs: Collection[str]) -> int | None:
-        """The batch size, if the signature allows only one."""
+        """Returns the batch size, if the signature allows only one."""
         shapes = (self._definition.inputs[key].spec.shape for key in inputs)
         return next((shape[0] for shape in shapes if shape and shape[0]), None)
 
     def _check_names(self, columns: Collection[str], inputs: list[str]) -> None:
         definition = self._definition
         if missing := missing_inputs(self._source, definition, [*inputs, *definition.defaults]):
-            wanted = described(definition, missing)
+            wanted = describe_inputs(definition, missing)
             hint = nearest(missing[0], map(str, columns))
             raise NotFoundError(f"the data set has no column for the input {wanted}", hint=hint)
         if not inputs:

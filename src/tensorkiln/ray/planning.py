@@ -1,4 +1,4 @@
-"""The driver's part: checks what can be checked before any actor starts, and asks Ray for what each one needs."""
+"""Runs in Ray's driver: checks what it can before any actor starts, and asks Ray for what each one needs."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from tensorkiln.model import load
 from tensorkiln.model.arguments import PathLike, checked_count, checked_option, checked_path, parse_tags
 from tensorkiln.model.requests import only_op_errors
 from tensorkiln.ops.libraries import library
-from tensorkiln.ray.layout import DEFAULT_ROWS, Layout
+from tensorkiln.ray.layout import DEFAULT_ROWS, ColumnLayout
 
 if TYPE_CHECKING:
     from ray.data import ActorPoolStrategy, Dataset
@@ -42,10 +42,10 @@ def predict(
 
     checked_option("dataset", dataset, ray_data.Dataset, "a Ray Dataset")
     checked_option("compute", compute, ray_data.ActorPoolStrategy | None, "an ActorPoolStrategy")
-    batch_size, options = checked_count("batch_size", batch_size), _portable(load_options)
+    batch_size, options = checked_count("batch_size", batch_size), _portable_options(load_options)
     with only_op_errors():
         source = read_source(checked_path("path", path).absolute(), options["tags"], options["checkpoint"])
-        layout = Layout(source, signature)
+        layout = ColumnLayout(source, signature)
         if columns := dataset.columns(fetch_if_missing=False):
             layout.inputs_among(columns)
     if checkpoint := source.separate_checkpoint():
@@ -64,8 +64,8 @@ def predict(
     )
 
 
-def _portable(given: dict[str, Any]) -> dict[str, Any]:
-    """All of `load`'s options, in a form that means the same in a process with another working folder."""
+def _portable_options(given: dict[str, Any]) -> dict[str, Any]:
+    """Completes `load`'s options, in a form that means the same in a process with another working folder."""
     parameters = inspect.signature(load).parameters.values()
     options = {x.name: x.default for x in parameters if x.kind is x.KEYWORD_ONLY}
     for name in given.keys() - options.keys():

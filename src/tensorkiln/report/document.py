@@ -121,7 +121,7 @@ def _request(request: RequestSummary) -> schema.RequestJson:
     nodes: dict[str, schema.PlanJson] = {}
     functions: dict[str, dict[str, schema.PlanJson]] = {}
     for (function, name), outputs in request.specs.items():
-        placement = request.fates[function, name]
+        placement = request.placements[function, name]
         plans = nodes if function is None else functions.setdefault(function, {})
         plans[name] = {
             "cluster": placement.cluster,

@@ -20,13 +20,13 @@ _LANES_PER_BOX = 6
 _MAX_EDGE_LENGTH = 24
 
 
-class Layout(NamedTuple):
+class GroupLayout(NamedTuple):
     places: dict[int, tuple[int, int]]  # each box's row, and the x of its middle
     lanes: dict[Edge, list[int]]  # each drawn edge's x in the rows between its ends
 
 
 @lru_cache(maxsize=1024)  # Networks repeat their blocks.
-def lay_out(count: int, edges: tuple[Edge, ...], points: tuple[int, ...]) -> Layout:
+def lay_out(count: int, edges: tuple[Edge, ...], points: tuple[int, ...]) -> GroupLayout:
     """Lays out `count` boxes. Each edge leads from a lower number to a higher one. `points` are boxes without size."""
     components = _connected_components(count, _edges_to_draw(count, edges))
     parts = [_lay_out_connected(boxes, inner_edges, points) for boxes, inner_edges in components]
@@ -54,22 +54,22 @@ def _connected_components(count: int, edges: Sequence[Edge]) -> Iterator[tuple[l
         yield boxes, [(a, b) for a in boxes for b in neighbours[a] if a < b]
 
 
-def _lay_out_connected(boxes: Sequence[int], edges: Sequence[Edge], points: Collection[int]) -> Layout:
+def _lay_out_connected(boxes: Sequence[int], edges: Sequence[Edge], points: Collection[int]) -> GroupLayout:
     vertices = {box: vertex for vertex, box in enumerate(boxes)}
     renumbered = [(vertices[a], vertices[b]) for a, b in edges]
     graph = LayeredGraph(assign_ranks(len(boxes), renumbered), renumbered)
     widths = [_LANE_WIDTH if box in points else _BOX_WIDTH for box in boxes]
     widths += [_LANE_WIDTH] * (len(graph.ranks) - len(boxes))
     xs = assign_x(graph, order_rows(graph), widths, _GAP)
-    return Layout(
+    return GroupLayout(
         {box: (graph.ranks[vertex], xs[vertex]) for box, vertex in vertices.items()},
         {edge: [xs[dummy] for dummy in graph.dummies[ends]] for edge, ends in zip(edges, renumbered)},
     )
 
 
-def _pack_on_shelves(parts: Sequence[Layout]) -> Layout:
+def _pack_on_shelves(parts: Sequence[GroupLayout]) -> GroupLayout:
     """Sets unconnected parts side by side, and below each other once that gets wide."""
-    whole = Layout({}, {})
+    whole = GroupLayout({}, {})
     left = top = bottom = 0
     for part in parts:
         xs = [x for _, x in part.places.values()] + [x for lanes in part.lanes.values() for x in lanes]
