@@ -1,4 +1,4 @@
-"""Writes docs/ops.md and the index of op families from the registry. Run it after adding or changing an op."""
+"""Writes docs/ops.md and the index of the ops' modules from the registry. Run it after adding or changing an op."""
 
 from __future__ import annotations
 
@@ -84,7 +84,7 @@ def how_it_runs(op: OpDef) -> str:
 
 
 def family(op: OpDef) -> str:
-    return op.families[0].partition(".")[0]
+    return op.modules[0].partition(".")[0]
 
 
 def label(op: OpDef) -> str:
@@ -108,7 +108,7 @@ def render() -> str:
 def render_index() -> str:
     names: dict[str, list[str]] = defaultdict(list)
     for name, op in sorted(ops.all_ops().items()):
-        for module in op.families:
+        for module in op.modules:
             names[module].append(name)
     return "".join(f"{module} {' '.join(names[module])}\n" for module in sorted(names))
 

@@ -94,11 +94,12 @@ def test_ctrl_c_while_ops_are_being_imported(tmp_path):
     script = """
 import sys, tensorkiln
 from tensorkiln.ops import registry
-model, note = tensorkiln.load(sys.argv[1]), registry._note_family
-def interrupt(definition):
-    registry._note_family = note
+model, declare = tensorkiln.load(sys.argv[1]), registry.Registrar.declare
+def interrupt(*arguments):
+    declare(*arguments)
+    registry.Registrar.declare = declare
     raise KeyboardInterrupt
-registry._note_family = interrupt
+registry.Registrar.declare = interrupt
 try:
     model.run("y:0", {"x": [0] * 8})
 except KeyboardInterrupt:

@@ -7,12 +7,12 @@ from tensorkiln import ops
 
 SCRIPT = Path(__file__).parents[2] / "scripts" / "generate_ops_doc.py"
 
-IMPORT_EACH_FAMILY_ALONE = """
+IMPORT_EACH_MODULE_ALONE = """
 import importlib, sys
-for family in sys.argv[1:]:
+for module in sys.argv[1:]:
     for name in [name for name in sys.modules if name.startswith("tensorkiln.ops")]:
         del sys.modules[name]
-    importlib.import_module(f"tensorkiln.ops.{family}")
+    importlib.import_module(f"tensorkiln.ops.{module}")
 """
 
 
@@ -22,12 +22,12 @@ def test_the_page_and_the_index_of_ops_are_current():
     assert ops.INDEX.read_text("utf-8") == script["render_index"](), "run: python scripts/generate_ops_doc.py"
 
 
-def test_no_family_needs_another_to_be_imported_first():
-    families = {family for definition in ops.all_ops().values() for family in definition.families}
-    subprocess.run([sys.executable, "-c", IMPORT_EACH_FAMILY_ALONE, *sorted(families)], check=True, timeout=600)
+def test_no_module_needs_another_to_be_imported_first():
+    modules = {module for definition in ops.all_ops().values() for module in definition.modules}
+    subprocess.run([sys.executable, "-c", IMPORT_EACH_MODULE_ALONE, *sorted(modules)], check=True, timeout=600)
 
 
-def test_a_lookup_imports_only_the_families_of_its_op():
+def test_a_lookup_imports_only_the_modules_of_its_op():
     code = "import sys, tensorkiln.ops as ops; assert ops.lookup('Relu').lower; print(*sys.modules)"
     modules = subprocess.run(
         [sys.executable, "-c", code], check=True, capture_output=True, text=True, timeout=600

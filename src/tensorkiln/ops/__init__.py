@@ -1,6 +1,6 @@
-"""What each TensorFlow op means. Every module here that is not shared plumbing holds one family of ops.
+"""What each TensorFlow op means. Each package here is one family of ops, and the modules beside them are shared.
 
-Importing a family registers its ops. A model needs few families, so `index.txt` tells which to import for an op.
+Importing a module registers its ops. A model needs few of them, so `index.txt` tells which to import for an op.
 """
 
 from __future__ import annotations
@@ -16,23 +16,23 @@ INDEX = Path(__file__).with_name("index.txt")
 
 
 @cache
-def _families() -> dict[str, list[str]]:
-    families: dict[str, list[str]] = {}
-    for family, *names in map(str.split, INDEX.read_text("utf-8").splitlines()):
+def _modules() -> dict[str, list[str]]:
+    modules: dict[str, list[str]] = {}
+    for module, *names in map(str.split, INDEX.read_text("utf-8").splitlines()):
         for name in names:
-            families.setdefault(name, []).append(family)
-    return families
+            modules.setdefault(name, []).append(module)
+    return modules
 
 
 @cache
 def _imported(name: str) -> OpDef:
-    for family in _families()[name]:
-        importlib.import_module(f"{__name__}.{family}")
+    for module in _modules()[name]:
+        importlib.import_module(f"{__name__}.{module}")
     return OPS[name]
 
 
 def lookup(name: str) -> OpDef | None:
-    return _imported(name) if name in _families() else OPS.get(name)
+    return _imported(name) if name in _modules() else OPS.get(name)
 
 
 def definition(name: str) -> OpDef:

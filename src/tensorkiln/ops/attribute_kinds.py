@@ -6,12 +6,16 @@ Nothing declares these. They follow from the op's arguments, its defaults and it
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.graph.nodes import Callee
+
+AttrValue: TypeAlias = Any  # its type follows from the attribute's kind, which `check` enforces
+Attrs: TypeAlias = Mapping[str, AttrValue]
+OpFunction: TypeAlias = Callable[..., object]  # a lowering or a host kernel
 
 
 class Kind(NamedTuple):
@@ -41,7 +45,7 @@ _BY_NAME = {
 }
 
 
-def _item_kind(value: Any) -> str:
+def _item_kind(value: object) -> str:
     return _BY_CLASS.get(type(value)) or ("type" if isinstance(value, np.dtype) else "shape")
 
 
@@ -50,7 +54,7 @@ def _of_annotation(text: str) -> Kind:
     return Kind(_BY_ANNOTATION[item], item != text)
 
 
-def infer(defaults: Mapping[str, Any], *functions: Callable[..., Any] | None) -> dict[str, Kind]:
+def infer(defaults: Attrs, *functions: OpFunction | None) -> dict[str, Kind]:
     kinds = dict(_BY_NAME)
     for name, value in defaults.items():
         is_list = isinstance(value, list)
@@ -62,14 +66,14 @@ def infer(defaults: Mapping[str, Any], *functions: Callable[..., Any] | None) ->
     return kinds
 
 
-def keyword_names(function: Callable[..., Any]) -> tuple[str, ...]:
+def keyword_names(function: OpFunction) -> tuple[str, ...]:
     code = function.__code__
     return code.co_varnames[code.co_argcount : code.co_argcount + code.co_kwonlyargcount]
 
 
-def check(name: str, value: Any, kind: Kind) -> None:
+def check(name: str, value: object, kind: Kind) -> None:
     is_list = isinstance(value, list)
-    for item in value if is_list else (value,):
+    for item in value if isinstance(value, list) else (value,):
         if (found := Kind(_item_kind(item), is_list)) != kind:
             shown = "unset" if item is None else f"of the kind {found}"
             raise InvalidArgumentError(f"the attribute {name!r} is {shown}, but must be of the kind {kind}")

@@ -3,28 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.graph.nodes import Callee, Node
 from tensorkiln.hlo import Value
-from tensorkiln.ops.resources import Resources
-
-
-class VariableHandle(Protocol):
-    """A variable as a lowering sees it. A resource or Ref input that names a variable arrives as one."""
-
-    @property
-    def dtype(self) -> DType: ...
-
-    @property
-    def is_initialized(self) -> bool: ...
-
-    def read(self) -> Value:
-        """Its value at this point. Raises FailedPreconditionError if it has none."""
-
-    def write(self, value: Value) -> None:
-        """Takes effect here, after the checks made so far, and stays if a later one fails."""
+from tensorkiln.ops.resources import HostValue, Resources
+from tensorkiln.ops.symbolic import Facts, Traced, VariableHandle
 
 
 class LoweringContext(Protocol):
@@ -34,11 +19,51 @@ class LoweringContext(Protocol):
     def known(self, value: Value) -> Array | None:
         """What `value` holds, if that follows from constants and shapes alone."""
 
-    def call(self, callee: Callee, arguments: Sequence[Any]) -> list[Any]:
+    def call(self, callee: Callee, arguments: Sequence[Traced]) -> list[Traced]:
         """Lowers a function's body in place, and returns its results."""
 
     def node_state(self, initial: Callable[[], Array], *, is_random: bool = False) -> VariableHandle:
         """A hidden variable that belongs to this node and lasts between requests, such as an RNG's counter."""
+
+
+class TracingContext(LoweringContext, Protocol):
+    """The context of the ops that hold state or steer control."""
+
+    @property
+    def depth(self) -> int:
+        """How many run-time branches and loops lie around the node."""
+
+    def embed(self, array: Array) -> Value:
+        """The node's own constant tensor, however large."""
+
+    def tensor(self, x: Traced) -> Value:
+        """Reads a reference, or fixes the length of a stacked list."""
+
+    def constant(self, value: Value) -> Array:
+        """What `value` holds, even if the program must be specialised on it. May raise DataDependentError."""
+
+    def shared_constant(self, value: Traced) -> Value | None:
+        """If `value` is a known shape or index, a constant that is the same object for equal contents."""
+
+    def variable(self) -> VariableHandle:
+        """The model's variable that the node names."""
+
+    def temporary(self, dtype: DType) -> VariableHandle:
+        """A variable with no value yet, which lasts for this request."""
+
+    def branch(self, selector: Value, branches: Sequence[Callee], arguments: Sequence[Traced]) -> list[Traced]:
+        """Runs the branch at an s32 `selector`, or the last if there is no such one. True selects the first."""
+
+    def loop(
+        self, condition: Callable[[Sequence[Traced]], Value], body: Callee, state: Sequence[Traced]
+    ) -> list[Traced]:
+        """Runs `body` on the state while `condition` gives true for it."""
+
+    def facts(self, create: Callable[[], Facts]) -> Facts:
+        """The node's notes on what is learnt only later in the graph. They last from one trace to the next."""
+
+    def trace_again(self) -> None:
+        """Says that facts have changed which this trace has relied on."""
 
 
 class HostContext(Protocol):
@@ -48,7 +73,7 @@ class HostContext(Protocol):
     @property
     def resources(self) -> Resources: ...
 
-    def call(self, callee: Callee, arguments: Sequence[Any]) -> list[Any]:
+    def call(self, callee: Callee, arguments: Sequence[HostValue]) -> list[HostValue]:
         """Runs a function, and returns its results."""
 
     def asset(self, name: bytes) -> bytes:

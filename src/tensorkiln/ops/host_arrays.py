@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from itertools import chain, pairwise
-from typing import Any, ClassVar
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -13,16 +13,12 @@ from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.ops.preconditions import require, require_rank
 from tensorkiln.support import memory
 
+# One element of an array as a Python object: a bool, a number, bytes or what a variant holds, as the dtype decides.
+Scalar: TypeAlias = Any
+
 # What Python and NumPy take for one object, with its places in a list and an array.
 _STRING_OVERHEAD = 80
 ARRAY_OVERHEAD = 160
-
-
-class Variant:
-    """A list, an optional or a map in the executor. To other ops, it is a scalar."""
-
-    dtype: ClassVar[DType] = VARIANT
-    shape: ClassVar[tuple[()]] = ()
 
 
 def require_below(name: str, array: Array, limit: int | Array) -> None:
@@ -42,7 +38,7 @@ def require_splits(name: str, splits: Array, total: int) -> None:
     require(splits[-1] == total, f"{name} ends with {splits[-1]}, but must end with the number of values, {total}")
 
 
-def scalar(name: str, array: Array) -> Any:
+def scalar(name: str, array: Array) -> Scalar:
     require_rank(name, array, 0)
     return array.item()
 
@@ -58,15 +54,15 @@ def raw(attribute: str) -> bytes:
     return attribute.encode(errors="surrogateescape")
 
 
-def elements(array: Array) -> list[Any]:
+def elements(array: Array) -> list[Scalar]:
     return array.ravel().tolist()
 
 
-def vector(items: Iterable[Any], dtype: DType = STRING) -> Array:
+def vector(items: Iterable[object], dtype: DType = STRING) -> Array:
     return np.fromiter(items, dtype)
 
 
-def variants(items: Iterable[Any]) -> Array:
+def variants(items: Iterable[object]) -> Array:
     """A vector of objects, such as encoded ragged or sparse tensors."""
     return vector(((item,) for item in items), VARIANT)
 
@@ -84,7 +80,7 @@ def string(text: bytes) -> Array:
     return np.array(text, STRING)
 
 
-def each(function: Callable[..., Any], *arrays: Array, dtype: DType = STRING) -> Array:
+def each(function: Callable[..., object], *arrays: Array, dtype: DType = STRING) -> Array:
     """Applies `function` to the elements of arrays of one shape."""
     return vector(map(function, *map(elements, arrays)), dtype).reshape(arrays[0].shape)
 
@@ -107,12 +103,12 @@ def column_ids(lengths: Array) -> Array:
     return np.arange(splits[-1]) - np.repeat(splits[:-1], lengths)
 
 
-def rows_of(values: Array, splits: Array) -> list[list[Any]]:
+def rows_of(values: Array, splits: Array) -> list[list[Scalar]]:
     items = values.tolist()
     return [items[start:stop] for start, stop in pairwise(splits.tolist())]
 
 
-def flatten_rows(rows: Sequence[Sequence[Any]], dtype: DType) -> tuple[Array, Array]:
+def flatten_rows(rows: Sequence[Sequence[object]], dtype: DType) -> tuple[Array, Array]:
     """All the values, and the length of each row."""
     return vector(chain.from_iterable(rows), dtype), vector(map(len, rows), I64)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-import sys
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -14,10 +14,10 @@ from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.graph.nodes import Node, missing_attribute, port_ranges
 from tensorkiln.limits import MAX_ARGUMENT_LENGTH
 from tensorkiln.ops import attribute_kinds
-from tensorkiln.ops.attribute_kinds import Kind
+from tensorkiln.ops.attribute_kinds import Attrs, AttrValue, Kind, OpFunction
 from tensorkiln.support.locks import cached_property
 
-Implementation = TypeVar("Implementation", bound=Callable[..., Any])
+Implementation = TypeVar("Implementation", bound=OpFunction)
 
 _NAMED_DTYPES = {dtypes.name(dtype): dtype for dtype in dtypes.ALL | {dtypes.RESOURCE, dtypes.VARIANT}}
 # Whichever op has a type attribute of one of these names, it is that of sizes or indices.
@@ -49,25 +49,25 @@ class Argument:
     def is_list(self) -> bool:
         return self.is_type_list or self.count_attr is not None
 
-    def count(self, attrs: Mapping[str, Any]) -> int:
+    def count(self, attrs: Attrs) -> int:
         if self.is_type_list:
             return len(_attribute(attrs, self.type))
         return _attribute(attrs, self.count_attr) if self.count_attr else 1
 
-    def dtypes(self, attrs: Mapping[str, Any]) -> list[DType | None]:
+    def dtypes(self, attrs: Attrs) -> list[DType | None]:
         """The dtype of each tensor; None where the node leaves out the attribute."""
         if self.is_type_list:
             return list(_attribute(attrs, self.type))
         return [_NAMED_DTYPES.get(self.type, attrs.get(self.type))] * self.count(attrs)
 
 
-def _attribute(attrs: Mapping[str, Any], name: str) -> Any:
+def _attribute(attrs: Attrs, name: str) -> AttrValue:
     if name not in attrs:
         raise missing_attribute(name)
     return attrs[name]
 
 
-def _ports(arguments: Sequence[Argument], attrs: Mapping[str, Any]) -> dict[str, range]:
+def _ports(arguments: Sequence[Argument], attrs: Attrs) -> dict[str, range]:
     return port_ranges((argument.name, argument.count(attrs)) for argument in arguments)
 
 
@@ -76,15 +76,15 @@ class OpDef:
     name: str
     inputs: tuple[Argument, ...]
     outputs: tuple[Argument, ...]
-    defaults: Mapping[str, Any] = field(default_factory=dict)
+    defaults: Attrs = field(default_factory=dict)
     constraints: Mapping[str, Collection[DType]] = field(default_factory=dict)  # by type attribute
     constants: frozenset[str] = frozenset()  # inputs whose values the lowering needs at compile time
     host_memory: frozenset[str] = frozenset()  # inputs and outputs that stay on the host, whatever the device
     shape_only: frozenset[str] = frozenset()  # inputs of which only the shape matters
     stateful: bool = False
-    lower: Callable[..., Any] | None = None
-    host: Callable[..., Any] | None = None
-    families: list[str] = field(default_factory=list)  # the modules under `ops` that register its parts
+    lower: OpFunction | None = None
+    host: OpFunction | None = None
+    modules: list[str] = field(default_factory=list)  # those under `ops` that register its parts, its declarer first
 
     @cached_property
     def argument_attrs(self) -> dict[str, Kind]:
@@ -98,7 +98,7 @@ class OpDef:
         constrained = dict.fromkeys(self.constraints, Kind("type"))
         return constrained | attribute_kinds.infer(self.defaults, self.lower, self.host) | self.argument_attrs
 
-    def check_attrs(self, attrs: Mapping[str, Any]) -> None:
+    def check_attrs(self, attrs: Attrs) -> None:
         """Refuses an attribute of the wrong kind. Newer writers add attributes, so unknown ones pass."""
         kinds = self.attr_kinds
         for name, value in attrs.items():
@@ -107,31 +107,31 @@ class OpDef:
                 if type(value) is int and name in self.argument_attrs and not 0 <= value <= MAX_ARGUMENT_LENGTH:
                     raise InvalidArgumentError(f"{name} is {value}, but must be from 0 to {MAX_ARGUMENT_LENGTH}")
 
-    def input_ports(self, attrs: Mapping[str, Any]) -> dict[str, range]:
+    def input_ports(self, attrs: Attrs) -> dict[str, range]:
         return _ports(self.inputs, attrs)
 
-    def output_ports(self, attrs: Mapping[str, Any]) -> dict[str, range]:
+    def output_ports(self, attrs: Attrs) -> dict[str, range]:
         return _ports(self.outputs, attrs)
 
-    def typed_inputs(self, attrs: Mapping[str, Any]) -> list[tuple[Argument, DType | None]]:
+    def typed_inputs(self, attrs: Attrs) -> list[tuple[Argument, DType | None]]:
         """For each input port, the argument that it belongs to and its dtype."""
         return [(argument, dtype) for argument in self.inputs for dtype in argument.dtypes(attrs)]
 
-    def input_dtypes(self, attrs: Mapping[str, Any]) -> list[DType | None]:
+    def input_dtypes(self, attrs: Attrs) -> list[DType | None]:
         return [dtype for _, dtype in self.typed_inputs(attrs)]
 
-    def output_dtypes(self, attrs: Mapping[str, Any]) -> list[DType | None]:
+    def output_dtypes(self, attrs: Attrs) -> list[DType | None]:
         return [dtype for argument in self.outputs for dtype in argument.dtypes(attrs)]
 
-    def carried_dtypes(self, attrs: Mapping[str, Any]) -> list[DType | None]:
+    def carried_dtypes(self, attrs: Attrs) -> list[DType | None]:
         return [dtypes.RESOURCE if a.is_ref else dtype for a in self.outputs for dtype in a.dtypes(attrs)]
 
-    def constant_ports(self, attrs: Mapping[str, Any]) -> list[int]:
+    def constant_ports(self, attrs: Attrs) -> list[int]:
         if not self.constants:
             return []
         return [port for name, ports in self.input_ports(attrs).items() if name in self.constants for port in ports]
 
-    def check_types(self, attrs: Mapping[str, Any]) -> None:
+    def check_types(self, attrs: Attrs) -> None:
         for name, allowed in self.constraints.items():
             found = attrs.get(name, [])
             for dtype in found if isinstance(found, list) else [found]:
@@ -139,7 +139,7 @@ class OpDef:
                     needed = ", ".join(sorted(map(dtypes.name, allowed)))
                     raise InvalidArgumentError(f"{name} is {dtypes.name(dtype)}, but must be one of {needed}")
 
-    def invoke(self, function: Callable[..., Any], node: Node, inputs: Sequence[Any], context: object) -> list[Any]:
+    def invoke(self, function: OpFunction, node: Node, inputs: Sequence[object], context: object) -> list[Any]:
         """Calls `lower` or `host` on one value for each input port, and returns one for each output port."""
         self.check_types(node.attrs)
         ports = self.input_ports(node.attrs).values()
@@ -152,84 +152,141 @@ class OpDef:
             for name in attribute_kinds.keyword_names(function)
             if name in node.attrs or name == "context" or name not in optional
         }
-        returned = function(*grouped, **keywords)
+        returned: Any = function(*grouped, **keywords)
         results = [returned] if len(self.outputs) == 1 else returned or ()
         return [x for a, result in zip(self.outputs, results, strict=True) for x in (result if a.is_list else [result])]
 
 
+class Signature:
+    """An op's arguments and attributes, or a part of them that several ops share.
+
+    It adds to the `shared` signatures. `attrs` holds the defaults, and any other keyword gives the dtypes that a type
+    attribute may have. `OpDef` explains the rest.
+    """
+
+    def __init__(
+        self,
+        *shared: Signature,
+        inputs: Sequence[str] = (),
+        outputs: Sequence[str] = (),
+        attrs: Mapping[str, object] | None = None,
+        constants: Collection[str] = (),
+        host_memory: Collection[str] = (),
+        shape_only: Collection[str] = (),
+        stateful: bool = False,
+        **constraints: Collection[DType],
+    ) -> None:
+        self.inputs, self.outputs = tuple(inputs), tuple(outputs)
+        self.attrs: Mapping[str, object] = attrs or {}
+        self.constraints: Mapping[str, Collection[DType]] = constraints
+        self.constants, self.host_memory = frozenset(constants), frozenset(host_memory)
+        self.shape_only, self.stateful = frozenset(shape_only), stateful
+        for part in reversed(shared):
+            self.inputs, self.outputs = part.inputs + self.inputs, part.outputs + self.outputs
+            self.attrs, self.constraints = {**part.attrs, **self.attrs}, {**part.constraints, **self.constraints}
+            self.constants |= part.constants
+            self.host_memory |= part.host_memory
+            self.shape_only |= part.shape_only
+            self.stateful |= part.stateful
+
+    @classmethod
+    def constraining(cls, type_attr: str, allowed: Collection[DType]) -> Signature:
+        """Restricts a type attribute whose name is computed."""
+        signature = cls()
+        signature.constraints = {type_attr: allowed}
+        return signature
+
+
 OPS: dict[str, OpDef] = {}
-_declarers: dict[str, dict[str, Any]] = {}  # the globals of the module that declared each op
+_declared: dict[str, set[str]] = {}  # for each module, the ops that its latest import has declared
 
 
-def declare(
-    name: str,
-    *,
-    inputs: Sequence[str] = (),
-    outputs: Sequence[str] = (),
-    attrs: Mapping[str, Any] | None = None,
-    constants: Collection[str] = (),
-    host_memory: Collection[str] = (),
-    shape_only: Collection[str] = (),
-    stateful: bool = False,
-    **constraints: Collection[DType],
-) -> OpDef:
-    """Registers a signature. `attrs` holds the defaults; other keywords give the dtypes of a type attribute."""
-    module, earlier = _importing(), _declarers.get(name)
-    # A module runs again, with new globals, if Ctrl-C cut its import short.
-    assert not earlier or (earlier is not module and earlier["__name__"] == module["__name__"]), f"two ops are {name}"
-    _declarers[name] = module
-    taken = tuple(map(Argument.parse, inputs))
-    constraints = {x.type: dtypes.INDICES | {dtypes.I16} for x in taken if x.type in _INTEGER_ATTRS} | constraints
-    OPS[name] = OpDef(
-        name,
-        taken,
-        tuple(map(Argument.parse, outputs)),
-        attrs or {},
-        constraints,
-        frozenset(constants),
-        frozenset({*host_memory, *constants}),
-        frozenset(shape_only),
-        stateful,
-    )
-    _note_family(OPS[name])
-    return OPS[name]
+class Registrar(ABC):
+    """Registers the ops of one module, which passes its `__name__` before it declares any."""
+
+    def __init__(self, module: str) -> None:
+        self._module = module.removeprefix(f"{__package__}.")
+        # A module runs again if Ctrl-C cut its import short, and then declares its ops again.
+        _declared[self._module] = set()
+
+    def __call__(
+        self,
+        name: str,
+        *shared: Signature,
+        inputs: Sequence[str] = (),
+        outputs: Sequence[str] = (),
+        attrs: Mapping[str, object] | None = None,
+        constants: Collection[str] = (),
+        host_memory: Collection[str] = (),
+        shape_only: Collection[str] = (),
+        stateful: bool = False,
+        **constraints: Collection[DType],
+    ) -> Callable[[Implementation], Implementation]:
+        """Returns a decorator that registers a function. Give it `Signature`'s arguments for a new op."""
+
+        def register(function: Implementation) -> Implementation:
+            if shared or inputs or outputs or attrs or stateful:
+                signature = Signature(
+                    *shared,
+                    inputs=inputs,
+                    outputs=outputs,
+                    attrs=attrs,
+                    constants=constants,
+                    host_memory=host_memory,
+                    shape_only=shape_only,
+                    stateful=stateful,
+                    **constraints,
+                )
+                self.declare(name, signature)
+            definition = OPS[name]
+            self._attach(definition, function)
+            if self._module not in definition.modules:
+                definition.modules.append(self._module)
+            return function
+
+        return register
+
+    def declare(self, name: str, signature: Signature) -> None:
+        """Registers an op that has no lowering or kernel yet."""
+        declared = _declared[self._module]
+        assert name not in OPS or (OPS[name].modules[0] == self._module and name not in declared), f"two ops are {name}"
+        declared.add(name)
+        inputs = tuple(map(Argument.parse, signature.inputs))
+        integers = {x.type: dtypes.INDICES | {dtypes.I16} for x in inputs if x.type in _INTEGER_ATTRS}
+        OPS[name] = OpDef(
+            name,
+            inputs,
+            tuple(map(Argument.parse, signature.outputs)),
+            signature.attrs,
+            {**integers, **signature.constraints},
+            signature.constants,
+            signature.host_memory | signature.constants,
+            signature.shape_only,
+            signature.stateful,
+            modules=[self._module],
+        )
+
+    @abstractmethod
+    def _attach(self, definition: OpDef, function: OpFunction) -> None: ...
 
 
-def _importing() -> dict[str, Any]:
-    """The globals of the module that is being imported, whichever helpers it registers its ops through."""
-    frame = sys._getframe()
-    while frame.f_code.co_name != "<module>" and frame.f_back:
-        frame = frame.f_back
-    return frame.f_globals
+class Lowerings(Registrar):
+    """Registers lowerings to HLO: `op = Lowerings(__name__)`, and then `@op("Relu", inputs=...)`.
 
-
-def _note_family(definition: OpDef) -> None:
-    if (family := _importing()["__name__"].removeprefix(f"{__package__}.")) not in definition.families:
-        definition.families.append(family)
-
-
-def _implementing(role: str, name: str, signature: dict[str, Any]) -> Callable[[Implementation], Implementation]:
-    def register(function: Implementation) -> Implementation:
-        setattr(declare(name, **signature) if signature else OPS[name], role, function)
-        _note_family(OPS[name])
-        return function
-
-    return register
-
-
-def op(name: str, **signature: Any) -> Callable[[Implementation], Implementation]:
-    """Registers a lowering to HLO, with `declare`'s arguments unless the op is already declared.
-
-    The function takes one positional argument for each input: an HLO value, a list of them for a list input, or
+    A lowering takes one positional argument for each input: an HLO value, a list of them for a list input, or
     NumPy arrays for an input in `constants`. Its keyword-only parameters receive the attributes of those names,
     and `context` a `LoweringContext`. It returns its one output, or a tuple with an item for each.
     """
-    return _implementing("lower", name, signature)
+
+    def _attach(self, definition: OpDef, function: OpFunction) -> None:
+        definition.lower = function
 
 
-def host_op(name: str, **signature: Any) -> Callable[[Implementation], Implementation]:
-    """Registers a host kernel: as `op`, but on NumPy arrays and live resources, and with a `HostContext`.
+class HostKernels(Registrar):
+    """Registers host kernels, which are like lowerings but work on `HostValue`s and take a `HostContext`.
 
-    It must not write to its inputs. Where an op has both, the executor uses this one and the compiler the lowering.
+    A kernel must not write to its inputs. Where an op has both, the executor uses it and the compiler the lowering.
     """
-    return _implementing("host", name, signature)
+
+    def _attach(self, definition: OpDef, function: OpFunction) -> None:
+        definition.host = function

@@ -1,4 +1,4 @@
-"""State that lasts between requests. In the executor, a resource or Ref tensor is the resource object itself."""
+"""What flows between nodes in the executor, and the state that lasts between requests."""
 
 from __future__ import annotations
 
@@ -6,21 +6,36 @@ import os
 import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeAlias, TypeVar
 
 import numpy as np
 
 from tensorkiln.backends.device_arrays import DeviceArray, Tensor
-from tensorkiln.dtypes import Array, DType
+from tensorkiln.dtypes import VARIANT, Array, DType
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.graph.nodes import Node
 from tensorkiln.support.locks import StateLock
 
-Resource = TypeVar("Resource")
+_Kind = TypeVar("_Kind")
+
+
+class Resource:
+    """An object with state, such as a variable or a table. In the executor, a resource or Ref tensor is the object."""
+
+
+class Variant:
+    """A list, an optional or a map in the executor. To other ops, it is a scalar."""
+
+    dtype: ClassVar[DType] = VARIANT
+    shape: ClassVar[tuple[()]] = ()
+
+
+# What an edge carries in the executor.
+HostValue: TypeAlias = Tensor | Variant | Resource
 
 
 @dataclass(eq=False)
-class Variable:
+class Variable(Resource):
     """A resource variable or a TF1 reference variable."""
 
     name: str
@@ -40,19 +55,19 @@ class Resources:
     """A model's variables, tables and per-node state."""
 
     def __init__(self) -> None:
-        self.items: dict[Hashable, Any] = {}
+        self.items: dict[Hashable, Any] = {}  # whoever makes a key knows the type of its item
         self.lock = StateLock()
         self.hold: Callable[[Array], DeviceArray] | None = None  # copies an array to the model's GPU, if it has one
         # For each program that is running without the lock, the variables whose arrays it reads.
         self.being_read: list[tuple[Variable, ...]] = []
         _all.add(self)
 
-    def get(self, key: Hashable, create: Callable[[], Resource]) -> Resource:
+    def get(self, key: Hashable, create: Callable[[], _Kind]) -> _Kind:
         if (resource := self.items.get(key)) is None:
             resource = self.items.setdefault(key, create())
         return resource
 
-    def named_by(self, node: Node, kind: type[Resource], create: Callable[[], Resource]) -> Resource:
+    def named_by(self, node: Node, kind: type[_Kind], create: Callable[[], _Kind]) -> _Kind:
         """The resource of a node such as VarHandleOp or HashTableV2, which its container and shared_name identify."""
         resource = self.get((node.attrs.get("container", ""), resource_name(node)), create)
         if not isinstance(resource, kind):
@@ -67,7 +82,7 @@ class Resources:
         return [item for item in self.items.copy().values() if isinstance(item, Variable) and item.starts_at_random]
 
 
-def resource_as(kind: type[Resource], handle: object) -> Resource:
+def resource_as(kind: type[_Kind], handle: object) -> _Kind:
     if not isinstance(handle, kind):
         raise InvalidArgumentError("the handle refers to another kind of resource")
     return handle

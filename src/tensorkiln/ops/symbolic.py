@@ -1,17 +1,14 @@
-"""What stands for a list, an optional or a resource while a graph is lowered, and what their lowerings may ask for."""
+"""What flows between nodes while a graph is lowered: HLO values, and stand-ins for lists, optionals and resources."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any, Protocol, TypeVar
+from typing import Protocol, TypeAlias, TypeVar
 
-from tensorkiln.dtypes import Array, DType
+from tensorkiln.dtypes import DType
 from tensorkiln.errors import UnimplementedError
-from tensorkiln.graph.nodes import Callee
 from tensorkiln.hlo import Value
-from tensorkiln.ops.context import LoweringContext, VariableHandle
 from tensorkiln.ops.partial_shapes import PartialShape
 
 Facts = TypeVar("Facts")
@@ -78,46 +75,40 @@ class Stacked:
 @dataclass(frozen=True, eq=False)
 class OptionalValue:
     present: Value
-    components: tuple[Any, ...] | Unset
+    components: tuple[Traced, ...] | Unset
 
 
 class RequestResource:
     """A TensorArray or a Stack: a resource that lasts for one request."""
 
 
-class TracingContext(LoweringContext, Protocol):
-    """The context of the ops that hold state or steer control."""
+class VariableHandle(Protocol):
+    """A variable as a lowering sees it. A resource or Ref input that names a variable arrives as one."""
 
     @property
-    def depth(self) -> int:
-        """How many run-time branches and loops lie around the node."""
+    def dtype(self) -> DType: ...
 
-    def embed(self, array: Array) -> Value:
-        """The node's own constant tensor, however large."""
+    @property
+    def is_initialized(self) -> bool: ...
 
-    def tensor(self, x: Any) -> Value:
-        """Reads a reference, or fixes the length of a stacked list."""
+    def read(self) -> Value:
+        """Its value at this point. Raises FailedPreconditionError if it has none."""
 
-    def constant(self, value: Value) -> Array:
-        """What `value` holds, even if the program must be specialised on it. May raise DataDependentError."""
+    def write(self, value: Value) -> None:
+        """Takes effect here, after the checks made so far, and stays if a later one fails."""
 
-    def shared_constant(self, value: Any) -> Value | None:
-        """If `value` is a known shape or index, a constant that is the same object for equal contents."""
 
-    def variable(self) -> VariableHandle:
-        """The model's variable that the node names."""
+class BranchChoice(Protocol):
+    """The optional that a conditional gave, kept apart for each branch."""
 
-    def temporary(self, dtype: DType) -> VariableHandle:
-        """A variable with no value yet, which lasts for this request."""
+    @property
+    def selector(self) -> Value: ...
 
-    def branch(self, selector: Value, branches: Sequence[Callee], arguments: Sequence[Any]) -> list[Any]:
-        """Runs the branch at an s32 `selector`, or the last if there is no such one. True selects the first."""
+    @property
+    def options(self) -> tuple[Traced, ...]: ...
 
-    def loop(self, condition: Callable[[Sequence[Any]], Value], body: Callee, state: Sequence[Any]) -> list[Any]:
-        """Runs `body` on the state while `condition` gives true for it."""
 
-    def facts(self, create: Callable[[], Facts]) -> Facts:
-        """The node's notes on what is learnt only later in the graph. They last from one trace to the next."""
-
-    def trace_again(self) -> None:
-        """Says that facts have changed which this trace has relied on."""
+# What an edge carries while a graph is lowered.
+Traced: TypeAlias = (
+    Value | Unset | Stacked | TensorList | OptionalValue | BranchChoice | VariableHandle | RequestResource
+)

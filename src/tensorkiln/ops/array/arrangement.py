@@ -29,7 +29,9 @@ from tensorkiln.ops.preconditions import (
     require_rank,
     require_shape,
 )
-from tensorkiln.ops.registry import op
+from tensorkiln.ops.registry import Lowerings, Signature
+
+op = Lowerings(__name__)
 
 
 @op(
@@ -124,10 +126,10 @@ def read_paddings(name: str, paddings: Array, rank: int) -> tuple[list[int], lis
 
 
 _PADDED = ["input: T", "paddings: Tpaddings"]
-_PAD = {"outputs": ["output: T"], "attrs": {"Tpaddings": I32}, "constants": ["paddings"], "Tpaddings": INDICES}
+_PAD = Signature(outputs=["output: T"], attrs={"Tpaddings": I32}, constants=["paddings"], Tpaddings=INDICES)
 
 
-@op("PadV2", inputs=[*_PADDED, "constant_values: T"], **_PAD)
+@op("PadV2", _PAD, inputs=[*_PADDED, "constant_values: T"])
 def pad_v2(x: Value, paddings: Array, fill: Value) -> Value:
     require_rank("constant_values", fill, 0)
     result = hlo.pad(x, fill, *read_paddings("paddings", paddings, x.rank))
@@ -135,7 +137,7 @@ def pad_v2(x: Value, paddings: Array, fill: Value) -> Value:
     return result
 
 
-@op("Pad", inputs=_PADDED, **_PAD)
+@op("Pad", _PAD, inputs=_PADDED)
 def pad(x: Value, paddings: Array) -> Value:
     return pad_v2(x, paddings, hlo.zeros((), x.dtype))
 
@@ -152,7 +154,7 @@ def _flipped(x: Value, axis: int, positions: range) -> Value:
     return hlo.reverse(hlo.slice_axis(x, axis, positions.start, positions.stop), [axis])
 
 
-@op("MirrorPad", inputs=_PADDED, **_PAD)
+@op("MirrorPad", _PAD, inputs=_PADDED)
 def mirror_pad(x: Value, paddings: Array, *, mode: str) -> Value:
     for axis, amounts in enumerate(zip(*read_paddings("paddings", paddings, x.rank))):
         ranges = _mirrored_ranges(x.shape[axis], *amounts, mode)
@@ -161,7 +163,7 @@ def mirror_pad(x: Value, paddings: Array, *, mode: str) -> Value:
     return x
 
 
-@op("MirrorPadGrad", inputs=_PADDED, **_PAD, T=NUMBERS)
+@op("MirrorPadGrad", _PAD, inputs=_PADDED, T=NUMBERS)
 def mirror_pad_grad(x: Value, paddings: Array, *, mode: str) -> Value:
     none = [0] * x.rank
     for axis, (before, after) in enumerate(zip(*read_paddings("paddings", paddings, x.rank))):

@@ -14,7 +14,9 @@ from tensorkiln.ops.array.arrangement import read_paddings
 from tensorkiln.ops.nn.windows import Layout, Window
 from tensorkiln.ops.operands import int_vector, valid_shape
 from tensorkiln.ops.preconditions import require, require_min_rank, require_rank
-from tensorkiln.ops.registry import op
+from tensorkiln.ops.registry import Lowerings
+
+op = Lowerings(__name__)
 
 
 def _block_sizes(block_shape: Array, x: Value) -> list[int]:

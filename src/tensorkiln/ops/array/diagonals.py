@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -12,7 +11,9 @@ from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import I32, Array
 from tensorkiln.hlo import Shape, Value
 from tensorkiln.ops.preconditions import require, require_choice, require_min_rank, require_shape
-from tensorkiln.ops.registry import op
+from tensorkiln.ops.registry import Lowerings, Signature
+
+op = Lowerings(__name__)
 
 _ALIGNMENTS = ("LEFT_RIGHT", "RIGHT_LEFT", "LEFT_LEFT", "RIGHT_RIGHT")
 _V2_ALIGNMENT = "LEFT_LEFT"
@@ -87,21 +88,17 @@ def _padding(value: Value) -> Value:
     return hlo.reshape(value, ())
 
 
-_DIAG: dict[str, Any] = {
-    "inputs": ["diagonal: T", "k: int32", "num_rows: int32", "num_cols: int32", "padding_value: T"],
-    "outputs": ["output: T"],
-    "constants": ["k", "num_rows", "num_cols"],
-}
-_PART: dict[str, Any] = {
-    "inputs": ["input: T", "k: int32", "padding_value: T"],
-    "outputs": ["diagonal: T"],
-    "constants": ["k"],
-}
-_SET: dict[str, Any] = {"inputs": ["input: T", "diagonal: T", "k: int32"], "outputs": ["output: T"], "constants": ["k"]}
+_DIAG = Signature(
+    inputs=["diagonal: T", "k: int32", "num_rows: int32", "num_cols: int32", "padding_value: T"],
+    outputs=["output: T"],
+    constants=["k", "num_rows", "num_cols"],
+)
+_PART = Signature(inputs=["input: T", "k: int32", "padding_value: T"], outputs=["diagonal: T"], constants=["k"])
+_SET = Signature(inputs=["input: T", "diagonal: T", "k: int32"], outputs=["output: T"], constants=["k"])
 
 
-@op("MatrixDiagV2", **_DIAG)
-@op("MatrixDiagV3", attrs=_V3_ATTRS, **_DIAG)
+@op("MatrixDiagV2", _DIAG)
+@op("MatrixDiagV3", _DIAG, attrs=_V3_ATTRS)
 def banded_matrix(
     diagonal: Value, k: Array, num_rows: Array, num_cols: Array, padding: Value, *, align: str = _V2_ALIGNMENT
 ) -> Value:
@@ -119,14 +116,14 @@ def banded_matrix(
     return band.unpack(diagonal, _padding(padding))
 
 
-@op("MatrixDiagPartV2", **_PART)
-@op("MatrixDiagPartV3", attrs=_V3_ATTRS, **_PART)
+@op("MatrixDiagPartV2", _PART)
+@op("MatrixDiagPartV3", _PART, attrs=_V3_ATTRS)
 def band_of(matrices: Value, k: Array, padding: Value, *, align: str = _V2_ALIGNMENT) -> Value:
     return _Band.of(matrices, k, align).pack(matrices, _padding(padding))
 
 
-@op("MatrixSetDiagV2", **_SET)
-@op("MatrixSetDiagV3", attrs=_V3_ATTRS, **_SET)
+@op("MatrixSetDiagV2", _SET)
+@op("MatrixSetDiagV3", _SET, attrs=_V3_ATTRS)
 def with_band(matrices: Value, diagonal: Value, k: Array, *, align: str = _V2_ALIGNMENT) -> Value:
     band = _Band.of(matrices, k, align)
     require_shape("diagonal", diagonal, matrices.shape[:-2] + band.packed_shape)

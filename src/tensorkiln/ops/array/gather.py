@@ -12,7 +12,9 @@ from tensorkiln.dtypes import F32, F64, I32, INDICES, REALS, Array, DType
 from tensorkiln.hlo import Value
 from tensorkiln.ops.operands import INDEX_TYPES, check_indices, normalize_axis
 from tensorkiln.ops.preconditions import require, require_choice, require_min_rank, require_rank
-from tensorkiln.ops.registry import op
+from tensorkiln.ops.registry import Lowerings, Signature
+
+op = Lowerings(__name__)
 
 BAD_INDICES_POLICY = {"bad_indices_policy": ""}
 
@@ -35,23 +37,16 @@ def gather(params: Value, indices: Value, axis: int = 0, batch_dims: int = 0) ->
     return hlo.gather(params, [*(hlo.iota(I32, shape, outer) for outer in range(axis)), indices])
 
 
-_GATHER = {"outputs": ["output: Tparams"], "Tindices": INDEX_TYPES}
+_GATHER = Signature(outputs=["output: Tparams"], Tindices=INDEX_TYPES)
 _GATHERED = ["params: Tparams", "indices: Tindices"]
 
 
-@op("Gather", inputs=_GATHERED, attrs={"validate_indices": True}, **_GATHER)
+@op("Gather", _GATHER, inputs=_GATHERED, attrs={"validate_indices": True})
 def gather_v1(params: Value, indices: Value) -> Value:
     return gather(params, indices)
 
 
-@op(
-    "GatherV2",
-    inputs=[*_GATHERED, "axis: Taxis"],
-    attrs={"batch_dims": 0},
-    constants=["axis"],
-    Taxis=INDICES,
-    **_GATHER,
-)
+@op("GatherV2", _GATHER, inputs=[*_GATHERED, "axis: Taxis"], attrs={"batch_dims": 0}, constants=["axis"], Taxis=INDICES)
 def gather_v2(params: Value, indices: Value, axis: Array, *, batch_dims: int) -> Value:
     require_rank("axis", axis, 0)
     return gather(params, indices, axis.item(), batch_dims)
@@ -69,7 +64,7 @@ def coordinates(indices: Value, shape: Sequence[int], bad_indices_policy: str = 
     return columns
 
 
-@op("GatherNd", inputs=_GATHERED, attrs=BAD_INDICES_POLICY, **_GATHER)
+@op("GatherNd", _GATHER, inputs=_GATHERED, attrs=BAD_INDICES_POLICY)
 def gather_nd(params: Value, indices: Value, *, bad_indices_policy: str = "") -> Value:
     require_min_rank("params", params, 1)
     require_min_rank("indices", indices, 1)

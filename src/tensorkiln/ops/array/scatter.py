@@ -19,7 +19,10 @@ from tensorkiln.ops.operands import (
     shape_from,
 )
 from tensorkiln.ops.preconditions import require, require_min_rank, require_rank, require_shape
-from tensorkiln.ops.registry import host_op, op
+from tensorkiln.ops.registry import HostKernels, Lowerings, Signature
+
+op = Lowerings(__name__)
+host_op = HostKernels(__name__)
 
 # Takes the old element and the update. None overwrites.
 Combiner = Callable[[Value, Value], Value] | None
@@ -54,17 +57,17 @@ def _accumulate(old: Value, update: Value) -> Value:
 
 
 _UPDATES = ["indices: Tindices", "updates: T"]
-_SCATTER_ND = {"outputs": ["output: T"], "attrs": BAD_INDICES_POLICY, "Tindices": INDEX_TYPES}
+_SCATTER_ND = Signature(outputs=["output: T"], attrs=BAD_INDICES_POLICY, Tindices=INDEX_TYPES)
 
 
-@op("ScatterNd", inputs=[*_UPDATES, "shape: Tindices"], constants=["shape"], **_SCATTER_ND)
+@op("ScatterNd", _SCATTER_ND, inputs=[*_UPDATES, "shape: Tindices"], constants=["shape"])
 def scatter_into_zeros(indices: Value, updates: Value, shape: Array, *, bad_indices_policy: str) -> Value:
     zeros = hlo.zeros(shape_from("shape", shape), updates.dtype)
     return scatter_nd(zeros, indices, updates, _accumulate, bad_indices_policy)
 
 
 def _tensor_scatter(name: str, combiner: Combiner, types: Collection[DType], target: str = "tensor") -> None:
-    @op(name, inputs=[f"{target}: T", *_UPDATES], T=types, **_SCATTER_ND)
+    @op(name, _SCATTER_ND, inputs=[f"{target}: T", *_UPDATES], T=types)
     def lower(x: Value, indices: Value, updates: Value, *, bad_indices_policy: str) -> Value:
         return scatter_nd(x, indices, updates, combiner, bad_indices_policy)
 
@@ -102,11 +105,11 @@ def _stitching(indices: list[Array], data: Sequence[Value | Array]) -> tuple[Arr
     return targets, (int(targets.max(initial=-1)) + 1, *row)
 
 
-_STITCH = {"inputs": ["indices: N * int32", "data: N * T"], "outputs": ["merged: T"], "constants": ["indices"]}
+_STITCH = Signature(inputs=["indices: N * int32", "data: N * T"], outputs=["merged: T"], constants=["indices"])
 
 
-@op("DynamicStitch", **_STITCH)
-@op("ParallelDynamicStitch", **_STITCH)
+@op("DynamicStitch", _STITCH)
+@op("ParallelDynamicStitch", _STITCH)
 def dynamic_stitch(indices: list[Array], data: list[Value]) -> Value:
     targets, shape = _stitching(indices, data)
     rows = hlo.concatenate([hlo.reshape(piece, (at.size, *shape[1:])) for at, piece in zip(indices, data)], 0)

@@ -19,9 +19,11 @@ from tensorkiln.ops.operands import (
     valid_shape,
 )
 from tensorkiln.ops.preconditions import require, require_one_element, require_rank
-from tensorkiln.ops.registry import op
+from tensorkiln.ops.registry import Lowerings, Signature
 
-_OF_SHAPE = {"attrs": {"out_type": I32}, "shape_only": ["input"], "host_memory": ["output"], "out_type": INDICES}
+op = Lowerings(__name__)
+
+_OF_SHAPE = Signature(attrs={"out_type": I32}, shape_only=["input"], host_memory=["output"], out_type=INDICES)
 
 
 def _sizes(sizes: int | Shape, dtype: DType) -> Value:
@@ -29,17 +31,17 @@ def _sizes(sizes: int | Shape, dtype: DType) -> Value:
     return hlo.constant(sizes, dtype)
 
 
-@op("Shape", inputs=["input: T"], outputs=["output: out_type"], **_OF_SHAPE)
+@op("Shape", _OF_SHAPE, inputs=["input: T"], outputs=["output: out_type"])
 def shape_of(x: Value, *, out_type: DType) -> Value:
     return _sizes(x.shape, out_type)
 
 
-@op("ShapeN", inputs=["input: N * T"], outputs=["output: N * out_type"], **_OF_SHAPE)
+@op("ShapeN", _OF_SHAPE, inputs=["input: N * T"], outputs=["output: N * out_type"])
 def shapes_of(xs: list[Value], *, out_type: DType) -> list[Value]:
     return [_sizes(x.shape, out_type) for x in xs]
 
 
-@op("Size", inputs=["input: T"], outputs=["output: out_type"], **_OF_SHAPE)
+@op("Size", _OF_SHAPE, inputs=["input: T"], outputs=["output: out_type"])
 def size_of(x: Value, *, out_type: DType) -> Value:
     return _sizes(x.size, out_type)
 
@@ -99,15 +101,15 @@ def squeeze(x: Value, *, squeeze_dims: list[int]) -> Value:
     return hlo.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in axes])
 
 
-_TRANSPOSE = {"inputs": ["x: T", "perm: Tperm"], "outputs": ["y: T"], "attrs": {"Tperm": I32}, "constants": ["perm"]}
+_TRANSPOSE = Signature(inputs=["x: T", "perm: Tperm"], outputs=["y: T"], attrs={"Tperm": I32}, constants=["perm"])
 
 
-@op("Transpose", **_TRANSPOSE, Tperm=INDICES)
+@op("Transpose", _TRANSPOSE, Tperm=INDICES)
 def transpose(x: Value, perm: Array) -> Value:
     return hlo.transpose(x, [normalize_axis(axis, x.rank) for axis in int_vector("perm", perm, x.rank)])
 
 
-@op("ConjugateTranspose", **_TRANSPOSE, Tperm=INDICES)
+@op("ConjugateTranspose", _TRANSPOSE, Tperm=INDICES)
 def conjugate_transpose(x: Value, perm: Array) -> Value:
     return conjugate(transpose(x, perm))
 
@@ -124,19 +126,19 @@ def broadcast_to(x: Value, shape: Array) -> Value:
     return hlo.broadcast_to(x, shape_from("shape", shape))
 
 
-_TWO_SHAPES = {"inputs": ["s0: T", "s1: T"], "attrs": {"T": I32}, "constants": ["s0", "s1"], "T": INDICES}
+_TWO_SHAPES = Signature(inputs=["s0: T", "s1: T"], attrs={"T": I32}, constants=["s0", "s1"], T=INDICES)
 
 
 def _two_shapes(first: Array, second: Array) -> tuple[Shape, Shape]:
     return tuple(int_vector("s0", first)), tuple(int_vector("s1", second))
 
 
-@op("BroadcastArgs", outputs=["r0: T"], host_memory=["r0"], **_TWO_SHAPES)
+@op("BroadcastArgs", _TWO_SHAPES, outputs=["r0: T"], host_memory=["r0"])
 def broadcast_args(first: Array, second: Array) -> Value:
     return hlo.constant(hlo.broadcast_shapes(*_two_shapes(first, second)), first.dtype)
 
 
-@op("BroadcastGradientArgs", outputs=["r0: T", "r1: T"], host_memory=["r0", "r1"], **_TWO_SHAPES)
+@op("BroadcastGradientArgs", _TWO_SHAPES, outputs=["r0: T", "r1: T"], host_memory=["r0", "r1"])
 def broadcast_gradient_args(first: Array, second: Array) -> list[Value]:
     """The axes over which each operand's gradient must be summed."""
     shapes = _two_shapes(first, second)
@@ -246,7 +248,7 @@ def one_hot(indices: Value, depth: Array, on: Value, off: Value, *, axis: int) -
     return hlo.select(hlo.equal(wanted, hlo.iota(indices.dtype, shape, axis)), on, off)
 
 
-_FORMATS = {"inputs": ["x: T"], "outputs": ["y: T"], "attrs": {"T": I32, "src_format": "NHWC", "dst_format": "NCHW"}}
+_FORMATS = Signature(inputs=["x: T"], outputs=["y: T"], attrs={"T": I32, "src_format": "NHWC", "dst_format": "NCHW"})
 
 
 def _require_formats(source: str, destination: str) -> None:
@@ -254,7 +256,7 @@ def _require_formats(source: str, destination: str) -> None:
     require(valid, f"{source!r} and {destination!r} must be orders of the same four or five letters")
 
 
-@op("DataFormatDimMap", **_FORMATS, T=INDICES)
+@op("DataFormatDimMap", _FORMATS, T=INDICES)
 def data_format_dim_map(x: Value, *, src_format: str, dst_format: str) -> Value:
     _require_formats(src_format, dst_format)
     rank = len(src_format)
@@ -262,7 +264,7 @@ def data_format_dim_map(x: Value, *, src_format: str, dst_format: str) -> Value:
     return hlo.gather(table, [hlo.remainder(x + rank, rank)])
 
 
-@op("DataFormatVecPermute", **_FORMATS, T=INDICES)
+@op("DataFormatVecPermute", _FORMATS, T=INDICES)
 def data_format_vec_permute(x: Value, *, src_format: str, dst_format: str) -> Value:
     _require_formats(src_format, dst_format)
     require_rank("x", x, 1, 2)

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import I64, INDICES, Array
 from tensorkiln.hlo import Opcode, Operand, Shape, Value
 from tensorkiln.hlo.sizes import identical, is_fixed
+from tensorkiln.ops.context import TracingContext
 from tensorkiln.ops.operands import int_vector, shape_from
 from tensorkiln.ops.preconditions import require, require_shape
-from tensorkiln.ops.registry import op
-from tensorkiln.ops.symbolic import TracingContext
+from tensorkiln.ops.registry import Lowerings, Signature
+
+op = Lowerings(__name__)
 
 MASKS = {"begin_mask": 0, "end_mask": 0, "ellipsis_mask": 0, "new_axis_mask": 0, "shrink_axis_mask": 0}
 BOUNDS = ["begin: Index", "end: Index", "strides: Index"]
@@ -222,15 +224,15 @@ class StridedSlice:
         return hlo.pad(block, hlo.zeros((), part.dtype), self._starts, after)
 
 
-_SLICED: dict[str, Any] = {"outputs": ["output: T"], "attrs": MASKS, "host_memory": ["begin", "end"]}
+_SLICED = Signature(outputs=["output: T"], attrs=MASKS, host_memory=["begin", "end"])
 
 
-@op("StridedSlice", inputs=["input: T", *BOUNDS], constants=["strides"], **_SLICED)
+@op("StridedSlice", _SLICED, inputs=["input: T", *BOUNDS], constants=["strides"])
 def strided_slice(x: Value, begin: Value, end: Value, strides: Array, *, context: TracingContext) -> Value:
     return StridedSlice.of(x.shape, begin, end, strides, context).read(x)
 
 
-@op("StridedSliceGrad", inputs=["shape: Index", *BOUNDS, "dy: T"], constants=["shape", "strides"], **_SLICED)
+@op("StridedSliceGrad", _SLICED, inputs=["shape: Index", *BOUNDS, "dy: T"], constants=["shape", "strides"])
 def strided_slice_grad(
     sizes: Array, begin: Value, end: Value, strides: Array, dy: Value, *, context: TracingContext
 ) -> Value:
@@ -240,7 +242,7 @@ def strided_slice_grad(
     return part.among_zeros(dy, shape)
 
 
-@op("TensorStridedSliceUpdate", inputs=["input: T", *BOUNDS, "value: T"], constants=["strides"], **_SLICED)
+@op("TensorStridedSliceUpdate", _SLICED, inputs=["input: T", *BOUNDS, "value: T"], constants=["strides"])
 def tensor_strided_slice_update(
     x: Value, begin: Value, end: Value, strides: Array, value: Value, *, context: TracingContext
 ) -> Value:

@@ -11,7 +11,9 @@ from tensorkiln.dtypes import FLOATS, I16, I32, INDICES, REALS, Array, DType
 from tensorkiln.hlo import Value
 from tensorkiln.ops.operands import normalize_axis
 from tensorkiln.ops.preconditions import require, require_min_rank, require_rank
-from tensorkiln.ops.registry import op
+from tensorkiln.ops.registry import Lowerings
+
+op = Lowerings(__name__)
 
 
 def _largest(x: Value, k: int) -> list[Value]:

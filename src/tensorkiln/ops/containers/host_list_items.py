@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any
 
 import numpy as np
 
@@ -18,6 +17,7 @@ from tensorkiln.ops.containers.list_items import piece_sizes
 from tensorkiln.ops.host_arrays import ARRAY_OVERHEAD
 from tensorkiln.ops.partial_shapes import PartialShape, is_complete, merge_shapes, unknown_element_shape
 from tensorkiln.ops.preconditions import require, require_min_rank, require_shape
+from tensorkiln.ops.resources import HostValue
 from tensorkiln.support import memory
 
 _CHUNK = 512
@@ -28,24 +28,24 @@ _BYTES_PER_SLOT = 16  # while the chunks are cut
 class Items:
     """An immutable sequence. A changed copy shares all but one chunk, so that a loop's writes stay cheap."""
 
-    chunks: tuple[tuple[Any, ...], ...] = ()
+    chunks: tuple[tuple[HostValue | None, ...], ...] = ()
     length: int = 0
 
     @classmethod
-    def of(cls, items: Iterable[Any]) -> Items:
+    def of(cls, items: Iterable[HostValue | None]) -> Items:
         flat = tuple(items)
         return cls(tuple(flat[start : start + _CHUNK] for start in range(0, len(flat), _CHUNK)), len(flat))
 
     def __len__(self) -> int:
         return self.length
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[HostValue | None]:
         return chain.from_iterable(self.chunks)
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int) -> HostValue | None:
         return self.chunks[index // _CHUNK][index % _CHUNK]
 
-    def with_item(self, index: int, item: Any) -> Items:
+    def with_item(self, index: int, item: HostValue | None) -> Items:
         number, offset = divmod(index, _CHUNK)
         # As if each element had memory of its own, as it has in compiled code.
         if (size := (index + 1) * getattr(item, "nbytes", 0)) > (limit := memory.budget().limit):
@@ -70,9 +70,9 @@ def valid_index(index: int, length: int) -> int:
     return index
 
 
-def common_shape(shape: PartialShape, items: Iterable[Any]) -> PartialShape:
+def common_shape(shape: PartialShape, items: Iterable[HostValue | None]) -> PartialShape:
     """What `shape` and the written items say together."""
-    for found in dict.fromkeys(item.shape for item in items if item is not None):
+    for found in dict.fromkeys(getattr(item, "shape", ()) for item in items if item is not None):
         shape = merge_shapes(shape, found)
     return shape
 
@@ -98,10 +98,10 @@ def _require_tensors(dtype: DType) -> None:
         raise UnimplementedError("a tensor cannot hold several lists, optionals or resources")
 
 
-def stacked(items: Sequence[Array | None], shape: PartialShape, dtype: DType) -> Array:
+def stacked(items: Sequence[HostValue | None], shape: PartialShape, dtype: DType) -> Array:
     """The items as one tensor, with zeros for None."""
     if dtype == dtypes.VARIANT and all(isinstance(item, np.ndarray) for item in items):  # encoded ragged tensors
-        memory.require(sum(item.nbytes for item in items if item is not None))
+        memory.require(sum(item.nbytes for item in items if isinstance(item, np.ndarray)))
         return np.array(items, dtype).reshape(len(items), *(common_shape(shape, items) or ()))
     _require_tensors(dtype)
     shape = common_shape(shape, items)

@@ -4,21 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import cast
 
 import numpy as np
 
 import tensorkiln.ops.containers.lists  # noqa: F401 - declares these ops
 from tensorkiln import dtypes
 from tensorkiln.dtypes import Array, DType
+from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.ops.containers import host_list_items
 from tensorkiln.ops.containers.host_list_items import Items, valid_index
 from tensorkiln.ops.containers.list_items import require_element_dtype
-from tensorkiln.ops.host_arrays import ARRAY_OVERHEAD, Variant, scalar
+from tensorkiln.ops.host_arrays import ARRAY_OVERHEAD, scalar
 from tensorkiln.ops.partial_shapes import PartialShape, is_complete, merge_shapes, partial_shape
 from tensorkiln.ops.preconditions import require
-from tensorkiln.ops.registry import host_op
+from tensorkiln.ops.registry import HostKernels
+from tensorkiln.ops.resources import HostValue, Variant
 from tensorkiln.support import memory
+
+host_op = HostKernels(__name__)
 
 
 @dataclass(frozen=True)
@@ -28,7 +32,7 @@ class HostList(Variant):
     items: Items  # None where nothing was written
     limit: int = -1
 
-    def with_items(self, indexed: Iterable[tuple[int, Any]]) -> HostList:
+    def with_items(self, indexed: Iterable[tuple[int, HostValue]]) -> HostList:
         items = self.items
         for index, item in indexed:
             require_element_dtype(self.element_dtype, getattr(item, "dtype", dtypes.RESOURCE))
@@ -44,8 +48,9 @@ class HostList(Variant):
         return merge_shapes(self.element_shape, partial_shape(element_shape))
 
 
-def _as_list(x: Any, dtype: DType | None = None) -> HostList:
-    require(isinstance(x, HostList), "the input is not a list")
+def _as_list(x: HostValue, dtype: DType | None = None) -> HostList:
+    if not isinstance(x, HostList):
+        raise InvalidArgumentError("the input is not a list")
     if dtype is not None:
         require_element_dtype(x.element_dtype, dtype)
     return x
@@ -76,38 +81,41 @@ def split(x: Array, element_shape: Array, lengths: Array) -> HostList:
 
 
 @host_op("TensorListLength")
-def length(list_: Any) -> Array:
+def length(list_: HostValue) -> Array:
     return np.array(len(_as_list(list_).items), dtypes.I32)
 
 
 @host_op("TensorListElementShape")
-def element_shape(list_: Any, *, shape_type: DType) -> Array:
+def element_shape(list_: HostValue, *, shape_type: DType) -> Array:
     shape = _as_list(list_).element_shape
     return np.array(-1 if shape is None else shape, shape_type)
 
 
 @host_op("TensorListResize")
-def resize(list_: Any, size: Array) -> HostList:
+def resize(list_: HostValue, size: Array) -> HostList:
     return _as_list(list_).resized(scalar("size", size))
 
 
 @host_op("TensorListPushBack")
-def push_back(list_: Any, x: Any) -> HostList:
-    end = len(_as_list(list_).items)
+def push_back(list_: HostValue, x: HostValue) -> HostList:
+    list_ = _as_list(list_)
+    end = len(list_.items)
     require(list_.limit == -1 or end < list_.limit, f"the list is full: it may hold {list_.limit} elements")
     return list_.resized(end + 1).with_items([(end, x)])
 
 
 @host_op("TensorListPopBack")
-def pop_back(list_: Any, element_shape: Array, *, element_dtype: DType) -> tuple[HostList, Any]:
-    last = len(_as_list(list_).items) - 1
+def pop_back(list_: HostValue, element_shape: Array, *, element_dtype: DType) -> tuple[HostList, HostValue]:
+    list_ = _as_list(list_)
+    last = len(list_.items) - 1
     require(last >= 0, "cannot pop from an empty list")
     return list_.resized(last), get_item(list_, np.array(last), element_shape, element_dtype=element_dtype)
 
 
 @host_op("TensorListGetItem")
-def get_item(list_: Any, index: Array, element_shape: Array, *, element_dtype: DType) -> Any:
-    items = _as_list(list_, element_dtype).items
+def get_item(list_: HostValue, index: Array, element_shape: Array, *, element_dtype: DType) -> HostValue:
+    list_ = _as_list(list_, element_dtype)
+    items = list_.items
     item = items[valid_index(scalar("index", index), len(items))]
     if item is not None:
         return item
@@ -118,23 +126,26 @@ def get_item(list_: Any, index: Array, element_shape: Array, *, element_dtype: D
 
 
 @host_op("TensorListSetItem")
-def set_item(list_: Any, index: Array, x: Any, *, resize_if_index_out_of_bounds: bool) -> HostList:
+def set_item(list_: HostValue, index: Array, x: HostValue, *, resize_if_index_out_of_bounds: bool) -> HostList:
     at = scalar("index", index)
-    if at >= len(_as_list(list_).items) and resize_if_index_out_of_bounds:
+    list_ = _as_list(list_)
+    if at >= len(list_.items) and resize_if_index_out_of_bounds:
         list_ = list_.resized(at + 1)
     return list_.with_items([(at, x)])
 
 
 @host_op("TensorListStack")
-def stack(list_: Any, element_shape: Array, *, element_dtype: DType, num_elements: int) -> Array:
-    items = list(_as_list(list_, element_dtype).items)
+def stack(list_: HostValue, element_shape: Array, *, element_dtype: DType, num_elements: int) -> Array:
+    list_ = _as_list(list_, element_dtype)
+    items = list(list_.items)
     require(num_elements in (-1, len(items)), f"the list must have {num_elements} elements, but has {len(items)}")
     return host_list_items.stacked(items, list_.shape_with(element_shape), element_dtype)
 
 
 @host_op("TensorListGather")
-def gather(list_: Any, indices: Array, element_shape: Array, *, element_dtype: DType) -> Array:
-    items = _as_list(list_, element_dtype).items
+def gather(list_: HostValue, indices: Array, element_shape: Array, *, element_dtype: DType) -> Array:
+    list_ = _as_list(list_, element_dtype)
+    items = list_.items
     picked = [items[valid_index(index, len(items))] for index in indices.ravel().tolist()]
     return host_list_items.stacked(picked, list_.shape_with(element_shape), element_dtype)
 
@@ -142,7 +153,8 @@ def gather(list_: Any, indices: Array, element_shape: Array, *, element_dtype: D
 def _concatenated(list_: HostList, shape: PartialShape, leading: list[int]) -> tuple[Array, Array]:
     """An unwritten element has the length that `leading` gives it, else that of all the others."""
     memory.require(len(list_.items) * ARRAY_OVERHEAD)
-    items, declared = list(list_.items), list_.element_shape
+    # HostValue other element counts as a scalar, which `trailing_shape` refuses.
+    items, declared = cast("list[Array | None]", list(list_.items)), list_.element_shape
     require(shape != () and declared != (), "cannot concatenate scalars")
     trailing = host_list_items.trailing_shape(merge_shapes(shape and shape[1:], declared and declared[1:]), items)
     lengths = {x[0] for x in (shape, declared) if x and x[0] >= 0} or {len(x) for x in items if x is not None}
@@ -152,24 +164,27 @@ def _concatenated(list_: HostList, shape: PartialShape, leading: list[int]) -> t
             items[index] = host_list_items.unwritten(
                 None if trailing is None else (count, *trailing), list_.element_dtype
             )
-    return host_list_items.concatenated(items, trailing, list_.element_dtype)
+    return host_list_items.concatenated(cast("list[Array]", items), trailing, list_.element_dtype)
 
 
 @host_op("TensorListConcat")
-def concat(list_: Any, *, element_dtype: DType, element_shape: PartialShape) -> tuple[Array, Array]:
+def concat(list_: HostValue, *, element_dtype: DType, element_shape: PartialShape) -> tuple[Array, Array]:
     return _concatenated(_as_list(list_, element_dtype), element_shape, [])
 
 
 @host_op("TensorListConcatV2")
-def concat_v2(list_: Any, element_shape: Array, leading_dims: Array, *, element_dtype: DType) -> tuple[Array, Array]:
+def concat_v2(
+    list_: HostValue, element_shape: Array, leading_dims: Array, *, element_dtype: DType
+) -> tuple[Array, Array]:
     return _concatenated(_as_list(list_, element_dtype), partial_shape(element_shape), leading_dims.ravel().tolist())
 
 
 @host_op("TensorListScatterIntoExistingList")
-def scatter_into(list_: Any, rows: Array, indices: Array) -> HostList:
+def scatter_into(list_: HostValue, rows: Array, indices: Array) -> HostList:
     indexed = host_list_items.indexed_rows(rows, indices)
     end = int(indices.max(initial=-1)) + 1
-    return list_.resized(max(len(_as_list(list_).items), end)).with_items(indexed)
+    list_ = _as_list(list_)
+    return list_.resized(max(len(list_.items), end)).with_items(indexed)
 
 
 @host_op("TensorListScatter")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import TypeVar, cast
 
 import numpy as np
 
@@ -18,15 +18,17 @@ from tensorkiln.ops.containers.list_items import require_element_dtype
 from tensorkiln.ops.host_arrays import ARRAY_OVERHEAD, scalar
 from tensorkiln.ops.partial_shapes import PartialShape, is_complete, merge_shapes
 from tensorkiln.ops.preconditions import require, require_rank
-from tensorkiln.ops.registry import host_op
-from tensorkiln.ops.resources import resource_as
+from tensorkiln.ops.registry import HostKernels
+from tensorkiln.ops.resources import HostValue, Resource, Variant, resource_as
 from tensorkiln.support import memory
+
+host_op = HostKernels(__name__)
 
 _FLOW = np.zeros((), dtypes.F32)
 
 
 @dataclass(eq=False)
-class _Closable:
+class _Closable(Resource):
     element_dtype: DType
     is_closed: bool = field(default=False, kw_only=True)
 
@@ -34,7 +36,7 @@ class _Closable:
 Kind = TypeVar("Kind", bound=_Closable)
 
 
-def _as(kind: type[Kind], handle: Any, dtype: DType | None = None) -> Kind:
+def _as(kind: type[Kind], handle: HostValue, dtype: DType | None = None) -> Kind:
     handle = resource_as(kind, handle)
     require(not handle.is_closed, "the resource has been closed")
     if dtype is not None:
@@ -50,11 +52,11 @@ class _Array(_Closable):
     clears: bool = False
     is_uniform: bool = False
     is_gradient: bool = False  # so writes add up
-    values: dict[int, Any] = field(default_factory=dict)
+    values: dict[int, Array | Variant] = field(default_factory=dict)
     shapes: dict[int, Shape] = field(default_factory=dict)  # of what has been written or read, even if cleared since
     gradients: dict[str, _Array] = field(default_factory=dict)
 
-    def write(self, index: int, x: Any) -> None:
+    def write(self, index: int, x: Array | Variant) -> None:
         if self.grows:
             self.size = max(self.size, index + 1)
         valid_index(index, self.size)
@@ -65,10 +67,10 @@ class _Array(_Closable):
         if not self.is_gradient:
             require(index not in self.shapes, f"element {index} has already been written or read")
         elif index in self.values:
-            x = host_list_items.added(self.values[index], x)
+            x = host_list_items.added(cast("Array", self.values[index]), cast("Array", x))
         self.values[index], self.shapes[index] = x, x.shape
 
-    def read(self, index: int) -> Any:
+    def read(self, index: int) -> Array | Variant:
         x = self.values.get(valid_index(index, self.size))
         if x is None:
             require(self.is_gradient or index not in self.shapes, f"element {index} was cleared when it was first read")
@@ -95,7 +97,7 @@ def tensor_array(
 
 
 @host_op("TensorArrayGradV3")
-def gradient(handle: Any, flow: Array, *, source: str) -> tuple[_Array, Array]:
+def gradient(handle: HostValue, flow: Array, *, source: str) -> tuple[_Array, Array]:
     forward = _as(_Array, handle)
     forward.grows = False
     if source not in forward.gradients:
@@ -106,18 +108,18 @@ def gradient(handle: Any, flow: Array, *, source: str) -> tuple[_Array, Array]:
 
 
 @host_op("TensorArraySizeV3")
-def size(handle: Any, flow: Array) -> Array:
+def size(handle: HostValue, flow: Array) -> Array:
     return np.array(_as(_Array, handle).size, dtypes.I32)
 
 
 @host_op("TensorArrayReadV3")
-def read(handle: Any, index: Array, flow: Array, *, dtype: DType) -> Any:
+def read(handle: HostValue, index: Array, flow: Array, *, dtype: DType) -> HostValue:
     x = _as(_Array, handle, dtype).read(scalar("index", index))
     return x.copy() if isinstance(x, np.ndarray) and x.size and not any(x.strides) else x
 
 
 @host_op("TensorArrayWriteV3")
-def write(handle: Any, index: Array, x: Any, flow: Array) -> Array:
+def write(handle: HostValue, index: Array, x: Array | Variant, flow: Array) -> Array:
     _as(_Array, handle).write(scalar("index", index), x)
     return flow
 
@@ -128,7 +130,7 @@ def _require_known_if_empty(count: int, shape: PartialShape) -> None:
 
 
 @host_op("TensorArrayGatherV3")
-def gather(handle: Any, indices: Array, flow: Array, *, dtype: DType, element_shape: PartialShape) -> Array:
+def gather(handle: HostValue, indices: Array, flow: Array, *, dtype: DType, element_shape: PartialShape) -> Array:
     array = _as(_Array, handle, dtype)
     require_rank("indices", indices, 1)
     array.element_shape = merge_shapes(array.element_shape, element_shape)
@@ -137,7 +139,7 @@ def gather(handle: Any, indices: Array, flow: Array, *, dtype: DType, element_sh
 
 
 @host_op("TensorArrayScatterV3")
-def scatter(handle: Any, indices: Array, rows: Array, flow: Array) -> Array:
+def scatter(handle: HostValue, indices: Array, rows: Array, flow: Array) -> Array:
     array = _as(_Array, handle, rows.dtype)
     for index, row in host_list_items.indexed_rows(rows, indices):
         array.write(index, row)
@@ -145,15 +147,16 @@ def scatter(handle: Any, indices: Array, rows: Array, flow: Array) -> Array:
 
 
 @host_op("TensorArrayConcatV3")
-def concat(handle: Any, flow: Array, *, dtype: DType, element_shape_except0: PartialShape) -> tuple[Array, Array]:
+def concat(handle: HostValue, flow: Array, *, dtype: DType, element_shape_except0: PartialShape) -> tuple[Array, Array]:
     array = _as(_Array, handle, dtype)
     _require_known_if_empty(array.size, element_shape_except0)
     memory.require(array.size * 2 * ARRAY_OVERHEAD)  # Reading an unwritten element records it.
-    return host_list_items.concatenated(list(map(array.read, range(array.size))), element_shape_except0, dtype)
+    items = cast("list[Array]", list(map(array.read, range(array.size))))  # A variant is refused there.
+    return host_list_items.concatenated(items, element_shape_except0, dtype)
 
 
 @host_op("TensorArraySplitV3")
-def split(handle: Any, x: Array, lengths: Array, flow: Array) -> Array:
+def split(handle: HostValue, x: Array, lengths: Array, flow: Array) -> Array:
     array, pieces = _as(_Array, handle, x.dtype), host_list_items.pieces_of(x, lengths)
     fits = array.size == len(pieces) or (array.grows and array.size < len(pieces))
     require(fits, f"cannot put {len(pieces)} pieces in an array of {array.size}")
@@ -165,14 +168,14 @@ def split(handle: Any, x: Array, lengths: Array, flow: Array) -> Array:
 @host_op("TensorArrayCloseV3")
 @host_op("StackCloseV2")
 @host_op("StackClose")
-def close(handle: Any) -> None:
+def close(handle: HostValue) -> None:
     _as(_Closable, handle).is_closed = True
 
 
 @dataclass(eq=False)
 class _Stack(_Closable):
     limit: int = -1
-    items: list[Any] = field(default_factory=list)
+    items: list[HostValue] = field(default_factory=list)
 
 
 @host_op("StackV2")
@@ -187,7 +190,7 @@ def new_unbounded_stack(*, elem_type: DType) -> _Stack:
 
 @host_op("StackPushV2")
 @host_op("StackPush")
-def push(handle: Any, x: Any, *, T: DType) -> Any:
+def push(handle: HostValue, x: HostValue, *, T: DType) -> HostValue:
     stack = _as(_Stack, handle, T)
     require(not 0 <= stack.limit <= len(stack.items), f"the stack is full: it may hold {stack.limit} elements")
     stack.items.append(x)
@@ -196,7 +199,7 @@ def push(handle: Any, x: Any, *, T: DType) -> Any:
 
 @host_op("StackPopV2")
 @host_op("StackPop")
-def pop(handle: Any, *, elem_type: DType) -> Any:
+def pop(handle: HostValue, *, elem_type: DType) -> HostValue:
     stack = _as(_Stack, handle, elem_type)
     require(stack.items, "cannot pop from an empty stack")
     return stack.items.pop()

@@ -5,28 +5,24 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 from functools import reduce
-from typing import Any
 
 import numpy as np
 
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import Array, DType
+from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.hlo import Opcode, TensorType, Value
 from tensorkiln.ops.containers import list_items
+from tensorkiln.ops.context import TracingContext
 from tensorkiln.ops.partial_shapes import PartialShape, is_complete, merge_shapes, partial_shape, unknown_element_shape
-from tensorkiln.ops.preconditions import require, require_min_rank, require_rank
-from tensorkiln.ops.registry import op
-from tensorkiln.ops.symbolic import (
-    UNSET,
-    NotCompilableError,
-    Stacked,
-    TensorList,
-    TracingContext,
-    common_element,
-)
+from tensorkiln.ops.preconditions import require_min_rank, require_rank
+from tensorkiln.ops.registry import Lowerings, Signature
+from tensorkiln.ops.symbolic import UNSET, NotCompilableError, Stacked, TensorList, Traced, common_element
+
+op = Lowerings(__name__)
 
 _LIST = "input_handle: variant"
-_GIVES_LIST: dict[str, Any] = {"outputs": ["output_handle: variant"]}
+_GIVES_LIST = Signature(outputs=["output_handle: variant"])
 _SHAPE = "element_shape: shape_type"
 
 
@@ -36,8 +32,9 @@ def _new(dtype: DType, shape: PartialShape, length: Value) -> TensorList:
     return TensorList(dtype, shape, length, hlo.constant(-1, dtypes.I32), items)
 
 
-def _as_list(x: Any, dtype: DType | None = None) -> TensorList:
-    require(isinstance(x, TensorList), "the input is not a list")
+def _as_list(x: Traced, dtype: DType | None = None) -> TensorList:
+    if not isinstance(x, TensorList):
+        raise InvalidArgumentError("the input is not a list")
     if dtype is not None:
         list_items.require_element_dtype(x.dtype, dtype)
     return x
@@ -96,7 +93,7 @@ def reserve(element_shape: Array, length: Value, *, element_dtype: DType) -> Ten
     return _new(element_dtype, partial_shape(element_shape), _length("num_elements", length))
 
 
-@op("TensorListFromTensor", inputs=["tensor: element_dtype", _SHAPE], **_GIVES_LIST, constants=["element_shape"])
+@op("TensorListFromTensor", _GIVES_LIST, inputs=["tensor: element_dtype", _SHAPE], constants=["element_shape"])
 def from_tensor(rows: Value, element_shape: Array) -> TensorList:
     require_min_rank("tensor", rows, 1)
     empty = _new(rows.dtype, partial_shape(element_shape), hlo.constant(rows.shape[0], dtypes.I32))
@@ -106,8 +103,8 @@ def from_tensor(rows: Value, element_shape: Array) -> TensorList:
 
 @op(
     "TensorListSplit",
+    _GIVES_LIST,
     inputs=["tensor: element_dtype", _SHAPE, "lengths: int64"],
-    **_GIVES_LIST,
     constants=["element_shape", "lengths"],
 )
 def split(x: Value, element_shape: Array, lengths: Array) -> TensorList:
@@ -128,12 +125,12 @@ def element_shape(list_: TensorList, *, shape_type: DType) -> Value:
     return hlo.constant(-1 if shape is None else shape, shape_type)
 
 
-@op("TensorListResize", inputs=[_LIST, "size: int32"], **_GIVES_LIST)
+@op("TensorListResize", _GIVES_LIST, inputs=[_LIST, "size: int32"])
 def resize(list_: TensorList, size: Value) -> TensorList:
     return _resized(_as_list(list_), _length("size", size))
 
 
-@op("TensorListPushBack", inputs=[_LIST, "tensor: element_dtype"], **_GIVES_LIST)
+@op("TensorListPushBack", _GIVES_LIST, inputs=[_LIST, "tensor: element_dtype"])
 def push_back(list_: TensorList, x: Value, *, context: TracingContext) -> TensorList:
     items, end, limit = _items_for(list_, x.type), list_.length, list_.limit
     hlo.check(hlo.equal(limit, -1) | (end < limit), "the list is full: it may hold ", limit, " elements")
@@ -171,8 +168,8 @@ def get_item(
 
 @op(
     "TensorListSetItem",
+    _GIVES_LIST,
     inputs=[_LIST, "index: int32", "item: element_dtype"],
-    **_GIVES_LIST,
     attrs={"resize_if_index_out_of_bounds": False},
 )
 def set_item(list_: TensorList, index: Value, x: Value, *, resize_if_index_out_of_bounds: bool) -> TensorList:
@@ -240,7 +237,7 @@ def gather(
     return list_items.gather(_items(list_, element_dtype, element_shape, context), indices, context)
 
 
-@op("TensorListScatterIntoExistingList", inputs=[_LIST, "tensor: element_dtype", "indices: int32"], **_GIVES_LIST)
+@op("TensorListScatterIntoExistingList", _GIVES_LIST, inputs=[_LIST, "tensor: element_dtype", "indices: int32"])
 def scatter_into(list_: TensorList, rows: Value, indices: Value, *, context: TracingContext) -> TensorList:
     element = list_items.row_type(rows, indices)
     if indices.size:
@@ -253,12 +250,12 @@ def scatter_into(list_: TensorList, rows: Value, indices: Value, *, context: Tra
 _SCATTER_INPUTS = ["tensor: element_dtype", "indices: int32", _SHAPE]
 
 
-@op("TensorListScatter", inputs=_SCATTER_INPUTS, **_GIVES_LIST, constants=["element_shape"])
+@op("TensorListScatter", _GIVES_LIST, inputs=_SCATTER_INPUTS, constants=["element_shape"])
 def scatter(rows: Value, indices: Value, element_shape: Array, *, context: TracingContext) -> TensorList:
     return scatter_v2(rows, indices, element_shape, hlo.constant(-1, dtypes.I32), context=context)
 
 
-@op("TensorListScatterV2", inputs=[*_SCATTER_INPUTS, "num_elements: int32"], **_GIVES_LIST, constants=["element_shape"])
+@op("TensorListScatterV2", _GIVES_LIST, inputs=[*_SCATTER_INPUTS, "num_elements: int32"], constants=["element_shape"])
 def scatter_v2(
     rows: Value, indices: Value, element_shape: Array, count: Value, *, context: TracingContext
 ) -> TensorList:
@@ -270,13 +267,13 @@ def scatter_v2(
     return scatter_into(empty, rows, indices, context=context)
 
 
-def _compiled_list(x: Any) -> TensorList:
+def _compiled_list(x: Traced) -> TensorList:
     if not isinstance(x, TensorList):
         raise NotCompilableError("cannot compile this op for optionals")
     return x
 
 
-def _zeros_like(context: TracingContext, x: Any) -> TensorList:
+def _zeros_like(context: TracingContext, x: Traced) -> TensorList:
     list_ = _compiled_list(x)
     items = UNSET if list_.items is UNSET else hlo.list_new(list_.items.type.element, list_.length)
     return replace(list_, items=items, repeated=None)
@@ -301,7 +298,7 @@ def _add(a: TensorList, b: TensorList) -> TensorList:
 
 
 # What the ops that gradients use mean when their type is variant. Each takes the context, then the inputs.
-VARIANT_LOWERINGS: dict[str, Callable[..., Any]] = {
+VARIANT_LOWERINGS: dict[str, Callable[..., TensorList]] = {
     "ZerosLike": _zeros_like,
     "AddN": lambda context, *lists: reduce(_add, map(_compiled_list, lists)),
 }

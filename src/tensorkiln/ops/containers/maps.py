@@ -4,26 +4,30 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from tensorkiln.dtypes import I32, Array, DType
+from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.ops.containers.host_list_items import stacked
-from tensorkiln.ops.host_arrays import Variant, elements
+from tensorkiln.ops.host_arrays import elements
 from tensorkiln.ops.preconditions import require
-from tensorkiln.ops.registry import host_op
+from tensorkiln.ops.registry import HostKernels
+from tensorkiln.ops.resources import HostValue, Variant
+
+host_op = HostKernels(__name__)
 
 _MAP, _KEY, _NEW_MAP = "input_handle: variant", "key: key_dtype", "output_handle: variant"
 
 
 @dataclass(frozen=True)
 class _Map(Variant):
-    entries: dict[Hashable, tuple[Array, Any]]
+    entries: dict[Hashable, tuple[Array, HostValue]]
 
 
-def _entries(x: Any) -> dict[Hashable, tuple[Array, Any]]:
-    require(isinstance(x, _Map), "the input is not a map")
+def _entries(x: HostValue) -> dict[Hashable, tuple[Array, HostValue]]:
+    if not isinstance(x, _Map):
+        raise InvalidArgumentError("the input is not a map")
     return x.entries
 
 
@@ -31,7 +35,7 @@ def _hashable(key: Array) -> Hashable:
     return key.dtype, key.shape, *elements(key)
 
 
-def _present(map_: Any, key: Array) -> Hashable:
+def _present(map_: HostValue, key: Array) -> Hashable:
     require(has_key(map_, key), f"the map has no key {key.tolist()!r:.80}")
     return _hashable(key)
 
@@ -42,33 +46,33 @@ def empty() -> _Map:
 
 
 @host_op("TensorMapSize", inputs=[_MAP], outputs=["size: int32"])
-def size(map_: Any) -> Array:
+def size(map_: HostValue) -> Array:
     return np.array(len(_entries(map_)), I32)
 
 
 @host_op("TensorMapHasKey", inputs=[_MAP, _KEY], outputs=["has_key: bool"])
-def has_key(map_: Any, key: Array) -> Array:
+def has_key(map_: HostValue, key: Array) -> Array:
     return np.array(_hashable(key) in _entries(map_))
 
 
 @host_op("TensorMapInsert", inputs=[_MAP, _KEY, "value: value_dtype"], outputs=[_NEW_MAP])
-def insert(map_: Any, key: Array, value: Any) -> _Map:
+def insert(map_: HostValue, key: Array, value: HostValue) -> _Map:
     return _Map(_entries(map_) | {_hashable(key): (key, value)})
 
 
 @host_op("TensorMapLookup", inputs=[_MAP, _KEY], outputs=["value: value_dtype"])
-def look_up(map_: Any, key: Array) -> Any:
+def look_up(map_: HostValue, key: Array) -> HostValue:
     return _entries(map_)[_present(map_, key)][1]
 
 
 @host_op("TensorMapErase", inputs=[_MAP, _KEY], outputs=[_NEW_MAP])
-def erase(map_: Any, key: Array) -> _Map:
+def erase(map_: HostValue, key: Array) -> _Map:
     erased = _present(map_, key)
     return _Map({other: entry for other, entry in _entries(map_).items() if other != erased})
 
 
 @host_op("TensorMapStackKeys", inputs=[_MAP], outputs=["keys: key_dtype"])
-def stack_keys(map_: Any, *, key_dtype: DType) -> Array:
+def stack_keys(map_: HostValue, *, key_dtype: DType) -> Array:
     keys = [key for key, _ in _entries(map_).values()]
     require(keys, "cannot stack the keys of an empty map")
     require(all(key.dtype == key_dtype for key in keys), "the map's keys have another type")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -11,15 +10,18 @@ from tensorkiln import hlo
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.hlo import Value
-from tensorkiln.ops.host_arrays import Variant
 from tensorkiln.ops.preconditions import require
-from tensorkiln.ops.registry import host_op, op
-from tensorkiln.ops.symbolic import UNSET, OptionalValue
+from tensorkiln.ops.registry import HostKernels, Lowerings
+from tensorkiln.ops.resources import HostValue, Variant
+from tensorkiln.ops.symbolic import UNSET, OptionalValue, Traced
+
+op = Lowerings(__name__)
+host_op = HostKernels(__name__)
 
 
 @dataclass(frozen=True)
 class HostOptional(Variant):
-    components: tuple[Any, ...] | None
+    components: tuple[HostValue, ...] | None
 
 
 @op("OptionalNone", outputs=["optional: variant"])
@@ -28,7 +30,7 @@ def optional_none() -> OptionalValue:
 
 
 @op("OptionalFromValue", inputs=["components: list(Toutput_types)"], outputs=["optional: variant"])
-def optional_from_value(components: list[Any]) -> OptionalValue:
+def optional_from_value(components: list[Traced]) -> OptionalValue:
     return OptionalValue(hlo.constant(True), tuple(components))
 
 
@@ -39,7 +41,7 @@ def optional_has_value(optional: OptionalValue) -> Value:
 
 
 @op("OptionalGetValue", inputs=["optional: variant"], outputs=["components: list(output_types)"])
-def optional_get_value(optional: OptionalValue, *, output_types: list[DType]) -> list[Any]:
+def optional_get_value(optional: OptionalValue, *, output_types: list[DType]) -> list[Traced]:
     hlo.check(optional_has_value(optional), "the optional has no value")
     if optional.components is UNSET:
         raise InvalidArgumentError("the optional has no value")
@@ -54,17 +56,23 @@ def optional_none_on_host() -> HostOptional:
 
 
 @host_op("OptionalFromValue")
-def optional_from_value_on_host(components: list[Any]) -> HostOptional:
+def optional_from_value_on_host(components: list[HostValue]) -> HostOptional:
     return HostOptional(tuple(components))
 
 
+def _components(optional: HostValue) -> tuple[HostValue, ...] | None:
+    if not isinstance(optional, HostOptional):
+        raise InvalidArgumentError("the input is not an optional")
+    return optional.components
+
+
 @host_op("OptionalHasValue")
-def optional_has_value_on_host(optional: Any) -> Array:
-    require(isinstance(optional, HostOptional), "the input is not an optional")
-    return np.array(optional.components is not None)
+def optional_has_value_on_host(optional: HostValue) -> Array:
+    return np.array(_components(optional) is not None)
 
 
 @host_op("OptionalGetValue")
-def optional_get_value_on_host(optional: Any) -> list[Any]:
-    require(optional_has_value_on_host(optional), "the optional has no value")
-    return list(optional.components)
+def optional_get_value_on_host(optional: HostValue) -> list[HostValue]:
+    if (components := _components(optional)) is None:
+        raise InvalidArgumentError("the optional has no value")
+    return list(components)

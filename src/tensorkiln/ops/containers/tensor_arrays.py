@@ -7,17 +7,19 @@ noted among the node's facts, and the graph is traced again.
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
 
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.hlo import ListType, RefType, TensorType, Value
 from tensorkiln.ops.containers import list_items
+from tensorkiln.ops.context import TracingContext
 from tensorkiln.ops.partial_shapes import PartialShape, is_complete, merge_shapes, unknown_element_shape
 from tensorkiln.ops.preconditions import require, require_rank
-from tensorkiln.ops.registry import op
+from tensorkiln.ops.registry import Lowerings, Signature
 from tensorkiln.ops.resources import resource_as
-from tensorkiln.ops.symbolic import NotCompilableError, RequestResource, Stacked, TracingContext
+from tensorkiln.ops.symbolic import NotCompilableError, RequestResource, Stacked
+
+op = Lowerings(__name__)
 
 # What has happened to an element of a TensorArray.
 _MARK = TensorType(dtypes.I8)
@@ -137,8 +139,8 @@ class _Gradient(_Array):
 
 
 _HANDLE, _FLOW = "handle: resource", "flow_in: float32"
-_WRITES: dict[str, Any] = {"outputs": ["flow_out: float32"], "stateful": True}
-_READS: dict[str, Any] = {"outputs": ["value: dtype"], "stateful": True}
+_WRITES = Signature(outputs=["flow_out: float32"], stateful=True)
+_READS = Signature(outputs=["value: dtype"], stateful=True)
 
 
 @op(
@@ -189,14 +191,14 @@ def size(handle: RequestResource, flow: Value) -> Value:
     return resource_as(_Array, handle).size()
 
 
-@op("TensorArrayReadV3", inputs=[_HANDLE, "index: int32", _FLOW], **_READS)
+@op("TensorArrayReadV3", _READS, inputs=[_HANDLE, "index: int32", _FLOW])
 def read(handle: RequestResource, index: Value, flow: Value, *, dtype: DType, context: TracingContext) -> Value:
     array = resource_as(_Array, handle)
     array.before_read(index)
     return hlo.list_get(array.items(dtype, context), index)
 
 
-@op("TensorArrayWriteV3", inputs=[_HANDLE, "index: int32", "value: T", _FLOW], **_WRITES)
+@op("TensorArrayWriteV3", _WRITES, inputs=[_HANDLE, "index: int32", "value: T", _FLOW])
 def write(handle: RequestResource, index: Value, x: Value, flow: Value, *, context: TracingContext) -> Value:
     array = resource_as(_Array, handle)
     ref = array.ref_for(x.type, context)
@@ -207,7 +209,7 @@ def write(handle: RequestResource, index: Value, x: Value, flow: Value, *, conte
     return flow
 
 
-@op("TensorArrayGatherV3", inputs=[_HANDLE, "indices: int32", _FLOW], **_READS, attrs={"element_shape": None})
+@op("TensorArrayGatherV3", _READS, inputs=[_HANDLE, "indices: int32", _FLOW], attrs={"element_shape": None})
 def gather(
     handle: RequestResource,
     indices: Value,
@@ -223,7 +225,7 @@ def gather(
     return list_items.gather(array.items(dtype, context, element_shape), indices, context)
 
 
-@op("_TensorArrayStack", inputs=[_HANDLE, _FLOW], **_READS)
+@op("_TensorArrayStack", _READS, inputs=[_HANDLE, _FLOW])
 def stack(
     handle: RequestResource, flow: Value, *, dtype: DType, element_shape: PartialShape, context: TracingContext
 ) -> Value | Stacked:
@@ -233,7 +235,7 @@ def stack(
     return list_items.stacked(array.items(dtype, context, element_shape), array.size(), context)
 
 
-@op("TensorArrayScatterV3", inputs=[_HANDLE, "indices: int32", "value: T", _FLOW], **_WRITES)
+@op("TensorArrayScatterV3", _WRITES, inputs=[_HANDLE, "indices: int32", "value: T", _FLOW])
 def scatter(handle: RequestResource, indices: Value, rows: Value, flow: Value, *, context: TracingContext) -> Value:
     array = resource_as(_Array, handle)
     ref = array.ref_for(list_items.row_type(rows, indices), context)
@@ -258,7 +260,7 @@ def concat(handle: RequestResource, flow: Value, *, dtype: DType, context: Traci
     return list_items.concatenated(context.tensor(rows))
 
 
-@op("TensorArraySplitV3", inputs=[_HANDLE, "value: T", "lengths: int64", _FLOW], **_WRITES, constants=["lengths"])
+@op("TensorArraySplitV3", _WRITES, inputs=[_HANDLE, "value: T", "lengths: int64", _FLOW], constants=["lengths"])
 def split(handle: RequestResource, x: Value, lengths: Array, flow: Value, *, context: TracingContext) -> Value:
     rows, count = list_items.split_evenly(x, lengths), len(lengths)
     flow = scatter(handle, hlo.iota(dtypes.I32, [count]), rows, flow, context=context)
@@ -292,11 +294,11 @@ def new_unbounded_stack(*, elem_type: DType, context: TracingContext) -> _Stack:
     return new_stack(hlo.constant(-1, dtypes.I32), elem_type=elem_type, context=context)
 
 
-_PUSH: dict[str, Any] = {"outputs": ["output: T"], "attrs": {"swap_memory": False}}
+_PUSH = Signature(outputs=["output: T"], attrs={"swap_memory": False})
 
 
-@op("StackPushV2", inputs=[_HANDLE, "elem: T"], **_PUSH, stateful=True)
-@op("StackPush", inputs=["handle: Ref(string)", "elem: T"], **_PUSH)
+@op("StackPushV2", _PUSH, inputs=[_HANDLE, "elem: T"], stateful=True)
+@op("StackPush", _PUSH, inputs=["handle: Ref(string)", "elem: T"])
 def push(handle: RequestResource, x: Value, *, context: TracingContext) -> Value:
     stack = resource_as(_Stack, handle)
     ref, facts = stack.storage.ref(context, x.type), stack.storage.facts

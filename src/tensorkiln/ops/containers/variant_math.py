@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 from functools import reduce
-from typing import Any
 
 import numpy as np
 
@@ -20,8 +19,12 @@ from tensorkiln.ops.containers.optionals import HostOptional
 from tensorkiln.ops.host_arrays import elements, variants
 from tensorkiln.ops.partial_shapes import merge_shapes
 from tensorkiln.ops.preconditions import require
+from tensorkiln.ops.resources import HostValue
 from tensorkiln.ops.sparse.ragged import Ragged
 from tensorkiln.support import memory
+
+# An element of an array of variants.
+_Element = HostValue | Ragged | None
 
 
 def _counted_zeros(x: Array) -> Array:
@@ -31,45 +34,68 @@ def _counted_zeros(x: Array) -> Array:
     return zeros
 
 
-def _zeros_like(x: Any) -> Any:
+def _zeros_like(x: HostValue) -> HostValue:
     if isinstance(x, HostList):
-        return replace(x, items=Items.of(map(_zeros_like, x.items)))
+        return replace(x, items=Items.of(None if item is None else _zeros_like(item) for item in x.items))
     if isinstance(x, HostOptional):
         return x if x.components is None else HostOptional(tuple(map(_zeros_like, x.components)))
+    return _zeros_like_array(x) if isinstance(x, np.ndarray) else x
+
+
+def _zeros_like_array(x: Array) -> Array:
+    return _each_variant(_zeros_like_element, x) if x.dtype == dtypes.VARIANT else _counted_zeros(x)
+
+
+def _zeros_like_element(x: _Element) -> _Element:
     if isinstance(x, Ragged):
-        return Ragged(x.splits, _zeros_like(x.values))
-    if isinstance(x, np.ndarray):
-        return _each_variant(_zeros_like, x) if x.dtype == dtypes.VARIANT else _counted_zeros(x)
-    return x
+        return Ragged(x.splits, _zeros_like_array(x.values))
+    return None if x is None else _zeros_like(x)
 
 
-def _each_variant(function: Callable[..., Any], *arrays: Array) -> Array:
+def _each_variant(function: Callable[..., object], *arrays: Array) -> Array:
     require(len({x.shape for x in arrays}) == 1, "the encoded tensors differ in number")
     return variants(map(function, *(elements(x["variant"]) for x in arrays))).reshape(arrays[0].shape)
 
 
-def _add(a: Any, b: Any) -> Any:
+def _add_arrays(a: Array, b: Array) -> Array:
+    if a.dtype != b.dtype:
+        raise _different_kinds()
+    return _each_variant(_add_elements, a, b) if a.dtype == dtypes.VARIANT else host_list_items.added(a, b)
+
+
+def _add_elements(a: _Element, b: _Element) -> _Element:
+    if a is None or b is None:
+        return b if a is None else a
+    if isinstance(a, Ragged) and isinstance(b, Ragged):
+        return Ragged(a.splits, _add_arrays(a.values, b.values))
+    if isinstance(a, Ragged) or isinstance(b, Ragged):
+        raise _different_kinds()
+    return _add(a, b)
+
+
+def _add(a: HostValue, b: HostValue) -> HostValue:
     match a, b:
-        case (None, x) | (x, None):
-            return x
-        case np.ndarray(), np.ndarray() if a.dtype == b.dtype:
-            return _each_variant(_add, a, b) if a.dtype == dtypes.VARIANT else host_list_items.added(a, b)
-        case Ragged(), Ragged():
-            return Ragged(a.splits, _add(a.values, b.values))
+        case np.ndarray(), np.ndarray():
+            return _add_arrays(a, b)
         case HostList(), HostList():
             require_element_dtype(a.element_dtype, b.element_dtype)
             require(len(a.items) == len(b.items), f"cannot add lists of {len(a.items)} and {len(b.items)} elements")
             shape = merge_shapes(a.element_shape, b.element_shape)
-            return replace(a, element_shape=shape, items=Items.of(map(_add, a.items, b.items)))
+            sums = (y if x is None else x if y is None else _add(x, y) for x, y in zip(a.items, b.items))
+            return replace(a, element_shape=shape, items=Items.of(sums))
         case HostOptional(None), HostOptional(None):
             return a
         case HostOptional(tuple(left)), HostOptional(tuple(right)) if len(left) == len(right):
             return HostOptional(tuple(map(_add, left, right)))
-    raise InvalidArgumentError("cannot add lists or optionals that differ in kind")
+    raise _different_kinds()
+
+
+def _different_kinds() -> InvalidArgumentError:
+    return InvalidArgumentError("cannot add lists or optionals that differ in kind")
 
 
 # What the ops that gradients use mean when their type is variant.
-VARIANT_KERNELS: dict[str, Callable[..., Any]] = {
+VARIANT_KERNELS: dict[str, Callable[..., _Element]] = {
     "ZerosLike": _zeros_like,
-    "AddN": lambda *terms: reduce(_add, terms, None),
+    "AddN": lambda *terms: reduce(_add_elements, terms, None),
 }

@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from typing import TypeVar
 
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.hlo import Value
-from tensorkiln.ops.context import LoweringContext
+from tensorkiln.ops.attribute_kinds import OpFunction
+from tensorkiln.ops.context import LoweringContext, TracingContext
 from tensorkiln.ops.partial_shapes import PartialShape
 from tensorkiln.ops.preconditions import require_one_element
-from tensorkiln.ops.registry import host_op, op
-from tensorkiln.ops.symbolic import UNSET, TracingContext, Unset
+from tensorkiln.ops.registry import HostKernels, Lowerings, Signature
+from tensorkiln.ops.symbolic import UNSET, Unset
+
+op = Lowerings(__name__)
+host_op = HostKernels(__name__)
+
+_Passed = TypeVar("_Passed")
 
 # The most elements of one tensor that a failed assertion shows, whatever it asks for.
 _MOST_SHOWN = 32
@@ -35,30 +41,30 @@ def placeholder(*, dtype: DType) -> None:
     raise InvalidArgumentError(f"this {dtypes.name(dtype)} placeholder must be fed")
 
 
-def identity(x: Any) -> Any:
+def identity(x: _Passed) -> _Passed:
     return x
 
 
-def _everywhere(name: str, function: Any, **signature: Any) -> None:
-    """Registers a function that is a lowering and a host kernel alike."""
-    host_op(name)(op(name, **signature)(function))
+def _register_both(name: str, function: OpFunction, signature: Signature) -> None:
+    """Registers a function as both the lowering and the host kernel."""
+    host_op(name)(op(name, signature)(function))
 
 
-_everywhere("Placeholder", placeholder, outputs=["output: dtype"], attrs={"shape": None})
-_everywhere("PlaceholderV2", placeholder, outputs=["output: dtype"])
-_everywhere("PlaceholderWithDefault", identity, inputs=["input: dtype"], outputs=["output: dtype"])
+_UNARY = Signature(inputs=["input: T"], outputs=["output: T"])
+
+_register_both("Placeholder", placeholder, Signature(outputs=["output: dtype"], attrs={"shape": None}))
+_register_both("PlaceholderV2", placeholder, Signature(outputs=["output: dtype"]))
+_register_both("PlaceholderWithDefault", identity, Signature(inputs=["input: dtype"], outputs=["output: dtype"]))
 for _name in ("Identity", "Snapshot", "StopGradient", "DebugGradientIdentity"):
-    _everywhere(_name, identity, inputs=["input: T"], outputs=["output: T"])
-_everywhere("PreventGradient", identity, inputs=["input: T"], outputs=["output: T"], attrs={"message": ""})
-_everywhere("GuaranteeConst", identity, inputs=["input: T"], outputs=["output: T"], stateful=True)
-_everywhere(
-    "XlaSharding", identity, inputs=["input: T"], outputs=["output: T"], attrs={"sharding": "", "unspecified_dims": []}
-)
-_everywhere("IdentityN", identity, inputs=["input: list(T)"], outputs=["output: list(T)"])
-_everywhere("RefIdentity", identity, inputs=["input: Ref(T)"], outputs=["output: Ref(T)"])
-_everywhere("DeepCopy", identity, inputs=["x: T"], outputs=["y: T"], stateful=True)
-_everywhere("NoOp", lambda: None, inputs=[])
-_everywhere("DisableCopyOnRead", lambda variable: None, inputs=["resource: resource"], stateful=True)
+    _register_both(_name, identity, _UNARY)
+_register_both("PreventGradient", identity, Signature(_UNARY, attrs={"message": ""}))
+_register_both("GuaranteeConst", identity, Signature(_UNARY, stateful=True))
+_register_both("XlaSharding", identity, Signature(_UNARY, attrs={"sharding": "", "unspecified_dims": []}))
+_register_both("IdentityN", identity, Signature(inputs=["input: list(T)"], outputs=["output: list(T)"]))
+_register_both("RefIdentity", identity, Signature(inputs=["input: Ref(T)"], outputs=["output: Ref(T)"]))
+_register_both("DeepCopy", identity, Signature(inputs=["x: T"], outputs=["y: T"], stateful=True))
+_register_both("NoOp", lambda: None, Signature())
+_register_both("DisableCopyOnRead", lambda variable: None, Signature(inputs=["resource: resource"], stateful=True))
 
 
 @op("FakeParam", outputs=["output: dtype"])

@@ -2,37 +2,45 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from tensorkiln import dtypes
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import AbortedError, InvalidArgumentError
 from tensorkiln.hlo import Value
 from tensorkiln.ops.preconditions import require, require_rank
-from tensorkiln.ops.registry import declare, host_op, op
+from tensorkiln.ops.registry import HostKernels, Lowerings, Signature
+from tensorkiln.ops.resources import HostValue
+
+op = Lowerings(__name__)
+host_op = HostKernels(__name__)
 
 for _prefix, _type in (("", "T"), ("Ref", "Ref(T)")):
-    declare(
+    op.declare(
         f"{_prefix}Switch",
-        inputs=[f"data: {_type}", "pred: bool"],
-        outputs=[f"output_false: {_type}", f"output_true: {_type}"],
-        host_memory=["pred"],
+        Signature(
+            inputs=[f"data: {_type}", "pred: bool"],
+            outputs=[f"output_false: {_type}", f"output_true: {_type}"],
+            host_memory=["pred"],
+        ),
     )
-    declare(
+    op.declare(
         f"{_prefix}Merge",
-        inputs=[f"inputs: N * {_type}"],
-        outputs=[f"output: {_type}", "value_index: int32"],
-        host_memory=["value_index"],
+        Signature(
+            inputs=[f"inputs: N * {_type}"],
+            outputs=[f"output: {_type}", "value_index: int32"],
+            host_memory=["value_index"],
+        ),
     )
-    declare(
+    op.declare(
         f"{_prefix}Enter",
-        inputs=[f"data: {_type}"],
-        outputs=[f"output: {_type}"],
-        attrs={"is_constant": False, "parallel_iterations": 10},
+        Signature(
+            inputs=[f"data: {_type}"],
+            outputs=[f"output: {_type}"],
+            attrs={"is_constant": False, "parallel_iterations": 10},
+        ),
     )
-    declare(f"{_prefix}Exit", inputs=[f"data: {_type}"], outputs=[f"output: {_type}"])
-    declare(f"{_prefix}NextIteration", inputs=[f"data: {_type}"], outputs=[f"output: {_type}"])
-declare("ControlTrigger")
+    op.declare(f"{_prefix}Exit", Signature(inputs=[f"data: {_type}"], outputs=[f"output: {_type}"]))
+    op.declare(f"{_prefix}NextIteration", Signature(inputs=[f"data: {_type}"], outputs=[f"output: {_type}"]))
+op.declare("ControlTrigger", Signature())
 
 
 @host_op("LoopCond")
@@ -43,17 +51,17 @@ def loop_cond(predicate: Value | Array) -> Value | Array:
 
 @host_op("_ScalarPredicate")
 @op("_ScalarPredicate", inputs=["pred: bool"], outputs=["output: bool"], host_memory=["pred", "output"])
-def scalar_predicate(predicate: Any) -> Any:
-    """What is left of a Switch once it is part of an If or a While, which would take any tensor."""
+def scalar_predicate(predicate: Value | HostValue) -> Value | HostValue:
+    """Checks a Switch's predicate. The If or While that replaces the Switch would accept any tensor."""
     if getattr(predicate, "dtype", None) != dtypes.BOOL:
         raise InvalidArgumentError("the predicate must be a boolean")
-    if predicate.shape:
-        raise InvalidArgumentError(f"the predicate must be a scalar, but has shape {list(predicate.shape)}")
+    if shape := getattr(predicate, "shape", ()):
+        raise InvalidArgumentError(f"the predicate must be a scalar, but has shape {list(shape)}")
     return predicate
 
 
 @host_op("RefSelect", inputs=["index: int32", "inputs: N * Ref(T)"], outputs=["output: Ref(T)"], host_memory=["index"])
-def ref_select(index: Array, variables: list[Any]) -> Any:
+def ref_select(index: Array, variables: list[HostValue]) -> HostValue:
     require_rank("the index", index, 0)
     require(0 <= index < len(variables), f"the index must be in [0, {len(variables)}), but is {index}")
     return variables[int(index)]

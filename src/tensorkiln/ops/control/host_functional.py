@@ -2,27 +2,32 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
+import tensorkiln.ops.control.functional  # noqa: F401 - declares these ops
 from tensorkiln.backends.device_arrays import on_host
 from tensorkiln.dtypes import Array
+from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.graph.nodes import Callee
 from tensorkiln.ops.context import HostContext
-from tensorkiln.ops.control import functional
 from tensorkiln.ops.host_arrays import scalar
 from tensorkiln.ops.preconditions import require, require_rank
-from tensorkiln.ops.registry import host_op
-from tensorkiln.ops.resources import Variable
+from tensorkiln.ops.registry import HostKernels
+from tensorkiln.ops.resources import HostValue, Variable
 from tensorkiln.ops.state.variables import dereferenced
 
-for _name in functional.CALLS:
-    host_op(_name)(functional.call)
+host_op = HostKernels(__name__)
 
 
-def _is_true(x: Any) -> bool:
-    require(isinstance(x, np.ndarray), "the condition must be a tensor")
+@host_op("PartitionedCall")
+@host_op("StatefulPartitionedCall")
+def call(arguments: list[HostValue], *, f: Callee, context: HostContext) -> list[HostValue]:
+    return context.call(f, arguments)
+
+
+def _is_true(x: HostValue) -> bool:
+    if not isinstance(x, np.ndarray):
+        raise InvalidArgumentError("the condition must be a tensor")
     return x.size > 0 if x.ndim else bool(x[()])
 
 
@@ -30,14 +35,14 @@ def _is_true(x: Any) -> bool:
 @host_op("StatelessIf")
 @host_op("XlaIf")
 def if_(
-    condition: Array, arguments: list[Any], *, then_branch: Callee, else_branch: Callee, context: HostContext
-) -> list[Any]:
+    condition: Array, arguments: list[HostValue], *, then_branch: Callee, else_branch: Callee, context: HostContext
+) -> list[HostValue]:
     return context.call(then_branch if _is_true(condition) else else_branch, arguments)
 
 
 @host_op("Case")
 @host_op("StatelessCase")
-def case(index: Array, arguments: list[Any], *, branches: list[Callee], context: HostContext) -> list[Any]:
+def case(index: Array, arguments: list[HostValue], *, branches: list[Callee], context: HostContext) -> list[HostValue]:
     require_rank("branch_index", index, 0)
     require(branches, "there must be at least one branch")
     return context.call(branches[int(index) if 0 <= index < len(branches) else -1], arguments)
@@ -46,7 +51,7 @@ def case(index: Array, arguments: list[Any], *, branches: list[Callee], context:
 @host_op("While")
 @host_op("StatelessWhile")
 @host_op("XlaWhile")
-def while_(state: list[Any], *, cond: Callee, body: Callee, context: HostContext) -> list[Any]:
+def while_(state: list[HostValue], *, cond: Callee, body: Callee, context: HostContext) -> list[HostValue]:
     holds_tensor = [type(x) is not Variable for x in state]
 
     while True:
@@ -65,8 +70,8 @@ def while_(state: list[Any], *, cond: Callee, body: Callee, context: HostContext
     outputs=["output: list(T)"],
 )
 def for_(
-    start: Array, limit: Array, delta: Array, state: list[Any], *, body: Callee, context: HostContext
-) -> list[Any]:
+    start: Array, limit: Array, delta: Array, state: list[HostValue], *, body: Callee, context: HostContext
+) -> list[HostValue]:
     first, end, step = scalar("start", start), scalar("limit", limit), scalar("delta", delta)
     require(first == end or (end - first) * step > 0, f"steps of {step} do not lead from {first} to {end}")
     for index in range(first, end, step or 1):

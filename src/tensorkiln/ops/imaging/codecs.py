@@ -7,7 +7,7 @@ import math
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,15 +15,18 @@ from tensorkiln.dtypes import F32, I32, INDICES, U8, U16, U32, Array, DType
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.hlo import Shape
 from tensorkiln.hlo.sizes import ceil_divide
+from tensorkiln.ops.attribute_kinds import Attrs
 from tensorkiln.ops.context import HostContext
 from tensorkiln.ops.host_arrays import raw, scalar, string
 from tensorkiln.ops.libraries import library
 from tensorkiln.ops.preconditions import require, require_choice, require_shape
-from tensorkiln.ops.registry import host_op
+from tensorkiln.ops.registry import HostKernels
 from tensorkiln.support import memory
 
 if TYPE_CHECKING:
     from PIL.ImageFile import ImageFile
+
+host_op = HostKernels(__name__)
 
 Box = tuple[int, int, int, int]  # left, top, right, bottom
 
@@ -111,7 +114,7 @@ def _from_inks(cmyk: Array, *, are_inverted: bool) -> Array:
     return colors
 
 
-def _decode_jpeg(data: bytes, attrs: dict[str, Any]) -> Array:
+def _decode_jpeg(data: bytes, attrs: Attrs) -> Array:
     height, width, components = _jpeg_header(data)
     channels, ratio, method = attrs["channels"] or min(components, 3), attrs["ratio"], attrs["dct_method"]
     require(channels in (1, 3), f"channels is {channels}, but a JPEG image has 1 or 3")
@@ -334,7 +337,7 @@ def extract_jpeg_shape(contents: Array, *, output_type: DType) -> Array:
     return np.array(_jpeg_header(scalar("contents", contents)), output_type)
 
 
-def _encode_jpeg(image: Array, quality: int, **options: Any) -> bytes:
+def _encode_jpeg(image: Array, quality: int, **options: object) -> bytes:
     require(image.shape[2:] in ((1,), (3,)), f"image has shape {list(image.shape)}, but needs 1 or 3 channels")
     require(0 < min(image.shape) <= max(image.shape) <= _MAX_JPEG_SIDE, f"JPEG cannot hold shape {list(image.shape)}")
     require(0 <= quality <= 100, f"quality is {quality}, but must be from 0 to 100")

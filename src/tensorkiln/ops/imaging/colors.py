@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import F32, FLOATS
 from tensorkiln.hlo import Value
 from tensorkiln.ops.preconditions import require, require_min_rank, require_shape
-from tensorkiln.ops.registry import op
+from tensorkiln.ops.registry import Lowerings, Signature
 
-_SIGNATURE: dict[str, Any] = {"outputs": ["output: T"], "attrs": {"T": F32}}
+op = Lowerings(__name__)
+
+_SIGNATURE = Signature(outputs=["output: T"], attrs={"T": F32})
 
 
 def _channels(images: Value) -> list[Value]:
@@ -41,13 +41,13 @@ def _rgb(hue: Value, saturation: Value, value: Value) -> Value:
     return hlo.stack([(1 - saturation + saturation * pure) * value for pure in _pure_color(hue)], hue.rank)
 
 
-@op("RGBToHSV", inputs=["images: T"], T=FLOATS, **_SIGNATURE)
+@op("RGBToHSV", _SIGNATURE, inputs=["images: T"], T=FLOATS)
 def rgb_to_hsv(images: Value) -> Value:
     hue, value, chroma = _hue_value_chroma(images)
     return hlo.stack([hue, _saturation(value, chroma), value], hue.rank)
 
 
-@op("HSVToRGB", inputs=["images: T"], T=FLOATS, **_SIGNATURE)
+@op("HSVToRGB", _SIGNATURE, inputs=["images: T"], T=FLOATS)
 def hsv_to_rgb(images: Value) -> Value:
     return _rgb(*_channels(images))
 
@@ -58,7 +58,7 @@ def _in_float32(images: Value, name: str, amount: Value) -> Value:
     return hlo.convert(images, F32)
 
 
-@op("AdjustHue", inputs=["images: T", "delta: float32"], T={dtypes.F16, F32}, **_SIGNATURE)
+@op("AdjustHue", _SIGNATURE, inputs=["images: T", "delta: float32"], T={dtypes.F16, F32})
 def adjust_hue(images: Value, delta: Value) -> Value:
     hue, value, chroma = _hue_value_chroma(_in_float32(images, "delta", delta))
     turned = hue + delta
@@ -66,7 +66,7 @@ def adjust_hue(images: Value, delta: Value) -> Value:
     return hlo.convert(hlo.stack(channels, hue.rank), images.dtype)
 
 
-@op("AdjustSaturation", inputs=["images: T", "scale: float32"], T={dtypes.F16, F32}, **_SIGNATURE)
+@op("AdjustSaturation", _SIGNATURE, inputs=["images: T", "scale: float32"], T={dtypes.F16, F32})
 def adjust_saturation(images: Value, scale: Value) -> Value:
     hue, value, chroma = _hue_value_chroma(_in_float32(images, "scale", scale))
     return hlo.convert(_rgb(hue, hlo.clamp(_saturation(value, chroma) * scale, 0, 1), value), images.dtype)
@@ -80,7 +80,7 @@ def _with_contrast(images: Value, factor: Value) -> Value:
     return (pixels - mean) * factor + mean
 
 
-@op("AdjustContrastv2", inputs=["images: T", "contrast_factor: float32"], T={dtypes.F16, F32}, **_SIGNATURE)
+@op("AdjustContrastv2", _SIGNATURE, inputs=["images: T", "contrast_factor: float32"], T={dtypes.F16, F32})
 def adjust_contrast_v2(images: Value, factor: Value) -> Value:
     return hlo.convert(_with_contrast(images, factor), images.dtype)
 

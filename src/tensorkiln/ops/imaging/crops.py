@@ -10,8 +10,10 @@ from tensorkiln.dtypes import F32, I32, REALS, Array, DType
 from tensorkiln.errors import OutOfRangeError
 from tensorkiln.hlo import Shape, Value
 from tensorkiln.ops.preconditions import require, require_choice, require_rank, require_shape
-from tensorkiln.ops.registry import op
+from tensorkiln.ops.registry import Lowerings
 from tensorkiln.ops.rounding import round_half_away
+
+op = Lowerings(__name__)
 
 _BOXES = ["boxes: float32", "box_ind: int32"]
 

@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import islice
-from typing import Any
 
 import numpy as np
 
 from tensorkiln.dtypes import F16, F32, I32, Array
 from tensorkiln.ops.host_arrays import count, scalar, vector
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
-from tensorkiln.ops.registry import host_op
+from tensorkiln.ops.registry import HostKernels
 from tensorkiln.support import memory
+
+host_op = HostKernels(__name__)
 
 # A matrix that says whether each of some candidates is too like each of some others.
 Conflicts = Callable[[Array, Array], Array]
@@ -56,7 +57,7 @@ def _survivors(scores: Array, threshold: float, conflicts: Conflicts) -> Iterato
                 yield candidate
 
 
-def _softened(boxes: Array, scores: Array, threshold: float, sigma: float) -> Iterator[tuple[int, Any]]:
+def _softened(boxes: Array, scores: Array, threshold: float, sigma: float) -> Iterator[tuple[int, float]]:
     """Soft suppression, in which each chosen box lowers the scores of those that overlap it."""
     candidates, scale = np.arange(len(scores)), scores.dtype.type(-0.5 / sigma)
     while (alive := scores > threshold).any():

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from itertools import cycle
-from typing import Any
 
 import numpy as np
 
 from tensorkiln.dtypes import F16, F32, Array
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
-from tensorkiln.ops.registry import host_op
+from tensorkiln.ops.registry import HostKernels, Signature
+
+host_op = HostKernels(__name__)
 
 _PALETTE = np.array(
     [
@@ -26,7 +27,7 @@ _PALETTE = np.array(
     ],
     F32,
 )
-_DRAW: dict[str, Any] = {"outputs": ["output: T"], "attrs": {"T": F32}, "T": {F16, F32}}
+_DRAW = Signature(outputs=["output: T"], attrs={"T": F32}, T={F16, F32})
 
 
 def _outline(image: Array, box: Array, color: Array) -> None:
@@ -39,7 +40,7 @@ def _outline(image: Array, box: Array, color: Array) -> None:
     image[rows, [column for column in (left, right) if 0 <= column < width]] = color
 
 
-@host_op("DrawBoundingBoxesV2", inputs=["images: T", "boxes: float32", "colors: float32"], **_DRAW)
+@host_op("DrawBoundingBoxesV2", _DRAW, inputs=["images: T", "boxes: float32", "colors: float32"])
 def draw_in_colors(images: Array, boxes: Array, colors: Array) -> Array:
     require_rank("images", images, 4)
     require_rank("boxes", boxes, 3)
@@ -55,6 +56,6 @@ def draw_in_colors(images: Array, boxes: Array, colors: Array) -> Array:
     return canvas
 
 
-@host_op("DrawBoundingBoxes", inputs=["images: T", "boxes: float32"], **_DRAW)
+@host_op("DrawBoundingBoxes", _DRAW, inputs=["images: T", "boxes: float32"])
 def draw(images: Array, boxes: Array) -> Array:
     return draw_in_colors(images, boxes, _PALETTE)

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from tensorkiln import hlo
 from tensorkiln.dtypes import I32, Array
 from tensorkiln.errors import UnimplementedError
 from tensorkiln.hlo import Value
 from tensorkiln.ops.operands import int_vector, valid_shape
 from tensorkiln.ops.preconditions import require, require_choice, require_rank, require_shape
-from tensorkiln.ops.registry import op
+from tensorkiln.ops.registry import Lowerings, Signature
 
-_SIGNATURE: dict[str, Any] = {
-    "inputs": ["input: float32", "size: int32", "offsets: float32"],
-    "outputs": ["glimpse: float32"],
-    "attrs": {"centered": True, "normalized": True, "uniform_noise": True, "noise": "uniform"},
-    "constants": ["size"],
-}
+op = Lowerings(__name__)
+
+_SIGNATURE = Signature(
+    inputs=["input: float32", "size: int32", "offsets: float32"],
+    outputs=["glimpse: float32"],
+    attrs={"centered": True, "normalized": True, "uniform_noise": True, "noise": "uniform"},
+    constants=["size"],
+)
 
 
 def _register(name: str, always_around_offset: bool) -> None:
@@ -29,7 +29,7 @@ def _register(name: str, always_around_offset: bool) -> None:
             offset = (offset / 2 if around else offset) + pixels / 2
         return hlo.convert(offset - size / 2 if around else offset, I32)
 
-    @op(name, **_SIGNATURE)
+    @op(name, _SIGNATURE)
     def extract_glimpse(
         images: Value, size: Array, offsets: Value, *, centered: bool, normalized: bool, uniform_noise: bool, noise: str
     ) -> Value:

@@ -10,7 +10,9 @@ import numpy as np
 from tensorkiln.dtypes import I8, I16, U8, U16, Array
 from tensorkiln.ops.host_arrays import vector
 from tensorkiln.ops.preconditions import require
-from tensorkiln.ops.registry import host_op
+from tensorkiln.ops.registry import HostKernels
+
+host_op = HostKernels(__name__)
 
 _SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _COLOR_TYPES = {1: 0, 2: 4, 3: 2, 4: 6}  # by number of channels

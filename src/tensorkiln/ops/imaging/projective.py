@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import F32, I32, Array
 from tensorkiln.hlo import Value
 from tensorkiln.ops.preconditions import require, require_choice, require_rank, require_shape
-from tensorkiln.ops.registry import op
+from tensorkiln.ops.registry import Lowerings, Signature
 from tensorkiln.ops.rounding import round_half_away
 
+op = Lowerings(__name__)
+
 _INPUTS = ["images: dtype", "transforms: float32", "output_shape: int32"]
-_SIGNATURE: dict[str, Any] = {
-    "outputs": ["transformed_images: dtype"],
-    "attrs": {"fill_mode": "CONSTANT"},
-    "constants": ["output_shape"],
-    "dtype": dtypes.FLOATS | dtypes.INDICES | {dtypes.U8},
-}
+_SIGNATURE = Signature(
+    outputs=["transformed_images: dtype"],
+    attrs={"fill_mode": "CONSTANT"},
+    constants=["output_shape"],
+    dtype=dtypes.FLOATS | dtypes.INDICES | {dtypes.U8},
+)
 
 
 def _reflect(at: Value, size: int) -> Value:
@@ -37,7 +37,7 @@ def _wrap(at: Value, size: int) -> Value:
 _FOLDS = {"REFLECT": _reflect, "WRAP": _wrap, "NEAREST": lambda at, size: at}
 
 
-@op("ImageProjectiveTransformV3", inputs=[*_INPUTS, "fill_value: float32"], **_SIGNATURE)
+@op("ImageProjectiveTransformV3", _SIGNATURE, inputs=[*_INPUTS, "fill_value: float32"])
 def projective_transform(
     images: Value, transforms: Value, size: Array, fill_value: Value, *, interpolation: str, fill_mode: str
 ) -> Value:
@@ -79,7 +79,7 @@ def projective_transform(
     return hlo.select(hlo.expand_dims(hlo.equal(depth, 0), 3), fill, hlo.convert(result, images.dtype))
 
 
-@op("ImageProjectiveTransformV2", inputs=_INPUTS, **_SIGNATURE)
+@op("ImageProjectiveTransformV2", _SIGNATURE, inputs=_INPUTS)
 def projective_transform_v2(
     images: Value, transforms: Value, size: Array, *, interpolation: str, fill_mode: str
 ) -> Value:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -14,19 +13,21 @@ from tensorkiln.errors import ResourceExhaustedError
 from tensorkiln.hlo import Value
 from tensorkiln.ops.imaging.taps import Taps, along, take
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
-from tensorkiln.ops.registry import op
+from tensorkiln.ops.registry import Lowerings, Signature
+
+op = Lowerings(__name__)
 
 SPACE = (1, 2)
 _LONGEST_SIDE = 1 << 24  # float32 counts no further
 _CUBIC_STEPS = 1024
 _ALIGNMENT = {"align_corners": False, "half_pixel_centers": False}
-_RESIZE: dict[str, Any] = {"inputs": ["images: T", "size: int32"], "constants": ["size"], "T": REALS}
-_GRADIENT: dict[str, Any] = {
-    "inputs": ["grads: float32", "original_image: T"],
-    "outputs": ["output: T"],
-    "attrs": _ALIGNMENT,
-    "shape_only": ["original_image"],
-}
+_RESIZE = Signature(inputs=["images: T", "size: int32"], constants=["size"], T=REALS)
+_GRADIENT = Signature(
+    inputs=["grads: float32", "original_image: T"],
+    outputs=["output: T"],
+    attrs=_ALIGNMENT,
+    shape_only=["original_image"],
+)
 
 
 def output_size(images: Value, size: Array) -> list[int]:
@@ -143,7 +144,7 @@ def _gradient_axes(grads: Value, original: Value, align_corners: bool, half_pixe
     return _axes(original.shape[1:3], grads.shape[1:3], align_corners, half_pixel_centers)
 
 
-@op("ResizeNearestNeighbor", outputs=["resized_images: T"], attrs=_ALIGNMENT, **_RESIZE)
+@op("ResizeNearestNeighbor", _RESIZE, outputs=["resized_images: T"], attrs=_ALIGNMENT)
 def resize_nearest(images: Value, size: Array, *, align_corners: bool, half_pixel_centers: bool) -> Value:
     for axis in reversed(_resized_axes(images, size, align_corners, half_pixel_centers)):
         images = take(images, _nearest(axis), axis.index)
@@ -163,17 +164,17 @@ def interpolate(images: Value, size: Array, align_corners: bool, half_pixel_cent
     return images
 
 
-@op("ResizeBilinear", outputs=["resized_images: float32"], attrs=_ALIGNMENT, **_RESIZE)
+@op("ResizeBilinear", _RESIZE, outputs=["resized_images: float32"], attrs=_ALIGNMENT)
 def resize_bilinear(images: Value, size: Array, *, align_corners: bool, half_pixel_centers: bool) -> Value:
     return interpolate(hlo.convert(images, F32), size, align_corners, half_pixel_centers)
 
 
-@op("ResizeBicubic", outputs=["resized_images: float32"], attrs=_ALIGNMENT, **_RESIZE)
+@op("ResizeBicubic", _RESIZE, outputs=["resized_images: float32"], attrs=_ALIGNMENT)
 def resize_bicubic(images: Value, size: Array, *, align_corners: bool, half_pixel_centers: bool) -> Value:
     return _resample(images, _resized_axes(images, size, align_corners, half_pixel_centers), _cubic_taps)
 
 
-@op("ResizeArea", outputs=["resized_images: float32"], attrs={"align_corners": False}, **_RESIZE)
+@op("ResizeArea", _RESIZE, outputs=["resized_images: float32"], attrs={"align_corners": False})
 def resize_area(images: Value, size: Array, *, align_corners: bool) -> Value:
     return _resample(images, _resized_axes(images, size, align_corners, False), _area_taps)
 
@@ -191,13 +192,13 @@ def resize_nearest_grad(grads: Value, size: Array, *, align_corners: bool, half_
     return _spread_back(grads, axes, _nearest_taps)
 
 
-@op("ResizeBilinearGrad", T=FLOATS, **_GRADIENT)
+@op("ResizeBilinearGrad", _GRADIENT, T=FLOATS)
 def resize_bilinear_grad(grads: Value, original: Value, *, align_corners: bool, half_pixel_centers: bool) -> Value:
     axes = _gradient_axes(grads, original, align_corners, half_pixel_centers)
     return hlo.convert(_spread_back(grads, axes, _linear_taps), original.dtype)
 
 
-@op("ResizeBicubicGrad", T={F32, dtypes.F64}, **_GRADIENT)
+@op("ResizeBicubicGrad", _GRADIENT, T={F32, dtypes.F64})
 def resize_bicubic_grad(grads: Value, original: Value, *, align_corners: bool, half_pixel_centers: bool) -> Value:
     axes = _gradient_axes(grads, original, align_corners, half_pixel_centers)
     return _spread_back(hlo.convert(grads, original.dtype), axes, _cubic_taps)

@@ -14,7 +14,9 @@ from tensorkiln.hlo import Value
 from tensorkiln.ops.imaging.resize import SPACE, keys_cubic, output_size
 from tensorkiln.ops.imaging.taps import Taps
 from tensorkiln.ops.preconditions import require, require_choice, require_rank, require_shape
-from tensorkiln.ops.registry import op
+from tensorkiln.ops.registry import Lowerings
+
+op = Lowerings(__name__)
 
 _ATTRS = {"kernel_type": "lanczos3", "antialias": True}
 _LEAST_TOTAL_WEIGHT = 1000 * np.finfo(F32).tiny

@@ -16,9 +16,11 @@ from tensorkiln.errors import DataLossError, InvalidArgumentError, ResourceExhau
 from tensorkiln.limits import MAX_DECOMPRESSED_BYTES
 from tensorkiln.ops.host_arrays import each, elements, raw, scalar
 from tensorkiln.ops.preconditions import require, require_choice
-from tensorkiln.ops.registry import host_op
+from tensorkiln.ops.registry import HostKernels
 from tensorkiln.ops.text.numerals import parse_numbers
 from tensorkiln.support import memory
+
+host_op = HostKernels(__name__)
 
 _BASE64 = re.compile(rb"(?:[\w-]{4})*(?:[\w-]{2}(?:==)?|[\w-]{3}=?)?")
 _PIECE_BYTES = 2**16

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain
-from typing import Any
 
 import numpy as np
 
@@ -14,14 +13,14 @@ from tensorkiln.dtypes import F32, I64, STRING, Array, DType
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.formats.messages import Message
 from tensorkiln.hlo import Shape
-from tensorkiln.ops.host_arrays import as_sparse, column_ids, flatten_rows, row_ids, splits_of, vector
+from tensorkiln.ops.host_arrays import Scalar, as_sparse, column_ids, flatten_rows, row_ids, splits_of, vector
 from tensorkiln.ops.preconditions import require
 from tensorkiln.support import memory
 
 _LIST_OF_DTYPE = {F32: "float_list", I64: "int64_list", STRING: "bytes_list"}
 
 
-def _value_lists(features: Sequence[Message | None], key: str, dtype: DType) -> list[Sequence[Any] | None]:
+def _value_lists(features: Sequence[Message | None], key: str, dtype: DType) -> list[Sequence[Scalar] | None]:
     """What each feature holds; None if it is missing or has no kind."""
     require(dtype in _LIST_OF_DTYPE, f"the feature {key!r} must be float32, int64 or string")
     kinds = [None if feature is None else feature.WhichOneof("kind") for feature in features]
@@ -57,7 +56,7 @@ def _padded(items: Array, lengths: Array, padding: Array) -> Array:
 class _Batch:
     """One map from keys for each record. A lone record is a batch of one whose results lose their first axis."""
 
-    def __init__(self, maps: Sequence[Any], is_batch: bool) -> None:
+    def __init__(self, maps: Sequence[Mapping[str, Message]], is_batch: bool) -> None:
         self.maps, self.is_batch = maps, is_batch
 
     def _entries(self, key: str) -> list[Message | None]:

@@ -6,7 +6,9 @@ from tensorkiln.dtypes import Array
 from tensorkiln.ops.context import HostContext
 from tensorkiln.ops.host_arrays import each
 from tensorkiln.ops.preconditions import require_rank
-from tensorkiln.ops.registry import host_op
+from tensorkiln.ops.registry import HostKernels
+
+host_op = HostKernels(__name__)
 
 
 @host_op("ReadFile", inputs=["filename: string"], outputs=["contents: string"], stateful=True)

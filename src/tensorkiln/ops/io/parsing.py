@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import numpy as np
 
@@ -11,17 +11,23 @@ from tensorkiln import dtypes
 from tensorkiln.dtypes import ALL, Array, DType
 from tensorkiln.errors import DataLossError, InvalidArgumentError
 from tensorkiln.formats import messages, tensors
+from tensorkiln.ops.attribute_kinds import Attrs, AttrValue
 from tensorkiln.ops.context import HostContext
 from tensorkiln.ops.host_arrays import elements, string
 from tensorkiln.ops.io.features import FeatureLists, Features
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
-from tensorkiln.ops.registry import host_op
+from tensorkiln.ops.registry import HostKernels
 from tensorkiln.support import memory
 
+host_op = HostKernels(__name__)
+
 Outputs = list[Sequence[Array]]
+_Feature = TypeVar("_Feature", bound=Array | tuple[Array, ...])
 
 
-def parse_records(kind: Any, serialized: Array, names: Array | None = None) -> list[messages.Message]:
+def parse_records(
+    kind: type[messages.Message], serialized: Array, names: Array | None = None
+) -> list[messages.Message]:
     require(serialized.ndim <= 1, f"serialized has shape {list(serialized.shape)}, but must be a scalar or a vector")
     if names is not None and names.size:
         require_shape("names", names, serialized.shape)
@@ -35,7 +41,7 @@ def _keys(*arrays: Array) -> list[str]:
     return [key.decode(errors="replace") for array in arrays for key in elements(array)]
 
 
-def _read_each(read: Callable[..., Any], keys: Sequence[str], *specifications: Sequence[Any]) -> list[Any]:
+def _read_each(read: Callable[..., _Feature], keys: Sequence[str], *specifications: Sequence[object]) -> list[_Feature]:
     sizes = [len(specification) for specification in specifications]
     require(set(sizes) == {len(keys)}, f"there are {len(keys)} keys, but types, shapes or defaults for {sizes}")
     results, budget = [], memory.budget()
@@ -47,13 +53,13 @@ def _read_each(read: Callable[..., Any], keys: Sequence[str], *specifications: S
     return results
 
 
-def _by_output(results: list[tuple[Array, ...]], outputs: int) -> Outputs:
+def _by_output(results: Sequence[tuple[Array, ...]], outputs: int) -> Outputs:
     return [[result[output] for result in results] for output in range(outputs)]
 
 
 def _read_features(
     features: Features,
-    attrs: Mapping[str, Any],
+    attrs: Attrs,
     prefix: str,
     defaults: list[Array],
     sparse: Sequence[str],
@@ -70,13 +76,13 @@ def _read_features(
 
 def _read_feature_lists(
     lists: FeatureLists,
-    attrs: Mapping[str, Any],
+    attrs: Attrs,
     optional: Sequence[bool],
     sparse: Sequence[str],
     dense: Sequence[str],
     ragged: Sequence[str] = (),
 ) -> Outputs:
-    def specifications(*names: str) -> list[Any]:
+    def specifications(*names: str) -> list[AttrValue]:
         return [attrs.get(f"feature_list_{name}", []) for name in names]
 
     return [
@@ -121,7 +127,7 @@ _CONTEXT_OUTPUTS = _outputs("context_", "Ncontext_sparse", "Tcontext_dense")
 _LIST_OUTPUTS = _outputs("feature_list_", "Nfeature_list_sparse", "feature_list_dense_types")
 _LIST_LENGTHS = "feature_list_dense_lengths: Nfeature_list_dense * int64"
 _PARTS = ("context", "feature_list")
-_SEQUENCE_ATTRS: dict[str, Any] = {
+_SEQUENCE_ATTRS: Attrs = {
     "Ncontext_sparse": 0,
     "Nfeature_list_sparse": 0,
     "Nfeature_list_dense": 0,
@@ -202,10 +208,23 @@ def parse_single_example(
     outputs=[*_CONTEXT_OUTPUTS, *_LIST_OUTPUTS],
     attrs={**_SEQUENCE_ATTRS, "Ncontext_dense": 0},
 )
-def parse_single_sequence_example(serialized: Array, assumed_empty: Array, *rest: Any, context: HostContext) -> Outputs:
+def parse_single_sequence_example(
+    serialized: Array,
+    assumed_empty: Array,
+    context_sparse: list[Array],
+    context_dense: list[Array],
+    feature_list_sparse: list[Array],
+    feature_list_dense: list[Array],
+    defaults: list[Array],
+    name: Array,
+    *,
+    context: HostContext,
+) -> Outputs:
     require_rank("serialized", serialized, 0)
-    (features, lists), attrs, defaults = _sequence_examples(serialized), context.node.attrs, rest[4]
-    sparse, dense, list_sparse, list_dense = (_keys(*keys) for keys in rest[:4])
+    (features, lists), attrs = _sequence_examples(serialized), context.node.attrs
+    sparse, dense, list_sparse, list_dense = (
+        _keys(*keys) for keys in (context_sparse, context_dense, feature_list_sparse, feature_list_dense)
+    )
     optional = [key in _keys(assumed_empty) for key in list_dense]
     return [
         *_read_features(features, attrs, "context_", defaults, sparse, dense),
@@ -258,12 +277,24 @@ def parse_sequence_example(
     ],
     attrs={**_SEQUENCE_ATTRS, **{f"{part}_ragged_{kind}_types": [] for part in _PARTS for kind in ("value", "split")}},
 )
-def parse_sequence_example_v2(serialized: Array, names: Array, *rest: Any, context: HostContext) -> Outputs:
+def parse_sequence_example_v2(
+    serialized: Array,
+    names: Array,
+    sparse: Array,
+    dense: Array,
+    ragged: Array,
+    list_sparse: Array,
+    list_dense: Array,
+    list_ragged: Array,
+    optional: Array,
+    defaults: list[Array],
+    *,
+    context: HostContext,
+) -> Outputs:
     (features, lists), attrs = _sequence_examples(serialized, names), context.node.attrs
-    *keys, optional, defaults = rest
     return [
-        *_read_features(features, attrs, "context_", defaults, *map(_keys, keys[:3])),
-        *_read_feature_lists(lists, attrs, elements(optional), *map(_keys, keys[3:])),
+        *_read_features(features, attrs, "context_", defaults, *map(_keys, (sparse, dense, ragged))),
+        *_read_feature_lists(lists, attrs, elements(optional), *map(_keys, (list_sparse, list_dense, list_ragged))),
     ]
 
 

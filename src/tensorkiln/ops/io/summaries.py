@@ -5,21 +5,24 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterable
 from functools import cache
-from typing import Any
 
 import numpy as np
 
 from tensorkiln.dtypes import ALL, F32, F64, REALS, Array
 from tensorkiln.formats import messages, tensors
+from tensorkiln.ops.attribute_kinds import Attrs
 from tensorkiln.ops.host_arrays import elements, scalar, string
 from tensorkiln.ops.io.parsing import parse_records
 from tensorkiln.ops.preconditions import require, require_shape
-from tensorkiln.ops.registry import host_op
+from tensorkiln.ops.registry import HostKernels
+from tensorkiln.ops.resources import Resource
+
+host_op = HostKernels(__name__)
 
 _SUMMARY = ["summary: string"]
 
 
-def _summary(values: Iterable[Any]) -> Array:
+def _summary(values: Iterable[object]) -> Array:
     return string(messages.Summary(value=values).SerializeToString())
 
 
@@ -77,8 +80,8 @@ def merge_summary(inputs: list[Array]) -> Array:
 
 
 @host_op("SummaryWriter", outputs=["writer: resource"], attrs={"shared_name": "", "container": ""}, stateful=True)
-def summary_writer() -> object:
-    return object()
+def summary_writer() -> Resource:
+    return Resource()
 
 
 def _drop(*inputs: object) -> None:
@@ -86,7 +89,7 @@ def _drop(*inputs: object) -> None:
 
 
 _STEP = ["step: int64", "tag: string"]
-_WRITER_OPS: dict[str, tuple[list[str], dict[str, Any]]] = {
+_WRITER_OPS: dict[str, tuple[list[str], Attrs]] = {
     "CreateSummaryFileWriter": (
         ["logdir: string", "max_queue: int32", "flush_millis: int32", "filename_suffix: string"],
         {},

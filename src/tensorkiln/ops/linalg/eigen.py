@@ -5,8 +5,6 @@ The signs of the eigenvectors follow from the exact sequence of reflections and 
 
 from __future__ import annotations
 
-from typing import Any
-
 from tensorkiln import dtypes, hlo
 from tensorkiln.hlo import Value
 from tensorkiln.ops.array.diagonals import diagonal_numbers
@@ -14,10 +12,12 @@ from tensorkiln.ops.linalg import stacks
 from tensorkiln.ops.linalg.householder import Reflection
 from tensorkiln.ops.linalg.stacks import COLUMNS, ROWS, TYPES, largest, line, on_stacks, pick
 from tensorkiln.ops.operands import adjoint_of
-from tensorkiln.ops.registry import op
+from tensorkiln.ops.registry import Lowerings, Signature
+
+op = Lowerings(__name__)
 
 _MOST_STEPS_A_ROW = 30
-_SIGNATURE: dict[str, Any] = {"inputs": ["input: T"], "outputs": ["e: T", "v: T"], "attrs": {"compute_v": True}}
+_SIGNATURE = Signature(inputs=["input: T"], outputs=["e: T", "v: T"], attrs={"compute_v": True})
 
 
 def _next(vector: Value) -> Value:
@@ -116,8 +116,8 @@ def _decompose(a: Value, with_vectors: bool) -> list[Value]:
     return [values, pick(hlo.swap_last_axes(vectors), COLUMNS, order)]
 
 
-@op("BatchSelfAdjointEigV2", T=TYPES, **_SIGNATURE)
-@op("SelfAdjointEigV2", T=TYPES, **_SIGNATURE)
+@op("BatchSelfAdjointEigV2", _SIGNATURE, T=TYPES)
+@op("SelfAdjointEigV2", _SIGNATURE, T=TYPES)
 def self_adjoint_eig(matrices: Value, *, compute_v: bool) -> list[Value]:
     values, vectors = on_stacks(lambda a: _decompose(a, compute_v), matrices)
     return [values, vectors if compute_v else hlo.zeros((), matrices.dtype)]

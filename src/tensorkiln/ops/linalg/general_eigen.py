@@ -8,7 +8,9 @@ from tensorkiln import dtypes
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.ops.linalg.stacks import TYPES
 from tensorkiln.ops.preconditions import require
-from tensorkiln.ops.registry import host_op
+from tensorkiln.ops.registry import HostKernels
+
+host_op = HostKernels(__name__)
 
 
 @host_op(

@@ -10,7 +10,9 @@ from tensorkiln.hlo import Operand, Value
 from tensorkiln.ops.linalg import stacks
 from tensorkiln.ops.linalg.stacks import COLUMNS, ROWS, TYPES, line, squared, total, with_line
 from tensorkiln.ops.operands import adjoint_of, conjugate
-from tensorkiln.ops.registry import op
+from tensorkiln.ops.registry import Lowerings
+
+op = Lowerings(__name__)
 
 
 @dataclass(frozen=True)

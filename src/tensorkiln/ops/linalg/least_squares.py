@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from tensorkiln import dtypes, hlo
 from tensorkiln.hlo import Value
 from tensorkiln.ops.linalg import stacks
@@ -12,13 +10,13 @@ from tensorkiln.ops.linalg.svd import decompose
 from tensorkiln.ops.linalg.triangular import cholesky_factor, solve_lower, solve_upper
 from tensorkiln.ops.operands import adjoint_of
 from tensorkiln.ops.preconditions import require_shape
-from tensorkiln.ops.registry import op
+from tensorkiln.ops.registry import Lowerings, Signature
 
-_SIGNATURE: dict[str, Any] = {
-    "inputs": ["matrix: T", "rhs: T", "l2_regularizer: float64"],
-    "outputs": ["output: T"],
-    "attrs": {"fast": True},
-}
+op = Lowerings(__name__)
+
+_SIGNATURE = Signature(
+    inputs=["matrix: T", "rhs: T", "l2_regularizer: float64"], outputs=["output: T"], attrs={"fast": True}
+)
 
 
 def _by_normal_equations(a: Value, rhs: Value, regularizer: Value) -> Value:
@@ -40,8 +38,8 @@ def _by_pseudoinverse(a: Value, rhs: Value) -> Value:
     return hlo.dot(v, hlo.select(values <= noise, 0, stacks.over(hlo.dot(adjoint_of(u), rhs), values)))
 
 
-@op("BatchMatrixSolveLs", T=TYPES, **_SIGNATURE)
-@op("MatrixSolveLs", T=TYPES, **_SIGNATURE)
+@op("BatchMatrixSolveLs", _SIGNATURE, T=TYPES)
+@op("MatrixSolveLs", _SIGNATURE, T=TYPES)
 def matrix_solve_ls(matrix: Value, rhs: Value, regularizer: Value, *, fast: bool) -> Value:
     require_shape("l2_regularizer", regularizer, ())
     hlo.check(regularizer >= 0, "l2_regularizer is ", regularizer, ", but must not be negative")

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import I32, DType
 from tensorkiln.hlo import Value
@@ -12,10 +10,12 @@ from tensorkiln.ops.linalg import stacks
 from tensorkiln.ops.linalg.stacks import COLUMNS, ROWS, TYPES, line, on_stacks
 from tensorkiln.ops.linalg.triangular import solve_lower, solve_upper
 from tensorkiln.ops.operands import adjoint_of
-from tensorkiln.ops.registry import op
+from tensorkiln.ops.registry import Lowerings, Signature
 
-_UNARY: dict[str, Any] = {"inputs": ["input: T"], "outputs": ["output: T"]}
-_SOLVE: dict[str, Any] = {"inputs": ["matrix: T", "rhs: T"], "outputs": ["output: T"], "attrs": {"adjoint": False}}
+op = Lowerings(__name__)
+
+_UNARY = Signature(inputs=["input: T"], outputs=["output: T"])
+_SOLVE = Signature(inputs=["matrix: T", "rhs: T"], outputs=["output: T"], attrs={"adjoint": False})
 
 
 class Elimination:
@@ -68,8 +68,8 @@ def lu(matrices: Value, *, output_idx_type: DType) -> list[Value]:
     return on_stacks(factorize, matrices)
 
 
-@op("BatchMatrixSolve", T=TYPES, **_SOLVE)
-@op("MatrixSolve", T=TYPES, **_SOLVE)
+@op("BatchMatrixSolve", _SOLVE, T=TYPES)
+@op("MatrixSolve", _SOLVE, T=TYPES)
 def matrix_solve(matrix: Value, rhs: Value, *, adjoint: bool) -> Value:
     def solve(a: Value, b: Value) -> Value:
         stacks.require_same_rows(a, b)
@@ -81,8 +81,8 @@ def matrix_solve(matrix: Value, rhs: Value, *, adjoint: bool) -> Value:
     return on_stacks(solve, matrix, rhs)[0]
 
 
-@op("BatchMatrixInverse", attrs={"adjoint": False}, T=TYPES, **_UNARY)
-@op("MatrixInverse", attrs={"adjoint": False}, T=TYPES | {dtypes.F16}, **_UNARY)
+@op("BatchMatrixInverse", _UNARY, attrs={"adjoint": False}, T=TYPES)
+@op("MatrixInverse", _UNARY, attrs={"adjoint": False}, T=TYPES | {dtypes.F16})
 def matrix_inverse(matrices: Value, *, adjoint: bool) -> Value:
     def invert(a: Value) -> Value:
         elimination = Elimination(adjoint_of(a) if adjoint else a)
@@ -92,8 +92,8 @@ def matrix_inverse(matrices: Value, *, adjoint: bool) -> Value:
     return on_stacks(invert, matrices)[0]
 
 
-@op("BatchMatrixDeterminant", T=TYPES, **_UNARY)
-@op("MatrixDeterminant", T=TYPES, **_UNARY)
+@op("BatchMatrixDeterminant", _UNARY, T=TYPES)
+@op("MatrixDeterminant", _UNARY, T=TYPES)
 def matrix_determinant(matrices: Value) -> Value:
     def determinant(a: Value) -> Value:
         elimination = Elimination(a)

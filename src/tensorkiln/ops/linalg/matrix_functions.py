@@ -10,7 +10,9 @@ from tensorkiln.hlo import Value
 from tensorkiln.ops.linalg import stacks
 from tensorkiln.ops.linalg.lu import Elimination
 from tensorkiln.ops.linalg.stacks import COLUMNS, TYPES, largest, on_stacks
-from tensorkiln.ops.registry import op
+from tensorkiln.ops.registry import Lowerings
+
+op = Lowerings(__name__)
 
 _MOST_STEPS = 100
 # Within this distance of the identity, quadrature on so many nodes gives the logarithm to float64's precision.

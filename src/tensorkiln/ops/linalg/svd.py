@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,16 +13,16 @@ from tensorkiln.ops.linalg import stacks
 from tensorkiln.ops.linalg.householder import qr_factors
 from tensorkiln.ops.linalg.stacks import COLUMNS, ROWS, TYPES, on_stacks, over, pick, squared
 from tensorkiln.ops.operands import adjoint_of, conjugate
-from tensorkiln.ops.registry import op
+from tensorkiln.ops.registry import Lowerings, Signature
+
+op = Lowerings(__name__)
 
 _MOST_SWEEPS = 60
 # Up to this size, rotating the pairs in TensorFlow's order gives its signs. Beyond, it has another algorithm.
 _LARGEST_SEQUENTIAL = 15
-_SIGNATURE: dict[str, Any] = {
-    "inputs": ["input: T"],
-    "outputs": ["s: T", "u: T", "v: T"],
-    "attrs": {"compute_uv": True, "full_matrices": False},
-}
+_SIGNATURE = Signature(
+    inputs=["input: T"], outputs=["s: T", "u: T", "v: T"], attrs={"compute_uv": True, "full_matrices": False}
+)
 
 
 def _round_count(size: int) -> int:
@@ -137,8 +137,8 @@ def decompose(a: Value, with_vectors: bool = True, full: bool = False) -> list[V
     return [hlo.reshape(values, (count, min(rows, columns))), u, v]
 
 
-@op("BatchSvd", T=TYPES, **_SIGNATURE)
-@op("Svd", T=TYPES, **_SIGNATURE)
+@op("BatchSvd", _SIGNATURE, T=TYPES)
+@op("Svd", _SIGNATURE, T=TYPES)
 def svd(matrices: Value, *, compute_uv: bool, full_matrices: bool) -> list[Value]:
     values, *vectors = on_stacks(lambda a: decompose(a, compute_uv, full_matrices and compute_uv), matrices)
     return [values, *(x if compute_uv else hlo.zeros((), x.dtype) for x in vectors)]

@@ -11,7 +11,9 @@ from tensorkiln.ops.linalg import stacks
 from tensorkiln.ops.linalg.stacks import COLUMNS, ROWS, TYPES, line, on_stacks, with_line
 from tensorkiln.ops.operands import adjoint_of, conjugate
 from tensorkiln.ops.preconditions import require, require_min_rank
-from tensorkiln.ops.registry import op
+from tensorkiln.ops.registry import Lowerings
+
+op = Lowerings(__name__)
 
 _LARGEST_UNSPLIT = 64
 _SYSTEM = ["matrix: T", "rhs: T"]

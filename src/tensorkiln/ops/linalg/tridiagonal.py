@@ -9,7 +9,9 @@ from tensorkiln.hlo import Value
 from tensorkiln.ops.linalg import stacks
 from tensorkiln.ops.linalg.stacks import COLUMNS, ROWS, TYPES, line, on_stacks, with_line
 from tensorkiln.ops.preconditions import require, require_shape
-from tensorkiln.ops.registry import op
+from tensorkiln.ops.registry import Lowerings
+
+op = Lowerings(__name__)
 
 
 def _multiply(above: Value, main: Value, below: Value, rhs: Value) -> Value:

@@ -10,7 +10,9 @@ from tensorkiln.errors import UnimplementedError
 from tensorkiln.hlo import Value
 from tensorkiln.ops.operands import conjugate
 from tensorkiln.ops.preconditions import require
-from tensorkiln.ops.registry import op
+from tensorkiln.ops.registry import Lowerings
+
+op = Lowerings(__name__)
 
 
 def _drop_low_bits(x: Value, target: DType) -> Value:

@@ -7,7 +7,9 @@ from tensorkiln.dtypes import I32, INDICES, NUMBERS, REALS, Array, DType
 from tensorkiln.hlo import Shape, Value
 from tensorkiln.ops.operands import int_scalar, valid_shape
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
-from tensorkiln.ops.registry import op
+from tensorkiln.ops.registry import Lowerings
+
+op = Lowerings(__name__)
 
 
 def _bincount(numbers: Value, size: Array, weights: Value, rows: Shape, binary: bool) -> Value:

@@ -13,7 +13,9 @@ from tensorkiln.hlo import Value
 from tensorkiln.ops.context import LoweringContext
 from tensorkiln.ops.operands import conjugate, keep_larger, keep_smaller, widened
 from tensorkiln.ops.preconditions import require_min_rank, require_one_shape, require_shape
-from tensorkiln.ops.registry import op
+from tensorkiln.ops.registry import Lowerings, Signature
+
+op = Lowerings(__name__)
 
 Lowering = Callable[..., Value]
 
@@ -21,66 +23,66 @@ Lowering = Callable[..., Value]
 MAX_MULTIPLIED_EXPONENT = 4
 
 
-def unary(name: str, types: Collection[DType], result: str = "T") -> Callable[[Lowering], Lowering]:
-    return op(name, inputs=["x: T"], outputs=[f"y: {result}"], T=types)
+def unary(types: Collection[DType], result: str = "T") -> Signature:
+    return Signature(inputs=["x: T"], outputs=[f"y: {result}"], T=types)
 
 
-def binary(name: str, types: Collection[DType], result: str = "T") -> Callable[[Lowering], Lowering]:
-    return op(name, inputs=["x: T", "y: T"], outputs=[f"z: {result}"], T=types)
+def binary(types: Collection[DType], result: str = "T") -> Signature:
+    return Signature(inputs=["x: T", "y: T"], outputs=[f"z: {result}"], T=types)
 
 
-unary("Abs", FLOATS | SIGNED)(hlo.absolute)
-unary("Neg", INEXACT | SIGNED)(hlo.negate)
-unary("Floor", FLOATS)(hlo.floor)
-unary("Ceil", FLOATS)(hlo.ceil)
-unary("Rint", FLOATS)(hlo.round_even)
-unary("Sqrt", INEXACT)(hlo.sqrt)
-unary("Rsqrt", INEXACT)(hlo.rsqrt)
-unary("Exp", INEXACT)(hlo.exp)
-unary("Expm1", INEXACT)(hlo.expm1)
-unary("Log", INEXACT)(hlo.log)
-unary("Log1p", INEXACT)(hlo.log1p)
-unary("Sigmoid", INEXACT)(hlo.logistic)
-unary("Erf", FLOATS)(hlo.erf)
-unary("Erfc", FLOATS)(hlo.erfc)
-unary("Square", NUMBERS)(lambda x: x * x)
-unary("Invert", INTEGERS)(lambda x: ~x)
-unary("PopulationCount", INTEGERS, "uint8")(lambda x: hlo.convert(hlo.popcount(x), dtypes.U8))
-unary("IsNan", FLOATS, "bool")(hlo.is_nan)
-unary("IsInf", FLOATS, "bool")(hlo.is_inf)
-unary("IsFinite", FLOATS, "bool")(hlo.is_finite)
+op("Abs", unary(FLOATS | SIGNED))(hlo.absolute)
+op("Neg", unary(INEXACT | SIGNED))(hlo.negate)
+op("Floor", unary(FLOATS))(hlo.floor)
+op("Ceil", unary(FLOATS))(hlo.ceil)
+op("Rint", unary(FLOATS))(hlo.round_even)
+op("Sqrt", unary(INEXACT))(hlo.sqrt)
+op("Rsqrt", unary(INEXACT))(hlo.rsqrt)
+op("Exp", unary(INEXACT))(hlo.exp)
+op("Expm1", unary(INEXACT))(hlo.expm1)
+op("Log", unary(INEXACT))(hlo.log)
+op("Log1p", unary(INEXACT))(hlo.log1p)
+op("Sigmoid", unary(INEXACT))(hlo.logistic)
+op("Erf", unary(FLOATS))(hlo.erf)
+op("Erfc", unary(FLOATS))(hlo.erfc)
+op("Square", unary(NUMBERS))(lambda x: x * x)
+op("Invert", unary(INTEGERS))(lambda x: ~x)
+op("PopulationCount", unary(INTEGERS, "uint8"))(lambda x: hlo.convert(hlo.popcount(x), dtypes.U8))
+op("IsNan", unary(FLOATS, "bool"))(hlo.is_nan)
+op("IsInf", unary(FLOATS, "bool"))(hlo.is_inf)
+op("IsFinite", unary(FLOATS, "bool"))(hlo.is_finite)
 
-binary("Add", NUMBERS | {dtypes.STRING})(hlo.add)
-binary("AddV2", NUMBERS)(hlo.add)
-binary("Sub", NUMBERS)(hlo.subtract)
-binary("Mul", NUMBERS)(hlo.multiply)
-binary("Maximum", REALS)(hlo.maximum)
-binary("Minimum", REALS)(hlo.minimum)
-binary("BitwiseAnd", INTEGERS)(hlo.logical_and)
-binary("BitwiseOr", INTEGERS)(hlo.logical_or)
-binary("BitwiseXor", INTEGERS)(lambda x, y: x ^ y)
-binary("Less", REALS, "bool")(lambda x, y: x < y)
-binary("LessEqual", REALS, "bool")(lambda x, y: x <= y)
-binary("Greater", REALS, "bool")(lambda x, y: x > y)
-binary("GreaterEqual", REALS, "bool")(lambda x, y: x >= y)
+op("Add", binary(NUMBERS | {dtypes.STRING}))(hlo.add)
+op("AddV2", binary(NUMBERS))(hlo.add)
+op("Sub", binary(NUMBERS))(hlo.subtract)
+op("Mul", binary(NUMBERS))(hlo.multiply)
+op("Maximum", binary(REALS))(hlo.maximum)
+op("Minimum", binary(REALS))(hlo.minimum)
+op("BitwiseAnd", binary(INTEGERS))(hlo.logical_and)
+op("BitwiseOr", binary(INTEGERS))(hlo.logical_or)
+op("BitwiseXor", binary(INTEGERS))(lambda x, y: x ^ y)
+op("Less", binary(REALS, "bool"))(lambda x, y: x < y)
+op("LessEqual", binary(REALS, "bool"))(lambda x, y: x <= y)
+op("Greater", binary(REALS, "bool"))(lambda x, y: x > y)
+op("GreaterEqual", binary(REALS, "bool"))(lambda x, y: x >= y)
 
 op("LogicalNot", inputs=["x: bool"], outputs=["y: bool"])(lambda x: ~x)
 op("LogicalAnd", inputs=["x: bool", "y: bool"], outputs=["z: bool"])(hlo.logical_and)
 op("LogicalOr", inputs=["x: bool", "y: bool"], outputs=["z: bool"])(hlo.logical_or)
 
 
-@unary("Inv", INEXACT)
-@unary("Reciprocal", INEXACT)
+@op("Inv", unary(INEXACT))
+@op("Reciprocal", unary(INEXACT))
 def reciprocal(x: Value) -> Value:
     return 1 / x
 
 
-@unary("Round", REALS)
+@op("Round", unary(REALS))
 def round_(x: Value) -> Value:
     return x if x.dtype in INTEGERS else hlo.round_even(x)
 
 
-@unary("Sign", INEXACT | SIGNED)
+@op("Sign", unary(INEXACT | SIGNED))
 def sign(x: Value) -> Value:
     if x.dtype in COMPLEX:
         length = abs(x)
@@ -93,21 +95,21 @@ def _check_divisor(x: Value, y: Value) -> None:
         hlo.check(hlo.reduce_all(hlo.not_equal(y, 0)), "Integer division by zero")
 
 
-@binary("Div", NUMBERS)
-@binary("RealDiv", NUMBERS)
+@op("Div", binary(NUMBERS))
+@op("RealDiv", binary(NUMBERS))
 def divide(x: Value, y: Value) -> Value:
     _check_divisor(x, y)
     return x / y
 
 
-@binary("Mod", REALS)
-@binary("TruncateMod", REALS)
+@op("Mod", binary(REALS))
+@op("TruncateMod", binary(REALS))
 def truncate_mod(x: Value, y: Value) -> Value:
     _check_divisor(x, y)
     return hlo.remainder(x, y)
 
 
-@binary("TruncateDiv", REALS)
+@op("TruncateDiv", binary(REALS))
 def truncate_div(x: Value, y: Value) -> Value:
     quotient = divide(x, y)
     return quotient if x.dtype in INTEGERS else hlo.select(quotient < 0, hlo.ceil(quotient), hlo.floor(quotient))
@@ -117,7 +119,7 @@ def _was_rounded_up(remainder: Value, divisor: Value) -> Value:
     return hlo.not_equal(remainder, 0) & ((remainder < 0) ^ (divisor < 0))
 
 
-@binary("FloorDiv", REALS)
+@op("FloorDiv", binary(REALS))
 def floor_div(x: Value, y: Value) -> Value:
     quotient = divide(x, y)
     if x.dtype in FLOATS:
@@ -125,7 +127,7 @@ def floor_div(x: Value, y: Value) -> Value:
     return hlo.select(_was_rounded_up(x - quotient * y, y), quotient - 1, quotient)
 
 
-@binary("FloorMod", REALS)
+@op("FloorMod", binary(REALS))
 def floor_mod(x: Value, y: Value) -> Value:
     remainder = truncate_mod(x, y)
     return hlo.select(_was_rounded_up(remainder, y), remainder + y, remainder)
@@ -135,20 +137,20 @@ def _zero_where_zero(test: Value, result: Value) -> Value:
     return hlo.select(hlo.equal(test, 0), 0, result)
 
 
-@binary("DivNoNan", INEXACT)
+@op("DivNoNan", binary(INEXACT))
 def div_no_nan(x: Value, y: Value) -> Value:
     quotient = _zero_where_zero(y, x / y)
     # TensorFlow also gives zero where the numerator of x * conj(y) / |y|^2 underflows.
     return _zero_where_zero(x * conjugate(y), quotient) if x.dtype in COMPLEX else quotient
 
 
-binary("MulNoNan", INEXACT)(lambda x, y: _zero_where_zero(y, x * y))
-binary("Xdivy", INEXACT)(lambda x, y: _zero_where_zero(x, x / y))
-binary("Xlogy", INEXACT)(lambda x, y: _zero_where_zero(x, x * hlo.log(y)))
-binary("Xlog1py", INEXACT)(lambda x, y: _zero_where_zero(x, x * hlo.log1p(y)))
+op("MulNoNan", binary(INEXACT))(lambda x, y: _zero_where_zero(y, x * y))
+op("Xdivy", binary(INEXACT))(lambda x, y: _zero_where_zero(x, x / y))
+op("Xlogy", binary(INEXACT))(lambda x, y: _zero_where_zero(x, x * hlo.log(y)))
+op("Xlog1py", binary(INEXACT))(lambda x, y: _zero_where_zero(x, x * hlo.log1p(y)))
 
 
-@binary("SquaredDifference", NUMBERS)
+@op("SquaredDifference", binary(NUMBERS))
 def squared_difference(x: Value, y: Value) -> Value:
     difference = x - y
     return conjugate(difference) * difference
@@ -185,7 +187,7 @@ def _integer_power(x: Value, y: Value) -> Value:
     return hlo.while_loop(lambda _, __, exponent: hlo.reduce_any(exponent > 0), take_bit, [ones, x, y])[0]
 
 
-@binary("Pow", INEXACT | SIGNED)
+@op("Pow", binary(INEXACT | SIGNED))
 def power(x: Value, y: Value, *, context: LoweringContext) -> Value:
     shape = hlo.broadcast_shapes(x.shape, y.shape)
     exponent = context.known(y) if y.size == 1 else None
@@ -202,8 +204,8 @@ def _shift_count(count: Value) -> Value:
     return hlo.clamp(count, 0, 8 * count.dtype.itemsize - 1)
 
 
-binary("LeftShift", INTEGERS)(lambda x, y: x << _shift_count(y))
-binary("RightShift", INTEGERS)(lambda x, y: x >> _shift_count(y))
+op("LeftShift", binary(INTEGERS))(lambda x, y: x << _shift_count(y))
+op("RightShift", binary(INTEGERS))(lambda x, y: x >> _shift_count(y))
 
 
 def _equality(name: str, compare: Lowering, if_incompatible: bool) -> None:

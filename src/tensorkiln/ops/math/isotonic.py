@@ -6,7 +6,9 @@ import numpy as np
 
 from tensorkiln.dtypes import F32, FLOATS, I32, REALS, Array, DType
 from tensorkiln.ops.preconditions import require_min_rank
-from tensorkiln.ops.registry import host_op
+from tensorkiln.ops.registry import HostKernels
+
+host_op = HostKernels(__name__)
 
 
 def _pools(row: list[float]) -> tuple[list[float], list[int]]:

@@ -13,7 +13,9 @@ from tensorkiln.hlo import Value
 from tensorkiln.hlo.sizes import identical
 from tensorkiln.ops.operands import adjoint_of, widen
 from tensorkiln.ops.preconditions import require, require_min_rank, require_rank
-from tensorkiln.ops.registry import op
+from tensorkiln.ops.registry import Lowerings
+
+op = Lowerings(__name__)
 
 # One name for each axis of a tensor.
 Labels = Sequence[Hashable]

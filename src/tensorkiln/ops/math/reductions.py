@@ -12,7 +12,9 @@ from tensorkiln.hlo import Operand, Value
 from tensorkiln.hlo.types import replaced
 from tensorkiln.ops.operands import conjugate, distinct_axes, highest_finite, lowest_finite, scalar_axis, widen, widened
 from tensorkiln.ops.preconditions import require
-from tensorkiln.ops.registry import op
+from tensorkiln.ops.registry import Lowerings, Signature
+
+op = Lowerings(__name__)
 
 Reduction = Callable[[Value, Sequence[int]], Value]
 
@@ -22,12 +24,12 @@ def _reduction(name: str, function: Reduction, types: Collection[DType] | None =
 
     @op(
         name,
+        Signature(T=types) if types else Signature(),
         inputs=[f"input: {element}", "reduction_indices: Tidx"],
         outputs=[f"output: {element}"],
         attrs={"keep_dims": False, "Tidx": I32},
         constants=["reduction_indices"],
         Tidx=INDICES,
-        **({"T": types} if types else {}),
     )
     def lower(x: Value, indices: Array, *, keep_dims: bool) -> Value:
         axes = distinct_axes(indices.ravel().tolist(), x.rank)

@@ -9,29 +9,31 @@ from tensorkiln.dtypes import I32, NUMBERS, REALS, Array, DType
 from tensorkiln.hlo import Operand, Value
 from tensorkiln.ops.operands import INDEX_TYPES, highest_finite, int_scalar, lowest_finite, valid_shape
 from tensorkiln.ops.preconditions import require
-from tensorkiln.ops.registry import op
+from tensorkiln.ops.registry import Lowerings, Signature
+
+op = Lowerings(__name__)
 
 
 def _segment_reduction(
     kind: str, combiner: Callable[[Value, Value], Value], identity: Callable[[DType], Operand], types: Collection[DType]
 ) -> None:
-    signature = {
-        "inputs": ["data: T", "segment_ids: Tindices", "num_segments: Tnumsegments"],
-        "outputs": ["output: T"],
-        "attrs": {"Tnumsegments": I32},
-        "constants": ["num_segments"],
-        "T": types,
-        "Tindices": INDEX_TYPES,
-    }
+    signature = Signature(
+        inputs=["data: T", "segment_ids: Tindices", "num_segments: Tnumsegments"],
+        outputs=["output: T"],
+        attrs={"Tnumsegments": I32},
+        constants=["num_segments"],
+        T=types,
+        Tindices=INDEX_TYPES,
+    )
 
-    @op(f"Segment{kind}V2", **signature)
+    @op(f"Segment{kind}V2", signature)
     def dropping(data: Value, ids: Value, num_segments: Array) -> Value:
         fits = data.shape[: ids.rank] == ids.shape
         require(fits, f"the shape of data, {list(data.shape)}, must start with that of segment_ids, {list(ids.shape)}")
         shape = valid_shape("the result's shape", [int_scalar("num_segments", num_segments), *data.shape[ids.rank :]])
         return hlo.scatter(hlo.full(shape, identity(data.dtype), data.dtype), [ids], data, combiner)
 
-    @op(f"UnsortedSegment{kind}", **signature)
+    @op(f"UnsortedSegment{kind}", signature)
     def checking(data: Value, ids: Value, num_segments: Array) -> Value:
         result = dropping(data, ids, num_segments)
         if data.size:  # negative ids are dropped

@@ -10,8 +10,10 @@ from tensorkiln.dtypes import FLOATS, I32, INDICES, INTEGERS, NUMBERS, REALS, Ar
 from tensorkiln.ops.host_arrays import count, require_below
 from tensorkiln.ops.operands import accumulator
 from tensorkiln.ops.preconditions import require, require_min_rank, require_rank, require_shape
-from tensorkiln.ops.registry import host_op
+from tensorkiln.ops.registry import HostKernels
 from tensorkiln.support import memory
+
+host_op = HostKernels(__name__)
 
 # What a segment's sum is divided by, given its size.
 Divisor = Callable[[Array], Array]

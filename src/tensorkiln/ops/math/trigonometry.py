@@ -9,12 +9,14 @@ from tensorkiln.dtypes import COMPLEX, FLOATS, INEXACT
 from tensorkiln.hlo import Value
 from tensorkiln.ops.math.elementwise import unary
 from tensorkiln.ops.operands import conjugate, widened
-from tensorkiln.ops.registry import op
+from tensorkiln.ops.registry import Lowerings
 
-unary("Sin", INEXACT)(hlo.sin)
-unary("Cos", INEXACT)(hlo.cos)
-unary("Tan", INEXACT)(hlo.tan)
-unary("Tanh", INEXACT)(hlo.tanh)
+op = Lowerings(__name__)
+
+op("Sin", unary(INEXACT))(hlo.sin)
+op("Cos", unary(INEXACT))(hlo.cos)
+op("Tan", unary(INEXACT))(hlo.tan)
+op("Tanh", unary(INEXACT))(hlo.tanh)
 op("Atan2", inputs=["y: T", "x: T"], outputs=["z: T"], T=FLOATS)(hlo.atan2)
 
 
@@ -46,7 +48,7 @@ def _is_huge(x: Value) -> Value:
     return x > 2 / float(dtypes.finfo(x.dtype).eps)
 
 
-@unary("Sinh", INEXACT)
+@op("Sinh", unary(INEXACT))
 @widened
 def sinh(x: Value) -> Value:
     if x.dtype in COMPLEX:
@@ -56,7 +58,7 @@ def sinh(x: Value) -> Value:
     return _with_sign_of(x, hlo.select(_is_huge(grown), _half_exp(abs(x)), (grown + grown / (grown + 1)) * 0.5))
 
 
-@unary("Cosh", INEXACT)
+@op("Cosh", unary(INEXACT))
 @widened
 def cosh(x: Value) -> Value:
     if x.dtype in COMPLEX:
@@ -66,7 +68,7 @@ def cosh(x: Value) -> Value:
     return half + 0.25 / half
 
 
-@unary("Asin", INEXACT)
+@op("Asin", unary(INEXACT))
 @widened
 def asin(x: Value) -> Value:
     if x.dtype in COMPLEX:
@@ -76,7 +78,7 @@ def asin(x: Value) -> Value:
     return hlo.atan2(x, hlo.sqrt((1 - x) * (1 + x)))
 
 
-@unary("Acos", INEXACT)
+@op("Acos", unary(INEXACT))
 @widened
 def acos(x: Value) -> Value:
     if x.dtype in COMPLEX:
@@ -86,7 +88,7 @@ def acos(x: Value) -> Value:
     return hlo.atan2(hlo.sqrt((1 - x) * (1 + x)), x)
 
 
-@unary("Atan", INEXACT)
+@op("Atan", unary(INEXACT))
 def atan(x: Value) -> Value:
     return _over_i(atanh(_times_i(x))) if x.dtype in COMPLEX else hlo.atan2(x, 1)
 
@@ -98,7 +100,7 @@ def _log1p_or_log_of_twice(x: Value, moderate: Value) -> Value:
     return hlo.select(huge, logarithm + math.log(2), logarithm)
 
 
-@unary("Asinh", INEXACT)
+@op("Asinh", unary(INEXACT))
 @widened
 def asinh(x: Value) -> Value:
     if x.dtype in COMPLEX:
@@ -107,7 +109,7 @@ def asinh(x: Value) -> Value:
     return _with_sign_of(x, _log1p_or_log_of_twice(size, size + square / (1 + hlo.sqrt(1 + square))))
 
 
-@unary("Acosh", INEXACT)
+@op("Acosh", unary(INEXACT))
 @widened
 def acosh(x: Value) -> Value:
     if x.dtype in COMPLEX:
@@ -118,7 +120,7 @@ def acosh(x: Value) -> Value:
     return _log1p_or_log_of_twice(x, excess + hlo.sqrt(excess) * hlo.sqrt(x + 1))
 
 
-@unary("Atanh", INEXACT)
+@op("Atanh", unary(INEXACT))
 @widened
 def atanh(x: Value) -> Value:
     if x.dtype in COMPLEX:

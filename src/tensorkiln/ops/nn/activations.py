@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Collection
 
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import FLOATS, REALS, DType
@@ -12,15 +11,17 @@ from tensorkiln.hlo import Value
 from tensorkiln.ops.math.elementwise import Lowering
 from tensorkiln.ops.operands import widened
 from tensorkiln.ops.preconditions import require_shape
-from tensorkiln.ops.registry import op
+from tensorkiln.ops.registry import Lowerings, Signature
+
+op = Lowerings(__name__)
 
 SELU_SCALE = 1.0507009873554804934193349852946
 SELU_SCALE_ALPHA = 1.7580993408473768599402175208123
 _LEAKY = {"alpha": float(dtypes.F32.type(0.2)), "T": dtypes.F32}
 
 
-def _activation(name: str, types: Collection[DType] = FLOATS, **more: Any) -> Callable[[Lowering], Lowering]:
-    return op(name, inputs=["features: T"], outputs=["activations: T"], T=types, **more)
+def _activation(types: Collection[DType] = FLOATS) -> Signature:
+    return Signature(inputs=["features: T"], outputs=["activations: T"], T=types)
 
 
 def _gradient(name: str, given: str, types: Collection[DType], formula: Lowering) -> None:
@@ -30,11 +31,11 @@ def _gradient(name: str, given: str, types: Collection[DType], formula: Lowering
         return widened(formula)(gradients, x)
 
 
-_activation("Relu", REALS)(lambda x: hlo.maximum(x, 0))
-_activation("Relu6", REALS)(lambda x: hlo.clamp(x, 0, 6))
-_activation("Elu")(lambda x: hlo.select(x < 0, hlo.expm1(x), x))
-_activation("Selu")(widened(lambda x: hlo.select(x < 0, hlo.expm1(x) * SELU_SCALE_ALPHA, x * SELU_SCALE)))
-_activation("Softsign")(widened(lambda x: x / (abs(x) + 1)))
+op("Relu", _activation(REALS))(lambda x: hlo.maximum(x, 0))
+op("Relu6", _activation(REALS))(lambda x: hlo.clamp(x, 0, 6))
+op("Elu", _activation())(lambda x: hlo.select(x < 0, hlo.expm1(x), x))
+op("Selu", _activation())(widened(lambda x: hlo.select(x < 0, hlo.expm1(x) * SELU_SCALE_ALPHA, x * SELU_SCALE)))
+op("Softsign", _activation())(widened(lambda x: x / (abs(x) + 1)))
 
 # A product, not a selection: TensorFlow turns an infinite gradient into NaN where the unit is off.
 _gradient("ReluGrad", "features", REALS, lambda dy, x: dy * hlo.convert(x > 0, x.dtype))
@@ -45,14 +46,14 @@ _gradient("SoftplusGrad", "features", FLOATS, lambda dy, x: dy / (hlo.exp(-x) + 
 _gradient("SoftsignGrad", "features", FLOATS, lambda dy, x: dy / ((abs(x) + 1) * (abs(x) + 1)))
 
 
-@_activation("Softplus")
+@op("Softplus", _activation())
 @widened
 def softplus(x: Value) -> Value:
     linear_from = -math.log(dtypes.finfo(x.dtype).eps) - 2
     return hlo.select(x > linear_from, x, hlo.log1p(hlo.exp(x)))
 
 
-@_activation("LeakyRelu", attrs=_LEAKY)
+@op("LeakyRelu", _activation(), attrs=_LEAKY)
 def leaky_relu(features: Value, *, alpha: float) -> Value:
     # maximum(x, alpha * x) would pick the wrong side when alpha > 1.
     return hlo.select(features > 0, features, features * alpha)

@@ -8,8 +8,10 @@ from tensorkiln import dtypes
 from tensorkiln.dtypes import F32, I32, I64, Array
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
 from tensorkiln.ops.random import SEEDS
-from tensorkiln.ops.registry import host_op
+from tensorkiln.ops.registry import HostKernels
 from tensorkiln.support import memory
+
+host_op = HostKernels(__name__)
 
 
 def _require_true_classes(true_classes: Array, num_true: int) -> None:

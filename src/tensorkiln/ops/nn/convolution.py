@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from tensorkiln import hlo
 from tensorkiln.dtypes import FLOATS, I32, Array
 from tensorkiln.hlo import Shape, Value
+from tensorkiln.ops.attribute_kinds import Attrs
 from tensorkiln.ops.context import LoweringContext
 from tensorkiln.ops.nn.windows import Layout, Window
 from tensorkiln.ops.operands import shape_from
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
-from tensorkiln.ops.registry import op
+from tensorkiln.ops.registry import Lowerings
+
+op = Lowerings(__name__)
 
 _TYPES = FLOATS | {I32}
 
@@ -31,7 +33,7 @@ class Convolution:
     features: int
 
     @classmethod
-    def of(cls, image: Shape, kernel: Shape, layout: Layout, attrs: Mapping[str, Any]) -> Convolution:
+    def of(cls, image: Shape, kernel: Shape, layout: Layout, attrs: Attrs) -> Convolution:
         batch, *space, channels = layout.reorder("the input's shape", image)
         require(len(kernel) == layout.rank, f"the filter must have rank {layout.rank}, but has shape {list(kernel)}")
         *taps, depth, features = kernel
@@ -98,7 +100,7 @@ def _depthwise_as_grouped(image: Shape, kernel: Shape, layout: Layout) -> Shape:
     return (*kernel[:2], 1, channels * kernel[3])
 
 
-def _family(names: Sequence[str], rank: int, attrs: dict[str, Any], *, depthwise: bool = False) -> None:
+def _family(names: Sequence[str], rank: int, attrs: Attrs, *, depthwise: bool = False) -> None:
     """Registers a convolution, the gradient of its input and that of its filter."""
 
     def geometry(image: Shape, kernel: Shape, context: LoweringContext) -> tuple[Convolution, Shape]:

@@ -14,9 +14,11 @@ from tensorkiln.dtypes import F32, F64, I64, Array
 from tensorkiln.errors import FailedPreconditionError, InvalidArgumentError, OpError
 from tensorkiln.ops.host_arrays import ARRAY_OVERHEAD, as_sparse, flatten_rows, require_below
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
-from tensorkiln.ops.registry import host_op
+from tensorkiln.ops.registry import HostKernels
 from tensorkiln.ops.sparse.tensors import sparse_arguments
 from tensorkiln.support import memory
+
+host_op = HostKernels(__name__)
 
 Labels = tuple[int, ...]
 

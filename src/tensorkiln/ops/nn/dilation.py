@@ -8,7 +8,9 @@ from tensorkiln.hlo import Value
 from tensorkiln.ops.nn.windows import Layout, Window
 from tensorkiln.ops.operands import lowest_finite
 from tensorkiln.ops.preconditions import require_rank, require_shape
-from tensorkiln.ops.registry import op
+from tensorkiln.ops.registry import Lowerings
+
+op = Lowerings(__name__)
 
 _TAP_AXES = (3, 4)
 _GRADIENT_INPUTS = ["input: T", "filter: T", "out_backprop: T"]

@@ -18,7 +18,9 @@ from tensorkiln.ops.preconditions import require, require_rank, require_shape
 from tensorkiln.ops.random import SEEDS, streams
 from tensorkiln.ops.random.discrete import random_permutation
 from tensorkiln.ops.random.samplers import Philox
-from tensorkiln.ops.registry import op
+from tensorkiln.ops.registry import Lowerings, Signature
+
+op = Lowerings(__name__)
 
 _TYPES = {F32, F64, I32, I64}
 _WITHIN_CELL = (3, 4)
@@ -135,10 +137,10 @@ def _given_cells(image: Shape, rows: Array, columns: Array, overlapping: bool) -
 
 _EDGES = ["row_pooling_sequence", "col_pooling_sequence"]
 _BACKPROP = ["out_backprop: T", *(f"{name}: int64" for name in _EDGES)]
-_GRADIENT = {"outputs": ["output: T"], "attrs": {"overlapping": False}, "T": _TYPES}
+_GRADIENT = Signature(outputs=["output: T"], attrs={"overlapping": False}, T=_TYPES)
 
 
-@op("FractionalMaxPoolGrad", inputs=["orig_input: T", "orig_output: T", *_BACKPROP], constants=_EDGES, **_GRADIENT)
+@op("FractionalMaxPoolGrad", _GRADIENT, inputs=["orig_input: T", "orig_output: T", *_BACKPROP], constants=_EDGES)
 def fractional_max_pool_grad(
     x: Value, output: Value, gradient: Value, rows: Array, columns: Array, *, overlapping: bool
 ) -> Value:
@@ -151,9 +153,9 @@ def fractional_max_pool_grad(
 
 @op(
     "FractionalAvgPoolGrad",
+    _GRADIENT,
     inputs=["orig_input_tensor_shape: int64", *_BACKPROP],
     constants=["orig_input_tensor_shape", *_EDGES],
-    **_GRADIENT,
 )
 def fractional_avg_pool_grad(shape: Array, gradient: Value, rows: Array, columns: Array, *, overlapping: bool) -> Value:
     image = shape_from("orig_input_tensor_shape", shape)

@@ -8,7 +8,9 @@ from tensorkiln.ops.array.arrangement import mirror_pad
 from tensorkiln.ops.imaging.resize import interpolate
 from tensorkiln.ops.nn.convolution import Convolution
 from tensorkiln.ops.nn.windows import Layout
-from tensorkiln.ops.registry import op
+from tensorkiln.ops.registry import Lowerings
+
+op = Lowerings(__name__)
 
 
 @op(

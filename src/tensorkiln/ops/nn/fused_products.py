@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from typing import Any
 
 from tensorkiln import hlo, ops
 from tensorkiln.dtypes import FLOATS
@@ -12,14 +11,16 @@ from tensorkiln.errors import UnimplementedError
 from tensorkiln.hlo import Value
 from tensorkiln.ops.context import LoweringContext
 from tensorkiln.ops.preconditions import require
-from tensorkiln.ops.registry import op
+from tensorkiln.ops.registry import Lowerings
+
+op = Lowerings(__name__)
 
 _EPILOGUE = {"fused_ops": [], "epsilon": 1e-4, "leakyrelu_alpha": 0.2}
 _ARGUMENT_COUNTS = {"BiasAdd": 1, "Add": 1, "FusedBatchNorm": 4}
 _ACTIVATIONS = ("Relu", "Relu6", "Elu", "LeakyRelu", "Tanh", "Sigmoid")
 
 
-def _part(name: str, operands: list[Value], context: LoweringContext, **attrs: Any) -> Value:
+def _part(name: str, operands: list[Value], context: LoweringContext, **attrs: object) -> Value:
     definition = ops.definition(name)
     assert definition.lower
     node = replace(context.node, attrs={**definition.defaults, **context.node.attrs, **attrs})

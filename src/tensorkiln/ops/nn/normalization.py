@@ -12,7 +12,9 @@ from tensorkiln.ops.math.elementwise import fixed_power
 from tensorkiln.ops.nn.windows import Layout
 from tensorkiln.ops.operands import widen
 from tensorkiln.ops.preconditions import require, require_min_rank, require_rank, require_shape
-from tensorkiln.ops.registry import op
+from tensorkiln.ops.registry import Lowerings, Signature
+
+op = Lowerings(__name__)
 
 _NHWC = {"data_format": "NHWC"}
 
@@ -62,14 +64,18 @@ def _normalize_by(x: Value, channels: _Channels, mean: Value, factor: Value, off
 _BATCH_NORM = {"epsilon": 1e-4, "data_format": "NHWC", "is_training": True}
 
 
+def _batch_norm_types(statistic: str) -> Signature:
+    return Signature(Signature(T=FLOATS), Signature.constraining(statistic, {F32}))
+
+
 def _batch_norm(name: str, statistic: str, reserves: int) -> None:
     @op(
         name,
+        _batch_norm_types(statistic),
         inputs=["x: T", *(f"{vector}: {statistic}" for vector in ("scale", "offset", "mean", "variance"))],
         outputs=["y: T", f"batch_mean: {statistic}", f"batch_variance: {statistic}"]
         + [f"reserve_space_{i + 1}: {statistic}" for i in range(reserves)],
         attrs={**_BATCH_NORM, "exponential_avg_factor": 1.0},
-        **{"T": FLOATS, statistic: {F32}},
     )
     def lower(
         x: Value,
@@ -115,10 +121,10 @@ def _batch_norm_grad(name: str, statistic: str, reserves: int) -> None:
 
     @op(
         name,
+        _batch_norm_types(statistic),
         inputs=["y_backprop: T", "x: T", f"scale: {'T' if statistic == 'T' else 'float32'}", *spaces[:reserves]],
         outputs=["x_backprop: T", f"scale_backprop: {statistic}", f"offset_backprop: {statistic}", *spaces[reserves:]],
         attrs=_BATCH_NORM,
-        **{"T": FLOATS, statistic: {F32}},
     )
     def lower(
         gradient: Value,

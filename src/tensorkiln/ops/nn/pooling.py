@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from tensorkiln.dtypes import F32, FLOATS, I32, I64, INDICES, REALS, Array, DTyp
 from tensorkiln.errors import UnimplementedError
 from tensorkiln.hlo import Operand, Shape, Value
 from tensorkiln.hlo.builder import ScalarFunction
+from tensorkiln.ops.attribute_kinds import Attrs
 from tensorkiln.ops.context import LoweringContext
 from tensorkiln.ops.nn.windows import Layout, Window
 from tensorkiln.ops.operands import (
@@ -25,7 +26,9 @@ from tensorkiln.ops.operands import (
     widen,
 )
 from tensorkiln.ops.preconditions import require, require_shape
-from tensorkiln.ops.registry import op
+from tensorkiln.ops.registry import Lowerings
+
+op = Lowerings(__name__)
 
 
 def _require_supported(shape: Shape, sizes: Shape, strides: Shape) -> None:
@@ -44,7 +47,7 @@ class Pool:
     window: Window
 
     @classmethod
-    def of(cls, shape: Shape, rank: int, attrs: Mapping[str, Any]) -> Pool:
+    def of(cls, shape: Shape, rank: int, attrs: Attrs) -> Pool:
         layout = Layout(attrs.get("data_format", "NHWC"), rank)
         sizes, strides = tuple(attrs.get("ksize", ())), tuple(attrs.get("strides", ()))
         _require_supported(
@@ -132,13 +135,13 @@ class Pool:
         return hlo.select(first < x.size, hlo.gather(hlo.reshape(gradient, [x.size]), [first]), 0)
 
 
-def _max_pool_op(name: str, method: Callable[..., Value], rank: int, inputs: list[str], attrs: dict[str, Any]) -> None:
+def _max_pool_op(name: str, method: Callable[..., Value], rank: int, inputs: list[str], attrs: Attrs) -> None:
     @op(name, inputs=inputs, outputs=["output: T"], attrs=attrs, T=REALS)
     def lower(*operands: Value, context: LoweringContext) -> Value:
         return method(Pool.of(operands[0].shape, rank, context.node.attrs), *operands)
 
 
-def _max_pool_op_v2(name: str, method: Callable[..., Value], inputs: list[str], attrs: dict[str, Any]) -> None:
+def _max_pool_op_v2(name: str, method: Callable[..., Value], inputs: list[str], attrs: Attrs) -> None:
     """As above, but the window comes as two more inputs."""
     window = ["ksize", "strides"]
 
@@ -174,7 +177,7 @@ _max_pool_op(
 _max_pool_op("MaxPool3DGradGrad", Pool.maximum_second_gradient, 5, _GRADIENT, _3D)
 
 
-def _average_pool(name: str, rank: int, source: str, attrs: dict[str, Any]) -> None:
+def _average_pool(name: str, rank: int, source: str, attrs: Attrs) -> None:
     @op(name, inputs=[f"{source}: T"], outputs=["output: T"], attrs=attrs, T=FLOATS)
     def forward(x: Value, *, context: LoweringContext) -> Value:
         return Pool.of(x.shape, rank, context.node.attrs).average(x)

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tensorkiln import hlo
 from tensorkiln.dtypes import F16, F32, I32
 from tensorkiln.hlo import Value
 from tensorkiln.ops.math.matmul import batch_matmul, contract
 from tensorkiln.ops.preconditions import require_one_shape, require_rank, require_shape
-from tensorkiln.ops.registry import op
+from tensorkiln.ops.registry import Lowerings, Signature
+
+op = Lowerings(__name__)
 
 _LSTM_INPUTS = [f"{name}: T" for name in ("x", "cs_prev", "h_prev", "w", "wci", "wcf", "wco", "b")]
 _LSTM_OUTPUTS = [f"{name}: T" for name in ("i", "cs", "f", "o", "ci", "co", "h")]
-_LSTM: dict[str, Any] = {"outputs": _LSTM_OUTPUTS, "T": {F16, F32}}
+_LSTM = Signature(outputs=_LSTM_OUTPUTS, T={F16, F32})
 _STATE_GRADIENTS = ["cs_grad: T", "h_grad: T"]
 _PEEPHOLE_GRADIENTS = ["wci_grad: T", "wcf_grad: T", "wco_grad: T"]
 _GRU_INPUTS = [f"{name}: T" for name in ("x", "h_prev", "w_ru", "w_c", "b_ru", "b_c")]
@@ -138,7 +140,7 @@ def _tanh_slope(y: Value) -> Value:
     return 1 - y * y
 
 
-@op("LSTMBlockCell", inputs=_LSTM_INPUTS, attrs=_V1_ATTRS, **_LSTM)
+@op("LSTMBlockCell", _LSTM, inputs=_LSTM_INPUTS, attrs=_V1_ATTRS)
 def lstm_cell(*operands: Value, forget_bias: float, cell_clip: float, use_peephole: bool) -> _Step:
     x, cell, hidden = operands[:3]
     require_rank("x", x, 2)
@@ -203,17 +205,12 @@ def _run(length: Value, operands: Sequence[Value], order: str, forget_bias: floa
     return _Step(*(_up_to(length, part) for part in again))._replace(cell=cells, hidden=hiddens)
 
 
-@op("BlockLSTM", inputs=["seq_len_max: int64", *_LSTM_INPUTS], attrs=_V1_ATTRS, **_LSTM)
+@op("BlockLSTM", _LSTM, inputs=["seq_len_max: int64", *_LSTM_INPUTS], attrs=_V1_ATTRS)
 def block_lstm(length: Value, *operands: Value, forget_bias: float, cell_clip: float, use_peephole: bool) -> _Step:
     return _run(length, operands, _V1_ORDER, forget_bias, cell_clip, use_peephole)
 
 
-@op(
-    "BlockLSTMV2",
-    inputs=["seq_len_max: int64", *_LSTM_INPUTS],
-    attrs={"cell_clip": 0.0, "use_peephole": False},
-    **_LSTM,
-)
+@op("BlockLSTMV2", _LSTM, inputs=["seq_len_max: int64", *_LSTM_INPUTS], attrs={"cell_clip": 0.0, "use_peephole": False})
 def block_lstm_v2(length: Value, *operands: Value, cell_clip: float, use_peephole: bool) -> _Step:
     return _run(length, operands, _V2_ORDER, 0.0, cell_clip, use_peephole)
 
@@ -247,19 +244,19 @@ def _run_back(length: Value, operands: Sequence[Value], order: str, use_peephole
     return [lstm.dense.back_to_input(to_logits), to_cell, to_hidden, to_weights, *to_peepholes, to_bias]
 
 
-_BLOCK_GRADIENT: dict[str, Any] = {
-    "inputs": ["seq_len_max: int64", *_LSTM_INPUTS, *_LSTM_OUTPUTS, *_STATE_GRADIENTS],
-    "outputs": ["x_grad: T", "cs_prev_grad: T", "h_prev_grad: T", "w_grad: T", *_PEEPHOLE_GRADIENTS, "b_grad: T"],
-    "T": {F16, F32},
-}
+_BLOCK_GRADIENT = Signature(
+    inputs=["seq_len_max: int64", *_LSTM_INPUTS, *_LSTM_OUTPUTS, *_STATE_GRADIENTS],
+    outputs=["x_grad: T", "cs_prev_grad: T", "h_prev_grad: T", "w_grad: T", *_PEEPHOLE_GRADIENTS, "b_grad: T"],
+    T={F16, F32},
+)
 
 
-@op("BlockLSTMGrad", **_BLOCK_GRADIENT)
+@op("BlockLSTMGrad", _BLOCK_GRADIENT)
 def block_lstm_grad(length: Value, *operands: Value, use_peephole: bool) -> list[Value]:
     return _run_back(length, operands, _V1_ORDER, use_peephole)
 
 
-@op("BlockLSTMGradV2", **_BLOCK_GRADIENT)
+@op("BlockLSTMGradV2", _BLOCK_GRADIENT)
 def block_lstm_grad_v2(length: Value, *operands: Value, use_peephole: bool) -> list[Value]:
     return _run_back(length, operands, _V2_ORDER, use_peephole)
 

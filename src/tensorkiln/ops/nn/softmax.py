@@ -7,7 +7,9 @@ from tensorkiln.dtypes import FLOATS, INDICES
 from tensorkiln.hlo import Value
 from tensorkiln.ops.operands import check_indices, widen, widened
 from tensorkiln.ops.preconditions import require, require_min_rank, require_rank, require_shape
-from tensorkiln.ops.registry import op
+from tensorkiln.ops.registry import Lowerings
+
+op = Lowerings(__name__)
 
 
 def _along_rows(per_row: Value, rows: Value) -> Value:

@@ -21,8 +21,10 @@ from tensorkiln.ops.operands import int_scalar, normalize_axis
 from tensorkiln.ops.preconditions import require_min_rank, require_shape
 from tensorkiln.ops.quantization.conversion import dequantize
 from tensorkiln.ops.quantization.ranges import WHOLE_TENSOR, check_order
-from tensorkiln.ops.registry import op
+from tensorkiln.ops.registry import Lowerings, Signature
 from tensorkiln.ops.rounding import round_half_away
+
+op = Lowerings(__name__)
 
 Quantized = tuple[Value, Value, Value]  # the levels, and the numbers that the first and the last level stand for
 
@@ -96,7 +98,7 @@ def _ends(*tensors: str) -> list[str]:
 
 
 _INPUT_RANGE, _OUTPUT_RANGE = _floats("input_min", "input_max"), _floats("output_min", "output_max")
-_NARROWING = {"outputs": ["output: out_type", *_OUTPUT_RANGE], "Tinput": {I32}, "out_type": {U8}}
+_NARROWING = Signature(outputs=["output: out_type", *_OUTPUT_RANGE], Tinput={I32}, out_type={U8})
 
 
 @op("RequantizationRange", inputs=["input: Tinput", *_INPUT_RANGE], outputs=_OUTPUT_RANGE, Tinput={I32})
@@ -107,8 +109,8 @@ def used_range(x: Value, low: Value, high: Value) -> tuple[Value, Value]:
 
 @op(
     "Requantize",
+    _NARROWING,
     inputs=["input: Tinput", *_INPUT_RANGE, *_floats("requested_output_min", "requested_output_max")],
-    **_NARROWING,
 )
 def requantize(x: Value, low: Value, high: Value, new_low: Value, new_high: Value) -> Quantized:
     """In TensorFlow's fixed point, since a level that rounds the other way is a visible error."""
@@ -127,7 +129,7 @@ def requantize(x: Value, low: Value, high: Value, new_low: Value, new_high: Valu
     return target.holding(hlo.convert(hlo.clamp(levels, 0, 255), U8))
 
 
-@op("QuantizeDownAndShrinkRange", inputs=["input: Tinput", *_INPUT_RANGE], **_NARROWING)
+@op("QuantizeDownAndShrinkRange", _NARROWING, inputs=["input: Tinput", *_INPUT_RANGE])
 def shrink_range(x: Value, low: Value, high: Value) -> Quantized:
     return requantize(x, low, high, *used_range(x, low, high))
 
@@ -151,27 +153,27 @@ def convolve(x: Value, kernel: Value, *ends: Value, context: LoweringContext) ->
     return _product(convolution.forward, x, kernel, *ends)
 
 
-_WIDENING = {"T1": {U8}, "T2": {U8}, "Toutput": {I32}}
-_BINARY = {"inputs": ["x: T1", "y: T2", *_ends("x", "y")], "outputs": ["z: Toutput", *_ends("z")], **_WIDENING}
+_WIDENING = Signature(T1={U8}, T2={U8}, Toutput={I32})
+_BINARY = Signature(_WIDENING, inputs=["x: T1", "y: T2", *_ends("x", "y")], outputs=["z: Toutput", *_ends("z")])
 
 
 @op(
     "QuantizedMatMul",
+    _WIDENING,
     inputs=["a: T1", "b: T2", *_ends("a", "b")],
     outputs=["out: Toutput", *_ends("out")],
     attrs={"Toutput": I32, "transpose_a": False, "transpose_b": False, "Tactivation": U8},
-    **_WIDENING,
 )
 def multiply_matrices(*operands: Value, transpose_a: bool, transpose_b: bool) -> Quantized:
     return _product(lambda a, b: matmul(a, b, transpose_a=transpose_a, transpose_b=transpose_b), *operands)
 
 
-@op("QuantizedMul", attrs={"Toutput": I32}, **_BINARY)
+@op("QuantizedMul", _BINARY, attrs={"Toutput": I32})
 def multiply(*operands: Value) -> Quantized:
     return _product(hlo.multiply, *operands)
 
 
-@op("QuantizedAdd", attrs={"Toutput": I32}, **_BINARY)
+@op("QuantizedAdd", _BINARY, attrs={"Toutput": I32})
 def add(x: Value, y: Value, *ends: Value) -> Quantized:
     target = _Range.around(*ends, headroom_bits=14)
 

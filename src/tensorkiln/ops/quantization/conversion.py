@@ -10,8 +10,10 @@ from tensorkiln.errors import UnimplementedError
 from tensorkiln.hlo import Value
 from tensorkiln.ops.preconditions import require, require_choice
 from tensorkiln.ops.quantization.ranges import WHOLE_TENSOR, aligned, check_order, largest_scale
-from tensorkiln.ops.registry import op
+from tensorkiln.ops.registry import Lowerings
 from tensorkiln.ops.rounding import round_half_away
+
+op = Lowerings(__name__)
 
 _QUANTIZED = frozenset({dtypes.I8, dtypes.U8, dtypes.I16, dtypes.U16, dtypes.I32})
 _MODES = ("MIN_COMBINED", "MIN_FIRST", "SCALED")

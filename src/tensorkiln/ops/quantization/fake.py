@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from tensorkiln import hlo
 from tensorkiln.dtypes import F32, F64, Array
 from tensorkiln.hlo import Value
 from tensorkiln.ops.preconditions import require, require_choice, require_min_rank, require_shape
 from tensorkiln.ops.quantization.ranges import WHOLE_TENSOR, aligned, check_order, largest_scale, other_axes
-from tensorkiln.ops.registry import op
+from tensorkiln.ops.registry import Lowerings, Signature
 from tensorkiln.ops.rounding import round_half_away, round_half_up
+
+op = Lowerings(__name__)
 
 _LEVELS = {"num_bits": 8, "narrow_range": False}
 _ARGS = {"min": -6.0, "max": 6.0, **_LEVELS}
 _VARS = ["inputs: float32", "min: float32", "max: float32"]
-_VARS_GRADIENT: dict[str, Any] = {
-    "inputs": ["gradients: float32", *_VARS],
-    "outputs": ["backprops_wrt_input: float32", "backprop_wrt_min: float32", "backprop_wrt_max: float32"],
-    "attrs": _LEVELS,
-}
+_VARS_GRADIENT = Signature(
+    inputs=["gradients: float32", *_VARS],
+    outputs=["backprops_wrt_input: float32", "backprop_wrt_min: float32", "backprop_wrt_max: float32"],
+    attrs=_LEVELS,
+)
 
 
 class _Grid:
@@ -85,7 +85,7 @@ def _register_vars(name: str, per_channel: bool) -> None:
     def forward(x: Value, low: Value, high: Value, *, num_bits: int, narrow_range: bool) -> Value:
         return grid(x, low, high, num_bits, narrow_range).snap(x)
 
-    @op(f"{name}Gradient", **_VARS_GRADIENT)
+    @op(f"{name}Gradient", _VARS_GRADIENT)
     def backward(grads: Value, x: Value, low: Value, high: Value, *, num_bits: int, narrow_range: bool) -> list[Value]:
         return grid(x, low, high, num_bits, narrow_range).gradients(grads, x)
 
@@ -95,13 +95,13 @@ _register_vars("FakeQuantWithMinMaxVarsPerChannel", per_channel=True)
 
 _ROUNDINGS = {"HALF_TO_EVEN": hlo.round_even, "HALF_UP": round_half_up}
 _RANGED = ["input: T", "input_min: T", "input_max: T"]
-_ROUND_TRIP: dict[str, Any] = {"outputs": ["output: T"], "T": {F32, F64}}
+_ROUND_TRIP = Signature(outputs=["output: T"], T={F32, F64})
 _V1_ATTRS = {"signed_input": True, "num_bits": 8, "range_given": False}
 _V2_ATTRS = {**_V1_ATTRS, "round_mode": "HALF_TO_EVEN", "narrow_range": False, "axis": WHOLE_TENSOR}
 
 
-@op("QuantizeAndDequantizeV2", inputs=_RANGED, attrs=_V2_ATTRS, **_ROUND_TRIP)
-@op("QuantizeAndDequantizeV4", inputs=_RANGED, attrs=_V2_ATTRS, **_ROUND_TRIP)
+@op("QuantizeAndDequantizeV2", _ROUND_TRIP, inputs=_RANGED, attrs=_V2_ATTRS)
+@op("QuantizeAndDequantizeV4", _ROUND_TRIP, inputs=_RANGED, attrs=_V2_ATTRS)
 def round_trip(
     x: Value,
     low: Value,
@@ -134,10 +134,10 @@ def round_trip(
 
 @op(
     "QuantizeAndDequantizeV3",
+    _ROUND_TRIP,
     inputs=[*_RANGED, "num_bits: int32"],
     attrs={"signed_input": True, "range_given": True, "narrow_range": False, "axis": WHOLE_TENSOR},
     constants=["num_bits"],
-    **_ROUND_TRIP,
 )
 def round_trip_v3(
     x: Value,
@@ -155,9 +155,7 @@ def round_trip_v3(
     return round_trip(x, low, high, num_bits=int(bits), axis=axis, round_mode="HALF_TO_EVEN", **options)
 
 
-@op(
-    "QuantizeAndDequantize", inputs=["input: T"], attrs={**_V1_ATTRS, "input_min": 0.0, "input_max": 0.0}, **_ROUND_TRIP
-)
+@op("QuantizeAndDequantize", _ROUND_TRIP, inputs=["input: T"], attrs={**_V1_ATTRS, "input_min": 0.0, "input_max": 0.0})
 def round_trip_v1(
     x: Value, *, signed_input: bool, num_bits: int, range_given: bool, input_min: float, input_max: float
 ) -> Value:

@@ -12,7 +12,9 @@ from tensorkiln.ops.context import LoweringContext
 from tensorkiln.ops.preconditions import require, require_rank
 from tensorkiln.ops.random import SEEDS, streams
 from tensorkiln.ops.random.samplers import BLOCKS_PER_ELEMENT, Philox
-from tensorkiln.ops.registry import op
+from tensorkiln.ops.registry import Lowerings, Signature
+
+op = Lowerings(__name__)
 
 
 def _sample_count(logits: Value, num_samples: Array) -> int:
@@ -40,15 +42,15 @@ def _categorical(stream: Stream, logits: Value, count: int) -> Value:
     return hlo.for_loop(classes.bit_length(), narrow, [hlo.zeros(targets.shape, I32)])[0]
 
 
-_CATEGORICAL = {"outputs": ["output: output_dtype"], "constants": ["num_samples"], "T": FLOATS, "output_dtype": INDICES}
+_CATEGORICAL = Signature(outputs=["output: output_dtype"], constants=["num_samples"], T=FLOATS, output_dtype=INDICES)
 
 
 @op(
     "Multinomial",
+    _CATEGORICAL,
     inputs=["logits: T", "num_samples: int32"],
     attrs={**SEEDS, "output_dtype": I64},
     stateful=True,
-    **_CATEGORICAL,
 )
 def multinomial(logits: Value, num_samples: Array, *, output_dtype: DType, context: LoweringContext) -> Value:
     count = _sample_count(logits, num_samples)
@@ -59,10 +61,10 @@ def multinomial(logits: Value, num_samples: Array, *, output_dtype: DType, conte
 
 @op(
     "StatelessMultinomial",
+    _CATEGORICAL,
     inputs=["logits: T", "num_samples: int32", "seed: Tseed"],
     attrs={"Tseed": I64, "output_dtype": I64},
     Tseed=INDICES,
-    **_CATEGORICAL,
 )
 def stateless_multinomial(logits: Value, num_samples: Array, seed: Value, *, output_dtype: DType) -> Value:
     count = _sample_count(logits, num_samples)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tensorkiln import hlo
 from tensorkiln.dtypes import BOOL, F64, FLOATS, I32, I64, INDICES, Array, DType
@@ -13,7 +13,9 @@ from tensorkiln.ops.context import LoweringContext
 from tensorkiln.ops.operands import shape_from
 from tensorkiln.ops.random import SEEDS, streams
 from tensorkiln.ops.random.samplers import BLOCKS_PER_ELEMENT, normal_lanes, uniform_lanes
-from tensorkiln.ops.registry import op
+from tensorkiln.ops.registry import Lowerings, Signature
+
+op = Lowerings(__name__)
 
 
 class _Spare(NamedTuple):
@@ -82,15 +84,15 @@ def _samples(stream: rng.Stream, sizes: Shape, alpha: Value) -> Value:
     return hlo.convert(samples, alpha.dtype)
 
 
-_STATELESS: dict[str, Any] = {"outputs": ["output: dtype"], "dtype": FLOATS}
+_STATELESS = Signature(outputs=["output: dtype"], dtype=FLOATS)
 
 
 @op(
     "StatelessRandomGammaV2",
+    _STATELESS,
     inputs=["shape: T", "seed: Tseed", "alpha: dtype"],
     attrs={"Tseed": I64},
     constants=["shape"],
-    **_STATELESS,
 )
 def seeded_gamma(shape: Array, seed: Value, alpha: Value) -> Value:
     return _samples(streams.seeded_stream(seed), streams.sample_shape(shape, alpha), alpha)
@@ -98,10 +100,10 @@ def seeded_gamma(shape: Array, seed: Value, alpha: Value) -> Value:
 
 @op(
     "StatelessRandomGammaV3",
+    _STATELESS,
     inputs=["shape: shape_dtype", "key: uint64", "counter: uint64", "alg: int32", "alpha: dtype"],
     attrs={"shape_dtype": I32},
     constants=["shape", "alg"],
-    **_STATELESS,
 )
 def keyed_gamma(shape: Array, key: Value, counter: Value, algorithm: Array, alpha: Value) -> Value:
     return _samples(streams.keyed_philox(key, counter, algorithm), streams.sample_shape(shape, alpha), alpha)

@@ -11,8 +11,10 @@ from tensorkiln.ops.context import LoweringContext
 from tensorkiln.ops.operands import shape_from
 from tensorkiln.ops.random import SEEDS, streams
 from tensorkiln.ops.random.samplers import BLOCKS_PER_ELEMENT, uniform_lanes
-from tensorkiln.ops.registry import op
+from tensorkiln.ops.registry import Lowerings
 from tensorkiln.ops.special.gamma import positive_lgamma
+
+op = Lowerings(__name__)
 
 _TYPES = {F16, F32, F64, I32, I64}
 _LEAST_FOR_REJECTION = 10

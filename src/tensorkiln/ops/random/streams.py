@@ -13,11 +13,14 @@ from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import I32, I64, INDICES, U64, Array
 from tensorkiln.hlo import Shape, TensorType, Value
 from tensorkiln.hlo.rng import Stream
-from tensorkiln.ops.context import LoweringContext, VariableHandle
+from tensorkiln.ops.context import LoweringContext
 from tensorkiln.ops.operands import shape_from
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
 from tensorkiln.ops.random.samplers import BLOCKS_PER_ELEMENT, Philox, Sampler, ThreeFry
-from tensorkiln.ops.registry import op
+from tensorkiln.ops.registry import Lowerings, Signature
+from tensorkiln.ops.symbolic import VariableHandle
+
+op = Lowerings(__name__)
 
 _ALGORITHMS = {1: "philox", 2: "threefry", 3: "default"}
 _SCRAMBLING_KEY = 0x02461E29_3EC8F720
@@ -149,15 +152,15 @@ def get_algorithm() -> Value:
     return hlo.constant(1, I32)
 
 
-_FROM_SEED = {"inputs": ["seed: Tseed"], "attrs": {"Tseed": I64}, "Tseed": INDICES}
+_FROM_SEED = Signature(inputs=["seed: Tseed"], attrs={"Tseed": I64}, Tseed=INDICES)
 
 
-@op("StatelessRandomGetKeyCounter", outputs=["key: uint64", "counter: uint64"], **_FROM_SEED)
+@op("StatelessRandomGetKeyCounter", _FROM_SEED, outputs=["key: uint64", "counter: uint64"])
 def get_key_counter(seed: Value) -> tuple[Value, Value]:
     key, *counter = seeded_stream(seed)
     return hlo.stack([key]), hlo.stack(counter)
 
 
-@op("StatelessRandomGetKeyCounterAlg", outputs=["key: uint64", "counter: uint64", "alg: int32"], **_FROM_SEED)
+@op("StatelessRandomGetKeyCounterAlg", _FROM_SEED, outputs=["key: uint64", "counter: uint64", "alg: int32"])
 def get_key_counter_algorithm(seed: Value) -> tuple[Value, ...]:
     return *get_key_counter(seed), get_algorithm()

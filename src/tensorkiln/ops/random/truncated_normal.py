@@ -21,7 +21,9 @@ from tensorkiln.ops.operands import shape_from
 from tensorkiln.ops.preconditions import require
 from tensorkiln.ops.random import SEEDS, streams
 from tensorkiln.ops.random.samplers import Philox
-from tensorkiln.ops.registry import op
+from tensorkiln.ops.registry import Lowerings
+
+op = Lowerings(__name__)
 
 _MOST_REJECTIONS = 1000
 _MOST_BLOCKS_AT_ONCE = 1024

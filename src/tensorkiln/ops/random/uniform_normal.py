@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import F32, FLOATS, I32, I64, INDICES, INTEGERS, U32, U64, Array, DType
 from tensorkiln.hlo import TensorType, Value
-from tensorkiln.ops.context import LoweringContext, VariableHandle
+from tensorkiln.ops.attribute_kinds import Attrs
+from tensorkiln.ops.context import LoweringContext
 from tensorkiln.ops.operands import shape_from
 from tensorkiln.ops.preconditions import require_rank
 from tensorkiln.ops.random import SEEDS, streams
 from tensorkiln.ops.random.samplers import Philox, Sampler
-from tensorkiln.ops.registry import op
+from tensorkiln.ops.registry import Lowerings, Signature
+from tensorkiln.ops.symbolic import VariableHandle
+
+op = Lowerings(__name__)
 
 _WIDE_INTEGERS = INDICES | {U32, U64}
 
@@ -40,13 +44,13 @@ class _Distribution(NamedTuple):
     def sample(self, sampler: Sampler, shape: Array, dtype: DType, bounds: tuple[Value, ...]) -> Value:
         return self.draw(sampler, TensorType(dtype, shape_from("shape", shape)), *bounds)
 
-    def signature(self, inputs: list[str], attrs: dict[str, Any], type_attr: str = "dtype") -> dict[str, Any]:
-        return {
-            "inputs": [*inputs, *(f"{name}: {type_attr}" for name in self.bounds)],
-            "outputs": [f"output: {type_attr}"],
-            "attrs": {type_attr: self.default, **attrs},
-            type_attr: self.types,
-        }
+    def signature(self, inputs: list[str], attrs: Attrs, type_attr: str = "dtype") -> Signature:
+        return Signature(
+            Signature.constraining(type_attr, self.types),
+            inputs=[*inputs, *(f"{name}: {type_attr}" for name in self.bounds)],
+            outputs=[f"output: {type_attr}"],
+            attrs={type_attr: self.default, **attrs},
+        )
 
 
 _UNIFORM = _Distribution(lambda sampler, type: sampler.uniform(type), FLOATS, F32)
@@ -61,7 +65,7 @@ def _from_node(name: str, distribution: _Distribution) -> None:
 
     @op(
         name,
-        **distribution.signature(["shape: T"], SEEDS, type_attr),
+        distribution.signature(["shape: T"], SEEDS, type_attr),
         constants=["shape"],
         stateful=True,
         T=INDICES,
@@ -74,7 +78,7 @@ def _from_node(name: str, distribution: _Distribution) -> None:
 def _from_seeds(name: str, distribution: _Distribution) -> None:
     signature = distribution.signature(["shape: T", "seed: Tseed"], {"T": I32, "Tseed": I64})
 
-    @op(name, **signature, constants=["shape"], T=INDICES, Tseed=INDICES)
+    @op(name, signature, constants=["shape"], T=INDICES, Tseed=INDICES)
     def lower(shape: Array, seed: Value, *bounds: Value, dtype: DType) -> Value:
         return distribution.sample(Philox(streams.seeded_stream(seed)), shape, dtype, bounds)
 
@@ -84,7 +88,7 @@ def _from_key(name: str, distribution: _Distribution) -> None:
         ["shape: Tshape", "key: uint64", "counter: uint64", "alg: int32"], {"Tshape": I32}
     )
 
-    @op(name, **signature, constants=["shape", "alg"], Tshape=INDICES)
+    @op(name, signature, constants=["shape", "alg"], Tshape=INDICES)
     def lower(shape: Array, key: Value, counter: Value, algorithm: Array, *bounds: Value, dtype: DType) -> Value:
         return distribution.sample(streams.keyed_sampler(key, counter, algorithm), shape, dtype, bounds)
 
@@ -93,7 +97,7 @@ def _from_variable(name: str, distribution: _Distribution) -> None:
     inputs = ["resource: resource", "algorithm: int64", "shape: shape_dtype"]
     signature = distribution.signature(inputs, {"shape_dtype": I64})
 
-    @op(name, **signature, constants=["algorithm", "shape"], stateful=True, shape_dtype=INDICES)
+    @op(name, signature, constants=["algorithm", "shape"], stateful=True, shape_dtype=INDICES)
     def lower(variable: VariableHandle, algorithm: Array, shape: Array, *bounds: Value, dtype: DType) -> Value:
         with streams.variable_sampler(variable, algorithm) as sampler:
             return distribution.sample(sampler, shape, dtype, bounds)

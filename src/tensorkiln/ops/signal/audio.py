@@ -12,8 +12,10 @@ from tensorkiln.errors import ResourceExhaustedError
 from tensorkiln.hlo import Value
 from tensorkiln.hlo.sizes import power_of_two
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
-from tensorkiln.ops.registry import op
+from tensorkiln.ops.registry import Lowerings
 from tensorkiln.ops.signal.fourier import along_axis, real_dft
+
+op = Lowerings(__name__)
 
 _QUIETEST_BAND = 1e-12
 _MOST_BANDS = 1 << 12

@@ -4,27 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from functools import partial
-from typing import Any
 
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import C64, COMPLEX, F32, F64, Array, DType
 from tensorkiln.hlo import Shape, Value
 from tensorkiln.ops.preconditions import require, require_min_rank, require_shape
-from tensorkiln.ops.registry import op
+from tensorkiln.ops.registry import Lowerings, Signature
 from tensorkiln.ops.signal.fourier import BACKWARD, FORWARD, along_axis, dft, inverse_real_dft, real_dft
 
-_COMPLEX: dict[str, Any] = {
-    "inputs": ["input: Tcomplex"],
-    "outputs": ["output: Tcomplex"],
-    "attrs": {"Tcomplex": C64},
-    "Tcomplex": COMPLEX,
-}
-_REAL: dict[str, Any] = {
-    "attrs": {"Treal": F32, "Tcomplex": C64},
-    "constants": ["fft_length"],
-    "Treal": {F32, F64},
-    "Tcomplex": COMPLEX,
-}
+op = Lowerings(__name__)
+
+_COMPLEX = Signature(
+    inputs=["input: Tcomplex"], outputs=["output: Tcomplex"], attrs={"Tcomplex": C64}, Tcomplex=COMPLEX
+)
+_REAL = Signature(attrs={"Treal": F32, "Tcomplex": C64}, constants=["fft_length"], Treal={F32, F64}, Tcomplex=COMPLEX)
 
 
 def _planes(x: Value) -> Value:
@@ -66,10 +59,10 @@ def _register(suffix: str, rank: int) -> None:
         require_min_rank("the input", x, rank)
         return _joined(_transform(_planes(x), range(-rank, 0), sign)) if x.size else x
 
-    op(f"FFT{suffix}", **_COMPLEX)(lambda x: complex_transform(x, FORWARD))
-    op(f"IFFT{suffix}", **_COMPLEX)(lambda x: complex_transform(x, BACKWARD))
+    op(f"FFT{suffix}", _COMPLEX)(lambda x: complex_transform(x, FORWARD))
+    op(f"IFFT{suffix}", _COMPLEX)(lambda x: complex_transform(x, BACKWARD))
 
-    @op(f"RFFT{suffix}", inputs=["input: Treal", "fft_length: int32"], outputs=["output: Tcomplex"], **_REAL)
+    @op(f"RFFT{suffix}", _REAL, inputs=["input: Treal", "fft_length: int32"], outputs=["output: Tcomplex"])
     def rfft(x: Value, lengths: Array, *, Tcomplex: DType) -> Value:
         signal, spectrum = _shapes(x, rank, lengths, x.dtype, Tcomplex)
         x = _cropped(x, signal)
@@ -77,7 +70,7 @@ def _register(suffix: str, rank: int) -> None:
             return hlo.zeros(spectrum, Tcomplex)
         return _joined(_transform(along_axis(_planes(x), x.rank, real_dft), range(-rank, -1), FORWARD))
 
-    @op(f"IRFFT{suffix}", inputs=["input: Tcomplex", "fft_length: int32"], outputs=["output: Treal"], **_REAL)
+    @op(f"IRFFT{suffix}", _REAL, inputs=["input: Tcomplex", "fft_length: int32"], outputs=["output: Treal"])
     def irfft(x: Value, lengths: Array, *, Treal: DType) -> Value:
         signal, spectrum = _shapes(x, rank, lengths, Treal, x.dtype)
         x = _cropped(x, spectrum)

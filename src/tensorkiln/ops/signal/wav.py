@@ -11,8 +11,10 @@ from tensorkiln.dtypes import F32, I16, I32, Array
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.ops.host_arrays import scalar, string
 from tensorkiln.ops.preconditions import require, require_rank
-from tensorkiln.ops.registry import host_op
+from tensorkiln.ops.registry import HostKernels
 from tensorkiln.support import memory
+
+host_op = HostKernels(__name__)
 
 _FULL_SCALE = 2**15
 

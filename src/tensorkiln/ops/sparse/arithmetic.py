@@ -11,9 +11,11 @@ from tensorkiln.ops.host_arrays import elements, scalar
 from tensorkiln.ops.math.sorted_segments import divide, reduce_segments, widened
 from tensorkiln.ops.operands import normalize_axis
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
-from tensorkiln.ops.registry import host_op
+from tensorkiln.ops.registry import HostKernels
 from tensorkiln.ops.sparse.tensors import Sparse, sparse_arguments
 from tensorkiln.support import memory
+
+host_op = HostKernels(__name__)
 
 
 def _groups(indices: Array) -> tuple[Array, Array]:

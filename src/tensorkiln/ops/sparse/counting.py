@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from tensorkiln.dtypes import F32, F64, I32, I64, INDICES, NUMBERS, Array
 from tensorkiln.ops.context import HostContext
 from tensorkiln.ops.host_arrays import count, require_below, require_splits, row_ids
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
-from tensorkiln.ops.registry import host_op
+from tensorkiln.ops.registry import HostKernels, Signature
 from tensorkiln.ops.sparse.tensors import Sparse
 from tensorkiln.support import memory
 
+host_op = HostKernels(__name__)
+
 _WEIGHTS = "weights: output_type"
-_COUNT: dict[str, Any] = {
-    "outputs": ["output_indices: int64", "output_values: output_type", "output_dense_shape: int64"],
-    "attrs": {"minlength": -1, "maxlength": -1},
-    "T": INDICES,
-    "output_type": {I32, I64, F32, F64},
-}
+_COUNT = Signature(
+    outputs=["output_indices: int64", "output_values: output_type", "output_dense_shape: int64"],
+    attrs={"minlength": -1, "maxlength": -1},
+    T=INDICES,
+    output_type={I32, I64, F32, F64},
+)
 
 
 def _count(rows: Array, batch: tuple[int, ...], values: Array, weights: Array, context: HostContext) -> Sparse:
@@ -43,14 +43,14 @@ def _count(rows: Array, batch: tuple[int, ...], values: Array, weights: Array, c
     return Sparse(places if batch else places[:, 1:].copy(), totals, np.array([*batch, width], I64))
 
 
-@host_op("DenseCountSparseOutput", inputs=["values: T", _WEIGHTS], **_COUNT)
+@host_op("DenseCountSparseOutput", _COUNT, inputs=["values: T", _WEIGHTS])
 def count_dense(values: Array, weights: Array, *, context: HostContext) -> Sparse:
     require_rank("values", values, 1, 2)
     rows = np.indices(values.shape)[0] if values.ndim == 2 and values.size else np.zeros_like(values)
     return _count(rows, values.shape[:-1], values, weights, context)
 
 
-@host_op("SparseCountSparseOutput", inputs=["indices: int64", "values: T", "dense_shape: int64", _WEIGHTS], **_COUNT)
+@host_op("SparseCountSparseOutput", _COUNT, inputs=["indices: int64", "values: T", "dense_shape: int64", _WEIGHTS])
 def count_sparse(indices: Array, values: Array, shape: Array, weights: Array, *, context: HostContext) -> Sparse:
     Sparse.bounded(indices, values, shape)
     require(shape.size, "the sparse tensor must not be a scalar")
@@ -59,14 +59,14 @@ def count_sparse(indices: Array, values: Array, shape: Array, weights: Array, *,
     return _count(indices[:, 0], (shape[0],), values, weights, context)
 
 
-@host_op("RaggedCountSparseOutput", inputs=["splits: int64", "values: T", _WEIGHTS], **_COUNT)
+@host_op("RaggedCountSparseOutput", _COUNT, inputs=["splits: int64", "values: T", _WEIGHTS])
 def count_ragged(splits: Array, values: Array, weights: Array, *, context: HostContext) -> Sparse:
     require_rank("values", values, 1)
     require_splits("splits", splits, len(values))
     return _count(row_ids(np.diff(splits)), (len(splits) - 1,), values, weights, context)
 
 
-_BINCOUNT: dict[str, Any] = {"outputs": ["output: T"], "attrs": {"binary_output": False}, "T": NUMBERS, "Tidx": INDICES}
+_BINCOUNT = Signature(outputs=["output: T"], attrs={"binary_output": False}, T=NUMBERS, Tidx=INDICES)
 
 
 def _count_by_row(rows: Array, height: int, values: Array, size: Array, weights: Array, binary: bool) -> Array:
@@ -83,7 +83,7 @@ def _count_by_row(rows: Array, height: int, values: Array, size: Array, weights:
     return counts
 
 
-@host_op("RaggedBincount", inputs=["splits: int64", "values: Tidx", "size: Tidx", "weights: T"], **_BINCOUNT)
+@host_op("RaggedBincount", _BINCOUNT, inputs=["splits: int64", "values: Tidx", "size: Tidx", "weights: T"])
 def ragged_bincount(splits: Array, values: Array, size: Array, weights: Array, *, binary_output: bool) -> Array:
     require_splits("splits", splits, values.size)
     return _count_by_row(row_ids(np.diff(splits)), len(splits) - 1, values, size, weights, binary_output)
@@ -91,8 +91,8 @@ def ragged_bincount(splits: Array, values: Array, size: Array, weights: Array, *
 
 @host_op(
     "SparseBincount",
+    _BINCOUNT,
     inputs=["indices: int64", "values: Tidx", "dense_shape: int64", "size: Tidx", "weights: T"],
-    **_BINCOUNT,
 )
 def sparse_bincount(
     indices: Array, values: Array, dense_shape: Array, size: Array, weights: Array, *, binary_output: bool

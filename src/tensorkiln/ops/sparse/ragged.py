@@ -26,9 +26,11 @@ from tensorkiln.ops.host_arrays import (
 )
 from tensorkiln.ops.operands import shape_from
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
-from tensorkiln.ops.registry import host_op
+from tensorkiln.ops.registry import HostKernels
 from tensorkiln.ops.sparse.tensors import fill_empty_rows
 from tensorkiln.support import memory
+
+host_op = HostKernels(__name__)
 
 
 @dataclass(frozen=True, eq=False)

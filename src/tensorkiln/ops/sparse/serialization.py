@@ -10,17 +10,19 @@ from tensorkiln.formats.encoding import varints
 from tensorkiln.ops.host_arrays import ARRAY_OVERHEAD, variants, vector
 from tensorkiln.ops.io.parsing import parse_tensor
 from tensorkiln.ops.preconditions import require, require_rank
-from tensorkiln.ops.registry import host_op
+from tensorkiln.ops.registry import HostKernels, Signature
 from tensorkiln.ops.sparse.tensors import Sparse, sparse_arguments
 from tensorkiln.support import memory
 
-_SERIALIZE = {
-    "inputs": sparse_arguments("sparse_"),
-    "outputs": ["serialized_sparse: out_type"],
-    "attrs": {"out_type": STRING},
-    "T": ALL,
-    "out_type": {STRING, VARIANT},
-}
+host_op = HostKernels(__name__)
+
+_SERIALIZE = Signature(
+    inputs=sparse_arguments("sparse_"),
+    outputs=["serialized_sparse: out_type"],
+    attrs={"out_type": STRING},
+    T=ALL,
+    out_type={STRING, VARIANT},
+)
 _DESERIALIZED = sparse_arguments("sparse_", "dtype")
 
 
@@ -41,13 +43,13 @@ def _deserialized(part: Array, dtype: DType) -> Array:
     return held
 
 
-@host_op("SerializeSparse", **_SERIALIZE)
+@host_op("SerializeSparse", _SERIALIZE)
 def serialize_sparse(*parts: Array, out_type: DType = STRING) -> Array:
     sparse = Sparse.checked(*parts)
     return variants(sparse) if out_type == VARIANT else vector(map(_serialized, sparse))
 
 
-@host_op("SerializeManySparse", **_SERIALIZE)
+@host_op("SerializeManySparse", _SERIALIZE)
 def serialize_many_sparse(indices: Array, values: Array, shape: Array, *, out_type: DType = STRING) -> Array:
     Sparse.bounded(indices, values, shape)
     require(shape.size >= 2, f"the input has rank {shape.size}, but needs at least 2")

@@ -6,32 +6,34 @@ import math
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from tensorkiln.dtypes import ALL, F32, I32, I64, INTEGERS, STRING, Array, DType
-from tensorkiln.ops.host_arrays import ARRAY_OVERHEAD, column_ids, flatten_rows
+from tensorkiln.ops.host_arrays import ARRAY_OVERHEAD, Scalar, column_ids, flatten_rows
 from tensorkiln.ops.preconditions import require, require_choice, require_min_rank
-from tensorkiln.ops.registry import host_op
+from tensorkiln.ops.registry import HostKernels, Signature
 from tensorkiln.ops.sparse.tensors import Sparse, sparse_arguments
 from tensorkiln.support import memory
 
-_OPERATIONS: dict[str, Callable[[set[Any], set[Any]], set[Any]]] = {
+host_op = HostKernels(__name__)
+
+_OPERATIONS: dict[str, Callable[[set[Scalar], set[Scalar]], set[Scalar]]] = {
     "a-b": operator.sub,
     "b-a": lambda a, b: b - a,
     "intersection": operator.and_,
     "union": operator.or_,
 }
-_VALIDATED: dict[str, Any] = {"attrs": {"validate_indices": True}, "T": INTEGERS | {STRING}}
-_OPERATION: dict[str, Any] = {"outputs": sparse_arguments("result_"), **_VALIDATED}
+_VALIDATED = Signature(attrs={"validate_indices": True}, T=INTEGERS | {STRING})
+_OPERATION = Signature(_VALIDATED, outputs=sparse_arguments("result_"))
 
 
 class _Groups(NamedTuple):
     """The values at each index of all dimensions but the last."""
 
     shape: tuple[int, ...]
-    values: dict[tuple[int, ...], list[Any]]
+    values: dict[tuple[int, ...], list[Scalar]]
 
     @classmethod
     def of_dense(cls, dense: Array) -> _Groups:
@@ -62,23 +64,23 @@ def _combine(a: _Groups, b: _Groups, operation: str, dtype: DType) -> Sparse:
     return Sparse(np.column_stack([groups, column_ids(lengths)]), values, np.array([*a.shape, lengths.max(initial=0)]))
 
 
-@host_op("DenseToDenseSetOperation", inputs=["set1: T", "set2: T"], **_OPERATION)
+@host_op("DenseToDenseSetOperation", _OPERATION, inputs=["set1: T", "set2: T"])
 def dense_to_dense(a: Array, b: Array, *, set_operation: str) -> Sparse:
     return _combine(_Groups.of_dense(a), _Groups.of_dense(b), set_operation, a.dtype)
 
 
-@host_op("DenseToSparseSetOperation", inputs=["set1: T", *sparse_arguments("set2_")], **_OPERATION)
+@host_op("DenseToSparseSetOperation", _OPERATION, inputs=["set1: T", *sparse_arguments("set2_")])
 def dense_to_sparse(a: Array, *b: Array, set_operation: str, validate_indices: bool) -> Sparse:
     return _combine(_Groups.of_dense(a), _Groups.of_sparse(b, validate_indices), set_operation, a.dtype)
 
 
-@host_op("SparseToSparseSetOperation", inputs=[*sparse_arguments("set1_"), *sparse_arguments("set2_")], **_OPERATION)
+@host_op("SparseToSparseSetOperation", _OPERATION, inputs=[*sparse_arguments("set1_"), *sparse_arguments("set2_")])
 def sparse_to_sparse(*parts: Array, set_operation: str, validate_indices: bool, T: DType) -> Sparse:
     a, b = _Groups.of_sparse(parts[:3], validate_indices), _Groups.of_sparse(parts[3:], validate_indices)
     return _combine(a, b, set_operation, T)
 
 
-@host_op("SetSize", inputs=sparse_arguments("set_"), outputs=["size: int32"], **_VALIDATED)
+@host_op("SetSize", _VALIDATED, inputs=sparse_arguments("set_"), outputs=["size: int32"])
 def set_size(*parts: Array, validate_indices: bool) -> Array:
     groups = _Groups.of_sparse(parts, validate_indices)
     sizes = memory.zeros(groups.shape, I32)
@@ -87,7 +89,7 @@ def set_size(*parts: Array, validate_indices: bool) -> Array:
     return sizes
 
 
-def _levenshtein(a: list[Any], b: list[Any]) -> int:
+def _levenshtein(a: list[Scalar], b: list[Scalar]) -> int:
     costs = list(range(len(b) + 1))
     for row, x in enumerate(a, 1):
         above, costs = costs, [row]

@@ -12,8 +12,10 @@ from tensorkiln.dtypes import ALL, I64, NUMBERS, Array
 from tensorkiln.ops.host_arrays import ARRAY_OVERHEAD, require_below, scalar
 from tensorkiln.ops.operands import normalize_axis
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
-from tensorkiln.ops.registry import host_op
+from tensorkiln.ops.registry import HostKernels
 from tensorkiln.support import memory
+
+host_op = HostKernels(__name__)
 
 
 class Sparse(NamedTuple):

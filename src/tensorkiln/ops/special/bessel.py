@@ -10,7 +10,9 @@ import numpy as np
 from tensorkiln import hlo
 from tensorkiln.dtypes import FLOATS, Array
 from tensorkiln.hlo import Value
-from tensorkiln.ops.special.numerics import cases, chebyshev, polynomial, special
+from tensorkiln.ops.special.numerics import SpecialFunctions, cases, chebyshev, polynomial
+
+special = SpecialFunctions(__name__)
 
 # Up to a limit, so many terms of the power series are enough. That of I has no cancellation, so it reaches further.
 _LIMIT, _TERMS = 2, 13

@@ -11,7 +11,9 @@ import numpy as np
 from tensorkiln import hlo
 from tensorkiln.dtypes import F64, FLOATS
 from tensorkiln.hlo import Value
-from tensorkiln.ops.special.numerics import cases, is_integer, polynomial, special
+from tensorkiln.ops.special.numerics import SpecialFunctions, cases, is_integer, polynomial
+
+special = SpecialFunctions(__name__)
 
 # From this argument on, this many terms of each asymptotic series reach float64's precision.
 _LARGE = 10

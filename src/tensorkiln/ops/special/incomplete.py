@@ -11,9 +11,12 @@ import numpy as np
 from tensorkiln import hlo
 from tensorkiln.hlo import Value
 from tensorkiln.ops.preconditions import require
-from tensorkiln.ops.registry import op
+from tensorkiln.ops.registry import Lowerings
 from tensorkiln.ops.special.gamma import positive_digamma, positive_lgamma
-from tensorkiln.ops.special.numerics import EPSILON, WIDE_FLOATS, cases, converge, in_float64, special
+from tensorkiln.ops.special.numerics import EPSILON, WIDE_FLOATS, SpecialFunctions, cases, converge, in_float64
+
+op = Lowerings(__name__)
+special = SpecialFunctions(__name__)
 
 _TOLERANCE = 2 * EPSILON
 _NEARLY_ZERO = 1e-150

@@ -11,7 +11,9 @@ from tensorkiln import hlo
 from tensorkiln.dtypes import F64, Array
 from tensorkiln.hlo import Value
 from tensorkiln.ops.special.gamma import bernoulli
-from tensorkiln.ops.special.numerics import EPSILON, cases, chebyshev, converge, polynomial, special
+from tensorkiln.ops.special.numerics import EPSILON, SpecialFunctions, cases, chebyshev, converge, polynomial
+
+special = SpecialFunctions(__name__)
 
 _DAWSON_SPACING, _DAWSON_SAMPLES = 0.25, 28
 _EXPINT_LIMIT = 40

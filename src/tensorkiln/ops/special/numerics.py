@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import SupportsFloat
+from typing import SupportsFloat, TypeVar
 
 import numpy as np
 
 from tensorkiln import hlo
 from tensorkiln.dtypes import F32, F64, DType
 from tensorkiln.hlo import Value
-from tensorkiln.ops.registry import Implementation, op
+from tensorkiln.ops.registry import Lowerings
+
+_Function = TypeVar("_Function", bound=Callable[..., Value])
 
 WIDE_FLOATS = frozenset({F32, F64})
 EPSILON = float(np.finfo(F64).eps)
@@ -21,17 +23,21 @@ def in_float64(function: Callable[..., Value], *operands: Value) -> Value:
     return hlo.convert(function(*hlo.unify(*(hlo.convert(x, F64) for x in operands))), operands[0].dtype)
 
 
-def special(
-    name: str, inputs: Sequence[str] = ("x",), output: str = "y", types: Collection[DType] = WIDE_FLOATS
-) -> Callable[[Implementation], Implementation]:
-    """Registers a function of float64 values of one shape as an op that broadcasts."""
+class SpecialFunctions:
+    """Registers a module's functions of float64 values of one shape as ops that broadcast."""
 
-    def register(function: Implementation) -> Implementation:
-        declared = op(name, inputs=[f"{x}: T" for x in inputs], outputs=[f"{output}: T"], T=types)
-        declared(lambda *operands: in_float64(function, *operands))
-        return function
+    def __init__(self, module: str) -> None:
+        self._op = Lowerings(module)
 
-    return register
+    def __call__(
+        self, name: str, inputs: Sequence[str] = ("x",), output: str = "y", types: Collection[DType] = WIDE_FLOATS
+    ) -> Callable[[_Function], _Function]:
+        def register(function: _Function) -> _Function:
+            declared = self._op(name, inputs=[f"{x}: T" for x in inputs], outputs=[f"{output}: T"], T=types)
+            declared(lambda *operands: in_float64(function, *operands))
+            return function
+
+        return register
 
 
 def cases(*choices: tuple[Value, hlo.Operand], otherwise: Value) -> Value:

@@ -8,7 +8,9 @@ import numpy as np
 
 from tensorkiln import hlo
 from tensorkiln.hlo import Value
-from tensorkiln.ops.special.numerics import cases, special
+from tensorkiln.ops.special.numerics import SpecialFunctions, cases
+
+special = SpecialFunctions(__name__)
 
 _WINITZKI = 0.147  # the constant of his closed form, which is good to 0.4%
 _NEWTON_STEPS = 3

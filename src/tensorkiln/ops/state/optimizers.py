@@ -11,12 +11,16 @@ from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import DType
 from tensorkiln.graph.nodes import Node
 from tensorkiln.hlo import Value
-from tensorkiln.ops.context import LoweringContext, VariableHandle
+from tensorkiln.ops.attribute_kinds import OpFunction
+from tensorkiln.ops.context import LoweringContext
 from tensorkiln.ops.math.elementwise import sign
 from tensorkiln.ops.operands import check_indices
 from tensorkiln.ops.preconditions import require_min_rank, require_rank, require_shape
-from tensorkiln.ops.registry import op
+from tensorkiln.ops.registry import Lowerings
 from tensorkiln.ops.state.variables import read_variable
+from tensorkiln.ops.symbolic import VariableHandle
+
+op = Lowerings(__name__)
 
 Rule = TypeVar("Rule", bound=Callable[..., Sequence[Value]])
 Values = tuple[Value, ...]
@@ -65,7 +69,7 @@ class _Optimizer:
 
         return hlo.for_loop(indices.size, step, tables)
 
-    def lowering(self, is_sparse: bool, is_reference: bool) -> Callable[..., Any]:
+    def lowering(self, is_sparse: bool, is_reference: bool) -> OpFunction:
         def lower(*inputs: Any, T: DType, context: LoweringContext) -> VariableHandle | None:
             old = [read_variable(variable, dtype=T) for variable in inputs[: self._variables]]
             update = self._updated_rows if is_sparse else self._updated

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import deque
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -16,10 +15,12 @@ from tensorkiln.ops.context import HostContext
 from tensorkiln.ops.host_arrays import count
 from tensorkiln.ops.partial_shapes import PartialShape, is_complete, merge_shapes
 from tensorkiln.ops.preconditions import require
-from tensorkiln.ops.registry import host_op
-from tensorkiln.ops.resources import resource_as
+from tensorkiln.ops.registry import HostKernels, Signature
+from tensorkiln.ops.resources import HostValue, Resource, resource_as
 from tensorkiln.support import memory
 from tensorkiln.support.locks import Lock
+
+host_op = HostKernels(__name__)
 
 Element = tuple[Array, ...]
 
@@ -27,7 +28,7 @@ _HINT = "feed the queue's outputs instead"
 
 
 @dataclass(eq=False)
-class Queue:
+class Queue(Resource):
     types: list[DType]
     shapes: list[PartialShape]
     capacity: int
@@ -80,7 +81,9 @@ def _register_queue(name: str, *, pads: bool) -> None:
     attrs = {"shapes": [], "capacity": -1, "container": "", "shared_name": ""}
 
     @host_op(name, outputs=["handle: resource"], attrs=attrs, stateful=True)
-    def queue(*, component_types: list[DType], shapes: list[PartialShape], capacity: int, context: HostContext) -> Any:
+    def queue(
+        *, component_types: list[DType], shapes: list[PartialShape], capacity: int, context: HostContext
+    ) -> Queue:
         require(len(shapes) in (0, len(component_types)), "there must be one shape for each component, or none")
         create = partial(Queue, component_types, shapes, capacity, pads)
         return context.resources.named_by(context.node, Queue, create)
@@ -90,48 +93,48 @@ _register_queue("FIFOQueueV2", pads=False)
 _register_queue("PaddingFIFOQueueV2", pads=True)
 
 _HANDLE = "handle: resource"
-_WAITS: dict[str, Any] = {"attrs": {"timeout_ms": -1}, "stateful": True}
-_PUTS: dict[str, Any] = {"inputs": [_HANDLE, "components: list(Tcomponents)"], **_WAITS}
-_TAKES: dict[str, Any] = {"outputs": ["components: list(component_types)"], **_WAITS}
+_WAITS = Signature(attrs={"timeout_ms": -1}, stateful=True)
+_PUTS = Signature(_WAITS, inputs=[_HANDLE, "components: list(Tcomponents)"])
+_TAKES = Signature(_WAITS, outputs=["components: list(component_types)"])
 
 
-@host_op("QueueEnqueueV2", **_PUTS)
-def enqueue(handle: Any, components: list[Array]) -> None:
+@host_op("QueueEnqueueV2", _PUTS)
+def enqueue(handle: HostValue, components: list[Array]) -> None:
     resource_as(Queue, handle).put([tuple(components)])
 
 
-@host_op("QueueEnqueueManyV2", **_PUTS)
-def enqueue_many(handle: Any, components: list[Array]) -> None:
+@host_op("QueueEnqueueManyV2", _PUTS)
+def enqueue_many(handle: HostValue, components: list[Array]) -> None:
     columns = list(map(rows_of, components))
     require(len(set(map(len, columns))) == 1, "the components must have the same number of rows")
     resource_as(Queue, handle).put(list(zip(*columns)))
 
 
-@host_op("QueueDequeueV2", inputs=[_HANDLE], **_TAKES)
-def dequeue(handle: Any) -> Element:
+@host_op("QueueDequeueV2", _TAKES, inputs=[_HANDLE])
+def dequeue(handle: HostValue) -> Element:
     return resource_as(Queue, handle).take(1)[0]
 
 
-@host_op("QueueDequeueManyV2", inputs=[_HANDLE, "n: int32"], **_TAKES)
-def dequeue_many(handle: Any, n: Array) -> list[Array]:
+@host_op("QueueDequeueManyV2", _TAKES, inputs=[_HANDLE, "n: int32"])
+def dequeue_many(handle: HostValue, n: Array) -> list[Array]:
     return resource_as(Queue, handle).take_batch(count("n", n), or_fewer=False)
 
 
-@host_op("QueueDequeueUpToV2", inputs=[_HANDLE, "n: int32"], **_TAKES)
-def dequeue_up_to(handle: Any, n: Array) -> list[Array]:
+@host_op("QueueDequeueUpToV2", _TAKES, inputs=[_HANDLE, "n: int32"])
+def dequeue_up_to(handle: HostValue, n: Array) -> list[Array]:
     return resource_as(Queue, handle).take_batch(count("n", n), or_fewer=True)
 
 
 @host_op("QueueCloseV2", inputs=[_HANDLE], attrs={"cancel_pending_enqueues": False}, stateful=True)
-def close(handle: Any) -> None:
+def close(handle: HostValue) -> None:
     resource_as(Queue, handle).is_closed = True
 
 
 @host_op("QueueIsClosedV2", inputs=[_HANDLE], outputs=["is_closed: bool"], stateful=True)
-def is_closed(handle: Any) -> Array:
+def is_closed(handle: HostValue) -> Array:
     return np.array(resource_as(Queue, handle).is_closed)
 
 
 @host_op("QueueSizeV2", inputs=[_HANDLE], outputs=["size: int32"], stateful=True)
-def size(handle: Any) -> Array:
+def size(handle: HostValue) -> Array:
     return np.array(len(resource_as(Queue, handle).elements), I32)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import repeat
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 
@@ -13,26 +13,29 @@ from tensorkiln import dtypes
 from tensorkiln.dtypes import I64, STRING, Array, DType
 from tensorkiln.errors import AbortedError, FailedPreconditionError, InvalidArgumentError, UnimplementedError
 from tensorkiln.hlo import Shape
+from tensorkiln.ops.attribute_kinds import Attrs, AttrValue
 from tensorkiln.ops.context import HostContext
 from tensorkiln.ops.host_arrays import ARRAY_OVERHEAD, elements, scalar
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
-from tensorkiln.ops.registry import Implementation, host_op
-from tensorkiln.ops.resources import resource_as
+from tensorkiln.ops.registry import HostKernels, Implementation, Signature
+from tensorkiln.ops.resources import HostValue, Resource, resource_as
 from tensorkiln.ops.text.hash_functions import MASK, murmur
 from tensorkiln.ops.text.numerals import parse_numbers
 from tensorkiln.support import memory
 from tensorkiln.support.locks import StateLock
 
+host_op = HostKernels(__name__)
+
 _LINE_NUMBER, _WHOLE_LINE = -1, -2
 
 
-class Table:
+class Table(Resource):
     """A mutable table. A key is a Python scalar or a tuple of them; a value is a Python scalar or an array."""
 
     def __init__(self, key_dtype: DType, value_dtype: DType, value_shape: Shape = (), key_shape: Shape = ()) -> None:
         self.key_dtype, self.value_dtype = key_dtype, value_dtype
         self.key_shape, self.value_shape = key_shape, value_shape
-        self.entries: dict[Any, Any] = {}
+        self.entries: dict[Hashable, object] = {}
         self.lock = StateLock()
 
     def find(self, keys: Array, default: Array) -> Array:
@@ -40,7 +43,7 @@ class Table:
         shape = self._shape_of_values(keys)
         memory.require_array(shape, self.value_dtype)
         if default.shape == self.value_shape:
-            defaults: Iterable[Any] = repeat(self._values(default)[0])
+            defaults: Iterable[object] = repeat(self._values(default)[0])
         else:
             require_shape("default_value", default, shape)
             defaults = self._values(default)
@@ -85,17 +88,17 @@ class Table:
         require_shape("keys", keys, batch + self.key_shape)
         return batch + self.value_shape
 
-    def _keys(self, keys: Array) -> list[Any]:
+    def _keys(self, keys: Array) -> list[Hashable]:
         return list(map(tuple, keys.reshape(-1, *self.key_shape).tolist())) if self.key_shape else elements(keys)
 
-    def _values(self, values: Array) -> list[Any]:
+    def _values(self, values: Array) -> list[object]:
         if not self.value_shape:
             return elements(values)
         memory.require(math.prod(values.shape[:-1]) * ARRAY_OVERHEAD)
         # Each row is copied, lest one live entry keep a whole batch in memory.
         return [row.copy() for row in values.reshape(math.prod(values.shape[:-1]), *self.value_shape)]
 
-    def _pairs(self, keys: Array, values: Array) -> Iterable[tuple[Any, Any]]:
+    def _pairs(self, keys: Array, values: Array) -> Iterable[tuple[Hashable, object]]:
         self.require_dtypes(keys.dtype, values.dtype)
         require_shape("values", values, self._shape_of_values(keys))
         return zip(self._keys(keys), self._values(values))
@@ -129,7 +132,7 @@ class StaticTable(Table):
                 if keys.size != len(self.entries):
                     raise FailedPreconditionError("the table was already initialized with different data")
                 return
-            entries: dict[Any, Any] = {}
+            entries: dict[Hashable, object] = {}
             for key, value in pairs:
                 if (first := entries.setdefault(key, value)) is not value and first != value:
                     raise FailedPreconditionError(f"the key {key!r} has two values, {first!r} and {value!r}")
@@ -227,7 +230,7 @@ class DenseTable(Table):
         self._taken.add(place)
         self._deleted.pop(place, None)
 
-    def _keys(self, keys: Array) -> list[Any]:
+    def _keys(self, keys: Array) -> list[Hashable]:
         found = super()._keys(keys)
         require(self.reserved.isdisjoint(found), "the empty key and the deleted key cannot be used as keys")
         return found
@@ -243,7 +246,7 @@ def _hash_key(parts: Sequence[Hashable]) -> int:
     return state
 
 
-def _creator(name: str, inputs: Sequence[str] = (), **attrs: Any) -> Callable[[Callable[..., Table]], None]:
+def _creator(name: str, inputs: Sequence[str] = (), **attrs: AttrValue) -> Callable[[Callable[..., Table]], None]:
     """Registers the ops that hand out a table made by a function of the node's inputs and attributes."""
 
     def register(create: Callable[..., Table]) -> None:
@@ -255,9 +258,9 @@ def _creator(name: str, inputs: Sequence[str] = (), **attrs: Any) -> Callable[[C
             table.require_dtypes(key_dtype, value_dtype)
             return table
 
-        types = {"key_dtype": dtypes.INDICES | {STRING}, "value_dtype": dtypes.ALL}
+        types = Signature(key_dtype=dtypes.INDICES | {STRING}, value_dtype=dtypes.ALL)
         sharing = {"container": "", "shared_name": "", "use_node_name_sharing": False, **attrs}
-        forms: list[tuple[str, str, dict[str, Any], Callable[..., Table]]] = [
+        forms: list[tuple[str, str, Attrs, Callable[..., Table]]] = [
             (f"{name}V2", "resource", sharing, shared),
             (f"Anonymous{name}", "resource", attrs, anonymous),
         ]
@@ -265,7 +268,7 @@ def _creator(name: str, inputs: Sequence[str] = (), **attrs: Any) -> Callable[[C
             forms.append((name, "Ref(string)", sharing, shared))
         for form, handle, defaults, kernel in forms:
             outputs = [f"table_handle: {handle}"]
-            host_op(form, inputs=inputs, outputs=outputs, attrs=defaults, stateful=True, **types)(kernel)
+            host_op(form, types, inputs=inputs, outputs=outputs, attrs=defaults, stateful=True)(kernel)
 
     return register
 
@@ -277,17 +280,17 @@ def _value_shape(shape: Shape | None, ranks: Sequence[int]) -> Shape:
 
 
 @_creator("HashTable")
-def static_table(**attrs: Any) -> Table:
+def static_table(**attrs: AttrValue) -> Table:
     return StaticTable(attrs["key_dtype"], attrs["value_dtype"])
 
 
 @_creator("MutableHashTable")
-def mutable_table(**attrs: Any) -> Table:
+def mutable_table(**attrs: AttrValue) -> Table:
     return Table(attrs["key_dtype"], attrs["value_dtype"])
 
 
 @_creator("MutableHashTableOfTensors", value_shape=())
-def mutable_table_of_tensors(**attrs: Any) -> Table:
+def mutable_table_of_tensors(**attrs: AttrValue) -> Table:
     return Table(attrs["key_dtype"], attrs["value_dtype"], _value_shape(attrs["value_shape"], [1]))
 
 
@@ -298,54 +301,58 @@ def mutable_table_of_tensors(**attrs: Any) -> Table:
     initial_num_buckets=131072,
     max_load_factor=float(np.float32(0.8)),
 )
-def dense_table(empty_key: Array, deleted_key: Array, /, **attrs: Any) -> Table:
+def dense_table(empty_key: Array, deleted_key: Array, /, **attrs: AttrValue) -> Table:
     shape, buckets = _value_shape(attrs["value_shape"], [0, 1]), attrs["initial_num_buckets"]
     return DenseTable(empty_key, deleted_key, attrs["value_dtype"], shape, buckets, attrs["max_load_factor"])
 
 
-def _table_op(name: str, inputs: Sequence[str] = (), **signature: Any) -> Callable[[Implementation], Implementation]:
+def _table_op(
+    name: str, inputs: Sequence[str] = (), outputs: Sequence[str] = (), attrs: Attrs | None = None
+) -> Callable[[Implementation], Implementation]:
     def register(kernel: Implementation) -> Implementation:
         for form, handle in [(name, "Ref(string)"), (f"{name}V2", "resource")]:
-            host_op(form, inputs=[f"table_handle: {handle}", *inputs], stateful=True, **signature)(kernel)
+            host_op(form, inputs=[f"table_handle: {handle}", *inputs], outputs=outputs, attrs=attrs, stateful=True)(
+                kernel
+            )
         return kernel
 
     return register
 
 
 @_table_op("LookupTableFind", ["keys: Tin", "default_value: Tout"], outputs=["values: Tout"])
-def find(handle: object, keys: Array, default_value: Array) -> Array:
+def find(handle: HostValue, keys: Array, default_value: Array) -> Array:
     return resource_as(Table, handle).find(keys, default_value)
 
 
 @_table_op("LookupTableInsert", ["keys: Tin", "values: Tout"])
-def insert(handle: object, keys: Array, values: Array) -> None:
+def insert(handle: HostValue, keys: Array, values: Array) -> None:
     resource_as(Table, handle).insert(keys, values)
 
 
 @host_op("LookupTableRemoveV2", inputs=["table_handle: resource", "keys: Tin"], stateful=True)
-def remove(handle: object, keys: Array) -> None:
+def remove(handle: HostValue, keys: Array) -> None:
     resource_as(Table, handle).remove(keys)
 
 
 @_table_op("LookupTableSize", outputs=["size: int64"])
-def size(handle: object) -> Array:
+def size(handle: HostValue) -> Array:
     return np.array(len(resource_as(Table, handle).entries), I64)
 
 
 @_table_op("LookupTableImport", ["keys: Tin", "values: Tout"])
-def load(handle: object, keys: Array, values: Array) -> None:
+def load(handle: HostValue, keys: Array, values: Array) -> None:
     resource_as(Table, handle).load(keys, values)
 
 
 @_table_op("LookupTableExport", outputs=["keys: Tkeys", "values: Tvalues"])
-def export(handle: object, *, Tkeys: DType, Tvalues: DType) -> tuple[Array, Array]:
+def export(handle: HostValue, *, Tkeys: DType, Tvalues: DType) -> tuple[Array, Array]:
     table = resource_as(Table, handle)
     table.require_dtypes(Tkeys, Tvalues)
     return table.export()
 
 
 @_table_op("InitializeTable", ["keys: Tkey", "values: Tval"])
-def initialize(handle: object, keys: Array, values: Array) -> None:
+def initialize(handle: HostValue, keys: Array, values: Array) -> None:
     require_rank("keys", keys, 1)
     require_rank("values", values, 1)
     resource_as(StaticTable, handle).load(keys, values)
@@ -355,7 +362,7 @@ def initialize(handle: object, keys: Array, values: Array) -> None:
     "InitializeTableFromTextFile", ["filename: string"], attrs={"vocab_size": -1, "delimiter": "\t", "offset": 0}
 )
 def initialize_from_text_file(
-    handle: object,
+    handle: HostValue,
     filename: Array,
     *,
     key_index: int,

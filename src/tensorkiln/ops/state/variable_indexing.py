@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from typing import Any
 
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import Array, DType
@@ -11,24 +10,26 @@ from tensorkiln.hlo import Value
 from tensorkiln.ops.array.gather import BAD_INDICES_POLICY, gather, gather_nd
 from tensorkiln.ops.array.scatter import Combiner, scatter_nd, scatter_rows
 from tensorkiln.ops.array.slicing import BOUNDS, MASKS, StridedSlice
-from tensorkiln.ops.context import VariableHandle
+from tensorkiln.ops.context import TracingContext
 from tensorkiln.ops.preconditions import require
-from tensorkiln.ops.registry import op
+from tensorkiln.ops.registry import Lowerings, Signature
 from tensorkiln.ops.state.variables import read_variable
-from tensorkiln.ops.symbolic import TracingContext
+from tensorkiln.ops.symbolic import VariableHandle
+
+op = Lowerings(__name__)
 
 _INDICES = "indices: Tindices"
-_GATHER: dict[str, Any] = {"inputs": ["resource: resource", _INDICES], "outputs": ["output: dtype"], "stateful": True}
+_GATHER = Signature(inputs=["resource: resource", _INDICES], outputs=["output: dtype"], stateful=True)
 _GIVES_REF = ["output_ref: Ref(T)"]
 
 
-@op("ResourceGather", **_GATHER, attrs={"batch_dims": 0, "validate_indices": True}, Tindices=dtypes.INDICES)
+@op("ResourceGather", _GATHER, attrs={"batch_dims": 0, "validate_indices": True}, Tindices=dtypes.INDICES)
 def resource_gather(variable: VariableHandle, indices: Value, *, dtype: DType, batch_dims: int) -> Value:
     require(batch_dims >= 0, f"batch_dims must not be negative, but is {batch_dims}")
     return gather(read_variable(variable, dtype=dtype), indices, batch_dims, batch_dims)
 
 
-@op("ResourceGatherNd", **_GATHER, Tindices=dtypes.INDICES)
+@op("ResourceGatherNd", _GATHER, Tindices=dtypes.INDICES)
 def resource_gather_nd(variable: VariableHandle, indices: Value, *, dtype: DType) -> Value:
     return gather_nd(read_variable(variable, dtype=dtype), indices)
 
@@ -64,14 +65,14 @@ def _register_scatter(kind: str, combiner: Combiner, types: Collection[DType]) -
 
 
 def _register_scatter_nd(kind: str, combiner: Combiner, types: Collection[DType]) -> None:
-    signature: dict[str, Any] = {"T": types, "Tindices": dtypes.INDICES}
+    signature = Signature(T=types, Tindices=dtypes.INDICES)
 
     @op(
         f"ResourceScatterNd{kind}",
+        signature,
         inputs=["ref: resource", _INDICES, "updates: T"],
         attrs={"use_locking": True, **BAD_INDICES_POLICY},
         stateful=True,
-        **signature,
     )
     def on_resource(variable: VariableHandle, indices: Value, updates: Value, *, bad_indices_policy: str) -> None:
         old = read_variable(variable, dtype=updates.dtype)
@@ -79,10 +80,10 @@ def _register_scatter_nd(kind: str, combiner: Combiner, types: Collection[DType]
 
     @op(
         f"ScatterNd{kind}",
+        signature,
         inputs=["ref: Ref(T)", _INDICES, "updates: T"],
         outputs=_GIVES_REF,
         attrs={"use_locking": combiner is None, **BAD_INDICES_POLICY},
-        **signature,
     )
     def on_reference(
         variable: VariableHandle, indices: Value, updates: Value, *, bad_indices_policy: str
@@ -103,10 +104,10 @@ for _scatter in (
 _register_scatter("Mul", hlo.multiply, dtypes.NUMBERS)
 _register_scatter("Div", hlo.divide, dtypes.NUMBERS)
 
-_SLICED: dict[str, Any] = {"attrs": MASKS, "constants": ["strides"], "host_memory": ["begin", "end"]}
+_SLICED = Signature(attrs=MASKS, constants=["strides"], host_memory=["begin", "end"])
 
 
-@op("ResourceStridedSliceAssign", inputs=["ref: resource", *BOUNDS, "value: T"], stateful=True, **_SLICED)
+@op("ResourceStridedSliceAssign", _SLICED, inputs=["ref: resource", *BOUNDS, "value: T"], stateful=True)
 def assign_slice(
     variable: VariableHandle, begin: Value, end: Value, strides: Array, value: Value, *, context: TracingContext
 ) -> None:
@@ -114,7 +115,7 @@ def assign_slice(
     variable.write(StridedSlice.of(old.shape, begin, end, strides, context).write(old, value))
 
 
-@op("StridedSliceAssign", inputs=["ref: Ref(T)", *BOUNDS, "value: T"], outputs=_GIVES_REF, **_SLICED)
+@op("StridedSliceAssign", _SLICED, inputs=["ref: Ref(T)", *BOUNDS, "value: T"], outputs=_GIVES_REF)
 def assign_reference_slice(
     variable: VariableHandle, begin: Value, end: Value, strides: Array, value: Value, *, context: TracingContext
 ) -> VariableHandle:

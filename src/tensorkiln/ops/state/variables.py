@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -12,23 +11,24 @@ from tensorkiln.backends.device_arrays import TENSORS, DeviceArray, Tensor, belo
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import FailedPreconditionError, InvalidArgumentError, NotFoundError, OpError, OutOfRangeError
 from tensorkiln.hlo import Shape, Value
-from tensorkiln.ops.context import HostContext, VariableHandle
+from tensorkiln.ops.context import HostContext, TracingContext
 from tensorkiln.ops.partial_shapes import PartialShape, is_complete
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
-from tensorkiln.ops.registry import declare, host_op, op
-from tensorkiln.ops.resources import Resources, Variable
-from tensorkiln.ops.symbolic import TracingContext
+from tensorkiln.ops.registry import HostKernels, Lowerings, Signature
+from tensorkiln.ops.resources import HostValue, Resources, Variable
+from tensorkiln.ops.symbolic import VariableHandle
 from tensorkiln.support.buffers import aligned_copy
+
+op = Lowerings(__name__)
+host_op = HostKernels(__name__)
 
 _NAMES = {"container": "", "shared_name": ""}
 
-declare("Variable", outputs=["ref: Ref(dtype)"], attrs=_NAMES, stateful=True)
-declare("VariableV2", outputs=["ref: Ref(dtype)"], attrs=_NAMES, stateful=True)
-declare(
+op.declare("Variable", Signature(outputs=["ref: Ref(dtype)"], attrs=_NAMES, stateful=True))
+op.declare("VariableV2", Signature(outputs=["ref: Ref(dtype)"], attrs=_NAMES, stateful=True))
+op.declare(
     "VarHandleOp",
-    outputs=["resource: resource"],
-    attrs={**_NAMES, "debug_name": "", "allowed_devices": []},
-    stateful=True,
+    Signature(outputs=["resource: resource"], attrs={**_NAMES, "debug_name": "", "allowed_devices": []}, stateful=True),
 )
 
 
@@ -59,12 +59,12 @@ def _passed_on(variable: Variable, resources: Resources) -> Tensor:
         return value.copy()
 
 
-def dereferenced(x: Any, resources: Resources) -> Any:
+def dereferenced(x: HostValue, resources: Resources) -> HostValue:
     """`x`, or its value if it is a reference. TensorFlow reads a reference when its consumer runs."""
     return _passed_on(x, resources) if type(x) is Variable else x
 
 
-def _live(resource: Any, dtype: DType | None = None) -> Variable:
+def _live(resource: HostValue, dtype: DType | None = None) -> Variable:
     if not isinstance(resource, Variable):
         raise InvalidArgumentError("the resource is not a variable")
     if dtype is not None:
@@ -94,7 +94,7 @@ def is_initialized(variable: VariableHandle) -> Value:
 
 @host_op("VarIsInitializedOp")
 @host_op("IsVariableInitialized")
-def is_initialized_on_host(variable: Any) -> Array:
+def is_initialized_on_host(variable: HostValue) -> Array:
     return np.array(isinstance(variable, Variable) and variable.value is not None)
 
 
@@ -119,17 +119,18 @@ def read_variable(variable: VariableHandle, *, dtype: DType) -> Value:
 
 
 @host_op("ReadVariableOp")
-def read_variable_on_host(variable: Any, *, dtype: DType, context: HostContext) -> Tensor:
-    value = _passed_on(_live(variable), context.resources)
+def read_variable_on_host(variable: HostValue, *, dtype: DType, context: HostContext) -> Tensor:
+    variable = _live(variable)
+    value = _passed_on(variable, context.resources)
     require_dtype(variable, dtype)
     return value
 
 
-_ASSIGN_RESOURCE: dict[str, Any] = {"inputs": ["resource: resource", "value: dtype"], "stateful": True}
-_ASSIGN_REF: dict[str, Any] = {"inputs": ["ref: Ref(T)", "value: T"], "outputs": ["output_ref: Ref(T)"]}
+_ASSIGN_RESOURCE = Signature(inputs=["resource: resource", "value: dtype"], stateful=True)
+_ASSIGN_REF = Signature(inputs=["ref: Ref(T)", "value: T"], outputs=["output_ref: Ref(T)"])
 
 
-@op("AssignVariableOp", **_ASSIGN_RESOURCE, attrs={"validate_shape": False})
+@op("AssignVariableOp", _ASSIGN_RESOURCE, attrs={"validate_shape": False})
 def assign_variable(variable: VariableHandle, value: Value, *, validate_shape: bool) -> None:
     require_dtype(variable, value.dtype)
     if validate_shape and variable.is_initialized:
@@ -138,7 +139,7 @@ def assign_variable(variable: VariableHandle, value: Value, *, validate_shape: b
 
 
 @host_op("AssignVariableOp")
-def assign_variable_on_host(resource: Any, value: Tensor, *, validate_shape: bool, context: HostContext) -> None:
+def assign_variable_on_host(resource: HostValue, value: Tensor, *, validate_shape: bool, context: HostContext) -> None:
     require(isinstance(value, TENSORS), "a variable can hold only a tensor")
     variable = _live(resource, value.dtype)
     with context.resources.lock:
@@ -147,26 +148,26 @@ def assign_variable_on_host(resource: Any, value: Tensor, *, validate_shape: boo
         variable.assign(value.copy() if isinstance(value, DeviceArray) else aligned_copy(value))
 
 
-@op("Assign", **_ASSIGN_REF, attrs={"validate_shape": True, "use_locking": True})
+@op("Assign", _ASSIGN_REF, attrs={"validate_shape": True, "use_locking": True})
 def assign(variable: VariableHandle, value: Value, *, validate_shape: bool) -> VariableHandle:
     assign_variable(variable, value, validate_shape=validate_shape)
     return variable
 
 
 @host_op("Assign")
-def assign_on_host(variable: Any, value: Tensor, *, validate_shape: bool, context: HostContext) -> Variable:
+def assign_on_host(variable: HostValue, value: Tensor, *, validate_shape: bool, context: HostContext) -> HostValue:
     assign_variable_on_host(variable, value, validate_shape=validate_shape, context=context)
     return variable
 
 
 def _register_update(kind: str, combine: Callable[[Value, Value], Value]) -> None:
-    @op(f"Assign{kind}VariableOp", **_ASSIGN_RESOURCE, dtype=dtypes.NUMBERS)
+    @op(f"Assign{kind}VariableOp", _ASSIGN_RESOURCE, dtype=dtypes.NUMBERS)
     def update(variable: VariableHandle, value: Value) -> None:
         old = read_variable(variable, dtype=value.dtype)
         require_shape("the value", value, old.shape)
         variable.write(combine(old, value))
 
-    @op(f"Assign{kind}", **_ASSIGN_REF, attrs={"use_locking": False}, T=dtypes.NUMBERS)
+    @op(f"Assign{kind}", _ASSIGN_REF, attrs={"use_locking": False}, T=dtypes.NUMBERS)
     def update_reference(variable: VariableHandle, value: Value) -> VariableHandle:
         update(variable, value)
         return variable
@@ -187,7 +188,7 @@ def count_up_to(variable: VariableHandle, *, limit: int, T: DType) -> Value:
 
 
 @host_op("DestroyResourceOp", inputs=["resource: resource"], attrs={"ignore_lookup_error": True}, stateful=True)
-def destroy_resource(resource: Any, *, ignore_lookup_error: bool, context: HostContext) -> None:
+def destroy_resource(resource: HostValue, *, ignore_lookup_error: bool, context: HostContext) -> None:
     resources = context.resources
     with resources.lock:
         if isinstance(resource, Variable):
@@ -236,5 +237,5 @@ def destroy_temporary_variable(variable: VariableHandle) -> Value:
 
 
 @host_op("DestroyTemporaryVariable")
-def destroy_temporary_variable_on_host(variable: Any, *, context: HostContext) -> Array:
+def destroy_temporary_variable_on_host(variable: HostValue, *, context: HostContext) -> Array:
     return snapshot(_live(variable), context.resources)

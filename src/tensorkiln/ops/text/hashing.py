@@ -24,10 +24,12 @@ from tensorkiln.ops.host_arrays import (
     vector,
 )
 from tensorkiln.ops.preconditions import require, require_min_rank, require_rank, require_shape
-from tensorkiln.ops.registry import host_op
+from tensorkiln.ops.registry import HostKernels
 from tensorkiln.ops.sparse.tensors import Sparse, sparse_arguments
 from tensorkiln.ops.text.hash_functions import MASK, concatenate_fingerprints, farmhash, murmur, siphash
 from tensorkiln.support import memory
+
+host_op = HostKernels(__name__)
 
 _FEATURE_TYPES = {I64, STRING}
 _SPARSE_FEATURES = [

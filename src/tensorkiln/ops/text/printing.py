@@ -6,15 +6,16 @@ import itertools
 import logging
 import math
 import sys
-from typing import Any
 
 from tensorkiln import dtypes
 from tensorkiln.dtypes import ALL, BOOL, COMPLEX, F64, FLOATS, I32, INEXACT, STRING, Array, DType
 from tensorkiln.errors import PermissionDeniedError, escaped
 from tensorkiln.ops.context import HostContext
-from tensorkiln.ops.host_arrays import each, elements, raw, require_strings, scalar, string
+from tensorkiln.ops.host_arrays import Scalar, each, elements, raw, require_strings, scalar, string
 from tensorkiln.ops.preconditions import require, require_choice
-from tensorkiln.ops.registry import host_op
+from tensorkiln.ops.registry import HostKernels
+
+host_op = HostKernels(__name__)
 
 _LOG_LEVELS = {"log(info)": logging.INFO, "log(warning)": logging.WARNING, "log(error)": logging.ERROR}
 _ESCAPES = {code: f"\\{code:03o}" for code in [*range(32), 127]} | str.maketrans(
@@ -66,7 +67,7 @@ def as_string(x: Array, *, precision: int, scientific: bool, shortest: bool, wid
     return each((lambda z: b"(%s,%s)" % (real(z.real), real(z.imag))) if x.dtype in COMPLEX else real, x)
 
 
-def _element(value: Any, dtype: DType, quote: str) -> str:
+def _element(value: Scalar, dtype: DType, quote: str) -> str:
     if dtype == STRING:
         return quote + value.decode(errors="surrogateescape").translate(_ESCAPES) + quote
     if dtype in COMPLEX:

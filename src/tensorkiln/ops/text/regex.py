@@ -7,21 +7,33 @@ import re
 from collections.abc import Iterator
 from functools import lru_cache, partial
 from itertools import islice
-from typing import Any
+from typing import Protocol
 
 from tensorkiln.dtypes import BOOL, Array
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.ops.host_arrays import each, raw, scalar
-from tensorkiln.ops.registry import host_op
+from tensorkiln.ops.registry import HostKernels
 from tensorkiln.support import memory
+
+host_op = HostKernels(__name__)
 
 _REWRITE_PIECE = re.compile(rb"\\(\d)|\\(\\)|([^\\]+)|\\")
 _PLAIN_CLASS = re.compile(rb"\[(?!\^)(?:\\\W|[^\\\]])+\]")
 _CHARACTER = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3}")
 
 
+class _Regex(Protocol):
+    """A pattern that RE2 has compiled. Its matches behave as those of `re` do."""
+
+    groups: int
+
+    def search(self, text: bytes, pos: int) -> re.Match[bytes] | None: ...
+
+    def fullmatch(self, text: bytes) -> re.Match[bytes] | None: ...
+
+
 @lru_cache(maxsize=256)
-def _compile(pattern: bytes) -> Any:
+def _compile(pattern: bytes) -> _Regex:
     import re2
 
     options = re2.Options()
@@ -37,7 +49,7 @@ def _full_match(strings: Array, pattern: bytes) -> Array:
     return each(lambda text: matches(text) is not None, strings, dtype=BOOL)
 
 
-def _matches(regex: Any, text: bytes) -> Iterator[Any]:
+def _matches(regex: _Regex, text: bytes) -> Iterator[re.Match[bytes]]:
     """Where RE2's GlobalReplace replaces. Unlike Python, it skips an empty match that touches the match before it."""
     start, last_end = 0, -1
     while start <= len(text) and (match := regex.search(text, start)):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -30,9 +29,11 @@ from tensorkiln.ops.host_arrays import (
 )
 from tensorkiln.ops.operands import distinct_axes
 from tensorkiln.ops.preconditions import require, require_choice, require_rank, require_shape
-from tensorkiln.ops.registry import host_op
+from tensorkiln.ops.registry import HostKernels, Signature
 
-_UNARY: dict[str, Any] = {"inputs": ["input: string"], "outputs": ["output: string"]}
+host_op = HostKernels(__name__)
+
+_UNARY = Signature(inputs=["input: string"], outputs=["output: string"])
 _SPARSE_TOKENS = ["indices: int64", "values: string", "shape: int64"]
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 _LONGEST_CHARACTER = 4  # in bytes
@@ -52,13 +53,13 @@ def string_length(strings: Array, *, unit: str) -> Array:
     return each(len, strings, dtype=I32)
 
 
-@host_op("StringStrip", **_UNARY)
+@host_op("StringStrip", _UNARY)
 def string_strip(strings: Array) -> Array:
     return each(bytes.strip, strings)
 
 
 def _register_case(name: str, of_ascii: Callable[[bytes], bytes], of_unicode: Callable[[str], str]) -> None:
-    @host_op(name, attrs={"encoding": ""}, **_UNARY)
+    @host_op(name, _UNARY, attrs={"encoding": ""})
     def change_case(strings: Array, *, encoding: str) -> Array:
         require(encoding in ("", "utf-8"), f"encoding is {encoding!r}, but must be 'utf-8' or empty")
         if encoding:  # TensorFlow hands ICU a C string, which ends at the first NUL.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import codecs
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
@@ -12,7 +11,9 @@ from tensorkiln.dtypes import I32, I64, INDICES, Array, DType
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.ops.host_arrays import elements, require_splits, row_ids, splits_of, vector
 from tensorkiln.ops.preconditions import require, require_choice, require_rank
-from tensorkiln.ops.registry import host_op
+from tensorkiln.ops.registry import HostKernels, Signature
+
+host_op = HostKernels(__name__)
 
 _LAST_CONTROL, _LAST_CODE_POINT, _SURROGATES = 0x1F, 0x10FFFF, range(0xD800, 0xE000)
 _BYTE_ORDER_MARKS = {
@@ -21,11 +22,12 @@ _BYTE_ORDER_MARKS = {
 }
 _ON_ERROR = {"errors": "replace", "replacement_char": 0xFFFD}
 _DECODING = {**_ON_ERROR, "replace_control_characters": False}
-_DECODE: dict[str, Any] = {"inputs": ["input: string"], "attrs": {**_DECODING, "Tsplits": I64}, "Tsplits": INDICES}
+_DECODE = Signature(inputs=["input: string"], attrs={**_DECODING, "Tsplits": I64}, Tsplits=INDICES)
 
 
-def _mark_malformed(error: Any) -> tuple[str, int]:
+def _mark_malformed(error: UnicodeError) -> tuple[str, int]:
     """Stands for n malformed bytes with the nth surrogate, which no well-formed text holds."""
+    assert isinstance(error, UnicodeDecodeError)
     return chr(_SURROGATES[error.end - error.start]), error.end
 
 
@@ -73,7 +75,7 @@ def _encode(points: Array, splits: Array, encoding: str) -> Array:
     return vector(text[start:stop].encode(encoding) for start, stop in pairwise(bounds))
 
 
-@host_op("UnicodeDecode", outputs=["row_splits: Tsplits", "char_values: int32"], **_DECODE)
+@host_op("UnicodeDecode", _DECODE, outputs=["row_splits: Tsplits", "char_values: int32"])
 def unicode_decode(
     strings: Array,
     *,
@@ -90,8 +92,8 @@ def unicode_decode(
 
 @host_op(
     "UnicodeDecodeWithOffsets",
+    _DECODE,
     outputs=["row_splits: Tsplits", "char_values: int32", "char_to_byte_starts: int64"],
-    **_DECODE,
 )
 def unicode_decode_with_offsets(
     strings: Array,

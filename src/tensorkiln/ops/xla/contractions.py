@@ -13,16 +13,15 @@ from tensorkiln.hlo import Value
 from tensorkiln.ops.math.matmul import contract, einsum
 from tensorkiln.ops.operands import accumulator, int_scalar, int_vector
 from tensorkiln.ops.preconditions import require
-from tensorkiln.ops.registry import op
+from tensorkiln.ops.registry import Lowerings, Signature
 from tensorkiln.ops.xla.dimensions import other_axes, padding_pairs, read_numbers
 
-_ONE_TYPE = {"outputs": ["output: T"], "attrs": {"precision_config": ""}, "T": NUMBERS}
-_THREE_TYPES = {
-    "outputs": ["output: preferred_element_type"],
-    "LhsT": NUMBERS,
-    "RhsT": NUMBERS,
-    "preferred_element_type": NUMBERS,
-}
+op = Lowerings(__name__)
+
+_ONE_TYPE = Signature(outputs=["output: T"], attrs={"precision_config": ""}, T=NUMBERS)
+_THREE_TYPES = Signature(
+    outputs=["output: preferred_element_type"], LhsT=NUMBERS, RhsT=NUMBERS, preferred_element_type=NUMBERS
+)
 
 
 def _in_result_type(lhs: Value, rhs: Value, dtype: DType) -> list[Value]:
@@ -32,7 +31,7 @@ def _in_result_type(lhs: Value, rhs: Value, dtype: DType) -> list[Value]:
     return [hlo.convert(x, wide) for x in (lhs, rhs)]
 
 
-@op("XlaDot", inputs=["lhs: T", "rhs: T"], **_ONE_TYPE)
+@op("XlaDot", _ONE_TYPE, inputs=["lhs: T", "rhs: T"])
 def dot(lhs: Value, rhs: Value, *, dimension_numbers: str) -> Value:
     numbers = read_numbers(messages.DotDimensionNumbers, dimension_numbers)
     left = [*numbers.lhs_batch_dimensions, *numbers.lhs_contracting_dimensions]
@@ -46,7 +45,7 @@ def dot(lhs: Value, rhs: Value, *, dimension_numbers: str) -> Value:
     return contract(lhs, range(lhs.rank), rhs, labels, result)
 
 
-@op("XlaDotV2", inputs=["lhs: LhsT", "rhs: RhsT"], **_THREE_TYPES)
+@op("XlaDotV2", _THREE_TYPES, inputs=["lhs: LhsT", "rhs: RhsT"])
 def dot_v2(lhs: Value, rhs: Value, *, dimension_numbers: str, preferred_element_type: DType) -> Value:
     product = dot(*_in_result_type(lhs, rhs, preferred_element_type), dimension_numbers=dimension_numbers)
     return hlo.convert(product, preferred_element_type)
@@ -89,7 +88,7 @@ _GEOMETRY = ["window_strides", "padding", "lhs_dilation", "rhs_dilation", "featu
 _GEOMETRY_INPUTS = [f"{name}: Tindices" for name in _GEOMETRY]
 
 
-@op("XlaConv", inputs=["lhs: T", "rhs: T", *_GEOMETRY_INPUTS], constants=_GEOMETRY, Tindices=INDICES, **_ONE_TYPE)
+@op("XlaConv", _ONE_TYPE, inputs=["lhs: T", "rhs: T", *_GEOMETRY_INPUTS], constants=_GEOMETRY, Tindices=INDICES)
 def conv(lhs: Value, rhs: Value, *geometry: Array, dimension_numbers: str, batch_group_count: int = 1) -> Value:
     n = read_numbers(messages.ConvolutionDimensionNumbers, dimension_numbers)
     x = hlo.transpose(lhs, [n.input_batch_dimension, *n.input_spatial_dimensions, n.input_feature_dimension])
@@ -102,11 +101,11 @@ def conv(lhs: Value, rhs: Value, *geometry: Array, dimension_numbers: str, batch
 
 @op(
     "XlaConvV2",
+    _THREE_TYPES,
     inputs=["lhs: LhsT", "rhs: RhsT", *_GEOMETRY_INPUTS],
     attrs={"batch_group_count": 1},
     constants=_GEOMETRY,
     Tindices=INDICES,
-    **_THREE_TYPES,
 )
 def conv_v2(
     lhs: Value,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
 
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import DataLossError, InvalidArgumentError
@@ -11,7 +10,7 @@ from tensorkiln.formats import messages
 from tensorkiln.ops.preconditions import require, require_shape
 
 
-def read_numbers(kind: Any, serialized: str) -> messages.Message:
+def read_numbers(kind: type[messages.Message], serialized: str) -> messages.Message:
     try:
         return messages.parse(kind, serialized.encode(errors="surrogateescape"))
     except DataLossError as error:

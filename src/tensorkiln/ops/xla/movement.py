@@ -14,11 +14,13 @@ from tensorkiln.hlo.types import replaced
 from tensorkiln.ops.context import LoweringContext
 from tensorkiln.ops.operands import int_vector
 from tensorkiln.ops.preconditions import require, require_shape
-from tensorkiln.ops.registry import op
+from tensorkiln.ops.registry import Lowerings, Signature
 from tensorkiln.ops.xla.dimensions import other_axes, read_numbers
 from tensorkiln.ops.xla.scalar_functions import scalar_function
 
-_INDEXED = {"outputs": ["output: T"], "T": PLAIN, "Tindices": INDICES}
+op = Lowerings(__name__)
+
+_INDEXED = Signature(outputs=["output: T"], T=PLAIN, Tindices=INDICES)
 
 
 @op("XlaClusterOutput", inputs=["input: T"], outputs=["outputs: T"])
@@ -58,15 +60,15 @@ def _offsets(name: str, starts: Value, x: Value) -> list[Value]:
 
 @op(
     "XlaDynamicSlice",
+    _INDEXED,
     inputs=["input: T", "start_indices: Tindices", "size_indices: Tindices"],
     constants=["size_indices"],
-    **_INDEXED,
 )
 def dynamic_slice(x: Value, starts: Value, sizes: Array) -> Value:
     return hlo.dynamic_slice(x, _offsets("start_indices", starts, x), int_vector("size_indices", sizes, x.rank))
 
 
-@op("XlaDynamicUpdateSlice", inputs=["input: T", "update: T", "indices: Tindices"], **_INDEXED)
+@op("XlaDynamicUpdateSlice", _INDEXED, inputs=["input: T", "update: T", "indices: Tindices"])
 def dynamic_update_slice(x: Value, update: Value, starts: Value) -> Value:
     return hlo.dynamic_update_slice(x, update, _offsets("indices", starts, x))
 
@@ -76,9 +78,9 @@ _PADDINGS = ["padding_low", "padding_high", "padding_interior"]
 
 @op(
     "XlaPad",
+    _INDEXED,
     inputs=["input: T", "padding_value: T", *(f"{name}: Tindices" for name in _PADDINGS)],
     constants=_PADDINGS,
-    **_INDEXED,
 )
 def pad(x: Value, fill: Value, *paddings: Array) -> Value:
     return hlo.pad(x, fill, *(int_vector(name, amounts, x.rank) for name, amounts in zip(_PADDINGS, paddings)))
@@ -130,9 +132,9 @@ class _Windows(NamedTuple):
 
 @op(
     "XlaGather",
+    _INDEXED,
     inputs=["operand: T", "start_indices: Tindices", "slice_sizes: Tindices"],
     constants=["slice_sizes"],
-    **_INDEXED,
 )
 def gather(x: Value, indices: Value, slice_sizes: Array, *, dimension_numbers: str) -> Value:
     n = read_numbers(messages.GatherDimensionNumbers, dimension_numbers)
@@ -147,7 +149,7 @@ def gather(x: Value, indices: Value, slice_sizes: Array, *, dimension_numbers: s
     return hlo.gather(x, windows.positions(starts, sizes))
 
 
-@op("XlaScatter", inputs=["operand: T", "scatter_indices: Tindices", "updates: T"], **_INDEXED)
+@op("XlaScatter", _INDEXED, inputs=["operand: T", "scatter_indices: Tindices", "updates: T"])
 def scatter(
     x: Value,
     indices: Value,

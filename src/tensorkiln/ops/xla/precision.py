@@ -8,7 +8,9 @@ from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import BF16, FLOATS
 from tensorkiln.hlo import Value
 from tensorkiln.ops.preconditions import require, require_choice, require_min_rank
-from tensorkiln.ops.registry import op
+from tensorkiln.ops.registry import Lowerings
+
+op = Lowerings(__name__)
 
 
 @op("XlaDequantize", inputs=["input: uint32"], outputs=["output: bfloat16"])

@@ -9,9 +9,11 @@ from tensorkiln.hlo import Value
 from tensorkiln.ops.context import LoweringContext
 from tensorkiln.ops.operands import flat_positions, int_vector
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
-from tensorkiln.ops.registry import op
+from tensorkiln.ops.registry import Lowerings
 from tensorkiln.ops.xla.dimensions import padding_pairs
 from tensorkiln.ops.xla.scalar_functions import scalar_function
+
+op = Lowerings(__name__)
 
 
 @op("XlaVariadicReduce", inputs=["input: N * T", "init_value: N * T"], outputs=["output: N * T"], T=PLAIN)

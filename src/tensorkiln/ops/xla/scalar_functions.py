@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import cast
 
 from tensorkiln import hlo
 from tensorkiln.errors import UnimplementedError
@@ -15,8 +16,11 @@ from tensorkiln.ops.context import LoweringContext
 def scalar_function(context: LoweringContext, callee: Callee) -> Callable[..., list[Value]]:
     """`callee` as straight-line code: it takes all branches and selects, and like XLA it makes no checks."""
 
+    def call(*arguments: Value) -> list[Value]:
+        return cast("list[Value]", context.call(callee, arguments))
+
     def apply(*scalars: Value) -> list[Value]:
-        traced = hlo.trace(lambda *arguments: context.call(callee, arguments), *(x.type for x in scalars))
+        traced = hlo.trace(call, *(x.type for x in scalars))
         return _without_effects(traced, scalars)
 
     return apply

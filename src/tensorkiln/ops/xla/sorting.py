@@ -11,13 +11,15 @@ from tensorkiln.hlo import Value
 from tensorkiln.ops.context import LoweringContext
 from tensorkiln.ops.operands import normalize_axis
 from tensorkiln.ops.preconditions import require_min_rank, require_one_shape, require_rank
-from tensorkiln.ops.registry import op
+from tensorkiln.ops.registry import Lowerings, Signature
 from tensorkiln.ops.xla.scalar_functions import scalar_function
 
-_VARIADIC = {"outputs": ["outputs: list(T)"], "attrs": {"is_stable": False}, "T": dtypes.PLAIN}
+op = Lowerings(__name__)
+
+_VARIADIC = Signature(outputs=["outputs: list(T)"], attrs={"is_stable": False}, T=dtypes.PLAIN)
 
 
-@op("XlaVariadicSort", inputs=["inputs: list(T)", "dimension: int32"], constants=["dimension"], **_VARIADIC)
+@op("XlaVariadicSort", _VARIADIC, inputs=["inputs: list(T)", "dimension: int32"], constants=["dimension"])
 def variadic_sort(
     inputs: list[Value], dimension: Array, *, comparator: Callee, context: LoweringContext
 ) -> list[Value]:
@@ -25,7 +27,7 @@ def variadic_sort(
     return sort_along(inputs, dimension=int(dimension), comparator=comparator, context=context)
 
 
-@op("XlaVariadicSortLegacy", inputs=["inputs: list(T)"], **_VARIADIC)
+@op("XlaVariadicSortLegacy", _VARIADIC, inputs=["inputs: list(T)"])
 def sort_along(inputs: list[Value], *, dimension: int, comparator: Callee, context: LoweringContext) -> list[Value]:
     """What the importer makes of an older XlaVariadicSort, whose dimension is an attribute."""
     require_one_shape(inputs)

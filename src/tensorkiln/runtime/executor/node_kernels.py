@@ -20,9 +20,9 @@ from tensorkiln.graph.nodes import Callee, Function, Node
 from tensorkiln.graph.structuring import callees_of
 from tensorkiln.ops.containers.variant_math import VARIANT_KERNELS
 from tensorkiln.ops.control.dataflow import scalar_predicate
-from tensorkiln.ops.host_arrays import Variant, variants
+from tensorkiln.ops.host_arrays import variants
 from tensorkiln.ops.registry import OpDef
-from tensorkiln.ops.resources import Resources
+from tensorkiln.ops.resources import Resources, Variant
 from tensorkiln.ops.state.variables import dereferenced
 from tensorkiln.runtime.executor.lone_ops import LoneOps
 from tensorkiln.runtime.executor.steps import DEAD, Kernel, Request
