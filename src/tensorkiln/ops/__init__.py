@@ -36,7 +36,7 @@ def lookup(name: str) -> OpDef | None:
 
 
 def definition(name: str) -> OpDef:
-    """For an op that is known to be supported."""
+    """Returns the definition of an op that is known to be supported."""
     found = lookup(name)
     assert found, name
     return found
@@ -44,7 +44,7 @@ def definition(name: str) -> OpDef:
 
 @cache
 def all_ops() -> Mapping[str, OpDef]:
-    """The whole registry, whatever the index says."""
+    """Imports every module, whatever the index says, and returns the whole registry."""
     import pkgutil
 
     for module in pkgutil.walk_packages(__path__, f"{__name__}."):

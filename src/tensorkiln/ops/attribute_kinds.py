@@ -18,7 +18,7 @@ Attrs: TypeAlias = Mapping[str, AttrValue]
 OpFunction: TypeAlias = Callable[..., object]  # a lowering or a host kernel
 
 
-class Kind(NamedTuple):
+class AttrKind(NamedTuple):
     item: str  # TensorFlow's word for it
     is_list: bool = False
 
@@ -35,13 +35,13 @@ _BY_ANNOTATION = {
 }
 # Attributes that are read straight from the node. Where an op does not say otherwise, the name tells the kind.
 _BY_NAME = {
-    **dict.fromkeys(["strides", "ksize", "dilations", "explicit_paddings"], Kind("int", True)),
-    **dict.fromkeys(["padding", "frame_name"], Kind("string")),
-    **dict.fromkeys(["dtype", "key_dtype", "value_dtype"], Kind("type")),
-    **dict.fromkeys(["shape", "value_shape"], Kind("shape")),
-    **{f"{prefix}dense_shapes": Kind("shape", True) for prefix in ("", "context_", "feature_list_")},
-    **dict.fromkeys(["binary_output", "transpose_a", "transpose_b"], Kind("bool")),
-    "fused_ops": Kind("string", True),
+    **dict.fromkeys(["strides", "ksize", "dilations", "explicit_paddings"], AttrKind("int", True)),
+    **dict.fromkeys(["padding", "frame_name"], AttrKind("string")),
+    **dict.fromkeys(["dtype", "key_dtype", "value_dtype"], AttrKind("type")),
+    **dict.fromkeys(["shape", "value_shape"], AttrKind("shape")),
+    **{f"{prefix}dense_shapes": AttrKind("shape", True) for prefix in ("", "context_", "feature_list_")},
+    **dict.fromkeys(["binary_output", "transpose_a", "transpose_b"], AttrKind("bool")),
+    "fused_ops": AttrKind("string", True),
 }
 
 
@@ -49,17 +49,17 @@ def _item_kind(value: object) -> str:
     return _BY_CLASS.get(type(value)) or ("type" if isinstance(value, np.dtype) else "shape")
 
 
-def _of_annotation(text: str) -> Kind:
+def _of_annotation(text: str) -> AttrKind:
     item = text.removeprefix("list[").removeprefix("Sequence[").removesuffix("]")
-    return Kind(_BY_ANNOTATION[item], item != text)
+    return AttrKind(_BY_ANNOTATION[item], item != text)
 
 
-def infer(defaults: Attrs, *functions: OpFunction | None) -> dict[str, Kind]:
+def infer(defaults: Attrs, *functions: OpFunction | None) -> dict[str, AttrKind]:
     kinds = dict(_BY_NAME)
     for name, value in defaults.items():
         is_list = isinstance(value, list)
         if (item := next(iter(value), None) if is_list else value) is not None:
-            kinds[name] = Kind(_item_kind(item), is_list)
+            kinds[name] = AttrKind(_item_kind(item), is_list)
     for function in filter(None, functions):
         names = (name for name in keyword_names(function) if name != "context")
         kinds |= {name: _of_annotation(function.__annotations__[name]) for name in names}
@@ -71,10 +71,10 @@ def keyword_names(function: OpFunction) -> tuple[str, ...]:
     return code.co_varnames[code.co_argcount : code.co_argcount + code.co_kwonlyargcount]
 
 
-def check(name: str, value: object, kind: Kind) -> None:
+def check(name: str, value: object, kind: AttrKind) -> None:
     is_list = isinstance(value, list)
     for item in value if isinstance(value, list) else (value,):
-        if (found := Kind(_item_kind(item), is_list)) != kind:
+        if (found := AttrKind(_item_kind(item), is_list)) != kind:
             shown = "unset" if item is None else f"of the kind {found}"
             raise InvalidArgumentError(f"the attribute {name!r} is {shown}, but must be of the kind {kind}")
     if is_list and not kind.is_list:

@@ -17,13 +17,13 @@ class LoweringContext(Protocol):
     def node(self) -> Node: ...
 
     def known(self, value: Value) -> Array | None:
-        """What `value` holds, if that follows from constants and shapes alone."""
+        """Returns what `value` holds, if that follows from constants and shapes alone."""
 
     def call(self, callee: Callee, arguments: Sequence[Traced]) -> list[Traced]:
         """Lowers a function's body in place, and returns its results."""
 
     def node_state(self, initial: Callable[[], Array], *, is_random: bool = False) -> VariableHandle:
-        """A hidden variable that belongs to this node and lasts between requests, such as an RNG's counter."""
+        """Returns a hidden variable that belongs to this node and lasts between requests, such as an RNG's counter."""
 
 
 class TracingContext(LoweringContext, Protocol):
@@ -31,25 +31,25 @@ class TracingContext(LoweringContext, Protocol):
 
     @property
     def depth(self) -> int:
-        """How many run-time branches and loops lie around the node."""
+        """Returns how many run-time branches and loops lie around the node."""
 
     def embed(self, array: Array) -> Value:
-        """The node's own constant tensor, however large."""
+        """Embeds the node's own constant tensor, however large."""
 
     def tensor(self, x: Traced) -> Value:
         """Reads a reference, or fixes the length of a stacked list."""
 
     def constant(self, value: Value) -> Array:
-        """What `value` holds, even if the program must be specialised on it. May raise DataDependentError."""
+        """Returns what `value` holds, even if the program must be specialised on it. May raise DataDependentError."""
 
     def shared_constant(self, value: Traced) -> Value | None:
-        """If `value` is a known shape or index, a constant that is the same object for equal contents."""
+        """Interns `value` if it is a known shape or index, so that equal contents give the same object."""
 
     def variable(self) -> VariableHandle:
-        """The model's variable that the node names."""
+        """Returns the model's variable that the node names."""
 
     def temporary(self, dtype: DType) -> VariableHandle:
-        """A variable with no value yet, which lasts for this request."""
+        """Makes a variable with no value yet, which lasts for this request."""
 
     def branch(self, selector: Value, branches: Sequence[Callee], arguments: Sequence[Traced]) -> list[Traced]:
         """Runs the branch at an s32 `selector`, or the last if there is no such one. True selects the first."""
@@ -60,7 +60,7 @@ class TracingContext(LoweringContext, Protocol):
         """Runs `body` on the state while `condition` gives true for it."""
 
     def facts(self, create: Callable[[], Facts]) -> Facts:
-        """The node's notes on what is learnt only later in the graph. They last from one trace to the next."""
+        """Returns the node's notes on what is learnt only later in the graph. They last from one trace to the next."""
 
     def trace_again(self) -> None:
         """Says that facts have changed which this trace has relied on."""
@@ -77,4 +77,4 @@ class HostContext(Protocol):
         """Runs a function, and returns its results."""
 
     def asset(self, name: bytes) -> bytes:
-        """The contents of a file. Raises an OpError if it lies outside the model's folder."""
+        """Reads a file. Raises an OpError if it lies outside the model's folder."""

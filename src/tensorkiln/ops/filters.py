@@ -16,7 +16,7 @@ _PRNG_OPS = frozenset({"RandomStandardNormal", "RandomUniform", "RandomUniformIn
 
 
 def filter_of(device: str) -> OpFilter:
-    """It needs neither the device nor its driver."""
+    """Returns a device's filter, for which neither the device nor its driver need be there."""
     if not re.fullmatch(r"cpu|(cuda|opencl)(:[0-9]+)?", device):
         raise InvalidArgumentError(f"device is {device!r}, but must be cpu, cuda, cuda:N, opencl or opencl:N")
     return cpu_filter if device == "cpu" else gpu_filter

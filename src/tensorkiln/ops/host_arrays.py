@@ -22,7 +22,7 @@ ARRAY_OVERHEAD = 160
 
 
 def require_below(name: str, array: Array, limit: int | Array) -> None:
-    """Every element is in [0, limit), where `limit` broadcasts."""
+    """Checks that every element is in [0, limit), where `limit` broadcasts."""
     outside = (array < 0) | (array >= limit)
     if outside.any():
         place = tuple(np.argwhere(outside)[0].tolist())
@@ -31,7 +31,7 @@ def require_below(name: str, array: Array, limit: int | Array) -> None:
 
 
 def require_splits(name: str, splits: Array, total: int) -> None:
-    """`splits` cuts `total` values into rows."""
+    """Checks that `splits` cuts `total` values into rows."""
     require_rank(name, splits, 1)
     require(splits.size and splits[0] == 0, f"{name} must start with 0")
     require((splits[1:] >= splits[:-1]).all(), f"{name} must not decrease")
@@ -49,8 +49,8 @@ def count(name: str, array: Array) -> int:
     return value
 
 
-def raw(attribute: str) -> bytes:
-    """The bytes of a string attribute."""
+def attribute_bytes(attribute: str) -> bytes:
+    """Returns the bytes of a string attribute."""
     return attribute.encode(errors="surrogateescape")
 
 
@@ -63,12 +63,12 @@ def vector(items: Iterable[object], dtype: DType = STRING) -> Array:
 
 
 def variants(items: Iterable[object]) -> Array:
-    """A vector of objects, such as encoded ragged or sparse tensors."""
+    """Makes a vector of objects, such as encoded ragged or sparse tensors."""
     return vector(((item,) for item in items), VARIANT)
 
 
 def require_strings(number: int, size: int) -> None:
-    """Call it before making `number` strings of `size` bytes in all, if that may be far more than the inputs hold."""
+    """Asks for the memory of `number` strings of `size` bytes in all. Call it if they may far exceed the inputs."""
     memory.require(number * _STRING_OVERHEAD + size)
 
 
@@ -80,7 +80,7 @@ def string(text: bytes) -> Array:
     return np.array(text, STRING)
 
 
-def each(function: Callable[..., object], *arrays: Array, dtype: DType = STRING) -> Array:
+def map_elements(function: Callable[..., object], *arrays: Array, dtype: DType = STRING) -> Array:
     """Applies `function` to the elements of arrays of one shape."""
     return vector(map(function, *map(elements, arrays)), dtype).reshape(arrays[0].shape)
 
@@ -92,13 +92,13 @@ def splits_of(lengths: Array | Sequence[int], dtype: DType = I64) -> Array:
 
 
 def row_ids(lengths: Array) -> Array:
-    """The row of each value."""
+    """Returns the row of each value."""
     memory.require_array([np.sum(lengths)], I64)
     return np.repeat(np.arange(len(lengths)), lengths)
 
 
 def column_ids(lengths: Array) -> Array:
-    """The place of each value within its row."""
+    """Returns the place of each value within its row."""
     splits = splits_of(lengths)
     return np.arange(splits[-1]) - np.repeat(splits[:-1], lengths)
 
@@ -109,11 +109,11 @@ def rows_of(values: Array, splits: Array) -> list[list[Scalar]]:
 
 
 def flatten_rows(rows: Sequence[Sequence[object]], dtype: DType) -> tuple[Array, Array]:
-    """All the values, and the length of each row."""
+    """Returns all the values, and the length of each row."""
     return vector(chain.from_iterable(rows), dtype), vector(map(len, rows), I64)
 
 
 def as_sparse(values: Array, lengths: Array) -> tuple[Array, Array, Array]:
-    """The indices, values and shape of the sparse matrix whose rows start with the given numbers of values."""
+    """Returns the indices, values and shape of the sparse matrix whose rows start with the given numbers of values."""
     indices = np.stack([row_ids(lengths), column_ids(lengths)], axis=1)
     return indices, values, np.array([len(lengths), lengths.max(initial=0)], I64)

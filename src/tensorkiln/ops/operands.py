@@ -37,7 +37,7 @@ def valid_shape(name: str, sizes: Iterable[int]) -> Shape:
 
 
 def shape_from(name: str, x: Array) -> Shape:
-    """The shape that a vector of sizes describes."""
+    """Returns the shape that a vector of sizes describes."""
     return valid_shape(name, int_vector(name, x))
 
 
@@ -58,7 +58,7 @@ def distinct_axes(axes: Iterable[int], rank: int) -> list[int]:
 
 
 def accumulator(dtype: DType) -> DType:
-    """The type in which the steps of one op are computed, so that f16 and bf16 round only once."""
+    """Returns the type in which the steps of one op are computed, so that f16 and bf16 round only once."""
     return dtypes.F32 if dtype in dtypes.NARROW_FLOATS else dtype
 
 
@@ -67,7 +67,7 @@ def widen(x: Value) -> Value:
 
 
 def widened(function: Callable[..., Value]) -> Callable[..., Value]:
-    """`function`, computed in the accumulator's type and rounded to that of its first operand."""
+    """Wraps `function` to compute in the accumulator's type, and round to that of its first operand."""
 
     @functools.wraps(function)
     def apply(*operands: Value) -> Value:
@@ -85,7 +85,7 @@ def adjoint_of(matrices: Value) -> Value:
 
 
 def keep_larger(best: Value, other: Value) -> Value:
-    """C++'s `std::max`: unlike `hlo.maximum`, it ignores an `other` that is NaN."""
+    """Picks the larger as C++'s `std::max` does: unlike `hlo.maximum`, it ignores an `other` that is NaN."""
     return hlo.select(best < other, other, best)
 
 
@@ -102,13 +102,13 @@ def highest_finite(dtype: DType) -> int | float:
 
 
 def flat_positions(shape: Shape) -> Value:
-    """Each element's place in row-major order."""
+    """Returns each element's place in row-major order."""
     size = math.prod(shape)
     return hlo.reshape(hlo.iota(dtypes.I32 if size < 2**31 else dtypes.I64, [size]), shape)
 
 
 def add_at(positions: Value, updates: Value, shape: Shape) -> Value:
-    """Zeros of `shape`, with the updates added at flat positions."""
+    """Adds the updates at flat positions to zeros of `shape`."""
     return hlo.reshape(hlo.scatter(hlo.zeros([math.prod(shape)], updates.dtype), [positions], updates, hlo.add), shape)
 
 

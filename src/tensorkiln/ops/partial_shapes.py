@@ -13,7 +13,7 @@ PartialShape = Shape | None  # -1 is an unknown size, None an unknown rank
 
 
 def partial_shape(shape: Array) -> PartialShape:
-    """What an `element_shape` input says. The scalar -1 stands for an unknown rank."""
+    """Reads an `element_shape` input. The scalar -1 stands for an unknown rank."""
     if not shape.ndim and shape == -1:
         return None
     require(shape.ndim == 1 and (shape >= -1).all(), f"element_shape must be a shape or -1, but is {shape.tolist()}")
@@ -25,7 +25,7 @@ def is_complete(shape: PartialShape) -> TypeGuard[Shape]:
 
 
 def merge_shapes(a: PartialShape, b: PartialShape) -> PartialShape:
-    """All that two descriptions of an element's shape say together."""
+    """Merges two descriptions of an element's shape."""
     if a is None or b is None:
         return b if a is None else a
     if len(a) != len(b) or any(x != y and min(x, y) >= 0 for x, y in zip(a, b)):

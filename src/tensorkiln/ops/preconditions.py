@@ -29,7 +29,7 @@ def require_shape(name: str, x: Value | Tensor, shape: Sequence[int]) -> None:
 
 
 def require_one_element(name: str, x: Value | Array) -> None:
-    """Old graphs pass a vector of one element where a scalar is meant."""
+    """Checks for a scalar, or for the vector of one element that old graphs pass in its place."""
     require(x.shape in ((), (1,)), f"{name} must be a scalar, but has shape {list(x.shape)}")
 
 

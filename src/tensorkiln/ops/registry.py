@@ -14,7 +14,7 @@ from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.graph.nodes import Node, missing_attribute, port_ranges
 from tensorkiln.limits import MAX_ARGUMENT_LENGTH
 from tensorkiln.ops import attribute_kinds
-from tensorkiln.ops.attribute_kinds import Attrs, AttrValue, Kind, OpFunction
+from tensorkiln.ops.attribute_kinds import AttrKind, Attrs, AttrValue, OpFunction
 from tensorkiln.support.locks import cached_property
 
 Implementation = TypeVar("Implementation", bound=OpFunction)
@@ -55,7 +55,7 @@ class Argument:
         return _attribute(attrs, self.count_attr) if self.count_attr else 1
 
     def dtypes(self, attrs: Attrs) -> list[DType | None]:
-        """The dtype of each tensor; None where the node leaves out the attribute."""
+        """Returns the dtype of each tensor; None where the node leaves out the attribute."""
         if self.is_type_list:
             return list(_attribute(attrs, self.type))
         return [_NAMED_DTYPES.get(self.type, attrs.get(self.type))] * self.count(attrs)
@@ -87,15 +87,15 @@ class OpDef:
     modules: list[str] = field(default_factory=list)  # those under `ops` that register its parts, its declarer first
 
     @cached_property
-    def argument_attrs(self) -> dict[str, Kind]:
-        """The attributes that give the dtypes and the lengths of inputs and outputs."""
+    def argument_attrs(self) -> dict[str, AttrKind]:
+        """Returns the attributes that give the dtypes and the lengths of inputs and outputs."""
         arguments = self.inputs + self.outputs
-        types = {x.type: Kind("type", x.is_type_list) for x in arguments if x.type not in _NAMED_DTYPES}
-        return types | {x.count_attr: Kind("int") for x in arguments if x.count_attr}
+        types = {x.type: AttrKind("type", x.is_type_list) for x in arguments if x.type not in _NAMED_DTYPES}
+        return types | {x.count_attr: AttrKind("int") for x in arguments if x.count_attr}
 
     @cached_property
-    def attr_kinds(self) -> dict[str, Kind]:
-        constrained = dict.fromkeys(self.constraints, Kind("type"))
+    def attr_kinds(self) -> dict[str, AttrKind]:
+        constrained = dict.fromkeys(self.constraints, AttrKind("type"))
         return constrained | attribute_kinds.infer(self.defaults, self.lower, self.host) | self.argument_attrs
 
     def check_attrs(self, attrs: Attrs) -> None:
@@ -114,7 +114,7 @@ class OpDef:
         return _ports(self.outputs, attrs)
 
     def typed_inputs(self, attrs: Attrs) -> list[tuple[Argument, DType | None]]:
-        """For each input port, the argument that it belongs to and its dtype."""
+        """Returns, for each input port, the argument that it belongs to and its dtype."""
         return [(argument, dtype) for argument in self.inputs for dtype in argument.dtypes(attrs)]
 
     def input_dtypes(self, attrs: Attrs) -> list[DType | None]:

@@ -68,14 +68,14 @@ class Resources:
         return resource
 
     def named_by(self, node: Node, kind: type[_Kind], create: Callable[[], _Kind]) -> _Kind:
-        """The resource of a node such as VarHandleOp or HashTableV2, which its container and shared_name identify."""
+        """Returns the resource that the container and shared_name of a node such as VarHandleOp identify."""
         resource = self.get((node.attrs.get("container", ""), resource_name(node)), create)
         if not isinstance(resource, kind):
             raise InvalidArgumentError(f"{resource_name(node)!r} is already another kind of resource", node=node)
         return resource
 
     def variable(self, node: Node) -> Variable:
-        """The variable of a VarHandleOp, VariableV2 or Variable node."""
+        """Returns the variable of a VarHandleOp, VariableV2 or Variable node."""
         return self.named_by(node, Variable, lambda: Variable(resource_name(node), node.attrs["dtype"]))
 
     def unseeded_streams(self) -> list[Variable]:
@@ -93,7 +93,7 @@ def resource_name(node: Node) -> str:
 
 
 def _after_fork() -> None:
-    """A forked child has none of the threads that were reading, and must not repeat its parent's random numbers."""
+    """Resets a forked child, which has none of the reading threads and must not repeat its parent's random numbers."""
     for resources in _all:
         resources.being_read.clear()
         for stream in resources.unseeded_streams():

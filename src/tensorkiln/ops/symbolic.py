@@ -60,7 +60,7 @@ class TensorList:
 
 
 def common_element(a: Value | Unset | None, b: Value | Unset | None) -> Value | Unset | None:
-    """What `TensorList.repeated` is for the elements of two lists together."""
+    """Returns `TensorList.repeated` for the elements of two lists together."""
     return b if a is UNSET else a if b is UNSET or a is b else None
 
 
@@ -92,7 +92,7 @@ class VariableHandle(Protocol):
     def is_initialized(self) -> bool: ...
 
     def read(self) -> Value:
-        """Its value at this point. Raises FailedPreconditionError if it has none."""
+        """Returns the value at this point. Raises FailedPreconditionError if there is none."""
 
     def write(self, value: Value) -> None:
         """Takes effect here, after the checks made so far, and stays if a later one fails."""

@@ -7,7 +7,7 @@ import pytest
 from support.engine_testing import UNCOMPILED, Engines
 from support.twins import after, counted, raw, tf, tf1, twins
 
-from tensorkiln.ops.containers.host_list_items import Items
+from tensorkiln.ops.containers.host_list_items import PersistentList
 
 FLOAT = {"element_dtype": tf.float32}
 ROWS = np.arange(12, dtype=np.float32).reshape(6, 2)
@@ -41,7 +41,7 @@ def stack(items, **attrs):
 
 
 def test_items_behave_as_a_list_and_leave_older_versions_alone():
-    choose, versions = random.Random(1), [(Items(), [])]
+    choose, versions = random.Random(1), [(PersistentList(), [])]
     for step in range(200):
         items, model = choose.choice(versions)
         if model and choose.random() < 0.6:

@@ -119,7 +119,7 @@ def unpack(x: Value, *, num: int, axis: int) -> list[Value]:
 
 
 def read_paddings(name: str, paddings: Array, rank: int) -> tuple[list[int], list[int]]:
-    """The amounts before each axis, and those after."""
+    """Returns the amounts before each axis, and those after."""
     require_shape(name, paddings, (rank, 2))
     require((paddings >= 0).all(), f"{name} must not be negative, but is {paddings.tolist()}")
     return paddings[:, 0].tolist(), paddings[:, 1].tolist()
@@ -143,7 +143,7 @@ def pad(x: Value, paddings: Array) -> Value:
 
 
 def _mirrored_ranges(size: int, before: int, after: int, mode: str) -> tuple[range, range]:
-    """The positions that are mirrored before the axis, and after it."""
+    """Returns the positions that are mirrored before the axis, and after it."""
     require_choice("mode", mode, ("REFLECT", "SYMMETRIC"))
     edge = int(mode == "REFLECT")
     require(max(before, after) <= size - edge, f"cannot {mode} {before} and {after} elements of only {size}")

@@ -11,7 +11,7 @@ from tensorkiln import hlo
 from tensorkiln.dtypes import I32, INDICES, NUMBERS, Array
 from tensorkiln.hlo import Value
 from tensorkiln.ops.array.arrangement import read_paddings
-from tensorkiln.ops.nn.windows import Layout, Window
+from tensorkiln.ops.nn.windows import ImageLayout, Window
 from tensorkiln.ops.operands import int_vector, valid_shape
 from tensorkiln.ops.preconditions import require, require_min_rank, require_rank
 from tensorkiln.ops.registry import Lowerings
@@ -109,7 +109,7 @@ def batch_to_space(x: Value, crops: Array, *, block_size: int) -> Value:
 
 @op("SpaceToDepth", inputs=["input: T"], outputs=["output: T"], attrs={"data_format": "NHWC"})
 def space_to_depth(x: Value, *, block_size: int, data_format: str) -> Value:
-    layout, (step, _) = Layout(data_format, 4), _square_block(x, block_size).tolist()
+    layout, (step, _) = ImageLayout(data_format, 4), _square_block(x, block_size).tolist()
     x = layout.to_channels_last("the input", x)
     batch, height, width, depth = x.shape
     require(height % step == width % step == 0, f"the size {height} by {width} is not divisible by {step}")
@@ -119,7 +119,7 @@ def space_to_depth(x: Value, *, block_size: int, data_format: str) -> Value:
 
 @op("DepthToSpace", inputs=["input: T"], outputs=["output: T"], attrs={"data_format": "NHWC"})
 def depth_to_space(x: Value, *, block_size: int, data_format: str) -> Value:
-    layout, (step, _) = Layout(data_format, 4), _square_block(x, block_size).tolist()
+    layout, (step, _) = ImageLayout(data_format, 4), _square_block(x, block_size).tolist()
     x = layout.to_channels_last("the input", x)
     batch, height, width, depth = x.shape
     require(depth % step**2 == 0, f"the depth {depth} is not divisible by {step**2}")
@@ -129,7 +129,7 @@ def depth_to_space(x: Value, *, block_size: int, data_format: str) -> Value:
 
 def _patches(x: Value, rank: int, ksizes: list[int], strides: list[int], rates: list[int], padding: str) -> Value:
     require_rank("the input", x, rank)
-    layout = Layout("NHWC", rank)
+    layout = ImageLayout("NHWC", rank)
     sizes, steps = layout.spatial("ksizes", ksizes), layout.spatial("strides", strides)
     window = Window.over(x.shape[1:-1], sizes, steps, layout.padding(padding), layout.spatial("rates", rates))
     patches = window.taps(window.centred(x, 1) if rank == 5 else x, 0)

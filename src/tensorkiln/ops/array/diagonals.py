@@ -23,7 +23,7 @@ _INFERRED = np.array(-1)
 
 
 def diagonal_numbers(rows: int, columns: int) -> Value:
-    """For each element of a matrix, how far it lies to the right of the main diagonal."""
+    """Returns how far each element of a matrix lies to the right of the main diagonal."""
     return hlo.iota(I32, (rows, columns), 1) - hlo.iota(I32, (rows, columns), 0)
 
 

@@ -20,7 +20,7 @@ BAD_INDICES_POLICY = {"bad_indices_policy": ""}
 
 
 def gather(params: Value, indices: Value, axis: int = 0, batch_dims: int = 0) -> Value:
-    """TensorFlow's gather. It fails at run time if an index is out of range."""
+    """Gathers as TensorFlow does, and fails at run time if an index is out of range."""
     require_min_rank("params", params, 1)
     axis = normalize_axis(axis, params.rank)
     batch = batch_dims + indices.rank if batch_dims < 0 else batch_dims
@@ -104,7 +104,7 @@ def unravel_index(indices: Value, dims: Array) -> Value:
 
 
 def _count_leading(length: int, sought: Value, holds_at: Callable[[Value], Value]) -> Value:
-    """A binary search for each element of `sought`: at how many of the first `length` positions a predicate holds."""
+    """Counts the leading positions at which a predicate holds, by a binary search for each element of `sought`."""
     count = hlo.zeros(sought.shape, I32 if length < 2**30 else dtypes.I64)
     for bit in reversed(range(length.bit_length())):
         longer = count + (1 << bit)

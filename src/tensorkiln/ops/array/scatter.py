@@ -95,7 +95,7 @@ _inplace("InplaceSub", hlo.subtract)
 
 
 def _stitching(indices: list[Array], data: Sequence[Value | Array]) -> tuple[Array, Shape]:
-    """Where each row of all the data goes, and the shape of the result."""
+    """Returns where each row of all the data goes, and the shape of the result."""
     require(data, "needs at least one tensor")
     row = data[0].shape[indices[0].ndim :]
     for positions, piece in zip(indices, data):

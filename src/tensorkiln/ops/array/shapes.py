@@ -140,7 +140,7 @@ def broadcast_args(first: Array, second: Array) -> Value:
 
 @op("BroadcastGradientArgs", _TWO_SHAPES, outputs=["r0: T", "r1: T"], host_memory=["r0", "r1"])
 def broadcast_gradient_args(first: Array, second: Array) -> list[Value]:
-    """The axes over which each operand's gradient must be summed."""
+    """Returns the axes over which each operand's gradient must be summed."""
     shapes = _two_shapes(first, second)
     rank = len(hlo.broadcast_shapes(*shapes))
     if shapes[0] == shapes[1]:

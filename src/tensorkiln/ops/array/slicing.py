@@ -24,7 +24,10 @@ Bound = int | Value | None
 
 
 def _entries(vector: Value, context: TracingContext) -> list[int | Value]:
-    """Each entry as an int if it is known, else as a scalar. A vector is often packed from some of each kind."""
+    """Returns each entry as an int if it is known, else as a scalar.
+
+    A vector is often packed from some of each kind.
+    """
     if (known := context.known(vector)) is not None:
         return known.tolist()
     if vector.opcode is Opcode.CONCATENATE:
@@ -32,7 +35,7 @@ def _entries(vector: Value, context: TracingContext) -> list[int | Value]:
     return list(hlo.unstack(vector))
 
 
-def _fixed(entry: int | Value, context: TracingContext) -> int:
+def _constant_entry(entry: int | Value, context: TracingContext) -> int:
     return context.constant(entry).item() if isinstance(entry, Value) else entry
 
 
@@ -62,7 +65,7 @@ def slice_(x: Value, begin: Value, size: Array, *, context: TracingContext) -> V
     starts, sizes = _entries(begin, context), int_vector("size", size, x.rank)
     for axis, whole in enumerate(x.shape):
         if sizes[axis] == -1:
-            start = starts[axis] = _fixed(starts[axis], context)
+            start = starts[axis] = _constant_entry(starts[axis], context)
             sizes[axis] = min(max(whole - start, 0), whole)
         require(0 <= sizes[axis] <= whole, f"size[{axis}] is {sizes[axis]}, but must be in [0, {whole}]")
         last = whole - sizes[axis]
@@ -70,7 +73,7 @@ def slice_(x: Value, begin: Value, size: Array, *, context: TracingContext) -> V
     return _block(x, starts, sizes)
 
 
-class _Run(NamedTuple):
+class _AxisRange(NamedTuple):
     """The positions that a slice takes from one axis, in increasing order."""
 
     start: Operand
@@ -79,14 +82,14 @@ class _Run(NamedTuple):
     is_reversed: bool = False
 
     @classmethod
-    def of(cls, positions: range) -> _Run:
+    def of(cls, positions: range) -> _AxisRange:
         if len(positions) < 2:
             return cls(positions[0] if positions else 0, len(positions))
         return cls(min(positions[0], positions[-1]), len(positions), abs(positions.step), positions.step < 0)
 
     @classmethod
-    def between(cls, begin: int | None, end: int | None, step: int, size: int) -> _Run:
-        """What Python's `[begin:end:step]` takes. It does not fix open sizes, as a `range` would."""
+    def between(cls, begin: int | None, end: int | None, step: int, size: int) -> _AxisRange:
+        """Returns the range of Python's `[begin:end:step]`. It does not fix open sizes, as a `range` would."""
         if is_fixed(begin, end, size):
             return cls.of(range(size)[begin:end:step])
         low, high = (0, size) if step > 0 else (-1, size - 1)
@@ -101,7 +104,7 @@ class _Run(NamedTuple):
         return cls(first if step > 0 else first + (length - 1) * step, length, abs(step), step < 0)
 
     @classmethod
-    def at(cls, index: int | Value, size: int, axis: int) -> _Run:
+    def at(cls, index: int | Value, size: int, axis: int) -> _AxisRange:
         _require_within(index, -size, size - 1, "slice index", f"of dimension {axis} out of bounds")
         if not isinstance(index, Value):
             return cls(index + size if index < 0 else index, 1)
@@ -109,8 +112,8 @@ class _Run(NamedTuple):
         return cls(hlo.select(index < 0, index + size, index), 1)
 
     @classmethod
-    def counted(cls, begin: Bound, end: Bound, step: int, size: int, length: int) -> _Run:
-        """A range whose bounds come at run time, and which must have `length` positions."""
+    def counted(cls, begin: Bound, end: Bound, step: int, size: int, length: int) -> _AxisRange:
+        """Returns a range whose bounds come at run time, and which must have `length` positions."""
         low, high = (0, size) if step > 0 else (-1, size - 1)
 
         def position(bound: Bound, default: int) -> Value:
@@ -136,7 +139,7 @@ class _Run(NamedTuple):
 class StridedSlice:
     """The part of a tensor that a Python index expression selects."""
 
-    runs: list[_Run]  # one for each axis of the tensor
+    runs: list[_AxisRange]  # one for each axis of the tensor
     shape: Shape  # of the part
 
     @classmethod
@@ -157,29 +160,29 @@ class StridedSlice:
         skipped = len(shape) - len(steps) + len(ellipses | new_axes)
         require(skipped >= 0, f"there are too many indices for shape {list(shape)}")
         starts, stops = _entries(begin, context), _entries(end, context)
-        runs: list[_Run] = []
+        runs: list[_AxisRange] = []
         sizes: list[int] = []
         for entry, step in enumerate(steps):
             axis = len(runs)
             if entry in ellipses:
-                runs += [_Run(0, size) for size in shape[axis : axis + skipped]]
+                runs += [_AxisRange(0, size) for size in shape[axis : axis + skipped]]
                 sizes += shape[axis : axis + skipped]
             elif entry in new_axes:
                 sizes.append(1)
             elif entry in indexed:
                 require(step > 0, f"strides[{entry}] is {step}, but must be positive for a single index")
-                runs.append(_Run.at(starts[entry], shape[axis], axis))
+                runs.append(_AxisRange.at(starts[entry], shape[axis], axis))
             else:
                 require(step, f"strides[{entry}] must not be zero")
                 bounds = None if entry in open_begin else starts[entry], None if entry in open_end else stops[entry]
                 if len(sizes) < len(expected) and any(isinstance(bound, Value) for bound in bounds):
-                    runs.append(_Run.counted(*bounds, step, shape[axis], expected[len(sizes)]))
+                    runs.append(_AxisRange.counted(*bounds, step, shape[axis], expected[len(sizes)]))
                 else:
-                    start, stop = (None if bound is None else _fixed(bound, context) for bound in bounds)
-                    runs.append(_Run.between(start, stop, step, shape[axis]))
+                    start, stop = (None if bound is None else _constant_entry(bound, context) for bound in bounds)
+                    runs.append(_AxisRange.between(start, stop, step, shape[axis]))
                 sizes.append(runs[-1].length)
         rest = shape[len(runs) :]
-        return cls([*runs, *(_Run(0, size) for size in rest)], (*sizes, *rest))
+        return cls([*runs, *(_AxisRange(0, size) for size in rest)], (*sizes, *rest))
 
     @property
     def _starts(self) -> list[Operand]:
@@ -196,7 +199,7 @@ class StridedSlice:
         return _block(x, self._starts, [run.span for run in self.runs])
 
     def _spread(self, part: Value) -> Value:
-        """`part` in the shape of the block that it covers, with zeros where the steps skip."""
+        """Spreads `part` over the block that it covers, with zeros where the steps skip."""
         part = self._flip(hlo.reshape(part, [run.length for run in self.runs]))
         none = [0] * part.rank
         return hlo.pad(part, hlo.zeros((), part.dtype), none, none, [run.step - 1 for run in self.runs])
@@ -207,7 +210,7 @@ class StridedSlice:
         return hlo.reshape(self._flip(part), self.shape)
 
     def write(self, x: Value, value: Value) -> Value:
-        """`x` with `value`, which is broadcast, in place of the part."""
+        """Returns `x` with the part replaced by `value`, which is broadcast."""
         excess = max(value.rank - len(self.shape), 0)
         if set(value.shape[:excess]) == {1}:
             value = hlo.reshape(value, value.shape[excess:])
@@ -216,7 +219,7 @@ class StridedSlice:
             block = hlo.select(self._spread(hlo.full(self.shape, True, dtypes.BOOL)), block, self._covered(x))
         return block if identical(block.shape, x.shape) else hlo.dynamic_update_slice(x, block, self._starts)
 
-    def among_zeros(self, part: Value, shape: Shape) -> Value:
+    def pad_with_zeros(self, part: Value, shape: Shape) -> Value:
         block = self._spread(part)
         if not self._is_static:
             return hlo.dynamic_update_slice(hlo.zeros(shape, part.dtype), block, self._starts)
@@ -239,7 +242,7 @@ def strided_slice_grad(
     shape = shape_from("shape", sizes)
     part = StridedSlice.of(shape, begin, end, strides, context, dy.shape)
     require_shape("dy", dy, part.shape)
-    return part.among_zeros(dy, shape)
+    return part.pad_with_zeros(dy, shape)
 
 
 @op("TensorStridedSliceUpdate", _SLICED, inputs=["input: T", *BOUNDS, "value: T"], constants=["strides"])

@@ -67,7 +67,7 @@ def nth_element(x: Value, n: Array, *, reverse: bool) -> Value:
 
 
 def _candidate_count(size: int, whole_size: int, tile: int, k: int, recall: float) -> int:
-    """How many elements ApproxTopK keeps without aggregation: whole TPU tiles, halved while the recall allows."""
+    """Counts the elements that ApproxTopK keeps without aggregation: TPU tiles, halved while the recall allows."""
     if size <= tile or k == 1:
         return min(size, tile)
     require(0 < recall <= 1, f"recall_target is {recall}, but must be above 0 and at most 1")
@@ -102,7 +102,7 @@ def approx_top_k(
     reduction_input_size_override: int,
     aggregate_to_topk: bool,
 ) -> list[Value]:
-    """Exact, as in XLA on a CPU."""
+    """Finds the exact top k, as XLA does on a CPU."""
     axis = normalize_axis(reduction_dimension, x.rank, "reduction_dimension")
     if not aggregate_to_topk:
         size = x.shape[axis]

@@ -25,14 +25,14 @@ _BYTES_PER_SLOT = 16  # while the chunks are cut
 
 
 @dataclass(frozen=True, slots=True)
-class Items:
+class PersistentList:
     """An immutable sequence. A changed copy shares all but one chunk, so that a loop's writes stay cheap."""
 
     chunks: tuple[tuple[HostValue | None, ...], ...] = ()
     length: int = 0
 
     @classmethod
-    def of(cls, items: Iterable[HostValue | None]) -> Items:
+    def of(cls, items: Iterable[HostValue | None]) -> PersistentList:
         flat = tuple(items)
         return cls(tuple(flat[start : start + _CHUNK] for start in range(0, len(flat), _CHUNK)), len(flat))
 
@@ -45,24 +45,24 @@ class Items:
     def __getitem__(self, index: int) -> HostValue | None:
         return self.chunks[index // _CHUNK][index % _CHUNK]
 
-    def with_item(self, index: int, item: HostValue | None) -> Items:
+    def with_item(self, index: int, item: HostValue | None) -> PersistentList:
         number, offset = divmod(index, _CHUNK)
         # As if each element had memory of its own, as it has in compiled code.
         if (size := (index + 1) * getattr(item, "nbytes", 0)) > (limit := memory.budget().limit):
             raise memory.too_much(size, limit)
         old = self.chunks[number]
         new = (*old[:offset], item, *old[offset + 1 :])
-        return Items((*self.chunks[:number], new, *self.chunks[number + 1 :]), self.length)
+        return PersistentList((*self.chunks[:number], new, *self.chunks[number + 1 :]), self.length)
 
-    def resized(self, length: int) -> Items:
-        """New elements are None."""
+    def resized(self, length: int) -> PersistentList:
+        """Returns a copy of that length, whose new elements are None."""
         if length > MAX_LIST_LENGTH:
             raise ResourceExhaustedError(f"a list may have {MAX_LIST_LENGTH} elements, but {length} are asked for")
         memory.require(_BYTES_PER_SLOT * (length - self.length))
         whole, kept = divmod(min(length, self.length), _CHUNK)
         tail = self.chunks[whole][:kept] if kept else ()
-        rest = Items.of(tail + (None,) * (length - self.length))
-        return Items(self.chunks[:whole] + rest.chunks, length)
+        rest = PersistentList.of(tail + (None,) * (length - self.length))
+        return PersistentList(self.chunks[:whole] + rest.chunks, length)
 
 
 def valid_index(index: int, length: int) -> int:
@@ -71,7 +71,7 @@ def valid_index(index: int, length: int) -> int:
 
 
 def common_shape(shape: PartialShape, items: Iterable[HostValue | None]) -> PartialShape:
-    """What `shape` and the written items say together."""
+    """Merges `shape` with the shapes of the written items."""
     for found in dict.fromkeys(getattr(item, "shape", ()) for item in items if item is not None):
         shape = merge_shapes(shape, found)
     return shape
@@ -88,7 +88,7 @@ def zeros(shape: PartialShape, dtype: DType) -> Array:
 
 
 def unwritten(shape: PartialShape, dtype: DType) -> Array:
-    """Zeros that take no memory, for an element that is about to be copied."""
+    """Returns zeros that take no memory, for an element that is about to be copied."""
     memory.require_array(sizes := _complete(shape, dtype), dtype)
     return np.broadcast_to(dtypes.zeros((), dtype), sizes)
 
@@ -99,7 +99,7 @@ def _require_tensors(dtype: DType) -> None:
 
 
 def stacked(items: Sequence[HostValue | None], shape: PartialShape, dtype: DType) -> Array:
-    """The items as one tensor, with zeros for None."""
+    """Stacks the items into one tensor, with zeros for None."""
     if dtype == dtypes.VARIANT and all(isinstance(item, np.ndarray) for item in items):  # encoded ragged tensors
         memory.require(sum(item.nbytes for item in items if isinstance(item, np.ndarray)))
         return np.array(items, dtype).reshape(len(items), *(common_shape(shape, items) or ()))
@@ -113,7 +113,7 @@ def stacked(items: Sequence[HostValue | None], shape: PartialShape, dtype: DType
 
 
 def trailing_shape(shape: PartialShape, items: Sequence[Array | None]) -> PartialShape:
-    """What `shape`, which lacks the first axis, and the written items say of the items' other axes."""
+    """Merges `shape` with the written items' shapes, all without their first axis."""
     for item in items:
         if item is not None:
             require(item.shape, "cannot concatenate scalars")
@@ -122,7 +122,7 @@ def trailing_shape(shape: PartialShape, items: Sequence[Array | None]) -> Partia
 
 
 def concatenated(items: Sequence[Array], trailing: PartialShape, dtype: DType) -> tuple[Array, Array]:
-    """The items joined along their first axis, and the length of each."""
+    """Joins the items along their first axis. Also returns the length of each."""
     _require_tensors(dtype)
     trailing = trailing_shape(trailing, items)
     empty = zeros(None if trailing is None else (0, *trailing), dtype)

@@ -13,7 +13,7 @@ from tensorkiln import dtypes
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.ops.containers import host_list_items
-from tensorkiln.ops.containers.host_list_items import Items, valid_index
+from tensorkiln.ops.containers.host_list_items import PersistentList, valid_index
 from tensorkiln.ops.containers.list_items import require_element_dtype
 from tensorkiln.ops.host_arrays import ARRAY_OVERHEAD, scalar
 from tensorkiln.ops.partial_shapes import PartialShape, is_complete, merge_shapes, partial_shape
@@ -29,7 +29,7 @@ host_op = HostKernels(__name__)
 class HostList(Variant):
     element_dtype: DType
     element_shape: PartialShape
-    items: Items  # None where nothing was written
+    items: PersistentList  # None where nothing was written
     limit: int = -1
 
     def with_items(self, indexed: Iterable[tuple[int, HostValue]]) -> HostList:
@@ -58,26 +58,28 @@ def _as_list(x: HostValue, dtype: DType | None = None) -> HostList:
 
 @host_op("EmptyTensorList")
 def empty_list(element_shape: Array, limit: Array, *, element_dtype: DType) -> HostList:
-    return HostList(element_dtype, partial_shape(element_shape), Items(), scalar("max_num_elements", limit))
+    return HostList(element_dtype, partial_shape(element_shape), PersistentList(), scalar("max_num_elements", limit))
 
 
 @host_op("TensorListReserve")
 def reserve(element_shape: Array, length: Array, *, element_dtype: DType) -> HostList:
-    return HostList(element_dtype, partial_shape(element_shape), Items()).resized(scalar("num_elements", length))
+    return HostList(element_dtype, partial_shape(element_shape), PersistentList()).resized(
+        scalar("num_elements", length)
+    )
 
 
 @host_op("TensorListFromTensor")
 def from_tensor(x: Array, element_shape: Array) -> HostList:
     rows, shape = host_list_items.rows_of(x), partial_shape(element_shape)
     merge_shapes(shape, x.shape[1:])
-    return HostList(x.dtype, shape, Items.of(rows))
+    return HostList(x.dtype, shape, PersistentList.of(rows))
 
 
 @host_op("TensorListSplit")
 def split(x: Array, element_shape: Array, lengths: Array) -> HostList:
     pieces, shape = host_list_items.pieces_of(x, lengths), partial_shape(element_shape)
     merge_shapes(shape and shape[1:], x.shape[1:])
-    return HostList(x.dtype, shape, Items.of(pieces))
+    return HostList(x.dtype, shape, PersistentList.of(pieces))
 
 
 @host_op("TensorListLength")
@@ -151,7 +153,7 @@ def gather(list_: HostValue, indices: Array, element_shape: Array, *, element_dt
 
 
 def _concatenated(list_: HostList, shape: PartialShape, leading: list[int]) -> tuple[Array, Array]:
-    """An unwritten element has the length that `leading` gives it, else that of all the others."""
+    """Joins the elements. An unwritten one has the length that `leading` gives it, else that of all the others."""
     memory.require(len(list_.items) * ARRAY_OVERHEAD)
     # HostValue other element counts as a scalar, which `trailing_shape` refuses.
     items, declared = cast("list[Array | None]", list(list_.items)), list_.element_shape
@@ -195,7 +197,7 @@ def scatter(rows: Array, indices: Array, element_shape: Array) -> HostList:
 @host_op("TensorListScatterV2")
 def scatter_v2(rows: Array, indices: Array, element_shape: Array, num_elements: Array) -> HostList:
     count = scalar("num_elements", num_elements)
-    empty = HostList(rows.dtype, partial_shape(element_shape), Items())
+    empty = HostList(rows.dtype, partial_shape(element_shape), PersistentList())
     if count == -1:
         return scatter_into(empty, rows, indices)
     return empty.resized(count).with_items(host_list_items.indexed_rows(rows, indices))

@@ -33,10 +33,10 @@ class _Closable(Resource):
     is_closed: bool = field(default=False, kw_only=True)
 
 
-Kind = TypeVar("Kind", bound=_Closable)
+_Kind = TypeVar("Kind", bound=_Closable)
 
 
-def _as(kind: type[Kind], handle: HostValue, dtype: DType | None = None) -> Kind:
+def _as(kind: type[_Kind], handle: HostValue, dtype: DType | None = None) -> _Kind:
     handle = resource_as(kind, handle)
     require(not handle.is_closed, "the resource has been closed")
     if dtype is not None:

@@ -37,7 +37,7 @@ def check_index(index: Value, length: Value) -> None:
 
 
 def row_type(rows: Value, indices: Value) -> TensorType:
-    """The type of the elements that a scatter writes."""
+    """Returns the type of the elements that a scatter writes."""
     require_min_rank("the tensor", rows, 1)
     require_shape("indices", indices, rows.shape[:1])
     return TensorType(rows.dtype, rows.shape[1:])
@@ -64,7 +64,7 @@ def _counts_up(indices: Value, context: LoweringContext) -> bool:
 
 
 def gather(items: Value, indices: Value, context: LoweringContext) -> Value:
-    """The elements at a vector of indices, stacked."""
+    """Stacks the elements at a vector of indices."""
     if not _counts_up(indices, context):
         source, empty = items, hlo.list_new(items.type.element, indices.size)
 
@@ -105,14 +105,14 @@ def stacked(items: Value, length: Value, context: LoweringContext) -> Value | St
 
 
 def concatenated(rows: Value) -> tuple[Value, Value]:
-    """Stacked elements joined along their first axis, and the length of each."""
+    """Joins stacked elements along their first axis. Also returns the length of each."""
     require(rows.rank > 1, "cannot concatenate scalars")
     count, size, *rest = rows.shape
     return hlo.reshape(rows, (count * size, *rest)), hlo.full([count], size, dtypes.I64)
 
 
 def piece_sizes(x: Value | Array, lengths: Array) -> list[int]:
-    """`lengths`, once they are found to split the rows of `x`."""
+    """Checks that `lengths` splits the rows of `x`, and returns it as a list."""
     require_min_rank("the tensor", x, 1)
     sizes = int_vector("lengths", lengths)
     require(min(sizes, default=0) >= 0 and sum(sizes) == x.shape[0], f"cannot split {x.shape[0]} rows into {sizes}")
@@ -120,7 +120,7 @@ def piece_sizes(x: Value | Array, lengths: Array) -> list[int]:
 
 
 def split_evenly(x: Value, lengths: Array) -> Value:
-    """The pieces of these lengths, stacked."""
+    """Splits `x` into pieces of these lengths, which must be equal, and stacks them."""
     sizes = piece_sizes(x, lengths)
     if len(set(sizes)) != 1:
         raise NotCompilableError("cannot compile a list of pieces whose lengths differ")

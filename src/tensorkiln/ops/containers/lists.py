@@ -41,7 +41,7 @@ def _as_list(x: Traced, dtype: DType | None = None) -> TensorList:
 
 
 def _items_for(list_: TensorList, element: TensorType) -> Value:
-    """The HLO list into which to put such an element."""
+    """Returns the HLO list into which to put such an element."""
     merge_shapes(_as_list(list_, element.dtype).declared_shape, element.shape)
     if list_.items is UNSET:
         return hlo.list_new(element, list_.length)
@@ -50,7 +50,10 @@ def _items_for(list_: TensorList, element: TensorType) -> Value:
 
 
 def _items(list_: TensorList, dtype: DType, element_shape: Value, context: TracingContext) -> Value:
-    """The HLO list from which to read. `element_shape` says what the zeros of an unwritten element look like."""
+    """Returns the HLO list from which to read.
+
+    `element_shape` says what the zeros of an unwritten element look like.
+    """
     list_ = _as_list(list_, dtype)
     if list_.items is not UNSET:
         return list_.items

@@ -43,7 +43,7 @@ class _Storage:
         self._ref = hlo.new_ref(hlo.list_new(facts.element, length)) if facts.element else None
 
     def ref(self, context: TracingContext, element: TensorType | None = None) -> Value:
-        """The ref, which is to hold `element` if that is given."""
+        """Returns the ref, which is to hold `element` if that is given."""
         if element:
             list_items.require_element_dtype(self.dtype, element.dtype)
             self.facts.element = self.facts.element or element
@@ -85,13 +85,13 @@ class _Array(RequestResource):
         return self.storage.ref(context, element)
 
 
-class _Forward(_Array):
+class _ForwardArray(_Array):
     def __init__(
         self, size: Value, dtype: DType, shape: PartialShape, grows: bool, clears: bool, context: TracingContext
     ) -> None:
         facts = context.facts(lambda: _Facts(TensorType(dtype, shape) if is_complete(shape) else None))
         self.storage, self.shape, self.grows = _Storage(facts, dtype, size), shape, grows
-        self.gradients = {source: _Gradient(self, size) for source in facts.gradients}
+        self.gradients = {source: _GradientArray(self, size) for source in facts.gradients}
         self._size, self._clears, self._depth = size, clears, context.depth
         self._marks = hlo.new_ref(hlo.list_new(_MARK, size))
 
@@ -125,12 +125,12 @@ class _Forward(_Array):
             hlo.store(grown, hlo.list_resize(hlo.load(grown), self._size))
 
 
-class _Gradient(_Array):
+class _GradientArray(_Array):
     """Adds up what is written to it."""
 
     put = staticmethod(list_items.accumulate)
 
-    def __init__(self, forward: _Forward, size: Value) -> None:
+    def __init__(self, forward: _ForwardArray, size: Value) -> None:
         self.storage = _Storage(forward.storage.facts, forward.storage.dtype, size)
         self.shape, self._forward = forward.shape, forward
 
@@ -167,18 +167,20 @@ def tensor_array(
 ) -> tuple[_Array, Value]:
     require_rank("size", size, 0)
     hlo.check(size >= 0, "size must not be negative, but is ", size)
-    return _Forward(size, dtype, element_shape, dynamic_size, clear_after_read, context), hlo.constant(0, dtypes.F32)
+    return _ForwardArray(size, dtype, element_shape, dynamic_size, clear_after_read, context), hlo.constant(
+        0, dtypes.F32
+    )
 
 
 @op("TensorArrayGradV3", inputs=[_HANDLE, _FLOW], outputs=["grad_handle: resource", "flow_out: float32"], stateful=True)
 def gradient(handle: RequestResource, flow: Value, *, source: str, context: TracingContext) -> tuple[_Array, Value]:
-    if isinstance(handle, _Gradient):
+    if isinstance(handle, _GradientArray):
         raise NotCompilableError("cannot compile the gradient of a TensorArray's gradient")
-    forward = resource_as(_Forward, handle)
+    forward = resource_as(_ForwardArray, handle)
     if source not in forward.gradients:
         forward.storage.facts.gradients.append(source)
         context.trace_again()
-        forward.gradients[source] = _Gradient(forward, forward.size())
+        forward.gradients[source] = _GradientArray(forward, forward.size())
     array = forward.gradients[source]
     if forward.grows and array.storage.facts.element:
         ref = array.storage.ref(context)
@@ -229,7 +231,7 @@ def gather(
 def stack(
     handle: RequestResource, flow: Value, *, dtype: DType, element_shape: PartialShape, context: TracingContext
 ) -> Value | Stacked:
-    """A gather of every element, which the bridge recognises."""
+    """Gathers every element. The bridge puts this op in place of such a gather."""
     array = resource_as(_Array, handle)
     list_items.repeat(array.size(), array.before_read)
     return list_items.stacked(array.items(dtype, context, element_shape), array.size(), context)
@@ -273,7 +275,7 @@ def split(handle: RequestResource, x: Value, lengths: Array, flow: Value, *, con
 @op("StackCloseV2", inputs=[_HANDLE], stateful=True)
 @op("StackClose", inputs=["handle: Ref(string)"])
 def close(handle: RequestResource) -> None:
-    """The program frees its lists when it ends."""
+    """Does nothing, since the program frees its lists when it ends."""
 
 
 @dataclass(eq=False)

@@ -12,7 +12,7 @@ from tensorkiln import dtypes
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.ops.containers import host_list_items
-from tensorkiln.ops.containers.host_list_items import Items
+from tensorkiln.ops.containers.host_list_items import PersistentList
 from tensorkiln.ops.containers.host_lists import HostList
 from tensorkiln.ops.containers.list_items import require_element_dtype
 from tensorkiln.ops.containers.optionals import HostOptional
@@ -28,7 +28,7 @@ _Element = HostValue | Ragged | None
 
 
 def _counted_zeros(x: Array) -> Array:
-    """The executor does not count what lies inside a variant, whose elements may all have been one array."""
+    """Makes zeros like `x`, and counts their memory: the executor does not look inside a variant."""
     zeros = memory.zeros(x.shape, x.dtype)
     memory.budget().count(zeros)
     return zeros
@@ -36,7 +36,7 @@ def _counted_zeros(x: Array) -> Array:
 
 def _zeros_like(x: HostValue) -> HostValue:
     if isinstance(x, HostList):
-        return replace(x, items=Items.of(None if item is None else _zeros_like(item) for item in x.items))
+        return replace(x, items=PersistentList.of(None if item is None else _zeros_like(item) for item in x.items))
     if isinstance(x, HostOptional):
         return x if x.components is None else HostOptional(tuple(map(_zeros_like, x.components)))
     return _zeros_like_array(x) if isinstance(x, np.ndarray) else x
@@ -82,7 +82,7 @@ def _add(a: HostValue, b: HostValue) -> HostValue:
             require(len(a.items) == len(b.items), f"cannot add lists of {len(a.items)} and {len(b.items)} elements")
             shape = merge_shapes(a.element_shape, b.element_shape)
             sums = (y if x is None else x if y is None else _add(x, y) for x, y in zip(a.items, b.items))
-            return replace(a, element_shape=shape, items=Items.of(sums))
+            return replace(a, element_shape=shape, items=PersistentList.of(sums))
         case HostOptional(None), HostOptional(None):
             return a
         case HostOptional(tuple(left)), HostOptional(tuple(right)) if len(left) == len(right):

@@ -22,7 +22,7 @@ host_op = HostKernels(__name__)
 _Passed = TypeVar("_Passed")
 
 # The most elements of one tensor that a failed assertion shows, whatever it asks for.
-_MOST_SHOWN = 32
+_MAX_SHOWN = 32
 
 
 @op("HostConst", outputs=["output: dtype"])
@@ -86,7 +86,7 @@ def device_index(*, device_names: list[str]) -> Value:
 
 @op("ToBool", inputs=["input: T"], outputs=["output: bool"])
 def to_bool(x: Value) -> Value:
-    """A scalar is true unless it is zero or empty; any other tensor is true if it has elements."""
+    """Tests a tensor. A scalar is true unless it is zero or empty; any other tensor is true if it has elements."""
     if x.rank:
         return hlo.constant(x.size > 0)
     return x if x.dtype == dtypes.BOOL else hlo.not_equal(x, hlo.zeros((), x.dtype))
@@ -97,7 +97,7 @@ def assert_(condition: Value, data: list[Value], *, summarize: int, context: Low
     require_one_element("the condition", condition)
     holds = hlo.reshape(condition, ())
     if not context.known(holds):
-        count = min(summarize, _MOST_SHOWN) if summarize >= 0 else _MOST_SHOWN
+        count = min(summarize, _MAX_SHOWN) if summarize >= 0 else _MAX_SHOWN
         hlo.check(holds, "assertion failed:", *(piece for x in data for piece in _summary(x, count, context)))
 
 

@@ -17,7 +17,7 @@ from tensorkiln.hlo import Shape
 from tensorkiln.hlo.sizes import ceil_divide
 from tensorkiln.ops.attribute_kinds import Attrs
 from tensorkiln.ops.context import HostContext
-from tensorkiln.ops.host_arrays import raw, scalar, string
+from tensorkiln.ops.host_arrays import attribute_bytes, scalar, string
 from tensorkiln.ops.libraries import library
 from tensorkiln.ops.preconditions import require, require_choice, require_shape
 from tensorkiln.ops.registry import HostKernels
@@ -59,20 +59,20 @@ def _reading(kind: str) -> Iterator[None]:
 
 
 def _require_room(shape: Shape, dtype: DType, working: int) -> None:
-    """For an image of `shape`, and the `working` bytes that its decoder holds meanwhile."""
+    """Asks for the memory of an image of `shape`, and for the `working` bytes that its decoder holds meanwhile."""
     require(0 < math.prod(shape) < _MAX_SAMPLES, f"an image of shape {list(shape)} is empty or too large")
     memory.require(math.prod(shape) * dtype.itemsize + working)
 
 
 def _bands(height: int, width: int) -> Iterator[tuple[slice, Box]]:
-    """A few rows at a time, so that converting an image takes little memory beside it."""
+    """Yields a few rows at a time, so that converting an image takes little memory beside it."""
     step = max(_BAND_PIXELS // width, 1)
     for top in range(0, height, step):
         yield slice(top, top + step), (0, top, width, min(top + step, height))
 
 
 def _band_bytes(height: int, width: int) -> int:
-    """A bound on the temporaries of one band."""
+    """Bounds the bytes of one band's temporaries."""
     return min(height * width, max(_BAND_PIXELS, width)) * 64
 
 
@@ -83,7 +83,7 @@ def _widened(pixels: Array, dtype: DType) -> Array:
 
 
 def _before_widening(shape: Shape, dtype: DType) -> int:
-    """The bytes of the 8-bit image from which one of another dtype is made."""
+    """Returns the bytes of the 8-bit image from which one of another dtype is made."""
     return 0 if dtype == U8 else math.prod(shape)
 
 
@@ -100,7 +100,7 @@ def _with_channels(pixels: Array, channels: int, opaque: int = 255) -> Array:
 
 
 def _jpeg_header(data: bytes) -> tuple[int, int, int]:
-    """The height, the width and the number of components."""
+    """Returns the height, the width and the number of components."""
     with _reading("JPEG"):
         height, width, space, _ = library("simplejpeg").decode_jpeg_header(data, strict=False)
     return height, width, {"Gray": 1, "CMYK": 4, "YCCK": 4}.get(space, 3)
@@ -150,7 +150,7 @@ def _open(data: bytes, kind: str) -> ImageFile:
 
 
 def _pillow_bytes(image: ImageFile) -> int:
-    """Pillow keeps a pointer for each row, and pads a colour pixel to four bytes."""
+    """Returns the bytes that Pillow takes: a pointer for each row, and four bytes for a colour pixel."""
     return image.height * (8 + image.width * {"1": 1, "L": 1, "P": 1, "I;16": 2}.get(image.mode, 4))
 
 
@@ -214,7 +214,7 @@ def _decode_png(data: bytes, channels: int, dtype: DType) -> Array:
 
 
 def _gif_extent(data: bytes) -> tuple[int, int, int]:
-    """The number of frames, and the height and width that hold them all. Pillow allocates as it finds these out."""
+    """Finds the number of frames, and the height and width that hold them all, without allocating as Pillow does."""
 
     def palette_bytes(flags: int) -> int:
         return 6 << (flags & 7) if flags & 0x80 else 0
@@ -254,7 +254,7 @@ def _decode_gif(data: bytes, dtype: DType) -> Array:
 
 
 def _decode_bmp(data: bytes, channels: int, dtype: DType) -> Array:
-    """TensorFlow reads the stored bytes as they are, with no palette or compression."""
+    """Decodes the stored bytes as they are, with no palette or compression, as TensorFlow does."""
     with _reading("BMP"):
         start, width, height, bits = struct.unpack_from("<10xi4xii2xh", data)
         stored = bits // 8
@@ -268,7 +268,7 @@ def _decode_bmp(data: bytes, channels: int, dtype: DType) -> Array:
 
 
 def _decode(contents: Array, context: HostContext, formats: tuple[bytes, ...]) -> Array:
-    """The image, or all the frames of a GIF."""
+    """Decodes the image, or all the frames of a GIF."""
     data, attrs = scalar("contents", contents), {**_JPEG_ATTRS, "dtype": U8, **context.node.attrs}
     channels, dtype = attrs["channels"], attrs["dtype"]
     require(channels in (0, 1, 3, 4), f"channels is {channels}, but must be 0, 1, 3 or 4")
@@ -379,7 +379,7 @@ def encode_jpeg(
     require_choice("format", format, ("", "grayscale", "rgb"))
     require_choice("density_unit", density_unit, ("in", "cm"))
     require(not format or image.shape[2:] == (3 if format == "rgb" else 1,), f"the image is not {format}")
-    options = {"progressive": progressive, "optimize": optimize_size, "xmp": raw(xmp_metadata)}
+    options = {"progressive": progressive, "optimize": optimize_size, "xmp": attribute_bytes(xmp_metadata)}
     data = _encode_jpeg(image, quality, subsampling=-1 if chroma_downsampling else "4:4:4", **options)
     # Pillow can only write a density in inches.
     density = struct.pack(">BHH", 1 if density_unit == "in" else 2, x_density & 0xFFFF, y_density & 0xFFFF)

@@ -42,7 +42,7 @@ class _Samples:
         return hlo.expand_dims(self.at - hlo.floor(self.at), 3)
 
     def shares(self, method: str) -> list[tuple[Value, hlo.Operand]]:
-        """The pixels that a sample is made of, and their weights."""
+        """Returns the pixels that a sample is made of, and their weights."""
         if method == "nearest":
             return [(self.nearest, 1.0)]
         return list(zip(self.neighbours, [1 - self.fraction, self.fraction]))
@@ -83,7 +83,7 @@ class _Crops:
         return hlo.convert(hlo.gather(image, [self.images, row, column]), F32)
 
     def corners(self, image: Value) -> list[Value]:
-        """Top left, top right, bottom left and bottom right of each sample."""
+        """Reads the top left, top right, bottom left and bottom right pixels of each sample."""
         return [self.pixels(image, *at) for at in itertools.product(self.rows.neighbours, self.columns.neighbours)]
 
 

@@ -28,7 +28,7 @@ _DEFAULTS = {"T": F32, "T_threshold": F32}
 
 
 def _overlaps(a: Array, b: Array) -> Array:
-    """The intersection over union of each box of `a` with each of `b`. A box is any two opposite corners."""
+    """Computes the intersection over union of each box of `a` with each of `b`. A box is any two opposite corners."""
 
     def bounds(boxes: Array) -> tuple[Array, Array, Array]:
         corners = boxes.T.astype(F32)
@@ -41,8 +41,8 @@ def _overlaps(a: Array, b: Array) -> Array:
     return np.divide(shared, a_area[:, None] + b_area - shared, out=np.zeros_like(shared), where=shared > 0)
 
 
-def _survivors(scores: Array, threshold: float, conflicts: Conflicts) -> Iterator[int]:
-    """The candidates, best first, that conflict with no better survivor. The work is done as they are asked for."""
+def _greedy_suppress(scores: Array, threshold: float, conflicts: Conflicts) -> Iterator[int]:
+    """Yields the candidates, best first, that conflict with no better survivor. The work is done lazily."""
     candidates = np.flatnonzero(scores > threshold)
     candidates = candidates[np.argsort(-scores[candidates], kind="stable")]
     kept: list[int] = []
@@ -57,8 +57,8 @@ def _survivors(scores: Array, threshold: float, conflicts: Conflicts) -> Iterato
                 yield candidate
 
 
-def _softened(boxes: Array, scores: Array, threshold: float, sigma: float) -> Iterator[tuple[int, float]]:
-    """Soft suppression, in which each chosen box lowers the scores of those that overlap it."""
+def _soft_suppress(boxes: Array, scores: Array, threshold: float, sigma: float) -> Iterator[tuple[int, float]]:
+    """Yields boxes and scores by soft suppression: each chosen box lowers the scores of those that overlap it."""
     candidates, scale = np.arange(len(scores)), scores.dtype.type(-0.5 / sigma)
     while (alive := scores > threshold).any():
         candidates, scores = candidates[alive], scores[alive]
@@ -90,7 +90,9 @@ def suppress(boxes: Array, scores: Array, limit: Array, iou: Array, min_score: A
     _require_boxes(boxes, scores)
     most = scores.dtype.type(_iou_threshold(iou))
     threshold = np.finfo(scores.dtype).min if min_score is None else scalar("score_threshold", min_score)
-    survivors = _survivors(scores, threshold, lambda a, b: _overlaps(boxes[a], boxes[b]).astype(scores.dtype) > most)
+    survivors = _greedy_suppress(
+        scores, threshold, lambda a, b: _overlaps(boxes[a], boxes[b]).astype(scores.dtype) > most
+    )
     return vector(islice(survivors, count("max_output_size", limit)), I32)
 
 
@@ -141,7 +143,7 @@ def suppress_v5(
     if sigma > 0:
         _require_boxes(boxes, scores)
         _iou_threshold(iou)
-        softened = _softened(boxes, scores, scalar("score_threshold", min_score), sigma.item())
+        softened = _soft_suppress(boxes, scores, scalar("score_threshold", min_score), sigma.item())
         chosen = list(islice(softened, count("max_output_size", limit)))
         selected, scores = vector((index for index, _ in chosen), I32), vector((s for _, s in chosen), scores.dtype)
     else:
@@ -167,12 +169,14 @@ def suppress_with_overlaps(overlaps: Array, scores: Array, limit: Array, max_ove
     require_rank("scores", scores, 1)
     require_shape("overlaps", overlaps, [len(scores)] * 2)
     most = scalar("overlap_threshold", max_overlap)
-    survivors = _survivors(scores, scalar("score_threshold", min_score), lambda a, b: overlaps[np.ix_(a, b)] > most)
+    survivors = _greedy_suppress(
+        scores, scalar("score_threshold", min_score), lambda a, b: overlaps[np.ix_(a, b)] > most
+    )
     return vector(islice(survivors, count("max_output_size", limit)), I32)
 
 
 def _detections(boxes: Array, scores: Array, per_class: int, iou: float, min_score: float) -> Iterator[int]:
-    """One image's detections, best first, as indices into its flattened scores.
+    """Yields one image's detections, best first, as indices into its flattened scores.
 
     All classes go through one pass, so that the work stops as soon as enough detections are found.
     """
@@ -182,7 +186,7 @@ def _detections(boxes: Array, scores: Array, per_class: int, iou: float, min_sco
         (a_box, a_class), (b_box, b_class) = np.divmod(a, classes), np.divmod(b, classes)
         return (a_class[:, None] == b_class) & (_overlaps(boxes[a_box, a_class], boxes[b_box, b_class]) > iou)
 
-    for detection in _survivors(scores.ravel(), min_score, conflicts):
+    for detection in _greedy_suppress(scores.ravel(), min_score, conflicts):
         found[detection % classes] += 1
         if found[detection % classes] <= per_class:
             yield detection

@@ -19,7 +19,7 @@ _COLOR_TYPES = {1: 0, 2: 4, 3: 2, 4: 6}  # by number of channels
 _BAND_BYTES = 2**16
 _CHUNK_BYTES = 8192
 _ZLIB_LOOKAHEAD = 262
-_ZLIB_MOST_MEMORY = 9
+_ZLIB_MAX_MEMORY = 9
 
 
 def _chunk(kind: bytes, body: bytes) -> bytes:
@@ -27,7 +27,7 @@ def _chunk(kind: bytes, body: bytes) -> bytes:
 
 
 def _filtered(padded: Array, pixel_bytes: int, filters: list[int]) -> Array:
-    """Each row's best filter, and what that leaves of it. `padded` starts with the row above and a pixel of zeros."""
+    """Returns each row's best filter and its residuals. `padded` starts with the row above and a pixel of zeros."""
     wide = padded.astype(I16)
     x, left = wide[1:, pixel_bytes:], wide[1:, :-pixel_bytes]
     up, corner = wide[:-1, pixel_bytes:], wide[:-1, :-pixel_bytes]
@@ -46,7 +46,7 @@ def _compressed(rows: Array, pixel_bytes: int, level: int) -> bytes:
     size = height * (row_bytes + 1)
     window = min((size + _ZLIB_LOOKAHEAD - 1).bit_length(), zlib.MAX_WBITS)
     strategy = zlib.Z_FILTERED if len(filters) > 1 else zlib.Z_DEFAULT_STRATEGY
-    stream = zlib.compressobj(level, zlib.DEFLATED, window, _ZLIB_MOST_MEMORY, strategy)
+    stream = zlib.compressobj(level, zlib.DEFLATED, window, _ZLIB_MAX_MEMORY, strategy)
     padded, step = np.pad(rows, [(1, 0), (pixel_bytes, 0)]), max(_BAND_BYTES // row_bytes, 1)
     bands = (_filtered(padded[top : top + step + 1], pixel_bytes, filters) for top in range(0, height, step))
     data = b"".join([*(stream.compress(band.tobytes()) for band in bands), stream.flush()])

@@ -18,7 +18,7 @@ from tensorkiln.ops.registry import Lowerings, Signature
 op = Lowerings(__name__)
 
 SPACE = (1, 2)
-_LONGEST_SIDE = 1 << 24  # float32 counts no further
+_MAX_SIDE = 1 << 24  # float32 counts no further
 _CUBIC_STEPS = 1024
 _ALIGNMENT = {"align_corners": False, "half_pixel_centers": False}
 _RESIZE = Signature(inputs=["images: T", "size: int32"], constants=["size"], T=REALS)
@@ -31,13 +31,13 @@ _GRADIENT = Signature(
 
 
 def output_size(images: Value, size: Array) -> list[int]:
-    """The height and width that `size` asks for, once it and `images` are found fit for resampling."""
+    """Checks that `images` can be resampled to `size`, and returns that height and width."""
     require_rank("the images", images, 4)
     require_shape("size", size, (2,))
     require(size.min() > 0, f"size must be positive, but is {size.tolist()}")
     require(min(images.shape[1:3]) > 0, f"the images must have pixels, but have shape {list(images.shape)}")
-    if size.max() > _LONGEST_SIDE:
-        raise ResourceExhaustedError(f"size is {size.tolist()}, but a side may be {_LONGEST_SIDE} pixels at most")
+    if size.max() > _MAX_SIDE:
+        raise ResourceExhaustedError(f"size is {size.tolist()}, but a side may be {_MAX_SIDE} pixels at most")
     return size.tolist()
 
 
@@ -105,7 +105,7 @@ def _cubic_taps(axis: _Axis) -> Taps:
 
 
 def keys_cubic(distance: Array, a: float) -> Array:
-    """The cubic convolution kernel of Keys (1981), whose slope at distance 1 is `a`."""
+    """Evaluates the cubic convolution kernel of Keys (1981), whose slope at distance 1 is `a`."""
     near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
     far = a * (distance - 1) * (distance - 2) ** 2
     return np.select([distance < 1, distance < 2], [near, far])
@@ -152,7 +152,7 @@ def resize_nearest(images: Value, size: Array, *, align_corners: bool, half_pixe
 
 
 def interpolate(images: Value, size: Array, align_corners: bool, half_pixel_centers: bool) -> Value:
-    """Bilinear resizing in the images' own type."""
+    """Resizes bilinearly, in the images' own type."""
     axes = _resized_axes(images, size, align_corners, half_pixel_centers)
     if all(axis.inputs == axis.outputs for axis in axes):
         return images

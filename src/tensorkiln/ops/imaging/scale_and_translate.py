@@ -19,7 +19,7 @@ from tensorkiln.ops.registry import Lowerings
 op = Lowerings(__name__)
 
 _ATTRS = {"kernel_type": "lanczos3", "antialias": True}
-_LEAST_TOTAL_WEIGHT = 1000 * np.finfo(F32).tiny
+_MIN_TOTAL_WEIGHT = 1000 * np.finfo(F32).tiny
 
 
 class _Kernel(NamedTuple):
@@ -58,7 +58,7 @@ def _taps(kernel: _Kernel, inputs: int, outputs: int, scale: np.float32, shift: 
     distance = np.abs((positions + 0.5 - centers) * (1 / widening))
     weights = np.where(inside & (positions <= last), kernel.weight(distance), 0)
     total = weights.sum(1, keepdims=True)
-    weights = np.where(np.abs(total) >= _LEAST_TOTAL_WEIGHT, weights / total, 0)
+    weights = np.where(np.abs(total) >= _MIN_TOTAL_WEIGHT, weights / total, 0)
     return Taps.clamped(positions, weights, inputs, positions < inputs)
 
 

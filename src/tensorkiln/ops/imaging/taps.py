@@ -12,11 +12,11 @@ from tensorkiln.dtypes import Array
 from tensorkiln.hlo import Value
 from tensorkiln.hlo.types import replaced
 
-_MOST_UNROLLED_TAPS = 8
+_MAX_UNROLLED_TAPS = 8
 
 
 def take(x: Value, positions: Array, axis: int) -> Value:
-    """The slices of `x` at `positions`, as a broadcast where that says the same."""
+    """Takes the slices of `x` at `positions`, by a broadcast where that gives the same."""
     size = x.shape[axis]
     repeats = len(positions) // size if size else 0
     if not repeats or not np.array_equal(positions, np.arange(size).repeat(repeats)):
@@ -26,7 +26,7 @@ def take(x: Value, positions: Array, axis: int) -> Value:
 
 
 def along(table: Array, like: Value, axis: int) -> Value:
-    """`table` spread over the shape of `like`, with its own axes from `axis` on."""
+    """Broadcasts `table` to the shape of `like`, with its own axes from `axis` on."""
     values = hlo.constant(table, dtypes.BOOL if table.dtype == dtypes.BOOL else like.dtype)
     return hlo.broadcast(values, like.shape, range(axis, axis + table.ndim))
 
@@ -48,14 +48,14 @@ class Taps:
             terms = samples * along(weights, samples, axis)
             return terms if used.all() else hlo.select(along(used, samples, axis), terms, 0)
 
-        if not 0 < self.positions.shape[1] <= _MOST_UNROLLED_TAPS:
+        if not 0 < self.positions.shape[1] <= _MAX_UNROLLED_TAPS:
             samples = hlo.gather(x, [hlo.constant(self.positions)], axis)
             return hlo.reduce_sum(weighted(samples, self.weights, self.used), [axis + 1])
         columns = zip(self.positions.T, self.weights.T, self.used.T)
         return reduce(hlo.add, (weighted(take(x, at, axis), weights, used) for at, weights, used in columns))
 
     def transposed(self, size: int) -> Taps:
-        """The taps of the gradient, for an input of `size` slices."""
+        """Returns the taps of the gradient, for an input of `size` slices."""
         outputs, _ = np.nonzero(self.used)
         order = np.argsort(self.positions[self.used], kind="stable")
         inputs = self.positions[self.used][order]

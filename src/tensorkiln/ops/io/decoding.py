@@ -14,7 +14,7 @@ import numpy as np
 from tensorkiln.dtypes import BOOL, F32, F64, INDICES, NUMBERS, PLAIN, STRING, U8, U32, U64, Array, DType
 from tensorkiln.errors import DataLossError, InvalidArgumentError, ResourceExhaustedError
 from tensorkiln.limits import MAX_DECOMPRESSED_BYTES
-from tensorkiln.ops.host_arrays import each, elements, raw, scalar
+from tensorkiln.ops.host_arrays import attribute_bytes, elements, map_elements, scalar
 from tensorkiln.ops.preconditions import require, require_choice
 from tensorkiln.ops.registry import HostKernels
 from tensorkiln.ops.text.numerals import parse_numbers
@@ -76,16 +76,16 @@ def decode_base64(strings: Array) -> Array:
             raise InvalidArgumentError(f"{text[:100]!r} is not web-safe base64")
         return base64.urlsafe_b64decode(text + b"==")
 
-    return each(decode, strings)
+    return map_elements(decode, strings)
 
 
 @host_op("EncodeBase64", inputs=["input: string"], outputs=["output: string"], attrs={"pad": False})
 def encode_base64(strings: Array, *, pad: bool) -> Array:
-    return each(lambda text: base64.urlsafe_b64encode(text).rstrip(b"" if pad else b"="), strings)
+    return map_elements(lambda text: base64.urlsafe_b64encode(text).rstrip(b"" if pad else b"="), strings)
 
 
 def _inflated(text: bytes, compression_type: str) -> Iterator[bytes]:
-    """What `text` expands to, in small pieces."""
+    """Decompresses `text` in small pieces."""
     stream = zlib.decompressobj(_WINDOW_BITS[compression_type])
     try:
         for start in range(0, len(text), _PIECE_BYTES):
@@ -115,7 +115,7 @@ def decode_compressed(strings: Array, *, compression_type: str) -> Array:
             plain.write(piece)
         return plain.getvalue()
 
-    return each(decompress, strings)
+    return map_elements(decompress, strings)
 
 
 @cache
@@ -156,7 +156,7 @@ def decode_csv(
     na_value: str,
     select_cols: list[int],
 ) -> list[Array]:
-    delimiter, columns = raw(field_delim), select_cols or list(range(len(defaults)))
+    delimiter, columns = attribute_bytes(field_delim), select_cols or list(range(len(defaults)))
     require(len(delimiter) == 1, f"field_delim is {field_delim!r}, but must be one byte")
     require(len(columns) == len(defaults), f"{len(columns)} columns are selected for {len(defaults)} outputs")
     increase = columns == sorted(set(columns)) and min(columns, default=0) >= 0
@@ -167,12 +167,12 @@ def decode_csv(
         if len(row) < width or (len(row) > width and not select_cols):
             raise InvalidArgumentError(f"record {number} has {len(row)} fields, but needs {width}")
 
-    absent = {b"", raw(na_value)}
+    absent = {b"", attribute_bytes(na_value)}
 
     def parse_column(column: int, default: Array) -> Array:
         require(default.ndim <= 1 and default.size <= 1, f"the default of field {column} must be one value or none")
         texts = np.array([row[column] for row in rows], STRING)
-        given = each(lambda text: text not in absent, texts, dtype=BOOL)
+        given = map_elements(lambda text: text not in absent, texts, dtype=BOOL)
         values = np.empty(len(rows), default.dtype)
         values[given] = parse_numbers(texts[given], default.dtype)
         if not given.all():

@@ -21,7 +21,7 @@ _LIST_OF_DTYPE = {F32: "float_list", I64: "int64_list", STRING: "bytes_list"}
 
 
 def _value_lists(features: Sequence[Message | None], key: str, dtype: DType) -> list[Sequence[Scalar] | None]:
-    """What each feature holds; None if it is missing or has no kind."""
+    """Returns what each feature holds; None if it is missing or has no kind."""
     require(dtype in _LIST_OF_DTYPE, f"the feature {key!r} must be float32, int64 or string")
     kinds = [None if feature is None else feature.WhichOneof("kind") for feature in features]
     if wrong := set(kinds) - {None, _LIST_OF_DTYPE[dtype]}:
@@ -45,7 +45,7 @@ def _known(shape: Shape | None, key: str) -> Shape:
 
 
 def _padded(items: Array, lengths: Array, padding: Array) -> Array:
-    """Rows with the given numbers of items, all made as long as the longest."""
+    """Cuts `items` into rows of the given lengths, and pads each to the longest."""
     shape = len(lengths), lengths.max(initial=0), *items.shape[1:]
     memory.require_array(shape, items.dtype)
     dense = np.full(shape, padding, items.dtype)
@@ -104,7 +104,7 @@ class Features(_Batch):
 
 class FeatureLists(_Batch):
     def _steps(self, key: str, dtype: DType) -> tuple[Array, Array, Array]:
-        """All the values, how many each step has, and how many steps each record has."""
+        """Returns all the values, how many each step has, and how many steps each record has."""
         steps = [() if entry is None else entry.feature for entry in self._entries(key)]
         return *_flat_values(list(chain.from_iterable(steps)), key, dtype), vector(map(len, steps), I64)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tensorkiln.dtypes import Array
 from tensorkiln.ops.context import HostContext
-from tensorkiln.ops.host_arrays import each
+from tensorkiln.ops.host_arrays import map_elements
 from tensorkiln.ops.preconditions import require_rank
 from tensorkiln.ops.registry import HostKernels
 
@@ -14,4 +14,4 @@ host_op = HostKernels(__name__)
 @host_op("ReadFile", inputs=["filename: string"], outputs=["contents: string"], stateful=True)
 def read_file(filename: Array, *, context: HostContext) -> Array:
     require_rank("filename", filename, 0)
-    return each(context.asset, filename)
+    return map_elements(context.asset, filename)

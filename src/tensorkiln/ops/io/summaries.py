@@ -34,7 +34,7 @@ def scalar_summary(tags: Array, values: Array) -> Array:
 
 @cache
 def _bucket_limits() -> Array:
-    """Each limit is a tenth further from zero than the one before."""
+    """Returns the buckets' limits, each a tenth further from zero than the one before."""
     positive = np.cumprod([1e-12, *[1.1] * 1000])
     positive = np.append(positive[positive < 1e20], sys.float_info.max)
     return np.concatenate([-positive[::-1], [0], positive])

@@ -16,21 +16,21 @@ from tensorkiln.ops.registry import Lowerings, Signature
 
 op = Lowerings(__name__)
 
-_MOST_STEPS_A_ROW = 30
+_MAX_STEPS_A_ROW = 30
 _SIGNATURE = Signature(inputs=["input: T"], outputs=["e: T", "v: T"], attrs={"compute_v": True})
 
 
 def _next(vector: Value) -> Value:
-    """Each entry's successor in a row vector, and zero after the last."""
+    """Returns each entry's successor in a row vector, and zero after the last."""
     return hlo.pad(vector, 0, [0, 0, -1], [0, 0, 1])
 
 
 def _tridiagonalize(a: Value, basis: Value) -> tuple[Value, Value, Value]:
-    """The real diagonal, the subdiagonal followed by a zero, and the basis in which `a` has them."""
+    """Computes the real diagonal, the subdiagonal followed by a zero, and the basis in which `a` has them."""
 
     def clear(k: Value, a: Value, basis: Value) -> list[Value]:
         reflection = Reflection.clearing(line(a, COLUMNS, k), k + 1)
-        return [reflection.undo_on_right(reflection.times(a)), reflection.undo_on_right(basis)]
+        return [reflection.adjoint_on_right(reflection.times(a)), reflection.adjoint_on_right(basis)]
 
     reduced, basis = stacks.repeat(a.shape[ROWS] - 1, clear, [a, basis])
     reduced = stacks.real_part(reduced)
@@ -93,7 +93,7 @@ def _qr_step(main: Value, below: Value, vectors: Value) -> list[Value]:
 
 
 def _decompose(a: Value, with_vectors: bool) -> list[Value]:
-    """Ascending eigenvalues and their vectors, from the lower triangle of `a`."""
+    """Computes ascending eigenvalues and their vectors, from the lower triangle of `a`."""
     stacks.require_square(a)
     count, size, _ = a.shape
     basis = stacks.identity((count, size if with_vectors else 0, size), a.dtype)
@@ -106,7 +106,7 @@ def _decompose(a: Value, with_vectors: bool) -> list[Value]:
         return hlo.reduce_any(hlo.not_equal(below, 0))
 
     def step(steps: Value, *state: Value) -> list[Value]:
-        hlo.check(steps < _MOST_STEPS_A_ROW * size, "the eigenvalues did not converge")
+        hlo.check(steps < _MAX_STEPS_A_ROW * size, "the eigenvalues did not converge")
         return [steps + 1, *_qr_step(*state)]
 
     start = [hlo.constant(0, dtypes.I32), main, _deflated(main, below), hlo.swap_last_axes(basis)]
@@ -125,5 +125,5 @@ def self_adjoint_eig(matrices: Value, *, compute_v: bool) -> list[Value]:
 
 @op("XlaSelfAdjointEig", inputs=["a: T"], outputs=["w: T", "v: T"], T=dtypes.INEXACT)
 def xla_self_adjoint_eig(matrices: Value, *, lower: bool) -> list[Value]:
-    """Always runs to full precision, whatever `max_iter` and `epsilon` allow."""
+    """Decomposes to full precision, whatever `max_iter` and `epsilon` allow."""
     return on_stacks(lambda a: _decompose(a if lower else adjoint_of(a), with_vectors=True), matrices)

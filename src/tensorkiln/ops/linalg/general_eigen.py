@@ -17,7 +17,10 @@ host_op = HostKernels(__name__)
     "Eig", inputs=["input: T"], outputs=["e: Tout", "v: Tout"], attrs={"compute_v": True}, T=TYPES, Tout=dtypes.COMPLEX
 )
 def eig(matrices: Array, *, compute_v: bool, Tout: DType) -> list[Array]:
-    """TensorFlow sorts a complex matrix's eigenvalues by magnitude. Any other order, and every phase, is arbitrary."""
+    """Finds eigenvalues and eigenvectors.
+
+    TensorFlow sorts a complex matrix's by magnitude; all other orders and every phase are arbitrary.
+    """
     shape = list(matrices.shape)
     require(len(shape) >= 2 and shape[-1] == shape[-2], f"the input must hold square matrices, but has shape {shape}")
     require(np.isfinite(matrices).all(), "the input holds a value that is not finite")

@@ -37,13 +37,16 @@ class Reflection:
     def times(self, a: Value) -> Value:
         return a - self.vector * (self.factor * hlo.dot(adjoint_of(self.vector), a))
 
-    def undo_on_right(self, a: Value) -> Value:
-        """`a` times the adjoint."""
+    def adjoint_on_right(self, a: Value) -> Value:
+        """Multiplies `a` on the right by the adjoint."""
         return a - total(a * hlo.swap_last_axes(self.vector), COLUMNS) * adjoint_of(self.vector * self.factor)
 
 
 def qr_factors(a: Value, full: bool, pivoting: bool = False) -> tuple[Value, Value, Value]:
-    """Q, R, and the order of the columns of `a` in their product. Pivoting takes the longest remaining one first."""
+    """Computes Q, R, and the order of the columns of `a` in their product.
+
+    Pivoting takes the longest remaining one first.
+    """
     count, rows, columns = a.shape
     steps = min(rows, columns)
 

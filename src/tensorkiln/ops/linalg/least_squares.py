@@ -35,7 +35,7 @@ def _by_pseudoinverse(a: Value, rhs: Value) -> Value:
     values, u, v = decompose(a)
     values = hlo.expand_dims(values, COLUMNS)
     noise = stacks.largest(values) * (values.shape[1] * float(dtypes.finfo(a.dtype).eps))
-    return hlo.dot(v, hlo.select(values <= noise, 0, stacks.over(hlo.dot(adjoint_of(u), rhs), values)))
+    return hlo.dot(v, hlo.select(values <= noise, 0, stacks.divide_by_real(hlo.dot(adjoint_of(u), rhs), values)))
 
 
 @op("BatchMatrixSolveLs", _SIGNATURE, T=TYPES)

@@ -18,7 +18,7 @@ _UNARY = Signature(inputs=["input: T"], outputs=["output: T"])
 _SOLVE = Signature(inputs=["matrix: T", "rhs: T"], outputs=["output: T"], attrs={"adjoint": False})
 
 
-class Elimination:
+class LuFactorization:
     """`factors` holds L below its diagonal and U in the rest. L times U is the rows of the matrix in `order`."""
 
     def __init__(self, a: Value) -> None:
@@ -61,9 +61,9 @@ class Elimination:
 )
 def lu(matrices: Value, *, output_idx_type: DType) -> list[Value]:
     def factorize(a: Value) -> list[Value]:
-        elimination = Elimination(a)
-        elimination.check_invertible()
-        return [elimination.factors, hlo.convert(hlo.reshape(elimination.order, a.shape[:2]), output_idx_type)]
+        factorization = LuFactorization(a)
+        factorization.check_invertible()
+        return [factorization.factors, hlo.convert(hlo.reshape(factorization.order, a.shape[:2]), output_idx_type)]
 
     return on_stacks(factorize, matrices)
 
@@ -73,10 +73,10 @@ def lu(matrices: Value, *, output_idx_type: DType) -> list[Value]:
 def matrix_solve(matrix: Value, rhs: Value, *, adjoint: bool) -> Value:
     def solve(a: Value, b: Value) -> Value:
         stacks.require_same_rows(a, b)
-        elimination = Elimination(adjoint_of(a) if adjoint else a)
+        factorization = LuFactorization(adjoint_of(a) if adjoint else a)
         if b.size:
-            elimination.check_invertible()
-        return elimination.solve(b)
+            factorization.check_invertible()
+        return factorization.solve(b)
 
     return on_stacks(solve, matrix, rhs)[0]
 
@@ -85,9 +85,9 @@ def matrix_solve(matrix: Value, rhs: Value, *, adjoint: bool) -> Value:
 @op("MatrixInverse", _UNARY, attrs={"adjoint": False}, T=TYPES | {dtypes.F16})
 def matrix_inverse(matrices: Value, *, adjoint: bool) -> Value:
     def invert(a: Value) -> Value:
-        elimination = Elimination(adjoint_of(a) if adjoint else a)
-        elimination.check_invertible()
-        return elimination.inverse()
+        factorization = LuFactorization(adjoint_of(a) if adjoint else a)
+        factorization.check_invertible()
+        return factorization.inverse()
 
     return on_stacks(invert, matrices)[0]
 
@@ -96,8 +96,8 @@ def matrix_inverse(matrices: Value, *, adjoint: bool) -> Value:
 @op("MatrixDeterminant", _UNARY, T=TYPES)
 def matrix_determinant(matrices: Value) -> Value:
     def determinant(a: Value) -> Value:
-        elimination = Elimination(a)
-        return elimination.sign * hlo.reduce_product(elimination.pivots, [1])
+        factorization = LuFactorization(a)
+        return factorization.sign * hlo.reduce_product(factorization.pivots, [1])
 
     return on_stacks(determinant, matrices)[0]
 
@@ -105,9 +105,9 @@ def matrix_determinant(matrices: Value) -> Value:
 @op("LogMatrixDeterminant", inputs=["input: T"], outputs=["sign: T", "log_abs_determinant: T"], T=TYPES)
 def log_matrix_determinant(matrices: Value) -> list[Value]:
     def sign_and_logarithm(a: Value) -> list[Value]:
-        elimination = Elimination(a)
-        sizes = abs(elimination.pivots)
-        signs = hlo.select(sizes > 0, stacks.phase(elimination.pivots), elimination.pivots)
-        return [elimination.sign * hlo.reduce_product(signs, [1]), hlo.reduce_sum(hlo.log(sizes), [1])]
+        factorization = LuFactorization(a)
+        sizes = abs(factorization.pivots)
+        signs = hlo.select(sizes > 0, stacks.phase(factorization.pivots), factorization.pivots)
+        return [factorization.sign * hlo.reduce_product(signs, [1]), hlo.reduce_sum(hlo.log(sizes), [1])]
 
     return on_stacks(sign_and_logarithm, matrices)

@@ -8,31 +8,31 @@ from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import I32
 from tensorkiln.hlo import Value
 from tensorkiln.ops.linalg import stacks
-from tensorkiln.ops.linalg.lu import Elimination
+from tensorkiln.ops.linalg.lu import LuFactorization
 from tensorkiln.ops.linalg.stacks import COLUMNS, TYPES, largest, on_stacks
 from tensorkiln.ops.registry import Lowerings
 
 op = Lowerings(__name__)
 
-_MOST_STEPS = 100
+_MAX_STEPS = 100
 # Within this distance of the identity, quadrature on so many nodes gives the logarithm to float64's precision.
 _NEAR_IDENTITY, _NODES = 0.5, 12
 
 
 def _square_root(a: Value) -> Value:
-    """The iteration of Denman and Beavers. NaN where it does not settle, as when there is no real root."""
+    """Iterates as Denman and Beavers do. Gives NaN where that does not settle, as when there is no real root."""
     a, scale = stacks.normalized(a)
     # Convergence is quadratic, so a step this small leaves only rounding.
     tolerance = float(dtypes.finfo(a.dtype).eps) ** 0.5 / 8
 
     def step(steps: Value, unsettled: Value, root: Value, inverse: Value) -> list[Value]:
-        better = (root + Elimination(inverse).inverse()) / 2
-        better_inverse = (inverse + Elimination(root).inverse()) / 2
+        better = (root + LuFactorization(inverse).inverse()) / 2
+        better_inverse = (inverse + LuFactorization(root).inverse()) / 2
         moved = largest(abs(better - root)) > largest(abs(root)) * tolerance
         return [steps + 1, unsettled & moved, hlo.select(unsettled, better, root), better_inverse]
 
     start = [hlo.constant(0, I32), largest(abs(a)) > 0, a, stacks.identity(a.shape, a.dtype)]
-    _, unsettled, root, _ = hlo.while_loop(lambda n, going, *_: (n < _MOST_STEPS) & hlo.reduce_any(going), step, start)
+    _, unsettled, root, _ = hlo.while_loop(lambda n, going, *_: (n < _MAX_STEPS) & hlo.reduce_any(going), step, start)
     return hlo.select(unsettled, np.nan, root * hlo.convert(hlo.sqrt(scale), a.dtype))
 
 
@@ -48,12 +48,12 @@ def _logarithm(a: Value) -> Value:
         return [steps + 1, hlo.select(far, _square_root(root), root), hlo.select(far, power * 2, power)]
 
     start = [hlo.constant(0, I32), a, hlo.full((a.shape[0], 1, 1), 1, a.dtype)]
-    _, root, power = hlo.while_loop(lambda n, x, _: (n < _MOST_STEPS) & hlo.reduce_any(is_far(x)), halve, start)
+    _, root, power = hlo.while_loop(lambda n, x, _: (n < _MAX_STEPS) & hlo.reduce_any(is_far(x)), halve, start)
     nodes, weights = (hlo.constant(table, a.dtype) for table in np.polynomial.legendre.leggauss(_NODES))
 
     def add_node(k: Value, total: Value) -> Value:
         t = (hlo.gather(nodes, [k]) + 1) / 2
-        return total + hlo.gather(weights, [k]) / 2 * Elimination(one + t * (root - one)).solve(root - one)
+        return total + hlo.gather(weights, [k]) / 2 * LuFactorization(one + t * (root - one)).solve(root - one)
 
     return hlo.for_loop(_NODES, add_node, [hlo.full_like(a, 0)])[0] * power
 

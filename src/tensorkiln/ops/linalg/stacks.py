@@ -38,7 +38,7 @@ def require_same_rows(a: Value, rhs: Value) -> None:
 
 
 def repeat(count: int, step: Callable[..., Value | Sequence[Value]], state: Sequence[Value]) -> list[Value]:
-    """As `hlo.for_loop`, but never traces `step` on empty matrices, which have no line to take."""
+    """Loops as `hlo.for_loop` does, but never traces `step` on empty matrices, which have no line to take."""
     return hlo.for_loop(count, step, state) if count > 0 else list(state)
 
 
@@ -47,7 +47,7 @@ def positions(x: Value, axis: int) -> Value:
 
 
 def line(x: Value, axis: int, index: Operand, count: int = 1) -> Value:
-    """The same row or column of each matrix."""
+    """Takes the same row or column of each matrix."""
     return hlo.dynamic_slice(x, [index if k == axis else 0 for k in range(3)], replaced(x.shape, axis, count))
 
 
@@ -56,7 +56,7 @@ def with_line(x: Value, axis: int, index: Operand, new: Value) -> Value:
 
 
 def pick(x: Value, axis: int, indices: Value) -> Value:
-    """Rows or columns that differ from one matrix to the next. `indices` is a vector along `axis`."""
+    """Takes rows or columns that differ from one matrix to the next. `indices` is a vector along `axis`."""
     grid = (x.shape[0], indices.shape[axis])
     picked = hlo.gather(hlo.move_axis(x, axis, ROWS), [hlo.iota(I32, grid), hlo.reshape(indices, grid)])
     return hlo.move_axis(picked, ROWS, axis)
@@ -75,19 +75,19 @@ def total(x: Value, axis: int) -> Value:
 
 
 def largest(x: Value) -> Value:
-    """The largest element of each matrix."""
+    """Returns the largest element of each matrix."""
     return hlo.reshape(hlo.reduce_max(x, [ROWS, COLUMNS]), (x.shape[0], 1, 1))
 
 
 def first_largest(scores: Value, axis: int, start: Value) -> Value:
-    """The position of the largest score of each vector from `start` on. NaN never wins."""
+    """Finds the position of the largest score of each vector from `start` on. NaN never wins."""
     at = positions(scores, axis)
     scores = hlo.select((at >= start) & (scores > 0), scores, 0)
     return -largest(-hlo.select((at >= start) & (scores >= largest(scores)), at, scores.shape[axis]))
 
 
 def sorting_order(keys: Value) -> Value:
-    """The positions that put each row vector in ascending order."""
+    """Returns the positions that put each row vector in ascending order."""
     return hlo.sort([keys, hlo.iota(I32, keys.shape, COLUMNS)], lambda left, right, *_: left < right)[1]
 
 
@@ -96,7 +96,7 @@ def identity(shape: Shape, dtype: DType) -> Value:
 
 
 def diagonal(x: Value) -> Value:
-    """As a row vector."""
+    """Returns the diagonal as a row vector."""
     return hlo.expand_dims(matrix_diag_part(x), ROWS)
 
 
@@ -113,24 +113,27 @@ def real_part(x: Value) -> Value:
 
 
 def squared(x: Value) -> Value:
-    """The square of the magnitude."""
+    """Returns the square of the magnitude."""
     return real_part(x * conjugate(x))
 
 
-def over(x: Value, real: Value) -> Value:
+def divide_by_real(x: Value, real: Value) -> Value:
     """Divides by a real number."""
     return hlo.make_complex(hlo.real(x) / real, hlo.imag(x) / real) if x.dtype in dtypes.COMPLEX else x / real
 
 
 def phase(x: Value) -> Value:
-    """The sign, of magnitude 1 even at zero."""
+    """Returns the sign, of magnitude 1 even at zero."""
     if x.dtype in dtypes.COMPLEX:
-        return hlo.select(hlo.equal(x, 0), 1, over(x, abs(x)))
+        return hlo.select(hlo.equal(x, 0), 1, divide_by_real(x, abs(x)))
     return hlo.select(x < 0, -1, hlo.full_like(x, 1))
 
 
 def normalized(x: Value) -> tuple[Value, Value]:
-    """Each matrix over its largest magnitude, so that squares neither overflow nor vanish, and that divisor."""
+    """Divides each matrix by its largest magnitude, so that squares neither overflow nor vanish.
+
+    Also returns that divisor.
+    """
     scale = largest(abs(x))
     scale = hlo.select(scale <= 0, 1, scale)
-    return over(x, scale), scale
+    return divide_by_real(x, scale), scale

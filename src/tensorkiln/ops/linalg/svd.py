@@ -11,28 +11,28 @@ from tensorkiln.dtypes import I32
 from tensorkiln.hlo import Value
 from tensorkiln.ops.linalg import stacks
 from tensorkiln.ops.linalg.householder import qr_factors
-from tensorkiln.ops.linalg.stacks import COLUMNS, ROWS, TYPES, on_stacks, over, pick, squared
+from tensorkiln.ops.linalg.stacks import COLUMNS, ROWS, TYPES, divide_by_real, on_stacks, pick, squared
 from tensorkiln.ops.operands import adjoint_of, conjugate
 from tensorkiln.ops.registry import Lowerings, Signature
 
 op = Lowerings(__name__)
 
-_MOST_SWEEPS = 60
+_MAX_SWEEPS = 60
 # Up to this size, rotating the pairs in TensorFlow's order gives its signs. Beyond, it has another algorithm.
-_LARGEST_SEQUENTIAL = 15
+_MAX_SEQUENTIAL = 15
 _SIGNATURE = Signature(
     inputs=["input: T"], outputs=["s: T", "u: T", "v: T"], attrs={"compute_uv": True, "full_matrices": False}
 )
 
 
 def _round_count(size: int) -> int:
-    return size * (size - 1) // 2 if size <= _LARGEST_SEQUENTIAL else size
+    return size * (size - 1) // 2 if size <= _MAX_SEQUENTIAL else size
 
 
 def _partners(size: int, turn: Value) -> Value:
-    """The index that each index is rotated with in one round of a sweep: itself, if it rests."""
+    """Returns the index that each index is rotated with in one round of a sweep: itself, if it rests."""
     own = hlo.iota(I32, [size])
-    if size > _LARGEST_SEQUENTIAL:
+    if size > _MAX_SEQUENTIAL:
         return hlo.remainder(turn + size - own, size)
     later, earlier = (hlo.gather(hlo.constant(side, I32), [turn]) for side in np.tril_indices(size, -1))
     return hlo.select(hlo.equal(own, later), earlier, hlo.select(hlo.equal(own, earlier), later, own))
@@ -54,7 +54,7 @@ class _Rotations(NamedTuple):
 
 
 def _diagonalizing(a: Value, partners: Value, threshold: Value) -> tuple[_Rotations, _Rotations, Value]:
-    """Left and right rotations that make each pair's 2 by 2 block diagonal, and which indices need them."""
+    """Returns left and right rotations that make each pair's 2 by 2 block diagonal, and which indices need them."""
     own = hlo.iota(I32, partners.shape)
     is_later = own > partners
     p, q = hlo.maximum(own, partners), hlo.minimum(own, partners)
@@ -62,7 +62,7 @@ def _diagonalizing(a: Value, partners: Value, threshold: Value) -> tuple[_Rotati
     needed = (p > q) & (hlo.maximum(abs(pq), abs(qp)) > threshold)
 
     def rotations(cos: Value, sin: Value, turning: Value) -> _Rotations:
-        """Those whose column p is (cos, sin)."""
+        """Makes the rotations whose column p is (cos, sin)."""
         diagonal, off_diagonal = hlo.select(is_later, cos, conjugate(cos)), hlo.select(is_later, sin, -conjugate(sin))
         return _Rotations(hlo.select(turning, diagonal, 1), hlo.select(turning, off_diagonal, 0))
 
@@ -70,18 +70,22 @@ def _diagonalizing(a: Value, partners: Value, threshold: Value) -> tuple[_Rotati
     overlap = conjugate(pq) * pp + conjugate(qq) * qp
     half_gap = (squared(pp) + squared(qp) - squared(pq) - squared(qq)) * 0.5
     spread = abs(half_gap) + hlo.sqrt(half_gap * half_gap + squared(overlap))
-    tan = hlo.select(spread > 0, over(overlap, hlo.select(half_gap > 0, spread, -spread)), 0)
+    tan = hlo.select(spread > 0, divide_by_real(overlap, hlo.select(half_gap > 0, spread, -spread)), 0)
     cos = hlo.convert(1 / hlo.sqrt(1 + squared(tan)), a.dtype)
     sin = tan * cos
     # The left one then follows from the longer column.
     top = hlo.select(half_gap > 0, pp * cos + pq * sin, conjugate(qq) * cos - conjugate(qp) * sin)
     bottom = hlo.select(half_gap > 0, qp * cos + qq * sin, conjugate(pp) * sin - conjugate(pq) * cos)
     length = hlo.sqrt(squared(top) + squared(bottom))
-    return rotations(over(top, length), over(bottom, length), needed), rotations(cos, sin, needed), needed
+    return (
+        rotations(divide_by_real(top, length), divide_by_real(bottom, length), needed),
+        rotations(cos, sin, needed),
+        needed,
+    )
 
 
 def _jacobi(a: Value, with_vectors: bool) -> list[Value]:
-    """The descending singular values of square matrices, as a row vector, then U and V."""
+    """Computes the descending singular values of square matrices, as a row vector, then U and V."""
     count, size, _ = a.shape
     precision = 2 * float(dtypes.finfo(a.dtype).eps)
 
@@ -101,7 +105,7 @@ def _jacobi(a: Value, with_vectors: bool) -> list[Value]:
     # The bases are kept transposed, so that a rotation mixes whole rows.
     basis = stacks.identity((count, size, size if with_vectors else 0), a.dtype)
     start = [hlo.constant(0, I32), hlo.constant(True), a, basis, basis]
-    *_, a, u, v = hlo.while_loop(lambda sweeps, changed, *_: changed & (sweeps < _MOST_SWEEPS), sweep, start)
+    *_, a, u, v = hlo.while_loop(lambda sweeps, changed, *_: changed & (sweeps < _MAX_SWEEPS), sweep, start)
     values = stacks.diagonal(a)
     order = stacks.sorting_order(-abs(values))
     return [
@@ -111,7 +115,7 @@ def _jacobi(a: Value, with_vectors: bool) -> list[Value]:
 
 
 def _of_tall(a: Value, with_vectors: bool, full: bool, was_wide: bool) -> list[Value]:
-    """A pivoted QR factorisation makes the problem square."""
+    """Decomposes a tall matrix, which a pivoted QR factorisation first makes square."""
     columns = a.shape[COLUMNS]
     q, r, order = qr_factors(a, full, pivoting=True)
     r = hlo.slice_axis(r, ROWS, 0, columns)
@@ -126,7 +130,10 @@ def _of_tall(a: Value, with_vectors: bool, full: bool, was_wide: bool) -> list[V
 
 
 def decompose(a: Value, with_vectors: bool = True, full: bool = False) -> list[Value]:
-    """The singular values, [count, the smaller size], then U and V. A matrix that is not finite gives only NaN."""
+    """Computes the singular values, [count, the smaller size], then U and V.
+
+    A matrix that is not finite gives only NaN.
+    """
     count, rows, columns = a.shape
     a, scale = stacks.normalized(a)
     if rows == columns:
@@ -146,5 +153,5 @@ def svd(matrices: Value, *, compute_uv: bool, full_matrices: bool) -> list[Value
 
 @op("XlaSvd", inputs=["a: T"], outputs=["s: T", "u: T", "v: T"], T=dtypes.INEXACT)
 def xla_svd(matrices: Value) -> list[Value]:
-    """Always runs to full precision, whatever `max_iter` and `epsilon` allow."""
+    """Decomposes to full precision, whatever `max_iter` and `epsilon` allow."""
     return svd(matrices, compute_uv=True, full_matrices=True)

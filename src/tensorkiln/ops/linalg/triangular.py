@@ -15,7 +15,7 @@ from tensorkiln.ops.registry import Lowerings
 
 op = Lowerings(__name__)
 
-_LARGEST_UNSPLIT = 64
+_MAX_UNSPLIT = 64
 _SYSTEM = ["matrix: T", "rhs: T"]
 _ATTRS = {"lower": True, "adjoint": False}
 
@@ -26,14 +26,14 @@ def _halves(x: Value, axis: int) -> list[Value]:
 
 
 def _lower_blocks(a: Value) -> list[Value]:
-    """The top left, bottom left and bottom right quarters."""
+    """Returns the top left, bottom left and bottom right quarters."""
     top, bottom = _halves(a, ROWS)
     return [_halves(top, COLUMNS)[0], *_halves(bottom, COLUMNS)]
 
 
 def solve_lower(a: Value, rhs: Value) -> Value:
     """Reads only the lower triangle of `a`."""
-    if a.shape[ROWS] > _LARGEST_UNSPLIT:
+    if a.shape[ROWS] > _MAX_UNSPLIT:
         (first, coupling, second), (top, bottom) = _lower_blocks(a), _halves(rhs, ROWS)
         top = solve_lower(first, top)
         return hlo.concatenate([top, solve_lower(second, bottom - hlo.dot(coupling, top))], ROWS)
@@ -70,7 +70,7 @@ def triangular_solve(matrix: Value, rhs: Value, *, lower: bool, adjoint: bool) -
 
 
 def _solve_lower_bands(bands: Value, rhs: Value) -> Value:
-    """Element [d, i] of `bands` lies in row i of the matrix, d places left of the diagonal."""
+    """Solves a banded lower system. Element [d, i] of `bands` lies in row i, d places left of the diagonal."""
     batch, count, size = bands.shape
     bands = hlo.select(stacks.positions(bands, ROWS) <= stacks.positions(bands, COLUMNS), bands, 0)
     rows = hlo.swap_last_axes(hlo.reverse(bands, [ROWS]))
@@ -85,7 +85,7 @@ def _solve_lower_bands(bands: Value, rhs: Value) -> Value:
 
 
 def _reversed_adjoint(bands: Value) -> Value:
-    """The lower bands of the adjoint, with its rows and columns in reverse order."""
+    """Returns the lower bands of the adjoint, with its rows and columns in reverse order."""
     _, count, size = bands.shape
     band, row = (hlo.iota(I32, (count, size), axis) for axis in (0, 1))
     return conjugate(hlo.gather(bands, [band, size - 1 - row + band], ROWS))
@@ -113,8 +113,8 @@ def banded_triangular_solve(matrix: Value, rhs: Value, *, lower: bool, adjoint: 
 
 
 def cholesky_factor(a: Value) -> tuple[Value, Value]:
-    """The lower factor, from the lower triangle of `a`, and whether each matrix is not positive definite."""
-    if a.shape[ROWS] > _LARGEST_UNSPLIT:
+    """Computes the lower factor, from the lower triangle of `a`, and whether each matrix is not positive definite."""
+    if a.shape[ROWS] > _MAX_UNSPLIT:
         first, coupling, second = _lower_blocks(a)
         first, first_failed = cholesky_factor(first)
         beside = solve_lower(first, adjoint_of(coupling))
@@ -129,7 +129,7 @@ def cholesky_factor(a: Value) -> tuple[Value, Value]:
         root = hlo.sqrt(pivot)
         above = hlo.select(row < k, 0, hlo.convert(root, a.dtype))
         return [
-            with_line(factor, COLUMNS, k, hlo.select(row > k, stacks.over(rest, root), above)),
+            with_line(factor, COLUMNS, k, hlo.select(row > k, stacks.divide_by_real(rest, root), above)),
             failed | (pivot <= 0),
         ]
 

@@ -43,24 +43,24 @@ def _right_side(equation: Value) -> Value:
     return hlo.slice_axis(equation, COLUMNS, 3, equation.shape[COLUMNS])
 
 
-def _advanced(equation: Value) -> Value:
-    """An equation is three neighbouring coefficients and its right side. This drops the first coefficient."""
+def _drop_first_coefficient(equation: Value) -> Value:
+    """Drops an equation's first coefficient. An equation is three neighbouring coefficients and its right side."""
     # Subtracting from -0 negates even a zero, whose sign decides which way a pivot is perturbed.
     coefficients = hlo.pad(hlo.slice_axis(equation, COLUMNS, 1, 3), -np.zeros((), equation.dtype), [0, 0, 0], [0, 0, 1])
     return hlo.concatenate([coefficients, _right_side(equation)], COLUMNS)
 
 
-def _first_nudge(bands: Value, upper: Value) -> Value:
-    """One rounding error of the largest coefficient. TensorFlow leaves out the factor's last row but one."""
+def _initial_perturbation(bands: Value, upper: Value) -> Value:
+    """Returns one rounding error of the largest coefficient. TensorFlow leaves out the factor's last row but one."""
     factor, limits = abs(hlo.slice_axis(upper, COLUMNS, 0, 3)), dtypes.finfo(dtypes.real_part(upper.dtype))
     counted = hlo.select(hlo.equal(stacks.positions(factor, ROWS), factor.shape[ROWS] - 2), 0, factor)
     largest = hlo.maximum(stacks.largest(counted), stacks.largest(abs(line(bands, ROWS, 0))))
     return hlo.maximum(largest * float(limits.eps), float(limits.tiny))
 
 
-def _perturbed(pivot: Value, dividend: Value, nudge: Value) -> Value:
+def _perturbed(pivot: Value, dividend: Value, perturbation: Value) -> Value:
     """Moves `pivot` away from zero, in steps that double, until dividing by it cannot overflow."""
-    least = stacks.largest(abs(dividend)) * float(dtypes.finfo(nudge.dtype).tiny)
+    least = stacks.largest(abs(dividend)) * float(dtypes.finfo(perturbation.dtype).tiny)
 
     def is_too_small(x: Value) -> Value:
         return hlo.equal(x, 0) | ((abs(x) < 1) & (abs(x) < least))
@@ -68,7 +68,9 @@ def _perturbed(pivot: Value, dividend: Value, nudge: Value) -> Value:
     def move(x: Value, step: Value) -> list[Value]:
         return [hlo.select(is_too_small(x), x + hlo.convert(step, x.dtype), x), step * 2]
 
-    step = hlo.select(1 / stacks.real_part(pivot) < 0, -nudge, nudge)  # The reciprocal shows a zero's sign.
+    step = hlo.select(
+        1 / stacks.real_part(pivot) < 0, -perturbation, perturbation
+    )  # The reciprocal shows a zero's sign.
     return hlo.while_loop(lambda x, _: hlo.reduce_any(is_too_small(x)), move, [pivot, step])[0]
 
 
@@ -98,20 +100,20 @@ def _solve(diagonals: Value, rhs: Value, pivoting: bool, perturb: bool) -> Value
         # As TensorFlow writes it, which for complex numbers gives a zero another sign.
         is_fill = hlo.equal(stacks.positions(pending, COLUMNS), 2)
         reduced = hlo.select(is_fill, following + -factor * pending, following - factor * pending)
-        return [_advanced(reduced), scale, with_line(upper, ROWS, k, pending)]
+        return [_drop_first_coefficient(reduced), scale, with_line(upper, ROWS, k, pending)]
 
     scales = stacks.total(abs(bands), COLUMNS)
-    start = [_advanced(line(equations, ROWS, 0)), line(scales, ROWS, 0), hlo.full_like(equations, 0)]
+    start = [_drop_first_coefficient(line(equations, ROWS, 0)), line(scales, ROWS, 0), hlo.full_like(equations, 0)]
     last, _, upper = stacks.repeat(size - 1, eliminate, start)
     upper = with_line(upper, ROWS, size - 1, last)
-    nudge = _first_nudge(bands, upper)
+    perturbation = _initial_perturbation(bands, upper)
 
     def substitute(done: Value, x: Value) -> Value:
         k = size - 1 - done
         equation = line(upper, ROWS, k)
         near, far = (_entry(equation, offset) * line(x, ROWS, k + offset) for offset in (1, 2))
         rest, pivot = _right_side(equation) - near - far, _entry(equation, 0)
-        return with_line(x, ROWS, k, rest / (_perturbed(pivot, rest, nudge) if perturb else pivot))
+        return with_line(x, ROWS, k, rest / (_perturbed(pivot, rest, perturbation) if perturb else pivot))
 
     (x,) = stacks.repeat(size, substitute, [hlo.zeros((count, size + 2, width), rhs.dtype)])
     x = hlo.slice_axis(x, ROWS, 0, size)

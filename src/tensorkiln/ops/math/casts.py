@@ -43,14 +43,14 @@ def cast(x: Value, *, SrcT: DType, DstT: DType, Truncate: bool) -> Value:
 
 
 def _as_words(x: Value) -> Value:
-    """The bits of `x` as unsigned integers. A complex number gives two, along a new last axis."""
+    """Returns the bits of `x` as unsigned integers. A complex number gives two, along a new last axis."""
     if x.dtype in COMPLEX:
         x = hlo.stack([hlo.real(x), hlo.imag(x)], x.rank)
     return hlo.bitcast(x, dtypes.unsigned(x.dtype))
 
 
 def _regroup(words: Value, target: DType) -> Value:
-    """The same little-endian bytes in words of another size, in no particular shape."""
+    """Regroups little-endian bytes into words of another size, in no particular shape."""
     narrow, wide = sorted([words.dtype, target], key=lambda dtype: dtype.itemsize)
     count, bits = wide.itemsize // narrow.itemsize, 8 * narrow.itemsize
     if count == 1:

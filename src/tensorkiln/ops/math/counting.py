@@ -13,7 +13,7 @@ op = Lowerings(__name__)
 
 
 def _bincount(numbers: Value, size: Array, weights: Value, rows: Shape, binary: bool) -> Value:
-    """Counts, for the whole of `numbers` or for each of its `rows`. Numbers from `size` up are dropped."""
+    """Counts each number, in the whole of `numbers` or in each of its `rows`. Numbers from `size` up are dropped."""
     require_rank("size", size, 0)
     bins = hlo.zeros(valid_shape("size", [*rows, size.item()]), weights.dtype)
     if weights.size:

@@ -164,7 +164,7 @@ def _repeated_product(x: Value, count: int) -> Value:
 
 
 def fixed_power(x: Value, exponent: float) -> Value:
-    """`x ** exponent` for real floats, by cheaper means where they give the same answers."""
+    """Computes `x ** exponent` for real floats, by cheaper means where they give the same answers."""
     if exponent in range(MAX_MULTIPLIED_EXPONENT + 1):
         return widened(lambda base: _repeated_product(base, int(exponent)))(x)
     if exponent == -1:

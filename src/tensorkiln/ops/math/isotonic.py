@@ -12,7 +12,7 @@ host_op = HostKernels(__name__)
 
 
 def _pools(row: list[float]) -> tuple[list[float], list[int]]:
-    """The mean and the length of each run of the closest decreasing sequence."""
+    """Finds the mean and the length of each run of the closest decreasing sequence."""
     sums: list[float] = []
     lengths: list[int] = []
     for total in row:

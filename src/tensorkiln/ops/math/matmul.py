@@ -24,7 +24,7 @@ _SUBSCRIPT = re.compile(r"([^.]*)(\.\.\.)?([^.]*)")
 
 
 def batch_matmul(left: Value, right: Value) -> Value:
-    """The product of stacks of matrices, whose leading axes broadcast."""
+    """Multiplies stacks of matrices, whose leading axes broadcast."""
     fits = left.shape[-1] == right.shape[-2]
     require(fits, f"cannot multiply matrices of shapes {list(left.shape)} and {list(right.shape)}")
     batch = hlo.broadcast_shapes(left.shape[:-2], right.shape[:-2])
@@ -89,7 +89,7 @@ def _arranged(x: Value, labels: Labels, order: Labels) -> Value:
 
 
 def contract(left: Value, left_labels: Labels, right: Value, right_labels: Labels, result_labels: Labels) -> Value:
-    """The general dot product. It sums over the labels that both sides have and the result lacks.
+    """Computes the general dot product. It sums over the labels that both sides have and the result lacks.
 
     No tensor has a label twice, a label has one size, and a label of one side alone is in the result.
     """
@@ -118,7 +118,7 @@ def _split_subscript(subscript: str) -> tuple[str, bool, str]:
 
 
 def _operand_labels(subscript: str, x: Value) -> list[Hashable]:
-    """Letters, and for the axes under an ellipsis negative numbers, so that they align from the right."""
+    """Labels the axes with letters, and those under an ellipsis with negative numbers, which align from the right."""
     before, has_ellipsis, after = _split_subscript(subscript)
     unnamed = x.rank - len(before + after)
     fits = unnamed >= 0 if has_ellipsis else unnamed == 0
@@ -127,7 +127,7 @@ def _operand_labels(subscript: str, x: Value) -> list[Hashable]:
 
 
 def _on_diagonal(shape: Sequence[int], labels: Labels) -> Value:
-    """Where all axes with the same label have the same position."""
+    """Returns a mask of the places where all axes with the same label have the same position."""
     mask = hlo.full(shape, True, dtypes.BOOL)
     for axis, label in enumerate(labels):
         if (first := labels.index(label)) != axis:

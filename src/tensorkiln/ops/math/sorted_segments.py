@@ -19,13 +19,13 @@ host_op = HostKernels(__name__)
 Divisor = Callable[[Array], Array]
 
 
-def widened(values: Array) -> Array:
-    """`values` in a type that is fit to accumulate in."""
+def widen_array(values: Array) -> Array:
+    """Converts `values` to the type in which to accumulate them."""
     return values.astype(accumulator(values.dtype), copy=False)
 
 
 def divide(dividend: Array, divisor: Array) -> Array:
-    """Division as C does it."""
+    """Divides as C does."""
     if dividend.dtype in INTEGERS:
         return (dividend - np.fmod(dividend, divisor)) // divisor
     return dividend / divisor
@@ -46,7 +46,7 @@ def reduce_segments(
     require_below("segment_ids", ids, segments)
     memory.require_array((segments, *rows.shape[1:]), rows.dtype)
     result = np.full((segments, *rows.shape[1:]), combine.identity or 0, rows.dtype)
-    starts, wide = np.flatnonzero(np.diff(ids, prepend=-1)), widened(rows)
+    starts, wide = np.flatnonzero(np.diff(ids, prepend=-1)), widen_array(rows)
     totals = combine.reduceat(wide, starts, dtype=wide.dtype)
     if divisor:
         totals = divide(totals, _per_row(divisor(np.diff(starts, append=len(ids))), totals))
@@ -106,7 +106,7 @@ def _register_sparse_segment_gradients(name: str, divisor: Divisor | None) -> No
         require_below("indices", indices, count("output_dim0", rows))
         require_below("segment_ids", segment_ids, len(grad))
         memory.require_array((3, len(indices), *grad.shape[1:]), accumulator(grad.dtype))
-        shares = widened(grad)[segment_ids]
+        shares = widen_array(grad)[segment_ids]
         if divisor:
             _, segments, sizes = np.unique(segment_ids, return_inverse=True, return_counts=True)
             shares /= _per_row(divisor(sizes[segments]), shares)

@@ -38,13 +38,13 @@ def _with_sign_of(x: Value, magnitude: Value) -> Value:
 
 
 def _half_exp(x: Value) -> Value:
-    """exp(x) / 2, which is finite a little further than exp(x) is."""
+    """Computes exp(x) / 2, which is finite a little further than exp(x) is."""
     root = hlo.exp(x * 0.5)
     return root * 0.5 * root
 
 
 def _is_huge(x: Value) -> Value:
-    """Whether adding 1 to `x` changes nothing."""
+    """Tells whether adding 1 to `x` changes nothing."""
     return x > 2 / float(dtypes.finfo(x.dtype).eps)
 
 
@@ -94,7 +94,7 @@ def atan(x: Value) -> Value:
 
 
 def _log1p_or_log_of_twice(x: Value, moderate: Value) -> Value:
-    """log(2x) for huge x, where `moderate` may have overflowed, and else log1p(moderate)."""
+    """Computes log(2x) for huge x, where `moderate` may have overflowed, and else log1p(moderate)."""
     huge = _is_huge(x)
     logarithm = hlo.log1p(hlo.select(huge, x, moderate))
     return hlo.select(huge, logarithm + math.log(2), logarithm)

@@ -11,7 +11,7 @@ from tensorkiln.dtypes import FLOATS, I32, Array
 from tensorkiln.hlo import Shape, Value
 from tensorkiln.ops.attribute_kinds import Attrs
 from tensorkiln.ops.context import LoweringContext
-from tensorkiln.ops.nn.windows import Layout, Window
+from tensorkiln.ops.nn.windows import ImageLayout, Window
 from tensorkiln.ops.operands import shape_from
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
 from tensorkiln.ops.registry import Lowerings
@@ -25,7 +25,7 @@ _TYPES = FLOATS | {I32}
 class Convolution:
     """One convolution's geometry. Its methods take and give images in the op's data format."""
 
-    layout: Layout
+    layout: ImageLayout
     window: Window
     batch: int
     depth: int  # input channels in each group
@@ -33,7 +33,7 @@ class Convolution:
     features: int
 
     @classmethod
-    def of(cls, image: Shape, kernel: Shape, layout: Layout, attrs: Attrs) -> Convolution:
+    def of(cls, image: Shape, kernel: Shape, layout: ImageLayout, attrs: Attrs) -> Convolution:
         batch, *space, channels = layout.reorder("the input's shape", image)
         require(len(kernel) == layout.rank, f"the filter must have rank {layout.rank}, but has shape {list(kernel)}")
         *taps, depth, features = kernel
@@ -75,7 +75,7 @@ class Convolution:
         return self.layout.restore(result)
 
     def filter_gradient(self, x: Value, gradient: Value) -> Value:
-        """A convolution in which the batch and the channels trade places, and the output's gradient is the filter."""
+        """Convolves the input with the output's gradient, with the batch and the channels trading places."""
         window, count = self.window, len(self.window.sizes)
         x, gradient = self.layout.to_channels_last("the input", x), self._output_gradient(gradient)
         if not gradient.size:
@@ -93,18 +93,18 @@ class Convolution:
         return hlo.move_axis(result, 0, count)
 
 
-def _depthwise_as_grouped(image: Shape, kernel: Shape, layout: Layout) -> Shape:
+def _depthwise_as_grouped(image: Shape, kernel: Shape, layout: ImageLayout) -> Shape:
     channels = layout.reorder("the input's shape", image)[-1]
     fits = len(kernel) == 4 and kernel[2] == channels
     require(fits, f"the filter must have shape [height, width, {channels}, multiplier], but has {list(kernel)}")
     return (*kernel[:2], 1, channels * kernel[3])
 
 
-def _family(names: Sequence[str], rank: int, attrs: Attrs, *, depthwise: bool = False) -> None:
+def _register_convolution(names: Sequence[str], rank: int, attrs: Attrs, *, depthwise: bool = False) -> None:
     """Registers a convolution, the gradient of its input and that of its filter."""
 
     def geometry(image: Shape, kernel: Shape, context: LoweringContext) -> tuple[Convolution, Shape]:
-        layout = Layout(context.node.attrs["data_format"], rank)
+        layout = ImageLayout(context.node.attrs["data_format"], rank)
         kernel = _depthwise_as_grouped(image, kernel, layout) if depthwise else kernel
         return Convolution.of(image, kernel, layout, context.node.attrs), kernel
 
@@ -124,7 +124,7 @@ def _family(names: Sequence[str], rank: int, attrs: Attrs, *, depthwise: bool = 
     def input_gradient(sizes: Array, kernel: Value, gradient: Value, *, context: LoweringContext) -> Value:
         image = shape_from("input_sizes", sizes)
         if len(image) == 2 and kernel.rank == gradient.rank == 4:  # just the height and the width
-            is_last = Layout(context.node.attrs["data_format"], rank).channel_axis == 3
+            is_last = ImageLayout(context.node.attrs["data_format"], rank).channel_axis == 3
             image = (gradient.shape[0], *((*image, kernel.shape[2]) if is_last else (kernel.shape[2], *image)))
         convolution, grouped = geometry(image, kernel.shape, context)
         return convolution.input_gradient(hlo.reshape(kernel, grouped), gradient)
@@ -144,14 +144,16 @@ def _family(names: Sequence[str], rank: int, attrs: Attrs, *, depthwise: bool = 
 
 
 _PLANAR = {"explicit_paddings": [], "data_format": "NHWC", "dilations": [1, 1, 1, 1]}
-_family(["Conv2D", "Conv2DBackpropInput", "Conv2DBackpropFilter"], 4, {**_PLANAR, "use_cudnn_on_gpu": True})
-_family(
+_register_convolution(
+    ["Conv2D", "Conv2DBackpropInput", "Conv2DBackpropFilter"], 4, {**_PLANAR, "use_cudnn_on_gpu": True}
+)
+_register_convolution(
     ["DepthwiseConv2dNative", "DepthwiseConv2dNativeBackpropInput", "DepthwiseConv2dNativeBackpropFilter"],
     4,
     _PLANAR,
     depthwise=True,
 )
-_family(
+_register_convolution(
     ["Conv3D", "Conv3DBackpropInputV2", "Conv3DBackpropFilterV2"], 5, {"data_format": "NDHWC", "dilations": [1] * 5}
 )
 
@@ -169,5 +171,7 @@ def conv(x: Value, kernel: Value, *, data_format: str, batch_dims: int, context:
     require_rank("the input", x, batch_dims + kernel.rank - 1)
     batch = x.shape[:batch_dims]
     x = hlo.reshape(x, (math.prod(batch), *x.shape[batch_dims:]))
-    result = Convolution.of(x.shape, kernel.shape, Layout(data_format, x.rank), context.node.attrs).forward(x, kernel)
+    result = Convolution.of(x.shape, kernel.shape, ImageLayout(data_format, x.rank), context.node.attrs).forward(
+        x, kernel
+    )
     return hlo.reshape(result, batch + result.shape[1:])

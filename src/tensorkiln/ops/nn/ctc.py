@@ -63,16 +63,16 @@ class _Beam(NamedTuple):
     ending_in_blank: float
     ending_in_label: float
 
-    def before(self, label: int) -> float:
-        """Of the paths to which `label` adds a label. The same label again makes a new one only after a blank."""
+    def extendable_score(self, label: int) -> float:
+        """Returns the score of the paths that `label` can extend. A repeated label needs a blank between."""
         return self.ending_in_blank if self.labels[-1:] == (label,) else self.total
 
 
-def _continued(beam: _Beam, parent: _Beam | None, step: Array, precedence: int) -> _Beam:
-    """The same labelling, one step later."""
+def _advance_beam(beam: _Beam, parent: _Beam | None, step: Array, precedence: int) -> _Beam:
+    """Advances a beam by one step without changing its labels."""
     in_blank, in_label = beam.total + step.item(-1), beam.ending_in_label
     if beam.labels:
-        arriving = parent.before(beam.labels[-1]) if parent else -np.inf
+        arriving = parent.extendable_score(beam.labels[-1]) if parent else -np.inf
         in_label = float(np.logaddexp(in_label, arriving)) + step.item(beam.labels[-1])
     return _Beam(float(np.logaddexp(in_blank, in_label)), precedence, beam.labels, in_blank, in_label)
 
@@ -80,27 +80,27 @@ def _continued(beam: _Beam, parent: _Beam | None, step: Array, precedence: int) 
 def _next_beams(beams: list[_Beam], step: Array, width: int) -> list[_Beam]:
     """Lets each beam grow in turn, best first. The order matters, so this is not quite the best `width` of all."""
     known, precedences = {beam.labels: beam for beam in beams}, itertools.count(0, -1)
-    heap = [_continued(beam, known.get(beam.labels[:-1]), step, next(precedences)) for beam in beams]
+    heap = [_advance_beam(beam, known.get(beam.labels[:-1]), step, next(precedences)) for beam in beams]
     heapq.heapify(heap)
     children: defaultdict[Labels, set[int]] = defaultdict(set)
     for labels in filter(None, known):
         children[labels[:-1]].add(labels[-1])
     evicted: set[Labels] = set()
-    barren: set[Labels] = set()
+    forgotten: set[Labels] = set()
 
-    def bar() -> float:
+    def threshold() -> float:
         return heap[0].total if len(heap) == width else -np.inf
 
     for beam in beams:
-        if beam.labels in barren or not beam.total > bar():
+        if beam.labels in forgotten or not beam.total > threshold():
             continue
         existing = children[beam.labels]
-        for label in sorted(existing.union(np.flatnonzero(beam.total + step[:-1] > bar()).tolist())):
-            labels, score = (*beam.labels, label), beam.before(label) + step.item(label)
+        for label in sorted(existing.union(np.flatnonzero(beam.total + step[:-1] > threshold()).tolist())):
+            labels, score = (*beam.labels, label), beam.extendable_score(label) + step.item(label)
             if label in existing:
                 if labels in evicted:  # TensorFlow forgets a beam that has lost its place when its parent gets to it.
-                    barren.add(labels)
-            elif score > bar():
+                    forgotten.add(labels)
+            elif score > threshold():
                 heapq.heappush(heap, _Beam(score, next(precedences), labels, -np.inf, score))
                 if len(heap) > width and (worst := heapq.heappop(heap).labels) in known:
                     evicted.add(worst)
@@ -108,7 +108,7 @@ def _next_beams(beams: list[_Beam], step: Array, width: int) -> list[_Beam]:
 
 
 def _beam_search(log_probabilities: Array, width: int) -> list[_Beam]:
-    """The likeliest labellings, best first. The last class is the blank."""
+    """Finds the likeliest labellings, best first. The last class is the blank."""
     beams = [_Beam(0, 0, (), 0, -np.inf)]
     for length, step in enumerate(log_probabilities, 1):
         memory.require((len(beams) + min(width, len(beams) * len(step))) * (_BEAM_BYTES + length * I64.itemsize))
@@ -141,7 +141,7 @@ def beam_search_decoder(
 
 
 def _prefix_scores(emissions: Array, states: Array, blank: int, merge_repeated: bool) -> Array:
-    """The log probability of reaching each state at each step, less that step's own emission."""
+    """Computes the log probability of reaching each state at each step, less that step's own emission."""
     is_blank = states == blank
     may_stay = is_blank | merge_repeated
     may_skip = ~is_blank[2:] & ((states[2:] != states[:-2]) | (not merge_repeated))
@@ -156,7 +156,7 @@ def _prefix_scores(emissions: Array, states: Array, blank: int, merge_repeated: 
 
 
 def _loss(logits: Array, labels: list[int], merge_repeated: bool) -> tuple[float, Array]:
-    """One example's loss and its gradient, by the forward-backward algorithm."""
+    """Computes one example's loss and its gradient, by the forward-backward algorithm."""
     log_probabilities = logits - np.logaddexp.reduce(logits.astype(F64), axis=1, keepdims=True)
     blank = logits.shape[1] - 1
     states = np.full(2 * len(labels) + 1, blank)

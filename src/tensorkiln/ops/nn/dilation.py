@@ -5,7 +5,7 @@ from __future__ import annotations
 from tensorkiln import hlo
 from tensorkiln.dtypes import BOOL, I32, REALS
 from tensorkiln.hlo import Value
-from tensorkiln.ops.nn.windows import Layout, Window
+from tensorkiln.ops.nn.windows import ImageLayout, Window
 from tensorkiln.ops.operands import lowest_finite
 from tensorkiln.ops.preconditions import require_rank, require_shape
 from tensorkiln.ops.registry import Lowerings
@@ -23,7 +23,7 @@ class _Dilation:
         require_rank("the input", x, 4)
         require_rank("the filter", kernel, 3)
         require_shape("the filter", kernel, (*kernel.shape[:2], x.shape[3]))
-        layout, lowest = Layout("NHWC", 4), lowest_finite(x.dtype)
+        layout, lowest = ImageLayout("NHWC", 4), lowest_finite(x.dtype)
         steps, gaps = layout.spatial("strides", strides), layout.spatial("rates", rates)
         self.window = window = Window.over(x.shape[1:3], kernel.shape[:2], steps, layout.padding(padding), gaps)
         self.inside = window.taps(hlo.full((1, *window.input, 1), True, BOOL), False)
@@ -31,7 +31,7 @@ class _Dilation:
         (self.largest,) = hlo.reduce([hlo.select(self.inside, self.sums, lowest)], [lowest], _TAP_AXES, hlo.maximum)
 
     def winning_taps(self, gradient: Value) -> list[Value]:
-        """The row and column within its window that each element of `gradient` flows to."""
+        """Returns the row and column within its window that each element of `gradient` flows to."""
         require_shape("out_backprop", gradient, self.largest.shape)
         height, width = self.window.sizes
         wins = self.inside & (self.sums >= hlo.broadcast(self.largest, self.sums.shape, [0, 1, 2, 5]))

@@ -65,7 +65,7 @@ class _Cells:
 
 
 def _pseudo_random_edges(stream: Stream, size: int, count: int) -> tuple[Stream, Value]:
-    """Multiples of the ratio, from a random offset that is small enough to keep the outer cells' sizes right."""
+    """Returns multiples of the ratio, from a random offset small enough to keep the outer cells' sizes right."""
     ratio, width = size / count, size // count
     limit = min((width + 2) / ratio - 1, (size + 1 - width) / ratio - (count - 1))
     offset = Philox(stream).uniform(TensorType(F64)) * limit

@@ -7,7 +7,7 @@ from tensorkiln.hlo import Value
 from tensorkiln.ops.array.arrangement import mirror_pad
 from tensorkiln.ops.imaging.resize import interpolate
 from tensorkiln.ops.nn.convolution import Convolution
-from tensorkiln.ops.nn.windows import Layout
+from tensorkiln.ops.nn.windows import ImageLayout
 from tensorkiln.ops.registry import Lowerings
 
 op = Lowerings(__name__)
@@ -23,7 +23,7 @@ op = Lowerings(__name__)
 def pad_and_convolve(x: Value, paddings: Array, kernel: Value, *, mode: str, strides: list[int], padding: str) -> Value:
     padded = mirror_pad(x, paddings, mode=mode)
     attrs = {"strides": strides, "padding": padding}
-    convolution = Convolution.of(padded.shape, kernel.shape, Layout("NHWC", 4), attrs)
+    convolution = Convolution.of(padded.shape, kernel.shape, ImageLayout("NHWC", 4), attrs)
     return convolution.forward(padded, kernel)
 
 

@@ -9,7 +9,7 @@ from tensorkiln import hlo
 from tensorkiln.dtypes import F32, FLOATS, NUMBERS
 from tensorkiln.hlo import Value
 from tensorkiln.ops.math.elementwise import fixed_power
-from tensorkiln.ops.nn.windows import Layout
+from tensorkiln.ops.nn.windows import ImageLayout
 from tensorkiln.ops.operands import widen
 from tensorkiln.ops.preconditions import require, require_min_rank, require_rank, require_shape
 from tensorkiln.ops.registry import Lowerings, Signature
@@ -29,7 +29,7 @@ class _Channels:
     @classmethod
     def of(cls, x: Value, data_format: str, **vectors: Value) -> _Channels:
         require_min_rank("the input", x, 2)
-        channels = cls(x.shape, Layout(data_format, x.rank).channel_axis)
+        channels = cls(x.shape, ImageLayout(data_format, x.rank).channel_axis)
         for name, vector in vectors.items():
             require_shape(name, vector, [x.shape[channels.axis]])
         return channels

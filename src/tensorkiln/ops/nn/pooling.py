@@ -14,7 +14,7 @@ from tensorkiln.hlo import Operand, Shape, Value
 from tensorkiln.hlo.builder import ScalarFunction
 from tensorkiln.ops.attribute_kinds import Attrs
 from tensorkiln.ops.context import LoweringContext
-from tensorkiln.ops.nn.windows import Layout, Window
+from tensorkiln.ops.nn.windows import ImageLayout, Window
 from tensorkiln.ops.operands import (
     add_at,
     check_indices,
@@ -32,7 +32,7 @@ op = Lowerings(__name__)
 
 
 def _require_supported(shape: Shape, sizes: Shape, strides: Shape) -> None:
-    """The arguments have the channels last."""
+    """Checks that the window is supported. The arguments have the channels last."""
     require(min(sizes + strides) > 0, f"ksize {list(sizes)} and strides {list(strides)} must be positive")
     if (sizes[0], strides[0]) != (1, 1):
         raise UnimplementedError("cannot pool over the batch")
@@ -41,14 +41,14 @@ def _require_supported(shape: Shape, sizes: Shape, strides: Shape) -> None:
 
 
 @dataclass(frozen=True)
-class Pool:
+class Pooling:
     """A window over every axis of a tensor, so that the data format needs no transposes."""
 
     window: Window
 
     @classmethod
-    def of(cls, shape: Shape, rank: int, attrs: Attrs) -> Pool:
-        layout = Layout(attrs.get("data_format", "NHWC"), rank)
+    def of(cls, shape: Shape, rank: int, attrs: Attrs) -> Pooling:
+        layout = ImageLayout(attrs.get("data_format", "NHWC"), rank)
         sizes, strides = tuple(attrs.get("ksize", ())), tuple(attrs.get("strides", ()))
         _require_supported(
             layout.reorder("the input's shape", shape),
@@ -71,11 +71,11 @@ class Pool:
         return self.reduce([x], [lowest_finite(x.dtype)], keep_larger)[0]
 
     def maximum_or_nan(self, x: Value) -> Value:
-        """TensorFlow passes over NaN only in two dimensions."""
+        """Takes maxima that propagate NaN. TensorFlow passes over NaN only in two dimensions."""
         return self.reduce([x], [dtypes.lowest(x.dtype)], hlo.maximum)[0]
 
     def _counts(self, dtype: DType) -> Value:
-        """How many elements of each window lie inside the input."""
+        """Counts the elements of each window that lie inside the input."""
         window = self.window
         axes = [axis for axis, amounts in enumerate(window.padding) if any(amounts)]
         shape = [window.output[axis] for axis in axes]
@@ -97,7 +97,7 @@ class Pool:
         return hlo.convert(hlo.reduce_window([spread], [0], hlo.add, window.sizes)[0], gradient.dtype)
 
     def argmax(self, x: Value) -> list[Value]:
-        """The first largest element of each window, and its position in the flattened input."""
+        """Finds the first largest element of each window, and its position in the flattened input."""
 
         def keep_first_largest(best: Value, best_at: Value, other: Value, other_at: Value) -> list[Value]:
             wins = (best < other) | (best_at < 0)
@@ -111,7 +111,10 @@ class Pool:
         return add_at(self.argmax(x)[1], gradient, x.shape)
 
     def _positions(self) -> list[Value]:
-        """For each axis, where each element [*output, *sizes] of the windows lies. Padding lies out of range."""
+        """Returns, for each axis, where each element [*output, *sizes] of the windows lies.
+
+        Padding lies out of range.
+        """
         return [at - before for at, (before, _) in zip(self.window.padded_positions(), self.window.padding)]
 
     def _over_windows(self, name: str, per_window: Value) -> Value:
@@ -119,14 +122,14 @@ class Pool:
         return hlo.broadcast(per_window, self.window.output + self.window.sizes, range(per_window.rank))
 
     def shared_maximum_gradient(self, x: Value, output: Value, gradient: Value) -> Value:
-        """In three dimensions, TensorFlow gives the gradient to every element that is close to the largest."""
+        """Gives the gradient to every element that is close to the largest, as TensorFlow does in three dimensions."""
         positions = self._positions()
         is_close = abs(hlo.gather(x, positions) - self._over_windows("orig_output", output)) < 1e-5
         updates = self._over_windows("grad", gradient) * hlo.convert(is_close, gradient.dtype)
         return hlo.scatter(hlo.zeros(x.shape, gradient.dtype), positions, updates, hlo.add)
 
     def maximum_second_gradient(self, x: Value, output: Value, gradient: Value) -> Value:
-        """The gradient at the first element of each window that equals its output, or 0 if none does."""
+        """Computes the gradient at the first element of each window that equals its output, or 0 if none does."""
         require_shape("grad", gradient, x.shape)
         positions = self._positions()
         is_output = hlo.equal(hlo.gather(x, positions), self._over_windows("orig_output", output))
@@ -138,11 +141,11 @@ class Pool:
 def _max_pool_op(name: str, method: Callable[..., Value], rank: int, inputs: list[str], attrs: Attrs) -> None:
     @op(name, inputs=inputs, outputs=["output: T"], attrs=attrs, T=REALS)
     def lower(*operands: Value, context: LoweringContext) -> Value:
-        return method(Pool.of(operands[0].shape, rank, context.node.attrs), *operands)
+        return method(Pooling.of(operands[0].shape, rank, context.node.attrs), *operands)
 
 
 def _max_pool_op_v2(name: str, method: Callable[..., Value], inputs: list[str], attrs: Attrs) -> None:
-    """As above, but the window comes as two more inputs."""
+    """Registers a max-pooling op whose window comes as two more inputs."""
     window = ["ksize", "strides"]
 
     @op(
@@ -155,32 +158,32 @@ def _max_pool_op_v2(name: str, method: Callable[..., Value], inputs: list[str], 
     )
     def lower(*operands: Any, context: LoweringContext) -> Value:
         given = {name: int_vector(name, x) for name, x in zip(window, operands[-2:])}
-        return method(Pool.of(operands[0].shape, 4, {**context.node.attrs, **given}), *operands[:-2])
+        return method(Pooling.of(operands[0].shape, 4, {**context.node.attrs, **given}), *operands[:-2])
 
 
 _2D, _3D = {"data_format": "NHWC"}, {"data_format": "NDHWC"}
 _GRADIENT = ["orig_input: T", "orig_output: T", "grad: T"]
-_max_pool_op("MaxPool", Pool.maximum, 4, ["input: T"], {**_2D, "T": F32, "explicit_paddings": []})
-_max_pool_op("MaxPoolGrad", Pool.maximum_gradient, 4, _GRADIENT, {**_2D, "T": F32, "explicit_paddings": []})
-_max_pool_op("MaxPoolGradGrad", Pool.maximum_second_gradient, 4, _GRADIENT, _2D)
-_max_pool_op_v2("MaxPoolV2", Pool.maximum, ["input: T"], {**_2D, "T": F32})
-_max_pool_op_v2("MaxPoolGradV2", Pool.maximum_gradient, _GRADIENT, {**_2D, "T": F32})
-_max_pool_op_v2("MaxPoolGradGradV2", Pool.maximum_second_gradient, _GRADIENT, _2D)
-_max_pool_op("MaxPool3D", Pool.maximum_or_nan, 5, ["input: T"], _3D)
+_max_pool_op("MaxPool", Pooling.maximum, 4, ["input: T"], {**_2D, "T": F32, "explicit_paddings": []})
+_max_pool_op("MaxPoolGrad", Pooling.maximum_gradient, 4, _GRADIENT, {**_2D, "T": F32, "explicit_paddings": []})
+_max_pool_op("MaxPoolGradGrad", Pooling.maximum_second_gradient, 4, _GRADIENT, _2D)
+_max_pool_op_v2("MaxPoolV2", Pooling.maximum, ["input: T"], {**_2D, "T": F32})
+_max_pool_op_v2("MaxPoolGradV2", Pooling.maximum_gradient, _GRADIENT, {**_2D, "T": F32})
+_max_pool_op_v2("MaxPoolGradGradV2", Pooling.maximum_second_gradient, _GRADIENT, _2D)
+_max_pool_op("MaxPool3D", Pooling.maximum_or_nan, 5, ["input: T"], _3D)
 _max_pool_op(
     "MaxPool3DGrad",
-    Pool.shared_maximum_gradient,
+    Pooling.shared_maximum_gradient,
     5,
     ["orig_input: TInput", "orig_output: TInput", "grad: T"],
     {**_3D, "T": F32, "TInput": F32},
 )
-_max_pool_op("MaxPool3DGradGrad", Pool.maximum_second_gradient, 5, _GRADIENT, _3D)
+_max_pool_op("MaxPool3DGradGrad", Pooling.maximum_second_gradient, 5, _GRADIENT, _3D)
 
 
 def _average_pool(name: str, rank: int, source: str, attrs: Attrs) -> None:
     @op(name, inputs=[f"{source}: T"], outputs=["output: T"], attrs=attrs, T=FLOATS)
     def forward(x: Value, *, context: LoweringContext) -> Value:
-        return Pool.of(x.shape, rank, context.node.attrs).average(x)
+        return Pooling.of(x.shape, rank, context.node.attrs).average(x)
 
     @op(
         f"{name}Grad",
@@ -191,7 +194,7 @@ def _average_pool(name: str, rank: int, source: str, attrs: Attrs) -> None:
         T=FLOATS,
     )
     def backward(shape: Array, gradient: Value, *, context: LoweringContext) -> Value:
-        return Pool.of(shape_from("orig_input_shape", shape), rank, context.node.attrs).average_gradient(gradient)
+        return Pooling.of(shape_from("orig_input_shape", shape), rank, context.node.attrs).average_gradient(gradient)
 
 
 _average_pool("AvgPool", 4, "value", _2D)
@@ -213,7 +216,7 @@ def _image_starts(positions: Value, image: Shape) -> Value:
 def max_pool_with_argmax(
     x: Value, *, Targmax: DType, include_batch_in_index: bool, context: LoweringContext
 ) -> list[Value]:
-    largest, positions = Pool.of(x.shape, 4, context.node.attrs).argmax(x)
+    largest, positions = Pooling.of(x.shape, 4, context.node.attrs).argmax(x)
     if not include_batch_in_index:
         positions = positions - _image_starts(positions, x.shape)
     return [largest, hlo.convert(positions, Targmax)]
@@ -231,7 +234,7 @@ def max_pool_with_argmax(
 def max_pool_grad_with_argmax(
     x: Value, gradient: Value, positions: Value, *, include_batch_in_index: bool, context: LoweringContext
 ) -> Value:
-    require_shape("grad", gradient, Pool.of(x.shape, 4, context.node.attrs).window.output)
+    require_shape("grad", gradient, Pooling.of(x.shape, 4, context.node.attrs).window.output)
     require_shape("argmax", positions, gradient.shape)
     if not include_batch_in_index:
         positions = positions + _image_starts(positions, x.shape)

@@ -111,7 +111,10 @@ class _Lstm:
         return _Step(input_gate, cell, forget_gate, output_gate, candidate, squashed, output_gate * squashed)
 
     def step_back(self, step: _Step, previous_cell: Value, to_cell: Value, to_hidden: Value) -> tuple[Value, Value]:
-        """The gradients of the previous cell and of the gates' logits. Like TensorFlow's, they ignore the clip."""
+        """Computes the gradients of the previous cell and of the gates' logits.
+
+        Like TensorFlow's, they ignore the clip.
+        """
 
         def through_peepholes(gradient: Value, *gates: str) -> Value:
             return sum((logits[gate] * self.peepholes[gate] for gate in gates if self.peepholes), gradient)
@@ -176,16 +179,18 @@ def _with_step(history: Value, t: Value, x: Value) -> Value:
     return hlo.dynamic_update_slice(history, hlo.expand_dims(x, 0), [t, 0, 0])
 
 
-def _delayed(first: Value, history: Value) -> Value:
-    """The state before each step, given that after each."""
+def _previous_states(first: Value, history: Value) -> Value:
+    """Returns the state before each step, given the state after each."""
     return hlo.slice_axis(hlo.concatenate([hlo.expand_dims(first, 0), history], 0), 0, 0, history.shape[0])
 
 
-def _up_to(length: Value, history: Value) -> Value:
+def _zero_from(length: Value, history: Value) -> Value:
     return hlo.select(hlo.iota(I32, history.shape) < length, history, 0)
 
 
-def _run(length: Value, operands: Sequence[Value], order: str, forget_bias: float, clip: float, peep: bool) -> _Step:
+def _block_lstm(
+    length: Value, operands: Sequence[Value], order: str, forget_bias: float, clip: float, peep: bool
+) -> _Step:
     x, first_cell, first_hidden = operands[:3]
     require_rank("x", x, 3)
     lstm = _Lstm.of(operands, order, peep, forget_bias, clip)
@@ -201,30 +206,30 @@ def _run(length: Value, operands: Sequence[Value], order: str, forget_bias: floa
         _, _, cells, hiddens = hlo.for_loop(length, advance, [first_cell, first_hidden, cells, hiddens])
 
     # Only gradients read the gates. Outside the loop, they cost nothing unless something does.
-    again = lstm.step(from_inputs, _delayed(first_cell, cells), _delayed(first_hidden, hiddens))
-    return _Step(*(_up_to(length, part) for part in again))._replace(cell=cells, hidden=hiddens)
+    again = lstm.step(from_inputs, _previous_states(first_cell, cells), _previous_states(first_hidden, hiddens))
+    return _Step(*(_zero_from(length, part) for part in again))._replace(cell=cells, hidden=hiddens)
 
 
 @op("BlockLSTM", _LSTM, inputs=["seq_len_max: int64", *_LSTM_INPUTS], attrs=_V1_ATTRS)
 def block_lstm(length: Value, *operands: Value, forget_bias: float, cell_clip: float, use_peephole: bool) -> _Step:
-    return _run(length, operands, _V1_ORDER, forget_bias, cell_clip, use_peephole)
+    return _block_lstm(length, operands, _V1_ORDER, forget_bias, cell_clip, use_peephole)
 
 
 @op("BlockLSTMV2", _LSTM, inputs=["seq_len_max: int64", *_LSTM_INPUTS], attrs={"cell_clip": 0.0, "use_peephole": False})
 def block_lstm_v2(length: Value, *operands: Value, cell_clip: float, use_peephole: bool) -> _Step:
-    return _run(length, operands, _V2_ORDER, 0.0, cell_clip, use_peephole)
+    return _block_lstm(length, operands, _V2_ORDER, 0.0, cell_clip, use_peephole)
 
 
-def _run_back(length: Value, operands: Sequence[Value], order: str, use_peephole: bool) -> list[Value]:
+def _block_lstm_gradient(length: Value, operands: Sequence[Value], order: str, use_peephole: bool) -> list[Value]:
     inputs, (*saved, to_cells, to_hiddens) = operands[: len(_LSTM_INPUTS)], operands[len(_LSTM_INPUTS) :]
     x, first_cell, first_hidden = inputs[:3]
     require_rank("x", x, 3)
     lstm, length, history = _Lstm.of(inputs, order, use_peephole), _step_count(length, x), _Step(*saved)
     require_shape("cs_grad", to_cells, (x.shape[0], *first_cell.shape))
     require_one_shape([to_cells, to_hiddens, *history])
-    previous_cells = _delayed(first_cell, history.cell)
+    previous_cells = _previous_states(first_cell, history.cell)
 
-    def retreat(done: Value, to_cell: Value, to_hidden: Value, to_all_logits: Value) -> list[Value]:
+    def step_backward(done: Value, to_cell: Value, to_hidden: Value, to_all_logits: Value) -> list[Value]:
         t = length - 1 - done
         step = _Step(*(hlo.gather(part, [t]) for part in history))
         to_cell, to_hidden = to_cell + hlo.gather(to_cells, [t]), to_hidden + hlo.gather(to_hiddens, [t])
@@ -234,12 +239,14 @@ def _run_back(length: Value, operands: Sequence[Value], order: str, use_peephole
     to_cell = to_hidden = hlo.full_like(first_cell, 0)
     to_logits = hlo.zeros((*x.shape[:2], lstm.dense.bias.size), x.dtype)
     if x.shape[0]:
-        to_cell, to_hidden, to_logits = hlo.for_loop(length, retreat, [to_cell, to_hidden, to_logits])
+        to_cell, to_hidden, to_logits = hlo.for_loop(length, step_backward, [to_cell, to_hidden, to_logits])
 
     # The weights' gradients are sums over all steps at once. Past the length, anything may lie in the inputs.
-    seen = _up_to(length, hlo.concatenate([x, _delayed(first_hidden, history.hidden)], 2))
+    seen = _zero_from(length, hlo.concatenate([x, _previous_states(first_hidden, history.hidden)], 2))
     to_weights = contract(seen, "tbi", to_logits, "tbo", "io")
-    to_peepholes = lstm.peephole_gradients(to_logits, _up_to(length, previous_cells), _up_to(length, history.cell))
+    to_peepholes = lstm.peephole_gradients(
+        to_logits, _zero_from(length, previous_cells), _zero_from(length, history.cell)
+    )
     to_bias = hlo.reduce_sum(to_logits, [0, 1])
     return [lstm.dense.back_to_input(to_logits), to_cell, to_hidden, to_weights, *to_peepholes, to_bias]
 
@@ -253,16 +260,16 @@ _BLOCK_GRADIENT = Signature(
 
 @op("BlockLSTMGrad", _BLOCK_GRADIENT)
 def block_lstm_grad(length: Value, *operands: Value, use_peephole: bool) -> list[Value]:
-    return _run_back(length, operands, _V1_ORDER, use_peephole)
+    return _block_lstm_gradient(length, operands, _V1_ORDER, use_peephole)
 
 
 @op("BlockLSTMGradV2", _BLOCK_GRADIENT)
 def block_lstm_grad_v2(length: Value, *operands: Value, use_peephole: bool) -> list[Value]:
-    return _run_back(length, operands, _V2_ORDER, use_peephole)
+    return _block_lstm_gradient(length, operands, _V2_ORDER, use_peephole)
 
 
 def _gru_layers(x: Value, hidden: Value, w_ru: Value, w_c: Value, b_ru: Value, b_c: Value) -> tuple[_Dense, _Dense]:
-    """The layer of the reset and update gates, and that of the candidate."""
+    """Returns the layer of the reset and update gates, and that of the candidate."""
     require_rank("x", x, 2)
     sizes = x.shape[1], _cell_size(x, hidden)
     return _Dense.of(w_ru, b_ru, *sizes, 2), _Dense.of(w_c, b_c, *sizes, 1)

@@ -17,7 +17,7 @@ def _along_rows(per_row: Value, rows: Value) -> Value:
 
 
 def _softmax_terms(logits: Value) -> tuple[Value, Value, Value]:
-    """The logits less each row's largest, their exponentials, and each row's sum of those."""
+    """Computes the logits less each row's largest, their exponentials, and each row's sum of those."""
     require_min_rank("logits", logits, 1)
     logits, last = widen(logits), [logits.rank - 1]
     shifted = logits - _along_rows(hlo.reduce_max(logits, last), logits)

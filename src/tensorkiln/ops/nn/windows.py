@@ -24,7 +24,7 @@ def is_channels_first(data_format: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Layout:
+class ImageLayout:
     """Translates between an op's data format and the order that HLO uses: batch, space, channels."""
 
     data_format: str
@@ -42,7 +42,7 @@ class Layout:
         return hlo.move_axis(x, self.rank - 1, self.channel_axis)
 
     def reorder(self, name: str, items: Sequence[Item]) -> tuple[Item, ...]:
-        """One item for each axis, with that of the channels last."""
+        """Moves the channels' item last, in a sequence with one item for each axis."""
         require(len(items) == self.rank, f"{name} must have {self.rank} entries, but is {list(items)}")
         axis = self.channel_axis
         return (*items[:axis], *items[axis + 1 :], items[axis])
@@ -54,7 +54,7 @@ class Layout:
         return tuple(spatial)
 
     def padding(self, padding: str, explicit: Sequence[int] = ()) -> str | list[tuple[int, int]]:
-        """SAME, VALID, or the amounts before and after each spatial axis."""
+        """Returns SAME, VALID, or the amounts before and after each spatial axis."""
         require_choice("padding", padding, ("SAME", "VALID", "EXPLICIT"))
         if padding != "EXPLICIT":
             require(not explicit, f"explicit_paddings must be empty when padding is {padding}")
@@ -116,7 +116,7 @@ class Window:
         return hlo.slice(x, starts, x.shape) if any(starts) else x
 
     def transposed_padding(self) -> list[tuple[int, int]]:
-        """The padding of the output, spread by the strides, under which the mirrored window gives the input's size."""
+        """Returns the padding of the stride-spread output under which the mirrored window gives the input's size."""
         amounts = []
         for axis, (before, _) in enumerate(self.padding):
             spread = max((self.output[axis] - 1) * self.strides[axis] + 1, 0)
@@ -124,7 +124,7 @@ class Window:
         return amounts
 
     def used_padding(self) -> list[tuple[int, int]]:
-        """The padding that ends exactly where the last window does. It is negative where input is left over."""
+        """Returns the padding that ends exactly where the last window does. It is negative where input is left over."""
         return [
             (before, (count - 1) * stride + (taps - 1) * gap + 1 - size - before)
             for (before, _), count, stride, taps, gap, size in zip(
@@ -133,7 +133,7 @@ class Window:
         ]
 
     def padded_positions(self) -> list[Value]:
-        """For each axis, where in the padded input each element [*output, *sizes] of the windows lies."""
+        """Returns, for each axis, where in the padded input each element [*output, *sizes] of the windows lies."""
         shape, count = self.output + self.sizes, len(self.sizes)
         return [
             hlo.iota(dtypes.I32, shape, axis) * stride + hlo.iota(dtypes.I32, shape, count + axis) * gap
@@ -141,7 +141,7 @@ class Window:
         ]
 
     def taps(self, x: Value, fill: Operand) -> Value:
-        """Every window of x [batch, *input, channels], as [batch, *output, *sizes, channels]."""
+        """Gathers every window of x [batch, *input, channels], as [batch, *output, *sizes, channels]."""
         low, high = zip((0, 0), *self.padding, (0, 0))
         return hlo.gather(hlo.pad(x, fill, low, high), self.padded_positions(), 1)
 

@@ -15,8 +15,8 @@ from tensorkiln.ops.array.shapes import reshape
 from tensorkiln.ops.context import LoweringContext
 from tensorkiln.ops.math.matmul import matmul
 from tensorkiln.ops.nn.convolution import Convolution
-from tensorkiln.ops.nn.pooling import Pool
-from tensorkiln.ops.nn.windows import Layout
+from tensorkiln.ops.nn.pooling import Pooling
+from tensorkiln.ops.nn.windows import ImageLayout
 from tensorkiln.ops.operands import int_scalar, normalize_axis
 from tensorkiln.ops.preconditions import require_min_rank, require_shape
 from tensorkiln.ops.quantization.conversion import dequantize
@@ -82,10 +82,10 @@ class _Range:
         return hlo.select(hlo.equal(self.low, self.high), self.low, hlo.convert(exact, F32))
 
     def centered(self, levels: Value) -> Value:
-        """How many steps each level lies above zero."""
+        """Returns how many steps each level lies above zero."""
         return hlo.convert(levels, I32) - hlo.convert(self.unclamped(hlo.constant(0, F32)), I32)
 
-    def holding(self, levels: Value) -> Quantized:
+    def with_levels(self, levels: Value) -> Quantized:
         return levels, self.low, self.high
 
 
@@ -113,7 +113,7 @@ def used_range(x: Value, low: Value, high: Value) -> tuple[Value, Value]:
     inputs=["input: Tinput", *_INPUT_RANGE, *_floats("requested_output_min", "requested_output_max")],
 )
 def requantize(x: Value, low: Value, high: Value, new_low: Value, new_high: Value) -> Quantized:
-    """In TensorFlow's fixed point, since a level that rounds the other way is a visible error."""
+    """Requantises in TensorFlow's fixed point, since a level that rounds the other way is a visible error."""
     source, target = _Range(low, high, I32), _Range(new_low, new_high, U8)
     hlo.check(new_low <= 0, "requested_output_min must not be positive, but is ", new_low)
     check_order(new_low, new_high)
@@ -126,7 +126,7 @@ def requantize(x: Value, low: Value, high: Value, new_low: Value, new_high: Valu
     slope = fixed(hlo.convert(source.high - source.low, F64) * scale)
     offset = fixed((low + high) / 2 * hlo.convert(scale, F32)) - fixed(hlo.convert(new_low, F64) * scale)
     levels = ((hlo.convert(x, I64) * slope >> 32) + offset + (1 << _FRACTION_BITS - 1)) >> _FRACTION_BITS
-    return target.holding(hlo.convert(hlo.clamp(levels, 0, 255), U8))
+    return target.with_levels(hlo.convert(hlo.clamp(levels, 0, 255), U8))
 
 
 @op("QuantizeDownAndShrinkRange", _NARROWING, inputs=["input: Tinput", *_INPUT_RANGE])
@@ -136,7 +136,7 @@ def shrink_range(x: Value, low: Value, high: Value) -> Quantized:
 
 def _product(multiply: Callable[[Value, Value], Value], x: Value, y: Value, *ends: Value) -> Quantized:
     left, right = _Range(ends[0], ends[1], U8), _Range(ends[2], ends[3], U8)
-    return left.times(right).holding(multiply(left.centered(x), right.centered(y)))
+    return left.times(right).with_levels(multiply(left.centered(x), right.centered(y)))
 
 
 @op(
@@ -149,7 +149,7 @@ def _product(multiply: Callable[[Value, Value], Value], x: Value, y: Value, *end
     out_type={I32},
 )
 def convolve(x: Value, kernel: Value, *ends: Value, context: LoweringContext) -> Quantized:
-    convolution = Convolution.of(x.shape, kernel.shape, Layout("NHWC", 4), context.node.attrs)
+    convolution = Convolution.of(x.shape, kernel.shape, ImageLayout("NHWC", 4), context.node.attrs)
     return _product(convolution.forward, x, kernel, *ends)
 
 
@@ -183,7 +183,7 @@ def add(x: Value, y: Value, *ends: Value) -> Quantized:
         zeroth, first = (target.level(source.number(hlo.constant(level, U8))) for level in (0, 1))
         return zeroth + hlo.convert(levels, I32) * (first - zeroth)
 
-    return target.holding(converted(x, _Range(ends[0], ends[1], U8)) + converted(y, _Range(ends[2], ends[3], U8)))
+    return target.with_levels(converted(x, _Range(ends[0], ends[1], U8)) + converted(y, _Range(ends[2], ends[3], U8)))
 
 
 @op(
@@ -203,7 +203,7 @@ def add_bias(x: Value, bias: Value, *ends: Value) -> Quantized:
         numbers = dequantize(*source, mode="MIN_FIRST", narrow_range=False, axis=WHOLE_TENSOR, dtype=F32)
         return target.single_precision_level(numbers)
 
-    return target.holding(converted(x, *ends[:2]) + converted(bias, *ends[2:]))
+    return target.with_levels(converted(x, *ends[:2]) + converted(bias, *ends[2:]))
 
 
 def _activation(name: str, limit: float) -> None:
@@ -217,22 +217,22 @@ def _activation(name: str, limit: float) -> None:
     )
     def lower(x: Value, low: Value, high: Value) -> Quantized:
         source = _Range(low, high, x.dtype)
-        return source.holding(hlo.clamp(x, source.level(0.0), source.level(limit)))
+        return source.with_levels(hlo.clamp(x, source.level(0.0), source.level(limit)))
 
 
 _activation("QuantizedRelu", np.inf)
 _activation("QuantizedRelu6", 6.0)
 
 
-def _pooling(name: str, method: Callable[[Pool, Value], Value]) -> None:
+def _pooling(name: str, method: Callable[[Pooling, Value], Value]) -> None:
     @op(name, inputs=["input: T", *_ends("input")], outputs=["output: T", *_ends("output")], T={U8})
     def lower(x: Value, low: Value, high: Value, *, context: LoweringContext) -> Quantized:
-        pooled = method(Pool.of(x.shape, 4, context.node.attrs), hlo.convert(x, I32))
-        return _Range(low, high, x.dtype).holding(hlo.convert(pooled, x.dtype))
+        pooled = method(Pooling.of(x.shape, 4, context.node.attrs), hlo.convert(x, I32))
+        return _Range(low, high, x.dtype).with_levels(hlo.convert(pooled, x.dtype))
 
 
-_pooling("QuantizedMaxPool", Pool.maximum)
-_pooling("QuantizedAvgPool", Pool.average)
+_pooling("QuantizedMaxPool", Pooling.maximum)
+_pooling("QuantizedAvgPool", Pooling.average)
 
 
 @op(
@@ -244,7 +244,7 @@ _pooling("QuantizedAvgPool", Pool.average)
     T={U8, I32},
 )
 def reshape_levels(x: Value, shape: Array, low: Value, high: Value) -> Quantized:
-    return _Range(low, high, x.dtype).holding(reshape(x, shape))
+    return _Range(low, high, x.dtype).with_levels(reshape(x, shape))
 
 
 @op(
@@ -257,4 +257,6 @@ def reshape_levels(x: Value, shape: Array, low: Value, high: Value) -> Quantized
 def concatenate(axis: Array, pieces: list[Value], lows: list[Value], highs: list[Value]) -> Quantized:
     target = _Range(hlo.minimum(reduce(hlo.minimum, lows), 0), reduce(hlo.maximum, highs), U8)
     converted = [target.level(_Range(low, high, U8).number(x)) for x, low, high in zip(pieces, lows, highs)]
-    return target.holding(hlo.concatenate(converted, normalize_axis(int_scalar("concat_dim", axis), pieces[0].rank)))
+    return target.with_levels(
+        hlo.concatenate(converted, normalize_axis(int_scalar("concat_dim", axis), pieces[0].rank))
+    )

@@ -49,7 +49,7 @@ class _Grid:
         return hlo.select(self.is_unset, 0, self.nearest(self.offset(x) / self.step))
 
     def gradients(self, gradients: Value, x: Value) -> list[Value]:
-        """With respect to `x` and the two ends of the range."""
+        """Returns the gradients with respect to `x` and the two ends of the range."""
         require_shape("gradients", gradients, x.shape)
         regions = (x >= self.low) & (x <= self.high), x < self.low, x > self.high
         inside, *outside = (gradients * hlo.convert(region, F32) for region in regions)

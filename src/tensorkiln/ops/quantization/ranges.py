@@ -10,13 +10,13 @@ WHOLE_TENSOR = -1
 
 
 def other_axes(x: Value, axis: int) -> list[int]:
-    """The axes that one range covers."""
+    """Returns the axes that one range covers."""
     require(WHOLE_TENSOR <= axis < x.rank, f"axis is {axis}, but must be -1 or below the input's rank, {x.rank}")
     return [other for other in range(x.rank) if other != axis]
 
 
 def aligned(bound: Value, x: Value, axis: int) -> Value:
-    """One end of the range, or of each slice's range along `axis`, in a shape that broadcasts to that of `x`."""
+    """Reshapes one end of the range, or of each slice's range along `axis`, to broadcast against `x`."""
     other_axes(x, axis)
     if axis == WHOLE_TENSOR:
         require(bound.size == 1, f"each end of the range must be a scalar, but one has shape {list(bound.shape)}")
@@ -30,5 +30,5 @@ def check_order(low: Value, high: Value) -> None:
 
 
 def largest_scale(level: int, bound: Value) -> Value:
-    """The factor that takes `bound` to `level`, or the largest float if they lie on different sides of zero."""
+    """Returns the factor that takes `bound` to `level`, or the largest float if they lie on different sides of zero."""
     return hlo.select(float(level) * bound > 0, float(level) / bound, dtypes.finfo(bound.dtype).max)

@@ -26,7 +26,7 @@ def _sample_count(logits: Value, num_samples: Array) -> int:
 
 
 def _categorical(stream: Stream, logits: Value, count: int) -> Value:
-    """Searches each row's running total. The stream is the one that TensorFlow has on one thread."""
+    """Samples by searching each row's running total. The stream is the one that TensorFlow has on one thread."""
     rows, classes = logits.shape
     logits = hlo.convert(logits, F64)
     logits = hlo.select(hlo.is_finite(logits), logits, -np.inf)
@@ -72,7 +72,10 @@ def stateless_multinomial(logits: Value, num_samples: Array, seed: Value, *, out
 
 
 def random_permutation(stream: Stream, size: int) -> Value:
-    """Fisher and Yates's, whose step i swaps place i with a target at or after it. All steps are taken at once."""
+    """Draws a Fisher-Yates permutation, whose step i swaps place i with a target at or after it.
+
+    All steps are taken at once.
+    """
     steps = hlo.iota(I32, [size])
     draws = Philox(stream).bits(TensorType(U32, (size,)))
     targets = steps + hlo.convert(hlo.remainder(draws, hlo.convert(size - steps, U32)), I32)

@@ -32,7 +32,7 @@ def _draw(
     spare: _Spare,
     wanted: Value,
 ) -> tuple[Value, Value, _Spare]:
-    """The next number of each element that wants one, and the offsets and spares after that."""
+    """Draws the next number of each element that wants one, and the offsets and spares after that."""
     first, second = lanes(stream.blocks(offsets), F64)
     refill = wanted & ~spare.is_there
     left = _Spare(hlo.select(refill, first, spare.value), spare.is_there ^ wanted)
@@ -40,7 +40,7 @@ def _draw(
 
 
 def _gamma(stream: rng.Stream, alpha: Value) -> Value:
-    """One sample for each element of the vector `alpha`, each from its own stretch of the stream."""
+    """Draws one sample for each element of the vector `alpha`, each from its own stretch of the stream."""
     starts = rng.block_offsets(alpha.size, BLOCKS_PER_ELEMENT)
     # A shape below 1 is raised by 1, and its sample scaled down afterwards.
     d = hlo.select(alpha < 1, alpha + 2 / 3, alpha - 1 / 3)

@@ -17,11 +17,11 @@ from tensorkiln.ops.special.gamma import positive_lgamma
 op = Lowerings(__name__)
 
 _TYPES = {F16, F32, F64, I32, I64}
-_LEAST_FOR_REJECTION = 10
+_MIN_FOR_REJECTION = 10
 
 
 def _proposal(rate: Value, u: Value, v: Value) -> tuple[Value, Value]:
-    """The count that two uniform numbers propose, and whether it is accepted."""
+    """Returns the count that two uniform numbers propose, and whether it is accepted."""
     b = 0.931 + 2.53 * hlo.sqrt(rate)
     a = -0.059 + 0.02483 * b
     margin = 0.5 - abs(u - 0.5)
@@ -34,8 +34,8 @@ def _proposal(rate: Value, u: Value, v: Value) -> tuple[Value, Value]:
 
 
 def _poisson(stream: rng.Stream, rate: Value) -> Value:
-    """One sample for each element of the vector `rate`, each from its own stretch of the stream."""
-    starts, is_small = rng.block_offsets(rate.size, BLOCKS_PER_ELEMENT), rate < _LEAST_FOR_REJECTION
+    """Draws one sample for each element of the vector `rate`, each from its own stretch of the stream."""
+    starts, is_small = rng.block_offsets(rate.size, BLOCKS_PER_ELEMENT), rate < _MIN_FOR_REJECTION
 
     def attempt(block: Value, pending: Value, counts: Value, product: Value) -> list[Value]:
         v, u = uniform_lanes(stream.blocks(starts + block), F64)

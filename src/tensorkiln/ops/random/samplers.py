@@ -27,7 +27,7 @@ class Sampler(ABC):
 
     @abstractmethod
     def bits(self, type: TensorType) -> Value:
-        """Unsigned integers over their whole range."""
+        """Draws unsigned integers over their whole range."""
 
     @abstractmethod
     def uniform(self, type: TensorType) -> Value: ...
@@ -40,13 +40,13 @@ class Sampler(ABC):
 
 
 def _unit_interval(bits: Value, dtype: DType) -> Value:
-    """Floats in [0, 1), whose mantissas are the low bits of `bits`."""
+    """Makes floats in [0, 1), whose mantissas are the low bits of `bits`."""
     mantissa = hlo.convert(bits & ((1 << dtypes.finfo(dtype).nmant) - 1), dtypes.unsigned(dtype))
     return hlo.bitcast(mantissa | dtype.type(1).view(mantissa.dtype), dtype) - 1
 
 
 def uniform_lanes(words: Sequence[Value], dtype: DType) -> list[Value]:
-    """The uniform numbers of a Philox block: two of f64, or else four."""
+    """Returns the uniform numbers of a Philox block: two of f64, or else four."""
     if dtype == F64:
         words = [rng.join_words(low, high) for high, low in zip(words[::2], words[1::2])]
     return [_unit_interval(word, dtype) for word in words]
@@ -58,7 +58,7 @@ def _box_muller(first: Value, angle: Value) -> list[Value]:
 
 
 def normal_lanes(words: Sequence[Value], dtype: DType) -> list[Value]:
-    """The normal numbers of a Philox block: two of f64, or else four of f32."""
+    """Returns the normal numbers of a Philox block: two of f64, or else four of f32."""
     uniforms = uniform_lanes(words, F64 if dtype == F64 else F32)
     # The angle is rounded once, as in TensorFlow: its last bit can decide whether a sample is rejected.
     angles = [hlo.convert(hlo.convert(turns, F64) * math.tau, turns.dtype) for turns in uniforms[1::2]]
@@ -84,7 +84,7 @@ class Philox(Sampler):
         return rng.interleave([hlo.convert(lane, type.dtype) for lane in lanes], type.shape)
 
     def truncated_normal(self, type: TensorType) -> Value:
-        """Each block's worth of elements keeps the first normals in range from its own stretch of the stream."""
+        """Keeps, for each block of elements, the first normals in range from its own stretch of the stream."""
         stream, groups = self._reserve(type), rng.block_count(type)
         width, dtype = (2, F64) if type.dtype == F64 else (4, F32)
 
@@ -107,7 +107,7 @@ def _through_f32(type: TensorType) -> TensorType:
 
 
 def _truncate_to(x: Value, dtype: DType) -> Value:
-    """XLA cuts f32 down to bf16 without rounding, so that no uniform number becomes 1."""
+    """Cuts f32 down to bf16 without rounding, as XLA does, so that no uniform number becomes 1."""
     return hlo.bitcast(hlo.convert(hlo.bitcast(x, U32) >> 16, U16), BF16) if dtype == BF16 else x
 
 

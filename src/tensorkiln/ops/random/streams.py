@@ -43,13 +43,13 @@ def _sampler(key: Value, counter: list[Value]) -> Sampler:
 
 
 def node_seeds(context: LoweringContext) -> tuple[int, int]:
-    """Both are 0 if the node is not seeded."""
+    """Returns the node's two seeds. Both are 0 if it is not seeded."""
     return context.node.attrs["seed"] % 2**64, context.node.attrs["seed2"] % 2**64
 
 
 @contextmanager
 def node_sampler(context: LoweringContext) -> Iterator[Sampler]:
-    """The stream of a stateful op, which goes on from where it is left."""
+    """Yields a sampler on a stateful op's stream, and then saves its position."""
     seed, seed2 = node_seeds(context)
 
     def initial() -> Array:
@@ -68,14 +68,14 @@ def has_advanced(state: Array) -> bool:
 
 
 def reserve(context: LoweringContext, blocks: int) -> Stream:
-    """The start of the next `blocks` blocks of a stateful op's stream."""
+    """Reserves the next `blocks` blocks of a stateful op's stream, and returns their start."""
     with node_sampler(context) as sampler:
         start, sampler.stream = sampler.stream, sampler.stream.skip(blocks % 2**64)
     return start
 
 
 def sample_shape(shape: Array, parameters: Value) -> Shape:
-    """A stateless op is given its result's whole shape, which ends with that of the distribution's parameters."""
+    """Returns the leading part of a stateless op's `shape`, which must end with the shape of the parameters."""
     sizes = shape_from("shape", shape)
     leading = len(sizes) - parameters.rank
     require(sizes[leading:] == parameters.shape, f"the shape {list(sizes)} must end with {list(parameters.shape)}")
@@ -83,7 +83,7 @@ def sample_shape(shape: Array, parameters: Value) -> Shape:
 
 
 def for_each_parameter(draw: Callable[[Value], Value], sizes: Shape, parameters: Value) -> Value:
-    """Samples of shape `sizes + parameters.shape`. Those of one parameter are adjacent in the stream."""
+    """Draws samples of shape `sizes + parameters.shape`. Those of one parameter are adjacent in the stream."""
     repeated = hlo.broadcast(hlo.reshape(parameters, [parameters.size]), [parameters.size, math.prod(sizes)], [0])
     samples = hlo.reshape(draw(hlo.reshape(repeated, [repeated.size])), repeated.shape)
     return hlo.reshape(hlo.transpose(samples, [1, 0]), sizes + parameters.shape)
@@ -106,14 +106,14 @@ def keyed_sampler(key: Value, counter: Value, algorithm: Array) -> Sampler:
 
 
 def keyed_philox(key: Value, counter: Value, algorithm: Array) -> Stream:
-    """For the ops that TensorFlow has only for Philox."""
+    """Returns the stream of an op that TensorFlow has only for Philox."""
     require(algorithm_name(algorithm) != "threefry", "this op needs the algorithm Philox, not ThreeFry")
     return keyed_sampler(key, counter, algorithm).stream
 
 
 @contextmanager
 def variable_sampler(variable: VariableHandle, algorithm: Array) -> Iterator[Sampler]:
-    """The stream of a variable that holds the counter, then the key."""
+    """Yields a sampler on the stream of a variable that holds the counter, then the key."""
     size, state = _counter_size(algorithm), variable.read()
     valid = state.dtype == I64 and state.rank == 1 and state.size > size
     found = f"{dtypes.name(state.dtype)}{list(state.shape)}"

@@ -25,14 +25,14 @@ from tensorkiln.ops.registry import Lowerings
 
 op = Lowerings(__name__)
 
-_MOST_REJECTIONS = 1000
-_MOST_BLOCKS_AT_ONCE = 1024
+_MAX_REJECTIONS = 1000
+_MAX_BLOCKS_AT_ONCE = 1024
 _SHARED_BATCH_SIZE = 100  # where all samples have the same parameters
 _WIDE = 1.3  # an interval that holds the mean and reaches this many deviations gets plain normal proposals
 
 
 def _propose(stream: Stream, type: TensorType, low: Value, high: Value) -> tuple[Value, Value]:
-    """A standardised candidate for each number in some blocks of the stream, and whether it is accepted."""
+    """Draws a standardised candidate for each number in some blocks of the stream, and whether it is accepted."""
     normals, uniforms = Philox(stream).normal(type), Philox(stream).uniform(type)
     root = hlo.sqrt(low * low + 4)
 
@@ -40,7 +40,7 @@ def _propose(stream: Stream, type: TensorType, low: Value, high: Value) -> tuple
         return normals, (normals >= low) & (normals <= high)
 
     def pairs(axis: int) -> tuple[Value, Value]:
-        """The earlier number of each pair along `axis`, and the places of the later, which test them."""
+        """Returns the earlier number of each pair along `axis`, and the places of the later, which test them."""
         shift = np.eye(2, dtype=int)[axis]
         return hlo.pad(uniforms, 0, shift, -shift), hlo.equal(hlo.iota(I32, type.shape, axis) & 1, 1)
 
@@ -66,7 +66,10 @@ def _propose(stream: Stream, type: TensorType, low: Value, high: Value) -> tuple
 
 
 def _sample(stream: Stream, count: int, parameters: Sequence[Value]) -> Value:
-    """`count` samples for each batch, as rows. The parameters are vectors of means, deviations and the two bounds."""
+    """Draws `count` samples for each batch, as rows.
+
+    The parameters are vectors of means, deviations and the two bounds.
+    """
     means, deviations, lows, highs = parameters
     samples = hlo.zeros([means.size, count], means.dtype)
     if not samples.size:
@@ -78,7 +81,7 @@ def _sample(stream: Stream, count: int, parameters: Sequence[Value]) -> Value:
     deviations = hlo.select(mirrored, -deviations, deviations)
     lows, highs = ((hlo.select(mirrored, a, b) - means) / deviations for a, b in ((highs, lows), (lows, highs)))
     width = 2 if means.dtype == F64 else 4
-    chunk = TensorType(means.dtype, (min(4 * (count // width + 1), _MOST_BLOCKS_AT_ONCE), width))
+    chunk = TensorType(means.dtype, (min(4 * (count // width + 1), _MAX_BLOCKS_AT_ONCE), width))
 
     def advance(batch: Value, filled: Value, rejections: Value, offset: Value, samples: Value) -> list[Value]:
         candidates, accepted = _propose(stream.skip(offset), chunk, *(hlo.gather(x, [batch]) for x in (lows, highs)))
@@ -86,7 +89,7 @@ def _sample(stream: Stream, count: int, parameters: Sequence[Value]) -> Value:
         samples = hlo.scatter(samples, [batch, hlo.select(accepted, totals - 1, -1)], candidates)
         total = hlo.index_axis(totals, 0, chunk.size - 1)
         rejections = hlo.select(total > filled, 0, rejections + chunk.size // 2)
-        hlo.check(rejections <= _MOST_REJECTIONS, "the rejection sampler accepts nothing", error=InternalError)
+        hlo.check(rejections <= _MAX_REJECTIONS, "the rejection sampler accepts nothing", error=InternalError)
         used = hlo.minimum(hlo.reduce_sum(hlo.convert(totals < count, I32)) / width + 1, chunk.shape[0])
         is_full = total >= count
         next_batch = batch + hlo.convert(is_full, I32)
@@ -114,7 +117,7 @@ def parameterized(shape: Array, *parameters: Value, context: LoweringContext) ->
     size, batches, count = math.prod(sizes), sizes[0], math.prod(sizes[1:])
     if means.size == deviations.size == 1 and not lows.rank and not highs.rank:
         batches, count = ceil_divide(size, _SHARED_BATCH_SIZE), _SHARED_BATCH_SIZE
-    stream = streams.reserve(context, batches * 2 * _MOST_REJECTIONS * (count + 3) // 4)
+    stream = streams.reserve(context, batches * 2 * _MAX_REJECTIONS * (count + 3) // 4)
     samples = _sample(stream, count, [hlo.broadcast_to(x, [batches]) for x in parameters])
     return leading(samples, sizes)
 

@@ -18,7 +18,7 @@ from tensorkiln.ops.signal.fourier import along_axis, real_dft
 op = Lowerings(__name__)
 
 _QUIETEST_BAND = 1e-12
-_MOST_BANDS = 1 << 12
+_MAX_BANDS = 1 << 12
 
 
 @op("AudioSpectrogram", inputs=["input: float32"], outputs=["spectrogram: float32"], attrs={"magnitude_squared": False})
@@ -44,7 +44,7 @@ def _mel(hertz: Array | float) -> Array:
 
 
 def _triangles(hertz: Array, low: float, high: float, bands: int) -> Array:
-    """The share of each frequency in each band."""
+    """Returns the share of each frequency in each band."""
     position = (_mel(hertz) - _mel(low)) / (_mel(high) - _mel(low)) * (bands + 1)
     return np.maximum(1 - np.abs(position[:, None] - np.arange(1, bands + 1)), 0)
 
@@ -78,8 +78,8 @@ def mfcc(
     require(bins > 1 and sample_rate > 0, f"needs 2 or more bins and a positive rate, not {bins} and {sample_rate}")
     require(0 <= low < high < math.inf, f"the frequency limits must rise from 0 or more, but are {low} and {high}")
     require(0 < kept <= bands, f"dct_coefficient_count is {kept}, but must be from 1 to the {bands} channels")
-    if bands > _MOST_BANDS:
-        raise ResourceExhaustedError(f"filterbank_channel_count is {bands}, but may be {_MOST_BANDS} at most")
+    if bands > _MAX_BANDS:
+        raise ResourceExhaustedError(f"filterbank_channel_count is {bands}, but may be {_MAX_BANDS} at most")
     spacing = 0.5 * int(sample_rate) / (bins - 1)
     stop = int(high / spacing) + 1
     if stop > bins:  # TensorFlow only logs that the spectrogram ends below the upper limit

@@ -30,7 +30,7 @@ def _joined(planes: Value) -> Value:
 
 
 def _transform(planes: Value, axes: Iterable[int], sign: int) -> Value:
-    """`axes` count back from the end."""
+    """Transforms along `axes`, which count back from the end."""
     for axis in axes:
         planes = along_axis(planes, planes.rank + axis, partial(dft, sign=sign))
         if sign == BACKWARD:
@@ -39,7 +39,7 @@ def _transform(planes: Value, axes: Iterable[int], sign: int) -> Value:
 
 
 def _shapes(x: Value, rank: int, lengths: Array, real: DType, complex: DType) -> tuple[Shape, Shape]:
-    """The shapes of the real signal and of its spectrum."""
+    """Returns the shapes of the real signal and of its spectrum."""
     require(dtypes.real_part(complex) == real, f"Treal is {real}, which does not go with Tcomplex {complex}")
     require_min_rank("the input", x, rank)
     require_shape("fft_length", lengths, (rank,))

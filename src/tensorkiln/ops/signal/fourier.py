@@ -18,8 +18,8 @@ from tensorkiln.hlo import Value
 from tensorkiln.hlo.sizes import power_of_two
 
 _BEST_RADIX = 16
-_LONGEST_UNSPLIT = 32
-_LARGEST_DIRECT_PRIME = 200  # beyond it, Bluestein's two longer transforms cost less
+_MAX_UNSPLIT = 32
+_MAX_DIRECT_PRIME = 200  # beyond it, Bluestein's two longer transforms cost less
 FORWARD, BACKWARD = -1, 1
 
 
@@ -31,7 +31,7 @@ def along_axis(planes: Value, axis: int, transform: Callable[[Value], Value]) ->
 
 
 def _roots(powers: Array, n: int, sign: int) -> Array:
-    """Powers of an nth root of unity, exact at the quarter turns."""
+    """Returns powers of an nth root of unity, exact at the quarter turns."""
     powers = powers % n
     roots = np.exp(sign * 2j * np.pi * powers / n)
     return np.where(4 * powers % n == 0, np.round(roots), roots)
@@ -43,7 +43,7 @@ def _root_table(rows: int, columns: int, n: int, sign: int) -> Array:
 
 def _radix(n: int) -> int:
     divisors = [d for d in range(2, max(math.isqrt(n), _BEST_RADIX) + 1) if n % d == 0]
-    if n <= _LONGEST_UNSPLIT or not divisors:
+    if n <= _MAX_UNSPLIT or not divisors:
         return n
     return max((d for d in divisors if d <= _BEST_RADIX), default=divisors[0])
 
@@ -66,7 +66,7 @@ def _direct(z: Value, sign: int) -> Value:
 
 
 def _bluestein(z: Value, sign: int) -> Value:
-    """The transform as a convolution with a chirp, which any longer transform can compute."""
+    """Transforms by a convolution with a chirp, which any longer transform can compute."""
     parts, n, _ = z.shape
     length = power_of_two(2 * n - 1)
     chirp = _roots(np.arange(n) ** 2, 2 * n, sign)
@@ -77,11 +77,11 @@ def _bluestein(z: Value, sign: int) -> Value:
 
 
 def dft(z: Value, sign: int) -> Value:
-    """Not divided by the length, in either direction."""
+    """Transforms the columns, without dividing by the length in either direction."""
     parts, n, width = z.shape
     radix = _radix(n)
     if radix == n:
-        return _bluestein(z, sign) if n > _LARGEST_DIRECT_PRIME else _direct(z, sign)
+        return _bluestein(z, sign) if n > _MAX_DIRECT_PRIME else _direct(z, sign)
     rest = n // radix
     coarse = hlo.reshape(dft(hlo.reshape(z, (parts, radix, rest * width)), sign), (2, radix, rest, width))
     twiddled = _times(hlo.transpose(coarse, (0, 2, 1, 3)), _root_table(rest, radix, n, sign))
@@ -89,17 +89,17 @@ def dft(z: Value, sign: int) -> Value:
 
 
 def _untangle(z: Value, rows: Array, mirrored: Array, n: int, sign: int) -> Value:
-    """Between the spectrum of a real signal and that of its even samples plus i times its odd ones."""
+    """Converts between the spectrum of a real signal and that of its even samples plus i times its odd ones."""
     turn = sign * 1j * _roots(np.arange(len(rows)), n, sign)
     own, mirror = (hlo.gather(z, [hlo.constant(positions, I32)], 1) for positions in (rows, mirrored))
     return _times(own, (1 + turn) / 2) + _times(mirror, (1 - turn) / 2, conjugated=True)
 
 
 def real_dft(x: Value) -> Value:
-    """The first n // 2 + 1 frequencies of n real samples."""
+    """Computes the first n // 2 + 1 frequencies of n real samples."""
     _, n, width = x.shape
     half = n // 2
-    if n % 2 or n <= _LONGEST_UNSPLIT:
+    if n % 2 or n <= _MAX_UNSPLIT:
         return _resized(dft(x, FORWARD), half + 1)
     paired = dft(hlo.transpose(hlo.reshape(x, (half, 2, width)), (1, 0, 2)), FORWARD)
     bins = np.arange(half + 1)
@@ -107,7 +107,7 @@ def real_dft(x: Value) -> Value:
 
 
 def inverse_real_dft(z: Value, n: int) -> Value:
-    """The n real samples whose first n // 2 + 1 frequencies are `z`."""
+    """Computes the n real samples whose first n // 2 + 1 frequencies are `z`."""
     half = n // 2
     bins = np.arange(half + 1)
     # A frequency that is its own mirror image has no imaginary part.

@@ -8,7 +8,7 @@ import numpy as np
 
 from tensorkiln.dtypes import COMPLEX, FLOATS, I32, I64, INDICES, INEXACT, INTEGERS, NUMBERS, REALS, Array, DType
 from tensorkiln.ops.host_arrays import elements, scalar
-from tensorkiln.ops.math.sorted_segments import divide, reduce_segments, widened
+from tensorkiln.ops.math.sorted_segments import divide, reduce_segments, widen_array
 from tensorkiln.ops.operands import normalize_axis
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
 from tensorkiln.ops.registry import HostKernels
@@ -19,7 +19,7 @@ host_op = HostKernels(__name__)
 
 
 def _groups(indices: Array) -> tuple[Array, Array]:
-    """The distinct rows of `indices` in order, and which of them each row is."""
+    """Returns the distinct rows of `indices` in order, and which of them each row is."""
     distinct, ids = np.unique(indices, axis=0, return_inverse=True)
     return distinct, ids.ravel()
 
@@ -48,7 +48,7 @@ def sparse_dense_matmul(
     if adjoint_b:
         b = b.T.conj() if b.dtype in COMPLEX else b.T
     require(a.shape[1] == len(b), f"cannot multiply shapes {a.shape.tolist()} and {list(b.shape)}")
-    wide = widened(a.values)
+    wide = widen_array(a.values)
     memory.require_array((2 * len(wide) + 2 * int(a.shape[0]), b.shape[1]), wide.dtype)
     a = Sparse(a.indices, wide, a.shape).take(np.argsort(a.indices[:, 0], kind="stable"))
     products = a.values[:, None] * b[a.indices[:, 1]]
@@ -72,7 +72,10 @@ def sparse_dense_add(indices: Array, values: Array, shape: Array, b: Array) -> A
 
 
 def _aligned(a: Sparse, b: Sparse) -> tuple[Array, Array, Array]:
-    """The places where either has an entry, a row of the values there for each, and where both have one."""
+    """Merges two sparse tensors.
+
+    Returns the places where either has an entry, the values of each there, and where both have one.
+    """
     require(np.array_equal(a.shape, b.shape), f"the shapes {a.shape.tolist()} and {b.shape.tolist()} differ")
     # A merge, unlike a sort, keeps repeated and unordered entries as TensorFlow does.
     left, right = a.indices.tolist(), b.indices.tolist()
@@ -165,7 +168,7 @@ _register_reduction("SparseReduceMax", np.maximum, REALS)
 
 @host_op("SparseSoftmax", inputs=sparse_arguments("sp_"), outputs=["output: T"], T=FLOATS)
 def sparse_softmax(indices: Array, values: Array, shape: Array) -> Array:
-    logits = Sparse.checked(indices, widened(values), shape).ordered()
+    logits = Sparse.checked(indices, widen_array(values), shape).ordered()
     require(shape.size >= 2, f"the input has rank {shape.size}, but needs at least 2")
     _, rows = _groups(logits.indices[:, :-1])
     weights = np.exp(logits.values - reduce_segments(np.maximum, logits.values, rows)[rows])
@@ -173,7 +176,7 @@ def sparse_softmax(indices: Array, values: Array, shape: Array) -> Array:
 
 
 def _values_at(places: Array, indices: Array, values: Array) -> Array:
-    """What the entries `indices` and `values` hold at each of `places`; zero where there is no entry."""
+    """Returns what the entries `indices` and `values` hold at each of `places`; zero where there is no entry."""
     require_rank("the indices", places, 2)
     require_shape("the indices", indices, [values.size, places.shape[1]])
     distinct, ids = _groups(np.concatenate([places, indices]))

@@ -24,7 +24,7 @@ _COUNT = Signature(
 
 
 def _count(rows: Array, batch: tuple[int, ...], values: Array, weights: Array, context: HostContext) -> Sparse:
-    """`batch` holds the number of rows, or nothing if the result is a vector."""
+    """Counts the values of each row. `batch` holds the number of rows, or nothing if the result is a vector."""
     attrs = context.node.attrs
     require((values >= 0).all(), "values must not be negative")
     if weights.size:

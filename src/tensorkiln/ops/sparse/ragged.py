@@ -134,7 +134,7 @@ def ragged_to_sparse(splits: list[Array], values: Array) -> tuple[Array, Array, 
 
 
 def _row_ids_by_level(partitions: list[Array], kinds: list[str]) -> tuple[int, list[Array]]:
-    """The number of outermost rows, and for each ragged dimension the row that each of its items is in."""
+    """Returns the number of outermost rows, and for each ragged dimension the row that each of its items is in."""
     require(partitions and len(kinds) == len(partitions), "row_partition_types must describe each row partition")
     height = partitions[0].size - 1
     if kinds[0] == "FIRST_DIM_SIZE":

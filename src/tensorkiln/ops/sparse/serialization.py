@@ -27,7 +27,7 @@ _DESERIALIZED = sparse_arguments("sparse_", "dtype")
 
 
 def _serialized(part: Array) -> bytes:
-    """A TensorProto that, unlike SerializeTensor's, holds even strings as plain content."""
+    """Writes a TensorProto that, unlike SerializeTensor's, holds even strings as plain content."""
     proto = tensors.from_array(part)
     if texts := list(proto.string_val):
         proto.tensor_content = varints(*map(len, texts)) + b"".join(texts)

@@ -34,7 +34,7 @@ class Sparse(NamedTuple):
 
     @classmethod
     def bounded(cls, indices: Array, values: Array, shape: Array) -> Sparse:
-        """Also checks that every entry lies within the shape."""
+        """Checks that the parts fit together, and that every entry lies within the shape."""
         sparse = cls.checked(indices, values, shape)
         require_below("indices", indices, shape)
         return sparse
@@ -43,7 +43,7 @@ class Sparse(NamedTuple):
         return Sparse(self.indices[entries], self.values[entries], self.shape)
 
     def ordered(self) -> Sparse:
-        """With its entries in row-major order."""
+        """Sorts the entries into row-major order."""
         return self.take(np.lexsort(self.indices.T[::-1])) if self.shape.size else self
 
     def window(self, start: Array, size: Array) -> Sparse:
@@ -52,7 +52,7 @@ class Sparse(NamedTuple):
 
 
 def sparse_arguments(prefix: str, values: str = "T", count: str = "") -> list[str]:
-    """The three inputs or outputs that make up a sparse tensor, or `count` of them."""
+    """Returns the three inputs or outputs that make up a sparse tensor, or `count` of them."""
     many = f"{count} * " if count else ""
     return [f"{prefix}indices: {many}int64", f"{prefix}values: {many}{values}", f"{prefix}shape: {many}int64"]
 

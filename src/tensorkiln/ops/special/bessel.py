@@ -27,7 +27,7 @@ def _series(order: int, x: Value, sign: int, weights: list[float]) -> Value:
 
 
 def _second_kind_series(order: int, x: Value, sign: int) -> Value:
-    """Near zero, K up to its sign if `sign` is 1, and Y times pi / 2 if it is -1."""
+    """Computes, near zero, K up to its sign if `sign` is 1, and Y times pi / 2 if it is -1."""
     digammas = np.cumsum([-np.euler_gamma, *(1 / np.arange(1, _TERMS + 1))])
     weights = [(digammas[k] + digammas[k + order]) / 2 for k in range(_TERMS)]
     total = hlo.log(x / 2) * _series(order, x, sign, [1] * _TERMS) - _series(order, x, sign, weights)
@@ -36,7 +36,7 @@ def _second_kind_series(order: int, x: Value, sign: int) -> Value:
 
 @cache
 def _amplitude(order: int, direction: complex) -> Array:
-    """K(z) exp(z) sqrt(2 z / pi) for z = x / direction, as a Chebyshev series in 2 * _LIMIT / x - 1."""
+    """Fits K(z) exp(z) sqrt(2 z / pi) for z = x / direction, as a Chebyshev series in 2 * _LIMIT / x - 1."""
     s = np.linspace(-7, 7, 141)[:, None]
 
     def integral(u: Array) -> Array:
@@ -73,7 +73,7 @@ def _k(order: int, x: Value) -> Value:
 
 
 def _hankel(order: int, x: Value) -> tuple[Value, Value]:
-    """J and Y beyond the limit."""
+    """Computes J and Y beyond the limit."""
     coefficients = _amplitude(order, 1j) * np.exp(-1j * math.pi * (order / 2 + 1 / 4))
     real, imag = (chebyshev(2 * _LIMIT / x - 1, part) for part in (coefficients.real, coefficients.imag))
     size, cos, sin = hlo.sqrt(2 / math.pi / x), hlo.cos(x), hlo.sin(x)

@@ -30,7 +30,7 @@ def _even_bernoulli() -> list[tuple[int, Fraction]]:
 
 
 def _angle(x: Value) -> Value:
-    """Pi times `x`, less whole half turns."""
+    """Returns pi times `x`, less whole half turns."""
     return math.pi * (x - hlo.round_even(x))
 
 
@@ -64,7 +64,7 @@ def digamma(x: Value) -> Value:
 
 
 def _positive_zeta(x: Value, q: Value) -> Value:
-    """The first terms, and the Euler-Maclaurin formula for the rest."""
+    """Sums the first terms, and takes the Euler-Maclaurin formula for the rest."""
     counts = hlo.iota(F64, (_LARGE, *q.shape))
     head = hlo.reduce_sum(hlo.power(q + counts, -x), [0])
     z = q + _LARGE
@@ -77,7 +77,7 @@ def _positive_zeta(x: Value, q: Value) -> Value:
 
 
 def _alternating(n: Value) -> Value:
-    """-1 to the whole power `n`. Infinity is even, as every large float is."""
+    """Returns -1 to the whole power `n`. Infinity is even, as every large float is."""
     return hlo.select(hlo.is_inf(n), 1, 1 - 2 * abs(hlo.remainder(n, 2)))
 
 

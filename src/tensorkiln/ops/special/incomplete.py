@@ -27,7 +27,7 @@ def _inverse(x: Value) -> Value:
 
 
 def _lower_series(a: Value, x: Value, wanted: Value) -> tuple[Value, Value]:
-    """The sum over n of x^n / (a (a + 1) ... (a + n)), and its derivative in a."""
+    """Computes the sum over n of x^n / (a (a + 1) ... (a + n)), and its derivative in a."""
 
     def step(n: Value, term: Value, harmonic: Value, total: Value, slope: Value) -> list[Value]:
         term, harmonic = term * x / (a + n), harmonic + 1 / (a + n)
@@ -38,7 +38,7 @@ def _lower_series(a: Value, x: Value, wanted: Value) -> tuple[Value, Value]:
 
 
 def _upper_fraction(a: Value, x: Value, wanted: Value) -> tuple[Value, Value]:
-    """Legendre's continued fraction for the upper tail, and its derivative in a."""
+    """Evaluates Legendre's continued fraction for the upper tail, and its derivative in a."""
 
     def step(n: Value, value: Value, log_slope: Value, *ratios: Value) -> list[Value]:
         numerator, denominator = n * (a - n), x - a + (2 * n + 1)

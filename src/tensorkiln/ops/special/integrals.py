@@ -46,7 +46,7 @@ def exponential_integral(x: Value) -> Value:
 
 @special("Spence")
 def spence(x: Value) -> Value:
-    """The dilogarithm of 1 - x. Inversion and reflection bring x between 1/2 and 1."""
+    """Computes the dilogarithm of 1 - x. Inversion and reflection bring x between 1/2 and 1."""
     y = hlo.select(x > 1, 1 / x, x)
     u = -hlo.select(y < 0.5, hlo.log1p(-y), hlo.log(y))
     series = u * polynomial(u, (bernoulli(n) / math.factorial(n + 1) for n in range(_TERMS)))
@@ -57,7 +57,7 @@ def spence(x: Value) -> Value:
 
 @cache
 def _fresnel_amplitude() -> Array:
-    """The integral of exp(i pi t^2 / 2) from x on, over exp(i pi x^2 / 2) / x, in 2 * _FRESNEL_LIMIT / x - 1."""
+    """Fits the integral of exp(i pi t^2 / 2) from x on, over exp(i pi x^2 / 2) / x, in 2 * _FRESNEL_LIMIT / x - 1."""
     nodes, weights = np.polynomial.laguerre.laggauss(48)
 
     def integral(u: Array) -> Array:
@@ -68,7 +68,7 @@ def _fresnel_amplitude() -> Array:
 
 
 def _fresnel(x: Value, parity: int) -> Value:
-    """The integral of the cosine for parity 0, and of the sine for parity 1."""
+    """Computes the integral of the cosine for parity 0, and of the sine for parity 1."""
     size, angle = abs(x), x * x * (math.pi / 2)
     powers = range(parity, 2 * _TERMS, 2)
     series = polynomial(-angle * angle, (1 / (math.factorial(n) * (2 * n + 1)) for n in powers))

@@ -16,7 +16,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Value])
 
 WIDE_FLOATS = frozenset({F32, F64})
 EPSILON = float(np.finfo(F64).eps)
-_MOST_ITERATIONS = 2000
+_MAX_ITERATIONS = 2000
 
 
 def in_float64(function: Callable[..., Value], *operands: Value) -> Value:
@@ -41,7 +41,7 @@ class SpecialFunctions:
 
 
 def cases(*choices: tuple[Value, hlo.Operand], otherwise: Value) -> Value:
-    """The value of the first choice whose condition holds."""
+    """Returns the value of the first choice whose condition holds."""
     for condition, value in reversed(choices):
         otherwise = hlo.select(condition, value, otherwise)
     return otherwise
@@ -52,7 +52,7 @@ def is_integer(x: Value) -> Value:
 
 
 def polynomial(x: Value, coefficients: Iterable[SupportsFloat]) -> Value:
-    """The coefficients start with the constant one."""
+    """Evaluates a polynomial whose coefficients start with the constant one."""
     *lower, highest = map(float, coefficients)
     total = hlo.full_like(x, highest)
     for coefficient in reversed(lower):
@@ -61,7 +61,7 @@ def polynomial(x: Value, coefficients: Iterable[SupportsFloat]) -> Value:
 
 
 def chebyshev(x: Value, coefficients: Iterable[SupportsFloat]) -> Value:
-    """A Chebyshev series on [-1, 1], by Clenshaw's recurrence."""
+    """Evaluates a Chebyshev series on [-1, 1], by Clenshaw's recurrence."""
     constant, *higher = map(float, coefficients)
     current = previous = hlo.full_like(x, 0)
     twice = x * 2
@@ -78,6 +78,6 @@ def converge(step: Callable[..., Sequence[Value]], wanted: Value, state: Sequenc
         return [n + 1, active & go_on, *(hlo.select(active, a, b) for a, b in zip(new, old))]
 
     def unfinished(n: Value, active: Value, *_: Value) -> Value:
-        return (n <= _MOST_ITERATIONS) & hlo.reduce_any(active)
+        return (n <= _MAX_ITERATIONS) & hlo.reduce_any(active)
 
     return hlo.while_loop(unfinished, body, [hlo.constant(1, F64), wanted, *state])[2:]

@@ -17,7 +17,7 @@ _NEWTON_STEPS = 3
 
 
 def _inverse_erf(y: Value, rest: Value) -> Value:
-    """`rest` is 1 - |y|. Whichever of the two is nearer to zero holds the precision."""
+    """Inverts erf at `y`. `rest` is 1 - |y|, and whichever of the two is nearer to zero holds the precision."""
     spread = -hlo.log(rest * (2 - rest))
     middle = 2 / (math.pi * _WINITZKI) - spread / 2
     z = hlo.sqrt(hlo.maximum(hlo.sqrt(middle * middle + spread / _WINITZKI) - middle, 0))

@@ -107,7 +107,7 @@ def _moving_average(average: Value, x: Value, decay: Value) -> Value:
 
 
 def _shrunk(x: Value, amount: Value) -> Value:
-    """`x` moved towards zero by `amount`, if that is positive."""
+    """Moves `x` towards zero by `amount`, if that is positive."""
     return hlo.select(amount > 0, sign(x) * hlo.maximum(abs(x) - amount, 0), x)
 
 

@@ -42,15 +42,15 @@ def uninitialized(name: str) -> OpError:
 
 
 def snapshot(variable: Variable, resources: Resources) -> Array:
-    """A copy of the variable's value, which later writes leave alone."""
+    """Copies the variable's value, so that later writes leave it alone."""
     with resources.lock:
         if variable.value is None:
             raise uninitialized(variable.name)
         return on_host(variable.value).copy()
 
 
-def _passed_on(variable: Variable, resources: Resources) -> Tensor:
-    """A snapshot for other ops, which is made on the GPU if there is one."""
+def _device_snapshot(variable: Variable, resources: Resources) -> Tensor:
+    """Copies the variable's value for other ops, on the GPU if there is one."""
     with resources.lock:
         value = variable.value
         if value is None or resources.hold is None or not belongs_on_device(value):
@@ -60,11 +60,11 @@ def _passed_on(variable: Variable, resources: Resources) -> Tensor:
 
 
 def dereferenced(x: HostValue, resources: Resources) -> HostValue:
-    """`x`, or its value if it is a reference. TensorFlow reads a reference when its consumer runs."""
-    return _passed_on(x, resources) if type(x) is Variable else x
+    """Returns `x`, or its value if it is a reference. TensorFlow reads a reference when its consumer runs."""
+    return _device_snapshot(x, resources) if type(x) is Variable else x
 
 
-def _live(resource: HostValue, dtype: DType | None = None) -> Variable:
+def _as_variable(resource: HostValue, dtype: DType | None = None) -> Variable:
     if not isinstance(resource, Variable):
         raise InvalidArgumentError("the resource is not a variable")
     if dtype is not None:
@@ -120,8 +120,8 @@ def read_variable(variable: VariableHandle, *, dtype: DType) -> Value:
 
 @host_op("ReadVariableOp")
 def read_variable_on_host(variable: HostValue, *, dtype: DType, context: HostContext) -> Tensor:
-    variable = _live(variable)
-    value = _passed_on(variable, context.resources)
+    variable = _as_variable(variable)
+    value = _device_snapshot(variable, context.resources)
     require_dtype(variable, dtype)
     return value
 
@@ -141,7 +141,7 @@ def assign_variable(variable: VariableHandle, value: Value, *, validate_shape: b
 @host_op("AssignVariableOp")
 def assign_variable_on_host(resource: HostValue, value: Tensor, *, validate_shape: bool, context: HostContext) -> None:
     require(isinstance(value, TENSORS), "a variable can hold only a tensor")
-    variable = _live(resource, value.dtype)
+    variable = _as_variable(resource, value.dtype)
     with context.resources.lock:
         if validate_shape and variable.value is not None:
             require_shape("the value", value, variable.value.shape)
@@ -204,7 +204,7 @@ def destroy_resource(resource: HostValue, *, ignore_lookup_error: bool, context:
 
 @op("_AnonymousVarHandleOp", outputs=["resource: resource"], stateful=True)
 def anonymous_variable(*, dtype: DType, context: TracingContext) -> VariableHandle:
-    """What the importer makes of a VarHandleOp that gives a new variable each time that it runs."""
+    """Makes a new variable each time that it runs. The importer puts this op in place of an anonymous VarHandleOp."""
     return context.temporary(dtype)
 
 
@@ -238,4 +238,4 @@ def destroy_temporary_variable(variable: VariableHandle) -> Value:
 
 @host_op("DestroyTemporaryVariable")
 def destroy_temporary_variable_on_host(variable: HostValue, *, context: HostContext) -> Array:
-    return snapshot(_live(variable), context.resources)
+    return snapshot(_as_variable(variable), context.resources)

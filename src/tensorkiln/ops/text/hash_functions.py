@@ -6,7 +6,7 @@ import struct
 from collections.abc import Sequence
 
 from tensorkiln.dtypes import U64, Array
-from tensorkiln.ops.host_arrays import each
+from tensorkiln.ops.host_arrays import map_elements
 from tensorkiln.ops.libraries import library
 from tensorkiln.ops.preconditions import require
 
@@ -16,7 +16,7 @@ _MURMUR_SEED = 0xDECAFCAFFE
 
 
 def farmhash(strings: Array) -> Array:
-    return each(library("farmhash").Fingerprint64, strings, dtype=U64)
+    return map_elements(library("farmhash").Fingerprint64, strings, dtype=U64)
 
 
 def siphash(strings: Array, key: Sequence[int]) -> Array:
@@ -24,11 +24,11 @@ def siphash(strings: Array, key: Sequence[int]) -> Array:
 
     require(len(key) == 2, f"the key has {len(key)} elements, but needs 2")
     packed = struct.pack("<2Q", *(word & MASK for word in key))
-    return each(lambda text: siphash24(text, key=packed).intdigest() & MASK, strings, dtype=U64)
+    return map_elements(lambda text: siphash24(text, key=packed).intdigest() & MASK, strings, dtype=U64)
 
 
 def murmur(text: bytes) -> int:
-    """MurmurHash64A, which TensorFlow calls Hash64."""
+    """Computes MurmurHash64A, which TensorFlow calls Hash64."""
     whole = len(text) // 8 * 8
     state = _MURMUR_SEED ^ (len(text) * _MULTIPLIER & MASK)
     for (word,) in struct.iter_unpack("<Q", text[:whole]):
@@ -41,7 +41,7 @@ def murmur(text: bytes) -> int:
 
 
 def concatenate_fingerprints(first: Array, second: Array) -> Array:
-    """TensorFlow's FingerprintCat64, on vectors."""
+    """Computes TensorFlow's FingerprintCat64, on vectors."""
 
     def mix(x: Array) -> Array:
         return x ^ x >> 47

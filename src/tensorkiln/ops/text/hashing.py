@@ -14,7 +14,7 @@ from tensorkiln.dtypes import I64, INDICES, STRING, U8, U64, Array, DType
 from tensorkiln.ops.host_arrays import (
     as_sparse,
     column_ids,
-    each,
+    map_elements,
     require_splits,
     require_strings,
     row_ids,
@@ -47,7 +47,7 @@ def _bucket(hashes: Array, num_buckets: int) -> Array:
 
 @host_op("StringToHashBucket", inputs=["string_tensor: string"], outputs=["output: int64"])
 def string_to_hash_bucket(strings: Array, *, num_buckets: int) -> Array:
-    return _bucket(each(murmur, strings, dtype=U64), num_buckets)
+    return _bucket(map_elements(murmur, strings, dtype=U64), num_buckets)
 
 
 @host_op("StringToHashBucketFast", inputs=["input: string"], outputs=["output: int64"])
@@ -100,7 +100,7 @@ def _ragged_column(values: Array, splits: Array) -> _Column:
 
 
 def _cross(columns: Sequence[_Column], encode: Callable[[Array], Array]) -> tuple[list[Array], Array]:
-    """Each column's part of every combination, the last column varying fastest, and how many each example has."""
+    """Returns each column's part of every combination (the last varies fastest), and how many each example has."""
     sizes = {len(column.lengths) for column in columns}
     require(len(sizes) == 1, f"the inputs must have one batch size, but have {sorted(sizes)}")
     for column in columns:
@@ -119,12 +119,14 @@ def _cross(columns: Sequence[_Column], encode: Callable[[Array], Array]) -> tupl
 
 
 def _cross_as_text(columns: Sequence[_Column], separator: bytes = b"_X_") -> tuple[Array, Array]:
-    parts, lengths = _cross(columns, lambda values: values if values.dtype == STRING else each(b"%d".__mod__, values))
+    parts, lengths = _cross(
+        columns, lambda values: values if values.dtype == STRING else map_elements(b"%d".__mod__, values)
+    )
     number = len(parts[0])
     require_strings(
         number, sum(map(total_length, parts)) + number * len(parts) * (len(separator) + 2 * STRING.itemsize)
     )
-    return each(lambda *texts: separator.join(texts), *parts), lengths
+    return map_elements(lambda *texts: separator.join(texts), *parts), lengths
 
 
 def _cross_bucket(hashes: Array, num_buckets: int) -> Array:
@@ -180,10 +182,12 @@ def sparse_cross_hashed(
     is_strong = scalar("strong_hash", strong_hash)
 
     def as_bytes(column: _Column) -> _Column:
-        """TensorFlow hashes only the low four bytes of an integer."""
+        """Turns integers into their low four bytes, which are all that TensorFlow hashes."""
         if column.values.dtype != I64:
             return column
-        return column._replace(values=each(lambda number: (number & 0xFFFFFFFF).to_bytes(4, "little"), column.values))
+        return column._replace(
+            values=map_elements(lambda number: (number & 0xFFFFFFFF).to_bytes(4, "little"), column.values)
+        )
 
     def encode(features: Array) -> Array:
         if features.dtype != STRING:

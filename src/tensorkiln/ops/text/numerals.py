@@ -30,7 +30,7 @@ def _real(text: bytes) -> float:
 
 
 def parse_numbers(texts: Iterable[bytes], dtype: DType) -> Array:
-    """A vector of what `texts` say. Strings stay as they are."""
+    """Parses `texts` into a vector. Strings stay as they are."""
     if dtype == STRING:
         return vector(texts)
     require(dtype in INTEGERS | FLOATS, f"cannot read {dtypes.name(dtype)} from text")

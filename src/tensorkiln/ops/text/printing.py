@@ -11,7 +11,7 @@ from tensorkiln import dtypes
 from tensorkiln.dtypes import ALL, BOOL, COMPLEX, F64, FLOATS, I32, INEXACT, STRING, Array, DType
 from tensorkiln.errors import PermissionDeniedError, escaped
 from tensorkiln.ops.context import HostContext
-from tensorkiln.ops.host_arrays import Scalar, each, elements, raw, require_strings, scalar, string
+from tensorkiln.ops.host_arrays import Scalar, attribute_bytes, elements, map_elements, require_strings, scalar, string
 from tensorkiln.ops.preconditions import require, require_choice
 from tensorkiln.ops.registry import HostKernels
 
@@ -24,7 +24,7 @@ _ESCAPES = {code: f"\\{code:03o}" for code in [*range(32), 127]} | str.maketrans
 
 
 def _not_finite(number: float, plus: str = "") -> str:
-    """As C prints it. Python drops a NaN's sign."""
+    """Formats infinity or NaN as C does. Python drops a NaN's sign."""
     return f"{'-' if math.copysign(1, number) < 0 else plus}{abs(number)}"
 
 
@@ -45,14 +45,14 @@ def as_string(x: Array, *, precision: int, scientific: bool, shortest: bool, wid
     longest = max(width, precision, 0) * (2 if x.dtype in COMPLEX else 1)
     require_strings(x.size, (x.size + 2) * longest if x.size else 0)  # Formatting one takes two more copies.
     if x.dtype == BOOL:
-        return each(lambda flag: b"true" if flag else b"false", x)
+        return map_elements(lambda flag: b"true" if flag else b"false", x)
     if x.dtype == STRING:
-        return each(lambda text: text.ljust(width) if fill == "-" else text.rjust(width), x)
+        return map_elements(lambda text: text.ljust(width) if fill == "-" else text.rjust(width), x)
     if x.dtype in dtypes.UNSIGNED and fill in "+ ":
         fill = ""  # C gives an unsigned number no sign
     field = f"%{fill}{width if width > 0 else ''}"
     if x.dtype not in INEXACT:
-        return each(f"{field}d".encode().__mod__, x)
+        return map_elements(f"{field}d".encode().__mod__, x)
     digits = f".{precision}" if precision >= 0 else ""
     notation = "g" if shortest else "e" if scientific else "f"
     layout = f"{field}{digits}{notation}".encode()
@@ -64,7 +64,7 @@ def as_string(x: Array, *, precision: int, scientific: bool, shortest: bool, wid
         text = _not_finite(number, fill if fill in "+ " else "").encode()
         return text.ljust(width) if fill == "-" else text.rjust(width)
 
-    return each((lambda z: b"(%s,%s)" % (real(z.real), real(z.imag))) if x.dtype in COMPLEX else real, x)
+    return map_elements((lambda z: b"(%s,%s)" % (real(z.real), real(z.imag))) if x.dtype in COMPLEX else real, x)
 
 
 def _element(value: Scalar, dtype: DType, quote: str) -> str:
@@ -82,7 +82,7 @@ def _element(value: Scalar, dtype: DType, quote: str) -> str:
 
 
 def _first_elements(x: Array, limit: int) -> str:
-    """The first `limit` elements, with each row in brackets."""
+    """Formats the first `limit` elements, with each row in brackets."""
     if x.ndim == 1:
         return " ".join(_element(value, x.dtype, "") for value in elements(x[:limit]))
     rows = []
@@ -92,7 +92,7 @@ def _first_elements(x: Array, limit: int) -> str:
 
 
 def _edges(x: Array, edge: int, depth: int = 0) -> str:
-    """`x` in brackets, as NumPy would print it, with `edge` entries from each end of each axis."""
+    """Formats `x` in brackets, as NumPy would print it, with `edge` entries from each end of each axis."""
     if not x.ndim:
         return _element(x.item(), x.dtype, '"')
 
@@ -106,7 +106,7 @@ def _edges(x: Array, edge: int, depth: int = 0) -> str:
 
 
 def _summary(x: Array, summarize: int, *, like_numpy: bool) -> str:
-    """A tensor as TensorFlow shows it. A negative `summarize` shows every element."""
+    """Formats a tensor as TensorFlow shows it. A negative `summarize` shows every element."""
     limit = x.size if summarize < 0 else min(summarize, x.size)
     if x.dtype == BOOL and not limit:
         return ""
@@ -129,7 +129,7 @@ def string_format(inputs: list[Array], *, template: str, placeholder: str, summa
     first, *rest = template.split(placeholder) if placeholder else list(template) or [""]
     require(len(rest) == len(inputs), f"the template has {len(rest)} placeholders for {len(inputs)} inputs")
     shown = [_summary(x, summarize, like_numpy=True) for x in inputs]
-    return string(raw(first + "".join(value + text for value, text in zip(shown, rest))))
+    return string(attribute_bytes(first + "".join(value + text for value, text in zip(shown, rest))))
 
 
 def _printable(text: bytes) -> str:
@@ -148,7 +148,9 @@ def print_tensors(
 ) -> Array:
     if first_n < 0 or next(context.resources.get(("Print", context.node.name), itertools.count)) < first_n:
         print(
-            _printable(raw(message + "".join(f"[{_summary(x, summarize, like_numpy=False)}]" for x in data))),
+            _printable(
+                attribute_bytes(message + "".join(f"[{_summary(x, summarize, like_numpy=False)}]" for x in data))
+            ),
             file=sys.stderr,
         )
     return passed
@@ -163,4 +165,9 @@ def print_string(message: Array, *, output_stream: str, end: str) -> None:
         logging.getLogger("tensorkiln").log(_LOG_LEVELS[output_stream], "%s", _printable(text))
         return
     require_choice("output_stream", output_stream, ("stdout", "stderr"))
-    print(_printable(text + raw(end)), end="", file=sys.stdout if output_stream == "stdout" else sys.stderr, flush=True)
+    print(
+        _printable(text + attribute_bytes(end)),
+        end="",
+        file=sys.stdout if output_stream == "stdout" else sys.stderr,
+        flush=True,
+    )

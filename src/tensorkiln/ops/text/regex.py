@@ -11,7 +11,7 @@ from typing import Protocol
 
 from tensorkiln.dtypes import BOOL, Array
 from tensorkiln.errors import InvalidArgumentError
-from tensorkiln.ops.host_arrays import each, raw, scalar
+from tensorkiln.ops.host_arrays import attribute_bytes, map_elements, scalar
 from tensorkiln.ops.registry import HostKernels
 from tensorkiln.support import memory
 
@@ -46,11 +46,14 @@ def _compile(pattern: bytes) -> _Regex:
 
 def _full_match(strings: Array, pattern: bytes) -> Array:
     matches = _compile(pattern).fullmatch
-    return each(lambda text: matches(text) is not None, strings, dtype=BOOL)
+    return map_elements(lambda text: matches(text) is not None, strings, dtype=BOOL)
 
 
 def _matches(regex: _Regex, text: bytes) -> Iterator[re.Match[bytes]]:
-    """Where RE2's GlobalReplace replaces. Unlike Python, it skips an empty match that touches the match before it."""
+    """Yields the matches that RE2's GlobalReplace replaces.
+
+    Unlike Python, it skips an empty one that touches the one before.
+    """
     start, last_end = 0, -1
     while start <= len(text) and (match := regex.search(text, start)):
         if match.end() == last_end:
@@ -63,7 +66,7 @@ def _matches(regex: _Regex, text: bytes) -> Iterator[re.Match[bytes]]:
 
 @lru_cache(maxsize=256)
 def _as_byte_class(pattern: bytes) -> re.Pattern[bytes] | None:
-    """A class of ASCII characters for Python's engine, which replaces without calling back for each match.
+    """Translates a class of ASCII characters for Python's engine, which replaces without calling back for each match.
 
     Text models strip punctuation with such a class. RE2 still decides what is in it.
     """
@@ -74,7 +77,7 @@ def _as_byte_class(pattern: bytes) -> re.Pattern[bytes] | None:
 
 
 def _parse_rewrite(rewrite: bytes) -> tuple[list[bytes | int], bool]:
-    """The text and the group numbers up to the first bad escape, and whether there is none."""
+    """Returns the text and the group numbers up to the first bad escape, and whether there is none."""
     pieces: list[bytes | int] = []
     for group, backslash, text in _REWRITE_PIECE.findall(rewrite):
         if not (group or backslash or text):
@@ -92,7 +95,7 @@ def _replace(strings: Array, pattern: bytes, rewrite: bytes, everywhere: bool) -
         if len(rewrite) > 1:
             added = (len(text) - len(byte_class.sub(b"", text, count=0 if everywhere else 1)) for text in strings.flat)
             memory.require(sum(added) * len(rewrite))
-        return each(partial(byte_class.sub, rewrite, count=0 if everywhere else 1), strings)
+        return map_elements(partial(byte_class.sub, rewrite, count=0 if everywhere else 1), strings)
 
     budget, written = memory.budget(), 0
 
@@ -109,7 +112,7 @@ def _replace(strings: Array, pattern: bytes, rewrite: bytes, everywhere: bool) -
         result.write(text[end:])
         return result.getvalue()
 
-    return each(replace, strings)
+    return map_elements(replace, strings)
 
 
 @host_op("RegexFullMatch", inputs=["input: string", "pattern: string"], outputs=["output: bool"])
@@ -119,7 +122,7 @@ def regex_full_match(strings: Array, pattern: Array) -> Array:
 
 @host_op("StaticRegexFullMatch", inputs=["input: string"], outputs=["output: bool"])
 def static_regex_full_match(strings: Array, *, pattern: str) -> Array:
-    return _full_match(strings, raw(pattern))
+    return _full_match(strings, attribute_bytes(pattern))
 
 
 @host_op(
@@ -134,4 +137,4 @@ def regex_replace(strings: Array, pattern: Array, rewrite: Array, *, replace_glo
 
 @host_op("StaticRegexReplace", inputs=["input: string"], outputs=["output: string"], attrs={"replace_global": True})
 def static_regex_replace(strings: Array, *, pattern: str, rewrite: str, replace_global: bool) -> Array:
-    return _replace(strings, raw(pattern), raw(rewrite), replace_global)
+    return _replace(strings, attribute_bytes(pattern), attribute_bytes(rewrite), replace_global)

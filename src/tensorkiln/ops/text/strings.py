@@ -13,11 +13,11 @@ from tensorkiln.dtypes import I32, I64, INDICES, STRING, Array, DType
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.ops.host_arrays import (
     as_sparse,
+    attribute_bytes,
     count,
-    each,
     elements,
     flatten_rows,
-    raw,
+    map_elements,
     require_below,
     require_splits,
     require_strings,
@@ -36,7 +36,7 @@ host_op = HostKernels(__name__)
 _UNARY = Signature(inputs=["input: string"], outputs=["output: string"])
 _SPARSE_TOKENS = ["indices: int64", "values: string", "shape: int64"]
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
-_LONGEST_CHARACTER = 4  # in bytes
+_MAX_CHARACTER = 4  # in bytes
 _MAX_INT32 = int(dtypes.highest(I32))
 _CHARACTER = re.compile(rb".[\x80-\xbf]*", re.DOTALL)
 
@@ -49,13 +49,13 @@ def _counts_characters(unit: str) -> bool:
 @host_op("StringLength", inputs=["input: string"], outputs=["output: int32"], attrs={"unit": "BYTE"})
 def string_length(strings: Array, *, unit: str) -> Array:
     if _counts_characters(unit):
-        return each(lambda text: len(text.translate(None, _CONTINUATION_BYTES)), strings, dtype=I32)
-    return each(len, strings, dtype=I32)
+        return map_elements(lambda text: len(text.translate(None, _CONTINUATION_BYTES)), strings, dtype=I32)
+    return map_elements(len, strings, dtype=I32)
 
 
 @host_op("StringStrip", _UNARY)
 def string_strip(strings: Array) -> Array:
-    return each(bytes.strip, strings)
+    return map_elements(bytes.strip, strings)
 
 
 def _register_case(name: str, of_ascii: Callable[[bytes], bytes], of_unicode: Callable[[str], str]) -> None:
@@ -63,8 +63,10 @@ def _register_case(name: str, of_ascii: Callable[[bytes], bytes], of_unicode: Ca
     def change_case(strings: Array, *, encoding: str) -> Array:
         require(encoding in ("", "utf-8"), f"encoding is {encoding!r}, but must be 'utf-8' or empty")
         if encoding:  # TensorFlow hands ICU a C string, which ends at the first NUL.
-            return each(lambda text: of_unicode(text.partition(b"\0")[0].decode(errors="replace")).encode(), strings)
-        return each(of_ascii, strings)
+            return map_elements(
+                lambda text: of_unicode(text.partition(b"\0")[0].decode(errors="replace")).encode(), strings
+            )
+        return map_elements(of_ascii, strings)
 
 
 _register_case("StringLower", bytes.lower, str.lower)
@@ -75,15 +77,17 @@ _register_case("StringUpper", bytes.upper, str.upper)
 def string_join(inputs: list[Array], *, separator: str) -> Array:
     shapes = {x.shape for x in inputs if x.ndim}
     require(len(shapes) <= 1, f"the inputs that are not scalars must have one shape, but have {sorted(shapes)}")
-    join, parts = raw(separator).join, np.broadcast_arrays(*inputs or [np.array(b"", STRING)])
+    join, parts = attribute_bytes(separator).join, np.broadcast_arrays(*inputs or [np.array(b"", STRING)])
     size = parts[0].size
     text_bytes = sum(total_length(x) * (1 if x.ndim else size) for x in inputs)
-    require_strings(size, text_bytes + size * (len(parts) * STRING.itemsize + (len(parts) - 1) * len(raw(separator))))
-    return each(lambda *texts: join(texts), *parts)
+    require_strings(
+        size, text_bytes + size * (len(parts) * STRING.itemsize + (len(parts) - 1) * len(attribute_bytes(separator)))
+    )
+    return map_elements(lambda *texts: join(texts), *parts)
 
 
 def _require_joined(strings: Array, results: int, separator: str) -> None:
-    separators = (strings.size - min(results, 1)) * len(raw(separator)) if strings.size else 0
+    separators = (strings.size - min(results, 1)) * len(attribute_bytes(separator)) if strings.size else 0
     require_strings(2 * results, total_length(strings) + separators)  # Each result starts as a list.
 
 
@@ -99,7 +103,7 @@ def reduce_join(strings: Array, reduction_indices: Array, *, keep_dims: bool, se
     shape = [strings.shape[axis] for axis in kept]
     rows = strings.transpose(kept + axes).reshape(math.prod(shape), math.prod(strings.shape[axis] for axis in axes))
     _require_joined(rows, len(rows), separator)
-    joined = vector(map(raw(separator).join, rows.tolist())).reshape(shape)
+    joined = vector(map(attribute_bytes(separator).join, rows.tolist())).reshape(shape)
     return np.expand_dims(joined, axes) if keep_dims else joined
 
 
@@ -120,7 +124,7 @@ def unsorted_segment_join(strings: Array, segment_ids: Array, num_segments: Arra
     places = (segment_ids.reshape(-1, 1).astype(I64) * width + np.arange(width)).ravel()
     splits = splits_of(np.bincount(places, minlength=segments * width))
     rows = rows_of(strings.ravel()[np.argsort(places, kind="stable")], splits)
-    return vector(map(raw(separator).join, rows)).reshape(segments, *inner)
+    return vector(map(attribute_bytes(separator).join, rows)).reshape(segments, *inner)
 
 
 def _tokens(strings: Array, split: Callable[[bytes], Sequence[bytes]]) -> tuple[Array, Array, Array]:
@@ -184,10 +188,10 @@ def substr(strings: Array, positions: Array, lengths: Array, *, unit: str) -> Ar
     by_character, (texts, _, spans) = _counts_characters(unit), arrays
     if texts.size > strings.size:
         require_strings(2 * texts.size, 0)  # Each position and length also becomes an object.
-        sizes = each(len, strings, dtype=I64)
-        longest = np.minimum(spans, sizes) * (_LONGEST_CHARACTER if by_character else 1)
+        sizes = map_elements(len, strings, dtype=I64)
+        longest = np.minimum(spans, sizes) * (_MAX_CHARACTER if by_character else 1)
         require_strings(2 * texts.size, int(np.where(spans < 0, sizes, np.minimum(longest, sizes)).sum()))
-    return each(cut_characters if by_character else cut_bytes, *arrays)
+    return map_elements(cut_characters if by_character else cut_bytes, *arrays)
 
 
 @host_op(
@@ -215,7 +219,7 @@ def string_ngrams(
         require_splits("data_splits", data_splits, data.size)
     if not data.size or not data_splits.size:
         return vector([]), np.zeros(data_splits.shape, Tsplits)
-    gap, left, right = raw(separator), raw(left_pad), raw(right_pad)
+    gap, left, right = attribute_bytes(separator), attribute_bytes(left_pad), attribute_bytes(right_pad)
     paddings = [width - 1 if pad_width < 0 else min(pad_width, width - 1) for width in ngram_widths]
     row_lengths = np.diff(data_splits).astype(I64)
     fits = not paddings or max(paddings) <= _MAX_INT32 // 2 - row_lengths.max()
@@ -223,7 +227,10 @@ def string_ngrams(
     token_bytes = np.diff(splits_of(vector(map(len, data.flat), I64))[data_splits])
 
     def cost(counts: Array, width: int | Array, padding: int) -> Array:
-        """The number of some n-grams, and a bound on their bytes. Each token lies in at most `width` of them."""
+        """Returns the number of some n-grams, and a bound on their bytes.
+
+        Each token lies in at most `width` of them.
+        """
         repeats = np.minimum(counts, width).astype(float)
         pads = np.minimum(repeats, (padding + 1) / 2) * padding
         joints = counts * (width - 1.0) * len(gap)

@@ -52,7 +52,7 @@ def _characters(strings: Array, encoding: str) -> list[str]:
 
 
 def _repair(points: Array, malformed: Array, unwanted: Array, errors: str, replacement: int) -> tuple[Array, Array]:
-    """The code points that stay, and where they were."""
+    """Replaces or drops the unwanted code points. Returns those that stay, and where they were."""
     require_choice("errors", errors, ("strict", "replace", "ignore"))
     require(0 <= replacement <= _LAST_CODE_POINT, f"replacement_char {replacement} is not a code point")
     require(errors != "strict" or not malformed.any(), "the input is not well-formed Unicode")
@@ -61,7 +61,7 @@ def _repair(points: Array, malformed: Array, unwanted: Array, errors: str, repla
 
 
 def _decode(texts: list[str], errors: str, replacement: int, replace_controls: bool) -> tuple[Array, Array, Array]:
-    """The row splits, the code points, and the place of each among the characters of all the texts."""
+    """Returns the row splits, the code points, and the place of each among the characters of all the texts."""
     points = np.frombuffer("".join(texts).encode("utf-32-le", "surrogatepass"), "<i4")
     malformed = _is_surrogate(points)
     unwanted = malformed | (replace_controls & (points <= _LAST_CONTROL))

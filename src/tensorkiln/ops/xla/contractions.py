@@ -25,7 +25,7 @@ _THREE_TYPES = Signature(
 
 
 def _in_result_type(lhs: Value, rhs: Value, dtype: DType) -> list[Value]:
-    """Both sides in a type that holds them and the result."""
+    """Converts both sides to a type that holds them and the result."""
     types = {lhs.dtype, rhs.dtype, dtype}
     wide = dtype if len(types) == 1 else np.result_type(*map(accumulator, types))
     return [hlo.convert(x, wide) for x in (lhs, rhs)]
@@ -64,7 +64,7 @@ def _batch_groups_as_features(x: Value, groups: int) -> Value:
 
 
 def _convolve(x: Value, kernel: Value, *geometry: Array, batch_groups: int) -> Value:
-    """On operands in the layout of `hlo.convolution`."""
+    """Convolves operands in the layout of `hlo.convolution`."""
     if x.dtype in COMPLEX:
         pairs = itertools.product([hlo.real(x), hlo.imag(x)], [hlo.real(kernel), hlo.imag(kernel)])
         products = (_convolve(*pair, *geometry, batch_groups=batch_groups) for pair in pairs)

@@ -18,7 +18,7 @@ def read_numbers(kind: type[messages.Message], serialized: str) -> messages.Mess
 
 
 def other_axes(name: str, axes: Iterable[int], rank: int) -> list[int]:
-    """The axes that are not among `axes`, which must be distinct and in range."""
+    """Returns the axes that are not among `axes`, which must be distinct and in range."""
     axes = list(axes)
     others = [axis for axis in range(rank) if axis not in axes]
     require(len(axes) + len(others) == rank, f"{name} are {axes}, but must be distinct and in [0, {rank})")

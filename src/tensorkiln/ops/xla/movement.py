@@ -97,14 +97,14 @@ class _Windows(NamedTuple):
     vector_axis: int
 
     def spanned_axes(self, rank: int) -> list[int]:
-        """The operand's axis for each of `window_axes`."""
+        """Returns the operand's axis for each of `window_axes`."""
         spanned = other_axes("the collapsed and batching dimensions", [*self.dropped_axes, *self.batch_axes], rank)
         fits = len(spanned) == len(self.window_axes)
         require(fits, f"a window needs {len(spanned)} dimensions, not {list(self.window_axes)}")
         return spanned
 
     def starts(self, indices: Value, rank: int) -> list[Value]:
-        """For each axis of the operand, where every window starts."""
+        """Returns, for each axis of the operand, where every window starts."""
         axis = self.vector_axis
         require(0 <= axis <= indices.rank, f"index_vector_dim is {axis}, but must be in [0, {indices.rank}]")
         vectors = hlo.expand_dims(indices, axis) if axis == indices.rank else indices
@@ -119,7 +119,7 @@ class _Windows(NamedTuple):
         return [starts.get(at) or hlo.zeros(shape, I64) for at in range(rank)]
 
     def positions(self, starts: Sequence[Value], sizes: Sequence[int]) -> list[Value]:
-        """For each axis of the operand, the position of every element of every window."""
+        """Returns, for each axis of the operand, the position of every element of every window."""
         spans = dict(zip(self.spanned_axes(len(starts)), self.window_axes))
         outer = other_axes("the window dimensions", self.window_axes, starts[0].rank + len(spans))
         extents = dict(zip(outer, starts[0].shape)) | {axis: sizes[at] for at, axis in spans.items()}

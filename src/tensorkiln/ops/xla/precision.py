@@ -15,7 +15,7 @@ op = Lowerings(__name__)
 
 @op("XlaDequantize", inputs=["input: uint32"], outputs=["output: bfloat16"])
 def dequantize(words: Value, *, min_range: float, max_range: float, mode: str, transpose_output: bool) -> Value:
-    """Each word holds four bytes of the last axis, the first in its highest bits."""
+    """Unpacks bytes into bfloat16. Each word holds four bytes of the last axis, the first in its highest bits."""
     require_choice("mode", mode, ["MIN_COMBINED"])
     require_min_rank("input", words, 1)
     low, high = BF16.type(min_range), BF16.type(max_range)

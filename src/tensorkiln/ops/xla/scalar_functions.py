@@ -14,7 +14,7 @@ from tensorkiln.ops.context import LoweringContext
 
 
 def scalar_function(context: LoweringContext, callee: Callee) -> Callable[..., list[Value]]:
-    """`callee` as straight-line code: it takes all branches and selects, and like XLA it makes no checks."""
+    """Lowers `callee` as straight-line code: it takes all branches and selects, and like XLA it makes no checks."""
 
     def call(*arguments: Value) -> list[Value]:
         return cast("list[Value]", context.call(callee, arguments))

@@ -29,7 +29,7 @@ def variadic_sort(
 
 @op("XlaVariadicSortLegacy", _VARIADIC, inputs=["inputs: list(T)"])
 def sort_along(inputs: list[Value], *, dimension: int, comparator: Callee, context: LoweringContext) -> list[Value]:
-    """What the importer makes of an older XlaVariadicSort, whose dimension is an attribute."""
+    """Sorts along a dimension given as an attribute. The importer puts this op in place of an older XlaVariadicSort."""
     require_one_shape(inputs)
     axis, last = normalize_axis(dimension, inputs[0].rank, "dimension"), inputs[0].rank - 1
     rows = [hlo.move_axis(x, axis, last) for x in inputs]
@@ -42,7 +42,7 @@ def _flip_negatives(bits: Value) -> Value:
 
 
 def _sort_by_key(keys: Value, *payloads: Value) -> list[Value]:
-    """Ascending, and for floats in IEEE's total order: -NaN, -inf, ..., -0, +0, ..., inf, NaN."""
+    """Sorts in ascending order, and floats in IEEE's total order: -NaN, -inf, ..., -0, +0, ..., inf, NaN."""
     require_one_shape([keys, *payloads])
     require_min_rank("the keys", keys, 1)
     if keys.dtype not in FLOATS:
