@@ -1,6 +1,5 @@
 """The sound models that are damaged. TensorFlow writes them, in each of its formats."""
 
-import runpy
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -19,19 +18,12 @@ X = np.linspace(-1, 1, 12, dtype=np.float32).reshape(3, 4)
 def single_ops() -> list[list[Model]]:
     """For each op that has rows in the tests' tables, a graph of each row."""
     graphs = defaultdict(list)
-    for path in sorted((Path(differential.__file__).parents[1] / "ops").rglob("test_*.py")):
-        marks = [mark for test in runpy.run_path(str(path)).values() for mark in _marks(test)]
-        rows = [row for mark in marks if mark.args[:1] == ("row",) for row in mark.args[1]]
-        for row in rows:
-            if not row.is_rejected and len(graphs[row.op]) < 12:
-                graph, fetches = differential.graph_of(row)
-                files = {"graph.pb": graph.SerializeToString(deterministic=True)}
-                graphs[row.op].append(Model(f"a lone {row.op}", files, "graph.pb", [fetches or ["tested"]]))
+    for row in differential.rows_of(differential.op_test_marks()):
+        if not row.is_rejected and len(graphs[row.op]) < 12:
+            graph, fetches = differential.graph_of(row)
+            files = {"graph.pb": graph.SerializeToString(deterministic=True)}
+            graphs[row.op].append(Model(f"a lone {row.op}", files, "graph.pb", [fetches or ["tested"]]))
     return [graphs[op] for op in sorted(graphs) if graphs[op]]
-
-
-def _marks(test: object) -> list:
-    return vars(test).get("pytestmark", []) if callable(test) and hasattr(test, "__code__") else []
 
 
 def models() -> list[Model]:

@@ -6,14 +6,17 @@
     )
 
 A row runs through the op's lowering and the evaluator, and through its host kernel if it has one. One row in
-`NATIVE_SHARE` also runs as native code; all do when TENSORKILN_TEST_ALL_NATIVE is set.
+`NATIVE_SHARE` also runs as native code, and at least one for each op of a table. All do when
+TENSORKILN_TEST_ALL_NATIVE is set.
 """
 
 import importlib
 import os
+import runpy
 import zlib
 from functools import cache
-from types import SimpleNamespace
+from pathlib import Path
+from types import FunctionType, SimpleNamespace
 
 import numpy as np
 import pytest
@@ -80,11 +83,13 @@ class Row:
     Python numbers become int32 or float32, unless the op or another input fixes the type. Type and length attributes
     are inferred from the inputs. `tolerance` is both relative and absolute; `compare` lists the outputs to compare,
     where TensorFlow leaves some undefined. `_literals` lists the inputs that come as constants, not as parameters.
+    For an op that has no CPU kernel in TensorFlow, `like` is a row whose first outputs are the same.
     """
 
-    def __init__(self, op, /, *inputs, tolerance=None, compare=None, **attrs):
-        self.op, self.inputs, self.attrs = op, inputs, attrs
+    def __init__(self, op, /, *inputs, tolerance=None, compare=None, like=None, **attrs):
+        self.op, self.inputs, self.attrs, self.like = op, inputs, attrs, like
         self.tolerance, self.compare, self.is_rejected = tolerance, compare, False
+        self.is_native = False  # whether it is the native case of its op in its table
 
 
 def rejected(op, /, *inputs, **attrs):
@@ -96,12 +101,32 @@ def rejected(op, /, *inputs, **attrs):
 
 def table(*rows):
     """A test function with one case for each row."""
+    candidates = {}
+    for row in rows:
+        if not row.is_rejected and ops.definition(row.op).lower and _has_work(*(call := _node_and_inputs(row))):
+            candidates.setdefault(row.op, []).append((_is_drawn(*call), row))
+    for choices in candidates.values():
+        # A row that is drawn anyway costs no further compilation.
+        max(choices, key=lambda choice: choice[0])[1].is_native = True
 
     @pytest.mark.parametrize("row", rows, ids=[row.op for row in rows])
     def test(row):
         assert_matches(row)
 
     return test
+
+
+def op_test_marks():
+    """The marks of every test under tests/ops, and those of its parameters."""
+    paths = sorted((Path(__file__).parents[1] / "ops").rglob("test_*.py"))
+    tests = [x for path in paths for x in runpy.run_path(str(path)).values() if isinstance(x, FunctionType)]
+    marks = [mark for test in tests for mark in vars(test).get("pytestmark", [])]
+    parameters = [x for mark in marks if mark.name == "parametrize" for x in mark.args[1]]
+    return marks + [mark for x in parameters for mark in getattr(x, "marks", ())]
+
+
+def rows_of(marks):
+    return [row for mark in marks if mark.args[:1] == ("row",) for row in mark.args[1]]
 
 
 @cache
@@ -242,14 +267,27 @@ def _hosted(node, inputs):
     return definition.invoke(definition.host, node, inputs, SimpleNamespace(node=node, resources=Resources()))
 
 
-def _runners(node, inputs):
+def _is_drawn(node, inputs):
+    return zlib.crc32(repr((node.op, node.attrs, [x.shape for x in inputs])).encode()) % NATIVE_SHARE == 0
+
+
+def _has_strings(node, inputs):
+    return dtypes.STRING in [*(x.dtype for x in inputs), *ops.lookup(node.op).output_dtypes(node.attrs)]
+
+
+def _has_work(node, inputs):
+    """Tells whether native code can run the node, and would have something to compute."""
+    constants = ops.lookup(node.op).constant_ports(node.attrs)
+    sizes = [x.size for port, x in enumerate(inputs) if port not in constants]
+    return not _has_strings(node, inputs) and (not sizes or sizes[0] > 0)
+
+
+def _runners(node, inputs, is_native):
     definition = ops.lookup(node.op)
     runners = [_hosted] if definition.host else []
     if definition.lower:
         runners.append(_evaluated)
-        types = [*(x.dtype for x in inputs), *definition.output_dtypes(node.attrs)]
-        drawn = zlib.crc32(repr((node.op, node.attrs, [x.shape for x in inputs])).encode()) % NATIVE_SHARE == 0
-        if drawn and dtypes.STRING not in types:
+        if is_native or (_is_drawn(node, inputs) and not _has_strings(node, inputs)):
             runners.append(_native)
     assert runners, f"{node.op} has neither a lowering nor a host kernel"
     return runners
@@ -282,12 +320,13 @@ def assert_matches(row):
     if row.is_rejected:
         with pytest.raises(tensorflow().errors.OpError):
             _reference(node, inputs)
-        for runner in _runners(node, inputs):
+        for runner in _runners(node, inputs, row.is_native):
             with pytest.raises(errors.OpError):
                 runner(node, inputs)
         return
-    expected = _reference(node, inputs)
-    for runner in _runners(node, inputs):
+    count = len(ops.lookup(node.op).output_dtypes(node.attrs))
+    expected = reference(row.like)[:count] if row.like else _reference(node, inputs)
+    for runner in _runners(node, inputs, row.is_native):
         found = runner(node, inputs)
         assert len(found) == len(expected), described
         for port in range(len(expected)) if row.compare is None else row.compare:

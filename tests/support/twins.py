@@ -1,6 +1,7 @@
 """Runs one graph in a TensorFlow session and as compiled programs, step by step, and compares the two.
 
-The programs run in the evaluator, after the verifier. TENSORKILN_TEST_ALL_NATIVE or `native=True` makes them native.
+The programs run in the evaluator, after the verifier. TENSORKILN_TEST_ALL_NATIVE or `native=True` makes them native,
+and so does a mark of `support.native` for the programs that hold its ops.
 """
 
 import os
@@ -10,7 +11,9 @@ import numpy as np
 import pytest
 
 from support.differential import assert_same, tensorflow
+from support.native import is_awaited
 from tensorkiln import errors, ops
+from tensorkiln.backends.cpu import CpuBackend
 from tensorkiln.formats import messages
 from tensorkiln.graph.importer import import_graph, parse_endpoint
 from tensorkiln.graph.pruning import prune
@@ -43,15 +46,15 @@ class RecordingBackend:
 
     def __init__(self, native=False):
         self.computations, self._backend = [], None
-        if native or os.environ.get("TENSORKILN_TEST_ALL_NATIVE"):
-            from tensorkiln.backends.cpu import CpuBackend
-
-            self._backend = CpuBackend(threads=2)
+        self._is_native = native or os.environ.get("TENSORKILN_TEST_ALL_NATIVE")
 
     def compile(self, computation):
         verify(computation)
         self.computations.append(computation)
-        return self._backend.compile(computation) if self._backend else TieredProgram(computation, None)
+        if not (self._is_native or is_awaited()):
+            return TieredProgram(computation, None)
+        self._backend = self._backend or CpuBackend(threads=2)
+        return self._backend.compile(computation)
 
 
 class Twins:

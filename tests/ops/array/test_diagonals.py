@@ -1,3 +1,4 @@
+import numpy as np
 from support.differential import Row, floats, rejected, table, values
 
 from tensorkiln.dtypes import BOOL, C64, F16, F64, I32, I64
@@ -54,4 +55,17 @@ test_band_part = table(
     rejected("MatrixBandPart", floats(3, 5), 4, 0),
     rejected("MatrixBandPart", floats(3, 5), [1], 0),
     rejected("MatrixBandPart", floats(3), 0, 0),
+)
+
+
+test_retired_names = table(
+    *(
+        Row(f"Batch{op}", *inputs, like=Row(op, *inputs))
+        for op, *inputs in [
+            ("MatrixDiag", floats(2, 3)),
+            ("MatrixDiagPart", floats(2, 3, 4)),
+            ("MatrixSetDiag", floats(2, 3, 4), floats(2, 3)),
+            ("MatrixBandPart", floats(2, 3, 4), np.int64(1), np.int64(0)),
+        ]
+    )
 )

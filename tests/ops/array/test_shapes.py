@@ -1,5 +1,5 @@
 import numpy as np
-from support.differential import Row, evaluated, floats, integers, rejected, table, values
+from support.differential import Row, floats, integers, rejected, table, values
 
 from tensorkiln.dtypes import BOOL, C64, F16, F32, F64, I64, STRING, U8
 
@@ -27,6 +27,7 @@ test_shapes = table(
     Row("Transpose", 1.0, []),
     *(rejected("Transpose", floats(2, 3), order) for order in ([0, 0], [0], [0, 2])),
     *(Row("BroadcastTo", values(3, 1, dtype=STRING), shape) for shape in ([3, 1], [2, 3, 4], [3, 0])),
+    Row("BroadcastTo", floats(3, 1), [2, 3, 4]),
     *(rejected("BroadcastTo", floats(3, 1), shape) for shape in ([3], [2, 1], [3, -1])),
     *(
         Row(op, first, second)
@@ -98,10 +99,9 @@ test_joining = table(
 )
 
 
-def test_parallel_concat_joins_rows():
-    """TensorFlow rewrites this op before it runs, so there is no kernel to ask."""
-    (joined,) = evaluated(Row("ParallelConcat", [[[1, 2]], [[3, 4]]], shape=(2, 2)))
-    assert joined.tolist() == [[1, 2], [3, 4]]
+# TensorFlow rewrites this op before it runs, so it has no kernel.
+ROWS = [[[1, 2]], [[3, 4]]]
+test_parallel_concat = table(Row("ParallelConcat", ROWS, shape=(2, 2), like=Row("ConcatV2", ROWS, 0)))
 
 
 test_padding_and_reordering = table(

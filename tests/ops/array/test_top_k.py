@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from support.differential import Row, extremes, floats, integers, ordered, rejected, table, tensorflow
 from support.graph_comparison import Graph, in_xla
+from support.native import native
 
 from tensorkiln.dtypes import F32, I16, I32, I64, REALS, U8
 
@@ -33,6 +34,10 @@ test_selection = table(
         ([4500], {"k": 5, "aggregate_to_topk": False, "reduction_input_size_override": 9000}),
     ],
 )
+@native("ApproxTopK")
 def test_approx_top_k(shape, options):
     x = np.random.default_rng(0).permutation(np.prod(shape)).reshape(shape).astype(F32)
     Graph(in_xla(lambda x: tf.raw_ops.ApproxTopK(input=x, **options)), x).assert_matches()
+
+
+test_retired_version = table(Row("TopK", floats(3, 9), k=4, like=Row("TopKV2", floats(3, 9), 4)))

@@ -120,3 +120,6 @@ test_colors = table(
     rejected("AdjustSaturation", IMAGE, [0.5]),
     rejected("AdjustContrastv2", floats(2, 3), 0.5),
 )
+
+
+test_retired_contrast = table(Row("AdjustContrast", IMAGE, 1.5, -9.0, 9.0, like=Row("AdjustContrastv2", IMAGE, 1.5)))

@@ -196,3 +196,23 @@ def test_eigenvectors_are_unitary_and_rebuild_the_matrix(a):
     assert_close((vectors * values) @ adjoint(vectors), a)
     assert_close(values, np.linalg.eigvalsh(a))
     assert_close(adjoint(vectors) @ vectors, np.eye(len(a)))
+
+
+SQUARE, SYMMETRIC = dominant((2, 3, 3), F64), positive_definite((2, 3, 3), F64)
+test_other_names = table(
+    *(
+        row(f"Batch{op}", *inputs, like=Row(op, *inputs))
+        for op, *inputs in [
+            ("Cholesky", SYMMETRIC),
+            ("SelfAdjointEigV2", SYMMETRIC),
+            ("MatrixDeterminant", SQUARE),
+            ("MatrixInverse", SQUARE),
+            ("Svd", SQUARE),
+            ("MatrixSolve", SQUARE, SQUARE + 1),
+            ("MatrixTriangularSolve", SQUARE, SQUARE + 1),
+            ("MatrixSolveLs", SQUARE, SQUARE + 1, 0.5),
+        ]
+    ),
+    row("XlaSvd", SQUARE, like=Row("Svd", SQUARE, full_matrices=True)),
+    row("XlaSelfAdjointEig", SYMMETRIC, lower=True, like=Row("SelfAdjointEigV2", SYMMETRIC)),
+)

@@ -200,3 +200,11 @@ test_complex_edges = table(
     Row("DivNoNan", SCALES.astype(np.complex64)[:, None], SCALES.astype(np.complex64)),
     Row("DivNoNan", SCALES[:, None] * 1e-140, SCALES * 1e-140),
 )
+
+
+TERMS = [floats(2, 3, seed=seed) for seed in range(3)]
+test_other_versions = table(
+    Row("Add", *TERMS[:2]),
+    Row("AccumulateNV2", TERMS, shape=(2, 3), like=Row("AddN", TERMS)),
+    Row("CheckNumericsV2", floats(2, 3), message="checked"),
+)

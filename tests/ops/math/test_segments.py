@@ -1,6 +1,5 @@
 import numpy as np
-import pytest
-from support.differential import Row, assert_same, evaluated, floats, integers, reference, rejected, table, values
+from support.differential import Row, floats, integers, rejected, table, values
 
 from tensorkiln.dtypes import BF16, F16, F32, F64, I32, STRING
 
@@ -56,9 +55,16 @@ test_segments = table(
 )
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_sorted_segments_equal_unsorted_ones_and_drop_ids_past_the_end(kind):
-    """TensorFlow has only XLA kernels for these."""
-    data = floats(5, 2)
-    (expected,) = reference(Row(f"UnsortedSegment{kind}", data, [0, 0, 2, 2, -1], 3))
-    assert_same(evaluated(Row(f"Segment{kind}V2", data, [0, 0, 2, 2, 3], 3))[0], expected)
+# TensorFlow has only XLA kernels for these. They equal the unsorted ops, and drop ids past the end.
+test_sorted_segments = table(
+    *(
+        Row(
+            f"Segment{kind}V2",
+            floats(5, 2),
+            [0, 0, 2, 2, 3],
+            3,
+            like=Row(f"UnsortedSegment{kind}", floats(5, 2), [0, 0, 2, 2, -1], 3),
+        )
+        for kind in KINDS
+    )
+)

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 from support.differential import Row, assert_same, evaluated, floats, reference, rejected, table
 
@@ -30,3 +31,17 @@ def test_depthwise_is_the_sum_of_its_parts():
     kernel, bias, window = floats(2, 2, 3, 2), floats(6), {"strides": [1] * 4, "padding": "VALID"}
     (found,) = evaluated(Row("_FusedDepthwiseConv2dNative", IMAGE, kernel, [bias], fused_ops=["BiasAdd"], **window))
     assert_same(found, reference(Row("DepthwiseConv2dNative", IMAGE, kernel, **window))[0] + bias)
+
+
+DEPTHWISE = {"strides": [1] * 4, "padding": "VALID"}
+test_depthwise = table(
+    Row(
+        "_FusedDepthwiseConv2dNative",
+        IMAGE,
+        floats(2, 2, 3, 2),
+        [np.zeros(6, F32)],
+        fused_ops=["BiasAdd"],
+        **DEPTHWISE,
+        like=Row("DepthwiseConv2dNative", IMAGE, floats(2, 2, 3, 2), **DEPTHWISE),
+    )
+)

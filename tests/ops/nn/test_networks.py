@@ -278,3 +278,17 @@ test_normalization = table(
     Row("LRNGrad", *(floats(2, 2, 2, 7, seed=seed) for seed in range(3)), depth_radius=2, bias=2.0, beta=0.75),
     rejected("LRN", floats(2, 3)),
 )
+
+
+def other_versions():
+    x, gradient = floats(2, 4, 4, 3), floats(2, 4, 4, 3, seed=1)
+    mean, variance, offset, scale = (floats(3, low=0.5, seed=seed) for seed in range(4))
+    (largest,) = evaluated(Row("MaxPool", x, **HALVING))
+    yield Row("MaxPoolGradGradV2", x, largest, gradient, HALVING["ksize"], HALVING["strides"], **SAME)
+    yield Row("FusedBatchNormGradV2", gradient, x, scale, mean, variance, compare=[0, 1, 2], is_training=False)
+    fused = Row("FusedBatchNorm", x, scale, offset, mean, variance, epsilon=0.01, is_training=False)
+    attrs = {"variance_epsilon": 0.01, "scale_after_normalization": True}
+    yield Row("BatchNormWithGlobalNormalization", x, mean, variance, offset, scale, **attrs, like=fused)
+
+
+test_other_versions = table(*other_versions())

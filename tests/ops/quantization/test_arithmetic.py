@@ -2,6 +2,7 @@
 
 import pytest
 from support.differential import floats, integers
+from support.native import native, native_params
 from support.twins import raw, tf, twins
 
 from tensorkiln.dtypes import I32, U8
@@ -33,21 +34,25 @@ def concatenated():
 
 
 CASES = {
-    "conv": lambda: call("QuantizedConv2D", quantized(2, 5, 6, 3), other(3, 2, 3, 4), strides=[1] * 4, padding="SAME"),
-    "matmul": lambda: call("QuantizedMatMul", quantized(5, 7), other(3, 7), transpose_b=True),
-    "multiply": lambda: call("QuantizedMul", quantized(5, 7), other(7)),
-    "add": lambda: call("QuantizedAdd", quantized(5, 7), other(5, 7)),
-    "add a scalar": lambda: call("QuantizedAdd", quantized(5, 7), other()),
-    "bias": lambda: call("QuantizedBiasAdd", quantized(5, 7), other(7), out_type=tf.qint32),
-    "relu": lambda: call("QuantizedRelu", quantized(50)),
-    "relu6": lambda: call("QuantizedRelu6", quantized(50)),
-    "max pool": lambda: call("QuantizedMaxPool", quantized(2, 5, 6, 3), **WINDOW),
-    "average pool": lambda: call("QuantizedAvgPool", quantized(2, 5, 6, 3), **WINDOW),
-    "reshape": lambda: raw.QuantizedReshape(tensor=quantized(4, 3)[0], shape=[-1, 2], input_min=0, input_max=1),
-    "concat": concatenated,
-    "range": lambda: call("RequantizationRange", wide()),
-    "requantize": lambda: call("Requantize", (*wide(), -0.7, 2.9), out_type=tf.quint8),
-    "shrink": lambda: call("QuantizeDownAndShrinkRange", wide(), out_type=tf.quint8),
+    "QuantizedConv2D": lambda: call(
+        "QuantizedConv2D", quantized(2, 5, 6, 3), other(3, 2, 3, 4), strides=[1] * 4, padding="SAME"
+    ),
+    "QuantizedMatMul": lambda: call("QuantizedMatMul", quantized(5, 7), other(3, 7), transpose_b=True),
+    "QuantizedMul": lambda: call("QuantizedMul", quantized(5, 7), other(7)),
+    "QuantizedAdd": lambda: call("QuantizedAdd", quantized(5, 7), other(5, 7)),
+    "QuantizedAdd: a scalar": lambda: call("QuantizedAdd", quantized(5, 7), other()),
+    "QuantizedBiasAdd": lambda: call("QuantizedBiasAdd", quantized(5, 7), other(7), out_type=tf.qint32),
+    "QuantizedRelu": lambda: call("QuantizedRelu", quantized(50)),
+    "QuantizedRelu6": lambda: call("QuantizedRelu6", quantized(50)),
+    "QuantizedMaxPool": lambda: call("QuantizedMaxPool", quantized(2, 5, 6, 3), **WINDOW),
+    "QuantizedAvgPool": lambda: call("QuantizedAvgPool", quantized(2, 5, 6, 3), **WINDOW),
+    "QuantizedReshape": lambda: raw.QuantizedReshape(
+        tensor=quantized(4, 3)[0], shape=[-1, 2], input_min=0, input_max=1
+    ),
+    "QuantizedConcat": concatenated,
+    "RequantizationRange": lambda: call("RequantizationRange", wide()),
+    "Requantize": lambda: call("Requantize", (*wide(), -0.7, 2.9), out_type=tf.quint8),
+    "QuantizeDownAndShrinkRange": lambda: call("QuantizeDownAndShrinkRange", wide(), out_type=tf.quint8),
 }
 
 
@@ -55,12 +60,13 @@ def plain(x):
     return tf.bitcast(x, x.dtype.name.removeprefix("q"))
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", native_params(CASES))
 def test_levels_and_ranges_are_tensorflows(case):
     with twins() as both:
         both.agree(list(map(plain, CASES[case]())))
 
 
+@native("QuantizeV2", "Dequantize")
 def test_a_quantized_layer_as_native_code():
     with twins(native=True) as both:
         x = raw.QuantizeV2(input=floats(1, 6, 6, 3), min_range=-2, max_range=2, T=tf.quint8, mode="MIN_FIRST")

@@ -80,3 +80,8 @@ def test_dequantize_to_bfloat16_needs_min_combined():
     assert_same(run("Dequantize", inputs, T=U8, dtype=BF16)[0], np.array([-1, 3], BF16))
     with pytest.raises(errors.InvalidArgumentError, match="MIN_COMBINED"):
         run("Dequantize", inputs, T=U8, dtype=BF16, mode="SCALED")
+
+
+test_retired_round_trip = table(
+    Row("QuantizeAndDequantize", floats(3, 4), like=Row("QuantizeAndDequantizeV2", floats(3, 4), 0.0, 0.0))
+)

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from support.differential import Row, floats, ordered, rejected, table, tensorflow, values
 from support.graph_comparison import Graph, in_xla
+from support.native import native, native_params
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops as xla
 
 from tensorkiln.dtypes import BF16, F16, F32, F64, FLOATS, I32, I64, STRING, U8, U32, U64
@@ -83,33 +84,33 @@ test_parameterized_truncated_normal = table(
 )
 
 STATEFUL = {
-    "uniform": lambda: [raw.RandomUniform(shape=[size], dtype=F32, **SEEDS) for size in (0, 5)],
-    "integers": lambda: raw.RandomUniformInt(shape=[5], minval=np.int64(-4), maxval=2**50, **SEEDS),
-    "normal": lambda: raw.RandomStandardNormal(shape=[3], dtype=F64, **SEEDS),
-    "truncated": lambda: raw.TruncatedNormal(shape=[99], dtype=F32, **SEEDS),
-    "multinomial": lambda: raw.Multinomial(logits=floats(2, 5), num_samples=5, **SEEDS),
-    "shuffle": lambda: raw.RandomShuffle(value=values(10, 2), **SEEDS),
-    "seeded gamma": lambda: raw.StatelessRandomGammaV2(shape=[9, 2], seed=[1, 2], alpha=[0.5, 3.0]),
-    "keyed gamma": lambda: tf.random.stateless_gamma([9, 2], [1, 2], [0.5, 3.0]),
-    "poisson": lambda: raw.RandomPoissonV2(shape=[50], rate=np.array([0, 2, 9.9, 10, 300]), **SEEDS),
-    "seeded poisson": lambda: tf.random.stateless_poisson([40, 2], [1, 2], [2.0, 30.0]),
-    "gamma": lambda: raw.RandomGamma(shape=[20, 5], alpha=np.array([[0.05, 0.7], [1, 1.01], [3, 500]]), **SEEDS),
-    "parameterized": lambda: [
+    "RandomUniform": lambda: [raw.RandomUniform(shape=[size], dtype=F32, **SEEDS) for size in (0, 5)],
+    "RandomUniformInt": lambda: raw.RandomUniformInt(shape=[5], minval=np.int64(-4), maxval=2**50, **SEEDS),
+    "RandomStandardNormal": lambda: raw.RandomStandardNormal(shape=[3], dtype=F64, **SEEDS),
+    "TruncatedNormal": lambda: raw.TruncatedNormal(shape=[99], dtype=F32, **SEEDS),
+    "Multinomial": lambda: raw.Multinomial(logits=floats(2, 5), num_samples=5, **SEEDS),
+    "RandomShuffle": lambda: raw.RandomShuffle(value=values(10, 2), **SEEDS),
+    "StatelessRandomGammaV2": lambda: raw.StatelessRandomGammaV2(shape=[9, 2], seed=[1, 2], alpha=[0.5, 3.0]),
+    "StatelessRandomGammaV3": lambda: tf.random.stateless_gamma([9, 2], [1, 2], [0.5, 3.0]),
+    "RandomPoissonV2": lambda: raw.RandomPoissonV2(shape=[50], rate=np.array([0, 2, 9.9, 10, 300]), **SEEDS),
+    "StatelessRandomPoisson": lambda: tf.random.stateless_poisson([40, 2], [1, 2], [2.0, 30.0]),
+    "RandomGamma": lambda: raw.RandomGamma(shape=[20, 5], alpha=np.array([[0.05, 0.7], [1, 1.01], [3, 500]]), **SEEDS),
+    "ParameterizedTruncatedNormal": lambda: [
         raw.ParameterizedTruncatedNormal(shape=shape, means=1.0, stdevs=2.0, minvals=low, maxvals=5.0, **SEEDS)
         for shape, low in (([7, 11], -1.0), ([2, 3], [4.5, -INF]))
     ],
 }
 
 
-@pytest.mark.parametrize("name", STATEFUL)
+@pytest.mark.parametrize("name", native_params(STATEFUL))
 def test_a_seeded_op_continues_tensorflow_s_stream(name):
     Graph(STATEFUL[name]).assert_matches(steps=3)
 
 
 def test_the_executor_has_the_same_streams():
-    Graph(lambda: [STATEFUL[name]() for name in ("uniform", "normal", "shuffle")]).assert_matches(
-        steps=2, engine="dataflow"
-    )
+    Graph(
+        lambda: [STATEFUL[name]() for name in ("RandomUniform", "RandomStandardNormal", "RandomShuffle")]
+    ).assert_matches(steps=2, engine="dataflow")
 
 
 def test_an_unseeded_op_differs_between_nodes_steps_and_loads():
@@ -123,6 +124,15 @@ def test_gamma_ends_on_an_invalid_shape():
 
 
 @pytest.mark.parametrize(("algorithm", "state"), [(PHILOX, [-300, 4, 99, 7]), (THREEFRY, [-300, 99])])
+@native(
+    "RngSkip",
+    "RngReadAndSkip",
+    "StatefulUniform",
+    "StatefulUniformInt",
+    "StatefulUniformFullInt",
+    "StatefulStandardNormalV2",
+    "StatefulTruncatedNormal",
+)
 def test_ops_move_the_counter_in_a_variable(algorithm, state):
     def build():
         variable = tf.compat.v1.get_variable("state", initializer=np.array(state), use_resource=True)
@@ -165,6 +175,7 @@ def test_threefry_follows_xla(name, dtype):
 
 
 @pytest.mark.parametrize(("algorithm", "length"), [(PHILOX, 3), (THREEFRY, 2), (AUTO, 2)])
+@native("XlaRngBitGenerator")
 def test_the_bit_generator_follows_xla(algorithm, length):
     def draw(state):
         requests = [([3, 5, 3], U8), ([], U64), ([3, 4], U32), ([5], U64), ([0], U32)]

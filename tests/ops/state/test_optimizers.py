@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from support.differential import floats
+from support.native import native_params
 from support.twins import raw, read, tf1, twins
 
 from tensorkiln import ops
@@ -31,10 +32,10 @@ def step(both, name, dtype="float32", **given):
     return [read(variable, dtype, update) for variable in variables]
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", native_params(NAMES))
 def test_two_steps_with_each_option(name):
     options = {option: not default for option, default in ops.lookup(name).defaults.items() if option != "use_locking"}
-    with twins(native=name in ("ResourceApplyAdam", "ResourceSparseApplyMomentum")) as both:
+    with twins() as both:
         for attributes in [{}, options] if options else [{}]:
             values = step(both, name, **attributes)
             both.agree(values)

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from support.differential import floats, integers
+from support.native import native, native_params
 from support.twins import after, handle, raw, read, tf, tf1, twins
 
 import tensorkiln
@@ -15,10 +16,10 @@ def scatter(name, variable, indices, updates):
     return getattr(raw, name)(**target, indices=indices, updates=updates, name="scatter")
 
 
-@pytest.mark.parametrize("name", SCATTERS)
+@pytest.mark.parametrize("name", native_params(SCATTERS))
 def test_scatter(name):
     indices = np.array([3, 0, 1 if name.endswith("Update") else 3])
-    with twins(native=name == "ResourceScatterAdd") as both:
+    with twins() as both:
         for start, updates in [(floats(4, 2), floats(3, 2)), (integers(4, 2) * 9, integers(3, 2, low=1) * [1, -1])]:
             variable = both.variable(start, reference=not name.startswith("Resource"))
             write = scatter(name, variable, indices[:, None] if "Nd" in name else indices, updates.astype(start.dtype))
@@ -42,6 +43,7 @@ def test_scatter_refuses_to_divide_by_zero():
 
 
 @pytest.mark.parametrize(("batch_dims", "indices"), [(0, [[2, 0]]), (1, [[1], [0], [3]])])
+@native("ResourceGather", "ResourceGatherNd")
 def test_gather(batch_dims, indices):
     with twins() as both:
         variable = both.variable(floats(3, 4, 2))
@@ -49,9 +51,9 @@ def test_gather(batch_dims, indices):
         both.agree(raw.ResourceGatherNd(resource=variable, indices=[[2, 3]], dtype="float32"))
 
 
-@pytest.mark.parametrize("reference", [False, True])
-def test_slice_assignment(reference):
-    assign = raw.StridedSliceAssign if reference else raw.ResourceStridedSliceAssign
+@pytest.mark.parametrize("name", native_params(["StridedSliceAssign", "ResourceStridedSliceAssign"]))
+def test_slice_assignment(name):
+    assign, reference = getattr(raw, name), not name.startswith("Resource")
     with twins() as both:
         variable, row = both.variable(floats(4, 6), reference=reference), tf1.placeholder("int32", [])
         bounds = {"begin": [row, 5], "end": [row + 1, 0], "strides": [1, -2], "shrink_axis_mask": 1}
@@ -60,8 +62,9 @@ def test_slice_assignment(reference):
         both.agree(value, {row: -1})
 
 
-@pytest.mark.parametrize("update", [raw.Assign, raw.AssignAdd, raw.AssignSub])
-def test_reference_updates_chain_and_keep_the_shape(update):
+@pytest.mark.parametrize("name", native_params(["Assign", "AssignAdd", "AssignSub"]))
+def test_reference_updates_chain_and_keep_the_shape(name):
+    update = getattr(raw, name)
     with twins() as both:
         variable, x = both.variable(floats(3), reference=True), tf1.placeholder("float32")
         twice = raw.AssignAdd(ref=update(ref=variable, value=x, name="update"), value=x)
@@ -70,6 +73,7 @@ def test_reference_updates_chain_and_keep_the_shape(update):
         both.agree(variable)
 
 
+@native("VarHandleOp", "VarIsInitializedOp", "AssignVariableOp", "ReadVariableOp", "VariableShape")
 def test_assignment_changes_the_shape_twice_in_one_step():
     with twins(native=True) as both:
         variable, x = handle("float32"), tf1.placeholder("float32")
@@ -97,6 +101,7 @@ def test_an_uninitialised_variable_is_named():
         both.ours(raw.VariableV2(shape=[], dtype="int32", name="blank") + 1)
 
 
+@native("CountUpTo")
 def test_count_up_to():
     with twins() as both:
         ticket = raw.CountUpTo(ref=both.variable(np.int64(1), reference=True), limit=3, name="ticket")
@@ -105,6 +110,7 @@ def test_count_up_to():
         both.both_fail(ticket, at="ticket")
 
 
+@native("TemporaryVariable", "DestroyTemporaryVariable")
 def test_temporary_variable():
     with twins() as both:
         total = raw.Assign(ref=raw.TemporaryVariable(shape=[3], dtype="float32", var_name="sum"), value=floats(3))
@@ -124,3 +130,28 @@ def test_a_variable_holds_a_vector_of_lists(tmp_path, count):
         raw.TensorListLength(input_handle=held[count - 1], name="length")
     (tmp_path / "graph.pb").write_bytes(graph.as_graph_def().SerializeToString())
     assert tensorkiln.load(tmp_path / "graph.pb").run("length:0") == count - 1
+
+
+@native("AssignAddVariableOp", "AssignSubVariableOp", "ResourceCountUpTo", "DisableCopyOnRead")
+def test_resource_updates():
+    with twins() as both:
+        variable, counter, x = both.variable(floats(3)), both.variable(1), tf1.placeholder("float32")
+        with (
+            after(raw.DisableCopyOnRead(resource=variable)),
+            after(raw.AssignAddVariableOp(resource=variable, value=x)),
+        ):
+            value = read(variable, "float32", raw.AssignSubVariableOp(resource=variable, value=x * x))
+        ticket = raw.ResourceCountUpTo(resource=counter, limit=9, T="int32")
+        for seed in (1, 2):
+            both.agree([value, ticket], {x: floats(3, seed=seed)})
+
+
+@native("Variable", "VariableV2", "RefIdentity", "IsVariableInitialized", "_AnonymousVarHandleOp")
+def test_each_kind_of_variable_takes_a_first_value():
+    with twins() as both:
+        x = tf1.placeholder("float32", [3])
+        first, second, unused = (make(shape=[3], dtype="float32") for make in (raw.Variable, *[raw.VariableV2] * 2))
+        anonymous = raw.VarHandleOp(dtype="float32", shape=[3], shared_name="cd2c89b7-88b7-44c8-ad83-06c2a9158347")
+        assigned = [raw.Assign(ref=first, value=x), raw.RefIdentity(input=raw.Assign(ref=second, value=-x))]
+        values = [*assigned, read(anonymous, "float32", raw.AssignVariableOp(resource=anonymous, value=x * x))]
+        both.agree([*(value + 1 for value in values), raw.IsVariableInitialized(ref=unused)], {x: floats(3)})

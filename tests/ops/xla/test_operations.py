@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from support.differential import extremes, floats, integers, tensorflow
 from support.graph_comparison import Graph, in_xla, scalar_function
+from support.native import native, native_params
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops as xla
 from tensorflow.compiler.xla import xla_data_pb2 as proto
 
@@ -69,66 +70,70 @@ def reduce_precision(x):
 
 
 CASES = {
-    "dot": (lambda a, b: xla.xla_dot(a, b, BATCHED, ""), floats(2, 3, 4, 5), floats(4, 5, 6, 2)),
-    "widening dot": (
+    "XlaDot": (lambda a, b: xla.xla_dot(a, b, BATCHED, ""), floats(2, 3, 4, 5), floats(4, 5, 6, 2)),
+    "XlaDotV2": (
         lambda a, b: xla.xla_dot_v2(a, b, BATCHED, "", I32),
         integers(2, 3, 4, 5, dtype=I8, high=99),
         integers(4, 5, 6, 2, dtype=I8, high=99),
     ),
-    "einsum": (lambda a, b: xla.xla_einsum(a, b, "ab,cb->ca"), floats(2, 3), floats(4, 3)),
-    "conv": (
+    "XlaEinsum": (lambda a, b: xla.xla_einsum(a, b, "ab,cb->ca"), floats(2, 3), floats(4, 3)),
+    "XlaConv": (
         lambda x, k: xla.xla_conv(x, k, [1], [[0, 1]], [1], [1], 2, CHANNELS_FIRST, ""),
         floats(2, 4, 7),
         floats(6, 2, 3),
     ),
-    "batch groups": (lambda x, k: convolve(x, k, batch_groups=2), floats(4, 3, 7), floats(6, 3, 2)),
-    "widening conv": (lambda x, k: convolve(x, k, dtype=F32), floats(1, 2, 7, dtype=BF16), floats(3, 2, 2, dtype=BF16)),
-    "gather": (
+    "XlaConvV2: batch groups": (lambda x, k: convolve(x, k, batch_groups=2), floats(4, 3, 7), floats(6, 3, 2)),
+    "XlaConvV2: widening": (
+        lambda x, k: convolve(x, k, dtype=F32),
+        floats(1, 2, 7, dtype=BF16),
+        floats(3, 2, 2, dtype=BF16),
+    ),
+    "XlaGather": (
         lambda x, i: xla.xla_gather(x, i, [2, 1, 3], PATCHES, False),
         floats(3, 4, 6),
         integers(2, 5, 2, low=-2),
     ),
-    "gather rows": (
+    "XlaGather: rows": (
         lambda x, i: xla.xla_gather(x, i, np.array([1, 3]), ROWS, False),
         floats(5, 3),
         integers(7, dtype=I64),
     ),
-    "scatter": (scatter, floats(4, 6), integers(30, 2, low=-1, high=6), floats(3, 30)),
-    "slices": (
+    "XlaScatter": (scatter, floats(4, 6), integers(30, 2, low=-1, high=6), floats(3, 30)),
+    "XlaDynamicSlice, XlaDynamicUpdateSlice": (
         lambda x, y, i: [xla.xla_dynamic_slice(x, i, [2, 1]), xla.xla_dynamic_update_slice(x, y, i)],
         floats(3, 4),
         floats(1, 2),
         np.array([7, 1], I32),
     ),
-    "pad": (lambda x: xla.xla_pad(x, 9.0, [1, -1], [-2, 2], [1, 2]), floats(3, 4)),
-    "broadcast": (
+    "XlaPad": (lambda x: xla.xla_pad(x, 9.0, [1, -1], [-2, 2], [1, 2]), floats(3, 4)),
+    "XlaBroadcastHelper": (
         lambda x, y: [xla.xla_broadcast_helper(x, y, [0, 2]), xla.xla_broadcast_helper(y, y, np.zeros(0, I32))],
         floats(2, 4),
         floats(2, 3, 4),
     ),
-    "barrier": (lambda x, y: xla.xla_optimization_barrier([x, y]), floats(2), integers(3)),
-    "reduce": (lambda x: xla.xla_reduce(x, 1, [0], binary(tf.multiply, I32)), integers(3, 4)),
-    "variadic reduce": (sum_and_maximum, floats(2, 3, 4), floats(2, 3, 4, seed=1)),
-    "reduce window": (
+    "XlaOptimizationBarrier": (lambda x, y: xla.xla_optimization_barrier([x, y]), floats(2), integers(3)),
+    "XlaReduce": (lambda x: xla.xla_reduce(x, 1, [0], binary(tf.multiply, I32)), integers(3, 4)),
+    "XlaVariadicReduce, XlaVariadicReduceV2": (sum_and_maximum, floats(2, 3, 4), floats(2, 3, 4, seed=1)),
+    "XlaReduceWindow": (
         lambda x: xla.xla_reduce_window(x, 0.0, [2, 3], [1, 2], [2, 1], [1, 2], [[1, 0], [2, 1]], binary(tf.add)),
         floats(3, 7),
     ),
-    "select and scatter": (select_and_scatter, integers(3, 6, dtype=F32, low=-4, high=0), floats(3, 3)),
+    "XlaSelectAndScatter": (select_and_scatter, integers(3, 6, dtype=F32, low=-4, high=0), floats(3, 3)),
     **{
-        f"precision of {t}": (reduce_precision, np.r_[extremes(t), floats(40, dtype=t) * 9].astype(t))
+        f"XlaReducePrecision: {t}": (reduce_precision, np.r_[extremes(t), floats(40, dtype=t) * 9].astype(t))
         for t in (F16, F32, F64)
     },
-    "dequantize": (
+    "XlaDequantize": (
         lambda x: [xla.xla_dequantize(x, -1.0, 6.0, "MIN_COMBINED", flip) for flip in (False, True)],
         integers(2, 3, 2, dtype=U32, high=2**32),
     ),
 }
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", native_params(CASES))
 def test_ops_follow_xla(name):
     build, *arrays = CASES[name]
-    Graph(in_xla(build), *arrays).assert_matches(tolerance=0 if name.startswith("precision") else None)
+    Graph(in_xla(build), *arrays).assert_matches(tolerance=0 if name.startswith("XlaReducePrecision") else None)
 
 
 def test_complex_convolution():
@@ -136,6 +141,17 @@ def test_complex_convolution():
     x, kernel = floats(1, 1, 7, dtype=C64), floats(1, 1, 3, dtype=C64)
     (result,) = Graph(lambda *xs: xla.xla_conv(*xs, [1], [[0, 0]], [1], [1], 1, CHANNELS_FIRST, ""), x, kernel).found()
     np.testing.assert_allclose(result.ravel(), np.correlate(x.ravel(), kernel.ravel().conj()), rtol=1e-5)
+
+
+@native("XlaIf", "XlaWhile")
+def test_branches_and_loops():
+    """TensorFlow 2.22 cannot compile its own XlaIf."""
+
+    def build(x):
+        double, negate, is_small = (scalar_function(f, F32) for f in (lambda y: y * 2, lambda y: -y, lambda y: y < 20))
+        return [xla.xla_if(p, [x], double, negate, [F32]) for p in (x > 0, x < 0)], xla.xla_while([x], is_small, double)
+
+    assert Graph(build, np.array(1.5, F32)).found() == [3, -1.5, 24]
 
 
 def unknown(x):

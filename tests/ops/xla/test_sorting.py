@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from support.differential import extremes, floats, integers, tensorflow
 from support.graph_comparison import Graph, scalar_function
+from support.native import native
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops as xla
 
 from tensorkiln import errors
@@ -11,6 +12,7 @@ tf = tensorflow()
 
 
 @pytest.mark.parametrize("dtype", [F16, BF16, F32, F64], ids=str)
+@native("XlaSort", "XlaKeyValueSort")
 def test_plain_sorts_order_floats_totally(dtype):
     keys = np.concatenate([extremes(dtype), -extremes(dtype)[:1]])
     Graph(lambda x: [xla.xla_sort(x), xla.xla_key_value_sort(x, tf.range(len(keys)))], keys).assert_matches(tolerance=0)
@@ -33,6 +35,7 @@ def test_variadic_sort(engine):
     Graph(lambda *xs: [sort(xs, axis, by_remainder) for axis in (0, 1)], *OPERANDS).assert_matches(engine=engine)
 
 
+@native("XlaVariadicSort")
 def test_a_comparator_may_branch_and_check():
     def less(a, b):
         with tf.control_dependencies([tf.debugging.assert_less(a, 100)]):
@@ -48,6 +51,7 @@ def test_a_comparator_that_is_no_ordering_still_permutes():
     np.testing.assert_array_equal(np.sort(result), x)
 
 
+@native("XlaVariadicSortLegacy")
 def test_the_dimension_may_be_an_attribute_as_in_older_graphs():
     graph = Graph(lambda *xs: sort(xs, 1, by_remainder), *OPERANDS)
     (node,) = [node for node in graph.graph_def.node if node.name == "sort"]
