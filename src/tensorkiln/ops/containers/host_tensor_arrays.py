@@ -33,7 +33,7 @@ class _Closable(Resource):
     is_closed: bool = field(default=False, kw_only=True)
 
 
-_Kind = TypeVar("Kind", bound=_Closable)
+_Kind = TypeVar("_Kind", bound=_Closable)
 
 
 def _as(kind: type[_Kind], handle: HostValue, dtype: DType | None = None) -> _Kind:
