@@ -5,6 +5,7 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
+from tensorkiln.runtime.tiering import TieredProgram
 
 from fuzz.checked_backend import Settings
 from fuzz.graphs.builder import SYMBOLS, RandomGraph, tf, tf1
@@ -14,7 +15,6 @@ from tensorkiln.formats import messages
 from tensorkiln.graph.importer import import_graph, parse_endpoint
 from tensorkiln.graph.pruning import prune
 from tensorkiln.runtime.session import Session
-from tensorkiln.runtime.tiering import TieredProgram
 from tensorkiln.support.target import flushing_denormals
 
 # What a call gave: its results and then the variables, or the name of its error's class.
@@ -81,7 +81,7 @@ def from_tensorkiln(graph: RandomGraph, calls: Sequence[Feeds], backend=None, de
     if backend:
         session.programs.backend = backend
     if graph.initializers:
-        session.prepare_chore(prune(function, [], [], graph.initializers))([], None)
+        session.prepare_setup(prune(function, [], [], graph.initializers))([], None)
 
     @cache
     def request(fetches: tuple[str, ...], feeds: tuple[str, ...]) -> Callable:

@@ -114,6 +114,9 @@ class UnknownError(OpError):
     """A failure of no other kind, such as an exception in a custom op."""
 
 
+BY_NAME: dict[str, type[OpError]] = {kind.__name__: kind for kind in (OpError, *OpError.__subclasses__())}
+
+
 def escaped(text: str, keep: str = "") -> str:
     """Text that may come from a model, made so that it cannot act on a terminal or forge a line in a log."""
     return text if text.isprintable() else "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)

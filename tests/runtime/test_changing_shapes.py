@@ -9,12 +9,12 @@ import pytest
 from support.differential import assert_same
 from support.engine_testing import imported, request
 from support.twins import RecordingBackend, raw, tf, tf1, twins
+from tensorkiln.runtime.programs import HOT_STREAK, Programs
 
 from tensorkiln import errors
 from tensorkiln.graph.nodes import Endpoint
 from tensorkiln.ops.resources import Resources
 from tensorkiln.runtime import programs, resizing, variants
-from tensorkiln.runtime.programs import HOT_STREAK, Programs
 from tensorkiln.runtime.session import Session
 
 DEPTH = 4

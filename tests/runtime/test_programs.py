@@ -6,6 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from tensorkiln.runtime.programs import CACHE_SIZE, Programs
+from tensorkiln.runtime.tiering import TieredProgram
 
 from tensorkiln import dtypes, flags, ops
 from tensorkiln.errors import DeadlineExceededError, UnimplementedError
@@ -13,8 +15,6 @@ from tensorkiln.graph.nodes import ARGUMENT, Callee, Endpoint, Function, Node
 from tensorkiln.ops.filters import cpu_filter, gpu_filter
 from tensorkiln.ops.resources import Resources, Variable
 from tensorkiln.ops.symbolic import NotCompilableError
-from tensorkiln.runtime.programs import CACHE_SIZE, Programs
-from tensorkiln.runtime.tiering import TieredProgram
 
 
 class Backend:

@@ -4,6 +4,7 @@ import operator
 from functools import cache
 
 from cuda.bindings import nvrtc
+from tensorkiln.hlo.opcodes import TRANSCENDENTAL, Opcode
 
 from support.backend_testing import traced
 from tensorkiln import dtypes, flags, hlo
@@ -12,7 +13,6 @@ from tensorkiln.backends.gpu.compiler import translate
 from tensorkiln.backends.gpu.image import Batch, HostBranch, HostLoop
 from tensorkiln.backends.gpu.kernels.phases import Target
 from tensorkiln.backends.gpu.opencl import OpenclDriver
-from tensorkiln.hlo.opcodes import TRANSCENDENTAL, Opcode
 
 
 @cache

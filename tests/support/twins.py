@@ -9,6 +9,8 @@ from contextlib import contextmanager
 
 import numpy as np
 import pytest
+from tensorkiln.runtime.programs import Programs
+from tensorkiln.runtime.tiering import TieredProgram
 
 from support.differential import assert_same, tensorflow
 from support.native import is_awaited
@@ -21,8 +23,6 @@ from tensorkiln.graph.structuring import Structurer
 from tensorkiln.hlo.verifier import verify
 from tensorkiln.ops.resources import Resources, Variable
 from tensorkiln.ops.state.variables import snapshot
-from tensorkiln.runtime.programs import Programs
-from tensorkiln.runtime.tiering import TieredProgram
 
 tf = tensorflow()
 tf1, raw = tf.compat.v1, tf.raw_ops

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from typing import Any, TypeAlias
+from collections.abc import Sequence
+from typing import Protocol, SupportsIndex, TypeAlias, TypeVar, overload
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from tensorkiln.dtypes import BOOL, I32, I64, Array, DType
 
 # Up to this many integers or booleans are taken for a counter, a predicate or a shape.
 _MAX_STEERING = 64
+_Other = TypeVar("_Other")
 
 
 class DeviceArray:
@@ -45,11 +47,22 @@ Tensor: TypeAlias = Array | DeviceArray
 TENSORS = np.ndarray, DeviceArray
 
 
-def belongs_on_device(x: Any) -> bool:
+class _Typed(Protocol):
+    @property
+    def dtype(self) -> DType: ...
+    @property
+    def shape(self) -> Sequence[SupportsIndex]: ...
+
+
+def belongs_on_device(x: _Typed) -> bool:
     """Whether a tensor, or one of that type, is no host-memory argument as it passes between ops."""
-    return not (x.dtype.hasobject or (x.dtype in (BOOL, I32, I64) and math.prod(x.shape) <= _MAX_STEERING))
+    return not (x.dtype.hasobject or (x.dtype in (BOOL, I32, I64) and math.prod(map(int, x.shape)) <= _MAX_STEERING))
 
 
-def on_host(x: Any) -> Any:
+@overload
+def on_host(x: Tensor) -> Array: ...
+@overload
+def on_host(x: _Other) -> _Other: ...
+def on_host(x: object) -> object:
     """`x`, or its values if it lies on a device."""
     return x.read() if isinstance(x, DeviceArray) else x

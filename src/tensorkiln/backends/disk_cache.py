@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import errno
 import hashlib
+import logging
 import os
 import stat
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -14,25 +16,34 @@ from pathlib import Path
 import numpy as np
 import platformdirs
 
+from tensorkiln.support import files
+
 MAX_BYTES = 512 << 20
 _DIGEST_BYTES = 32
 _WRITES_BETWEEN_TRIMS = 16
+# What these hold has no bearing on compiled code.
+_IRRELEVANT_FOLDERS = {"__pycache__", "bench", "cli", "export", "gpu", "ray", "report"}
+
+
+_log = logging.getLogger("tensorkiln")
 
 
 @cache
-def _compiler_version() -> str:
-    """Changes with any source file, so that an edited checkout never meets stale code."""
+def _version() -> str:
+    """Hashes the source and the libraries that make code, so that not even an edited checkout meets a stale entry."""
     import llvmlite
 
-    files = []
-    for folder, subfolders, names in os.walk(Path(__file__).parents[1]):
-        subfolders[:] = [name for name in subfolders if name != "__pycache__"]
-        files += [(path := os.path.join(folder, name), (s := os.stat(path)).st_size, s.st_mtime_ns) for name in names]
-    return hashlib.sha256(repr([llvmlite.__version__, np.__version__, sorted(files)]).encode()).hexdigest()
+    root, digest = str(Path(__file__).parents[1]), hashlib.sha256(repr([llvmlite.__version__, np.__version__]).encode())
+    for folder, subfolders, names in os.walk(root):
+        subfolders[:] = sorted(name for name in subfolders if name not in _IRRELEVANT_FOLDERS)
+        for name in sorted(name for name in names if name.endswith(".py")):
+            with open(os.path.join(folder, name), "rb", buffering=0) as file:
+                digest.update(file.read())
+    return digest.hexdigest()[:16]
 
 
 def key(*parts: str) -> str:
-    return hashlib.sha256(repr((_compiler_version(), parts)).encode()).hexdigest()
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:40]
 
 
 def _is_private(status: os.stat_result) -> bool:
@@ -44,8 +55,8 @@ def _seal(name: str, content: bytes) -> bytes:
     return hashlib.sha256(name.encode() + content).digest()
 
 
-def _folder() -> Path | None:
-    """None if there can be none that is this user's alone."""
+def _users_folder() -> Path | None:
+    """Gives None if there can be none that is this user's alone."""
     with suppress(OSError, RuntimeError):  # the latter for a user with no home
         folder = platformdirs.user_cache_path("tensorkiln")
         if folder.is_absolute():
@@ -54,47 +65,108 @@ def _folder() -> Path | None:
     return None
 
 
+def _name(key: str, instruction_set: str) -> str:
+    return f"{key}.{_version()}.{instruction_set}"
+
+
+class DiskCache:
+    """Entries by key and instruction set, in the user's own folder and before that in one that the caller names.
+
+    A named folder is trusted whoever owns it, may be read-only, and is never trimmed. With `must_write`, a failure to
+    write there is an error.
+    """
+
+    def __init__(self, named: Path | None = None, *, must_write: bool = False) -> None:
+        self.named, self._must_write = named, must_write
+
+    def read(self, key: str, instruction_sets: Sequence[str], what: str | None = None) -> bytes | None:
+        """Finds a sound entry for the first of the instruction sets that has one. A miss of `what` is logged.
+
+        Only a named folder serves any but the first.
+        """
+        if self.named:
+            for name in (_name(key, instruction_set) for instruction_set in instruction_sets):
+                with suppress(OSError):
+                    return _read(self.named / name, is_trusted=True)
+            if what and not self._must_write:
+                _log.warning(
+                    "%s is not in the cache %s: %s", what, self.named, _why_missed(self.named, key, instruction_sets)
+                )
+        if folder := _users_folder():
+            with suppress(OSError):
+                content = _read(folder / (name := _name(key, instruction_sets[0])), is_trusted=False)
+                return content if not self.named else self._kept(name, content)
+        return None
+
+    def write(self, key: str, instruction_set: str, content: bytes) -> None:
+        name = _name(key, instruction_set)
+        if not self._write_named(name, content) and (folder := _users_folder()):
+            with suppress(OSError):
+                _store(folder / name, content, 0o600)
+                # A key is as good as a random number, and spreads the cost of listing the folder.
+                if int(key, 16) % _WRITES_BETWEEN_TRIMS == 0:
+                    _trim(folder)
+
+    def fetch(self, key: str, instruction_sets: Sequence[str], what: str, build: Callable[[], bytes]) -> bytes:
+        """Reads an entry, or builds and stores it for the first of the instruction sets."""
+        if (content := self.read(key, instruction_sets, what)) is None:
+            self.write(key, instruction_sets[0], content := build())
+        return content
+
+    def _kept(self, name: str, content: bytes) -> bytes:
+        self._write_named(name, content)
+        return content
+
+    def _write_named(self, name: str, content: bytes) -> bool:
+        if self.named:
+            with files.accessing(self.named, "write to the cache") if self._must_write else suppress(OSError):
+                self.named.mkdir(parents=True, exist_ok=True)
+                _store(self.named / name, content, 0o644)
+                return True
+        return False
+
+
 def _open_without_waiting(path: str, flags: int) -> int:
     return os.open(path, flags | os.O_NONBLOCK)
 
 
-def read(name: str) -> bytes | None:
-    """The entry `name`, if there is a sound one."""
-    if folder := _folder():
-        with suppress(OSError), open(folder / name, "rb", opener=_open_without_waiting) as file:
-            status = os.fstat(file.fileno())
-            if stat.S_ISREG(status.st_mode) and _is_private(status) and status.st_size <= MAX_BYTES:
-                seal, content = file.read(_DIGEST_BYTES), file.read()
+def _read(path: Path, *, is_trusted: bool) -> bytes:
+    with open(path, "rb", opener=_open_without_waiting) as file:
+        status = os.fstat(file.fileno())
+        if stat.S_ISREG(status.st_mode) and status.st_size <= MAX_BYTES and (is_trusted or _is_private(status)):
+            seal, content = file.read(_DIGEST_BYTES), file.read()
+            if not is_trusted:
                 with suppress(OSError):
                     os.utime(file.fileno())
-                return content if seal == _seal(name, content) else None
-    return None
+            if seal == _seal(path.name, content):
+                return content
+    raise OSError(errno.EBADMSG, "its entry is damaged")
 
 
-def write(name: str, content: bytes) -> None:
-    if folder := _folder():
-        with suppress(OSError):
-            _store(folder, name, content)
+def _why_missed(folder: Path, key: str, instruction_sets: Sequence[str]) -> str:
+    try:
+        found = [name.split(".") for name in os.listdir(folder) if name.startswith(f"{key}.")]
+        current = [parts[-1] for parts in found if parts[1] == _version()]
+        for instruction_set in set(current).intersection(instruction_sets):
+            _read(folder / _name(key, instruction_set), is_trusted=True)
+    except OSError as error:
+        return str(error.strerror)
+    if current:
+        return f"it was compiled for {', '.join(sorted(current))}, and this CPU runs {', '.join(instruction_sets)}"
+    if found:
+        return "it was compiled by another version of tensorkiln, llvmlite or NumPy"
+    return "it was not compiled for this graph, these inputs and these flags"
 
 
-def fetch(name: str, build: Callable[[], bytes]) -> bytes:
-    """The entry `name`, which is built and stored if there is no sound one."""
-    if (content := read(name)) is None:
-        write(name, content := build())
-    return content
-
-
-def _store(folder: Path, name: str, content: bytes) -> None:
-    descriptor, temporary = tempfile.mkstemp(dir=folder)
+def _store(path: Path, content: bytes, mode: int) -> None:
+    descriptor, temporary = tempfile.mkstemp(dir=path.parent)
     try:
         with open(descriptor, "wb") as file:
-            file.write(_seal(name, content) + content)
-        os.replace(temporary, folder / name)
+            os.fchmod(descriptor, mode)
+            file.write(_seal(path.name, content) + content)
+        os.replace(temporary, path)
     finally:
         Path(temporary).unlink(missing_ok=True)
-    # A name is as good as a random number, and spreads the cost of listing the folder.
-    if int(name, 16) % _WRITES_BETWEEN_TRIMS == 0:
-        _trim(folder)
 
 
 def _trim(folder: Path) -> None:

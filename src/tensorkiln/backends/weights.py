@@ -11,9 +11,10 @@ import numpy as np
 
 from tensorkiln.codegen.arena import aligned
 from tensorkiln.dtypes import COMPLEX, F32, U8, Array, real_part
-from tensorkiln.hlo import Computation, Opcode, TensorType, evaluate
-from tensorkiln.hlo.ir import post_order
+from tensorkiln.hlo import Computation, TensorType, evaluate
+from tensorkiln.hlo.ir import Parameter, Reshape, Value, post_order
 from tensorkiln.hlo.parser import parse
+from tensorkiln.hlo.primitives import Concatenate, Dot
 from tensorkiln.hlo.printer import to_text
 from tensorkiln.support import deadlines
 from tensorkiln.support.buffers import aligned_empty
@@ -28,7 +29,7 @@ _BYTES_WORTH_A_THREAD = 4 << 20
 
 def _empty_together(types: Sequence[TensorType]) -> list[Array]:
     """Arrays in one allocation. NumPy asks for huge pages for a large one, which spares the TLB."""
-    starts = [0, *itertools.accumulate(aligned(type.nbytes) for type in types)]
+    starts = [0, *itertools.accumulate(aligned(int(type.nbytes)) for type in types)]
     block = aligned_empty((starts[-1],), U8)
     return [np.ndarray(type.shape, type.dtype, block, start) for type, start in zip(types, starts)]
 
@@ -37,7 +38,7 @@ def recipes_of(computation: Computation) -> list[Recipe]:
     """One for each result. Each is computed by itself, so that few intermediate copies exist at once."""
     position, recipes = {x: i for i, x in enumerate(computation.parameters)}, []
     for result in computation.results:
-        sources = [x for x in post_order([result]) if x.opcode is Opcode.PARAMETER]
+        sources = [x for x in post_order([result]) if isinstance(x, Parameter)]
         text = None if result in position else to_text(Computation(sources, [result]))
         recipes.append((text, tuple(position[x] for x in sources)))
     return recipes
@@ -50,13 +51,13 @@ def _as_real(weight: Array) -> Array:
 
 def _fill(destination: Array, recipe: Computation, sources: Sequence[Array]) -> None:
     """Where it can, the last step writes straight to `destination`: fresh memory costs more than the arithmetic."""
-    (root,) = recipe.results
-    while root.opcode is Opcode.RESHAPE:
+    root: Value = recipe.results[0]
+    while isinstance(root, Reshape):
         (root,) = root.operands
     destination = destination.reshape(root.shape)
-    if root.opcode is Opcode.CONCATENATE:
+    if isinstance(root, Concatenate):
         np.concatenate(evaluate(Computation(recipe.parameters, root.operands), sources), root.axis, destination)
-    elif root.opcode is Opcode.DOT and root.dtype == F32:
+    elif isinstance(root, Dot) and root.dtype == F32:
         left, right = evaluate(Computation(recipe.parameters, root.operands), sources)
         with flushing_denormals(), np.errstate(all="ignore"):
             np.matmul(left, right, out=destination)
@@ -84,7 +85,7 @@ class PreparedWeights:
             else:
                 missing[key] = parsed(text), [_as_real(weights[i]) for i in sources]
 
-        fresh = _empty_together([recipe.results[0].type for recipe, _ in missing.values()])
+        fresh = _empty_together([recipe.results[0].tensor for recipe, _ in missing.values()])
         threads = min(self._threads, sum(x.nbytes for x in fresh) // _BYTES_WORTH_A_THREAD)
         with deadlines.until(None):  # Work that was cut short would be lost, and every later call would start over.
             map_with_helpers(

@@ -1,19 +1,23 @@
-"""Compile-time constants, found by evaluating the HLO that computes them."""
+"""Compile-time constants, found by evaluating the HLO that computes them. Those of integers may hold open sizes."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
 
 from tensorkiln import dtypes, hlo
 from tensorkiln.backends.device_arrays import Tensor, on_host
+from tensorkiln.bridge.symbols import Symbols
 from tensorkiln.dtypes import Array
-from tensorkiln.hlo import ListType, Opcode, TensorType, Value
+from tensorkiln.hlo import ListType, TensorType, Value
 from tensorkiln.hlo.evaluator import evaluate_instruction
-from tensorkiln.hlo.ir import post_order
-from tensorkiln.hlo.opcodes import EFFECTS
-from tensorkiln.hlo.resizing.arithmetic import evaluate_open, fixed, holds_sizes
-from tensorkiln.hlo.sizes import is_fixed, is_recording
+from tensorkiln.hlo.evaluator.interpreter import Datum
+from tensorkiln.hlo.evaluator.open_sizes import as_integers, evaluate_open, fixed, holds_sizes
+from tensorkiln.hlo.ir import Computation, Constant, Effect, Load, Parameter, Sizes, post_order
+from tensorkiln.hlo.passes.rewriting import Rebuilder
+from tensorkiln.hlo.printer import to_text
+from tensorkiln.hlo.sizes import fixed_shape
+from tensorkiln.hlo.specialization import is_open, map_sizes
 from tensorkiln.limits import MAX_FOLDED_BYTES
 from tensorkiln.ops.symbolic import DataDependentError
 
@@ -22,60 +26,72 @@ SMALL = 16
 # The most elements that are computed for a constant that would only be nice to know.
 _CHEAP = 1 << 14
 
-_RUN_TIME = EFFECTS | {Opcode.PARAMETER, Opcode.LOAD}
+_RUN_TIME = Effect | Parameter | Load
 
 
 def is_shape_like(x: Tensor | Value) -> bool:
-    return is_fixed(x.size) and x.size <= SMALL and (x.dtype in dtypes.INTEGERS or x.dtype == dtypes.BOOL)
+    return isinstance(x.size, int) and x.size <= SMALL and (x.dtype in dtypes.INTEGERS or x.dtype == dtypes.BOOL)
 
 
 class Constants:
     """The values that one trace has worked out, and the inputs that it has assumed not to change."""
 
-    def __init__(self, pins_only_weights: bool = False) -> None:
+    def __init__(self, symbols: Symbols, pins_only_weights: bool = False) -> None:
         self.pinned: set[Value] = set()
-        self._pins_only_weights = pins_only_weights
-        self._values: dict[Value, Any] = {}
-        self._samples: dict[Value, Tensor] = {}
+        self._symbols, self._pins_only_weights = symbols, pins_only_weights
+        self._values: dict[Value, Datum] = {}
+        self._samples: dict[Value, tuple[Tensor, int | None]] = {}
         self._unknown: set[Value] = set()
         self._shared: dict[tuple[TensorType, bytes | str], Value] = {}
 
     def define(self, parameter: Value, contents: Array) -> None:
         self._values[parameter] = contents
 
-    def offer(self, value: Value, contents: Tensor) -> None:
-        """Allows the program to be specialised on what the input `value` holds in this call."""
-        if not self._pins_only_weights or value.attrs.get("weight"):
-            self._samples[value] = contents
+    def offer(self, value: Value, contents: Tensor, position: int | None = None) -> None:
+        """Allows the trace to rely on what an input holds in this call. `position` is that of an argument."""
+        if not self._pins_only_weights or (isinstance(value, Parameter) and value.weight):
+            self._samples[value] = contents, position
 
     def known(self, value: Value) -> Array | None:
-        """What `value` holds, if that is cheap to tell without assuming anything new."""
+        """Finds what `value` holds, if that is cheap to tell without assuming anything new."""
         for step in post_order([value], lambda x: () if x in self._unknown else self._missing_operands(x)):
             if step in self._values:
                 continue
-            is_ready = all(x in self._values for x in step.operands) and step.opcode not in _RUN_TIME
+            is_ready = all(x in self._values for x in step.operands) and not isinstance(step, _RUN_TIME)
             if not (is_ready and not _is_costly(step) and self._evaluate(step)):
                 self._unknown.add(step)
         return self._values.get(value)
 
-    def require(self, value: Value) -> Array:
-        """What `value` holds. Pins the inputs that it depends on."""
+    def follows_from_sizes(self, value: Value) -> bool:
+        return not any(
+            isinstance(x, _RUN_TIME) and x not in self._values for x in post_order([value], self._missing_operands)
+        )
+
+    def require(self, value: Value, may_be_open: bool = False) -> Array:
+        """Finds what `value` holds.
+
+        The inputs that it depends on are pinned, except that with `may_be_open` integers become symbols.
+        """
         steps = [step for step in post_order([value], self._missing_operands) if step not in self._values]
         for step in steps:
-            if step.opcode in _RUN_TIME and step not in self._samples:
+            if isinstance(step, _RUN_TIME) and step not in self._samples:
                 raise _depends_on(step)
-            if step.opcode not in _RUN_TIME and _is_too_large_to_fold(step):
-                raise _depends_on(step, f" (over {MAX_FOLDED_BYTES >> 20} MiB, the limit of constant folding)")
+        for step in steps:
+            if not isinstance(step, _RUN_TIME):
+                _require_foldable(step)
         for step in steps:
             if step in self._samples:
-                self.pinned.add(step)
-                self._values[step] = on_host(self._samples[step]).copy()
-            elif not self._evaluate(step):
-                self._values[step] = evaluate_instruction(step, [fixed(x, self._values[x]) for x in step.operands])
-        return self._values[value]
+                self._take_sample(step, may_be_open)
+            elif not (all(x in self._values for x in step.operands) and self._evaluate(step)):
+                self._leave_to_caller(step)
+        for step in post_order([value], self._missing_operands):
+            if step not in self._values:
+                self._evaluate_at_present_sizes(step)
+        contents: Array = self._values[value] if may_be_open else fixed(value, self._values[value])
+        return contents
 
-    def shared(self, value: Any) -> Value | None:
-        """If `value` is a known shape or index, a constant that is the same object for equal contents."""
+    def shared(self, value: object) -> Value | None:
+        """If `value` is a known shape or index, gives a constant that is the same object for equal contents."""
         if not (isinstance(value, Value) and isinstance(value.type, TensorType) and is_shape_like(value)):
             return None
         contents = self.known(value)
@@ -85,14 +101,24 @@ class Constants:
         return self._shared.setdefault((value.type, key), hlo.constant(contents, value.dtype))
 
     def _missing_operands(self, value: Value) -> Sequence[Value]:
-        return () if value in self._values or value.opcode in _RUN_TIME else value.operands
+        return () if value in self._values or isinstance(value, _RUN_TIME) else value.operands
+
+    def _take_sample(self, value: Value, may_be_open: bool) -> None:
+        (sample, position), shape = self._samples[value], fixed_shape(value.shape)
+        if may_be_open and position is not None and self._symbols.are_allowed and _may_hold_sizes(sample):
+            self._values[value] = as_integers(self._symbols.integers(position, shape), value.dtype)
+        else:
+            self.pinned.add(value)
+            self._values[value] = on_host(sample).copy()
 
     def _evaluate(self, value: Value) -> bool:
-        """False if that would take the present values of open sizes."""
+        """Gives False if that would take the present values of open sizes."""
         operands = [self._values[x] for x in value.operands]
-        if is_recording() and _has_open_shape(value):
+        if not self._symbols.are_allowed:
+            contents = evaluate_instruction(value, operands)
+        elif is_open(value) and not isinstance(value, Sizes):
             return False
-        if is_recording() and (value.opcode is Opcode.SIZES or any(map(holds_sizes, value.operands, operands))):
+        elif isinstance(value, Sizes) or any(map(holds_sizes, value.operands, operands)):
             contents = evaluate_open(value, operands)
         else:
             contents = evaluate_instruction(value, operands)
@@ -100,21 +126,45 @@ class Constants:
             self._values[value] = contents
         return contents is not None
 
+    def _leave_to_caller(self, value: Value) -> None:
+        """Makes symbols of a few integers that are no polynomial in the sizes. Each call computes them first."""
+        if not (isinstance(value.type, TensorType) and is_shape_like(value)):
+            return
+        steps, rebuilder = post_order([value], self._missing_operands), Rebuilder()
+        if any(is_open(x) and not isinstance(x, Sizes) for x in steps if x not in self._values):
+            return
+        for x in steps:
+            if x in self._values:
+                rebuilder.set(x, hlo.constant(self._values[x], x.dtype))
+            else:
+                rebuilder.add(x)
+        sizes = self._symbols.integers(to_text(Computation([], [rebuilder.values[value]])), fixed_shape(value.shape))
+        self._values[value] = (
+            sizes.astype(dtypes.I64).astype(bool) if value.dtype == dtypes.BOOL else as_integers(sizes, value.dtype)
+        )
 
-def _has_open_shape(value: Value) -> bool:
-    return isinstance(value.type, TensorType) and not is_fixed(*value.shape)
+    def _evaluate_at_present_sizes(self, value: Value) -> None:
+        operands = [fixed(x, self._values[x]) for x in value.operands]
+        for size in (size for x in (value, *value.operands) if isinstance(x.type, TensorType) for size in x.shape):
+            int(size)
+        changes = {name: map_sizes(attribute, int) for name, attribute in value.attributes.items()}
+        pinned = replace(value, **changes)  # type: ignore[arg-type]
+        self._values[value] = evaluate_instruction(pinned, operands)
+
+
+def _may_hold_sizes(x: Tensor) -> bool:
+    return is_shape_like(x) and x.dtype in dtypes.INDICES
 
 
 def _is_costly(value: Value) -> bool:
     if isinstance(value.type, TensorType):
-        return is_fixed(value.size) and value.size > _CHEAP and value.opcode is not Opcode.CONSTANT
+        return isinstance(value.size, int) and value.size > _CHEAP and not isinstance(value, Constant)
     return isinstance(value.type, ListType)
 
 
-def _is_too_large_to_fold(value: Value) -> bool:
-    if not isinstance(value.type, TensorType) or _has_open_shape(value) or value.opcode is Opcode.CONSTANT:
-        return False
-    return value.type.nbytes > MAX_FOLDED_BYTES
+def _require_foldable(value: Value) -> None:
+    if isinstance(value.type, TensorType) and not isinstance(value, Constant) and value.nbytes > MAX_FOLDED_BYTES:
+        raise _depends_on(value, f" (over {MAX_FOLDED_BYTES >> 20} MiB, the limit of constant folding)")
 
 
 def _depends_on(value: Value, remark: str = "") -> DataDependentError:

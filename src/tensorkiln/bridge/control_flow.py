@@ -15,8 +15,9 @@ from tensorkiln.bridge.variables import TracedVariable
 from tensorkiln.errors import DeadlineExceededError, InvalidArgumentError, OpError, UnimplementedError
 from tensorkiln.graph.nodes import Callee, Node
 from tensorkiln.hlo import Origin, Value
+from tensorkiln.hlo.sizes import split_sizes, symbol_count
 from tensorkiln.hlo.tracing import switch_traced
-from tensorkiln.ops.symbolic import UNSET, OptionalValue, Stacked
+from tensorkiln.ops.symbolic import UNSET, NotCompilableError, OptionalValue, Stacked
 
 if TYPE_CHECKING:
     from tensorkiln.bridge.tracer import Tracer
@@ -38,8 +39,9 @@ def failing_at_run_time(node: Node | None = None) -> Iterator[Outcome]:
     except OpError as error:
         outcome.error = error.blame(node)
         kind = next(kind for kind in type(error).__mro__ if kind.__name__ in errors.__all__)
+        message = split_sizes("; ".join(filter(None, [error.message, error.hint])), symbol_count())
         with hlo.origin(Origin(error.node_name, error.node_op or "") if error.node_name else None):
-            hlo.check(hlo.constant(False), "; ".join(filter(None, [error.message, error.hint])), error=kind)
+            hlo.check(hlo.constant(False), *message, error=kind)
 
 
 @contextmanager
@@ -81,6 +83,8 @@ def _taken(tracer: Tracer, selector: Value, count: int) -> int | None:
 
 def branch(tracer: Tracer, selector: Value, branches: Sequence[Callee], arguments: Sequence[Any]) -> list[Any]:
     count = len(branches)
+    if tracer.is_followed():
+        tracer.constants.require(selector)
     if (taken := _taken(tracer, selector, count)) is not None:
         return tracer.call(branches[taken], arguments)
     forwarded = commonly_forwarded([plan(callee.function) for callee in branches])
@@ -92,7 +96,13 @@ def branch(tracer: Tracer, selector: Value, branches: Sequence[Callee], argument
         results = _carried(tracer, tracer.call(branches[index], arguments), forwarded)
         return tuple(kept_apart(x) if isinstance(x, OptionalValue | Choice) else x for x in results)
 
-    return _with_forwarded(_conditional(tracer, selector, count, lower, arguments), forwarded, arguments)
+    try:
+        return _with_forwarded(_conditional(tracer, selector, count, lower, arguments), forwarded, arguments)
+    except NotCompilableError:
+        # Branches whose shapes differ get a program each, if the sizes alone choose between them.
+        if tracer.follow(selector):
+            tracer.trace_again()
+        raise
 
 
 def chosen(tracer: Tracer, x: Any) -> Any:

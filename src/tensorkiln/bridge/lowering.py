@@ -2,116 +2,155 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 from tensorkiln import hlo
 from tensorkiln.backends.device_arrays import TENSORS
 from tensorkiln.bridge.constants import is_shape_like
 from tensorkiln.bridge.control_flow import failing_at_run_time
+from tensorkiln.bridge.guards import ArgumentType, Guards, VariableGuard, resource_key
 from tensorkiln.bridge.plans import plan
 from tensorkiln.bridge.survey import Survey
-from tensorkiln.bridge.tracer import Lessons, Tracer
-from tensorkiln.bridge.variables import ModelVariable, Replacement
+from tensorkiln.bridge.symbols import FixedAxes, Symbols
+from tensorkiln.bridge.tracer import KnownFacts, Tracer
+from tensorkiln.bridge.variables import ModelVariable
 from tensorkiln.dtypes import Array
+from tensorkiln.errors import OpError
 from tensorkiln.graph.nodes import Function, Node
-from tensorkiln.hlo import Computation, Origin, RefType, Shape, TensorType, Value
-from tensorkiln.hlo.ir import post_order
-from tensorkiln.hlo.sizes import is_fixed
+from tensorkiln.hlo import Computation, Origin, RefType, TensorType, Value
+from tensorkiln.hlo.ir import Parameter, post_order
+from tensorkiln.hlo.sizes import recording, split_sizes, value_of
 from tensorkiln.hlo.types import tensor_type
 from tensorkiln.limits import MAX_COMPILED_NODES
 from tensorkiln.ops.control.functional import BRANCHES, CALLS, LOOPS
 from tensorkiln.ops.filters import OpFilter
-from tensorkiln.ops.resources import Resources, Variable
-from tensorkiln.ops.symbolic import NotCompilableError, Stacked
+from tensorkiln.ops.resources import HostValue, Resources, Variable
+from tensorkiln.ops.symbolic import NotCompilableError, Stacked, Traced
+
+# Each round puts what the last has learnt of the sizes in their place. Stopping early costs only speed.
+_MAX_ROUNDS = 4
+_log = logging.getLogger("tensorkiln")
 
 
-class VariableGuard(NamedTuple):
-    """What a computation assumes of a variable."""
+@dataclass(frozen=True)
+class Bindings:
+    """What a computation's parameters stand for: these five fields in turn."""
 
-    variable: Variable
-    shape: Shape | None  # None if it has no value
-    contents: bytes | None  # None if any will do
+    arguments: list[int]  # positions among the function's arguments
+    updated: list[Variable]  # refs to their own arrays
+    replaced: list[
+        tuple[Variable, TensorType]
+    ]  # a ref to a new array, and one to a flag that is set once it is written
+    read: list[Variable]  # weights
+    constants: dict[Hashable, Array]  # weights, by their identities
+    handles: list[tuple[int, Variable]]  # results that are variables, not tensors, and their positions
 
-    def holds(self) -> bool:
-        value = self.variable.value
-        if value is None or self.shape is None:
-            return value is None and self.shape is None
-        return value.shape == self.shape and (self.contents is None or value.tobytes() == self.contents)
+    @property
+    def writes(self) -> bool:
+        return bool(self.updated or self.replaced)
 
 
 @dataclass(frozen=True, eq=False)
 class Lowered:
-    """A computation, what it assumes, and how to call it. Its parameters are those of the next five fields in turn."""
-
     computation: Computation
-    arguments: list[int]  # positions among the function's arguments
-    updated: list[Variable]  # refs to their own arrays
-    replacements: list[Replacement]  # a ref and a flag each
-    read: list[Variable]  # weights
-    constants: dict[Node, Array]  # weights
-    variable_guards: list[VariableGuard]
-    argument_guards: list[tuple[int, bytes]]  # the positions and contents of the arguments that it is specialised on
-    handles: list[tuple[int, Variable]]  # results that are variables, not tensors, and their positions
+    guards: Guards
+    bindings: Bindings
     has_xla_op: bool
+    failure: OpError | None  # what every call raises that gets past the checks and the writes
 
-    def guards_hold(self, arguments: Sequence[Any]) -> bool:
-        has_arguments = all(arguments[position].tobytes() == contents for position, contents in self.argument_guards)
-        return has_arguments and all(guard.holds() for guard in self.variable_guards)
+
+class Refusal(NamedTuple):
+    """Why a function is not one program, for any call that meets the guards."""
+
+    error: NotCompilableError
+    guards: Guards
 
 
 def lower(
     function: Function,
-    arguments: Sequence[Any],
+    arguments: Sequence[HostValue],
     resources: Resources,
     op_filter: OpFilter,
-    shapes: Sequence[Shape] | None = None,
-    lessons: Lessons | None = None,
+    facts: KnownFacts | None = None,
 ) -> Lowered:
-    """`arguments` holds arrays and live resources, and `shapes` theirs if some sizes are to stay open.
+    """Lowers for the shapes of these very arguments. Raises NotCompilableError."""
+    lowered = _lower(function, arguments, resources, op_filter, Symbols(arguments, None), facts or KnownFacts())
+    if isinstance(lowered, Refusal):
+        raise lowered.error
+    return lowered
 
-    The caller holds the lock of `resources`.
 
-    Raises NotCompilableError. Any other error that a node is sure to raise is raised by the computation.
+def lower_open(
+    function: Function,
+    arguments: Sequence[HostValue],
+    resources: Resources,
+    op_filter: OpFilter,
+    fixed_axes: Sequence[FixedAxes] | None,
+) -> Lowered | Refusal:
+    """Lowers for all arguments that differ from these only in the sizes outside `fixed_axes`, as far as it can.
+
+    Without `fixed_axes` all sizes are fixed. An error that a node is sure to raise is raised by the computation.
     """
-    if (size := Survey(()).of_function(function).size) > MAX_COMPILED_NODES:
-        raise NotCompilableError(f"cannot compile {size} nodes as one program, since the limit is {MAX_COMPILED_NODES}")
-    lessons = lessons or Lessons()
+    try:
+        return _lower(function, arguments, resources, op_filter, Symbols(arguments, fixed_axes), KnownFacts())
+    except (TypeError, AttributeError):
+        # A lowering may hand a size to a library function that takes only an int.
+        if fixed_axes is None:
+            raise
+        _log.debug("%r is lowered for one shape at a time", function.name, exc_info=True)
+        return lower_open(function, arguments, resources, op_filter, None)
+
+
+def _lower(
+    function: Function,
+    arguments: Sequence[HostValue],
+    resources: Resources,
+    op_filter: OpFilter,
+    symbols: Symbols,
+    facts: KnownFacts,
+) -> Lowered | Refusal:
+    rounds = 1
     while True:
-        tracer = Tracer(resources, op_filter, lessons)
+        tracer = Tracer(resources, op_filter, facts, symbols)
+        inputs: list[Traced] = []
         try:
-            lowered = _trace(tracer, function, arguments, shapes or shapes_of(arguments))
-        except NotCompilableError:
+            with recording(symbols.conditions if symbols.are_allowed else None):
+                lowered = _trace(tracer, function, arguments, inputs)
+        except NotCompilableError as refusal:
             if not tracer.is_stale:
-                raise
+                return Refusal(refusal, _guards(tracer, arguments, inputs))
         else:
             if not tracer.is_stale:
-                return lowered
+                if lowered.failure or rounds == _MAX_ROUNDS or not symbols.conditions.solve():
+                    return lowered
+                rounds += 1
+                facts.of_nodes.clear()  # They may hold sizes that have now been solved for.
 
 
-def shapes_of(arguments: Sequence[Any]) -> list[Shape]:
-    return [x.shape if isinstance(x, TENSORS) else () for x in arguments]
-
-
-def _trace(tracer: Tracer, function: Function, arguments: Sequence[Any], shapes: Sequence[Shape]) -> Lowered:
+def _trace(tracer: Tracer, function: Function, arguments: Sequence[HostValue], inputs: list[Traced]) -> Lowered:
+    if (size := Survey(()).of_function(function).size) > MAX_COMPILED_NODES:
+        raise NotCompilableError(f"cannot compile {size} nodes as one program, since the limit is {MAX_COMPILED_NODES}")
     # A lone op has nowhere else to get its constants from.
     nodes = [node for node in plan(function).nodes if node.op != "Const"]
     is_lone = len(nodes) == 1 and nodes[0].op not in CALLS | BRANCHES | LOOPS
-    given = zip(function.arguments, arguments, shapes)
-    inputs = [_input(tracer, function.nodes[name], x, shape, is_lone) for name, x, shape in given]
+    inputs += (
+        _input(tracer, function.nodes[name], at, x, is_lone)
+        for at, (name, x) in enumerate(zip(function.arguments, arguments))
+    )
     results: list[Value] = []
     handles = []
-    with hlo.scope() as effects, failing_at_run_time():
+    with hlo.scope() as effects, failing_at_run_time() as outcome:
         for position, result in enumerate(tracer.inline(function, inputs)):
             if isinstance(result, ModelVariable):
                 handles.append((position, result.variable))
             else:
                 results.append(_output(tracer, result, function.nodes[function.results[position].node]))
 
-    live, pinned = set(post_order([effects.token, *results])), tracer.constants.pinned
-    fed = {position: x for position, x in enumerate(inputs) if isinstance(x, Value)}
-    used = {position: x for position, x in fed.items() if x in live}
+    live = set(post_order([effects.token, *results]))
+    used = {position: x for position, x in enumerate(inputs) if isinstance(x, Value) and x in live}
     traced, replacements = tracer.variables.traced.values(), tracer.variables.replacements
     storage = {x.variable: x.parameter for x in traced if x.parameter is not None and x.parameter in live}
     updated = {variable: x for variable, x in storage.items() if isinstance(x.type, RefType)}
@@ -124,34 +163,54 @@ def _trace(tracer: Tracer, function: Function, arguments: Sequence[Any], shapes:
         *read.values(),
         *(parameter for parameter, _ in weights.values()),
     ]
+    replaced = [(x.variable, cast(TensorType, x.ref.content)) for x in replacements]
+    constants: dict[Hashable, Array] = {node: array for node, (_, array) in weights.items()}
     return Lowered(
         Computation(parameters, results, effects.token),
-        list(used),
-        list(updated),
-        replacements,
-        list(read),
-        {node: array for node, (_, array) in weights.items()},
-        [_guard(variable, pinned) for variable in traced],
-        [(position, arguments[position].tobytes()) for position, x in fed.items() if x in pinned],
-        handles,
+        _guards(tracer, arguments, inputs),
+        Bindings(list(used), list(updated), replaced, list(read), constants, handles),
         tracer.has_xla_op,
+        outcome.error and _with_values(outcome.error, tracer.symbols.conditions.values),
     )
 
 
-def _input(tracer: Tracer, node: Node, argument: Any, shape: Shape, is_lone: bool) -> Any:
+def _with_values(error: OpError, values: Sequence[int]) -> OpError:
+    pieces = split_sizes(error.message, len(values))
+    error.message = "".join(x if isinstance(x, str) else str(value_of(x, values)) for x in pieces)
+    return error
+
+
+def _guards(tracer: Tracer, arguments: Sequence[HostValue], inputs: Sequence[Traced]) -> Guards:
+    symbols, pinned = tracer.symbols, tracer.constants.pinned
+    return Guards(
+        [
+            ArgumentType(x.dtype, symbols.declared(at, x.shape)) if isinstance(x, TENSORS) else resource_key(x)
+            for at, x in enumerate(arguments)
+        ],
+        [
+            (at, x.tobytes())
+            for at, (x, traced) in enumerate(zip(arguments, inputs))
+            if isinstance(x, TENSORS) and isinstance(traced, Value) and traced in pinned
+        ],
+        symbols.sources,
+        list(symbols.conditions.found.values()),
+        [_guard(variable, pinned) for variable in tracer.variables.traced.values()],
+    )
+
+
+def _input(tracer: Tracer, node: Node, position: int, argument: HostValue, is_lone: bool) -> Traced:
     if isinstance(argument, Variable):
         return tracer.variables.handle(argument)
     if not isinstance(argument, TENSORS):
-        return argument
+        return cast(Traced, argument)  # which only a node that hands it on can take
     with hlo.origin(Origin(node.name, node.op)):
-        parameter = hlo.parameter(TensorType(argument.dtype, shape))
-    may_decide_a_shape = is_lone or is_shape_like(argument) or not argument.ndim
-    if may_decide_a_shape and is_fixed(*shape) and not argument.dtype.hasobject:
-        tracer.constants.offer(parameter, argument)
+        parameter = hlo.parameter(TensorType(argument.dtype, tracer.symbols.shape(position, argument.shape)))
+    if (is_lone or is_shape_like(argument) or not argument.ndim) and not argument.dtype.hasobject:
+        tracer.constants.offer(parameter, argument, position)
     return parameter
 
 
-def _output(tracer: Tracer, result: Any, node: Node) -> Value:
+def _output(tracer: Tracer, result: Traced, node: Node) -> Value:
     try:
         return result.items if isinstance(result, Stacked) else tracer.tensor(result)
     except NotCompilableError as error:
@@ -169,4 +228,4 @@ def _guard(traced: ModelVariable, pinned: set[Value]) -> VariableGuard:
 def string_user(computation: Computation) -> Value | None:
     """An instruction that holds strings or variants, which no backend does; if possible, one that comes from an op."""
     found = [x for x in computation.walk() if (tensor := tensor_type(x.type)) and tensor.dtype.hasobject]
-    return min(found, key=lambda instruction: instruction.opcode is hlo.Opcode.PARAMETER, default=None)
+    return min(found, key=lambda instruction: isinstance(instruction, Parameter), default=None)

@@ -14,7 +14,7 @@ import numpy as np
 
 from tensorkiln import dtypes, hlo, ops
 from tensorkiln.bridge.survey import Survey
-from tensorkiln.bridge.tracer import Lessons, Tracer
+from tensorkiln.bridge.tracer import KnownFacts, Tracer
 from tensorkiln.bridge.variables import ModelVariable
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import OpError
@@ -85,7 +85,7 @@ def _common(some: Sequence[PartialShape], others: Sequence[PartialShape]) -> lis
 
 
 def _trace(request: Function, feeds: Sequence[_Feed], trial: _Trial, homes: Homes) -> dict[Place, list[PartialShape]]:
-    lessons, resources = Lessons(), Resources()
+    lessons, resources = KnownFacts(), Resources()
     while True:
         observer = _Observer(resources, lessons, trial, homes)
         with hlo.scope(), suppress(OpError):
@@ -97,7 +97,7 @@ def _trace(request: Function, feeds: Sequence[_Feed], trial: _Trial, homes: Home
 class _Observer(Tracer):
     """Notes what each node gives, and goes on past the nodes that cannot be lowered."""
 
-    def __init__(self, resources: Resources, lessons: Lessons, trial: _Trial, homes: Homes) -> None:
+    def __init__(self, resources: Resources, lessons: KnownFacts, trial: _Trial, homes: Homes) -> None:
         super().__init__(resources, cpu_filter, lessons)
         self.shapes: dict[Place, list[PartialShape]] = {}
         self._trial, self._homes = trial, homes

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import cast
 
 import numpy as np
 
@@ -12,13 +13,14 @@ from tensorkiln import dtypes, hlo, ops
 from tensorkiln.bridge import control_flow
 from tensorkiln.bridge.constants import Constants
 from tensorkiln.bridge.plans import plan
+from tensorkiln.bridge.symbols import Symbols
 from tensorkiln.bridge.variables import ModelVariable, TemporaryVariable, TracedVariable, Variables
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import InvalidArgumentError, OpError, ResourceExhaustedError, UnimplementedError
 from tensorkiln.graph.nodes import Callee, Endpoint, Function, Node
 from tensorkiln.hlo import Origin, TensorType, Value
-from tensorkiln.hlo.resizing.arithmetic import fixed
-from tensorkiln.hlo.sizes import is_fixed, is_recording
+from tensorkiln.hlo.evaluator.open_sizes import as_integers, holds_sizes
+from tensorkiln.hlo.sizes import Dim, is_fixed, is_recording, maximum
 from tensorkiln.limits import MAX_COMPILED_DEPTH, MAX_COMPILED_NODES, MAX_RANK, MAX_TENSOR_BYTES
 from tensorkiln.ops.attribute_kinds import keyword_names
 from tensorkiln.ops.containers.lists import VARIANT_LOWERINGS
@@ -35,6 +37,7 @@ from tensorkiln.ops.symbolic import (
     RequestResource,
     Stacked,
     TensorList,
+    Traced,
 )
 from tensorkiln.support import deadlines
 
@@ -42,6 +45,8 @@ from tensorkiln.support import deadlines
 _LARGEST_LITERAL = 64
 # These hand on whatever they get, so a list need not become a tensor for them.
 _FORWARDING = {"Identity", "IdentityN", "OptionalFromValue", *CALLS, *BRANCHES, *LOOPS}
+# What these give for sizes is a size. That cannot be read off their lowerings, which go by truncating.
+_ON_SIZES: dict[str, Callable[[Dim, Dim], Dim]] = {"FloorDiv": operator.floordiv, "FloorMod": operator.mod}
 # The lowerings that can take constants with open sizes in them. For any other, the sizes are fixed first.
 _TAKING_SIZES = {
     *("Reshape", "Fill", "Empty", "BroadcastTo", "Tile", "Range", "OneHot", "Slice", "StridedSlice", "SplitV"),
@@ -52,19 +57,21 @@ _LIST_RESOURCE_OPS = ("TensorArray", "_TensorArray", "Stack")
 
 
 @dataclass
-class Lessons:
+class KnownFacts:
     """What one trace of a request tells the next."""
 
     written: set[Variable] = field(default_factory=set)
-    facts: dict[Hashable, Any] = field(default_factory=dict)
+    of_nodes: dict[Hashable, object] = field(default_factory=dict)
+    followed: set[tuple[Node, ...]] = field(default_factory=set)  # conditionals, each after the calls that lead to it
     pins_only_weights: bool = False  # for a program that must serve whatever it is fed, and whatever it writes
 
 
 class Tracer:
-    def __init__(self, resources: Resources, op_filter: OpFilter, lessons: Lessons) -> None:
-        self._resources, self._op_filter, self._lessons = resources, op_filter, lessons
-        self.constants = Constants(lessons.pins_only_weights)
-        self.variables = Variables(self.constants, lessons.written)
+    def __init__(self, resources: Resources, op_filter: OpFilter, facts: KnownFacts, symbols: Symbols) -> None:
+        self._resources, self._op_filter, self._facts = resources, op_filter, facts
+        self.symbols = symbols
+        self.constants = Constants(symbols, facts.pins_only_weights)
+        self.variables = Variables(self.constants, facts.written)
         self.weights: dict[Node, tuple[Value, Array]] = {}
         self.has_xla_op = False
         self.taken: dict[tuple[Value, int], int] = {}  # by selector and number of branches: the one being lowered
@@ -77,7 +84,7 @@ class Tracer:
     def is_stale(self) -> bool:
         return self._is_stale or self.variables.is_stale
 
-    def inline(self, function: Function, arguments: Sequence[Any]) -> list[Any]:
+    def inline(self, function: Function, arguments: Sequence[Traced]) -> list[Traced]:
         """Lowers the function's nodes. Raises the error of the first that is sure to fail."""
         if len(arguments) != len(function.arguments):
             needed = len(function.arguments)
@@ -86,7 +93,7 @@ class Tracer:
             raise NotCompilableError(f"cannot compile {function.name!r}, which is recursive or nested too deeply")
         outputs = {name: [value] for name, value in zip(function.arguments, arguments)}
 
-        def output(source: Endpoint, user: Node | None = None) -> Any:
+        def output(source: Endpoint, user: Node | None = None) -> Traced:
             if source.port >= len(outputs.get(source.node, ())):
                 raise InvalidArgumentError(f"there is no tensor {str(source)!r}", node=user)
             return outputs[source.node][source.port]
@@ -99,7 +106,7 @@ class Tracer:
             self._functions.pop()
         return [output(result) for result in function.results]
 
-    def _lower(self, node: Node, inputs: list[Any]) -> list[Any]:
+    def _lower(self, node: Node, inputs: list[Traced]) -> list[Traced]:
         deadlines.check()
         self._nodes.append(node)
         try:
@@ -117,7 +124,7 @@ class Tracer:
         finally:
             self._nodes.pop()
 
-    def _invoke(self, node: Node, inputs: list[Any]) -> list[Any]:
+    def _invoke(self, node: Node, inputs: list[Traced]) -> list[Traced]:
         definition = ops.lookup(node.op)
         if definition is None:
             raise NotCompilableError("this op is not supported")
@@ -135,9 +142,23 @@ class Tracer:
         if node.op in VARIANT_LOWERINGS and node.attrs.get("T") == dtypes.VARIANT:
             return [VARIANT_LOWERINGS[node.op](self, *inputs)]
         operands = [self._operand(definition, argument, dtype, x) for (argument, dtype), x in zip(ports, inputs)]
+        if node.op in _ON_SIZES and is_recording() and (result := self._divided_sizes(node, operands)):
+            return [result]
         return definition.invoke(definition.lower, node, operands, self)
 
-    def _folded(self, definition: OpDef, node: Node, inputs: list[Any]) -> list[Value]:
+    def _divided_sizes(self, node: Node, operands: Sequence[object]) -> Value | None:
+        x, y = (self.constants.shared(operand) for operand in operands)
+        if x is None or y is None or x.dtype not in dtypes.INDICES:
+            return None
+        a, b = np.broadcast_arrays(
+            *(self.constants.require(z, may_be_open=True).astype(object) for z in hlo.unify(x, y))
+        )
+        if is_fixed(*a.flat, *b.flat) or not all(divisor > 0 for divisor in b.flat):
+            return None
+        result = as_integers(np.asarray(np.frompyfunc(_ON_SIZES[node.op], 2, 1)(a, b), object), x.dtype)
+        return None if result is None else hlo.constant(result, x.dtype)
+
+    def _folded(self, definition: OpDef, node: Node, inputs: list[Traced]) -> list[Traced]:
         """Runs a host op now, if it has only constants for inputs, as the ListDiff of a tensordot does."""
         arrays = [self.known(x) if isinstance(x, Value) and x.dtype in dtypes.PLAIN else None for x in inputs]
         is_pure = not definition.stateful and dtypes.PLAIN.issuperset(definition.carried_dtypes(node.attrs))
@@ -147,7 +168,7 @@ class Tracer:
             raise NotCompilableError("this op runs only in the executor")
         return [hlo.constant(x) for x in definition.invoke(definition.host, node, arrays, None)]
 
-    def _operand(self, definition: OpDef, argument: Argument, dtype: DType | None, x: Any) -> Any:
+    def _operand(self, definition: OpDef, argument: Argument, dtype: DType | None, x: Traced) -> Traced | Array:
         """`x` in the form that the lowering takes for this input."""
         if definition.name in _FORWARDING:
             return x.read() if isinstance(x, TracedVariable) and dtype != dtypes.RESOURCE else x
@@ -170,13 +191,17 @@ class Tracer:
         if dtype is not None and value.dtype != dtype:
             found, needed = dtypes.name(value.dtype), dtypes.name(dtype)
             raise InvalidArgumentError(f"{argument.name} is {found}, but must be {needed}")
-        return self.constant(value) if argument.name in definition.constants else value
+        return (
+            self.constant(value, may_be_open=argument.name in definition.sizes)
+            if argument.name in definition.constants
+            else value
+        )
 
-    def tensor(self, x: Any) -> Value:
+    def tensor(self, x: Traced) -> Value:
         if isinstance(x, TracedVariable):
             return x.read()
         if isinstance(x, Stacked):
-            return hlo.list_to_tensor(x.items, max(self.constants.require(x.length).item(), 0))
+            return hlo.list_to_tensor(x.items, maximum(self.constants.require(x.length, may_be_open=True).item(), 0))
         if not isinstance(x, Value):
             raise NotCompilableError("cannot compile this use of a list, an optional or a resource")
         return x
@@ -189,17 +214,22 @@ class Tracer:
     def depth(self) -> int:
         return len(self.variables.regions) - 1
 
-    def known(self, value: Value) -> Array | None:
+    def known(self, value: Value, *, may_be_open: bool = False) -> Array | None:
         contents = self.constants.known(value)
-        return None if contents is None else self._for_node(value, contents)
+        return (
+            None
+            if contents is None or (holds_sizes(value, contents) and not (may_be_open or self._takes_sizes))
+            else contents
+        )
 
-    def constant(self, value: Value) -> Array:
-        return self._for_node(value, self.constants.require(value))
+    def constant(self, value: Value, *, may_be_open: bool = False) -> Array:
+        return self.constants.require(value, may_be_open or self._takes_sizes)
 
-    def _for_node(self, value: Value, contents: Array) -> Array:
-        return contents if self.node.op in _TAKING_SIZES else fixed(value, contents)
+    @property
+    def _takes_sizes(self) -> bool:
+        return self.node.op in _TAKING_SIZES
 
-    def shared_constant(self, value: Any) -> Value | None:
+    def shared_constant(self, value: Traced) -> Value | None:
         return self.constants.shared(value)
 
     def embed(self, array: Array) -> Value:
@@ -229,31 +259,43 @@ class Tracer:
         state.may_be_pinned = False  # it differs in every request
         return state
 
-    def call(self, callee: Callee, arguments: Sequence[Any]) -> list[Any]:
+    def call(self, callee: Callee, arguments: Sequence[Traced]) -> list[Traced]:
         return self.inline(callee.function, arguments)
 
-    def branch(self, selector: Value, branches: Sequence[Callee], arguments: Sequence[Any]) -> list[Any]:
+    def branch(self, selector: Value, branches: Sequence[Callee], arguments: Sequence[Traced]) -> list[Traced]:
         return control_flow.branch(self, selector, branches, arguments)
 
-    def loop(self, condition: Callable[[Sequence[Any]], Value], body: Callee, state: Sequence[Any]) -> list[Any]:
+    def loop(
+        self, condition: Callable[[Sequence[Traced]], Value], body: Callee, state: Sequence[Traced]
+    ) -> list[Traced]:
         return control_flow.loop(self, condition, body, state)
 
     def facts(self, create: Callable[[], Facts]) -> Facts:
         key = tuple(self._nodes)
-        if key not in self._lessons.facts:
-            self._lessons.facts[key] = create()
-        return self._lessons.facts[key]
+        if key not in self._facts.of_nodes:
+            self._facts.of_nodes[key] = create()
+        return cast(Facts, self._facts.of_nodes[key])
+
+    def follow(self, selector: Value) -> bool:
+        """Has later traces take only the branch that this node's selector picks, if the sizes decide that."""
+        if self.is_followed() or not self.constants.follows_from_sizes(selector):
+            return False
+        self._facts.followed.add(tuple(self._nodes))
+        return True
+
+    def is_followed(self) -> bool:
+        return tuple(self._nodes) in self._facts.followed
 
     def trace_again(self) -> None:
         self._is_stale = True
 
 
-def _require_within_limits(outputs: Sequence[Any]) -> None:
+def _require_within_limits(outputs: Sequence[Traced]) -> None:
     for x in outputs:
         if isinstance(x, Value) and isinstance(type := x.type, TensorType) and type.shape:
             if len(type.shape) > MAX_RANK:
                 raise ResourceExhaustedError(f"gives a tensor of {len(type.shape)} axes, but the limit is {MAX_RANK}")
-            if is_fixed(*type.shape) and type.nbytes > MAX_TENSOR_BYTES:
+            if type.nbytes > MAX_TENSOR_BYTES:
                 raise ResourceExhaustedError(f"gives {type}, but a tensor's limit is {MAX_TENSOR_BYTES >> 30} GiB")
 
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tensorkiln import dtypes, hlo
-from tensorkiln.bridge.constants import Constants, is_shape_like
+from tensorkiln.backends.device_arrays import on_host
+from tensorkiln.bridge.constants import SMALL, Constants, is_shape_like
 from tensorkiln.dtypes import DType
 from tensorkiln.hlo import RefType, TensorType, Value
 from tensorkiln.ops.resources import Variable
@@ -94,7 +95,7 @@ class TemporaryVariable:
             self._ref = hlo.new_ref(value)
         elif self._ref is None:
             raise NotCompilableError(f"cannot compile a branch or loop that initialises {self._name!r}")
-        elif value.type != self._ref.type.content:
+        elif value.type != self._ref.content:
             raise NotCompilableError(f"cannot compile a change to the shape of {self._name!r}")
         else:
             self._variables.store(self._ref, value)
@@ -106,7 +107,9 @@ class ModelVariable:
     def __init__(self, variables: Variables, variable: Variable) -> None:
         self._variables, self.variable = variables, variable
         self.dtype = variable.dtype
-        self.initial = variable.value
+        self.initial = value = variable.value
+        if value is not None and value.size <= SMALL:  # The trace may rely on it while another call writes it.
+            self.initial = on_host(value).copy()
         self.parameter: Value | None = None
         self.initial_read: Value | None = None
         self.may_be_pinned = True
@@ -135,13 +138,13 @@ class ModelVariable:
             self.parameter = None
         self._is_changed = True
         ref = self._storage()
-        if ref is not None and ref.type.content == value.type:
+        if ref is not None and ref.content == value.type:
             variables.store(ref, value)
             return
         if len(variables.regions) > 1:
             action = "initialises" if ref is None else "changes the shape of"
             raise NotCompilableError(f"cannot compile a branch or loop that {action} {self.variable.name!r}")
-        self._ref, flag = hlo.parameter(RefType(value.type)), hlo.parameter(RefType(TensorType(dtypes.BOOL)))
+        self._ref, flag = hlo.parameter(RefType(value.tensor)), hlo.parameter(RefType(TensorType(dtypes.BOOL)))
         variables.replacements.append(Replacement(self.variable, self._ref, flag))
         variables.store(self._ref, value)
         hlo.store(flag, hlo.constant(True))

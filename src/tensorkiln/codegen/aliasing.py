@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from tensorkiln.hlo import Computation, Instruction, Opcode, Value
-from tensorkiln.hlo.ir import post_order
-from tensorkiln.hlo.opcodes import EFFECTS
-from tensorkiln.hlo.passes.fusion import UPDATES
+from tensorkiln.hlo import Computation, Instruction, Value
+from tensorkiln.hlo.ir import Effect, Get, Load, Reshape, post_order
 from tensorkiln.hlo.passes.patterns import read_in_order, without_reshapes
+from tensorkiln.hlo.primitives import Update
+from tensorkiln.hlo.structure import Fusion, ListResize, ListSet, Store, While
 
 # How many instructions may be moved ahead of an update to spare it a copy.
 _MAX_MOVED = 64
@@ -17,21 +17,21 @@ _MAX_MOVED = 64
 
 def is_update(it: Instruction) -> bool:
     """Whether `it` changes a part of its first operand, which must be in its output buffer when it starts."""
-    if it.opcode is Opcode.FUSION:
-        return it.body.results[0].opcode in UPDATES
-    return it.opcode in (Opcode.LIST_SET, Opcode.LIST_RESIZE)
+    if isinstance(it, Fusion):
+        return isinstance(it.body.results[0], Update)
+    return isinstance(it, ListSet | ListResize)
 
 
 def overwritable_operands(it: Instruction, result: Value) -> set[int]:
     """The operands whose memory `result` may take, as each of their elements is read before its place is written."""
-    if it.opcode is not Opcode.FUSION:
+    if not isinstance(it, Fusion):
         return set()
-    return {i for i in read_in_order(it.body) if it.operands[i].type.nbytes == result.type.nbytes}
+    return {i for i in read_in_order(it.body) if it.operands[i].nbytes == result.nbytes}
 
 
 def _producer(x: Value) -> Instruction:
     x = without_reshapes(x)
-    return x.operands[0] if x.opcode is Opcode.GET and x.operands[0].opcode is Opcode.FUSION else x
+    return x.operands[0] if isinstance(x, Get) and isinstance(x.operands[0], Fusion) else x
 
 
 def running_order(computation: Computation, successors: Sequence[tuple[Value, Value]] = ()) -> list[Instruction]:
@@ -46,7 +46,7 @@ def running_order(computation: Computation, successors: Sequence[tuple[Value, Va
     for result, parameter in successors:
         replaced[_producer(result)].append(parameter)
     stored_in: defaultdict[Value, list[Value]] = defaultdict(list)
-    for store in (x for x in users if x.opcode is Opcode.STORE):
+    for store in (x for x in users if isinstance(x, Store)):
         stored_in[_producer(store.operands[2])].append(store.operands[1])
 
     def emit(x: Instruction) -> None:
@@ -54,11 +54,11 @@ def running_order(computation: Computation, successors: Sequence[tuple[Value, Va
             return
         done.add(x)
         order.append(x)
-        if x.opcode is Opcode.LOAD:
+        if isinstance(x, Load):
             loads[x.operands[1]].append(x)
         # These cost nothing, and a load must not be left behind its token.
         for user in users[x]:
-            if user.opcode in (Opcode.GET, Opcode.LOAD) and done.issuperset(user.operands):
+            if isinstance(user, Get | Load) and done.issuperset(user.operands):
                 emit(user)
 
     def overwritten(x: Instruction) -> Iterator[Value]:
@@ -67,14 +67,14 @@ def running_order(computation: Computation, successors: Sequence[tuple[Value, Va
             yield without_reshapes(x.operands[0])
         for ref in stored_in.get(x, ()):
             yield from loads[ref]
-        if x.opcode is Opcode.STORE:
+        if isinstance(x, Store):
             yield from loads.pop(x.operands[1], ())
-        if x.opcode is Opcode.WHILE:
-            yield from x.operands[1 : 1 + len(x.body.results)]
+        if isinstance(x, While):
+            yield from x.arguments[: x.state_count]
 
     def readers(x: Value) -> Iterator[Instruction]:
         for user in users[x]:
-            yield from readers(user) if user.opcode is Opcode.RESHAPE else (user,)
+            yield from readers(user) if isinstance(user, Reshape) else (user,)
 
     def pull_ahead(reader: Instruction, of: Instruction) -> None:
         visited: list[Value] = []
@@ -84,7 +84,7 @@ def running_order(computation: Computation, successors: Sequence[tuple[Value, Va
             return () if len(visited) > _MAX_MOVED else [y for y in x.operands if y not in done]
 
         needed = post_order([reader], inputs)
-        if len(visited) <= _MAX_MOVED and not any(x is of or x.opcode in EFFECTS for x in needed):
+        if len(visited) <= _MAX_MOVED and not any(x is of or isinstance(x, Effect) for x in needed):
             for x in needed:
                 emit(x)
 

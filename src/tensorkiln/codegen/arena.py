@@ -5,24 +5,32 @@ from __future__ import annotations
 import bisect
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any
+from typing import TypeVar, overload
 
 from tensorkiln.codegen.schedule import Loop, Step, nested_steps
-from tensorkiln.hlo.sizes import round_up
+from tensorkiln.hlo.sizes import Dim, fixed_factor, is_fixed, round_up
 from tensorkiln.support.buffers import ALIGNMENT
 
+Item = TypeVar("Item", bound=Hashable)
+# From here on, rounding a size's factor up wastes little.
+_LARGE_FACTOR = 16 * ALIGNMENT
 
-def aligned(size: int) -> int:
+
+@overload
+def aligned(size: int) -> int: ...
+@overload
+def aligned(size: Dim) -> Dim: ...
+def aligned(size: Dim) -> Dim:
     return round_up(size, ALIGNMENT)
 
 
-def _lifetimes(steps: Sequence[Step], touched: Callable[[Step], Iterable[Hashable]]) -> dict[Hashable, list[int]]:
-    spans: dict[Hashable, list[int]] = {}
+def _lifetimes(steps: Sequence[Step], touched: Callable[[Step], Iterable[Item]]) -> dict[Item, list[int]]:
+    spans: dict[Item, list[int]] = {}
     now = 0
 
-    def visit(steps: Sequence[Step]) -> set[Hashable]:
+    def visit(steps: Sequence[Step]) -> set[Item]:
         nonlocal now
-        seen: set[Hashable] = set()
+        seen: set[Item] = set()
         for step in steps:
             start = now = now + 1
             own = set(touched(step))
@@ -41,19 +49,39 @@ def _lifetimes(steps: Sequence[Step], touched: Callable[[Step], Iterable[Hashabl
 
 
 def lay_out(
-    steps: Sequence[Step], touched: Callable[[Step], Iterable[Hashable]], size_of: Callable[[Any], int]
-) -> tuple[dict[Hashable, int], int]:
-    """An offset for each item that the steps touch, and the size of the whole."""
-    events: defaultdict[tuple[int, bool], list[Hashable]] = defaultdict(list)
-    for item, (first, last) in _lifetimes(steps, touched).items():
+    steps: Sequence[Step], touched: Callable[[Step], Iterable[Item]], size_of: Callable[[Item], Dim]
+) -> tuple[dict[Item, Dim], Dim]:
+    """Gives an offset to each item that the steps touch, and finds the size of the whole.
+
+    Items whose sizes are multiples of one open size are laid out together, in units of that.
+    """
+    families: defaultdict[Dim, dict[Item, tuple[int, list[int]]]] = defaultdict(dict)
+    for item, span in _lifetimes(steps, touched).items():
+        size = size_of(item)
+        factor = fixed_factor(size)
+        size = size if factor >= _LARGE_FACTOR else aligned(size)
+        factor = fixed_factor(size)
+        families[size // factor if factor else 1][item] = aligned(max(factor, 1)), span
+    offsets: dict[Item, Dim] = {}
+    total: Dim = 0
+    for unit, items in sorted(families.items(), key=lambda family: not is_fixed(family[0])):
+        places, length = _best_fit(items)
+        offsets.update({item: total + place * unit for item, place in places.items()})
+        total += length * unit
+    return offsets, total
+
+
+def _best_fit(sizes_and_spans: dict[Item, tuple[int, list[int]]]) -> tuple[dict[Item, int], int]:
+    events: defaultdict[tuple[int, bool], list[Item]] = defaultdict(list)
+    for item, (_, (first, last)) in sizes_and_spans.items():
         events[first, False].append(item)
         events[last, True].append(item)
-    offsets: dict[Hashable, int] = {}
+    offsets: dict[Item, int] = {}
     holes: list[tuple[int, int]] = []  # start and end, in order
     total = 0
     for (_, is_death), items in sorted(events.items(), key=lambda event: event[0]):
         for item in items:
-            size = aligned(max(size_of(item), 1))
+            size = sizes_and_spans[item][0]
             if is_death:
                 _release(holes, offsets[item], offsets[item] + size)
                 continue

@@ -2,26 +2,41 @@
 
 from __future__ import annotations
 
-import math
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-from tensorkiln import dtypes
+from tensorkiln import dtypes, hlo
 from tensorkiln.codegen import elementwise, indexing, storage
 from tensorkiln.codegen import loops as k
-from tensorkiln.codegen.indexing import Index, Lane, Member, Position, counting, ravel, unravel
+from tensorkiln.codegen.indexing import Bound, Index, Lane, Member, Position, counting, ravel, unravel
 from tensorkiln.dtypes import I64
-from tensorkiln.hlo import Computation, Instruction, Opcode, Shape, Value
-from tensorkiln.hlo.ir import post_order
-from tensorkiln.hlo.opcodes import ELEMENTWISE, SUM_BLOCK
-from tensorkiln.hlo.rule_tables import registrar
-from tensorkiln.hlo.sizes import ceil_divide
+from tensorkiln.hlo import Instruction, Shape, Value
+from tensorkiln.hlo.ir import Broadcast, Constant, Elementwise, Parameter, Sizes, View, applies, post_order
+from tensorkiln.hlo.primitives import (
+    SUM_BLOCK,
+    Concatenate,
+    DynamicSlice,
+    Gather,
+    Iota,
+    Pad,
+    Reduce,
+    ReduceWindow,
+    Reduction,
+    Reverse,
+    Slice,
+    Transpose,
+    spread,
+)
+from tensorkiln.hlo.rules import Rules
+from tensorkiln.hlo.sizes import Dim, Size, ceil_divide, hint, is_fixed, product
 from tensorkiln.hlo.types import replaced
 
 Condition = k.Number | bool
 # Up to this stride, one wide load and a shuffle beat a load for each lane.
 MAX_SHUFFLED_STRIDE = 4
+# An open sum gets blocks for so many terms. Beyond that its outermost total takes more than a block's worth.
+_LONGEST_OPEN_SUM = SUM_BLOCK**3
 
 
 class Elements:
@@ -39,7 +54,7 @@ class Elements:
 
     def __call__(self, value: Value, position: Position) -> k.Number:
         def missing(x: Value) -> Sequence[Value]:
-            return x.operands if x.opcode in ELEMENTWISE and (x, position) not in self._known else ()
+            return x.operands if isinstance(x, Elementwise) and (x, position) not in self._known else ()
 
         # Elementwise chains can be long, so only a change of position recurses.
         for x in post_order([value], missing):
@@ -47,16 +62,16 @@ class Elements:
                 continue
             if x in self.given:
                 result = self.given[x]
-            elif x.opcode in ELEMENTWISE:
+            elif isinstance(x, Elementwise):
                 result = self.compute(x, [self._known[operand, position] for operand in x.operands])
-            elif x.opcode in _VIEWS:
-                result = self(x.operands[0], _VIEWS[x.opcode](x, position))
+            elif isinstance(x, View):
+                result = self(x.operands[0], viewed(x, position))
             else:
-                result = _ELEMENTS[x.opcode](x, position, self)
+                result = _ELEMENTS[type(x)](x, position, self)
             self._known[x, position] = result
         return self._known[value, position]
 
-    def compute(self, instruction: Instruction, operands: Sequence[k.Number]) -> k.Number:
+    def compute(self, instruction: Elementwise, operands: Sequence[k.Number]) -> k.Number:
         return elementwise.apply(instruction, operands)
 
     def note(self, index: Index) -> Index:
@@ -78,7 +93,7 @@ class Elements:
         finally:
             self._known, self._mask = outside
 
-    def loop(self, count: int, begin: k.Operand = 0, end: k.Operand = None) -> Iterator[Index]:
+    def loop(self, count: Dim, begin: Bound = 0, end: Bound | None = None) -> Iterator[Index]:
         for index in counting(count, begin, end):
             with self.scope(self._mask):
                 yield index
@@ -100,7 +115,7 @@ class Elements:
         self._guards -= 1
         return [result.value for result in results]
 
-    def inside(self, index: Index, start: int, stop: int) -> Condition:
+    def inside(self, index: Index, start: Dim, stop: Dim) -> Condition:
         early = self.note(index).below(start)
         return both(not early if isinstance(early, bool) else ~early, index.below(stop))
 
@@ -114,26 +129,26 @@ class Elements:
             return pointer.load(0, lanes, mask)
         if stride is None or mask is not None:
             return pointer.gather(varying.emit(), mask)
-        if abs(stride) <= MAX_SHUFFLED_STRIDE:
-            return pointer.load(varying.low, varying.high - varying.low + 1)[::stride]
+        if isinstance(stride, int) and abs(stride) <= MAX_SHUFFLED_STRIDE:
+            return pointer.load(varying.low, abs(stride) * (lanes - 1) + 1)[::stride]
         for atom, factor in uniform.terms.items():
             # Under a guard, the tile's other rows may not exist.
             if isinstance(atom, Member) and factor == 1 and atom.high + 1 == lanes and not self._guards:
                 return _transposed_tile(buffer, uniform - Index({atom: 1}), stride, lanes)[atom.number]
         return k.from_lanes([pointer[lane * stride] for lane in range(lanes)])
 
-    def offset(self, value: Value, position: Position, count: int) -> Index:
+    def offset(self, value: Value, position: Position, count: Dim) -> Index:
         """An index that comes from data, clamped into range(count)."""
         index = self(value, position)
         if index.dtype == dtypes.U64:
             index = k.minimum(index, count - 1)
-        fits = index.lanes > 1 and index.dtype.itemsize <= 4 and index.dtype != dtypes.U32 and count < 2**31
-        index = k.convert(index, dtypes.I32 if fits else I64)
-        return indexing.symbol(k.minimum(k.maximum(index, 0), count - 1), count)
+        fits = index.lanes > 1 and index.dtype.itemsize <= 4 and index.dtype != dtypes.U32
+        last = k.convert(k.minimum(count - 1, 2**31 - 1), dtypes.I32) if fits else count - 1
+        return indexing.symbol(k.minimum(k.maximum(k.convert(index, dtypes.I32 if fits else I64), 0), last), count)
 
 
 @k.once_per_block
-def _transposed_tile(buffer: k.Pointer, corner: Index, stride: int, size: int) -> list[k.Number]:
+def _transposed_tile(buffer: k.Pointer, corner: Index, stride: Dim, size: int) -> list[k.Number]:
     """Loads a square tile and transposes it, by swapping ever smaller blocks across the diagonal."""
     rows = [(buffer + corner.emit()).load(i * stride, size) for i in range(size)]
     for block in (1 << bit for bit in reversed(range(size.bit_length() - 1))):
@@ -153,48 +168,63 @@ def lanes_of(position: Position) -> int:
     return max((index.lanes for index in position), default=1)
 
 
-# The instructions that only look at their operand differently: from a position to the operand's.
-_VIEWS: dict[Opcode, Callable[[Instruction, Position], Position]] = {
-    Opcode.BROADCAST: lambda it, at: tuple(at[axis] for axis in it.axes),
-    Opcode.RESHAPE: lambda it, at: unravel(ravel(at, it.shape), it.operands[0].shape),
-    Opcode.TRANSPOSE: lambda it, at: tuple(at[it.permutation.index(axis)] for axis in range(it.rank)),
-    Opcode.SLICE: lambda it, at: tuple(i * step + start for i, start, step in zip(at, it.starts, it.steps)),
-    Opcode.REVERSE: lambda it, at: tuple(
-        i * -1 + (size - 1) if axis in it.axes else i for axis, (i, size) in enumerate(zip(at, it.shape))
-    ),
-}
+def viewed(it: View, at: Position) -> Position:
+    """Maps a position in a view to that in its operand."""
+    match it:
+        case Broadcast():
+            return tuple(at[axis] for axis in it.axes)
+        case Transpose():
+            return tuple(at[it.permutation.index(axis)] for axis in range(it.rank))
+        case Slice():
+            return tuple(i * step + start for i, start, step in zip(at, it.starts, it.steps))
+        case Reverse():
+            return tuple(i * -1 + (n - 1) if axis in it.axes else i for axis, (i, n) in enumerate(zip(at, it.shape)))
+    return unravel(ravel(at, it.shape), it.operands[0].shape)
 
 
 def locate(value: Value, position: Position) -> tuple[Value, Index]:
-    """The value under a chain of views, and the offset of the element in it."""
-    while value.opcode in _VIEWS:
-        value, position = value.operands[0], _VIEWS[value.opcode](value, position)
+    """Finds the value under a chain of views, and the offset of the element in it."""
+    while isinstance(value, View):
+        position = viewed(value, position)
+        value = value.operands[0]
     return value, ravel(position, value.shape)
 
 
-_Element = Callable[[Instruction, Position, Elements], k.Number]
-_ELEMENTS: dict[Opcode, _Element] = {}
-element = registrar(_ELEMENTS)
+_ELEMENTS: Rules[type[Instruction], k.Number] = Rules()
+element = _ELEMENTS.rule
 
 
-@element(Opcode.PARAMETER)
-def parameter(it: Instruction, position: Position, read: Elements) -> k.Number:
+@element(Parameter)
+def parameter(it: Parameter, position: Position, read: Elements) -> k.Number:
     return storage.decode(read.load(read.buffers[it], ravel(position, it.shape)), it.dtype)
 
 
-@element(Opcode.CONSTANT)
-def constant(it: Instruction, position: Position, read: Elements) -> k.Number:
-    return storage.literal(it.value.reshape(())[()], it.dtype)
+@element(Constant)
+def constant(it: Constant, position: Position, read: Elements) -> k.Number:
+    return storage.literal(it.value.flat[0], it.dtype)
 
 
-@element(Opcode.IOTA)
-def iota(it: Instruction, position: Position, read: Elements) -> k.Number:
-    return elementwise.convert(read.note(position[it.axis]).emit(), it.dtype)
+@element(Sizes)
+def open_sizes(it: Sizes, position: Position, read: Elements) -> k.Number:
+    flat = ravel(position, it.shape)
+    if not flat.terms and isinstance(flat.offset, int):
+        return k.as_number(it.values[flat.offset])
+    at, result = read.note(flat).emit(), k.as_number(it.values[0])
+    for number, size in enumerate(it.values[1:], 1):
+        result = k.select(at.eq(number), size, result)
+    return result
 
 
-@element(Opcode.CONCATENATE)
-def concatenate(it: Instruction, position: Position, read: Elements) -> k.Number:
-    result, start = [storage.literal(0, it.dtype)], 0
+@element(Iota)
+def iota(it: Iota, position: Position, read: Elements) -> k.Number:
+    wraps_alike = it.dtype in dtypes.INTEGERS and it.dtype.itemsize <= 4 and position[it.axis].lanes > 1
+    return elementwise.convert(read.note(position[it.axis]).emit(dtypes.I32 if wraps_alike else None), it.dtype)
+
+
+@element(Concatenate)
+def concatenate(it: Concatenate, position: Position, read: Elements) -> k.Number:
+    result = [storage.literal(0, it.dtype)]
+    start: Dim = 0
     for piece in it.operands:
         stop, source = start + piece.shape[it.axis], replaced(position, it.axis, position[it.axis] - start)
         chosen = read.inside(position[it.axis], start, stop)
@@ -207,13 +237,13 @@ def _reader(read: Elements, values: Sequence[Value], position: Position) -> Call
     return lambda: [read(value, position) for value in values]
 
 
-@element(Opcode.PAD)
-def pad(it: Instruction, position: Position, read: Elements) -> k.Number:
+@element(Pad)
+def pad(it: Pad, position: Position, read: Elements) -> k.Number:
     x, fill = it.operands
     valid: Condition = True
     source = []
     for index, size, low, gap in zip(position, x.shape, it.low, it.interior):
-        valid = both(valid, read.inside(index - low, 0, (size - 1) * (gap + 1) + 1))
+        valid = both(valid, read.inside(index - low, 0, spread(size, gap)))
         valid = both(valid, read.inside((index - low) % (gap + 1), 0, 1)) if gap else valid
         source.append((index - low) // (gap + 1))
     return read.guarded(valid, lanes_of(position), _reader(read, [x], tuple(source)), [read(fill, ())])[0]
@@ -226,40 +256,43 @@ def window_position(
     return tuple(i + read.offset(start, (), n - size + 1) for i, start, size, n in zip(position, starts, window, whole))
 
 
-@element(Opcode.DYNAMIC_SLICE)
-def dynamic_slice(it: Instruction, position: Position, read: Elements) -> k.Number:
+@element(DynamicSlice)
+def dynamic_slice(it: DynamicSlice, position: Position, read: Elements) -> k.Number:
     x, *starts = it.operands
     return read(x, window_position(read, position, starts, it.shape, x.shape))
 
 
-@element(Opcode.GATHER)
-def gather(it: Instruction, position: Position, read: Elements) -> k.Number:
+@element(Gather)
+def gather(it: Gather, position: Position, read: Elements) -> k.Number:
     x, *indices = it.operands
     start, stop = it.axis, it.axis + indices[0].rank
-    chosen = [read.offset(index, position[start:stop], size) for index, size in zip(indices, x.shape[start:])]
-    return read(x, (*position[:start], *chosen, *position[stop:]))
+    sizes = x.shape[start : start + len(indices)]
+    chosen = [read.offset(index, position[start:stop], size) for index, size in zip(indices, sizes)]
+    source = (*position[:start], *chosen, *position[stop:])
+    has_any = indexing.ZERO.below(product(sizes))
+    return read.guarded(has_any, lanes_of(source), _reader(read, [x], source), [storage.literal(0, it.dtype)])[0]
 
 
 class _Accumulators:
-    def __init__(self, it: Instruction, read: Elements, lanes: int) -> None:
-        self.reducer: Computation = it.reducer
-        self.lanes = lanes
-        self.identities = [read(x, ()) for x in it.operands[len(it.operands) // 2 :]]
+    def __init__(self, it: Reduction, read: Elements, lanes: int) -> None:
+        self.reducer, self.lanes = it.reducer, lanes
+        self.identities = [read(x, ()) for x in it.identities]
         self.totals = self._new_totals()
         self._read = read
 
-    def _new_totals(self) -> list[k.Variable]:
+    def _new_totals(self) -> list[k.NumberVariable]:
         return [k.Variable(k.splat(x, self.lanes)) for x in self.identities]
 
-    def loop(self, count: int, terms: int = 1) -> Iterator[Index]:
+    def loop(self, count: Dim, terms: int = 1) -> Iterator[Index]:
         """Loops over range(count), where each step adds `terms` times. A long float sum goes in blocks of blocks."""
-        is_sum = any(x.opcode is Opcode.ADD and x.dtype in dtypes.FLOATS for x in self.reducer.instructions)
-        sizes = [max(SUM_BLOCK // terms, 1)] if is_sum and count > 1 and count * terms > SUM_BLOCK else []
-        while sizes and sizes[-1] * SUM_BLOCK < count:
+        is_sum = any(applies(x, hlo.add) and x.dtype in dtypes.FLOATS for x in self.reducer.instructions)
+        most = count if isinstance(count, int) else _LONGEST_OPEN_SUM // terms
+        sizes = [max(SUM_BLOCK // terms, 1)] if is_sum and most > 1 and most * terms > SUM_BLOCK else []
+        while sizes and sizes[-1] * SUM_BLOCK < most:
             sizes.append(sizes[-1] * SUM_BLOCK)
         return self._blocks(count, 0, count, sizes)
 
-    def _blocks(self, count: int, begin: k.Operand, end: k.Operand, sizes: Sequence[int]) -> Iterator[Index]:
+    def _blocks(self, count: Dim, begin: Bound, end: Bound, sizes: Sequence[int]) -> Iterator[Index]:
         if not sizes:
             yield from self._read.loop(count, begin, end)
             return
@@ -291,66 +324,73 @@ class _Accumulators:
         return values
 
 
-def reduced_run(it: Instruction) -> int:
-    """How many adjacent elements of its operand a reduction combines."""
-    shape, run = it.operands[0].shape, 1
-    for axis in reversed(range(len(shape))):
-        if axis not in it.axes and shape[axis] > 1:
-            break
-        run *= shape[axis]
-    return run
+def reduced_run(it: Reduce) -> Dim:
+    """Counts the adjacent elements of its operand that a reduction combines."""
+    shape = it.operands[0].shape
+    kept = [axis for axis, size in enumerate(shape) if axis not in it.axes and size != 1]
+    return product(shape[max(kept, default=-1) + 1 :])
 
 
-def reduce_all(it: Instruction, position: Position, read: Elements) -> list[k.Number]:
-    """An element of each result of a reduce."""
-    xs, shape = it.operands[: len(it.operands) // 2], it.operands[0].shape
+def _reduce(it: Reduce, position: Position, read: Elements) -> list[k.Number]:
+    shape = it.operands[0].shape
     sizes = [shape[axis] for axis in it.axes]
 
     def elements(flat: Index) -> list[k.Number]:
         kept, reduced = iter(position), iter(unravel(flat, sizes))
         source = tuple(next(reduced if axis in it.axes else kept) for axis in range(len(shape)))
-        return [read(x, source) for x in xs]
+        return [read(x, source) for x in it.inputs]
 
-    count, run = math.prod(sizes), reduced_run(it)
-    if lanes_of(position) > 1 or run < 4 or read.vector_lanes == 1:
+    count, run = product(sizes), reduced_run(it)
+    if lanes_of(position) > 1 or hint(run) < 4 or read.vector_lanes == 1:
         totals = _Accumulators(it, read, lanes_of(position))
         for step in totals.loop(count):
             totals.add(elements(step))
         return totals.values
-    # Several registers' worth, so that additions need not wait for each other.
-    lanes = min(read.vector_lanes * (4 // len(xs) or 1), 1 << (run.bit_length() - 1))
-    lanes = 1 << (lanes.bit_length() - 1)
-    totals = _Accumulators(it, read, lanes)
+    # Several registers' worth, so that additions need not wait for each other. An open run may be short.
+    registers = (4 if is_fixed(run) else 2) // len(it.inputs) or 1
+    lanes = 1 << (min(read.vector_lanes * registers, hint(run)).bit_length() - 1)
+    totals, steps, rest = _Accumulators(it, read, lanes), run // lanes, run % lanes
     with read.scope(None):
-        for outer in totals.loop(count // run, ceil_divide(run, lanes)):
-            for step in totals.loop(run // lanes):
-                totals.add(elements(outer * run + step * lanes + indexing.lanes(lanes)))
-            if rest := run % lanes:
+        for outer in totals.loop(count // run, ceil_divide(run, lanes) if isinstance(run, int) else 2):
+            for step in totals.loop(steps):
+                start = step * lanes if is_fixed(rest) else indexing.vector_start((step * lanes).emit(), run, lanes)
+                totals.add(elements(outer * run + start + indexing.lanes(lanes)))
+            if isinstance(rest, Size):
+                with k.when(k.as_number(rest) > 0), read.scope(mask := indexing.first_lanes(rest, lanes)):
+                    start = indexing.vector_start(k.as_number(run - rest), run, lanes)
+                    found = elements(outer * run + start + indexing.lanes(lanes))
+                    totals.add([k.select(mask, x, zero) for x, zero in zip(found, totals.identities)])
+            elif rest:
                 totals.add_partial(elements(outer * run + (run - rest) + indexing.lanes(rest)), rest)
     return totals.fold_lanes()
 
 
-def reduce_window_all(it: Instruction, position: Position, read: Elements) -> list[k.Number]:
-    """An element of each result of a reduce-window."""
-    xs, lanes = it.operands[: len(it.operands) // 2], lanes_of(position)
+def _reduce_window(it: ReduceWindow, position: Position, read: Elements) -> list[k.Number]:
+    lanes = lanes_of(position)
     totals = _Accumulators(it, read, lanes)
 
     def taps(source: Position, valid: Condition) -> None:
         axis = len(source)
         if axis == len(position):
-            totals.add(read.guarded(valid, lanes, _reader(read, xs, source), totals.identities))
+            totals.add(read.guarded(valid, lanes, _reader(read, it.inputs, source), totals.identities))
             return
-        for tap in read.loop(it.window[axis]):
-            index = position[axis] * it.strides[axis] + tap * it.dilation[axis] - it.padding[axis][0]
-            taps((*source, index), both(valid, read.inside(index, 0, xs[0].shape[axis])))
+        size, stride, (low, _), gap = list(zip(*it.window))[axis]
+        for tap in read.loop(size):
+            index = position[axis] * stride + tap * gap - low
+            taps((*source, index), both(valid, read.inside(index, 0, it.inputs[0].shape[axis])))
 
     taps((), True)
     return totals.values
 
 
-REDUCTIONS = {Opcode.REDUCE: reduce_all, Opcode.REDUCE_WINDOW: reduce_window_all}
+def reduce_all(it: Reduction, position: Position, read: Elements) -> list[k.Number]:
+    """Computes an element of each result."""
+    if isinstance(it, ReduceWindow):
+        return _reduce_window(it, position, read)
+    assert isinstance(it, Reduce)
+    return _reduce(it, position, read)
 
 
-@element(*REDUCTIONS)
-def reduction(it: Instruction, position: Position, read: Elements) -> k.Number:
-    return REDUCTIONS[it.opcode](it, position, read)[0]
+@element(Reduction)
+def reduction(it: Reduction, position: Position, read: Elements) -> k.Number:
+    return reduce_all(it, position, read)[0]

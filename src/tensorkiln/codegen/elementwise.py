@@ -4,17 +4,28 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
-from tensorkiln import dtypes
+from tensorkiln import dtypes, hlo
 from tensorkiln.codegen import loops as k
 from tensorkiln.codegen import math, storage
-from tensorkiln.dtypes import BOOL, DType
+from tensorkiln.dtypes import DType
 from tensorkiln.errors import UnimplementedError
-from tensorkiln.hlo import Computation, Instruction, Opcode
-from tensorkiln.hlo.opcodes import ELEMENTWISE, TRANSCENDENTAL
+from tensorkiln.hlo import Computation
+from tensorkiln.hlo.ir import (
+    Apply,
+    Broadcast,
+    Compare,
+    Constant,
+    Convert,
+    Cost,
+    Direction,
+    Elementwise,
+    Function,
+    Reshape,
+)
+from tensorkiln.hlo.primitives import Bitcast, Select
 
 
 def _is_float(x: k.Number) -> bool:
@@ -57,31 +68,38 @@ def _shift_count(count: k.Number) -> k.Number:
     return count & (8 * count.dtype.itemsize - 1)
 
 
-_FUNCTIONS: dict[Opcode, Callable[..., k.Number]] = {
-    Opcode.ABS: _absolute,
-    Opcode.NEGATE: operator.neg,
-    Opcode.FLOOR: k.floor,
-    Opcode.CEIL: k.ceil,
-    Opcode.ROUND: k.round_even,
-    Opcode.SQRT: k.sqrt,
-    Opcode.RSQRT: lambda x: 1 / k.sqrt(x),
-    Opcode.NOT: operator.invert,
-    Opcode.POPCOUNT: k.popcount,
-    Opcode.ADD: operator.add,
-    Opcode.SUBTRACT: operator.sub,
-    Opcode.MULTIPLY: operator.mul,
-    Opcode.DIVIDE: _divide,
-    Opcode.REMAINDER: _remainder,
-    Opcode.MAXIMUM: _propagating_nan(k.maximum),
-    Opcode.MINIMUM: _propagating_nan(k.minimum),
-    Opcode.AND: operator.and_,
-    Opcode.OR: operator.or_,
-    Opcode.XOR: operator.xor,
-    Opcode.SHIFT_LEFT: lambda x, count: x << _shift_count(count),
-    Opcode.SHIFT_RIGHT: lambda x, count: x >> _shift_count(count),
+_FUNCTIONS: dict[Function, Callable[..., k.Number]] = {
+    **math.FUNCTIONS,
+    hlo.absolute: _absolute,
+    hlo.negate: operator.neg,
+    hlo.floor: k.floor,
+    hlo.ceil: k.ceil,
+    hlo.round_even: k.round_even,
+    hlo.sqrt: k.sqrt,
+    hlo.rsqrt: lambda x: 1 / k.sqrt(x),
+    hlo.logical_not: operator.invert,
+    hlo.popcount: k.popcount,
+    hlo.add: operator.add,
+    hlo.subtract: operator.sub,
+    hlo.multiply: operator.mul,
+    hlo.divide: _divide,
+    hlo.remainder: _remainder,
+    hlo.maximum: _propagating_nan(k.maximum),
+    hlo.minimum: _propagating_nan(k.minimum),
+    hlo.logical_and: operator.and_,
+    hlo.logical_or: operator.or_,
+    hlo.logical_xor: operator.xor,
+    hlo.shift_left: lambda x, count: x << _shift_count(count),
+    hlo.shift_right: lambda x, count: x >> _shift_count(count),
 }
-_ROUNDING = TRANSCENDENTAL | {Opcode.SQRT, Opcode.RSQRT, Opcode.ADD, Opcode.SUBTRACT, Opcode.MULTIPLY, Opcode.DIVIDE}
-_COMPARISONS: dict[str, Callable[..., Any]] = {"eq": k.Number.eq, "ne": k.Number.ne}
+_COMPARISONS: dict[Direction, Callable[[k.Number, k.Number], k.Number]] = {
+    Direction.EQ: k.Number.eq,
+    Direction.NE: k.Number.ne,
+    Direction.LT: operator.lt,
+    Direction.LE: operator.le,
+    Direction.GT: operator.gt,
+    Direction.GE: operator.ge,
+}
 
 
 def convert(x: k.Number, dtype: DType) -> k.Number:
@@ -93,38 +111,37 @@ def convert(x: k.Number, dtype: DType) -> k.Number:
     return storage.rounded(result, dtype)
 
 
-def apply(instruction: Instruction, operands: Sequence[k.Number]) -> k.Number:
-    """The value of an elementwise instruction, given its operands' values."""
-    opcode, dtype = instruction.opcode, instruction.dtype
-    match opcode:
-        case Opcode.SELECT:
+def apply(it: Elementwise, operands: Sequence[k.Number]) -> k.Number:
+    """Computes an elementwise instruction from its operands' values."""
+    match it:
+        case Select():
             return k.select(*operands)
-        case Opcode.COMPARE:
-            return (_COMPARISONS.get(instruction.direction) or getattr(operator, instruction.direction))(*operands)
-        case Opcode.CONVERT:
-            return convert(operands[0], dtype)
-        case Opcode.BITCAST:
-            bits = storage.encode(operands[0], instruction.operands[0].dtype)
-            return storage.decode(k.bitcast(bits, storage.memory_dtype(dtype)), dtype)
-    if opcode in TRANSCENDENTAL:
-        lanes = max(x.lanes for x in operands)
-        result = getattr(math, opcode.name.lower())(*(k.splat(x, lanes) for x in operands))
-    else:
-        result = _FUNCTIONS[opcode](*operands)
-    return storage.rounded(result, dtype) if opcode in _ROUNDING and dtype != BOOL else result
+        case Compare():
+            return _COMPARISONS[it.direction](*operands)
+        case Convert():
+            return convert(operands[0], it.dtype)
+        case Bitcast():
+            bits = storage.encode(operands[0], it.operands[0].dtype)
+            return storage.decode(k.bitcast(bits, storage.memory_dtype(it.dtype)), it.dtype)
+    assert isinstance(it, Apply)
+    if it.function.cost is Cost.TRANSCENDENTAL:
+        operands = [k.splat(x, max(y.lanes for y in operands)) for x in operands]
+    result = _FUNCTIONS[it.function](*operands)
+    is_exact = it.function.cost is Cost.SIMPLE and it.function not in (hlo.add, hlo.subtract, hlo.multiply)
+    return result if is_exact else storage.rounded(result, it.dtype)
 
 
 def apply_function(function: Computation, arguments: Sequence[k.Number]) -> list[k.Number]:
-    """The results of a reducer, combiner or comparator, lane by lane. A constant result has one lane."""
+    """Computes the results of a reducer, combiner or comparator, lane by lane. A constant result has one lane."""
     values = dict(zip(function.parameters, arguments, strict=True))
-    for instruction in function.instructions[len(arguments) :]:
-        if instruction.opcode in ELEMENTWISE:
-            values[instruction] = apply(instruction, [values[operand] for operand in instruction.operands])
-        elif instruction.opcode is Opcode.CONSTANT and instruction.size == 1:
-            values[instruction] = storage.literal(instruction.value.item(), instruction.dtype)
-        elif instruction.opcode in (Opcode.RESHAPE, Opcode.BROADCAST) and instruction.size == 1:
-            values[instruction] = values[instruction.operands[0]]
+    for it in function.instructions[len(arguments) :]:
+        if isinstance(it, Elementwise):
+            values[it] = apply(it, [values[operand] for operand in it.operands])
+        elif isinstance(it, Constant) and it.size == 1:
+            values[it] = storage.literal(it.value.item(), it.dtype)
+        elif isinstance(it, Reshape | Broadcast) and it.size == 1:
+            values[it] = values[it.operands[0]]
         else:
-            message = f"a comparator or reducer must be arithmetic on scalars, but this one has a {instruction.opcode}"
-            raise UnimplementedError(message, node=instruction.origin)
+            message = f"a comparator or reducer must be arithmetic on scalars, but this one has a {it.opcode}"
+            raise UnimplementedError(message, node=it.origin)
     return [values[result] for result in function.results]

@@ -8,17 +8,18 @@ from tensorkiln import dtypes
 from tensorkiln.codegen import loops as k
 from tensorkiln.codegen import storage
 from tensorkiln.dtypes import F16, I32, I64, DType
-from tensorkiln.hlo import Computation, Opcode
+from tensorkiln.hlo import Computation
+from tensorkiln.hlo.ir import Compare, Direction
 
 
 def plain_order(comparator: Computation) -> tuple[int, bool] | None:
     """If all it does is `<` or `>` on one operand: which operand, and whether the larger comes first."""
     (test,) = comparator.results
-    if test.opcode is not Opcode.COMPARE or test.direction not in ("lt", "gt"):
+    if not isinstance(test, Compare) or test.direction not in (Direction.LT, Direction.GT):
         return None
     for key, pair in enumerate(zip(comparator.parameters[::2], comparator.parameters[1::2])):
         if set(pair) == set(test.operands):
-            return key, (test.direction == "gt") == (pair == test.operands)
+            return key, (test.direction is Direction.GT) == (pair == test.operands)
     return None
 
 

@@ -1,61 +1,59 @@
-"""A dot or convolution as a fusion of its own, whose body views its operands as the kernel will read them."""
+"""What every backend does to make a contraction of a dot or a convolution, and to read its operands."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from tensorkiln import dtypes, hlo
 from tensorkiln.codegen import indexing
 from tensorkiln.codegen import loops as k
 from tensorkiln.codegen.elements import locate
-from tensorkiln.hlo import Computation, Instruction, Opcode, Value
-from tensorkiln.hlo.opcodes import VIEWS
+from tensorkiln.codegen.indexing import Index, Position
+from tensorkiln.hlo import Value
+from tensorkiln.hlo.contractions import Algorithm, Contraction, Layout
+from tensorkiln.hlo.primitives import Iota, Window
+from tensorkiln.hlo.sizes import product
 
-# An operand as a kernel gets it: a value in memory, and how to view that as the operand.
-View = tuple[Value, Callable[[Value], Value]]
+
+class Side(NamedTuple):
+    """An operand as a kernel gets it."""
+
+    stored: Value
+    layout: Layout
 
 
 def widened(x: Value) -> Value:
-    """A factor in the type that products are summed in."""
+    """Converts a factor to the type that products are summed in."""
     return x if x.dtype.itemsize >= 4 else hlo.convert(x, dtypes.F32 if x.dtype in dtypes.FLOATS else dtypes.I32)
 
 
-def plain(x: Value) -> View:
-    return x, lambda stored: stored
+def dense(x: Value) -> Side:
+    return Side(x, Layout.dense(x.shape))
 
 
-def strided(x: Value) -> tuple[View, list[int]]:
-    """The longest chain of views at the top of `x` that steps evenly along each axis, and those steps."""
+def strided(x: Value) -> Side:
+    """Reads through the views at the top of `x`, if they step evenly along each axis."""
     position = tuple(indexing.symbol(k.constant(0), size) for size in x.shape)
     base, offset = locate(x, position)
-    if len(list(offset.nested())) > 1 or base.opcode is Opcode.IOTA:
-        return plain(x), [math.prod(x.shape[axis + 1 :]) for axis in range(x.rank)]
-
-    def view(stored: Value) -> Value:
-        chain, at = [], x
-        while at.opcode in VIEWS:
-            chain.append(at)
-            (at,) = at.operands
-        for instruction in reversed(chain):
-            stored = instruction.replace([stored])
-        return stored
-
-    return (base, view), [offset.terms.get(next(iter(index.terms)), 0) if index.terms else 1 for index in position]
+    if len(list(offset.nested())) > 1 or isinstance(base, Iota):
+        return dense(x)
+    strides = tuple(offset.terms.get(next(iter(index.terms)), 0) if index.terms else 1 for index in position)
+    return Side(base, Layout(x.shape, strides, offset.offset))
 
 
-def fused(kind: str, operands: Sequence[View], compute: Callable[..., Value]) -> Value:
-    def body(*stored: Value) -> Value:
-        return compute(*(view(x) for (_, view), x in zip(operands, stored)))
-
-    values = [x for x, _ in operands]
-    return Instruction(Opcode.FUSION, values, body=hlo.trace(body, *(x.type for x in values)), kind=kind)
+def by_group(kernel: Value, groups: int) -> Value:
+    """Views a convolution's filter as [groups, depth, columns]."""
+    depth, outputs = product(kernel.shape[:-1]), kernel.shape[-1]
+    return hlo.transpose(hlo.reshape(kernel, (depth, groups, outputs // groups)), (1, 0, 2))
 
 
-def has_product(body: Computation) -> bool:
-    return any(x.opcode is Opcode.FUSION for x in body.instructions)
+def contract(algorithm: Algorithm, left: Side, right: Side, window: Window | None = None) -> Contraction:
+    return Contraction((left.stored, right.stored), algorithm, left.layout, right.layout, left.stored.dtype, window)
 
 
-def product_in(body: Computation) -> Instruction:
-    """The nested fusion, made by `fused`, that holds a fusion's dot or convolution."""
-    return next(x for x in body.instructions if x.opcode is Opcode.FUSION)
+def offset_in(layout: Layout, position: Position) -> Index:
+    *others, column = position
+    start = indexing.fixed(layout.offset)
+    if layout.panel:
+        start, column = start + column // layout.panel * layout.panel_stride, column % layout.panel
+    return sum((at * stride for at, stride in zip((*others, column), layout.strides)), start)

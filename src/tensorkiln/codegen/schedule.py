@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any, TypeAlias
+from typing import TypeAlias, cast
 
 from tensorkiln.dtypes import Array
 from tensorkiln.hlo import Instruction
+from tensorkiln.hlo.sizes import Dim
+from tensorkiln.hlo.structure import Check
+from tensorkiln.hlo.types import TensorType, Type
 
 
 class Space(Enum):
@@ -20,9 +23,14 @@ class Space(Enum):
 
 @dataclass(eq=False)
 class Buffer:
-    type: Any  # a TensorType or a ListType; values of other shapes and the same size may pass through it
+    type: Type  # of a tensor or a list; values of other shapes and the same size may pass through it
     space: Space = Space.TEMPORARY
     index: int = 0
+
+    @property
+    def nbytes(self) -> Dim:
+        """Counts the bytes of a tensor."""
+        return cast(TensorType, self.type).nbytes
 
 
 @dataclass(eq=False)
@@ -42,8 +50,8 @@ class Copy:
 
 
 @dataclass(eq=False)
-class Check:
-    instruction: Instruction
+class Assertion:
+    instruction: Check
     holds: Buffer
     shown: Sequence[Buffer]
 
@@ -61,7 +69,7 @@ class Branch:
     branches: Sequence[Sequence[Step]]
 
 
-Step: TypeAlias = Launch | Copy | Check | Loop | Branch
+Step: TypeAlias = Launch | Copy | Assertion | Loop | Branch
 
 
 @dataclass
@@ -82,7 +90,7 @@ def buffers_of(step: Step) -> Sequence[Buffer]:
             return (*step.inputs, *step.outputs)
         case Copy():
             return (step.source, step.destination)
-        case Check():
+        case Assertion():
             return (step.holds, *step.shown)
     return (step.holds if isinstance(step, Loop) else step.index,)
 
@@ -104,7 +112,7 @@ def to_text(schedule: Schedule) -> str:
     def lines(steps: Sequence[Step], indent: str) -> Iterator[str]:
         for step in steps:
             line = f"{indent}{type(step).__name__.lower()} {', '.join(map(name, buffers_of(step)))}"
-            if isinstance(step, Launch | Check):
+            if isinstance(step, Launch | Assertion):
                 it = step.instruction
                 line += f"  # {it.type} {it.opcode}" + (f" from {it.origin.name!r}" if it.origin else "")
             yield line

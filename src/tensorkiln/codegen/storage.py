@@ -6,7 +6,7 @@ rounded to the narrow type. The conversions are integer arithmetic, since not ev
 
 from __future__ import annotations
 
-from typing import Any
+import numpy as np
 
 from tensorkiln import dtypes
 from tensorkiln.codegen import loops as k
@@ -24,7 +24,7 @@ def register_dtype(dtype: DType) -> DType:
     return F32 if dtype in dtypes.NARROW_FLOATS else dtype
 
 
-def literal(value: Any, dtype: DType) -> k.Number:
+def literal(value: float | np.generic, dtype: DType) -> k.Number:
     return k.constant(dtype.type(value).astype(register_dtype(dtype)), register_dtype(dtype))
 
 

@@ -2,49 +2,65 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Literal, NamedTuple
 
 from tensorkiln.codegen.schedule import Copy, Launch, Loop, Schedule, Step, buffers_of
-from tensorkiln.hlo import Instruction, Opcode, TensorType
+from tensorkiln.hlo import Instruction, TensorType
+from tensorkiln.hlo.contractions import Contraction, Product
+from tensorkiln.hlo.ir import Broadcast, Constant, Get, Parameter, Reshape, Sizes
+from tensorkiln.hlo.primitives import DynamicSlice, Gather, Slice, Update
+from tensorkiln.hlo.sizes import Dim, parse_size, product, value_of
+from tensorkiln.hlo.structure import Group, Map
 from tensorkiln.support.profiling import Work
 
-_PRODUCTS = (Opcode.DOT, Opcode.CONVOLUTION)
-_GROUPS = (Opcode.FUSION, Opcode.MAP, Opcode.CALL)
-_IDLE = {Opcode.PARAMETER, Opcode.CONSTANT, Opcode.BROADCAST, Opcode.RESHAPE, Opcode.GET, *_GROUPS}
+_IDLE = Parameter | Constant | Sizes | Broadcast | Reshape | Get | Group
 # These touch only a part of their largest buffer, so its size says nothing of their traffic.
-_SPARSE = {Opcode.GATHER, Opcode.SCATTER, Opcode.SLICE, Opcode.DYNAMIC_SLICE, Opcode.DYNAMIC_UPDATE_SLICE}
+_SPARSE = Gather | Slice | DynamicSlice | Update
 _MAX_OPCODES = 5
 
 
-def remaining_work(whole: Schedule | Loop, untimed: Iterable[Step]) -> Work:
-    """All that a program or a loop does besides the kernels that are timed."""
+class StepWork(NamedTuple):
+    """A `Work` whose sizes may be open."""
+
+    kind: Literal["kernel", "loop", "program"]
+    description: str
+    nodes: tuple[str, ...] = ()
+    flops: Dim = 0
+    bytes: Dim = 0
+
+    def at(self, sizes: Sequence[int] = ()) -> Work:
+        description = re.sub(r"\{(.*?)\}", lambda size: str(value_of(parse_size(size[1]), sizes)), self.description)
+        return Work(self.kind, description, self.nodes, value_of(self.flops, sizes), value_of(self.bytes, sizes))
+
+
+def remaining_work(whole: Schedule | Loop, untimed: Iterable[Step]) -> StepWork:
+    """Describes all that a program or a loop does besides the kernels that are timed."""
     names = _names(step.instruction for step in untimed if isinstance(step, Launch))
-    return Work("loop" if isinstance(whole, Loop) else "program", "small kernels and control flow", names)
+    return StepWork("loop" if isinstance(whole, Loop) else "program", "small kernels and control flow", names)
 
 
-def kernel_work(step: Launch | Copy) -> Work:
+def kernel_work(step: Launch | Copy) -> StepWork:
     if isinstance(step, Copy):
-        return Work("kernel", f"copy {step.source.type}", bytes=_bytes(step))
+        return StepWork("kernel", f"copy {step.source.type}", bytes=_bytes(step))
     it = step.instruction
-    inside = list(_contents(it))
-    working = [x for x in inside if x.opcode not in _IDLE]
-    products = [_product_text(x) for x in inside if "kind" in x.attrs]
-    opcodes = [*dict.fromkeys(str(x.opcode) for x in working if not (products and x.opcode in _PRODUCTS))]
+    working = [x for x in _contents(it) if not isinstance(x, _IDLE)]
+    products = [_product_text(x) for x in working if isinstance(x, Product)]
+    opcodes = [*dict.fromkeys(x.opcode for x in working if not isinstance(x, Product))]
     words = [*dict.fromkeys(products or [str(step.outputs[0].type)]), *opcodes[:_MAX_OPCODES]]
-    return Work(
+    return StepWork(
         "kernel",
         " ".join(words) + " ..." * (len(opcodes) > _MAX_OPCODES),
         _names([it, *working]),
         _flops(it),
-        _bytes(step) if _SPARSE.isdisjoint(x.opcode for x in working) else 0,
+        0 if any(isinstance(x, _SPARSE) for x in working) else _bytes(step),
     )
 
 
 def _contents(it: Instruction) -> Iterator[Instruction]:
-    """The instruction and what is fused into it, but not what only makes a product's operands or tiles."""
     yield it
-    if it.opcode in _GROUPS and "kind" not in it.attrs:
+    if isinstance(it, Group):
         for inner in it.body.instructions:
             yield from _contents(inner)
 
@@ -53,26 +69,21 @@ def _names(instructions: Iterable[Instruction]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(x.origin.name for x in instructions if x.origin))
 
 
-def _product_text(product: Instruction) -> str:
-    (root,) = product.body.results
-    if root.opcode not in _PRODUCTS:
-        return f"{product.kind} {product.type}"
-    left, right = root.operands
-    return f"{product.kind} {root.opcode} {left.type} by {right.type}"
+def _product_text(it: Product) -> str:
+    if not isinstance(it, Contraction):
+        return f"{it.opcode} {it.type}"
+    right = (*it.window.sizes, it.depth // product(it.window.sizes), it.shape[-1]) if it.window else it.right.shape
+    operands = f"{TensorType(it.dtype, it.left.shape)} by {TensorType(it.dtype, right)}"
+    return f"{it.algorithm} {'convolution' if it.window else 'dot'} {operands}"
 
 
-def _flops(it: Instruction) -> int:
-    """Of the products alone, and as they are really computed."""
-    if it.opcode is Opcode.DOT:
-        return 2 * it.size * it.operands[0].shape[-1]
-    if it.opcode is Opcode.CONVOLUTION:
-        return 2 * it.size * math.prod(it.operands[1].shape[:-1])
-    # Winograd's transforms hold their convolution only to say what they mean.
-    if it.opcode not in _GROUPS or it.attrs.get("kind", "").startswith("winograd"):
-        return 0
+def _flops(it: Instruction) -> Dim:
+    """Counts those of the products alone, as they are really computed."""
+    if not isinstance(it, Group):
+        return 2 * it.multiplications if isinstance(it, Product) else 0
     flops = sum(map(_flops, it.body.instructions))
-    return flops * it.rows // it.height if it.opcode is Opcode.MAP else flops
+    return flops * it.rows // it.height if isinstance(it, Map) else flops
 
 
-def _bytes(step: Step) -> int:
-    return sum(buffer.type.nbytes for buffer in buffers_of(step) if isinstance(buffer.type, TensorType))
+def _bytes(step: Step) -> Dim:
+    return sum(buffer.nbytes for buffer in buffers_of(step) if isinstance(buffer.type, TensorType))

@@ -17,8 +17,10 @@ from tensorkiln.export.unused_results import without_unused_results
 from tensorkiln.frontends.source import Source
 from tensorkiln.graph.nodes import Endpoint, Function
 from tensorkiln.graph.pruning import prune
-from tensorkiln.hlo import Computation, Opcode, TensorType
+from tensorkiln.hlo import Computation, TensorType
 from tensorkiln.hlo.evaluator import check_failure
+from tensorkiln.hlo.ir import Constant
+from tensorkiln.hlo.structure import Check
 from tensorkiln.ops.filters import cpu_filter
 from tensorkiln.ops.resources import Resources, Variable
 from tensorkiln.ops.state.variables import snapshot
@@ -84,9 +86,9 @@ def _lower(request: Function, types: Sequence[TensorType], resources: Resources,
 def _refuse_certain_failure(computation: Computation) -> None:
     """An error that tracing finds ends the computation with a check that never holds."""
     last = computation.token
-    if last is not None and last.opcode is Opcode.CHECK:
+    if last is not None and isinstance(last, Check):
         _, holds, *shown = last.operands
-        if holds.opcode is Opcode.CONSTANT and not holds.value and not shown:
+        if isinstance(holds, Constant) and not holds.value and not shown:
             raise check_failure(last.error, last.message, last.origin, ())
 
 

@@ -78,8 +78,7 @@ def choose(triple: str | None, cpu: str | None) -> Target:
     if cpu is None:
         cpu = "native" if triple is None else "generic"
     if cpu == "native" and is_x86 == host.is_x86:
-        usable = [x for x in _LEVELS.values() if all(host.has(name[1:]) for name in x.features.split(","))]
-        return replace(usable[-1] if is_x86 else NEON, tuning=host.cpu, l1_bytes=host.l1_bytes, l2_bytes=host.l2_bytes)
+        return replace(host, features=_LEVELS[host.cpu].features) if is_x86 else host
     known = _X86 if is_x86 else _ARM
     if cpu not in known:
         hint = "give --target too" if cpu in _X86 or cpu in _ARM else nearest(cpu, known)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import numpy as np
 
 from tensorkiln.backends.cpu import abi
-from tensorkiln.backends.cpu.abi import Context, ListHeader, Status, address_at
+from tensorkiln.backends.cpu.abi import Context, ListHeader, Status
 from tensorkiln.backends.cpu.image import Image
 from tensorkiln.backends.cpu.runtime import thread_pool
 from tensorkiln.codegen import loops as k
@@ -215,7 +215,7 @@ class Runtime:
         context = self._context(handle)
         for offset in self._image.list_headers:
             header = (handle + (self._at.records + offset)).cast(I64)
-            k.call("free", address_at(header, ListHeader.DATA))
+            k.call("free", header.address(ListHeader.DATA))
             context[Context.LIST_BUDGET] = context[Context.LIST_BUDGET] + header[ListHeader.CAPACITY]
             k.zero_bytes(header, 8 * len(ListHeader))
 

@@ -1,30 +1,22 @@
-"""HLO, the tensor IR. It knows nothing of TensorFlow."""
+"""HLO, the tensor IR. It knows nothing of TensorFlow.
+
+Code that builds HLO needs only the names here. Code that looks into instructions imports their classes from `ir`,
+`primitives`, `structure` and `contractions`.
+"""
 
 from tensorkiln.hlo.builder import (
-    absolute,
-    add,
     as_value,
-    atan2,
     bitcast,
     broadcast,
     call,
-    ceil,
     concatenate,
     convert,
     convolution,
-    cos,
-    divide,
     dot,
     dynamic_slice,
     dynamic_update_slice,
     equal,
-    erf,
-    erfc,
-    exp,
-    expm1,
-    floor,
     gather,
-    imag,
     iota,
     list_from_tensor,
     list_get,
@@ -33,39 +25,18 @@ from tensorkiln.hlo.builder import (
     list_resize,
     list_set,
     list_to_tensor,
-    log,
-    log1p,
-    logical_and,
-    logical_or,
-    logistic,
-    make_complex,
-    maximum,
-    minimum,
-    multiply,
-    negate,
     not_equal,
     pad,
-    popcount,
-    power,
-    real,
     reduce,
     reduce_window,
-    remainder,
     reshape,
     reverse,
     rng_bit_generator,
-    round_even,
-    rsqrt,
     scan,
     scatter,
     select,
-    sin,
     slice,
     sort,
-    sqrt,
-    subtract,
-    tan,
-    tanh,
     top_k,
     transpose,
 )
@@ -92,6 +63,7 @@ from tensorkiln.hlo.composites import (
     unstack,
     zeros,
 )
+from tensorkiln.hlo.elementwise import *  # noqa: F403
 from tensorkiln.hlo.evaluator import evaluate
 from tensorkiln.hlo.ir import (
     Computation,
@@ -106,6 +78,6 @@ from tensorkiln.hlo.ir import (
     parameter,
     unify,
 )
-from tensorkiln.hlo.opcodes import Opcode
+from tensorkiln.hlo.sizes import Dim
 from tensorkiln.hlo.tracing import check, cond, for_loop, load, new_ref, scope, store, switch, trace, while_loop
-from tensorkiln.hlo.types import ListType, RefType, Shape, TensorType, Type
+from tensorkiln.hlo.types import Axes, ListType, RefType, Shape, TensorType, Type

@@ -1,198 +1,157 @@
-"""One function for each primitive without effects. Axes are never negative here."""
+"""Builds each primitive that has no effects. Axes are never negative here."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import SupportsIndex
 
 from tensorkiln import dtypes
 from tensorkiln.dtypes import DType
-from tensorkiln.hlo.ir import Computation, Instruction, Operand, Value, broadcast_shapes, broadcast_to, constant, unify
-from tensorkiln.hlo.opcodes import Opcode
-from tensorkiln.hlo.sizes import as_extent, identical
+from tensorkiln.hlo import ir, primitives, structure
+from tensorkiln.hlo.ir import Computation, Direction, Operand, Value, broadcast_shapes, broadcast_to, constant, unify
+from tensorkiln.hlo.primitives import Padding, Window
+from tensorkiln.hlo.sizes import Dim, as_dim, fixed_shape, identical, is_recording
 from tensorkiln.hlo.tracing import Traceable, scalar_function
-from tensorkiln.hlo.types import Shape, TensorType
+from tensorkiln.hlo.types import Axes, ListType, Shape, TensorType
 
-Ints = Iterable[Any]
-Padding = Iterable[Sequence[int]]
+Ints = Iterable[SupportsIndex]
 ScalarFunction = Traceable | Computation
 
 
-def _ints(values: Ints) -> Shape:
-    return tuple(map(as_extent, values))
+def _dims(values: Ints) -> Shape:
+    return tuple(map(as_dim, values))
 
 
-def _or_all(values: Ints | None, default: int, count: int) -> Shape:
-    return (default,) * count if values is None else _ints(values)
+def _or_all(values: Ints | None, default: int, count: int) -> Axes:
+    return (default,) * count if values is None else _axes(values)
 
 
-def _pairs(padding: Padding | None, count: int) -> tuple[Shape, ...]:
-    return ((0, 0),) * count if padding is None else tuple(map(_ints, padding))
+def _axes(values: Ints) -> Axes:
+    return tuple(map(int, values))
+
+
+def _pairs(padding: Iterable[Ints] | None, count: int) -> Padding:
+    return ((0, 0),) * count if padding is None else tuple((low, high) for low, high in map(_dims, padding))
 
 
 def as_value(x: Operand, dtype: DType) -> Value:
-    """`x` itself, or a constant of `dtype` if it is no value yet."""
-    return x if isinstance(x, Instruction) else constant(x, dtype)
+    """Gives `x` itself, or a constant of `dtype` if it is no value yet."""
+    return x if isinstance(x, Value) else constant(x, dtype)
 
 
-def _elementwise(opcode: Opcode, **attrs: str) -> Callable[..., Value]:
-    return lambda *operands: Instruction(opcode, unify(*operands), **attrs)
+def equal(left: Operand, right: Operand) -> Value:
+    return ir.Compare(unify(left, right), Direction.EQ)
 
 
-negate = _elementwise(Opcode.NEGATE)
-absolute = _elementwise(Opcode.ABS)
-floor = _elementwise(Opcode.FLOOR)
-ceil = _elementwise(Opcode.CEIL)
-round_even = _elementwise(Opcode.ROUND)
-sqrt = _elementwise(Opcode.SQRT)
-rsqrt = _elementwise(Opcode.RSQRT)
-exp = _elementwise(Opcode.EXP)
-expm1 = _elementwise(Opcode.EXPM1)
-log = _elementwise(Opcode.LOG)
-log1p = _elementwise(Opcode.LOG1P)
-logistic = _elementwise(Opcode.LOGISTIC)
-tanh = _elementwise(Opcode.TANH)
-erf = _elementwise(Opcode.ERF)
-erfc = _elementwise(Opcode.ERFC)
-sin = _elementwise(Opcode.SIN)
-cos = _elementwise(Opcode.COS)
-tan = _elementwise(Opcode.TAN)
-popcount = _elementwise(Opcode.POPCOUNT)
-real = _elementwise(Opcode.REAL)
-imag = _elementwise(Opcode.IMAG)
-add = _elementwise(Opcode.ADD)
-subtract = _elementwise(Opcode.SUBTRACT)
-multiply = _elementwise(Opcode.MULTIPLY)
-divide = _elementwise(Opcode.DIVIDE)
-remainder = _elementwise(Opcode.REMAINDER)
-power = _elementwise(Opcode.POWER)
-atan2 = _elementwise(Opcode.ATAN2)
-maximum = _elementwise(Opcode.MAXIMUM)
-minimum = _elementwise(Opcode.MINIMUM)
-logical_and = _elementwise(Opcode.AND)
-logical_or = _elementwise(Opcode.OR)
-make_complex = _elementwise(Opcode.COMPLEX)
-equal = _elementwise(Opcode.COMPARE, direction="eq")
-not_equal = _elementwise(Opcode.COMPARE, direction="ne")
+def not_equal(left: Operand, right: Operand) -> Value:
+    return ir.Compare(unify(left, right), Direction.NE)
+
+
+def _one_shape(values: Sequence[Value]) -> tuple[Value, ...]:
+    shape = broadcast_shapes(*(x.shape for x in values))
+    return tuple(broadcast_to(x, shape) for x in values)
 
 
 def select(condition: Value, then: Operand, otherwise: Operand) -> Value:
-    operands = [condition, *unify(then, otherwise)]
-    shape = broadcast_shapes(condition.shape, operands[1].shape)
-    return Instruction(Opcode.SELECT, [broadcast_to(x, shape) for x in operands])
+    return primitives.Select(_one_shape([condition, *unify(then, otherwise)]))
 
 
 def convert(x: Value, dtype: DType) -> Value:
-    return x if x.dtype == dtype else Instruction(Opcode.CONVERT, [x], to=dtype)
+    return x if x.dtype == dtype else ir.Convert((x,), dtype)
 
 
 def bitcast(x: Value, dtype: DType) -> Value:
-    return x if x.dtype == dtype else Instruction(Opcode.BITCAST, [x], to=dtype)
+    return x if x.dtype == dtype else primitives.Bitcast((x,), dtype)
 
 
 def iota(dtype: DType, shape: Ints, axis: int = 0) -> Value:
-    return Instruction(Opcode.IOTA, type=TensorType(dtype, _ints(shape)), axis=int(axis))
+    return primitives.Iota((), TensorType(dtype, _dims(shape)), int(axis))
 
 
 def broadcast(x: Value, shape: Ints, axes: Ints) -> Value:
     """Repeats `x` over `shape`; its own axes become `axes`."""
-    sizes, axes = _ints(shape), _ints(axes)
-    if identical(sizes, x.shape) and len(axes) == x.rank:
-        return x
-    return Instruction(Opcode.BROADCAST, [x], sizes=sizes, axes=axes)
+    sizes, kept = _dims(shape), _axes(axes)
+    return x if identical(sizes, x.shape) and len(kept) == x.rank else ir.Broadcast((x,), sizes, kept)
 
 
 def reshape(x: Value, shape: Ints) -> Value:
-    sizes = _ints(shape)
-    return x if identical(sizes, x.shape) else Instruction(Opcode.RESHAPE, [x], sizes=sizes)
+    sizes = _dims(shape)
+    return x if identical(sizes, x.shape) else ir.Reshape((x,), sizes)
 
 
 def transpose(x: Value, permutation: Ints) -> Value:
-    permutation = _ints(permutation)
-    return x if permutation == tuple(range(x.rank)) else Instruction(Opcode.TRANSPOSE, [x], permutation=permutation)
+    order = _axes(permutation)
+    return x if order == tuple(range(x.rank)) else primitives.Transpose((x,), order)
 
 
 def slice(x: Value, starts: Ints, stops: Ints, steps: Ints | None = None) -> Value:
-    result = Instruction(Opcode.SLICE, [x], starts=_ints(starts), stops=_ints(stops), steps=_or_all(steps, 1, x.rank))
+    result = primitives.Slice((x,), _dims(starts), _dims(stops), _or_all(steps, 1, x.rank))
     return x if identical(result.shape, x.shape) else result
 
 
 def concatenate(pieces: Sequence[Value], axis: int) -> Value:
-    result = Instruction(Opcode.CONCATENATE, pieces, axis=int(axis))
+    result = primitives.Concatenate(tuple(pieces), int(axis))
     return pieces[0] if len(pieces) == 1 else result
 
 
 def pad(x: Value, fill: Operand, low: Ints, high: Ints, interior: Ints | None = None) -> Value:
-    low, high, interior = _ints(low), _ints(high), _or_all(interior, 0, x.rank)
-    result = Instruction(Opcode.PAD, [x, as_value(fill, x.dtype)], low=low, high=high, interior=interior)
-    return x if identical(low + high + interior, (0,) * 3 * x.rank) else result
+    it = primitives.Pad((x, as_value(fill, x.dtype)), _dims(low), _dims(high), _or_all(interior, 0, x.rank))
+    return x if identical(it.low + it.high + it.interior, (0,) * 3 * x.rank) else it
 
 
 def reverse(x: Value, axes: Ints) -> Value:
-    axes = tuple(sorted(_ints(axes)))
-    return Instruction(Opcode.REVERSE, [x], axes=axes) if axes else x
+    ordered = tuple(sorted(_axes(axes)))
+    return primitives.Reverse((x,), ordered) if ordered else x
 
 
 def dynamic_slice(x: Value, starts: Sequence[Operand], sizes: Ints) -> Value:
-    return Instruction(Opcode.DYNAMIC_SLICE, [x, *(as_value(at, dtypes.I32) for at in starts)], sizes=_ints(sizes))
+    return primitives.DynamicSlice((x, *(as_value(at, dtypes.I32) for at in starts)), _dims(sizes))
 
 
 def dynamic_update_slice(x: Value, update: Value, starts: Sequence[Operand]) -> Value:
-    return Instruction(Opcode.DYNAMIC_UPDATE_SLICE, [x, update, *(as_value(at, dtypes.I32) for at in starts)])
-
-
-def _one_shape(indices: Sequence[Value]) -> list[Value]:
-    shape = broadcast_shapes(*(index.shape for index in indices))
-    return [broadcast_to(index, shape) for index in indices]
+    return primitives.DynamicUpdateSlice((x, update, *(as_value(at, dtypes.I32) for at in starts)))
 
 
 def gather(x: Value, indices: Sequence[Value], axis: int = 0) -> Value:
-    """NumPy's `x[:, ..., i, j, ...]`, with the first index at `axis`. An empty axis gives zeros."""
-    return Instruction(Opcode.GATHER, [x, *_one_shape(indices)], axis=int(axis))
+    """Gives NumPy's `x[:, ..., i, j, ...]`, with the first index at `axis`."""
+    return primitives.Gather((x, *_one_shape(indices)), int(axis))
 
 
 def scatter(x: Value, indices: Sequence[Value], updates: Value, combiner: ScalarFunction | None = None) -> Value:
-    """A copy of `x` with `x[i, j] = combiner(x[i, j], update)` for each index in turn. The default overwrites."""
-    combiner = scalar_function(combiner or (lambda old, new: new), [x.dtype] * 2)
-    return Instruction(Opcode.SCATTER, [x, updates, *_one_shape(indices)], combiner=combiner)
+    """Copies `x` with `x[i, j] = combiner(x[i, j], update)` for each index in turn. The default overwrites."""
+    combine = scalar_function(combiner or (lambda old, new: new), [x.dtype] * 2)
+    return primitives.Scatter((x, updates, *_one_shape(indices)), combine)
 
 
 def dot(left: Value, right: Value) -> Value:
-    return Instruction(Opcode.DOT, [left, right])
+    return primitives.Dot((left, right))
 
 
 def convolution(
     x: Value,
     kernel: Value,
     strides: Ints | None = None,
-    padding: Padding | None = None,
+    padding: Iterable[Ints] | None = None,
     dilation: Ints | None = None,
     input_dilation: Ints | None = None,
-    groups: int = 1,
+    groups: Dim = 1,
 ) -> Value:
     """Correlates x [batch, *space, in] with kernel [*window, in / groups, out]. Negative padding crops."""
     count = x.rank - 2
-    return Instruction(
-        Opcode.CONVOLUTION,
-        [x, kernel],
-        strides=_or_all(strides, 1, count),
-        padding=_pairs(padding, count),
-        dilation=_or_all(dilation, 1, count),
-        input_dilation=_or_all(input_dilation, 1, count),
-        groups=int(groups),
-    )
+    steps, gaps, spread = (_or_all(values, 1, count) for values in (strides, dilation, input_dilation))
+    return primitives.Convolution((x, kernel), steps, _pairs(padding, count), gaps, spread, int(groups))
 
 
-def _reduction(
-    opcode: Opcode, xs: Sequence[Value], identities: Sequence[Operand], reducer: ScalarFunction, **attrs: Any
-) -> list[Value]:
-    operands = [*xs, *(as_value(identity, x.dtype) for x, identity in zip(xs, identities, strict=True))]
-    return Instruction(opcode, operands, reducer=scalar_function(reducer, [x.dtype for x in xs] * 2), **attrs).unpack()
+def _reduced(
+    xs: Sequence[Value], identities: Sequence[Operand], reducer: ScalarFunction
+) -> tuple[tuple[Value, ...], Computation]:
+    operands = (*xs, *(as_value(identity, x.dtype) for x, identity in zip(xs, identities, strict=True)))
+    return operands, scalar_function(reducer, [x.dtype for x in xs] * 2)
 
 
 def reduce(xs: Sequence[Value], identities: Sequence[Operand], axes: Ints, reducer: ScalarFunction) -> list[Value]:
     """Reduces in any order. Each identity may be folded in any number of times."""
-    return _reduction(Opcode.REDUCE, xs, identities, reducer, axes=tuple(sorted(_ints(axes))))
+    return primitives.Reduce(*_reduced(xs, identities, reducer), tuple(sorted(_axes(axes)))).unpack()
 
 
 def reduce_window(
@@ -201,66 +160,65 @@ def reduce_window(
     reducer: ScalarFunction,
     window: Ints,
     strides: Ints | None = None,
-    padding: Padding | None = None,
+    padding: Iterable[Ints] | None = None,
     dilation: Ints | None = None,
 ) -> list[Value]:
     """Reduces each window in row-major order, starting from the identities. Padding holds the identities."""
     rank = xs[0].rank
-    attrs = {"strides": _or_all(strides, 1, rank), "dilation": _or_all(dilation, 1, rank)}
-    return _reduction(
-        Opcode.REDUCE_WINDOW, xs, identities, reducer, window=_ints(window), padding=_pairs(padding, rank), **attrs
-    )
+    sliding = Window(_dims(window), _or_all(strides, 1, rank), _pairs(padding, rank), _or_all(dilation, 1, rank))
+    return primitives.ReduceWindow(*_reduced(xs, identities, reducer), sliding).unpack()
 
 
 def scan(x: Value, axis: int, reducer: ScalarFunction, reverse: bool = False) -> Value:
-    reducer = scalar_function(reducer, [x.dtype] * 2)
-    return Instruction(Opcode.SCAN, [x], axis=int(axis), reverse=bool(reverse), reducer=reducer)
+    return primitives.Scan((x,), scalar_function(reducer, [x.dtype] * 2), int(axis), bool(reverse))
 
 
 def sort(xs: Sequence[Value], comparator: ScalarFunction) -> list[Value]:
     """`comparator(left0, right0, left1, right1, ...)` says whether the left elements come first."""
-    comparator = scalar_function(comparator, [x.dtype for x in xs for _ in "lr"])
-    return Instruction(Opcode.SORT, xs, comparator=comparator).unpack()
+    if is_recording() and xs[0].shape and xs[0].shape[-1] > primitives.MAX_SORTED_LENGTH:
+        fixed_shape(xs[0].shape[-1:])
+    return primitives.Sort(tuple(xs), scalar_function(comparator, [x.dtype for x in xs for _ in "lr"])).unpack()
 
 
-def top_k(x: Value, k: int) -> list[Value]:
-    """The k largest of each row in descending order, and their s32 positions."""
-    return Instruction(Opcode.TOP_K, [x], k=int(k)).unpack()
+def top_k(x: Value, k: SupportsIndex) -> list[Value]:
+    """Gives the k largest of each row in descending order, and their s32 positions."""
+    return primitives.TopK((x,), as_dim(k)).unpack()
 
 
 def rng_bit_generator(state: Value, algorithm: str, dtype: DType, shape: Ints) -> list[Value]:
-    """The next state and the bits. The state is the key, then the counter, as in XLA."""
-    type = TensorType(dtype, _ints(shape))
-    return Instruction(Opcode.RNG_BIT_GENERATOR, [state], algorithm=algorithm, type=type).unpack()
+    """Gives the next state and the bits. The state is the key, then the counter, as in XLA."""
+    # Where ThreeFry puts its bits depends on which sizes are even.
+    sizes = _dims(shape) if algorithm == "philox" else fixed_shape(_dims(shape))
+    return primitives.RngBitGenerator((state,), algorithm, TensorType(dtype, sizes)).unpack()
 
 
 def call(body: Computation, *arguments: Value) -> list[Value]:
-    return Instruction(Opcode.CALL, arguments, body=body).unpack()
+    return structure.Call(arguments, body).unpack()
 
 
 def list_new(element: TensorType, length: Operand) -> Value:
-    return Instruction(Opcode.LIST_NEW, [as_value(length, dtypes.I32)], element=element)
+    return structure.ListNew((as_value(length, dtypes.I32),), ListType(element))
 
 
 def list_from_tensor(x: Value) -> Value:
-    return Instruction(Opcode.LIST_FROM_TENSOR, [x])
+    return structure.ListFromTensor((x,))
 
 
-def list_to_tensor(items: Value, length: int) -> Value:
-    return Instruction(Opcode.LIST_TO_TENSOR, [items], length=as_extent(length))
+def list_to_tensor(items: Value, length: SupportsIndex) -> Value:
+    return structure.ListToTensor((items,), as_dim(length))
 
 
 def list_length(items: Value) -> Value:
-    return Instruction(Opcode.LIST_LENGTH, [items])
+    return structure.ListLength((items,))
 
 
 def list_get(items: Value, index: Operand) -> Value:
-    return Instruction(Opcode.LIST_GET, [items, as_value(index, dtypes.I32)])
+    return structure.ListGet((items, as_value(index, dtypes.I32)))
 
 
 def list_set(items: Value, index: Operand, value: Value) -> Value:
-    return Instruction(Opcode.LIST_SET, [items, as_value(index, dtypes.I32), value])
+    return structure.ListSet((items, as_value(index, dtypes.I32), value))
 
 
 def list_resize(items: Value, length: Operand) -> Value:
-    return Instruction(Opcode.LIST_RESIZE, [items, as_value(length, dtypes.I32)])
+    return structure.ListResize((items, as_value(length, dtypes.I32)))

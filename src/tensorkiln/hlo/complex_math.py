@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from tensorkiln import dtypes
 from tensorkiln.hlo import builder as b
+from tensorkiln.hlo import elementwise as e
 from tensorkiln.hlo.composites import full_like, is_inf, is_nan
 from tensorkiln.hlo.ir import Operand, Value
 
@@ -69,20 +70,20 @@ def divide(z: Parts, w: Parts) -> Parts:
 def _larger_and_ratio(z: Parts) -> tuple[Value, Value]:
     """The larger magnitude of the two parts, and the smaller one's share of it."""
     x, y = abs(z.real), abs(z.imag)
-    large = b.select(is_inf(x) | is_inf(y), math.inf, b.maximum(x, y))
-    return large, b.select(_is_zero(large) | is_inf(large), 0, b.minimum(x, y) / large)
+    large = b.select(is_inf(x) | is_inf(y), math.inf, e.maximum(x, y))
+    return large, b.select(_is_zero(large) | is_inf(large), 0, e.minimum(x, y) / large)
 
 
 def absolute(z: Parts) -> Value:
     large, ratio = _larger_and_ratio(z)
-    return large * b.sqrt(1 + ratio * ratio)
+    return large * e.sqrt(1 + ratio * ratio)
 
 
 def sqrt(z: Parts) -> Parts:
     x, y = z
     large, ratio = _larger_and_ratio(z)
     share = b.select(abs(x) >= abs(y), 1, ratio)
-    major = b.sqrt(large) * b.sqrt((share + b.sqrt(1 + ratio * ratio)) / 2)
+    major = e.sqrt(large) * e.sqrt((share + e.sqrt(1 + ratio * ratio)) / 2)
     minor = b.select(is_inf(y), math.inf, b.select(_is_zero(major), 0, abs(y) / (2 * major)))
     real, imag = select(x < 0, Parts(minor, major), Parts(major, minor))
     return Parts(real, _times_sign(y, imag))
@@ -94,32 +95,32 @@ def rsqrt(z: Parts) -> Parts:
 
 def _scaled_exp(x: Value, factor: Value) -> Value:
     """`factor * exp(x)`, which can be finite where exp(x) is not."""
-    whole, half = b.exp(x), b.exp(x / 2)
+    whole, half = e.exp(x), e.exp(x / 2)
     return b.select(_is_zero(factor), factor, b.select(is_inf(whole), factor * half * half, factor * whole))
 
 
 def exp(z: Parts) -> Parts:
     x, y = z
-    real = _scaled_exp(x, b.cos(y))
+    real = _scaled_exp(x, e.cos(y))
     real = b.select(b.equal(x, math.inf) & is_nan(real), math.inf, real)  # An infinity of unknown direction.
-    return select(b.equal(x, -math.inf), _from_real(z, 0), Parts(real, _scaled_exp(x, b.sin(y))))
+    return select(b.equal(x, -math.inf), _from_real(z, 0), Parts(real, _scaled_exp(x, e.sin(y))))
 
 
 def expm1(z: Parts) -> Parts:
     x, y = z
-    whole, half_sine = exp(z), b.sin(y / 2)
-    return Parts(b.select(x < 1, b.expm1(x) * b.cos(y) - 2 * half_sine * half_sine, whole.real - 1), whole.imag)
+    whole, half_sine = exp(z), e.sin(y / 2)
+    return Parts(b.select(x < 1, e.expm1(x) * e.cos(y) - 2 * half_sine * half_sine, whole.real - 1), whole.imag)
 
 
 def log(z: Parts) -> Parts:
     large, ratio = _larger_and_ratio(z)
-    return Parts(b.log(large) + b.log1p(ratio * ratio) / 2, b.atan2(z.imag, z.real))
+    return Parts(e.log(large) + e.log1p(ratio * ratio) / 2, e.atan2(z.imag, z.real))
 
 
 def log1p(z: Parts) -> Parts:
     x, y = z
     far = log(Parts(1 + x, y))
-    return Parts(b.select((abs(x) < 0.5) & (abs(y) < 0.5), b.log1p(x * (2 + x) + y * y) / 2, far.real), far.imag)
+    return Parts(b.select((abs(x) < 0.5) & (abs(y) < 0.5), e.log1p(x * (2 + x) + y * y) / 2, far.real), far.imag)
 
 
 def power(z: Parts, w: Parts) -> Parts:
@@ -137,7 +138,7 @@ def logistic(z: Parts) -> Parts:
 
 def _hyperbolic(x: Value, of_cosh: Value, of_sinh: Value) -> Parts:
     """`of_cosh * cosh(x)` and `of_sinh * sinh(x)`."""
-    grown, odd_factor = b.expm1(abs(x)), _times_sign(x, of_sinh / 2)
+    grown, odd_factor = e.expm1(abs(x)), _times_sign(x, of_sinh / 2)
     near = Parts(of_cosh / 2 * (grown + 1 + 1 / (grown + 1)), odd_factor * (grown + grown / (grown + 1)))
     far = Parts(_scaled_exp(abs(x), of_cosh / 2), _scaled_exp(abs(x), odd_factor))
     even, odd = select(abs(x) < 20, near, far)
@@ -145,18 +146,18 @@ def _hyperbolic(x: Value, of_cosh: Value, of_sinh: Value) -> Parts:
 
 
 def sin(z: Parts) -> Parts:
-    return _hyperbolic(z.imag, b.sin(z.real), b.cos(z.real))
+    return _hyperbolic(z.imag, e.sin(z.real), e.cos(z.real))
 
 
 def cos(z: Parts) -> Parts:
-    return _hyperbolic(z.imag, b.cos(z.real), -b.sin(z.real))
+    return _hyperbolic(z.imag, e.cos(z.real), -e.sin(z.real))
 
 
 def tanh(z: Parts) -> Parts:
     """(sinh 2x + i sin 2y) / (cosh 2x + cos 2y), divided through by exp(2|x|) and free of differences."""
     x, y = z
-    decay, rest = b.exp(-2 * abs(x)), -b.expm1(-2 * abs(x))
-    sine, cosine = b.sin(y), b.cos(y)
+    decay, rest = e.exp(-2 * abs(x)), -e.expm1(-2 * abs(x))
+    sine, cosine = e.sin(y), e.cos(y)
     scale = rest * rest + 4 * decay * cosine * cosine
     result = Parts(
         _times_sign(x, rest * (1 + decay) / scale), b.select(_is_zero(y), y, 4 * decay * sine * cosine / scale)

@@ -9,17 +9,19 @@ from collections.abc import Iterable, Sequence
 from tensorkiln import dtypes
 from tensorkiln.dtypes import DType
 from tensorkiln.hlo import builder as b
+from tensorkiln.hlo import elementwise as e
 from tensorkiln.hlo.ir import Operand, Value, constant
-from tensorkiln.hlo.types import replaced
+from tensorkiln.hlo.sizes import Dim
+from tensorkiln.hlo.types import Shape, replaced
 
-Axes = Iterable[int] | None
+ReducedAxes = Iterable[int] | None  # None for all
 
 
-def full(shape: Iterable[int], fill: Operand, dtype: DType) -> Value:
+def full(shape: Iterable[Dim], fill: Operand, dtype: DType) -> Value:
     return b.broadcast(b.as_value(fill, dtype), shape, ())
 
 
-def zeros(shape: Iterable[int], dtype: DType) -> Value:
+def zeros(shape: Iterable[Dim], dtype: DType) -> Value:
     return full(shape, constant(dtypes.zeros((), dtype)), dtype)
 
 
@@ -28,7 +30,7 @@ def full_like(x: Value, fill: Operand) -> Value:
 
 
 def clamp(x: Value, low: Operand, high: Operand) -> Value:
-    return b.minimum(b.maximum(x, low), high)
+    return e.minimum(e.maximum(x, low), high)
 
 
 def is_nan(x: Value) -> Value:
@@ -57,17 +59,18 @@ def swap_last_axes(x: Value) -> Value:
     return move_axis(x, x.rank - 1, x.rank - 2)
 
 
-def slice_axis(x: Value, axis: int, start: int, stop: int, step: int = 1) -> Value:
-    starts, steps = replaced([0] * x.rank, axis, start), replaced([1] * x.rank, axis, step)
+def slice_axis(x: Value, axis: int, start: Dim, stop: Dim, step: int = 1) -> Value:
+    starts: Shape = replaced([0] * x.rank, axis, start)
+    steps = replaced([1] * x.rank, axis, step)
     return b.slice(x, starts, replaced(x.shape, axis, stop), steps)
 
 
-def index_axis(x: Value, axis: int, position: int) -> Value:
+def index_axis(x: Value, axis: int, position: Dim) -> Value:
     """The slice at `position`, without that axis."""
     return b.reshape(slice_axis(x, axis, position, position + 1), replaced(x.shape, axis))
 
 
-def split(x: Value, axis: int, sizes: Iterable[int]) -> list[Value]:
+def split(x: Value, axis: int, sizes: Iterable[Dim]) -> list[Value]:
     """Adjacent slices of these sizes, from the start of `axis`."""
     bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
     return [slice_axis(x, axis, start, stop) for start, stop in bounds]
@@ -81,29 +84,29 @@ def stack(pieces: Sequence[Value], axis: int = 0) -> Value:
     return b.concatenate([expand_dims(piece, axis) for piece in pieces], axis)
 
 
-def _reduce(x: Value, axes: Axes, identity: Operand, reducer: b.ScalarFunction) -> Value:
+def _reduce(x: Value, axes: ReducedAxes, identity: Operand, reducer: b.ScalarFunction) -> Value:
     return b.reduce([x], [identity], range(x.rank) if axes is None else axes, reducer)[0]
 
 
-def reduce_sum(x: Value, axes: Axes = None) -> Value:
-    return _reduce(x, axes, 0, b.add)
+def reduce_sum(x: Value, axes: ReducedAxes = None) -> Value:
+    return _reduce(x, axes, 0, e.add)
 
 
-def reduce_product(x: Value, axes: Axes = None) -> Value:
-    return _reduce(x, axes, 1, b.multiply)
+def reduce_product(x: Value, axes: ReducedAxes = None) -> Value:
+    return _reduce(x, axes, 1, e.multiply)
 
 
-def reduce_max(x: Value, axes: Axes = None) -> Value:
-    return _reduce(x, axes, dtypes.lowest(x.dtype), b.maximum)
+def reduce_max(x: Value, axes: ReducedAxes = None) -> Value:
+    return _reduce(x, axes, dtypes.lowest(x.dtype), e.maximum)
 
 
-def reduce_min(x: Value, axes: Axes = None) -> Value:
-    return _reduce(x, axes, dtypes.highest(x.dtype), b.minimum)
+def reduce_min(x: Value, axes: ReducedAxes = None) -> Value:
+    return _reduce(x, axes, dtypes.highest(x.dtype), e.minimum)
 
 
-def reduce_all(x: Value, axes: Axes = None) -> Value:
-    return _reduce(x, axes, True, b.logical_and)
+def reduce_all(x: Value, axes: ReducedAxes = None) -> Value:
+    return _reduce(x, axes, True, e.logical_and)
 
 
-def reduce_any(x: Value, axes: Axes = None) -> Value:
-    return _reduce(x, axes, False, b.logical_or)
+def reduce_any(x: Value, axes: ReducedAxes = None) -> Value:
+    return _reduce(x, axes, False, e.logical_or)

@@ -2,30 +2,38 @@
 
 from __future__ import annotations
 
-import inspect
 import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cache
-from typing import Any, TypeVar
+from enum import Enum
+from functools import cache, partial
+from typing import Any, TypeVar, get_args, get_type_hints
 
 import numpy as np
 
 from tensorkiln import dtypes
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InvalidArgumentError, OpError
-from tensorkiln.hlo import shapes
-from tensorkiln.hlo.ir import Computation, Instruction, Origin, Value, origin
-from tensorkiln.hlo.opcodes import Opcode
+from tensorkiln.hlo import contractions  # noqa: F401  (which enters its primitives)
+from tensorkiln.hlo.ir import (
+    FUNCTIONS,
+    PRIMITIVES,
+    Apply,
+    Computation,
+    Constant,
+    Instruction,
+    Parameter,
+    Value,
+)
 from tensorkiln.hlo.printer import IMPLIED
+from tensorkiln.hlo.sizes import Dim, parse_size
 from tensorkiln.hlo.types import DTYPE_NAMES, TOKEN, ListType, RefType, TensorType, TupleType, Type
 
 Item = TypeVar("Item")
 
-_WORD = re.compile(r'//.*|"(?:[^"\\]|\\.)*"|[\w.+#-]+|\S')
+_WORD = re.compile(r'//.*|"(?:[^"\\]|\\.)*"|\{\S+?\}|[\w.+#-]+|\S')
 _INTEGER = re.compile(r"0|-?[1-9]\d*")  # "-0" is a float
-_OPCODES = {str(opcode): opcode for opcode in Opcode}
 _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 _KEYWORDS = {"true": True, "false": False, "null": None}
 _WRAPPERS: dict[str, Callable[[Any], Type]] = {"list": ListType, "ref": RefType}
@@ -48,7 +56,7 @@ def parse(text: str) -> Computation:
         AssertionError,
         AttributeError,
         LookupError,
-        RecursionError,
+        RuntimeError,
         TypeError,
         ValueError,
     ) as error:
@@ -103,15 +111,20 @@ class _Line:
             return _WRAPPERS[word](*self.enclosed("<>", self.type))
         if word == "token":
             return TOKEN
-        return TensorType(_look_up(_DTYPES, word, "type"), self.enclosed("[]", lambda: int(self.take())))
+        return TensorType(_look_up(_DTYPES, word, "type"), self.enclosed("[]", self.size))
 
-    def attribute(self) -> Any:
+    def size(self) -> Dim:
+        return parse_size(self.take().strip("{}"))
+
+    def attribute(self) -> object:
         if self.peek() == "[":
             return self.enclosed("[]", self.attribute)
         if self.accept("@"):
             return _look_up(self.computations, self.take(), "computation")
         if self.peek() in ("(", "token") or self.peek(1) in ("[", "<"):
             return self.type()
+        if self.peek().startswith("{"):
+            return self.size()
         word = self.take()
         if word in _DTYPES:
             return _DTYPES[word]
@@ -121,7 +134,8 @@ class _Line:
             return json.loads(word)
         return int(word) if _INTEGER.fullmatch(word) else float(word)
 
-    def literal(self, type: Any) -> Array:
+    def literal(self, type: Type) -> Array:
+        assert isinstance(type, TensorType)
         if self.peek().startswith("#"):
             return np.frombuffer(bytes.fromhex(self.take()[1:]), type.dtype).reshape(type.shape)
         with np.errstate(over="ignore"):
@@ -132,9 +146,18 @@ class _Line:
 
 
 @cache
-def _implied_attributes(opcode: Opcode) -> list[str]:
-    accepted = inspect.getfullargspec(shapes.RULES[opcode]).kwonlyargs
-    return [name for name in IMPLIED if name in accepted]
+def _readers(opcode: str) -> dict[str, Callable[[Any], object]]:
+    """Finds the attributes that are records or enums, which the text spells as lists and strings."""
+    readers: dict[str, Callable[[Any], object]] = {}
+    for name, annotation in get_type_hints(PRIMITIVES[opcode]).items():
+        for kind in (annotation, *get_args(annotation)):
+            if isinstance(kind, type) and issubclass(kind, tuple | Enum):
+                readers[name] = kind if issubclass(kind, Enum) else partial(_record, kind)
+    return readers
+
+
+def _record(kind: Callable[..., object], fields: tuple[object, ...]) -> object:
+    return kind(*fields)
 
 
 @dataclass
@@ -162,24 +185,28 @@ class _Body:
         if (name := line.take()) in self.values:
             raise InvalidArgumentError(f"{name!r} is defined twice")
         line.expect("=")
-        type, opcode = line.type(), _look_up(_OPCODES, line.take(), "opcode")
-        attrs = {name: IMPLIED[name](type) for name in _implied_attributes(opcode)}
+        type, opcode = line.type(), line.take()
+        primitive = Apply if opcode in FUNCTIONS else _look_up(PRIMITIVES, opcode, "opcode")
+        attributes = {key: imply(type) for key, imply in IMPLIED.items() if key in primitive.attribute_names}
         operands: tuple[Value, ...] = ()
-        if opcode is Opcode.CONSTANT:
-            (attrs["value"],) = line.enclosed("()", lambda: line.literal(type))
-        elif opcode is Opcode.PARAMETER:
+        if primitive is Constant:
+            (attributes["value"],) = line.enclosed("()", lambda: line.literal(type))
+        elif primitive is Parameter:
             (position,) = line.enclosed("()", lambda: int(line.take()))
         else:
             operands = line.enclosed("()", value)
+        if primitive is Apply:
+            attributes["function"] = FUNCTIONS[opcode]
         while line.accept(","):
             key = line.take()
             line.expect("=")
-            attrs[key] = line.attribute()
-        with origin(Origin(*attrs.pop("origin")) if "origin" in attrs else None):
-            self.values[name] = instruction = Instruction(opcode, operands, **attrs)
+            found, read = line.attribute(), _readers(primitive.primitive_name).get(key)
+            attributes[key] = read(found) if read else found
+        build: Callable[..., Instruction] = primitive
+        self.values[name] = instruction = build(operands, **attributes)
         if instruction.type != type:
             raise InvalidArgumentError(f"{name!r} is declared as {type}, but is {instruction.type}")
-        if opcode is Opcode.PARAMETER and self.parameters.setdefault(position, instruction) is not instruction:
+        if primitive is Parameter and self.parameters.setdefault(position, instruction) is not instruction:
             raise InvalidArgumentError(f"parameter {position} is defined twice")
         return instruction
 

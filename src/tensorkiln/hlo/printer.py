@@ -11,31 +11,30 @@
 
 Nested computations come first, and the entry last. Results that are not just the last instruction get a line of
 their own, `ROOT v1, v2`, as does the end of the effects, `EFFECTS v3`.
+An open size stands in braces: `f32[{2*n0+1},3]`.
 """
 
 from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 
 from tensorkiln import dtypes
 from tensorkiln.dtypes import Array
-from tensorkiln.hlo.ir import Computation, Instruction, Value
-from tensorkiln.hlo.opcodes import Opcode
-from tensorkiln.hlo.types import DTYPE_NAMES, Type
+from tensorkiln.hlo.ir import Computation, Constant, Instruction, Parameter, Value
+from tensorkiln.hlo.sizes import Size
+from tensorkiln.hlo.types import DTYPE_NAMES, TensorType, Type
 
 # Attributes that are left out when the result type tells them.
-IMPLIED: dict[str, Callable[[Any], Any]] = {
-    "type": lambda type: type,
-    "sizes": lambda type: getattr(type, "shape", None),
-    "to": lambda type: getattr(type, "dtype", None),
+IMPLIED: dict[str, Callable[[Type], object]] = {
+    "declared": lambda type: type,
+    "sizes": lambda type: type.shape if isinstance(type, TensorType) else None,
+    "to": lambda type: type.dtype if isinstance(type, TensorType) else None,
 }
 
 _LONGEST_DECIMAL_CONSTANT = 32
-_OPCODE_NAMES = {opcode: str(opcode) for opcode in Opcode}
 
 
 def to_text(computation: Computation, *, origins: bool = False) -> str:
@@ -63,27 +62,29 @@ class _Printer:
             yield f"EFFECTS {names[computation.token]}"
 
     def instruction(self, instruction: Instruction, number: int, names: dict[Value, str]) -> str:
-        opcode, type, attrs = instruction.opcode, instruction.type, instruction.attrs
-        if opcode is Opcode.CONSTANT:
-            inside, attrs = _literal(instruction.value), {}
-        elif opcode is Opcode.PARAMETER:
+        type, attributes = instruction.type, instruction.attributes
+        attributes.pop("function", None)
+        if isinstance(instruction, Constant):
+            inside, attributes = _literal(instruction.value), {}
+        elif isinstance(instruction, Parameter):
             inside = str(number)  # parameters come first
+            attributes = {"weight": True} if instruction.weight else {}
         else:
             inside = ", ".join([names[operand] for operand in instruction.operands])
-        text = f"{names[instruction]} = {type} {_OPCODE_NAMES[opcode]}({inside})"
-        for name in sorted(attrs):
-            if name not in IMPLIED or attrs[name] != IMPLIED[name](type):
-                text += f", {name}={self.attribute(attrs[name])}"
+        text = f"{names[instruction]} = {type} {instruction.opcode}({inside})"
+        for name, value in sorted(attributes.items()):
+            if value is not None and (name not in IMPLIED or value != IMPLIED[name](type)):
+                text += f", {name}={self.attribute(value)}"
         if self.origins and instruction.origin:
             text += f", origin={self.attribute(instruction.origin)}"
         return text
 
-    def attribute(self, value: Any) -> str:
+    def attribute(self, value: object) -> str:
         if isinstance(value, tuple | list):
             return f"[{','.join(map(self.attribute, value))}]"
         if value is None or isinstance(value, bool):
             return json.dumps(value)
-        if isinstance(value, int | float | np.number | Type):
+        if isinstance(value, int | float | np.number | Size | Type):
             return str(value)
         if isinstance(value, Computation):
             return f"@{self.name(value)}"

@@ -15,7 +15,7 @@ from tensorkiln.dtypes import U32, U64
 from tensorkiln.hlo import builder as b
 from tensorkiln.hlo.composites import index_axis, stack, unstack
 from tensorkiln.hlo.ir import Computation, Operand, Value
-from tensorkiln.hlo.sizes import ceil_divide
+from tensorkiln.hlo.sizes import Dim, at_most, ceil_divide, is_recording
 from tensorkiln.hlo.tracing import trace
 from tensorkiln.hlo.types import Shape, TensorType, replaced
 
@@ -90,9 +90,10 @@ class Stream(NamedTuple):
         return philox(self.key, self.counters(offsets))
 
 
-def block_offsets(count: int, stride: int = 1) -> Value:
+def block_offsets(count: Dim, stride: int = 1) -> Value:
     """0, stride, 2 * stride, ... in the narrowest type that holds them."""
-    offsets = b.iota(U32 if count * stride <= _WORD_MASK else U64, [count])
+    fits = count * stride <= _WORD_MASK if is_recording() else at_most(count * stride, _WORD_MASK)
+    offsets = b.iota(U32 if fits else U64, [count])
     return offsets if stride == 1 else offsets * stride
 
 
@@ -106,7 +107,7 @@ def interleave(lanes: Sequence[Value], shape: Shape) -> Value:
     return leading(stack(lanes, 1), shape)
 
 
-def block_count(type: TensorType) -> int:
+def block_count(type: TensorType) -> Dim:
     """How many Philox blocks fill `type`. An element takes at least a whole word."""
     return ceil_divide(type.size, 2 if type.dtype.itemsize == 8 else 4)
 
@@ -129,11 +130,11 @@ class Halving(NamedTuple):
         shape = shape or (1,)
         return cls(shape, next((axis for axis, size in enumerate(shape) if size % 2 == 0), shape.index(max(shape))))
 
-    def sizes(self, *middle: int) -> Shape:
+    def sizes(self, *middle: Dim) -> Shape:
         return replaced(self.shape, self.axis, *middle)
 
     @property
-    def pairs(self) -> int:
+    def pairs(self) -> Dim:
         return (self.shape[self.axis] + 1) // 2
 
     def merge(self, halves: Sequence[Value], shape: Shape) -> Value:

@@ -1,160 +1,57 @@
-"""Sizes that are not fixed yet, so that one trace can stand for many shapes.
+"""Sizes that are known only when a program runs, so that one program serves every shape.
 
-A `Size` is a polynomial in some symbols and in rounded-down quotients. Within `recording`, code may use it as the int
-that it is in the call at hand, and whatever the code learns of it, by comparing or converting it, is noted as a
-condition. The code would have done the same for any other sizes that meet those conditions.
+A `Size` is a polynomial in atoms. An atom is a symbol, which the caller gives a value, or a quotient, a minimum or
+the positive part of other sizes. No atom is ever negative, which is what lets much be proved from the signs of the
+coefficients.
 
-Outside `recording`, sizes are equal only if they are the same polynomial, and have no order.
+While a graph is traced (`recording`), a size acts as the int that it is in the call at hand. Each comparison whose
+outcome cannot be proved is noted as a condition, and the trace is right for all sizes that meet the conditions.
+
+Afterwards there is no call at hand. `==` then means "sure to be equal", and an order that cannot be proved raises
+TypeError: ask `at_most` what is sure, or `hint` what is likely.
 """
 
 from __future__ import annotations
 
+import ast
+import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from enum import Enum
+from functools import lru_cache
+from typing import NamedTuple, SupportsIndex, TypeAlias, TypeGuard, overload
 
 import numpy as np
 
-# A factor is (symbol,) or (_QUOTIENT, dividend's terms, divisor's terms). Plain tuples sort and hash by themselves.
-Monomial: TypeAlias = tuple[tuple[Any, ...], ...]
+DEFAULT_HINT = 64
+# A positive part is seldom zero in real calls, whatever the hints of its symbols would make it.
+_LEAST_EXCESS_HINT = 16
+_PROOF_DEPTH = 4
+_memoized = lru_cache(maxsize=1 << 14)
+
+
+class Kind(Enum):
+    SYMBOL = "n"
+    QUOTIENT = "div"  # max(a, 0) // max(b, 1)
+    MINIMUM = "min"
+    EXCESS = "pos"  # max(a, 0)
+
+
+class Atom(str):
+    """A factor that is no polynomial. It is its own text, by which it sorts and hashes quickly."""
+
+    kind: Kind
+    operands: tuple[Dim, ...]
+    number: int  # of a symbol
+    hint: int
+
+
+Monomial: TypeAlias = tuple[Atom, ...]
 Terms: TypeAlias = tuple[tuple[Monomial, int], ...]  # with their coefficients, the leading one last
-Relation: TypeAlias = Callable[[int, int], bool]
-# An int or a Size. Code that does not care is annotated with int.
-Extent: TypeAlias = Any
-
-_QUOTIENT = -1
-
-
-@dataclass
-class Conditions:
-    """What a trace has learnt of the symbols, which stood for `values`."""
-
-    values: Sequence[int]
-    outcomes: dict[tuple[Terms, Relation], bool] = field(default_factory=dict)  # of comparisons with zero
-
-    def hold_for(self, values: Sequence[int]) -> bool:
-        return all(test(_value(terms, values), 0) == result for (terms, test), result in self.outcomes.items())
-
-    @property
-    def equated(self) -> set[int]:
-        """The symbols of sizes that were found to equal some other size."""
-        equalities = (terms for (terms, test), result in self.outcomes.items() if result and test is operator.eq)
-        return {symbol for terms in equalities for symbol in _symbols(terms)}
-
-
-_conditions: ContextVar[Conditions | None] = ContextVar("conditions", default=None)
-
-
-@contextmanager
-def recording(conditions: Conditions) -> Iterator[None]:
-    previous = _conditions.set(conditions)
-    try:
-        yield
-    finally:
-        _conditions.reset(previous)
-
-
-def is_recording() -> bool:
-    return _conditions.get() is not None
-
-
-def _terms(x: Extent) -> Terms:
-    return x.terms if isinstance(x, Size) else (((), int(x)),) if x else ()
-
-
-def _collected(terms: Iterable[tuple[Monomial, int]]) -> Extent:
-    totals: dict[Monomial, int] = {}
-    for monomial, coefficient in terms:
-        totals[monomial] = totals.get(monomial, 0) + coefficient
-    kept = sorted((term for term in totals.items() if term[1]), key=lambda term: (len(term[0]), term[0]))
-    return Size(tuple(kept)) if kept and kept[-1][0] else totals.get((), 0)
-
-
-def _value(terms: Terms, values: Sequence[int]) -> int:
-    total = 0
-    for monomial, product in terms:
-        for factor in monomial:
-            if factor[0] != _QUOTIENT:
-                product *= values[factor[0]]
-            else:
-                # A divisor is zero only where an earlier condition fails.
-                product *= _value(factor[1], values) // (_value(factor[2], values) or 1)
-        total += product
-    return total
-
-
-def _symbols(terms: Terms) -> set[int]:
-    found: set[int] = set()
-    for monomial, _ in terms:
-        for factor in monomial:
-            found |= _symbols(factor[1] + factor[2]) if factor[0] == _QUOTIENT else {factor[0]}
-    return found
-
-
-def _sum(a: Extent, b: Extent) -> Extent:
-    return _collected(_terms(a) + _terms(b))
-
-
-def _product(a: Extent, b: Extent) -> Extent:
-    return _collected((tuple(sorted(m + n)), c * d) for m, c in _terms(a) for n, d in _terms(b))
-
-
-def exact_quotient(a: Extent, b: Extent) -> Extent | None:
-    """a / b, if that is a polynomial with whole coefficients. `b` is not zero."""
-    monomial, coefficient = _terms(b)[-1]
-    quotient = 0
-    while _terms(a):
-        leading, multiple = _terms(a)[-1]
-        rest = list(leading)
-        for factor in monomial:
-            if factor not in rest:
-                return None
-            rest.remove(factor)
-        if multiple % coefficient:
-            return None
-        step = _collected([(tuple(rest), multiple // coefficient)])
-        quotient, a = quotient + step, a - step * b
-    return quotient
-
-
-def _floor_quotient(a: Extent, b: Extent) -> Extent:
-    if not b:
-        raise ZeroDivisionError
-    if (exact := exact_quotient(a, b)) is not None:
-        return exact
-    whole = 0
-    if not isinstance(b, Size):
-        whole = _collected((monomial, c // b) for monomial, c in _terms(a) if not monomial or c % b == 0)
-        a -= whole * b
-    return whole + (Size(((((_QUOTIENT, _terms(a), _terms(b)),), 1),)) if isinstance(a * b, Size) else a // b)
-
-
-def _test(relation: Relation, difference: Extent) -> bool:
-    if not isinstance(difference, Size):
-        return relation(difference, 0)
-    conditions = _conditions.get()
-    if conditions is None:
-        if relation is not operator.eq:
-            raise TypeError("sizes have no order here")
-        return False
-    outcome = conditions.outcomes[difference.terms, relation] = relation(value_of(difference, conditions.values), 0)
-    return outcome
-
-
-def _method(on_numbers: Callable[[Any, Any], Any], on_sizes: Callable[[Any, Any], Any] | None = None) -> Any:
-    """A binary operator and its reflection. Whatever `on_sizes` does not cover fixes the size."""
-
-    def apply(a: Any, b: Any) -> Any:
-        if on_sizes and isinstance(a, Size | int | np.integer) and isinstance(b, Size | int | np.integer):
-            return on_sizes(*(x if isinstance(x, Size) else int(x) for x in (a, b)))
-        if all(isinstance(x, Size | int | float | np.number) for x in (a, b)):
-            return on_numbers(*(int(x) if isinstance(x, Size) else x for x in (a, b)))
-        return NotImplemented
-
-    return apply, lambda a, b: apply(b, a)
 
 
 class Size:
@@ -163,34 +60,71 @@ class Size:
     def __init__(self, terms: Terms) -> None:
         self.terms = terms
 
-    __add__, __radd__ = _method(operator.add, _sum)
-    __sub__, __rsub__ = _method(operator.sub, lambda a, b: _sum(a, -b))
-    __mul__, __rmul__ = _method(operator.mul, _product)
-    __floordiv__, __rfloordiv__ = _method(operator.floordiv, _floor_quotient)
-    __mod__, __rmod__ = _method(operator.mod, lambda a, b: a - a // b * b)
-    __divmod__, __rdivmod__ = _method(divmod, lambda a, b: (a // b, a % b))
-    __truediv__, __rtruediv__ = _method(operator.truediv)
-    __pow__, __rpow__ = _method(operator.pow)
-    __lt__, __gt__ = _method(operator.lt, lambda a, b: _test(operator.lt, a - b))
-    __ge__, __le__ = _method(operator.ge, lambda a, b: not _test(operator.lt, a - b))
-    __eq__ = _method(operator.eq, lambda a, b: _terms(a) == _terms(b) or _test(operator.eq, a - b))[0]
+    def __add__(self, other: Dim) -> Dim:
+        return _sum(self.terms, _terms(other)) if isinstance(other, _WHOLE) else self._fixed(operator.add, other)
 
-    def __neg__(self) -> Extent:
-        return _product(self, -1)
+    def __mul__(self, other: Dim) -> Dim:
+        return _product(self.terms, _terms(other)) if isinstance(other, _WHOLE) else self._fixed(operator.mul, other)
 
-    def __abs__(self) -> Extent:
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __neg__(self) -> Dim:
+        return self * -1
+
+    def __sub__(self, other: Dim) -> Dim:
+        return self + as_dim(other) * -1 if isinstance(other, _WHOLE) else self._fixed(operator.sub, other)
+
+    def __rsub__(self, other: int) -> Dim:
+        return -self + other if isinstance(other, _NUMBER) else NotImplemented
+
+    def __floordiv__(self, other: Dim) -> Dim:
+        return _floor_divide(self, as_dim(other)) if isinstance(other, _WHOLE) else NotImplemented
+
+    def __rfloordiv__(self, other: int) -> Dim:
+        return _floor_divide(as_dim(other), self) if isinstance(other, _WHOLE) else NotImplemented
+
+    def __mod__(self, other: Dim) -> Dim:
+        return self - self // other * other if isinstance(other, _WHOLE) else NotImplemented
+
+    def __rmod__(self, other: int) -> Dim:
+        return other - other // self * self if isinstance(other, _WHOLE) else NotImplemented
+
+    def __divmod__(self, other: Dim) -> tuple[Dim, Dim]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: int) -> tuple[Dim, Dim]:
+        return other // self, other % self
+
+    def __lt__(self, other: Dim) -> bool:
+        return _is_negative(self - other) if isinstance(other, _NUMBER) else NotImplemented
+
+    def __gt__(self, other: Dim) -> bool:
+        return _is_negative(other - self) if isinstance(other, _NUMBER) else NotImplemented
+
+    def __le__(self, other: Dim) -> bool:
+        return not self > other if isinstance(other, _NUMBER) else NotImplemented
+
+    def __ge__(self, other: Dim) -> bool:
+        return not self < other if isinstance(other, _NUMBER) else NotImplemented
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, _WHOLE):
+            return NotImplemented
+        return self.terms == _terms(other) or (is_recording() and _is_zero(self - as_dim(other)))
+
+    def __abs__(self) -> Dim:
         return self if self >= 0 else -self
 
     def __bool__(self) -> bool:
         return self != 0
 
     def __index__(self) -> int:
-        """Fixes the size at its present value."""
+        """Fixes the size at its present value, so that the trace holds for no other."""
         conditions = _conditions.get()
         if conditions is None:
-            raise TypeError("this size has no value here")
-        value = _value(self.terms, conditions.values)
-        _test(operator.eq, self - value)
+            raise TypeError(f"the size {self} has no value here")
+        value = value_of(self, conditions.values)
+        _is_zero(self - value)
         return value
 
     def __hash__(self) -> int:
@@ -198,66 +132,525 @@ class Size:
         return hash(int(self) if is_recording() else self.terms)
 
     def __repr__(self) -> str:
-        return _text(self.terms)
+        """The braces set it off in HLO's text, and in a message that is to show its value."""
+        return f"{{{size_text(self)}}}"
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return parse_size, (size_text(self),)
+
+    def _fixed(self, apply: Callable[[int, int], Dim], other: int) -> Dim:
+        return apply(int(self), other) if isinstance(other, _NUMBER) else NotImplemented
 
 
-def _text(terms: Terms) -> str:
-    def factor_text(factor: tuple[Any, ...]) -> str:
-        return f"(({_text(factor[1])})//({_text(factor[2])}))" if factor[0] == _QUOTIENT else f"n{factor[0]}"
-
-    return "+".join("*".join([*map(factor_text, m), *([str(c)] if c != 1 or not m else [])]) for m, c in terms[::-1])
+Dim: TypeAlias = int | Size
+_WHOLE = (Size, int, np.integer)
+_NUMBER = (Size, int, float, np.number)
 
 
-def symbol(number: int) -> Size:
-    return Size(((((number,),), 1),))
-
-
-def value_of(size: Extent, values: Sequence[int]) -> int:
-    return _value(size.terms, values) if isinstance(size, Size) else size
-
-
-def symbols_in(*sizes: Extent) -> set[int]:
-    return {found for size in sizes if isinstance(size, Size) for found in _symbols(size.terms)}
-
-
-def is_fixed(*sizes: Extent) -> bool:
-    return not any(isinstance(size, Size) for size in sizes)
-
-
-def as_extent(x: Any) -> Extent:
-    """`int(x)`, except that a Size stays open."""
+def as_dim(x: SupportsIndex) -> Dim:
+    """Converts as `int` does, except that a Size stays open."""
     return x if isinstance(x, Size) else int(x)
 
 
-def identical(a: Any, b: Any) -> bool:
-    """Whether two sizes or shapes are sure to be equal. For shortcuts, since it makes no condition."""
+def is_fixed(*sizes: object) -> bool:
+    return Size not in map(type, sizes)
+
+
+def are_fixed(sizes: tuple[Dim, ...]) -> TypeGuard[tuple[int, ...]]:
+    return Size not in map(type, sizes)
+
+
+def fixed_shape(sizes: Iterable[Dim]) -> tuple[int, ...]:
+    """Gives the ints of a shape that is known to be fixed, or that the trace is to fix."""
+    return tuple(map(int, sizes))
+
+
+def _terms(x: Size | int | np.integer) -> Terms:
+    return x.terms if isinstance(x, Size) else (((), int(x)),) if x else ()
+
+
+def _collected(terms: Iterable[tuple[Monomial, int]]) -> Dim:
+    totals: dict[Monomial, int] = {}
+    for monomial, coefficient in terms:
+        totals[monomial] = totals.get(monomial, 0) + coefficient
+    kept = sorted((term for term in totals.items() if term[1]), key=lambda term: (len(term[0]), term[0]))
+    return Size(tuple(kept)) if kept and kept[-1][0] else totals.get((), 0)
+
+
+@_memoized
+def _sum(a: Terms, b: Terms) -> Dim:
+    return _collected(a + b)
+
+
+@_memoized
+def _product(a: Terms, b: Terms) -> Dim:
+    return _collected((tuple(sorted(m + n)), c * d) for m, c in a for n, d in b)
+
+
+def product(sizes: Iterable[Dim]) -> Dim:
+    return math.prod(sizes)
+
+
+def _of_atom(atom: Atom) -> Dim:
+    conditions = _conditions.get()
+    return conditions.solved[atom] if conditions and atom in conditions.solved else Size((((atom,), 1),))
+
+
+def symbol(number: int, hint: int = DEFAULT_HINT) -> Dim:
+    """Makes the size that a program reads from its table at `number`. Heuristics take it to be `hint`."""
+    atom = Atom(f"n{number}" if hint == DEFAULT_HINT else f"n{number}_{hint}")
+    atom.kind, atom.operands, atom.number, atom.hint = Kind.SYMBOL, (), number, hint
+    return _of_atom(atom)
+
+
+_APPLY: dict[Kind, Callable[..., int]] = {
+    Kind.QUOTIENT: lambda a, b: max(a, 0) // max(b, 1),
+    Kind.MINIMUM: min,
+    Kind.EXCESS: lambda a: max(a, 0),
+}
+
+
+def _composite(kind: Kind, *operands: Dim) -> Dim:
+    atom = Atom(f"{kind.value}({','.join(map(size_text, operands))})")
+    atom.kind, atom.operands = kind, operands
+    atom.hint = max(_APPLY[kind](*map(hint, operands)), _LEAST_EXCESS_HINT if kind is Kind.EXCESS else 1)
+    return _of_atom(atom)
+
+
+def hint(size: Dim) -> int:
+    """Gives a likely value, for heuristics. It never depends on a call, so neither does the code."""
+    if not isinstance(size, Size):
+        return size
+    return sum(coefficient * math.prod(atom.hint for atom in monomial) for monomial, coefficient in size.terms)
+
+
+def value_of(size: Dim, values: Sequence[int]) -> int:
+    """Evaluates a size, given the value of each symbol."""
+    if not isinstance(size, Size):
+        return size
+    total = 0
+    for monomial, term in size.terms:
+        for atom in monomial:
+            term *= (
+                _APPLY[atom.kind](*[value_of(x, values) for x in atom.operands])
+                if atom.operands
+                else values[atom.number]
+            )
+        total += term
+    return total
+
+
+def atoms_in(size: Dim) -> set[Atom]:
+    """Finds the atoms at any depth."""
+    outer = {atom for monomial, _ in _terms(size) for atom in monomial}
+    return outer.union(*(atoms_in(x) for atom in outer for x in atom.operands))
+
+
+def _has_no_negative_term(size: Dim) -> bool:
+    return all(coefficient > 0 for _, coefficient in _terms(size))
+
+
+def _bounds(atom: Atom, is_upper: bool) -> list[tuple[Dim, int]]:
+    """Lists fractions that bound an atom from one side."""
+    match atom.kind, atom.operands:
+        case Kind.QUOTIENT, (a, int(b)):
+            return [(a if is_upper else a - (b - 1), b)]
+        case Kind.QUOTIENT, (a, _) if is_upper and _has_no_negative_term(a):
+            return [(a, 1)]
+        case Kind.MINIMUM, (a, b) if is_upper:
+            return [(a, 1), (b, 1)]
+        case Kind.EXCESS, (a,):
+            return [(_collected(term for term in _terms(a) if term[1] > 0) if is_upper else a, 1)]
+    return []
+
+
+@_memoized
+def _is_natural(terms: Terms, depth: int = _PROOF_DEPTH) -> bool:
+    """Tries to prove a polynomial non-negative, by putting bounds in the place of its atoms."""
+    if all(coefficient > 0 for _, coefficient in terms):
+        return True
+    if not depth:
+        return False
+    for at, (monomial, coefficient) in enumerate(terms):
+        for place, atom in enumerate(monomial):
+            for numerator, denominator in _bounds(atom, is_upper=coefficient < 0):
+                others = _collected(terms[:at] + terms[at + 1 :]) * denominator
+                relaxed = others + _collected([(monomial[:place] + monomial[place + 1 :], coefficient)]) * numerator
+                # What is whole and above -1 is at least 0.
+                if _is_natural(_terms(relaxed + (denominator - 1)), depth - 1):
+                    return True
+    return False
+
+
+def at_most(a: Dim, b: Dim) -> bool:
+    """Tells whether `a` is sure not to exceed `b`. It makes no condition."""
+    difference = b - a
+    return _is_natural(difference.terms) if isinstance(difference, Size) else difference >= 0
+
+
+def identical(a: object, b: object) -> bool:
+    """Tells whether two sizes, shapes or types are sure to be equal. It makes no condition."""
     if not is_recording():
         return a == b
-    previous = _conditions.set(None)
-    try:
+    with recording(None):
         return a == b
+
+
+def _without(monomial: Monomial, factors: Monomial) -> Monomial | None:
+    rest = list(monomial)
+    for factor in factors:
+        if factor not in rest:
+            return None
+        rest.remove(factor)
+    return tuple(rest)
+
+
+@_memoized
+def _long_division(a: Terms, b: Terms) -> tuple[Dim, Dim]:
+    (monomial, coefficient), divisor = b[-1], _collected(b)
+    quotient: Dim = 0
+    kept: list[tuple[Monomial, int]] = []
+    while a:
+        leading, multiple = a[-1]
+        factors = _without(leading, monomial)
+        if factors is None or multiple % coefficient:
+            kept.append(a[-1])
+            a = a[:-1]
+        else:
+            step = _collected([(factors, multiple // coefficient)])
+            quotient, a = quotient + step, _terms(_collected(a) - step * divisor)
+    return quotient, _collected(kept)
+
+
+def long_division(a: Dim, b: Dim) -> tuple[Dim, Dim]:
+    """Finds q and r with a = q * b + r, where q takes the terms that `b` divides. `b` is not the int 0."""
+    return _long_division(_terms(a), _terms(b))
+
+
+def exact_quotient(a: Dim, b: Dim) -> Dim | None:
+    """Finds a / b, if that is a polynomial with whole coefficients. `b` is not the int 0."""
+    if isinstance(a, int) and isinstance(b, int):
+        return None if a % b else a // b
+    quotient, rest = long_division(a, b)
+    return None if _terms(rest) else quotient
+
+
+@overload
+def common_factor(a: int, b: int) -> int: ...
+@overload
+def common_factor(a: Dim, b: Dim) -> Dim: ...
+def common_factor(a: Dim, b: Dim) -> Dim:
+    """Finds the largest single term that divides both."""
+    if isinstance(a, int) and isinstance(b, int):
+        return math.gcd(a, b)
+    terms = _terms(a) + _terms(b)
+    shared: Monomial = ()
+    for atom in terms[0][0]:
+        if all(_without(monomial, (*shared, atom)) is not None for monomial, _ in terms):
+            shared += (atom,)
+    return _collected([(shared, math.gcd(*(coefficient for _, coefficient in terms)))])
+
+
+def fixed_factor(size: Dim) -> int:
+    """Finds the largest int that is sure to divide a size."""
+    return math.gcd(*(coefficient for _, coefficient in _terms(size)))
+
+
+def _floor_divide(a: Dim, b: Dim) -> Dim:
+    if isinstance(b, int):
+        return _floor_divide(-a, -b) if b < 0 else _divide_by_int(a, b)
+    if (exact := exact_quotient(a, b)) is not None:
+        return exact
+    # Once the trace is over, callers divide only what is not negative.
+    if is_recording() and b < 0:
+        return _floor_divide(-a, -b)
+    return -ceil_divide(-a, b) if is_recording() and a < 0 else _composite(Kind.QUOTIENT, a, b)
+
+
+def _divide_by_int(a: Dim, b: int) -> Dim:
+    if not isinstance(a, Size) or not b:
+        return hint(a) // b
+    if a.terms[-1][1] < 0:
+        return -_divide_by_int(b - 1 - a, b)
+    whole = _collected((monomial, c // b) for monomial, c in a.terms if not monomial or c < 0 or c % b == 0)
+    rest = a - whole * b
+    if not isinstance(rest, Size):
+        return whole
+    unit = math.gcd(b, *(c for monomial, c in rest.terms if monomial))
+    rest, b = _collected((monomial, c // unit) for monomial, c in rest.terms), b // unit
+    match [term for term in _terms(rest) if term[0]]:
+        case [((inner,), 1)] if inner.kind is Kind.QUOTIENT and isinstance(divisor := inner.operands[1], int):
+            offset = _collected(term for term in _terms(rest) if not term[0])
+            return whole + _divide_by_int(inner.operands[0] + offset * divisor, divisor * b)
+    return whole + _composite(Kind.QUOTIENT, rest, b)
+
+
+def natural(size: Dim) -> Dim:
+    """Gives max(size, 0), with no negative coefficient. Every dimension of a tensor has that form."""
+    if not isinstance(size, Size):
+        return max(size, 0)
+    if _has_no_negative_term(size):
+        return size
+    if at_most(size, 0):
+        return 0
+    if not identical(unit := common_factor(size, size), 1):
+        return unit * natural(long_division(size, unit)[0])
+    for monomial, coefficient in size.terms:
+        rest = size - _collected([(monomial, coefficient)])
+        match [(atom.kind, atom.operands) for atom in monomial], coefficient:
+            case [(Kind.EXCESS, (inner,))], 1 if at_most(rest, 0):
+                return natural(inner + rest)
+            case [(Kind.MINIMUM, (a, b))], -1 if at_most(rest, a) or at_most(rest, b):
+                return natural(rest - (b if at_most(rest, a) else a))
+    return _composite(Kind.EXCESS, size)
+
+
+@overload
+def maximum(a: int, b: int) -> int: ...
+@overload
+def maximum(a: Dim, b: Dim) -> Dim: ...
+def maximum(a: Dim, b: Dim) -> Dim:
+    """As `max`, without making a condition."""
+    if at_most(a, b) or at_most(b, a):
+        return b if at_most(a, b) else a
+    a, b = _simpler_first(a, b)
+    return a + natural(b - a)
+
+
+@overload
+def minimum(a: int, b: int) -> int: ...
+@overload
+def minimum(a: Dim, b: Dim) -> Dim: ...
+def minimum(a: Dim, b: Dim) -> Dim:
+    """As `min`, without making a condition."""
+    if at_most(a, b) or at_most(b, a):
+        return a if at_most(a, b) else b
+    a, b = _simpler_first(a, b)
+    return _composite(Kind.MINIMUM, a, b) if at_most(0, a) and at_most(0, b) else a - natural(a - b)
+
+
+def covering(sizes: Iterable[Dim]) -> Dim:
+    """Finds a size that none of these exceeds. It is simpler than their maximum, and may be larger."""
+    largest: dict[Monomial, int] = {}
+    for monomial, coefficient in (term for size in sizes for term in _terms(size)):
+        largest[monomial] = max(largest.get(monomial, 0), coefficient)
+    return _collected(largest.items())
+
+
+def _simpler_first(a: Dim, b: Dim) -> list[Dim]:
+    return sorted([a, b], key=lambda x: (not _has_no_negative_term(x), isinstance(x, Size), size_text(x)))
+
+
+@overload
+def ceil_divide(size: int, divisor: int) -> int: ...
+@overload
+def ceil_divide(size: Dim, divisor: Dim) -> Dim: ...
+def ceil_divide(size: Dim, divisor: Dim) -> Dim:
+    if isinstance(divisor, int):
+        return -(-size // divisor)
+    exact = exact_quotient(size, divisor)
+    return _composite(Kind.QUOTIENT, size + divisor - 1, divisor) if exact is None else exact
+
+
+@overload
+def round_up(size: int, unit: int) -> int: ...
+@overload
+def round_up(size: Dim, unit: Dim) -> Dim: ...
+def round_up(size: Dim, unit: Dim) -> Dim:
+    return ceil_divide(size, unit) * unit
+
+
+@overload
+def even_piece(size: int, most: int) -> int: ...
+@overload
+def even_piece(size: Dim, most: Dim) -> Dim: ...
+def even_piece(size: Dim, most: Dim) -> Dim:
+    """Finds the size of the fewest pieces of at most `most` that cover `size`, if they are as equal as can be."""
+    pieces = ceil_divide(size, most)
+    return ceil_divide(size, pieces) if is_fixed(pieces) else _composite(Kind.QUOTIENT, size + pieces - 1, pieces)
+
+
+def power_of_two(least: int) -> int:
+    """Finds the smallest that is not below `least`."""
+    return 1 << max(least - 1, 0).bit_length()
+
+
+_BUILD: dict[Kind, Callable[..., Dim]] = {
+    Kind.QUOTIENT: lambda a, b: _composite(Kind.QUOTIENT, a, b) if isinstance(b, Size) else _clamped_quotient(a, b),
+    Kind.MINIMUM: minimum,
+    Kind.EXCESS: natural,
+}
+
+
+def _clamped_quotient(a: Dim, b: int) -> Dim:
+    return natural(a) // max(b, 1)
+
+
+def substituted(size: Dim, atoms: Mapping[Atom, Dim]) -> Dim:
+    def replaced(atom: Atom) -> Dim:
+        if atom in atoms or not atom.operands:
+            return atoms.get(atom, Size((((atom,), 1),)))
+        return _BUILD[atom.kind](*(substituted(x, atoms) for x in atom.operands))
+
+    return sum(coefficient * product(map(replaced, monomial)) for monomial, coefficient in _terms(size))
+
+
+def size_text(size: Dim) -> str:
+    def term(monomial: Monomial, coefficient: int) -> str:
+        factors = [str(abs(coefficient))] if abs(coefficient) != 1 or not monomial else []
+        return ("-" if coefficient < 0 else "+") + "*".join([*factors, *monomial])
+
+    return "".join(term(*x) for x in reversed(_terms(size))).removeprefix("+") or "0"
+
+
+def split_sizes(text: str, symbol_count: int) -> list[str | Dim]:
+    """Cuts a message into its text and the sizes that stand in it."""
+    pieces: list[str | Dim] = []
+    for piece in re.split(r"(\{[\w(),*+-]{1,2000}\})", text):
+        try:
+            size = parse_size(piece[1:-1]) if piece.startswith("{") else 0
+        except ValueError:
+            size = 0
+        # A name from the model may look like a size too.
+        is_size = repr(size) == piece and all(x.operands or x.number < symbol_count for x in atoms_in(size))
+        pieces.append(size if is_size else piece)
+    return pieces
+
+
+def parse_size(text: str) -> Dim:
+    """Reads what `size_text` writes. Raises ValueError for anything else."""
+
+    def read(node: ast.expr) -> Dim:
+        match node:
+            case ast.Constant(int(value)):
+                return value
+            case ast.Name(name):
+                return symbol(*map(int, name.removeprefix("n").split("_")))
+            case ast.UnaryOp(ast.USub(), x):
+                return -read(x)
+            case ast.BinOp(a, ast.Add() | ast.Sub() | ast.Mult() as op, b):
+                return (
+                    read(a) * read(b)
+                    if isinstance(op, ast.Mult)
+                    else read(a) + read(b) * (1 if isinstance(op, ast.Add) else -1)
+                )
+            case ast.Call(ast.Name(name), operands):
+                return _BUILD[Kind(name)](*map(read, operands))
+        raise ValueError(f"{text!r} is no size")
+
+    try:
+        return read(ast.parse(text, mode="eval").body)
+    except (SyntaxError, TypeError):
+        raise ValueError(f"{text!r} is no size") from None
+
+
+class Condition(NamedTuple):
+    """Says whether a size is zero, or whether it is negative."""
+
+    size: Dim
+    is_equality: bool
+    outcome: bool
+
+    def holds_for(self, values: Sequence[int]) -> bool:
+        value = value_of(self.size, values)
+        return (value == 0 if self.is_equality else value < 0) == self.outcome
+
+    def __str__(self) -> str:
+        return f"{size_text(self.size)} {(('>=', '<'), ('!=', '=='))[self.is_equality][self.outcome]} 0"
+
+
+@dataclass
+class Conditions:
+    """What traces have learnt of the symbols, which stood for `values`."""
+
+    values: list[int]
+    found: dict[tuple[Terms, bool], Condition] = field(default_factory=dict)
+    solved: dict[Atom, Dim] = field(default_factory=dict)  # what the next trace has in the place of an atom
+
+    def note(self, size: Size, is_equality: bool) -> bool:
+        value = value_of(size, self.values)
+        outcome = value == 0 if is_equality else value < 0
+        self.found[size.terms, is_equality] = Condition(size, is_equality, outcome)
+        return outcome
+
+    def solve(self) -> bool:
+        """Solves each equality for one atom, where it can. Tells whether another trace would have fewer symbols.
+
+        If so, only the solved conditions are kept, since that trace finds the others again in simpler terms.
+        """
+        count, kept = len(self.solved), {}
+        for key, (size, is_equality, outcome) in self.found.items():
+            rest = substituted(size, self.solved) if is_equality and outcome else None
+            if rest is not None and (solution := _solution(rest)):
+                self.solved = {atom: substituted(x, solution) for atom, x in self.solved.items()} | solution
+            if rest is not None and (solution or isinstance(rest, int)):
+                kept[key] = self.found[key]
+        if len(self.solved) > count:
+            self.found = kept
+        return len(self.solved) > count
+
+
+def _solution(zero: Dim) -> dict[Atom, Dim]:
+    candidates: list[tuple[Atom, Dim]] = []
+    for monomial, coefficient in _terms(zero):
+        if len(monomial) == 1 and monomial[0].kind in (Kind.SYMBOL, Kind.MINIMUM):
+            value = exact_quotient(_collected([(monomial, coefficient)]) - zero, coefficient)
+            if value is not None and _has_no_negative_term(value) and monomial[0] not in atoms_in(value):
+                candidates.append((monomial[0], value))
+    # The earliest symbols stay.
+    return dict(sorted(candidates, key=lambda x: -math.inf if x[0].operands else -x[0].number)[:1])
+
+
+_conditions: ContextVar[Conditions | None] = ContextVar("conditions", default=None)
+
+
+@contextmanager
+def recording(conditions: Conditions | None) -> Iterator[None]:
+    previous = _conditions.set(conditions)
+    try:
+        yield
     finally:
         _conditions.reset(previous)
 
 
-def ceil_divide(size: int, divisor: int) -> int:
-    return -(-size // divisor)
+def symbol_count() -> int:
+    """Counts the symbols of the trace that is being recorded."""
+    conditions = _conditions.get()
+    return len(conditions.values) if conditions else 0
 
 
-def round_up(size: int, unit: int) -> int:
-    return ceil_divide(size, unit) * unit
+def is_recording() -> bool:
+    return _conditions.get() is not None
 
 
-def power_of_two(least: int) -> int:
-    """The smallest that is not below `least`."""
-    return 1 << max(least - 1, 0).bit_length()
+def _is_zero(size: Dim) -> bool:
+    if not isinstance(size, Size):
+        return size == 0
+    conditions = _conditions.get()
+    return conditions is not None and not (at_most(1, size) or at_most(size, -1)) and conditions.note(size, True)
 
 
-def even_piece(size: int, most: int) -> int:
-    """The size of the fewest pieces of at most `most` that cover `size`, if they are as equal as can be."""
-    return ceil_divide(size, ceil_divide(size, most))
+def _is_negative(size: Dim) -> bool:
+    if not isinstance(size, Size):
+        return size < 0
+    if at_most(0, size) or at_most(size, -1):
+        return not at_most(0, size)
+    conditions = _conditions.get()
+    if conditions is None:
+        raise TypeError(f"the sign of {size} is not known here")
+    return conditions.note(size, False)
 
 
-def are_natural(sizes: Iterable[Extent]) -> bool:
-    """Whether none is negative. Unlike `min`, it does not compare them with each other."""
+def agree(a: Dim, b: Dim) -> bool:
+    """Tells whether sizes that must be equal are. After the trace, its conditions vouch for those that are open."""
+    return a == b or not (is_recording() or is_fixed(a, b))
+
+
+def in_order(a: Dim, b: Dim) -> bool:
+    """As `agree`, for sizes of which the first must not exceed the second."""
+    return a <= b if is_recording() or is_fixed(a, b) else True
+
+
+def are_natural(sizes: Iterable[Dim]) -> bool:
+    """Tells whether none is negative. Unlike `min`, it does not compare them with each other."""
     return all(size >= 0 for size in sizes)

@@ -9,14 +9,32 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
 
 from tensorkiln import dtypes
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import InvalidArgumentError, OpError, UnimplementedError
-from tensorkiln.hlo.ir import Computation, Instruction, Operand, Value, next_serial, parameter, post_order, unify
-from tensorkiln.hlo.opcodes import Opcode
-from tensorkiln.hlo.types import TOKEN, TensorType, Type
+from tensorkiln.hlo.ir import (
+    Broadcast,
+    Computation,
+    Constant,
+    Convert,
+    Effect,
+    Load,
+    Operand,
+    Parameter,
+    Sizes,
+    Token,
+    Value,
+    constant,
+    next_serial,
+    parameter,
+    post_order,
+    unify,
+)
+from tensorkiln.hlo.primitives import Iota
+from tensorkiln.hlo.sizes import Dim
+from tensorkiln.hlo.structure import Check, Conditional, NewRef, Store, While
+from tensorkiln.hlo.types import TensorType, Type
 
 Traceable = Callable[..., Value | Sequence[Value]]
 
@@ -26,7 +44,7 @@ class Scope:
     """A computation that is being built. `token` follows its last effect so far."""
 
     start: int = field(default_factory=next_serial)
-    token: Value = field(default_factory=lambda: Instruction(Opcode.TOKEN))
+    token: Value = field(default_factory=lambda: Token(()))
 
 
 _scope: ContextVar[Scope] = ContextVar("scope")
@@ -49,7 +67,7 @@ class _Trace:
     scope: Scope
 
     def is_outer(self, value: Value) -> bool:
-        if value.opcode is Opcode.PARAMETER:
+        if isinstance(value, Parameter):
             return value not in self.own_parameters
         return value.serial < self.scope.start and not is_free(value)
 
@@ -59,27 +77,27 @@ class _Trace:
         self.order = post_order(roots, lambda value: () if self.is_outer(value) else value.operands)
 
     def close(self, captures: Sequence[Value]) -> Computation:
-        inner = {value: parameter(value.type) for value in captures}
+        inner: dict[Value, Value] = {value: parameter(value.type) for value in captures}
         extra = list(inner.values())
         for value in self.order:
             if value not in inner and any(operand in inner for operand in value.operands):
-                inner[value] = value.replace(inner.get(operand, operand) for operand in value.operands)
+                inner[value] = value.with_operands(inner.get(operand, operand) for operand in value.operands)
         token, *results = (inner.get(value, value) for value in (self.scope.token, *self.results))
         return Computation([*self.parameters, *extra], results, token)
 
 
 def is_free(value: Value) -> bool:
     """Whether `value` costs nothing to compute again."""
-    if value.opcode is Opcode.BROADCAST:
+    if isinstance(value, Broadcast):
         (value,) = value.operands
-    return value.opcode in (Opcode.CONSTANT, Opcode.IOTA)
+    return isinstance(value, Constant | Iota | Sizes)
 
 
 def _trace(function: Traceable, types: Sequence[Type]) -> _Trace:
     with scope() as effects:
-        parameters = [parameter(type) for type in types]
+        parameters: list[Value] = [parameter(type) for type in types]
         results = function(*parameters)
-    return _Trace(parameters, [results] if isinstance(results, Instruction) else list(results), effects)
+    return _Trace(parameters, [results] if isinstance(results, Value) else list(results), effects)
 
 
 def _close(*traces: _Trace) -> tuple[list[Computation], list[Value]]:
@@ -104,10 +122,12 @@ def scalar_function(function: Traceable | Computation, scalars: Sequence[DType])
     return Computation(traced.parameters, traced.results)
 
 
-def _effect(opcode: Opcode, *operands: Value, **attrs: Any) -> list[Value]:
-    current = _scope.get()
-    current.token, *results = Instruction(opcode, [current.token, *operands], **attrs).unpack()
-    assert current.token.type == TOKEN
+def _after_token(*operands: Value) -> tuple[Value, ...]:
+    return _scope.get().token, *operands
+
+
+def _commit(effect: Effect) -> list[Value]:
+    _scope.get().token, *results = effect.unpack()
     return results
 
 
@@ -115,7 +135,7 @@ def while_loop(condition: Traceable, body: Traceable, state: Sequence[Value]) ->
     """Runs `state = body(*state)` while `condition(*state)`, and returns the last state."""
     types = [value.type for value in state]
     (test, step), captures = _close(_trace(condition, types), _trace(body, types))
-    return _effect(Opcode.WHILE, *state, *captures, condition=test, body=step)
+    return _commit(While(_after_token(*state, *captures), test, step))
 
 
 def for_loop(count: Operand, body: Traceable, state: Sequence[Value]) -> list[Value]:
@@ -123,7 +143,7 @@ def for_loop(count: Operand, body: Traceable, state: Sequence[Value]) -> list[Va
 
     def step(i: Value, *values: Value) -> list[Value]:
         results = body(i, *values)
-        return [i + 1, *([results] if isinstance(results, Instruction) else results)]
+        return [i + 1, *([results] if isinstance(results, Value) else results)]
 
     (zero,) = unify(dtypes.I32.type(0))
     return while_loop(lambda i, *_: i < count, step, [zero, *state])[1:]
@@ -132,40 +152,40 @@ def for_loop(count: Operand, body: Traceable, state: Sequence[Value]) -> list[Va
 def switch(index: Value, branches: Sequence[Traceable]) -> list[Value]:
     """Runs `branches[index]()`, or the last branch if there is no such one."""
     computations, captures = _close(*(_trace(branch, ()) for branch in branches))
-    return _effect(Opcode.CONDITIONAL, index, *captures, branches=tuple(computations))
+    return _commit(Conditional(_after_token(index, *captures), tuple(computations)))
 
 
 def switch_traced(index: Value, branches: Sequence[tuple[Scope, Sequence[Value]]]) -> list[Value]:
     """As `switch`, for branches built in scopes of their own, whose results may depend on what the others give."""
     computations, captures = _close(*(_Trace([], list(results), effects) for effects, results in branches))
-    return _effect(Opcode.CONDITIONAL, index, *captures, branches=tuple(computations))
+    return _commit(Conditional(_after_token(index, *captures), tuple(computations)))
 
 
 def cond(predicate: Value, then: Traceable, otherwise: Traceable) -> list[Value]:
     """Runs `then()` or `otherwise()`, in that order when tracing."""
-    return switch(Instruction(Opcode.CONVERT, [~predicate], to=dtypes.I32), [then, otherwise])
+    return switch(Convert((~predicate,), dtypes.I32), [then, otherwise])
 
 
-def check(holds: Value, *message: str | Value, error: type[OpError] = InvalidArgumentError) -> None:
-    """Fails at run time unless the scalar `holds` is true. The message is pieces of text and scalar values."""
+def check(holds: Value, *message: str | Value | Dim, error: type[OpError] = InvalidArgumentError) -> None:
+    """Fails at run time unless the scalar `holds` is true. The message is pieces of text, sizes and scalar values."""
     texts, shown = [""], []
     for piece in message:
-        if isinstance(piece, str):
-            texts[-1] += piece
+        if isinstance(piece, str | int):
+            texts[-1] += str(piece)
         else:
-            shown.append(piece)
+            shown.append(piece if isinstance(piece, Value) else constant(piece))
             texts.append("")
-    _effect(Opcode.CHECK, holds, *shown, error=error.__name__, message=tuple(texts))
+    _commit(Check(_after_token(holds, *shown), error.__name__, tuple(texts)))
 
 
 def new_ref(value: Value) -> Value:
     """A cell that holds `value`. Nested computations may use it, but it cannot be a result."""
-    return _effect(Opcode.NEW_REF, value)[0]
+    return _commit(NewRef(_after_token(value)))[0]
 
 
 def load(ref: Value) -> Value:
-    return Instruction(Opcode.LOAD, [_scope.get().token, ref])
+    return Load(_after_token(ref))
 
 
 def store(ref: Value, value: Value) -> None:
-    _effect(Opcode.STORE, ref, value)
+    _commit(Store(_after_token(ref, value)))

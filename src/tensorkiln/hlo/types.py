@@ -1,16 +1,17 @@
-"""The types of HLO values. Every shape is static."""
+"""The types of HLO values."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TypeAlias, TypeVar
 
 from tensorkiln import dtypes
 from tensorkiln.dtypes import DType
+from tensorkiln.hlo.sizes import Dim, agree, product
 
-Shape: TypeAlias = tuple[int, ...]
+Shape: TypeAlias = tuple[Dim, ...]
+Axes: TypeAlias = tuple[int, ...]
 PartialShape: TypeAlias = tuple[int | None, ...] | None  # None stands for an unknown size or rank.
 Item = TypeVar("Item")
 
@@ -30,11 +31,11 @@ class TensorType:
     shape: Shape = ()
 
     @property
-    def size(self) -> int:
-        return math.prod(self.shape)
+    def size(self) -> Dim:
+        return product(self.shape)
 
     @property
-    def nbytes(self) -> int:
+    def nbytes(self) -> Dim:
         return self.size * self.dtype.itemsize
 
     def __str__(self) -> str:
@@ -94,3 +95,19 @@ def tensor_type(type: Type) -> TensorType | None:
     type = type.content if isinstance(type, RefType) else type
     type = type.element if isinstance(type, ListType) else type
     return type if isinstance(type, TensorType) else None
+
+
+def shapes_agree(a: Shape, b: Shape) -> bool:
+    return len(a) == len(b) and all(map(agree, a, b))
+
+
+def types_agree(a: Type, b: Type) -> bool:
+    """Tells whether types that must be equal are, in the sense of `sizes.agree`."""
+    if a is b or a == b:
+        return True
+    match a, b:
+        case TensorType(), TensorType():
+            return a.dtype == b.dtype and shapes_agree(a.shape, b.shape)
+        case (ListType(x), ListType(y)) | (RefType(x), RefType(y)):
+            return types_agree(x, y)
+    return False

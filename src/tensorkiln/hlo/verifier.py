@@ -10,11 +10,9 @@
 from __future__ import annotations
 
 from tensorkiln.errors import InternalError
-from tensorkiln.hlo.ir import Computation, Instruction, Value
-from tensorkiln.hlo.opcodes import CONTROL_FLOW, EFFECTS, Opcode
+from tensorkiln.hlo.ir import Computation, Effect, Get, Instruction, Load, Parameter, Token, Value
+from tensorkiln.hlo.structure import ControlFlow, Store
 from tensorkiln.hlo.types import TOKEN, ListType, RefType, TensorType, TupleType
-
-_TAKE_REFS = CONTROL_FLOW | {Opcode.LOAD, Opcode.STORE}
 
 
 def verify(computation: Computation) -> None:
@@ -38,30 +36,30 @@ def _need(holds: bool, culprit: Instruction, complaint: str) -> None:
 def _verify_signature(computation: Computation) -> None:
     listed: set[Value] = set()
     for parameter in computation.parameters:
-        _need(parameter.opcode is Opcode.PARAMETER, parameter, "is listed as a parameter")
+        _need(isinstance(parameter, Parameter), parameter, "is listed as a parameter")
         _need(parameter not in listed, parameter, "is listed twice")
         _need(isinstance(parameter.type, TensorType | ListType | RefType), parameter, "is no tensor, list or ref")
         listed.add(parameter)
     for instruction in computation.instructions:
-        _need(instruction.opcode is not Opcode.PARAMETER or instruction in listed, instruction, "is not listed")
+        _need(not isinstance(instruction, Parameter) or instruction in listed, instruction, "is not listed")
     for result in computation.results:
         _need(isinstance(result.type, TensorType | ListType), result, "cannot be a result")
 
 
 def _verify_operands(instruction: Instruction) -> None:
-    opcode, operands = instruction.opcode, instruction.operands
-    is_ordered = opcode in EFFECTS or opcode is Opcode.LOAD
+    operands = instruction.operands
+    is_ordered = isinstance(instruction, Effect | Load)
     for position, operand in enumerate(operands):
         needs_token = is_ordered and position == 0
         _need((operand.type == TOKEN) == needs_token, instruction, "lacks a token, or has one out of place")
-        _need(isinstance(operand.type, TupleType) == (opcode is Opcode.GET), instruction, "uses a whole tuple")
+        _need(isinstance(operand.type, TupleType) == isinstance(instruction, Get), instruction, "uses a whole tuple")
     if refs := [operand for operand in operands if isinstance(operand.type, RefType)]:
-        _need(opcode in _TAKE_REFS, instruction, "cannot take a ref")
+        _need(isinstance(instruction, ControlFlow | Load | Store), instruction, "cannot take a ref")
         _need(len(set(map(_source, refs))) == len(refs), instruction, "takes one ref twice")
 
 
 def _source(value: Value) -> Instruction:
-    return value.operands[0] if value.opcode is Opcode.GET else value
+    return value.operands[0] if isinstance(value, Get) else value
 
 
 def _verify_effects(computation: Computation) -> None:
@@ -69,14 +67,14 @@ def _verify_effects(computation: Computation) -> None:
     token, count = computation.token, 0
     while token is not None:
         effect = _source(token)
-        valid = token.type == TOKEN and (effect.opcode in EFFECTS or effect.opcode is Opcode.TOKEN)
+        valid = token.type == TOKEN and isinstance(effect, Effect | Token)
         _need(valid, token, "is on the chain of effects, but is no token")
         remaining[token] = remaining[effect] = count
         token, count = effect.operands[0] if effect.operands else None, count + 1
     for instruction in computation.instructions:
-        if instruction.opcode is Opcode.TOKEN and not remaining:
+        if isinstance(instruction, Token) and not remaining:
             continue
-        if instruction.opcode in EFFECTS or instruction.type == TOKEN:
+        if isinstance(instruction, Effect) or instruction.type == TOKEN:
             _need(instruction in remaining, instruction, "is off the chain of effects")
-        elif instruction.opcode is Opcode.LOAD and (made := _source(instruction.operands[1])) in remaining:
+        elif isinstance(instruction, Load) and (made := _source(instruction.operands[1])) in remaining:
             _need(remaining.get(instruction.operands[0], 0) <= remaining[made], instruction, "comes before its ref")

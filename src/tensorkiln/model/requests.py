@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tensorkiln import ops
-from tensorkiln.backends.base import CallForm, Shortcut, shortcut_of
+from tensorkiln.backends.base import Shortcut
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import (
     FailedPreconditionError,
@@ -28,6 +28,7 @@ from tensorkiln.frontends.specs import TensorSpec, declared_spec
 from tensorkiln.graph.nodes import FEEDABLE, Endpoint, Function
 from tensorkiln.graph.pruning import prune
 from tensorkiln.model.inputs import convert
+from tensorkiln.runtime.dispatcher import Dispatcher, Run
 from tensorkiln.runtime.session import Session
 from tensorkiln.support import collector, deadlines
 from tensorkiln.support.locks import Lock
@@ -135,10 +136,7 @@ class RequestCache:
         """Now and then, looks for a shortcut for calls like this one."""
         if next(self._long_calls) % _CALLS_BETWEEN_SHORTCUTS:
             return
-        arrays = [x for x in values.values() if type(x) is np.ndarray]
-        if len(arrays) < len(values):
-            return
-        shortcut = shortcut_of(request, CallForm(list(values), arrays, result_keys))
+        shortcut = request.shortcut(values, result_keys) if isinstance(request, _Checked) else None
         if self._lock.acquire(False):
             try:
                 self.shortcuts.pop(owner, None)
@@ -164,7 +162,9 @@ class RequestCache:
             _Feed(key, feed_spec(source, tensor, pruned, argument))
             for (key, tensor), argument in zip(feeds.items(), pruned.arguments)
         ]
-        request = _Checked(session.prepare(fed, tensors, targets), inputs, session.resources.lock)
+        request = _Checked(
+            session.prepare(fed, tensors, targets, [x.spec.shape for x in inputs]), inputs, session.resources.lock
+        )
         if not targets:
             return request
         gaps = [position for position, fetch in enumerate(fetches) if isinstance(fetch, str)]
@@ -181,7 +181,7 @@ class RequestCache:
 class _Checked:
     """A request that converts its inputs, unless they are just what it needs."""
 
-    def __init__(self, run: Callable[[list[Array], float | None], list[Array]], feeds: list[_Feed], lock: Lock) -> None:
+    def __init__(self, run: Run, feeds: list[_Feed], lock: Lock) -> None:
         self._run, self._keys, self._lock = run, [feed.key for feed in feeds], lock
         self._checks = [(feed.key, feed.spec.dtype, feed.good_shapes, feed.accept) for feed in feeds]
 
@@ -200,19 +200,21 @@ class _Checked:
             arrays.append(x)
         try:
             if deadline is None:
-                return self._run(arrays, None)
+                return self._run(arrays, None)  # type: ignore[return-value]
             with deadlines.until(deadline):
-                return self._run(arrays, deadline)
+                return self._run(arrays, deadline)  # type: ignore[return-value]
         except BaseException as error:
             self._lock.release_all()
             if isinstance(error, OpError) or not isinstance(error, Exception):
                 raise
             raise as_op_error(error) from error
 
-    def shortcut(self, form: CallForm) -> Shortcut | None:
-        """Inputs that had to be converted match no program's key, and so get none."""
-        given = dict(zip(form.keys, form.arguments))
-        return shortcut_of(self._run, form._replace(keys=self._keys, arguments=[given[key] for key in self._keys]))
+    def shortcut(self, values: Mapping[str, object], result_keys: Sequence[str] | None) -> Shortcut | None:
+        """Inputs that had to be converted match no program's route, and so get none."""
+        arrays = [x for key in self._keys if type(x := values[key]) is np.ndarray]
+        if isinstance(self._run, Dispatcher) and len(arrays) == len(self._keys):
+            return self._run.shortcut(self._keys, arrays, result_keys)
+        return None
 
 
 def _deadline(timeout: object) -> float:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
+
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import UnimplementedError
 from tensorkiln.frontends.state import SetupStep
@@ -43,17 +45,17 @@ def _run_setup(model: RequestCache, step: SetupStep) -> None:
         return Function(function.name, function.nodes, arguments, (), function.targets)
 
     try:
-        run = session.prepare_chore(function := part(whole.targets))
+        run = session.prepare_setup(function := part(whole.targets))
     except UnimplementedError:
         supported = []
         for target in whole.targets:
             try:
-                session.prepare_chore(function := part([target]))
+                session.prepare_setup(function := part([target]))
                 supported.append(target)
             except UnimplementedError as error:
                 resources = (node.name for node in function.nodes.values() if "shared_name" in node.attrs)
                 model.unusable |= dict.fromkeys(resources, error.with_traceback(None))
-        run = session.prepare_chore(function := part(supported))
+        run = session.prepare_setup(function := part(supported))
     run([step.read_feed(fed[name]) for name in function.arguments], None)
 
 
@@ -64,6 +66,6 @@ def save(model: RequestCache, variables: Mapping[str, Array], prefix: Path) -> N
     with session.resources.lock:
         if plan.other_state:
             model.require_usable(plan.other_state)  # A table that could not be restored would be saved empty.
-            results = [result.copy() for result in session.prepare_chore(plan.other_state)([], None)]
+            results = [np.array(result) for result in session.prepare_setup(plan.other_state)([], None)]
         values = {**variables}
     plan.write(prefix, values, results)

@@ -12,6 +12,7 @@ import numpy as np
 
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.graph.nodes import Callee
+from tensorkiln.hlo.ir import Function
 
 AttrValue: TypeAlias = Any  # its type follows from the attribute's kind, which `check` enforces
 Attrs: TypeAlias = Mapping[str, AttrValue]
@@ -67,6 +68,8 @@ def infer(defaults: Attrs, *functions: OpFunction | None) -> dict[str, AttrKind]
 
 
 def keyword_names(function: OpFunction) -> tuple[str, ...]:
+    if isinstance(function, Function):
+        return ()
     code = function.__code__
     return code.co_varnames[code.co_argcount : code.co_argcount + code.co_kwonlyargcount]
 

@@ -16,8 +16,11 @@ class LoweringContext(Protocol):
     @property
     def node(self) -> Node: ...
 
-    def known(self, value: Value) -> Array | None:
-        """Returns what `value` holds, if that follows from constants and shapes alone."""
+    def known(self, value: Value, *, may_be_open: bool = False) -> Array | None:
+        """Returns what `value` holds, if that follows from constants and shapes alone.
+
+        With `may_be_open`, it may be an object array that holds open sizes.
+        """
 
     def call(self, callee: Callee, arguments: Sequence[Traced]) -> list[Traced]:
         """Lowers a function's body in place, and returns its results."""
@@ -39,7 +42,7 @@ class TracingContext(LoweringContext, Protocol):
     def tensor(self, x: Traced) -> Value:
         """Reads a reference, or fixes the length of a stacked list."""
 
-    def constant(self, value: Value) -> Array:
+    def constant(self, value: Value, *, may_be_open: bool = False) -> Array:
         """Returns what `value` holds, even if the program must be specialised on it. May raise DataDependentError."""
 
     def shared_constant(self, value: Traced) -> Value | None:

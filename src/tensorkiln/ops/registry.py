@@ -81,6 +81,7 @@ class OpDef:
     constants: frozenset[str] = frozenset()  # inputs whose values the lowering needs at compile time
     host_memory: frozenset[str] = frozenset()  # inputs and outputs that stay on the host, whatever the device
     shape_only: frozenset[str] = frozenset()  # inputs of which only the shape matters
+    sizes: frozenset[str] = frozenset()  # those of `constants` that may arrive as object arrays, which hold open sizes
     stateful: bool = False
     lower: OpFunction | None = None
     host: OpFunction | None = None
@@ -146,10 +147,11 @@ class OpDef:
         if (needed := sum(map(len, ports))) != len(inputs):
             raise InvalidArgumentError(f"has {len(inputs)} inputs, but needs {needed}")
         grouped = [list(inputs[p.start : p.stop]) if a.is_list else inputs[p.start] for a, p in zip(self.inputs, ports)]
-        optional = function.__kwdefaults__ or {}
+        names = attribute_kinds.keyword_names(function)
+        optional = (function.__kwdefaults__ if names else None) or {}
         keywords = {
             name: context if name == "context" else _attribute(node.attrs, name)
-            for name in attribute_kinds.keyword_names(function)
+            for name in names
             if name in node.attrs or name == "context" or name not in optional
         }
         returned: Any = function(*grouped, **keywords)
@@ -173,6 +175,7 @@ class Signature:
         constants: Collection[str] = (),
         host_memory: Collection[str] = (),
         shape_only: Collection[str] = (),
+        sizes: Collection[str] = (),
         stateful: bool = False,
         **constraints: Collection[DType],
     ) -> None:
@@ -181,12 +184,14 @@ class Signature:
         self.constraints: Mapping[str, Collection[DType]] = constraints
         self.constants, self.host_memory = frozenset(constants), frozenset(host_memory)
         self.shape_only, self.stateful = frozenset(shape_only), stateful
+        self.sizes = frozenset(sizes)
         for part in reversed(shared):
             self.inputs, self.outputs = part.inputs + self.inputs, part.outputs + self.outputs
             self.attrs, self.constraints = {**part.attrs, **self.attrs}, {**part.constraints, **self.constraints}
             self.constants |= part.constants
             self.host_memory |= part.host_memory
             self.shape_only |= part.shape_only
+            self.sizes |= part.sizes
             self.stateful |= part.stateful
 
     @classmethod
@@ -219,6 +224,7 @@ class Registrar(ABC):
         constants: Collection[str] = (),
         host_memory: Collection[str] = (),
         shape_only: Collection[str] = (),
+        sizes: Collection[str] = (),
         stateful: bool = False,
         **constraints: Collection[DType],
     ) -> Callable[[Implementation], Implementation]:
@@ -234,6 +240,7 @@ class Registrar(ABC):
                     constants=constants,
                     host_memory=host_memory,
                     shape_only=shape_only,
+                    sizes=sizes,
                     stateful=stateful,
                     **constraints,
                 )
@@ -262,6 +269,7 @@ class Registrar(ABC):
             signature.constants,
             signature.host_memory | signature.constants,
             signature.shape_only,
+            signature.sizes,
             signature.stateful,
             modules=[self._module],
         )

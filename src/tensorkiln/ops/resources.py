@@ -10,7 +10,7 @@ from typing import Any, ClassVar, TypeAlias, TypeVar
 
 import numpy as np
 
-from tensorkiln.backends.device_arrays import DeviceArray, Tensor
+from tensorkiln.backends.device_arrays import Tensor
 from tensorkiln.dtypes import VARIANT, Array, DType
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.graph.nodes import Node
@@ -57,7 +57,7 @@ class Resources:
     def __init__(self) -> None:
         self.items: dict[Hashable, Any] = {}  # whoever makes a key knows the type of its item
         self.lock = StateLock()
-        self.hold: Callable[[Array], DeviceArray] | None = None  # copies an array to the model's GPU, if it has one
+        self.hold: Callable[[Array], Tensor] | None = None  # copies an array to the model's GPU, if it has one
         # For each program that is running without the lock, the variables whose arrays it reads.
         self.being_read: list[tuple[Variable, ...]] = []
         _all.add(self)

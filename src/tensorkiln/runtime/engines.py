@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from typing import NamedTuple
 
 from tensorkiln import flags, ops
-from tensorkiln.backends.base import CallForm, Shortcut, shortcut_of
 from tensorkiln.bridge.clustering import Rules
 from tensorkiln.bridge.survey import Survey
 from tensorkiln.errors import UnimplementedError
@@ -17,30 +14,37 @@ from tensorkiln.graph.branches import UnstructuredError
 from tensorkiln.graph.nodes import ARGUMENT, Function, Node
 from tensorkiln.graph.structuring import Structurer
 from tensorkiln.ops.symbolic import NotCompilableError
+from tensorkiln.runtime.compiler import Compiler
+from tensorkiln.runtime.dispatcher import Run, refusing
 from tensorkiln.runtime.executor.dataflow import Executor
 from tensorkiln.runtime.executor.node_kernels import CustomOp
-from tensorkiln.runtime.programs import Programs, Runner
-from tensorkiln.runtime.specializations import Specialization
-
-# Takes the feeds and a `time.monotonic()` deadline. Returns arrays, and the resource itself for a reference or handle.
-Run = Callable[[Sequence[Any], float | None], list[Any]]
 
 _HINT = 'load with engine="auto" to run this node uncompiled'
 
 
-def prepare(
-    request: Function, engine: str, programs: Programs, custom_ops: Mapping[str, CustomOp], assets: Assets
-) -> Run:
-    """How `engine` runs a pruned request."""
+class Plan(NamedTuple):
+    function: Function
+    may_be_one_program: bool
+    # Says how to run it otherwise, given the reason if one program has been tried.
+    otherwise: Callable[[NotCompilableError | None], Run]
+
+
+def plan(
+    request: Function, engine: str, compiler: Compiler, custom_ops: Mapping[str, CustomOp], assets: Assets
+) -> Plan:
+    """Tells how `engine` runs a pruned request."""
     if engine == "compiled":
-        return _compiled(request, programs, custom_ops)
+        return _compiled(request, custom_ops)
     rules = clustering_rules() if engine == "auto" else None
-    executor = Executor(programs, custom_ops, assets, rules)
-    if rules:
-        request = Structurer(ops.lookup, lambda error: None).structure(request)
-        if may_be_one_program(request, executor.survey, rules):
-            return OneProgram(programs.runner(request), partial(_node_by_node, request, executor))
-    return _node_by_node(request, executor)
+    executor = Executor(compiler, custom_ops, assets, rules)
+    function = Structurer(ops.lookup, lambda error: None).structure(request) if rules else request
+    runs: dict[tuple[str, ...] | None, Run] = {}
+
+    def node_by_node(refusal: NotCompilableError | None) -> Run:
+        key = refusal.path if refusal else None
+        return runs.get(key) or runs.setdefault(key, executor.runner(function, refusal))
+
+    return Plan(function, rules is not None and may_be_one_program(function, executor.survey, rules), node_by_node)
 
 
 def clustering_rules() -> Rules | None:
@@ -60,45 +64,17 @@ def fully_structured(request: Function) -> Function:
     return Structurer(ops.lookup, refuse).structure(request)
 
 
-def _compiled(request: Function, programs: Programs, custom_ops: Collection[str]) -> Run:
+def _compiled(request: Function, custom_ops: Collection[str]) -> Plan:
     request = fully_structured(request)
     if custom_ops and (node := Survey(custom_ops).of_function(request).custom_op):
         raise UnimplementedError("a custom op cannot be compiled", node=node, hint=_HINT)
 
-    def refuse(refusal: NotCompilableError) -> Run:
+    def refuse(refusal: NotCompilableError | None) -> Run:
+        assert refusal
         refusal.hint = refusal.hint or _HINT
-        raise refusal
+        return refusing(refusal)
 
-    return OneProgram(programs.runner(request), refuse)
-
-
-class OneProgram:
-    """Runs a request as one program until that is refused, and from then on as `fall_back` says."""
-
-    def __init__(self, runner: Runner, fall_back: Callable[[NotCompilableError], Run]) -> None:
-        self._run: Run = runner
-        self._fall_back = fall_back
-
-    def __call__(self, arguments: Sequence[Any], deadline: float | None) -> list[Any]:
-        run = self._run
-        try:
-            return run(arguments, deadline)
-        except NotCompilableError as refusal:
-            if not isinstance(run, Runner):
-                raise
-            self._run = run = self._fall_back(refusal)
-        return run(arguments, deadline)
-
-    def specialization(self, arguments: Sequence[Any]) -> Specialization | None:
-        return self._run.specialization(arguments) if isinstance(self._run, Runner) else None
-
-    def anticipate(self, arguments: Sequence[Any]) -> None:
-        if isinstance(self._run, Runner):
-            with suppress(NotCompilableError):
-                self._run.anticipate(arguments)
-
-    def shortcut(self, form: CallForm) -> Shortcut | None:
-        return shortcut_of(self.specialization(form.arguments), form)
+    return Plan(request, True, refuse)
 
 
 def may_be_one_program(request: Function, survey: Survey, rules: Rules) -> bool:
@@ -112,8 +88,3 @@ def may_be_one_program(request: Function, survey: Survey, rules: Rules) -> bool:
     if custom_op or size > rules.max_size or size + len(request.arguments) < rules.min_size:
         return False
     return all(map(has_lowering, request.nodes.values()))
-
-
-def _node_by_node(request: Function, executor: Executor, refusal: NotCompilableError | None = None) -> Run:
-    executor.prepare(request, refusal)
-    return partial(executor.run, request)

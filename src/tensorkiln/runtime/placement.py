@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
-from typing import Any
-
 from tensorkiln import dtypes, ops
-from tensorkiln.backends.base import Accelerator, Executable, Program
-from tensorkiln.backends.device_arrays import belongs_on_device, on_host
+from tensorkiln.backends.base import Backend
+from tensorkiln.backends.device_arrays import belongs_on_device
 from tensorkiln.bridge.lowering import Lowered
 from tensorkiln.graph.nodes import Node
 from tensorkiln.hlo import Computation, TensorType
@@ -16,7 +13,7 @@ from tensorkiln.ops.filters import OpFilter, cpu_filter, filter_of, gpu_filter
 _NEEDING_F64 = {dtypes.F64, dtypes.C128}
 
 
-def open_device(device: str, memory_limit: int | None) -> tuple[Accelerator | None, OpFilter]:
+def open_device(device: str, memory_limit: int | None) -> tuple[Backend | None, OpFilter]:
     """Raises UnavailableError if the device cannot be used."""
     if filter_of(device) is cpu_filter:
         return None, cpu_filter
@@ -36,7 +33,7 @@ def _filter_without_f64(node: Node) -> str | None:
 
 def only_steers(lowered: Lowered) -> bool:
     """Whether a lone op or a cluster works on nothing but counters, predicates and shapes, which the host needs."""
-    if lowered.variable_guards or lowered.has_xla_op:
+    if lowered.guards.variables or lowered.has_xla_op:
         return False
     return not any(isinstance(x.type, TensorType) and belongs_on_device(x.type) for x in lowered.computation.walk())
 
@@ -45,14 +42,3 @@ def kept_results(computation: Computation) -> list[int]:
     """Those of a lone op or a cluster that stay on the device."""
     types = (x.type for x in computation.results)
     return [at for at, type in enumerate(types) if not isinstance(type, TensorType) or belongs_on_device(type)]
-
-
-class OnHost:
-    """A program for the CPU, among others whose results lie on a device."""
-
-    def __init__(self, program: Program) -> None:
-        self._program = program
-
-    def bind(self, weights: Sequence[Any], identities: Sequence[Hashable]) -> Executable:
-        executable = self._program.bind(weights, identities)
-        return lambda arguments, deadline: executable(list(map(on_host, arguments)), deadline)

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from functools import cache, partial
 
 import numpy as np
 
-from tensorkiln import dtypes, ops
+from tensorkiln import dtypes, flags, ops
+from tensorkiln.backends import disk_cache
 from tensorkiln.backends.base import Backend
+from tensorkiln.backends.disk_cache import DiskCache
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InvalidArgumentError, OpError
 from tensorkiln.formats.assets import Assets
@@ -18,19 +20,21 @@ from tensorkiln.graph.aliases import keep_aliases
 from tensorkiln.graph.nodes import Endpoint, Function, Node
 from tensorkiln.graph.pruning import prune
 from tensorkiln.graph.subgraphs import TensorTypes
-from tensorkiln.ops.preconditions import require
-from tensorkiln.ops.resources import Resources, Variable
+from tensorkiln.hlo.types import PartialShape
+from tensorkiln.ops.resources import HostValue, Resources, Variable
 from tensorkiln.ops.state.variables import snapshot
 from tensorkiln.runtime import engines
+from tensorkiln.runtime.compiler import Compiler
+from tensorkiln.runtime.declared_shapes import OUTPUT_SHAPES, axes_fixed_in
+from tensorkiln.runtime.dispatcher import Dispatcher, Run
+from tensorkiln.runtime.executor.node_kernels import CustomOp
 from tensorkiln.runtime.placement import open_device
-from tensorkiln.runtime.programs import Programs
+from tensorkiln.runtime.stored_programs import StoredPrograms
 from tensorkiln.runtime.validation import validate
-from tensorkiln.support import target
+from tensorkiln.support import profiling
+from tensorkiln.support.target import Target
 
 ENGINES = ("auto", "compiled", "dataflow")
-
-# Takes an array for each feed, and a `time.monotonic()` deadline or None. Returns an array for each fetch.
-Request = Callable[[Sequence[Array], float | None], list[Array]]
 
 
 class Session:
@@ -42,63 +46,127 @@ class Session:
         device: str = "cpu",
         threads: int | None = None,
         memory_limit: int | None = None,
-        custom_ops: Mapping[str, Callable[..., Any]] | None = None,
+        custom_ops: Mapping[str, CustomOp] | None = None,
         assets: Assets | None = None,
         fingerprint: Fingerprint | None = None,
+        cache: DiskCache | None = None,
+        target: Target | None = None,
     ) -> None:
-        """With the `fingerprint` of the graph's file, requests are remembered on disk."""
+        """With the `fingerprint` of the graph's file, a later process finds a request's programs without lowering it.
+
+        A `target` is a CPU to compile for in place of this one.
+        """
         if engine not in ENGINES:
             raise InvalidArgumentError(f"engine is {engine!r}, but must be one of {', '.join(ENGINES)}")
         accelerator, op_filter = open_device(device, memory_limit)
         self.graph, self.engine, self.custom_ops, self.assets = graph, engine, custom_ops or {}, assets or Assets()
-        self.resources = Resources()
+        self.resources, self._cache = Resources(), cache or DiskCache()
         self.resources.hold = accelerator.hold if accelerator else None
         self._fingerprint = fingerprint if device == "cpu" and engine != "dataflow" else None
-        backend = partial(_cpu_backend, threads or target.usable_cpus(), memory_limit)
-        self.programs = Programs(
-            self.resources,
-            backend,
-            accelerator=accelerator,
-            op_filter=op_filter,
-            native_only=engine == "compiled",
-            memory_limit=memory_limit,
+        backend = partial(_cpu_backend, threads, memory_limit, target, self._cache)
+        self.compiler = Compiler(
+            self.resources, backend, accelerator=accelerator, op_filter=op_filter, memory_limit=memory_limit
         )
 
-    def prepare(self, feeds: Sequence[Endpoint], fetches: Sequence[Endpoint], targets: Sequence[str]) -> Request:
-        """The feeds' arrays must have the right dtypes, and be native, aligned and C-contiguous."""
+    def prepare(
+        self,
+        feeds: Sequence[Endpoint],
+        fetches: Sequence[Endpoint],
+        targets: Sequence[str],
+        shapes: Sequence[PartialShape] | None = None,
+    ) -> Run:
+        """Prepares a request, which gives an array for each fetch. `shapes` are those declared for the feeds.
 
-        def prepare() -> Request:
-            return self._prepare(prune(self.graph, feeds, fetches, targets), self.engine, self.programs)
+        The feeds' arrays must have the right dtypes, and be native, aligned and C-contiguous.
+        """
+        declared = list(shapes or [None] * len(feeds))
+        # Not through `self`: with no cycle, closing a model frees its programs at once.
+        plan = cache(
+            partial(
+                _plan,
+                self.graph,
+                (feeds, fetches, targets),
+                declared,
+                self.engine,
+                self.compiler,
+                self.custom_ops,
+                self.assets,
+            )
+        )
+        fixed = list(map(axes_fixed_in, declared))
+        stored = self._stored((self.engine, feeds, fetches, targets, declared, sorted(self.custom_ops)))
 
-        if self._fingerprint is None:
-            return prepare()
-        from tensorkiln.runtime.recall import remembered  # which imports the CPU backend
+        def dispatcher(stored: StoredPrograms | None) -> Dispatcher:
+            return Dispatcher(
+                self.compiler, lambda: plan().function, fixed, on_refusal=lambda x: plan().otherwise(x), stored=stored
+            )
 
-        request = repr((self.engine, feeds, fetches, targets, sorted(self.custom_ops)))
-        return remembered(prepare, request, self.programs, self._fingerprint)
+        if stored:
+            return dispatcher(stored)
+        function, may_be_one_program, otherwise = plan()
+        gives_arrays = _gives_arrays(function)
+        run = dispatcher(stored if gives_arrays else None) if may_be_one_program else otherwise(None)
+        return (
+            run
+            if gives_arrays
+            else partial(_run_and_read, run, prune(self.graph, feeds, fetches, targets), self.resources)
+        )
 
-    def prepare_chore(self, request: Function) -> Request:
-        """For what runs once, such as an init op: node by node on the host, on this session's state."""
-        return self._prepare(request, "dataflow", Programs(self.resources, lambda: self.programs.backend))
+    def prepare_setup(self, request: Function) -> Run:
+        """Prepares what runs once, such as an init op: node by node in the evaluator, on this session's state."""
+        function = runnable(request, self.custom_ops)
+        run = engines.plan(
+            function, "dataflow", Compiler(self.resources, None), self.custom_ops, self.assets
+        ).otherwise(None)
+        return run if _gives_arrays(function) else partial(_run_and_read, run, request, self.resources)
 
-    def _prepare(self, pruned: Function, engine: str, programs: Programs) -> Request:
-        request = runnable(pruned, self.custom_ops)
-        run = engines.prepare(request, engine, programs, self.custom_ops, self.assets)
-        types = TensorTypes(request.nodes, ops.lookup)
-        if all(types[result] in dtypes.ALL for result in request.results):
-            return run
-        return lambda arrays, deadline: list(map(partial(self._fetched, pruned), run(arrays, deadline), pruned.results))
+    def _stored(self, request: object) -> StoredPrograms | None:
+        options = flags.current()
+        if self._fingerprint is None or options.xla_dump_to or profiling.current():
+            return None
+        key = disk_cache.key(self._fingerprint.digest, repr(request), repr(options))
+        return StoredPrograms(self._cache, key, self.compiler, self._fingerprint)
 
-    def _fetched(self, request: Function, result: Any, fetch: Endpoint) -> Array:
-        """A reference is read once the request has run."""
-        node = request.nodes[fetch.node]
-        try:
-            if isinstance(result, Variable) and _gives_reference(node, fetch.port):
-                return snapshot(result, self.resources)
-            require(isinstance(result, np.ndarray), "a resource, a list or an optional cannot be fetched")
-            return result
-        except OpError as error:
-            raise error.blame(node) from None
+
+def _plan(
+    graph: Function,
+    request: tuple[Sequence[Endpoint], Sequence[Endpoint], Sequence[str]],
+    declared: Sequence[PartialShape],
+    engine: str,
+    compiler: Compiler,
+    custom_ops: Mapping[str, CustomOp],
+    assets: Assets,
+) -> engines.Plan:
+    function = runnable(prune(graph, *request), custom_ops)
+    arguments = {
+        name: replace(node := function.nodes[name], attrs={**node.attrs, OUTPUT_SHAPES: [shape]})
+        for name, shape in zip(function.arguments, declared)
+    }
+    return engines.plan(replace(function, nodes={**function.nodes, **arguments}), engine, compiler, custom_ops, assets)
+
+
+def _gives_arrays(request: Function) -> bool:
+    types = TensorTypes(request.nodes, ops.lookup)
+    return all(types[result] in dtypes.ALL for result in request.results)
+
+
+def _run_and_read(
+    run: Run, request: Function, resources: Resources, arguments: Sequence[HostValue], deadline: float | None
+) -> list[Array]:
+    return [_fetched(request, resources, x, fetch) for x, fetch in zip(run(arguments, deadline), request.results)]
+
+
+def _fetched(request: Function, resources: Resources, result: HostValue, fetch: Endpoint) -> Array:
+    """A reference is read once the request has run."""
+    node = request.nodes[fetch.node]
+    if isinstance(result, np.ndarray):
+        return result
+    try:
+        if isinstance(result, Variable) and _gives_reference(node, fetch.port):
+            return snapshot(result, resources)
+        raise InvalidArgumentError("a resource, a list or an optional cannot be fetched")
+    except OpError as error:
+        raise error.blame(node) from None
 
 
 def runnable(pruned: Function, custom_ops: Collection[str] = ()) -> Function:
@@ -112,8 +180,8 @@ def _gives_reference(node: Node, port: int) -> bool:
     return definition is not None and definition.output_dtypes(node.attrs)[port] != dtypes.RESOURCE
 
 
-def _cpu_backend(threads: int, memory_limit: int | None) -> Backend:
+def _cpu_backend(threads: int | None, memory_limit: int | None, target: Target | None, cache: DiskCache) -> Backend:
     # A model that is only inspected never needs it.
     from tensorkiln.backends.cpu import CpuBackend
 
-    return CpuBackend(threads=threads, memory_limit=memory_limit)
+    return CpuBackend(threads, memory_limit, target, cache)

@@ -3,25 +3,21 @@
 from __future__ import annotations
 
 import ctypes
-import itertools
 import os
 import platform
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
 from tensorkiln.support import cgroups, libc
 
-_CLOCK_RATE = re.compile("mhz|bogomips", re.IGNORECASE)
-
 
 @dataclass(frozen=True)
 class Target:
     triple: str
-    cpu: str
+    cpu: str  # names the instruction set, which alone decides the bits of the results
     features: str  # in LLVM's spelling: "+avx2,-avx512f"
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
@@ -45,14 +41,21 @@ class Target:
 
 _X86 = "x86_64-unknown-linux-gnu"
 SSE2 = Target(_X86, "x86-64", "+sse2")
+SSE4 = Target(_X86, "x86-64-v2", "+sse4.2")
 AVX2 = Target(_X86, "x86-64-v3", "+avx2,+fma")
 AVX512 = Target(_X86, "x86-64-v4", "+avx2,+fma,+avx512f", 48 << 10, 1 << 20)
 NEON = Target("aarch64-unknown-linux-gnu", "generic", "+neon", 64 << 10, 1 << 20)
+# What each level of x86's psABI adds, by NumPy's names.
+_X86_NEEDS = {
+    SSE4: "SSE3 SSSE3 SSE41 SSE42 POPCNT CX16 LAHF",
+    AVX2: "AVX AVX2 F16C FMA3 BMI BMI2 LZCNT MOVBE",
+    AVX512: "AVX512F AVX512CD AVX512DQ AVX512BW AVX512VL",
+}
 
 
 @cache
 def host() -> Target:
-    """Describes the machine that this process runs on. It loads LLVM."""
+    """Gives this machine's best instruction set, tuned for its CPU and caches. It loads LLVM."""
     import llvmlite.binding as llvm
 
     caches = {"1": Target.l1_bytes, "2": Target.l2_bytes}  # by level
@@ -61,18 +64,23 @@ def host() -> Target:
             level, kind, size = ((folder / name).read_text().strip() for name in ("level", "type", "size"))
             if level in caches and kind != "Instruction":
                 caches[level] = int(size.removesuffix("K")) << 10
-    features = llvm.get_host_cpu_features().flatten()
-    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features, caches["1"], caches["2"])
+    return replace(instruction_sets()[0], l1_bytes=caches["1"], l2_bytes=caches["2"], tuning=llvm.get_host_cpu_name())
 
 
-def processor_description() -> str | None:
-    """Describes the processor without loading LLVM. Machines with equal text have an equal `host()`."""
-    from numpy._core._multiarray_umath import __cpu_features__  # an emulator changes these, but not /proc
+@cache
+def instruction_sets() -> list[Target]:
+    """Lists the instruction sets that this machine runs, the best first. It does not load LLVM."""
+    from numpy._core._multiarray_umath import __cpu_features__ as found
 
-    with suppress(OSError), open("/proc/cpuinfo") as file:
-        lines = [line for line in itertools.takewhile(str.strip, file) if not _CLOCK_RATE.search(line)]
-        return repr((platform.machine(), lines, __cpu_features__))
-    return None
+    if platform.machine() != "x86_64":
+        return [NEON]
+    usable = [SSE2]
+    for level, needed in _X86_NEEDS.items():
+        # An older NumPy does not look for the few that every real CPU of the level has.
+        if not all(found.get(name, True) for name in needed.split()):
+            break
+        usable.insert(0, level)
+    return usable
 
 
 def usable_cpus() -> int:

@@ -2,45 +2,65 @@
 
 from __future__ import annotations
 
+import pickle
+from collections.abc import Collection
+
 from tensorkiln import flags
 from tensorkiln.backends import disk_cache
+from tensorkiln.backends.base import Backend
 from tensorkiln.backends.cpu.image import Image
 from tensorkiln.backends.cpu.runtime.host import host
-from tensorkiln.backends.cpu.runtime.program import CpuProgram, Shared
+from tensorkiln.backends.cpu.runtime.module import CpuModule, Shared
+from tensorkiln.backends.disk_cache import DiskCache
 from tensorkiln.backends.recycling import Recycler
 from tensorkiln.backends.weights import PreparedWeights
 from tensorkiln.hlo import Computation
 from tensorkiln.hlo.printer import to_text
 from tensorkiln.support import memory, profiling
+from tensorkiln.support import target as targets
 from tensorkiln.support.target import Target, usable_cpus
 
 
-class CpuBackend:
+class CpuBackend(Backend):
+    """Without a `target`, it compiles for this machine."""
+
+    takes_open_sizes = True
+
     def __init__(
-        self, threads: int | None = None, memory_limit: int | None = None, target: Target | None = None
+        self,
+        threads: int | None = None,
+        memory_limit: int | None = None,
+        target: Target | None = None,
+        cache: DiskCache | None = None,
     ) -> None:
         threads = threads or usable_cpus()
         memory_limit = memory_limit or memory.machine_bytes()
         self._shared = Shared(threads, memory_limit, PreparedWeights(threads), Recycler(), profiling.current())
-        self._target = target or host().target
-        self._flags = flags.current()
+        self._target, self._cache, self._flags = target, cache or DiskCache(), flags.current()
+        self._instruction_sets = [x.cpu for x in ([target] if target else targets.instruction_sets())]
+        host(self._cache)
 
-    def compile(self, computation: Computation) -> CpuProgram:
+    def compile(self, computation: Computation, kept: Collection[int] = ()) -> CpuModule:
         timed = self._shared.profile is not None
 
         def build() -> bytes:
             # Imported here, so that a warm start does not load the compiler.
             from tensorkiln.backends.cpu.compiler import compile_image
 
-            threads = min(self._shared.threads, usable_cpus())
-            return compile_image(computation, self._target, self._flags, timed=timed, threads=threads).to_bytes()
+            threads, target = min(self._shared.threads, usable_cpus()), self._target or targets.host()
+            return pickle.dumps(compile_image(computation, target, self._flags, timed=timed, threads=threads))
 
-        options = self._target, self._flags.rng_algorithm, self._flags.xla_disable_hlo_passes, timed
         if self._flags.xla_dump_to:
-            image = build()
-        else:
-            image = disk_cache.fetch(disk_cache.key(to_text(computation, origins=True), repr(options)), build)
-        return self.load(image)
+            return self._module(build(), None)
+        options = self._flags.rng_algorithm, sorted(self._flags.xla_disable_hlo_passes), timed
+        key = disk_cache.key(to_text(computation, origins=True), repr(options))
+        last = next((x.origin.name for x in computation.roots if x.origin), "")
+        return self._module(self._cache.fetch(key, self._instruction_sets, f"the program for {last!r}", build), key)
 
-    def load(self, image: bytes) -> CpuProgram:
-        return CpuProgram(Image.from_bytes(image), self._shared)
+    def load(self, cache_key: str) -> CpuModule | None:
+        stored = self._cache.read(cache_key, self._instruction_sets)
+        return None if stored is None else self._module(stored, cache_key)
+
+    def _module(self, stored: bytes, cache_key: str | None) -> CpuModule:
+        image: Image = pickle.loads(stored)  # The cache holds machine code, so it is trusted as code is.
+        return CpuModule(image, self._shared, cache_key)

@@ -8,7 +8,7 @@ from __future__ import annotations
 from enum import IntEnum, auto
 
 from tensorkiln.codegen import loops as k
-from tensorkiln.dtypes import I32, I64, DType
+from tensorkiln.dtypes import I32, I64
 
 ENTRY = "entry"
 _CLOCK_MONOTONIC = 1
@@ -20,6 +20,7 @@ class Context(IntEnum):
     ARENA = 0
     RECORDS = auto()  # a failed check's scalars, then the list headers; zeros before the first call
     WEIGHTS = auto()  # a table of addresses
+    SIZES = auto()  # a table of the symbols' values
     THREADS = auto()
     THREAD_MEMORY = auto()  # a part for each thread, the caller's first
     THREAD_BYTES = auto()  # of each such part
@@ -52,12 +53,6 @@ class ListHeader(IntEnum):
     DATA = 0
     LENGTH = auto()
     CAPACITY = auto()  # in bytes
-
-
-def address_at(fields: k.Pointer, field: k.Operand, dtype: DType | None = None) -> k.Pointer:
-    """The address that a field holds."""
-    address = fields.cast(k.ADDRESS)[field]
-    return address if dtype is None else address.cast(dtype)
 
 
 def nanoseconds() -> k.Number:

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
 from tensorkiln import hlo
+from tensorkiln.backends.checks import CheckMessage
 from tensorkiln.backends.cpu import abi
 from tensorkiln.backends.cpu.entry import Entry
 from tensorkiln.backends.cpu.image import Image
-from tensorkiln.backends.cpu.kernels.chains import chain_kernels
 from tensorkiln.backends.cpu.kernels.kernel import NativeKernel
 from tensorkiln.backends.cpu.llvm import jit, linker
 from tensorkiln.backends.cpu.llvm.llvm_printer import print_module
-from tensorkiln.backends.cpu.lowering import lower_for_cpu
+from tensorkiln.backends.cpu.passes import cpu_pipeline
 from tensorkiln.backends.cpu.runtime.library import Linked
 from tensorkiln.backends.dumps import Dumps
 from tensorkiln.backends.weights import recipes_of
@@ -25,7 +25,8 @@ from tensorkiln.codegen.planning import plan
 from tensorkiln.flags import Flags
 from tensorkiln.hlo import Computation, ListType
 from tensorkiln.hlo.passes.invariants import split_weights
-from tensorkiln.hlo.passes.pipeline import Pass, request_passes, run_passes, standard_passes
+from tensorkiln.hlo.passes.pipeline import SPLIT_WEIGHTS
+from tensorkiln.hlo.sizes import Dim, covering, fixed_factor
 from tensorkiln.support import progress
 from tensorkiln.support.target import Target
 
@@ -44,7 +45,7 @@ class Translation(NamedTuple):
 
     def image(self, code: Linked | None = None) -> Image:
         """Completes the image. That emits each kernel that has not been emitted yet."""
-        thread_bytes = max([self.outline.thread_bytes, *(kernel.thread_bytes for kernel in self.kernels)])
+        thread_bytes = covering([self.outline.thread_bytes, *(kernel.thread_bytes for kernel in self.kernels)])
         return replace(self.outline, thread_bytes=thread_bytes, code=code)
 
 
@@ -58,15 +59,20 @@ def compile_image(entry: Computation, target: Target, flags: Flags, *, timed: bo
     return translation.image(linker.link([entry_code, *(kernel.code for kernel in kernels)], [abi.ENTRY]))
 
 
+def _collected(cost: Iterable[tuple[Dim, float]]) -> list[tuple[Dim, float]]:
+    totals: defaultdict[Dim, float] = defaultdict(float)
+    for size, factor in cost:
+        totals[size // (fixed_factor(size) or 1)] += factor * fixed_factor(size)
+    return list(totals.items())
+
+
 def translate(entry: Computation, target: Target, flags: Flags, *, timed: bool = False) -> Translation:
     dumps, disabled = Dumps(flags.xla_dump_to), flags.xla_disable_hlo_passes
     dumps.hlo("input", entry)
-    lower = partial(lower_for_cpu, target=target)
-    passes = standard_passes(flags.rng_algorithm, lower)
-    weights, request = split_weights(run_passes(entry, passes, disabled, dumps.hlo))
+    pipeline = cpu_pipeline(target, flags.rng_algorithm)
+    weights, request = split_weights(pipeline.run(entry, disabled, dumps.hlo, stop=SPLIT_WEIGHTS))
     dumps.hlo("weights", weights)
-    last = Pass("chain-kernels", partial(chain_kernels, target=target))
-    request = run_passes(request, (*request_passes(lower), last), disabled, dumps.hlo)
+    request = pipeline.run(request, disabled, dumps.hlo, start=SPLIT_WEIGHTS)
 
     schedule = plan(request)
     dumps.write("schedule.txt", lambda: schedules.to_text(schedule))
@@ -75,21 +81,17 @@ def translate(entry: Computation, target: Target, flags: Flags, *, timed: bool =
     for name, llvm in (("entry", lambda: text), *((kernel.name, kernel.llvm) for kernel in function.kernels)):
         _dump_code(dumps, name, llvm, target)
 
-    results = [x.type.element if isinstance(x.type, ListType) else x for x in entry.results]
     image = Image(
         buffer_count=len(entry.parameters) + len(entry.results),
-        results=[(x.dtype.name, x.shape) for x in results],
+        results=[x.element if isinstance(x.type, ListType) else x.tensor for x in entry.results],
         weights=recipes_of(Computation(weights.parameters, [*weights.results, *map(hlo.constant, schedule.constants)])),
         arena_bytes=function.arena_bytes,
         thread_bytes=function.thread_bytes,
         record_bytes=function.record_bytes,
         list_headers=list(function.headers.values()),
         result_headers={i: function.headers[x] for i, x in enumerate(schedule.results) if x in function.headers},
-        checks=[
-            (it.error, it.message, it.origin and tuple(it.origin), [x.dtype.name for x in it.operands[2:]])
-            for it in function.checks
-        ],
-        timed=list(map(tuple, function.timers.works)) if function.timers else [],
-        is_brief=function.is_brief,
+        checks=list(map(CheckMessage.of, function.checks)),
+        timed=function.timers.works if function.timers else [],
+        cost=function.cost and _collected(function.cost),
     )
     return Translation(image, text, function.kernels)

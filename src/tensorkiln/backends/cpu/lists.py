@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from tensorkiln.backends.cpu.abi import Context, ListHeader, Status, address_at
+from tensorkiln.backends.cpu.abi import Context, ListHeader, Status
 from tensorkiln.backends.cpu.kernels.costs import BYTES_PER_CYCLE
 from tensorkiln.codegen import loops as k
 from tensorkiln.dtypes import I32, I64, U8, U64
-from tensorkiln.hlo import Instruction, ListType, Opcode
+from tensorkiln.hlo import Instruction, ListType
+from tensorkiln.hlo.sizes import maximum
+from tensorkiln.hlo.structure import ListFromTensor, ListGet, ListLength, ListNew, ListResize, ListSet, ListToTensor
 
 _RESERVE = "reserve_list"
 _WORDS = k.pointer_to(I64)
@@ -22,7 +24,7 @@ def reserve_function() -> k.Function:
         with k.when(needed - capacity > budget):
             k.return_(Status.OUT_OF_MEMORY)
         size = k.maximum(needed, k.minimum(2 * capacity, capacity + budget))
-        data = k.call("realloc", address_at(header, ListHeader.DATA), size, returns=k.pointer_to(U8))
+        data = k.call("realloc", header.address(ListHeader.DATA), size, returns=k.pointer_to(U8))
         with k.when(data.is_null()):
             k.return_(Status.OUT_OF_MEMORY)
         header.cast(k.ADDRESS)[ListHeader.DATA], header[ListHeader.CAPACITY] = data, size
@@ -40,7 +42,7 @@ class List:
         type: ListType,
         context: k.Pointer,
         stop_if: Callable[[k.Number], None],
-        until_poll: k.Variable,
+        until_poll: k.NumberVariable,
     ) -> None:
         self.header, self.size, self.context, self.stop_if = header.cast(I64), type.element.nbytes, context, stop_if
         self.until_poll = until_poll
@@ -53,14 +55,14 @@ class List:
         return self.header[ListHeader.LENGTH]
 
     def item(self, index: k.Operand) -> k.Pointer:
-        return address_at(self.header, ListHeader.DATA) + index * self.size
+        return self.header.address(ListHeader.DATA) + k.as_number(index) * self.size
 
     def has(self, index: k.Number) -> k.Number:
         return k.convert(index, U64) < k.convert(self.length, U64)
 
-    def set_length(self, length: k.Operand) -> None:
+    def set_length(self, length: k.Number) -> None:
         # A length has 31 bits, so capping the other factor keeps the product from wrapping.
-        needed = k.select(length > (1 << 62) // max(self.size, 1), 1 << 62, length * self.size)
+        needed = k.select(length > (1 << 62) // maximum(self.size, 1), 1 << 62, length * self.size)
         with k.when(needed > self.header[ListHeader.CAPACITY], likely=False):
             self.stop_if(k.call(_RESERVE, self.context, self.header, needed, returns=I64))
         self.header[ListHeader.LENGTH] = length
@@ -86,26 +88,26 @@ def emit(it: Instruction, inputs: Sequence[k.Pointer | List], output: k.Pointer 
     def scalar(pointer: k.Pointer) -> k.Number:
         return k.convert(pointer.cast(I32)[0], I64)
 
-    match it.opcode, *inputs, output:
-        case Opcode.LIST_NEW, k.Pointer() as length, List() as items:
+    match it, *inputs, output:
+        case ListNew(), k.Pointer() as length, List() as items:
             items.resize(k.maximum(scalar(length), 0), kept=0)
-        case Opcode.LIST_RESIZE, _, k.Pointer() as length, List() as items:
+        case ListResize(), _, k.Pointer() as length, List() as items:
             items.resize(k.maximum(scalar(length), 0), kept=items.length)
-        case Opcode.LIST_FROM_TENSOR, k.Pointer() as tensor, List() as items:
-            items.fill(tensor, k.constant(it.operands[0].shape[0]))
-        case Opcode.LIST_TO_TENSOR, List() as items, k.Pointer() as tensor:
-            present = k.minimum(items.length, it.length) * items.size
+        case ListFromTensor(), k.Pointer() as tensor, List() as items:
+            items.fill(tensor, k.as_number(it.operands[0].shape[0]))
+        case ListToTensor(), List() as items, k.Pointer() as tensor:
+            present = k.minimum(items.length, it.shape[0]) * items.size
             k.copy_bytes(tensor, items.item(0), present)
-            k.zero_bytes(tensor.cast(U8) + present, it.type.nbytes - present)
-        case Opcode.LIST_LENGTH, List() as items, k.Pointer() as length:
+            k.zero_bytes(tensor.cast(U8) + present, it.nbytes - present)
+        case ListLength(), List() as items, k.Pointer() as length:
             length.cast(I32)[0] = k.convert(items.length, I32)
-        case Opcode.LIST_GET, List() as items, k.Pointer() as index, k.Pointer() as tensor:
+        case ListGet(), List() as items, k.Pointer() as index, k.Pointer() as tensor:
             at = scalar(index)
             with k.when(items.has(at), likely=True):
                 k.copy_bytes(tensor, items.item(at), items.size)
             with k.otherwise():
                 k.zero_bytes(tensor, items.size)
-        case Opcode.LIST_SET, _, k.Pointer() as index, k.Pointer() as tensor, List() as items:
+        case ListSet(), _, k.Pointer() as index, k.Pointer() as tensor, List() as items:
             with k.when(items.has(scalar(index)), likely=True):
                 k.copy_bytes(items.item(scalar(index)), tensor, items.size)
         case _:

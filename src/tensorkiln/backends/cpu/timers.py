@@ -5,23 +5,23 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tensorkiln.backends.cpu.abi import Context, address_at, nanoseconds
+from tensorkiln.backends.cpu.abi import Context, nanoseconds
 from tensorkiln.codegen import loops as k
+from tensorkiln.codegen.work import StepWork
 from tensorkiln.dtypes import I64
-from tensorkiln.support.profiling import Work
 
 
 class Timers:
     """Counts the nanoseconds and the runs of each of `works`, in a row of the context's table of timers."""
 
     def __init__(self, context: k.Pointer) -> None:
-        self.works: list[Work] = []
-        self._table = address_at(context, Context.TIMERS, I64)
+        self.works: list[StepWork] = []
+        self._table = context.address(Context.TIMERS, I64)
         self._open: list[int] = []
         self._last = k.Variable(nanoseconds())
 
     @contextmanager
-    def timing(self, work: Work) -> Iterator[None]:
+    def timing(self, work: StepWork) -> Iterator[None]:
         """Charges `work` for the code emitted inside, but for what is charged to another."""
         if self._open:
             self._lap()

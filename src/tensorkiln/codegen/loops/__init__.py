@@ -9,6 +9,7 @@ Python code that runs inside `k.function` appends statements to that function:
 """
 
 from tensorkiln.codegen.loops.control import (
+    NumberVariable,
     Variable,
     call,
     escapable,
@@ -23,7 +24,8 @@ from tensorkiln.codegen.loops.control import (
     return_,
     when,
 )
-from tensorkiln.codegen.loops.ir import ADDRESS, Function, Kind, Op, Statement, pointer_to
+from tensorkiln.codegen.loops.ir import ADDRESS, VOID, Function, Kind, Op, Statement, pointer_to
+from tensorkiln.codegen.loops.sizes import divide_by_size, open_sizes, size_table
 from tensorkiln.codegen.loops.system import cpuid, format_text, global_words, saved_registers, static_bytes, text
 from tensorkiln.codegen.loops.thread_memory import thread_array, thread_memory
 from tensorkiln.codegen.loops.values import (
@@ -32,6 +34,7 @@ from tensorkiln.codegen.loops.values import (
     Pointer,
     absolute,
     any_lane,
+    as_number,
     bitcast,
     ceil,
     concatenate,

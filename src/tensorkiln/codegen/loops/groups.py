@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tensorkiln.codegen.loops.ir import Kind, Op, Statement, pointer_to
+from tensorkiln.codegen.loops.ir import VOID, Kind, Op, Statement, pointer_to
 from tensorkiln.codegen.loops.values import Number, Pointer
 from tensorkiln.dtypes import U32, DType
 
@@ -23,4 +23,4 @@ def group_array(dtype: DType, length: int) -> Pointer:
 
 def barrier() -> None:
     """Waits for the group, whose writes to any memory are then visible to it. All its threads must come here."""
-    Statement(Op.BARRIER, None)
+    Statement(Op.BARRIER, VOID)

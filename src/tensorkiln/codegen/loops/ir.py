@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -105,14 +106,19 @@ class Op(Enum):
     __hash__ = object.__hash__
 
 
+# What `Op` says of each operation.
+Detail: TypeAlias = Any
+# The kind of a statement that gives no value.
+VOID = Kind(np.dtype(np.void), 0)
+
+
 class Statement:
-    """One operation, and the value that it gives if `kind` is not None."""
+    """One operation, and the value that it gives."""
 
     __slots__ = ("blocks", "detail", "kind", "op", "operands")
 
-    def __init__(self, op: Op, kind: Kind | None, operands: tuple[Statement, ...] = (), detail: Any = None) -> None:
-        self.op, self.operands, self.detail = op, operands, detail
-        self.kind: Any = kind
+    def __init__(self, op: Op, kind: Kind, operands: tuple[Statement, ...] = (), detail: Detail = None) -> None:
+        self.op, self.kind, self.operands, self.detail = op, kind, operands, detail
         self.blocks: tuple[Block, ...] = ()
         if op not in (Op.PARAMETER, Op.CONSTANT, Op.FUNCTION_ADDRESS):
             current_block.get().append(self)
@@ -120,7 +126,7 @@ class Statement:
 
 class Block(list[Statement]):
     def __init__(self) -> None:
-        self.results: dict[Any, Any] = {}  # of the functions marked `once_per_block`
+        self.results: dict[Hashable, object] = {}  # of the functions marked `once_per_block`
 
 
 current_block: ContextVar[Block] = ContextVar("block")
@@ -129,7 +135,7 @@ current_block: ContextVar[Block] = ContextVar("block")
 @dataclass
 class Function:
     name: str
-    parameters: list[Any]
-    returns: Kind | None
+    parameters: list[Detail]  # a Number or a Pointer each
+    returns: Kind
     body: Block = field(default_factory=Block)
     is_cold: bool = False  # it had better be quick to compile than quick to run

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tensorkiln.codegen.loops.ir import Kind, Op, Statement, pointer_to
+from tensorkiln.codegen.loops.ir import VOID, Kind, Op, Statement, pointer_to
 from tensorkiln.codegen.loops.values import Number, Operand, Pointer, as_number, constant
 from tensorkiln.dtypes import I64, U8, U32
 
@@ -24,7 +24,7 @@ def global_words(name: str, length: int) -> Pointer:
 
 def format_text(buffer: Pointer, size: Operand, template: str, *values: Number | Pointer) -> None:
     """C's snprintf. The values are pointers, f64, or integers of at least 32 bits."""
-    Statement(Op.FORMAT_TEXT, None, (buffer, as_number(size), text(template), *values))
+    Statement(Op.FORMAT_TEXT, VOID, (buffer, as_number(size), text(template), *values))
 
 
 def cpuid(leaf: int) -> Number:

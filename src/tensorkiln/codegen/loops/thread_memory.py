@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from tensorkiln.codegen.loops.values import Pointer, stack_array
 from tensorkiln.dtypes import DType
-from tensorkiln.hlo.sizes import round_up
+from tensorkiln.hlo.sizes import Dim, natural, round_up
 
 # Up to this size an array stays on the stack, where LLVM can turn it into registers.
 _MAX_STACK_ARRAY_BYTES = 1024
@@ -22,7 +22,7 @@ class ThreadMemory:
     """The running thread's part of the arena, and how many of its bytes have been given out."""
 
     start: Pointer
-    size: int = 0
+    size: Dim = 0
 
 
 _current: ContextVar[ThreadMemory] = ContextVar("thread_memory")
@@ -38,11 +38,11 @@ def thread_memory(start: Pointer) -> Iterator[ThreadMemory]:
         _current.reset(previous)
 
 
-def thread_array(dtype: DType, length: int) -> Pointer:
+def thread_array(dtype: DType, length: Dim) -> Pointer:
     """Allocates uninitialised memory that lasts until the kernel returns."""
     size = length * dtype.itemsize
-    if size <= _MAX_STACK_ARRAY_BYTES:
+    if isinstance(length, int) and length * dtype.itemsize <= _MAX_STACK_ARRAY_BYTES:
         return stack_array(dtype, length)
     memory = _current.get()
-    offset, memory.size = memory.size, memory.size + round_up(size, _ALIGNMENT)
+    offset, memory.size = memory.size, memory.size + round_up(natural(size), _ALIGNMENT)
     return (memory.start + offset).cast(dtype)

@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeAlias
+from contextvars import ContextVar
+from typing import TypeAlias, overload
+
+import numpy as np
 
 from tensorkiln import dtypes
-from tensorkiln.codegen.loops.ir import ADDRESS, Kind, Op, Statement, pointer_to
+from tensorkiln.codegen.loops.ir import ADDRESS, VOID, Kind, Op, Statement, pointer_to
 from tensorkiln.dtypes import BOOL, I64, U8, U64, DType
+from tensorkiln.hlo.sizes import Size
 
-# A Number, or a Python number that takes the dtype of the other operands.
-Operand: TypeAlias = Any
+# A Python number or a size takes the dtype of the other operands.
+Operand: TypeAlias = "Number | float | Size | np.generic"
+# Gives the s64 value of an open size. `sizes.open_sizes` sets it.
+size_emitter: ContextVar[Callable[[Size], Number]] = ContextVar("size_emitter")
 
 
 def _operator(op: Op, reflected: bool = False) -> Callable[[Number, Operand], Number]:
@@ -77,7 +83,7 @@ class Number(Statement):
     eq, ne = _comparison("eq"), _comparison("ne")
 
 
-def constant(value: Any, dtype: DType = I64, lanes: int = 1) -> Number:
+def constant(value: float | np.generic | Sequence[float], dtype: DType = I64, lanes: int = 1) -> Number:
     """A number in every lane, or a sequence with one for each."""
     if isinstance(value, list | tuple | range):
         return Number(Op.CONSTANT, Kind(dtype, len(value)), (), tuple(value) if len(value) > 1 else value[0])
@@ -85,6 +91,8 @@ def constant(value: Any, dtype: DType = I64, lanes: int = 1) -> Number:
 
 
 def as_number(x: Operand, dtype: DType = I64) -> Number:
+    if isinstance(x, Size):
+        return convert(size_emitter.get()(x), dtype)
     return x if isinstance(x, Number) else constant(x, dtype)
 
 
@@ -104,7 +112,7 @@ def _unify(*operands: Operand) -> tuple[Number, ...]:
     kinds = [x.kind for x in operands if isinstance(x, Number)] or [Kind(I64)]
     dtype, lanes = kinds[0].dtype, max([kind.lanes for kind in kinds])
     assert all(kind.dtype == dtype for kind in kinds), kinds
-    return tuple([splat(x, lanes) if isinstance(x, Number) else constant(x, dtype, lanes) for x in operands])
+    return tuple([splat(as_number(x, dtype), lanes) for x in operands])
 
 
 def _lanewise(op: Op, *operands: Operand) -> Number:
@@ -131,9 +139,14 @@ def fma(a: Operand, b: Operand, c: Operand) -> Number:
     return _lanewise(Op.FMA, a, b, c) if a.dtype.kind == "f" else a * b + c
 
 
-def select(condition: Number, then: Operand, otherwise: Operand) -> Any:
+@overload
+def select(condition: Number, then: Pointer, otherwise: Pointer) -> Pointer: ...
+@overload
+def select(condition: Number, then: Operand, otherwise: Operand) -> Number: ...
+def select(condition: Number, then: Operand | Pointer, otherwise: Operand | Pointer) -> Number | Pointer:
     """Chooses between two numbers or two pointers."""
-    if isinstance(then, Pointer):
+    if isinstance(then, Pointer) or isinstance(otherwise, Pointer):
+        assert isinstance(then, Pointer) and isinstance(otherwise, Pointer)
         return Pointer(Op.SELECT, then.kind, (condition, then, otherwise))
     then, otherwise = _unify(then, otherwise)
     if condition.lanes > 1:
@@ -203,7 +216,7 @@ def any_lane(mask: Number) -> Number:
 class Pointer(Statement):
     """An address, with the dtype of what lies there. Offsets count elements. Nothing need be aligned.
 
-    Memory holds no bool, f16 or bf16 at this level: `kernels.storage` turns their bits into numbers.
+    Memory holds no bool, f16 or bf16 at this level: `codegen.storage` turns their bits into numbers.
     """
 
     __slots__ = ()
@@ -226,16 +239,19 @@ class Pointer(Statement):
     def is_null(self) -> Number:
         return self.as_integer().eq(0)
 
-    def load(self, offset: Operand = 0, lanes: int = 1, mask: Number | None = None) -> Any:
-        """Consecutive elements. Lanes that `mask` leaves out are not read, and hold zero."""
-        if self.dtype == ADDRESS:
-            return Pointer(Op.LOAD, pointer_to(U8), (self + offset,))
+    def load(self, offset: Operand = 0, lanes: int = 1, mask: Number | None = None) -> Number:
+        """Loads consecutive elements. Lanes that `mask` leaves out are not read, and hold zero."""
+        assert self.dtype != ADDRESS
         return Number(Op.LOAD, Kind(self.dtype, lanes), (self + offset, *_optional(mask)))
 
-    def store(self, offset: Operand, value: Operand, mask: Number | None = None) -> None:
+    def address(self, offset: Operand = 0, dtype: DType = U8) -> Pointer:
+        """Loads the 64-bit word at `offset` as a pointer."""
+        return Pointer(Op.LOAD, pointer_to(dtype), (self.cast(ADDRESS) + offset,))
+
+    def store(self, offset: Operand, value: Operand | Pointer, mask: Number | None = None) -> None:
         value = value if isinstance(value, Pointer) else as_number(value, self.dtype)
         assert (ADDRESS if isinstance(value, Pointer) else value.dtype) == self.dtype, (value.kind, self.kind)
-        Statement(Op.STORE, None, (self + offset, value, *_optional(mask)))
+        Statement(Op.STORE, VOID, (self + offset, value, *_optional(mask)))
 
     __getitem__, __setitem__ = load, store
 
@@ -245,12 +261,12 @@ class Pointer(Statement):
 
     def prefetch(self, offset: Operand = 0, level: int = 1) -> None:
         """Asks for a cache line. The address need not be valid."""
-        Statement(Op.PREFETCH, None, (self + offset,), level)
+        Statement(Op.PREFETCH, VOID, (self + offset,), level)
 
-    def atomic(self, action: str, value: Operand = None) -> Number:
+    def atomic(self, action: str, value: Operand | None = None) -> Number:
         """Does load, store, add or exchange. All but store give the old value."""
         operands = (self,) if value is None else (self, as_number(value, self.dtype))
-        return Number(Op.ATOMIC, None if action == "store" else Kind(self.dtype), operands, action)
+        return Number(Op.ATOMIC, VOID if action == "store" else Kind(self.dtype), operands, action)
 
 
 def _optional(mask: Number | None) -> tuple[Number, ...]:
@@ -258,11 +274,11 @@ def _optional(mask: Number | None) -> tuple[Number, ...]:
 
 
 def copy_bytes(destination: Pointer, source: Pointer, count: Operand) -> None:
-    Statement(Op.COPY_BYTES, None, (destination, source, as_number(count)))
+    Statement(Op.COPY_BYTES, VOID, (destination, source, as_number(count)))
 
 
 def zero_bytes(destination: Pointer, count: Operand) -> None:
-    Statement(Op.ZERO_BYTES, None, (destination, as_number(count)))
+    Statement(Op.ZERO_BYTES, VOID, (destination, as_number(count)))
 
 
 def null() -> Pointer:
@@ -275,12 +291,12 @@ def stack_array(dtype: DType, length: int) -> Pointer:
 
 
 def spin_hint() -> None:
-    Statement(Op.SPIN_HINT, None)
+    Statement(Op.SPIN_HINT, VOID)
 
 
 def keep_order() -> None:
     """Stops the compiler from moving instructions past this point. It costs none itself."""
-    Statement(Op.KEEP_ORDER, None)
+    Statement(Op.KEEP_ORDER, VOID)
 
 
 def flush_denormals() -> Number:
@@ -289,4 +305,4 @@ def flush_denormals() -> Number:
 
 
 def restore_float_mode(mode: Number) -> None:
-    Statement(Op.RESTORE_FLOAT_MODE, None, (mode,))
+    Statement(Op.RESTORE_FLOAT_MODE, VOID, (mode,))

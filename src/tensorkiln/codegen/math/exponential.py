@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensorkiln import hlo
 from tensorkiln.codegen import loops as k
 from tensorkiln.codegen.math import coefficients, floats
 from tensorkiln.dtypes import F32, F64
@@ -48,6 +49,7 @@ def exp_near_zero(x: k.Number) -> k.Number:
     return floats.polynomial(x, (1.0, *coefficients.EXP[x.dtype]))
 
 
+@floats.computes(hlo.exp)
 def exp(x: k.Number) -> k.Number:
     raised = k.maximum(_LOWEST[x.dtype], x)
     clamped = k.minimum(_HIGHEST[x.dtype], raised)
@@ -58,6 +60,7 @@ def exp(x: k.Number) -> k.Number:
     return k.fma(raised - clamped, np.finfo(x.dtype).max, result)
 
 
+@floats.computes(hlo.expm1)
 def expm1(x: k.Number) -> k.Number:
     reduced = reduce(floats.clamp(x, -40.0, _HIGHEST[x.dtype] + 0.1), floats.exponent_bias(x.dtype) - 1)
     r, half_scale = reduced.remainder, reduced.scale  # halved, since 2^n may overflow where the result does not

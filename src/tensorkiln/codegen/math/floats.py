@@ -11,6 +11,11 @@ import numpy as np
 from tensorkiln import dtypes
 from tensorkiln.codegen import loops as k
 from tensorkiln.dtypes import DType
+from tensorkiln.hlo.ir import Function
+from tensorkiln.hlo.rules import Rules
+
+FUNCTIONS: Rules[Function, k.Number] = Rules()
+computes = FUNCTIONS.rule
 
 
 def fraction_bits(dtype: DType) -> int:
@@ -65,7 +70,7 @@ def polynomial(x: k.Number, coefficients: Sequence[k.Operand]) -> k.Number:
     total = k.constant(coefficients[-1], x.dtype) if isinstance(coefficients[-1], float) else coefficients[-1]
     for coefficient in reversed(coefficients[:-1]):
         total = k.fma(total, x, coefficient)
-    return total
+    return k.as_number(total, x.dtype)
 
 
 def shallow_polynomial(x: k.Number, coefficients: Sequence[float]) -> k.Number:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from tensorkiln import hlo
 from tensorkiln.codegen import loops as k
 from tensorkiln.codegen.math import coefficients, floats
 from tensorkiln.dtypes import F32, I32
@@ -27,6 +28,7 @@ def _log1p_near_zero(f: k.Number) -> k.Number:
     return k.fma(s, k.fma(square, floats.polynomial(square, coefficients.LOG_RATIO[f.dtype]), -f), f)
 
 
+@floats.computes(hlo.log)
 def log(x: k.Number) -> k.Number:
     n, f = decompose(x)
     # Special values go in by way of n, beside the polynomial rather than after it.
@@ -35,6 +37,7 @@ def log(x: k.Number) -> k.Number:
     return k.fma(n, math.log(2), _log1p_near_zero(f))
 
 
+@floats.computes(hlo.log1p)
 def log1p(x: k.Number) -> k.Number:
     total = x + 1
     correction = (x - (total - 1)) / total  # for what the sum has rounded away

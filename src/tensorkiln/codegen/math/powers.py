@@ -6,6 +6,7 @@ import math
 from fractions import Fraction
 from typing import NamedTuple
 
+from tensorkiln import hlo
 from tensorkiln.codegen import loops as k
 from tensorkiln.codegen.math import coefficients, exponential, floats, logarithm
 from tensorkiln.dtypes import F32, F64
@@ -82,6 +83,7 @@ def _is_integer(size: k.Number) -> k.Number:
     return (size >= all_integers) | (size + all_integers - all_integers).eq(size)
 
 
+@floats.computes(hlo.power)
 def power(x: k.Number, y: k.Number) -> k.Number:
     size, y_size = k.absolute(x), k.absolute(y)
     result = k.select(y.eq(0) | x.eq(1) | (size.eq(1) & y.eq(y)), 1, _power_of_size(size, y))

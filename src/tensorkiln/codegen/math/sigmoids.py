@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tensorkiln import hlo
 from tensorkiln.codegen import loops as k
 from tensorkiln.codegen.math import coefficients, exponential, floats
 from tensorkiln.dtypes import F32, F64
@@ -13,12 +14,14 @@ _ERF_END = 4.25
 _ERFC_END = {F32: 9.3, F64: 26.6}
 
 
+@floats.computes(hlo.logistic)
 def logistic(x: k.Number) -> k.Number:
     end = _LOGISTIC_END[x.dtype]
     reduced = exponential.reduce(floats.clamp(-x, -end, end), floats.exponent_bias(x.dtype))
     return 1 / k.fma(exponential.exp_near_zero(reduced.remainder), reduced.scale, 1)
 
 
+@floats.computes(hlo.tanh)
 def tanh(x: k.Number) -> k.Number:
     end = _TANH_END[x.dtype]
     if x.dtype == F64:
@@ -32,6 +35,7 @@ def tanh(x: k.Number) -> k.Number:
     return floats.clamp(numerator / denominator, -1, 1)
 
 
+@floats.computes(hlo.erf)
 def erf(x: k.Number) -> k.Number:
     if x.dtype == F64:
         near_zero = x * floats.polynomial(x * x, coefficients.ERF_NEAR_ZERO[F64])
@@ -42,6 +46,7 @@ def erf(x: k.Number) -> k.Number:
     return floats.clamp(numerator / floats.polynomial(square, (1.0, *coefficients.ERF_DENOMINATOR[F32])), -1, 1)
 
 
+@floats.computes(hlo.erfc)
 def erfc(x: k.Number) -> k.Number:
     tail = _erfc_of_size(x)
     return k.select(x < 0, 2 - tail, tail)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from tensorkiln import dtypes
+from tensorkiln import dtypes, hlo
 from tensorkiln.codegen import loops as k
 from tensorkiln.codegen.math import coefficients, floats
 from tensorkiln.dtypes import F32, F64, I64, U64
@@ -89,22 +89,26 @@ def _negate_in_second_half(x: k.Number, quadrant: k.Number) -> k.Number:
     return floats.flip_sign(x, (quadrant & 2) << (8 * quadrant.dtype.itemsize - 2))
 
 
+@floats.computes(hlo.sin)
 def sin(x: k.Number) -> k.Number:
     quadrant, sine, cosine = _quadrant_sine_cosine(x)
     return _negate_in_second_half(k.select(_is_odd(quadrant), cosine, sine), quadrant)
 
 
+@floats.computes(hlo.cos)
 def cos(x: k.Number) -> k.Number:
     quadrant, sine, cosine = _quadrant_sine_cosine(x)
     return _negate_in_second_half(k.select(_is_odd(quadrant), sine, cosine), quadrant + 1)
 
 
+@floats.computes(hlo.tan)
 def tan(x: k.Number) -> k.Number:
     quadrant, sine, cosine = _quadrant_sine_cosine(x)
     odd = _is_odd(quadrant)
     return k.select(odd, -cosine, sine) / k.select(odd, sine, cosine)
 
 
+@floats.computes(hlo.atan2)
 def atan2(y: k.Number, x: k.Number) -> k.Number:
     rise, run = k.absolute(y), k.absolute(x)
     steep = rise > run

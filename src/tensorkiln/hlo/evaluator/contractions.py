@@ -4,34 +4,31 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
 from tensorkiln import dtypes
 from tensorkiln.dtypes import Array, DType
-from tensorkiln.hlo.evaluator.elementwise import FUNCTIONS, widen
-from tensorkiln.hlo.evaluator.interpreter import one_or_all, rule, vectorized
+from tensorkiln.hlo.contractions import Contraction, Layout
+from tensorkiln.hlo.evaluator.elementwise import widen
+from tensorkiln.hlo.evaluator.interpreter import Datum, one_or_all, rule, vectorized
 from tensorkiln.hlo.evaluator.movement import padded, subarray
-from tensorkiln.hlo.ir import Computation, Instruction
-from tensorkiln.hlo.opcodes import SUM_BLOCK, Opcode
+from tensorkiln.hlo.ir import Apply, Computation
+from tensorkiln.hlo.primitives import SUM_BLOCK, Convolution, Dot, Reduce, ReduceWindow, Scan, Sort, TopK, Window
+from tensorkiln.hlo.sizes import fixed_shape
 from tensorkiln.hlo.types import Shape
 
 
-def _result_shape(instruction: Instruction) -> Shape:
-    return instruction.unpack()[0].shape
-
-
 def _as_ufunc(reducer: Computation) -> np.ufunc | None:
-    """The NumPy ufunc that does just what `reducer` does, if there is one."""
+    """Finds the NumPy ufunc that does just what `reducer` does, if there is one."""
     root = reducer.results[0]
-    function = FUNCTIONS.get(root.opcode)
-    plain = root.operands == reducer.parameters and root.dtype not in dtypes.NARROW_FLOATS
-    return function if plain and isinstance(function, np.ufunc) else None
+    is_plain = root.operands == reducer.parameters and root.dtype not in dtypes.NARROW_FLOATS
+    function = root.function.evaluate if is_plain and isinstance(root, Apply) else None
+    return function if isinstance(function, np.ufunc) else None
 
 
-@rule(Opcode.DOT)
-def dot(instruction: Instruction, left: Array, right: Array) -> Array:
+@rule(Dot)
+def dot(it: Dot, left: Array, right: Array) -> Array:
     return _matmul(widen(left), widen(right))
 
 
@@ -52,43 +49,64 @@ def _matmul(left: Array, right: Array) -> Array:
 
 def _taps(x: Array, window: Shape, positions: Shape, strides: Shape, dilation: Shape) -> Iterator[tuple[Shape, Array]]:
     """Each place in the window, and the elements of the padded `x` that it meets."""
-    for tap in np.ndindex(window):
+    for tap in np.ndindex(fixed_shape(window)):
         bounds = zip(tap, positions, strides, dilation)
         yield tap, subarray(x, (slice(at * gap, at * gap + count * step, step) for at, count, step, gap in bounds))
 
 
-@rule(Opcode.CONVOLUTION)
-def convolution(instruction: Instruction, x: Array, kernel: Array) -> Array:
-    if not instruction.size or not kernel.size:
-        return np.zeros(instruction.shape)
-    low, high = zip((0, 0), *instruction.padding, (0, 0))
-    x = padded(widen(x), 0, low, high, (0, *(gap - 1 for gap in instruction.input_dilation), 0))
-    groups, depth = instruction.groups, kernel.shape[-2]
-    strides, dilation = (1, *instruction.strides), (1, *instruction.dilation)
-    total = np.zeros((instruction.size // kernel.shape[-1], groups, kernel.shape[-1] // groups), _total_dtype(x.dtype))
-    for tap, inputs in _taps(x, (1, *kernel.shape[:-2]), instruction.shape[:-1], strides, dilation):
-        weights = widen(kernel[tap[1:]]).reshape(depth, groups, -1)
+def convolve(x: Array, filters: Array, window: Window, shape: Shape) -> Array:
+    """Takes the filters as [groups, taps * inputs, outputs]."""
+    groups, _, outputs = filters.shape
+    if not math.prod(shape) or not filters.size:
+        return np.zeros(shape, x.dtype)
+    low, high = zip((0, 0), *window.padding, (0, 0))
+    x, depth = padded(x, 0, low, high, [0] * x.ndim), x.shape[-1] // groups
+    total = np.zeros((math.prod(shape[:-1]), groups, outputs), _total_dtype(x.dtype))
+    taps = _taps(x, (1, *window.sizes), shape[:-1], (1, *window.strides), (1, *window.dilation))
+    for number, (_, inputs) in enumerate(taps):
+        weights = filters[:, number * depth : (number + 1) * depth]
         if depth == 1:
-            total += inputs.reshape(-1, groups, 1) * weights[0]
+            total += inputs.reshape(-1, groups, 1) * weights[:, 0]
         else:
-            total += _matmul(inputs.reshape(-1, groups, depth).swapaxes(0, 1), weights.swapaxes(0, 1)).swapaxes(0, 1)
-    return total.astype(x.dtype).reshape(instruction.shape)
+            total += _matmul(inputs.reshape(-1, groups, depth).swapaxes(0, 1), weights).swapaxes(0, 1)
+    return total.astype(x.dtype).reshape(shape)
+
+
+@rule(Convolution)
+def convolution(it: Convolution, x: Array, kernel: Array) -> Array:
+    edges = [0] * x.ndim
+    spread = padded(widen(x), 0, edges, edges, (0, *(gap - 1 for gap in it.input_dilation), 0))
+    filters = widen(kernel).reshape(math.prod(kernel.shape[:-1]), it.groups, kernel.shape[-1] // it.groups)
+    return convolve(spread, filters.swapaxes(0, 1), it.window, it.shape)
+
+
+def _laid_out(stored: Array, layout: Layout) -> Array:
+    *others, last = np.indices(fixed_shape(layout.shape), sparse=True)
+    offsets = sum(at * int(stride) for at, stride in zip(others, layout.strides)) + int(layout.offset)
+    panel, column = divmod(last, layout.panel) if layout.panel else (0, last)
+    return np.asarray(stored.ravel()[offsets + panel * int(layout.panel_stride) + column * int(layout.strides[-1])])
+
+
+@rule(Contraction)
+def contraction(it: Contraction, left: Array, right: Array) -> Array:
+    left, right = _laid_out(left, it.left), _laid_out(right, it.right)
+    return convolve(left, right, it.window, it.shape) if it.window else _matmul(left, right)
 
 
 def _filled(shape: Shape, values: Sequence[Array]) -> list[Array]:
-    return [np.broadcast_to(value, shape) for value in values]
+    return [np.broadcast_to(value, fixed_shape(shape)) for value in values]
 
 
-@rule(Opcode.REDUCE)
-def reduce(instruction: Instruction, *operands: Array) -> Any:
+@rule(Reduce)
+def reduce(it: Reduce, *operands: Array) -> Datum:
     xs, identities = operands[: len(operands) // 2], operands[len(operands) // 2 :]
-    axes, shape = instruction.axes, _result_shape(instruction)
+    axes, shape = it.axes, it.result_shape
     count = math.prod(xs[0].shape[axis] for axis in axes)
     rows = [np.moveaxis(x, axes, range(-len(axes), 0)).reshape((*shape, count)) for x in xs]
-    if ufunc := _as_ufunc(instruction.reducer):
+    if ufunc := _as_ufunc(it.reducer):
         # NumPy sums pairwise only along a contiguous axis.
         return ufunc.reduce(np.ascontiguousarray(rows[0]), -1, xs[0].dtype, initial=identities[0][()])
-    combine, totals = vectorized(instruction.reducer), _filled(shape, identities)
+    combine, totals = vectorized(it.reducer), _filled(shape, identities)
     while count:
         if count % 2:
             totals = combine(*totals, *(row[..., -1] for row in rows))
@@ -97,12 +115,12 @@ def reduce(instruction: Instruction, *operands: Array) -> Any:
     return one_or_all(totals)
 
 
-@rule(Opcode.REDUCE_WINDOW)
-def reduce_window(instruction: Instruction, *operands: Array) -> Any:
+@rule(ReduceWindow)
+def reduce_window(it: ReduceWindow, *operands: Array) -> Datum:
     xs, identities = operands[: len(operands) // 2], operands[len(operands) // 2 :]
-    shape, combine = _result_shape(instruction), vectorized(instruction.reducer)
-    low, high = ([pair[side] for pair in instruction.padding] for side in (0, 1))
-    geometry = instruction.window, shape, instruction.strides, instruction.dilation
+    shape, combine = it.result_shape, vectorized(it.reducer)
+    low, high = ([pair[side] for pair in it.window.padding] for side in (0, 1))
+    geometry = it.window.sizes, shape, it.window.strides, it.window.dilation
     taps = [_taps(padded(x, fill, low, high, [0] * x.ndim), *geometry) for x, fill in zip(xs, identities)]
     totals = _filled(shape, identities)
     for elements in zip(*taps):
@@ -110,23 +128,23 @@ def reduce_window(instruction: Instruction, *operands: Array) -> Any:
     return one_or_all(totals)
 
 
-@rule(Opcode.SCAN)
-def scan(instruction: Instruction, x: Array) -> Array:
+@rule(Scan)
+def scan(it: Scan, x: Array) -> Array:
     result = x.copy()
-    rows = np.moveaxis(result, instruction.axis, 0)[:: -1 if instruction.reverse else 1]
-    if ufunc := _as_ufunc(instruction.reducer):
+    rows = np.moveaxis(result, it.axis, 0)[:: -1 if it.reverse else 1]
+    if ufunc := _as_ufunc(it.reducer):
         rows[...] = ufunc.accumulate(rows, 0, x.dtype)
         return result
-    combine = vectorized(instruction.reducer)
+    combine = vectorized(it.reducer)
     for i in range(1, len(rows)):
         (rows[i, ...],) = combine(rows[i - 1, ...], rows[i, ...])
     return result
 
 
-@rule(Opcode.SORT)
-def sort(instruction: Instruction, *xs: Array) -> Any:
+@rule(Sort)
+def sort(it: Sort, *xs: Array) -> Datum:
     """A bitonic network over positions, whose ties go to the lower position."""
-    length, less = xs[0].shape[-1], vectorized(instruction.comparator)
+    length, less = xs[0].shape[-1], vectorized(it.comparator)
 
     def precedes(left: Array, right: Array) -> Array:
         return less(*(np.take_along_axis(x, side, -1) for x in xs for side in (left, right)))[0]
@@ -142,8 +160,8 @@ def sort(instruction: Instruction, *xs: Array) -> Any:
     return one_or_all([np.take_along_axis(x, order, -1) for x in xs])
 
 
-@rule(Opcode.TOP_K)
-def top_k(instruction: Instruction, x: Array) -> Any:
+@rule(TopK)
+def top_k(it: TopK, x: Array) -> Datum:
     # Ascending over the reversed row and then reversed again, which keeps ties in order and puts NaN first.
-    order = x.shape[-1] - 1 - np.argsort(widen(x)[..., ::-1], kind="stable")[..., ::-1][..., : instruction.k]
+    order = x.shape[-1] - 1 - np.argsort(widen(x)[..., ::-1], kind="stable")[..., ::-1][..., : it.k]
     return np.take_along_axis(x, order, -1), order.astype(dtypes.I32)

@@ -2,33 +2,49 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from tensorkiln import dtypes, errors
 from tensorkiln.dtypes import Array
-from tensorkiln.hlo.ir import Computation, Instruction, Origin
-from tensorkiln.hlo.opcodes import Opcode
-from tensorkiln.hlo.rule_tables import registrar
+from tensorkiln.hlo.ir import Computation, Constant, Get, Instruction, Load, Origin, Sizes, Token
+from tensorkiln.hlo.rules import Rules
+from tensorkiln.hlo.sizes import fixed_shape
+from tensorkiln.hlo.structure import (
+    Check,
+    Conditional,
+    Group,
+    ListFromTensor,
+    ListGet,
+    ListLength,
+    ListNew,
+    ListResize,
+    ListSet,
+    ListToTensor,
+    Map,
+    NewRef,
+    Store,
+    While,
+)
 from tensorkiln.hlo.types import ListType, RefType, TensorType
 from tensorkiln.support import deadlines
 from tensorkiln.support.locks import pause_for_fork
 from tensorkiln.support.target import flushing_denormals
 
+# What flows between instructions: an array, a list of them, a ref's cell, None for a token, or several of those.
+Datum: TypeAlias = Any
 # A rule takes the instruction and its operands' values. It never writes to them, and may return a view.
-Rule = Callable[..., Any]
-RULES: dict[Opcode, Rule] = {}
-
-rule = registrar(RULES)
+RULES: Rules[type[Instruction], Datum] = Rules()
+rule = RULES.rule
 
 
 @dataclass
 class _Cell:
-    value: Any
+    value: Datum
 
 
 @contextmanager
@@ -38,13 +54,13 @@ def _arithmetic() -> Iterator[None]:
 
 
 def evaluate(computation: Computation, arguments: Sequence[Array], deadline: float | None = None) -> list[Array]:
-    """Runs `computation`, until `time.monotonic()` passes `deadline`.
+    """Runs `computation`, whose shapes are fixed, until `time.monotonic()` passes `deadline`.
 
     The array given for a ref is updated in place, even if a later check fails. A list is returned stacked.
     A result may be a view of an argument that is no ref, or of a constant.
     """
     refs = {i: arguments[i] for i, p in enumerate(computation.parameters) if isinstance(p.type, RefType)}
-    values: list[Any] = [_Cell(x) if i in refs else x for i, x in enumerate(arguments)]
+    values: list[Datum] = [_Cell(x) if i in refs else x for i, x in enumerate(arguments)]
     try:
         with deadlines.until(deadline), _arithmetic():
             results = run(computation, values)
@@ -58,23 +74,23 @@ def evaluate(computation: Computation, arguments: Sequence[Array], deadline: flo
             refs[index][...] = value
 
 
-def _apart(value: Array, others: Any) -> Array:
+def _apart(value: Array, others: Iterable[Array]) -> Array:
     return value.copy() if any(np.may_share_memory(value, other) for other in others) else value
 
 
-def evaluate_instruction(instruction: Instruction, operands: Sequence[Any]) -> Any:
+def evaluate_instruction(instruction: Instruction, operands: Sequence[Datum]) -> Datum:
     """The value of one instruction without effects; a sequence of arrays if it has several results."""
     with _arithmetic():
         return _apply(instruction, operands)
 
 
-def _apply(instruction: Instruction, operands: Sequence[Any]) -> Any:
-    value = RULES[instruction.opcode](instruction, *operands)
+def _apply(instruction: Instruction, operands: Sequence[Datum]) -> Datum:
+    value = RULES[type(instruction)](instruction, *operands)
     # NumPy turns a result of rank 0 into a scalar.
     return np.asarray(value, instruction.dtype) if type(instruction.type) is TensorType else value
 
 
-def run(computation: Computation, arguments: Sequence[Any]) -> list[Any]:
+def run(computation: Computation, arguments: Sequence[Datum]) -> list[Datum]:
     values = dict(zip(computation.parameters, arguments, strict=True))
     users, results = computation.users, set(computation.results)
     for instruction in computation.instructions[len(arguments) :]:
@@ -103,56 +119,61 @@ def vectorized(computation: Computation) -> Callable[..., list[Array]]:
     return apply
 
 
-def one_or_all(values: Sequence[Any]) -> Any:
+def one_or_all(values: Sequence[Datum]) -> Datum:
     return values[0] if len(values) == 1 else values
 
 
-@rule(Opcode.CONSTANT)
-def constant(instruction: Instruction) -> Array:
-    return instruction.value
+@rule(Constant)
+def constant(it: Constant) -> Array:
+    return it.value
 
 
-@rule(Opcode.GET)
-def get(instruction: Instruction, results: Sequence[Any]) -> Any:
-    return results[instruction.index]
+@rule(Sizes)
+def sizes(it: Sizes) -> Array:
+    return np.array(fixed_shape(it.values), dtypes.I64).reshape(it.shape)
 
 
-@rule(Opcode.CALL, Opcode.FUSION)
-def call(instruction: Instruction, *operands: Any) -> Any:
-    return one_or_all(run(instruction.body, operands))
+@rule(Get)
+def get(it: Get, results: Sequence[Datum]) -> Datum:
+    return results[it.index]
 
 
-@rule(Opcode.MAP)
-def map_(instruction: Instruction, *operands: Array) -> Any:
-    body, rows, height = instruction.body, instruction.rows, instruction.height
+@rule(Group)
+def call(it: Group, *operands: Datum) -> Datum:
+    return one_or_all(run(it.body, operands))
+
+
+@rule(Map)
+def map_(it: Map, *operands: Array) -> Datum:
+    body, rows, height = it.body, int(it.rows), int(it.height)
     results = [np.empty((rows, x.size // height), x.dtype) for x in body.results]
     for start in range(0, rows, height):
         block = slice(min(start, rows - height), min(start + height, rows))
-        parts = [x.reshape(rows, -1)[block] if is_mapped else x for x, is_mapped in zip(operands, instruction.mapped)]
+        parts = [x.reshape(rows, -1)[block] if is_mapped else x for x, is_mapped in zip(operands, it.mapped)]
         for result, value in zip(results, run(body, [x.reshape(p.shape) for x, p in zip(parts, body.parameters)])):
             result[block] = value.reshape(height, -1)
     return one_or_all([result.ravel() for result in results])
 
 
-@rule(Opcode.WHILE)
-def while_(instruction: Instruction, token: None, *operands: Any) -> Any:
-    count = len(instruction.body.results)
+@rule(While)
+def while_(it: While, token: None, *operands: Datum) -> Datum:
+    count = len(it.body.results)
     state, captures = list(operands[:count]), operands[count:]
-    while run(instruction.condition, [*state, *captures])[0]:
-        state = run(instruction.body, [*state, *captures])
+    while run(it.condition, [*state, *captures])[0]:
+        state = run(it.body, [*state, *captures])
         deadlines.check()
         pause_for_fork()
     return [None, *state]
 
 
-@rule(Opcode.CONDITIONAL)
-def conditional(instruction: Instruction, token: None, index: Array, *operands: Any) -> Any:
-    branches = instruction.branches
+@rule(Conditional)
+def conditional(it: Conditional, token: None, index: Array, *operands: Datum) -> Datum:
+    branches = it.branches
     return [None, *run(branches[int(index) if 0 <= index < len(branches) else -1], operands)]
 
 
-@rule(Opcode.TOKEN)
-def token(instruction: Instruction) -> None:
+@rule(Token)
+def token(it: Token) -> None:
     return None
 
 
@@ -160,71 +181,71 @@ def check_failure(error: str, message: Sequence[str], origin: Origin | None, sho
     """The error of a failed check with these attributes and scalars."""
     items = [x[()] for x in shown]
     texts = [item.decode(errors="replace") if isinstance(item, bytes) else str(item) for item in items]
-    return getattr(errors, error)("".join(a + b for a, b in zip(message, [*texts, ""])), node=origin)
+    return errors.BY_NAME[error]("".join(a + b for a, b in zip(message, [*texts, ""])), node=origin)
 
 
-@rule(Opcode.CHECK)
-def check(instruction: Instruction, token: None, holds: Array, *shown: Array) -> None:
+@rule(Check)
+def check(it: Check, token: None, holds: Array, *shown: Array) -> None:
     if not holds:
-        raise check_failure(instruction.error, instruction.message, instruction.origin, shown)
+        raise check_failure(it.error, it.message, it.origin, shown)
 
 
-@rule(Opcode.NEW_REF)
-def new_ref(instruction: Instruction, token: None, value: Any) -> Any:
+@rule(NewRef)
+def new_ref(it: NewRef, token: None, value: Datum) -> Datum:
     return None, _Cell(value)
 
 
-@rule(Opcode.LOAD)
-def load(instruction: Instruction, token: None, cell: _Cell) -> Any:
+@rule(Load)
+def load(it: Load, token: None, cell: _Cell) -> Datum:
     return cell.value
 
 
-@rule(Opcode.STORE)
-def store(instruction: Instruction, token: None, cell: _Cell, value: Any) -> None:
+@rule(Store)
+def store(it: Store, token: None, cell: _Cell, value: Datum) -> None:
     cell.value = value
 
 
-def _resize(items: Sequence[Array], length: Any, element: TensorType) -> list[Array]:
+def _resize(items: Sequence[Array], length: Datum, element: TensorType) -> list[Array]:
     length = max(int(length), 0)
-    return [*items[:length], *[dtypes.zeros(element.shape, element.dtype)] * (length - len(items))]
+    return [*items[:length], *[dtypes.zeros(fixed_shape(element.shape), element.dtype)] * (length - len(items))]
 
 
 def _stack(items: Sequence[Array], element: TensorType) -> Array:
-    return np.stack(items) if items else dtypes.zeros((0, *element.shape), element.dtype)
+    return np.stack(items) if items else dtypes.zeros((0, *fixed_shape(element.shape)), element.dtype)
 
 
-@rule(Opcode.LIST_NEW)
-def list_new(instruction: Instruction, length: Array) -> Any:
-    return _resize([], length, instruction.element)
+@rule(ListNew)
+def list_new(it: ListNew, length: Array) -> Datum:
+    return _resize([], length, it.element)
 
 
-@rule(Opcode.LIST_FROM_TENSOR)
-def list_from_tensor(instruction: Instruction, x: Array) -> Any:
+@rule(ListFromTensor)
+def list_from_tensor(it: ListFromTensor, x: Array) -> Datum:
     return [x[i, ...] for i in range(len(x))]
 
 
-@rule(Opcode.LIST_TO_TENSOR)
-def list_to_tensor(instruction: Instruction, items: list[Array]) -> Array:
-    element = instruction.operands[0].type.element
-    return _stack(_resize(items, instruction.length, element), element)
+@rule(ListToTensor)
+def list_to_tensor(it: ListToTensor, items: list[Array]) -> Array:
+    element = it.operands[0].element
+    return _stack(_resize(items, it.length, element), element)
 
 
-@rule(Opcode.LIST_LENGTH)
-def list_length(instruction: Instruction, items: list[Array]) -> Any:
+@rule(ListLength)
+def list_length(it: ListLength, items: list[Array]) -> Datum:
     return len(items)
 
 
-@rule(Opcode.LIST_GET)
-def list_get(instruction: Instruction, items: list[Array], index: Array) -> Array:
-    return items[int(index)] if 0 <= index < len(items) else dtypes.zeros(instruction.shape, instruction.dtype)
+@rule(ListGet)
+def list_get(it: ListGet, items: list[Array], index: Array) -> Array:
+    return items[int(index)] if 0 <= index < len(items) else dtypes.zeros(fixed_shape(it.shape), it.dtype)
 
 
-@rule(Opcode.LIST_SET)
-def list_set(instruction: Instruction, items: list[Array], index: Array, value: Array) -> Any:
+@rule(ListSet)
+def list_set(it: ListSet, items: list[Array], index: Array, value: Array) -> Datum:
     at = int(index)
     return [*items[:at], value, *items[at + 1 :]] if 0 <= at < len(items) else items
 
 
-@rule(Opcode.LIST_RESIZE)
-def list_resize(instruction: Instruction, items: list[Array], length: Array) -> Any:
-    return _resize(items, length, instruction.type.element)
+@rule(ListResize)
+def list_resize(it: ListResize, items: list[Array], length: Array) -> Datum:
+    return _resize(items, length, it.element)

@@ -3,64 +3,77 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from types import EllipsisType
 
 import numpy as np
 
 from tensorkiln import dtypes
 from tensorkiln.dtypes import Array
 from tensorkiln.hlo.evaluator.interpreter import rule, vectorized
-from tensorkiln.hlo.ir import Instruction
-from tensorkiln.hlo.opcodes import Opcode
+from tensorkiln.hlo.ir import Broadcast, Reshape
+from tensorkiln.hlo.primitives import (
+    Concatenate,
+    DynamicSlice,
+    DynamicUpdateSlice,
+    Gather,
+    Iota,
+    Pad,
+    Reverse,
+    Scatter,
+    Slice,
+    Transpose,
+)
+from tensorkiln.hlo.sizes import Dim, fixed_shape
 from tensorkiln.hlo.types import Shape
 
 
-def subarray(x: Array, index: Iterable[Any]) -> Array:
+def subarray(x: Array, index: Iterable[slice | Array]) -> Array:
     """`x[index]`, as an array even when no axis is left."""
-    key: Any = (*index, ...)
-    return x[key]
+    return x[(*index, ...)]
 
 
 def _spread(x: Array, shape: Shape, axes: Sequence[int]) -> Array:
-    return np.broadcast_to(x.reshape([size if axis in axes else 1 for axis, size in enumerate(shape)]), shape)
+    return np.broadcast_to(
+        x.reshape([size if axis in axes else 1 for axis, size in enumerate(shape)]), fixed_shape(shape)
+    )
 
 
-@rule(Opcode.IOTA)
-def iota(instruction: Instruction) -> Array:
-    counts = np.arange(instruction.shape[instruction.axis]).astype(instruction.dtype)
-    return _spread(counts, instruction.shape, [instruction.axis])
+@rule(Iota)
+def iota(it: Iota) -> Array:
+    counts = np.arange(int(it.shape[it.axis])).astype(it.dtype)
+    return _spread(counts, it.shape, [it.axis])
 
 
-@rule(Opcode.BROADCAST)
-def broadcast(instruction: Instruction, x: Array) -> Array:
-    return _spread(x, instruction.sizes, instruction.axes)
+@rule(Broadcast)
+def broadcast(it: Broadcast, x: Array) -> Array:
+    return _spread(x, it.shape, it.axes)
 
 
-@rule(Opcode.RESHAPE)
-def reshape(instruction: Instruction, x: Array) -> Array:
-    return x.reshape(instruction.sizes)
+@rule(Reshape)
+def reshape(it: Reshape, x: Array) -> Array:
+    return x.reshape(it.shape)
 
 
-@rule(Opcode.TRANSPOSE)
-def transpose(instruction: Instruction, x: Array) -> Array:
-    return x.transpose(instruction.permutation)
+@rule(Transpose)
+def transpose(it: Transpose, x: Array) -> Array:
+    return x.transpose(it.permutation)
 
 
-@rule(Opcode.SLICE)
-def slice_(instruction: Instruction, x: Array) -> Array:
-    return subarray(x, map(slice, instruction.starts, instruction.stops, instruction.steps))
+@rule(Slice)
+def slice_(it: Slice, x: Array) -> Array:
+    return subarray(x, map(slice, it.starts, it.stops, it.steps))
 
 
-@rule(Opcode.CONCATENATE)
-def concatenate(instruction: Instruction, *pieces: Array) -> Array:
-    return np.concatenate(pieces, instruction.axis)
+@rule(Concatenate)
+def concatenate(it: Concatenate, *pieces: Array) -> Array:
+    return np.concatenate(pieces, it.axis)
 
 
-def padded(x: Array, fill: Any, low: Sequence[int], high: Sequence[int], interior: Sequence[int]) -> Array:
+def padded(x: Array, fill: Array | int, low: Sequence[Dim], high: Sequence[Dim], interior: Sequence[int]) -> Array:
     if not any((*low, *high, *interior)):
         return x
     sizes, sources, targets = [], [], []
-    for size, before, after, gap in zip(x.shape, low, high, interior):
+    for size, before, after, gap in zip(x.shape, fixed_shape(low), fixed_shape(high), interior):
         step = gap + 1
         sizes.append(max(before + size + max(size - 1, 0) * gap + after, 0))
         first = max(-(before // step), 0)
@@ -72,44 +85,44 @@ def padded(x: Array, fill: Any, low: Sequence[int], high: Sequence[int], interio
     return result
 
 
-@rule(Opcode.PAD)
-def pad(instruction: Instruction, x: Array, fill: Array) -> Array:
-    return padded(x, fill, instruction.low, instruction.high, instruction.interior)
+@rule(Pad)
+def pad(it: Pad, x: Array, fill: Array) -> Array:
+    return padded(x, fill, it.low, it.high, it.interior)
 
 
-@rule(Opcode.REVERSE)
-def reverse(instruction: Instruction, x: Array) -> Array:
-    return np.flip(x, instruction.axes)
+@rule(Reverse)
+def reverse(it: Reverse, x: Array) -> Array:
+    return np.flip(x, it.axes)
 
 
-def _window(x: Array, starts: Sequence[Array], sizes: Shape) -> tuple[Any, ...]:
+def _window(x: Array, starts: Sequence[Array], sizes: Shape) -> tuple[slice | EllipsisType, ...]:
     firsts = [max(min(int(start), whole - size), 0) for start, whole, size in zip(starts, x.shape, sizes)]
     return (*(slice(first, first + size) for first, size in zip(firsts, sizes)), ...)
 
 
-@rule(Opcode.DYNAMIC_SLICE)
-def dynamic_slice(instruction: Instruction, x: Array, *starts: Array) -> Array:
-    return x[_window(x, starts, instruction.sizes)]
+@rule(DynamicSlice)
+def dynamic_slice(it: DynamicSlice, x: Array, *starts: Array) -> Array:
+    return x[_window(x, starts, it.shape)]
 
 
-@rule(Opcode.DYNAMIC_UPDATE_SLICE)
-def dynamic_update_slice(instruction: Instruction, x: Array, update: Array, *starts: Array) -> Array:
+@rule(DynamicUpdateSlice)
+def dynamic_update_slice(it: DynamicUpdateSlice, x: Array, update: Array, *starts: Array) -> Array:
     result = x.copy()
     result[_window(x, starts, update.shape)] = update
     return result
 
 
-@rule(Opcode.GATHER)
-def gather(instruction: Instruction, x: Array, *indices: Array) -> Array:
+@rule(Gather)
+def gather(it: Gather, x: Array, *indices: Array) -> Array:
     if not x.size:
-        return dtypes.zeros(instruction.shape, x.dtype)
-    sizes = x.shape[instruction.axis :]
+        return dtypes.zeros(fixed_shape(it.shape), x.dtype)
+    sizes = x.shape[it.axis :]
     clamped = [np.where(at >= size, size - 1, np.maximum(at, 0).astype(np.intp)) for at, size in zip(indices, sizes)]
-    return subarray(x, [*[slice(None)] * instruction.axis, *clamped])
+    return subarray(x, [*[slice(None)] * it.axis, *clamped])
 
 
-@rule(Opcode.SCATTER)
-def scatter(instruction: Instruction, x: Array, updates: Array, *indices: Array) -> Array:
+@rule(Scatter)
+def scatter(it: Scatter, x: Array, updates: Array, *indices: Array) -> Array:
     if not x.size or not updates.size:
         return x
     sizes = x.shape[: len(indices)]
@@ -121,7 +134,7 @@ def scatter(instruction: Instruction, x: Array, updates: Array, *indices: Array)
     order = np.argsort(targets, kind="stable")
     rounds = np.arange(len(order)) - np.searchsorted(targets[order], targets[order])
     by_round = order[np.argsort(rounds, kind="stable")]
-    combine = vectorized(instruction.combiner)
+    combine = vectorized(it.combiner)
     for chosen in np.split(by_round, np.cumsum(np.bincount(rounds))[:-1]):
         (result[targets[chosen]],) = combine(result[targets[chosen]], rows[chosen])
     return result.reshape(x.shape)

@@ -8,13 +8,12 @@ from tensorkiln import flags
 from tensorkiln.dtypes import Array
 from tensorkiln.hlo import rng
 from tensorkiln.hlo.evaluator.interpreter import rule, run
-from tensorkiln.hlo.ir import Instruction
-from tensorkiln.hlo.opcodes import Opcode
+from tensorkiln.hlo.primitives import RngBitGenerator
 
 _generator = lru_cache(maxsize=16)(rng.generator)
 
 
-@rule(Opcode.RNG_BIT_GENERATOR)
-def rng_bit_generator(instruction: Instruction, state: Array) -> list[Array]:
-    algorithm = flags.current().rng_algorithm if instruction.algorithm == "default" else instruction.algorithm
-    return run(_generator(algorithm, *instruction.type.elements), [state])
+@rule(RngBitGenerator)
+def rng_bit_generator(it: RngBitGenerator, state: Array) -> list[Array]:
+    algorithm = flags.current().rng_algorithm if it.algorithm == "default" else it.algorithm
+    return run(_generator(algorithm, it.operands[0].tensor, it.bits), [state])

@@ -8,16 +8,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Container, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 from tensorkiln import hlo
-from tensorkiln.hlo import Computation, Instruction, Opcode, Shape, TensorType, Value
-from tensorkiln.hlo.opcodes import ELEMENTWISE
+from tensorkiln.hlo import Computation, Instruction, Shape, TensorType, Value
+from tensorkiln.hlo.contractions import Contraction, Layout
+from tensorkiln.hlo.ir import Broadcast, Constant, Elementwise, Parameter, Reshape
 from tensorkiln.hlo.passes.control_flow import in_every_region
 from tensorkiln.hlo.passes.grouping import replace_groups
 from tensorkiln.hlo.passes.patterns import without_reshapes
-from tensorkiln.hlo.sizes import ceil_divide
+from tensorkiln.hlo.primitives import Iota, Reduce
+from tensorkiln.hlo.sizes import Dim, ceil_divide, even_piece, exact_quotient, fixed_factor, hint, maximum, product
+from tensorkiln.hlo.structure import Fusion, Map
 
 _BLOCK_BYTES = 8 << 10
 _MAX_BLOCK_BYTES = 32 << 10
@@ -31,24 +35,24 @@ _MAX_MULTIPLICATIONS = 4 << 20  # a larger product does as well by itself
 class _Cut(NamedTuple):
     """Tensors are seen as `rows` equal parts, of which a block has `height`."""
 
-    rows: int
-    height: int
+    rows: Dim
+    height: Dim
 
     def last_axis(self, shape: Shape) -> int | None:
         """The last of the leading axes that the rows run along, if they divide this shape."""
         rest = self.rows
         for axis, size in enumerate(shape):
-            if size % rest == 0:
+            if exact_quotient(size, rest) is not None:
                 return axis
-            if rest % size:
+            if (inner := exact_quotient(rest, size)) is None:
                 break
-            rest //= size
+            rest = inner
         return None
 
     def block(self, shape: Shape) -> Shape:
         axis = self.last_axis(shape)
         assert axis is not None
-        return (*[1] * axis, math.prod(shape[: axis + 1]) // self.rows * self.height, *shape[axis + 1 :])
+        return (*[1] * axis, product(shape[: axis + 1]) // self.rows * self.height, *shape[axis + 1 :])
 
 
 class _Block(NamedTuple):
@@ -64,27 +68,25 @@ def _split_operands(x: Instruction, cut: _Cut) -> Sequence[bool] | None:
     last = cut.last_axis(x.shape)
     if last is None:
         return None
-    if x.opcode in ELEMENTWISE or x.opcode in (Opcode.RESHAPE, Opcode.PARAMETER):
+    if isinstance(x, Elementwise | Reshape | Parameter):
         return [True] * len(x.operands)
-    match x.opcode:
-        case Opcode.BROADCAST:
-            inherited = {axis in x.axes for axis in range(last + 1) if x.shape[axis] > 1}
+    match x:
+        case Broadcast():
+            inherited = {axis in x.axes for axis in range(last + 1) if x.shape[axis] != 1}
             return [inherited.pop()] if len(inherited) == 1 else None
-        case Opcode.REDUCE if min(x.axes, default=math.inf) > last:
+        case Reduce() if min(x.axes, default=math.inf) > last:
             return [True, False]
-        case Opcode.IOTA if x.axis > last:
+        case Iota() if x.axis > last:
             return []
-        case Opcode.DOT if x.shape[:-1] == (cut.rows,) and cut.height in _PRODUCT_ROWS:
-            right = x.operands[1]
-            is_small = right.type.nbytes <= _MAX_RIGHT_BYTES and cut.rows * right.size <= _MAX_MULTIPLICATIONS
-            return [True, False] if is_small else None
-        case Opcode.FUSION if block := _for_one_block(x, cut):
-            return block.mapped
+        case Contraction(window=None) if x.shape[:-1] == (cut.rows,) and hint(cut.height) in _PRODUCT_ROWS:
+            is_whole = x.left.is_dense and x.left.size == x.operands[0].size
+            is_small = hint(x.right.size) * x.dtype.itemsize <= _MAX_RIGHT_BYTES
+            return [True, False] if is_whole and is_small and hint(x.multiplications) <= _MAX_MULTIPLICATIONS else None
     return None
 
 
 def _for_one_block(fusion: Instruction, cut: _Cut) -> _Block | None:
-    if fusion.opcode is not Opcode.FUSION or not isinstance(fusion.type, TensorType):
+    if not isinstance(fusion, Fusion) or not isinstance(fusion.type, TensorType):
         return None
     body, is_split = fusion.body, {fusion.body.results[0]: True}
     for x in reversed(body.instructions):
@@ -93,38 +95,51 @@ def _for_one_block(fusion: Instruction, cut: _Cut) -> _Block | None:
             return None
     new: dict[Value, Value] = {}
     for x in body.instructions:
-        attrs: dict[str, object] = {}
-        if is_split[x] and "sizes" in x.attrs:
-            attrs["sizes"] = cut.block(x.shape)
-        elif is_split[x] and "type" in x.attrs:
-            attrs["type"] = TensorType(x.dtype, cut.block(x.shape))
-        elif x.opcode is Opcode.FUSION and (nested := _for_one_block(x, cut)):
-            attrs["body"] = nested.body
-        new[x] = x.replace([new[y] for y in x.operands], **attrs)
+        operands = tuple(new[y] for y in x.operands)
+        new[x] = _narrowed(x, operands, cut) if is_split[x] else x.with_operands(operands)
     block = Computation([new[x] for x in body.parameters], [new[body.results[0]]])
     return _Block(cut, block, tuple(is_split[x] for x in body.parameters))
 
 
+def _narrowed(x: Instruction, operands: tuple[Value, ...], cut: _Cut) -> Instruction:
+    match x:
+        case Broadcast() | Reshape():
+            return replace(x, operands=operands, sizes=cut.block(x.shape))
+        case Parameter() | Iota():
+            return replace(x, declared=TensorType(x.dtype, cut.block(x.shape)))
+        case Contraction():
+            return replace(x, operands=operands, left=Layout.dense(cut.block(x.left.shape)))
+    return x.with_operands(operands)
+
+
 def _natural_cut(fusion: Instruction) -> _Cut | None:
-    """How to cut a fusion that needs whole rows: into blocks of about one size."""
-    if fusion.opcode is not Opcode.FUSION or not isinstance(fusion.type, TensorType):
+    """Chooses how to cut a fusion that needs whole rows: into blocks of about one size."""
+    if not isinstance(fusion, Fusion) or not isinstance(fusion.type, TensorType):
         return None
-    for x in fusion.body.walk():
-        if x.opcode is Opcode.REDUCE and x.operands[0].type.nbytes >= 2 * _BLOCK_BYTES:
-            rows, height = x.size, max(_BLOCK_BYTES * x.size // x.operands[0].type.nbytes, 1)
-        elif x.opcode is Opcode.DOT and x.rank == 2:
-            widest = max(x.type.nbytes, x.operands[0].type.nbytes)
-            rows, height = x.shape[0], max(min(_MAX_BLOCK_BYTES * x.shape[0] // widest // 2, _PRODUCT_ROWS[-1]), 1)
+    for x in fusion.body.instructions:
+        if isinstance(x, Reduce) and hint(x.operands[0].nbytes) >= 2 * _BLOCK_BYTES:
+            rows, most = x.size, _BLOCK_BYTES // (x.operands[0].nbytes // x.size)
+        elif isinstance(x, Contraction) and x.rank == 2:
+            widest = hint(maximum(x.columns, x.depth)) * x.dtype.itemsize
+            rows, most = x.rows, min(_MAX_BLOCK_BYTES // widest // 2, _PRODUCT_ROWS[-1])
         else:
             continue
-        return _Cut(rows, ceil_divide(rows, max(ceil_divide(rows, height), 2))) if rows > 1 else None
+        return _Cut(rows, _height(rows, maximum(most, 1))) if hint(rows) > 1 else None
     return None
+
+
+def _height(rows: Dim, most: Dim) -> Dim:
+    """Makes at least two blocks, with a fixed height if the rows come in large enough multiples."""
+    unit = fixed_factor(rows)
+    if isinstance(most, int) and (unit >= most or isinstance(rows, int)):
+        return ceil_divide(unit, max(ceil_divide(unit, most), 2))
+    return even_piece(rows, most)
 
 
 def _fits(x: Instruction, block: _Block, others: Mapping[Instruction, _Block]) -> bool:
     """Whether `x` may join `others`: what they hand each other must be only a block."""
     members = {**others, x: block}
-    return block.body.results[0].type.nbytes <= _MAX_BLOCK_BYTES and all(
+    return hint(block.body.results[0].nbytes) <= _MAX_BLOCK_BYTES and all(
         is_mapped or without_reshapes(operand) not in members
         for member, its in members.items()
         for operand, is_mapped in zip(member.operands, its.mapped)
@@ -159,14 +174,14 @@ def _join(
         for operand, parameter, is_mapped in zip(map(without_reshapes, x.operands), body.parameters, mapped):
             source = inner.get(operand) or inputs.setdefault((operand, is_mapped), hlo.parameter(parameter.type))
             operands.append(hlo.reshape(source, parameter.shape))
-        inner[x] = x.replace(operands, body=body)
+        inner[x] = x.with_computations([body], operands)
     body, mapped = Computation(inputs.values(), [inner[x] for x in outputs]), tuple(flag for _, flag in inputs)
-    return Instruction(Opcode.MAP, [new[x] for x, _ in inputs], body=body, mapped=mapped, **cut._asdict())
+    return Map(tuple(new[x] for x, _ in inputs), body, mapped, cut.rows, cut.height)
 
 
 @in_every_region
 def block_rows(computation: Computation) -> Computation:
-    order = [x for x in computation.instructions if x.opcode not in (Opcode.PARAMETER, Opcode.CONSTANT, Opcode.RESHAPE)]
+    order = [x for x in computation.instructions if not isinstance(x, Parameter | Constant | Reshape)]
     runs: list[list[Instruction]] = []
     taken: dict[Instruction, _Block] = {}
     for position, seed in enumerate(order):

@@ -6,10 +6,10 @@ comparators work on the two parts apart, and these are stacked only where a whol
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 
@@ -18,46 +18,89 @@ from tensorkiln.dtypes import COMPLEX
 from tensorkiln.errors import UnimplementedError
 from tensorkiln.hlo import complex_math
 from tensorkiln.hlo.complex_math import Parts
-from tensorkiln.hlo.ir import Computation, Instruction, Value, origin
-from tensorkiln.hlo.opcodes import ELEMENTWISE, Opcode
-from tensorkiln.hlo.rule_tables import registrar
-from tensorkiln.hlo.types import ListType, RefType, TensorType
+from tensorkiln.hlo.ir import (
+    Apply,
+    Broadcast,
+    Compare,
+    Computation,
+    Constant,
+    Direction,
+    Elementwise,
+    Function,
+    Get,
+    Instruction,
+    Parameter,
+    Reshape,
+    Value,
+    View,
+    applies,
+    origin,
+)
+from tensorkiln.hlo.primitives import (
+    Dot,
+    DynamicSlice,
+    DynamicUpdateSlice,
+    Pad,
+    Reduce,
+    ReduceWindow,
+    Reduction,
+    Reverse,
+    Scan,
+    Scatter,
+    Select,
+    Slice,
+    Sort,
+    Transpose,
+)
+from tensorkiln.hlo.rules import Rules
+from tensorkiln.hlo.sizes import product
+from tensorkiln.hlo.structure import Check, ListNew
+from tensorkiln.hlo.types import ListType, RefType, TensorType, Type
 
-_FUNCTIONS: dict[Opcode, Callable[..., Any]] = {
-    Opcode.REAL: lambda z: z.real,
-    Opcode.IMAG: lambda z: z.imag,
-    Opcode.COMPLEX: Parts,
-    Opcode.SELECT: complex_math.select,
-    Opcode.ABS: complex_math.absolute,
-    Opcode.NEGATE: complex_math.negate,
-    Opcode.ADD: complex_math.add,
-    Opcode.SUBTRACT: complex_math.subtract,
-    Opcode.MULTIPLY: complex_math.multiply,
-    Opcode.DIVIDE: complex_math.divide,
-    Opcode.POWER: complex_math.power,
-    Opcode.SQRT: complex_math.sqrt,
-    Opcode.RSQRT: complex_math.rsqrt,
-    Opcode.EXP: complex_math.exp,
-    Opcode.EXPM1: complex_math.expm1,
-    Opcode.LOG: complex_math.log,
-    Opcode.LOG1P: complex_math.log1p,
-    Opcode.LOGISTIC: complex_math.logistic,
-    Opcode.TANH: complex_math.tanh,
-    Opcode.SIN: complex_math.sin,
-    Opcode.COS: complex_math.cos,
-    Opcode.TAN: complex_math.tan,
+# What stands for an old value: a whole tensor, its two parts, or those of each of several results.
+_New: TypeAlias = Value | Parts | list[Value | Parts]
+_FUNCTIONS: dict[Function, Callable[..., Parts | Value]] = {
+    hlo.real: lambda z: z.real,
+    hlo.imag: lambda z: z.imag,
+    hlo.make_complex: Parts,
+    hlo.absolute: complex_math.absolute,
+    hlo.negate: complex_math.negate,
+    hlo.add: complex_math.add,
+    hlo.subtract: complex_math.subtract,
+    hlo.multiply: complex_math.multiply,
+    hlo.divide: complex_math.divide,
+    hlo.power: complex_math.power,
+    hlo.sqrt: complex_math.sqrt,
+    hlo.rsqrt: complex_math.rsqrt,
+    hlo.exp: complex_math.exp,
+    hlo.expm1: complex_math.expm1,
+    hlo.log: complex_math.log,
+    hlo.log1p: complex_math.log1p,
+    hlo.logistic: complex_math.logistic,
+    hlo.tanh: complex_math.tanh,
+    hlo.sin: complex_math.sin,
+    hlo.cos: complex_math.cos,
+    hlo.tan: complex_math.tan,
 }
-# What the new last axis adds to the attributes of data movement.
-_LAST_AXIS = {"sizes": 2, "starts": 0, "stops": 2, "steps": 1}
+_MAX_DOUBLINGS = 32
 
 
-def real_type(type: Any) -> Any:
-    """The type that stands for `type` once complex numbers are expanded."""
-    if isinstance(type, TensorType) and type.dtype in COMPLEX:
-        return TensorType(dtypes.real_part(type.dtype), (*type.shape, 2))
-    if isinstance(type, ListType):
-        return ListType(real_type(type.element))
-    return RefType(real_type(type.content)) if isinstance(type, RefType) else type
+def real_tensor(type: TensorType) -> TensorType:
+    return TensorType(dtypes.real_part(type.dtype), (*type.shape, 2)) if type.dtype in COMPLEX else type
+
+
+def real_type(type: Type) -> Type:
+    """Gives the type that stands for `type` once complex numbers are expanded."""
+    match type:
+        case TensorType():
+            return real_tensor(type)
+        case ListType(element):
+            return ListType(real_tensor(element))
+        case RefType(content):
+            return RefType(
+                ListType(real_tensor(content.element)) if isinstance(content, ListType) else real_tensor(content)
+            )
+    return type
 
 
 def _is_complex(value: Value) -> bool:
@@ -75,7 +118,9 @@ def expand_complex(entry: Computation) -> Computation:
     def expand(computation: Computation) -> Computation:
         if not any(map(_holds_complex, computation.walk())):
             return computation
-        parameters = [p.replace(type=real_type(p.type)) for p in computation.parameters]
+        parameters = [
+            replace(p, declared=real_type(p.type)) for p in computation.parameters if isinstance(p, Parameter)
+        ]
         expansion = _Expansion(computation, parameters, expand)
         results = map(expansion.whole, computation.results)
         return Computation(parameters, results, computation.token and expansion.whole(computation.token))
@@ -112,28 +157,28 @@ class _Expansion:
         self, computation: Computation, arguments: Sequence[Parts | Value], expand: Callable[[Computation], Computation]
     ) -> None:
         self.expand = expand
-        self.values: dict[Value, Any] = dict(zip(computation.parameters, arguments))
-        self.other_form: dict[Value, Any] = {}
+        self.values: dict[Value, _New] = dict(zip(computation.parameters, arguments))
+        self._joined: dict[Value, Value] = {}
+        self._split: dict[Value, Parts] = {}
         for old in computation.instructions[len(arguments) :]:
             with origin(old.origin):
                 self.values[old] = self.visit(old)
 
     def whole(self, old: Value) -> Value:
-        if not isinstance(new := self.values[old], Parts):
-            return new
-        if old not in self.other_form:
-            self.other_form[old] = _join(new)
-        return self.other_form[old]
+        if isinstance(new := self.values[old], Parts) and old not in self._joined:
+            self._joined[old] = _join(new)
+        return new if isinstance(new, Value) else self._joined[old]
 
-    def apart(self, old: Value) -> Any:
-        """The parts of a complex tensor; anything else as it is."""
-        if isinstance(new := self.values[old], Parts) or not _is_complex(old):
-            return new
-        if old not in self.other_form:
-            self.other_form[old] = _split(new)
-        return self.other_form[old]
+    def parts(self, old: Value) -> Parts:
+        if isinstance(new := self.values[old], Value) and old not in self._split:
+            self._split[old] = _split(new)
+        return new if isinstance(new, Parts) else self._split[old]
 
-    def apply(self, function: Computation, arguments: Sequence[Parts | Value]) -> list[Any]:
+    def apart(self, old: Value) -> Parts | Value:
+        """Gives the parts of a complex tensor, and anything else as it is."""
+        return self.parts(old) if _is_complex(old) else self.whole(old)
+
+    def apply(self, function: Computation, arguments: Sequence[Parts | Value]) -> list[Parts | Value]:
         """Inlines a function of scalars, with complex ones taken apart."""
         inner = _Expansion(function, arguments, self.expand)
         return [inner.apart(result) for result in function.results]
@@ -141,81 +186,87 @@ class _Expansion:
     def on_parts(self, function: Computation) -> Callable[..., list[Value]]:
         return lambda *flat: _flatten(self.apply(function, _regroup(flat, function.parameters)))
 
-    def visit(self, old: Instruction) -> Any:
-        if old.opcode is Opcode.GET and isinstance(results := self.values[old.operands[0]], list):
+    def visit(self, old: Instruction) -> _New:
+        if isinstance(old, Get) and isinstance(results := self.values[old.operands[0]], list):
             return results[old.index]
         if _is_complex(old) or any(map(_is_complex, old.operands)):
-            if old.opcode in ELEMENTWISE:
-                return _elementwise(old, *map(self.apart, old.operands))
-            if rule := _RULES.get(old.opcode):
-                return rule(self, old)
-        if old.opcode is Opcode.LIST_NEW:
-            return old.replace(map(self.whole, old.operands), element=real_type(old.element))
+            if isinstance(old, Elementwise):
+                return _elementwise(self, old)
+            if type(old) in _RULES:
+                return _RULES[type(old)](self, old)
+        if isinstance(old, ListNew):
+            return hlo.list_new(real_tensor(old.element), self.whole(old.operands[0]))
         # The operands and the computations must change together, since they have to fit.
-        nested: dict[str, Any] = {
-            name: self.expand(body) for name, body in old.attrs.items() if isinstance(body, Computation)
-        }
-        if old.opcode is Opcode.CONDITIONAL:
-            nested = {"branches": tuple(map(self.expand, old.branches))}
-        return old.replace(map(self.whole, old.operands), **nested)
+        return old.with_computations([*map(self.expand, old.computations)], map(self.whole, old.operands))
 
 
-def _elementwise(old: Instruction, *operands: Any) -> Parts | Value:
-    if old.opcode is Opcode.COMPARE:
-        real, imag = _map_parts(hlo.equal, *operands)
-        return real & imag if old.direction == "eq" else ~(real & imag)
-    if old.opcode is not Opcode.CONVERT:
-        return _FUNCTIONS[old.opcode](*operands)
-    (x,), dtype = operands, dtypes.real_part(old.to)
+def _elementwise(expansion: _Expansion, old: Elementwise) -> Parts | Value:
+    match old:
+        case Apply():
+            return _FUNCTIONS[old.function](*map(expansion.apart, old.operands))
+        case Select():
+            return complex_math.select(expansion.whole(old.operands[0]), *map(expansion.parts, old.operands[1:]))
+        case Compare():
+            real, imag = _map_parts(hlo.equal, *map(expansion.parts, old.operands))
+            return real & imag if old.direction is Direction.EQ else ~(real & imag)
+    x, dtype = expansion.apart(old.operands[0]), dtypes.real_part(old.dtype)
     if not isinstance(x, Parts):
         return Parts(hlo.convert(x, dtype), hlo.zeros(x.shape, dtype))
-    if old.to in COMPLEX:
+    if old.dtype in COMPLEX:
         return _map_parts(lambda part: hlo.convert(part, dtype), x)
     return ~complex_math.is_zero(x) if dtype == dtypes.BOOL else hlo.convert(x.real, dtype)
 
 
-Rule = Callable[[_Expansion, Instruction], Any]
-_RULES: dict[Opcode, Rule] = {}
-_rule = registrar(_RULES)
+_RULES: Rules[type[Instruction], _New] = Rules()
+_rule = _RULES.rule
 
 
-@_rule(Opcode.CONSTANT)
-def _constant(expansion: _Expansion, old: Instruction) -> Parts | Value:
+@_rule(Constant)
+def _constant(expansion: _Expansion, old: Constant) -> Parts | Value:
     real, imag = old.value.real, old.value.imag
     return hlo.constant(np.stack([real, imag], -1)) if old.rank else Parts(hlo.constant(real), hlo.constant(imag))
 
 
-@_rule(Opcode.BROADCAST, Opcode.RESHAPE, Opcode.TRANSPOSE, Opcode.SLICE, Opcode.REVERSE)
-def _rearrange(expansion: _Expansion, old: Instruction) -> Parts | Value:
-    if isinstance(x := expansion.values[old.operands[0]], Parts):
-        return _map_parts(lambda part: old.replace([part]), x)
-    last = _LAST_AXIS | {"permutation": old.rank} | ({"axes": old.rank} if old.opcode is Opcode.BROADCAST else {})
-    return old.replace([x], **{name: (*value, last[name]) for name, value in old.attrs.items() if name in last})
+@_rule(Broadcast, Reshape, Transpose, Slice, Reverse)
+def _rearrange(expansion: _Expansion, old: View) -> Parts | Value:
+    if isinstance(expansion.values[old.operands[0]], Parts):
+        return _map_parts(lambda part: old.with_operands([part]), expansion.parts(old.operands[0]))
+    x = expansion.whole(old.operands[0])
+    match old:
+        case Broadcast():
+            return Broadcast((x,), (*old.shape, 2), (*old.axes, old.rank))
+        case Reshape():
+            return Reshape((x,), (*old.shape, 2))
+        case Transpose():
+            return Transpose((x,), (*old.permutation, old.rank))
+        case Slice():
+            return Slice((x,), (*old.starts, 0), (*old.stops, 2), (*old.steps, 1))
+    return old.with_operands([x])
 
 
-@_rule(Opcode.PAD)
-def _pad(expansion: _Expansion, old: Instruction) -> Parts:
-    return _map_parts(lambda *operands: old.replace(operands), *map(expansion.apart, old.operands))
+@_rule(Pad)
+def _pad(expansion: _Expansion, old: Pad) -> Parts:
+    return _map_parts(lambda *operands: old.with_operands(operands), *map(expansion.parts, old.operands))
 
 
-@_rule(Opcode.DYNAMIC_SLICE, Opcode.DYNAMIC_UPDATE_SLICE)
+@_rule(DynamicSlice, DynamicUpdateSlice)
 def _window(expansion: _Expansion, old: Instruction) -> Value:
-    operands = [*map(expansion.whole, old.operands), hlo.constant(0, dtypes.I32)]
-    return old.replace(operands, **{name: (*value, _LAST_AXIS[name]) for name, value in old.attrs.items()})
+    operands = (*map(expansion.whole, old.operands), hlo.constant(0, dtypes.I32))
+    return DynamicSlice(operands, (*old.shape, 2)) if isinstance(old, DynamicSlice) else old.with_operands(operands)
 
 
-@_rule(Opcode.DOT)
-def _dot(expansion: _Expansion, old: Instruction) -> Value:
+@_rule(Dot)
+def _dot(expansion: _Expansion, old: Dot) -> Value:
     """One real product: each row's pairs as they lie, times the 2 by 2 matrices of the right side's elements."""
     left, right = old.operands
     *batch, inner, columns = right.shape
-    real, imag = expansion.apart(right)
+    real, imag = expansion.parts(right)
     blocks = hlo.stack([hlo.stack([real, imag], right.rank), hlo.stack([-imag, real], right.rank)], right.rank - 1)
     rows = hlo.reshape(expansion.whole(left), [*left.shape[:-1], 2 * inner])
     return hlo.reshape(hlo.dot(rows, hlo.reshape(blocks, [*batch, 2 * inner, 2 * columns])), (*old.shape, 2))
 
 
-def _results(flat: Sequence[Value], like: Sequence[Value]) -> Any:
+def _results(flat: Sequence[Value], like: Sequence[Value]) -> _New:
     results = _regroup(flat, like)
     return results[0] if len(results) == 1 else results
 
@@ -226,72 +277,75 @@ def _part_types(values: Iterable[Value]) -> list[TensorType]:
 
 def _acts_on_each_part(function: Computation) -> bool:
     """Whether a reducer or combiner only adds, subtracts or picks its arguments."""
-    return all(i.opcode in (Opcode.PARAMETER, Opcode.ADD, Opcode.SUBTRACT) for i in function.instructions)
+    return all(isinstance(x, Parameter) or applies(x, hlo.add, hlo.subtract) for x in function.instructions)
 
 
 def _for_one_part(expansion: _Expansion, function: Computation) -> Computation:
     def real_side(*parts: Value) -> list[Value]:
-        return [result.real for result in expansion.apply(function, [Parts(part, part) for part in parts])]
+        return _flatten(expansion.apply(function, [Parts(part, part) for part in parts]))[::2]
 
     return hlo.trace(real_side, *_part_types(function.parameters)[::2])
 
 
-@_rule(Opcode.REDUCE, Opcode.REDUCE_WINDOW)
-def _reduce(expansion: _Expansion, old: Instruction) -> Any:
-    operands = [expansion.apart(x) for x in old.operands]
-    if len(operands) == 2 and _acts_on_each_part(old.reducer):
+@_rule(Reduce, ReduceWindow)
+def _reduce(expansion: _Expansion, old: Reduction) -> _New:
+    if len(old.operands) == 2 and _acts_on_each_part(old.reducer):
         reducer = _for_one_part(expansion, old.reducer)
-        return _map_parts(lambda *part: old.replace(part, reducer=reducer), *operands)
+        return _map_parts(lambda *part: old.with_computations([reducer], part), *map(expansion.parts, old.operands))
     reducer = hlo.trace(expansion.on_parts(old.reducer), *_part_types(old.reducer.parameters))
-    return _results(old.replace(_flatten(operands), reducer=reducer).unpack(), old.reducer.results)
+    return _results(
+        old.with_computations([reducer], _flatten(map(expansion.apart, old.operands))).unpack(), old.reducer.results
+    )
 
 
-@_rule(Opcode.SORT)
-def _sort(expansion: _Expansion, old: Instruction) -> Any:
+@_rule(Sort)
+def _sort(expansion: _Expansion, old: Sort) -> _New:
     def precedes(*flat: Value) -> list[Value]:
         lefts, rights = (_regroup(flat[side::2], old.operands) for side in (0, 1))
-        return expansion.apply(old.comparator, [x for pair in zip(lefts, rights) for x in pair])
+        return _flatten(expansion.apply(old.comparator, [x for pair in zip(lefts, rights) for x in pair]))
 
     return _results(hlo.sort(_flatten(map(expansion.apart, old.operands)), precedes), old.operands)
 
 
-def _sole_operation(function: Computation, *supported: Opcode) -> Opcode:
+def _sole_operation(function: Computation, *supported: Function) -> Function:
     (root,) = function.results
-    if root.opcode not in supported or root.operands != function.parameters:
+    if not isinstance(root, Apply) or root.function not in supported or root.operands != function.parameters:
         raise UnimplementedError("cannot scan or scatter complex numbers with this function", node=root.origin)
-    return root.opcode
+    return root.function
 
 
 def _running_products(x: Parts, axis: int, segments: Value) -> Parts:
     """Products along `axis` that start anew with each run of equal, non-negative `segments`, by doubling."""
-    for level in range(max(segments.shape[axis] - 1, 0).bit_length()):
+    length = segments.shape[axis]
+    for level in range(max(length - 1, 0).bit_length() if isinstance(length, int) else _MAX_DOUBLINGS):
         shift = (np.arange(segments.rank) == axis) << level
         real, imag, earlier_segments = (hlo.pad(value, -1, shift, -shift) for value in (*x, segments))
         x = complex_math.select(hlo.equal(earlier_segments, segments), complex_math.multiply(Parts(real, imag), x), x)
     return x
 
 
-@_rule(Opcode.SCAN)
-def _scan(expansion: _Expansion, old: Instruction) -> Parts | Value:
+@_rule(Scan)
+def _scan(expansion: _Expansion, old: Scan) -> Parts | Value:
     (x,) = old.operands
     if _acts_on_each_part(old.reducer):
-        return old.replace([expansion.whole(x)], reducer=_for_one_part(expansion, old.reducer))
-    _sole_operation(old.reducer, Opcode.MULTIPLY)
+        return old.with_computations([_for_one_part(expansion, old.reducer)], [expansion.whole(x)])
+    _sole_operation(old.reducer, hlo.multiply)
 
     def turn(z: Parts) -> Parts:
         return _map_parts(lambda part: hlo.reverse(part, [old.axis]), z) if old.reverse else z
 
-    return turn(_running_products(turn(expansion.apart(x)), old.axis, hlo.zeros(x.shape, dtypes.I32)))
+    return turn(_running_products(turn(expansion.parts(x)), old.axis, hlo.zeros(x.shape, dtypes.I32)))
 
 
-@_rule(Opcode.SCATTER)
-def _scatter(expansion: _Expansion, old: Instruction) -> Value:
+@_rule(Scatter)
+def _scatter(expansion: _Expansion, old: Scatter) -> Value:
     x, updates, *indices = map(expansion.whole, old.operands)
     if _acts_on_each_part(old.combiner):
-        return old.replace([x, updates, *indices], combiner=_for_one_part(expansion, old.combiner))
-    combine = _FUNCTIONS[_sole_operation(old.combiner, Opcode.MULTIPLY, Opcode.DIVIDE)]
+        return old.with_computations([_for_one_part(expansion, old.combiner)], [x, updates, *indices])
+    divides = _sole_operation(old.combiner, hlo.multiply, hlo.divide) is hlo.divide
+    combine = complex_math.divide if divides else complex_math.multiply
     # The updates of one row are brought together and multiplied, and the last of them overwrites the others.
-    row_count, row_shape = math.prod(x.shape[: len(indices)]), x.shape[len(indices) :]
+    row_count, row_shape = product(x.shape[: len(indices)]), x.shape[len(indices) :]
     rows = hlo.zeros([indices[0].size], dtypes.I64)
     for index, size in zip(indices, x.shape):
         place = hlo.reshape(hlo.convert(index, dtypes.I64), rows.shape)
@@ -303,9 +357,9 @@ def _scatter(expansion: _Expansion, old: Instruction) -> Value:
     return hlo.reshape(hlo.scatter(table, [rows], _join(combine(_split(hlo.gather(table, [rows])), products))), x.shape)
 
 
-@_rule(Opcode.CHECK)
-def _check(expansion: _Expansion, old: Instruction) -> Value:
+@_rule(Check)
+def _check(expansion: _Expansion, old: Check) -> Value:
     texts = list(old.message[:1])
     for shown, after in zip(old.operands[2:], old.message[1:]):
         texts[-1:] = [texts[-1] + "(", ", ", ")" + after] if _is_complex(shown) else [texts[-1], after]
-    return old.replace(_flatten(map(expansion.apart, old.operands)), message=tuple(texts))
+    return replace(old, operands=tuple(_flatten(map(expansion.apart, old.operands))), message=tuple(texts))

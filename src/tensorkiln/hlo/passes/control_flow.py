@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tensorkiln.hlo import Computation, Instruction, Opcode, TensorType, Value, evaluate
-from tensorkiln.hlo.ir import post_order
-from tensorkiln.hlo.opcodes import ELEMENTWISE
+from tensorkiln.hlo import Computation, TensorType, Value, evaluate
+from tensorkiln.hlo.ir import Constant, Elementwise, Get, Token, post_order
 from tensorkiln.hlo.passes.patterns import known_scalar
 from tensorkiln.hlo.passes.rewriting import (
     Rebuilder,
@@ -18,39 +17,19 @@ from tensorkiln.hlo.passes.rewriting import (
     rewrite,
     with_attributes_of,
 )
+from tensorkiln.hlo.structure import Conditional, ControlFlow, While
 from tensorkiln.hlo.tracing import is_free
 
-_CONTROL = (Opcode.WHILE, Opcode.CONDITIONAL)
 _MAX_UNROLLED_ITERATIONS = 8
 _MAX_UNROLLED_INSTRUCTIONS = 256
-
-
-def regions(it: Instruction) -> list[Computation]:
-    """The computations of a while or a conditional. All take the same arguments."""
-    return list(it.branches) if it.opcode is Opcode.CONDITIONAL else [it.condition, it.body]
-
-
-def arguments(it: Instruction) -> tuple[Value, ...]:
-    return it.operands[1 + (it.opcode is Opcode.CONDITIONAL) :]
-
-
-def state_count(it: Instruction) -> int:
-    """How many of the arguments are loop state. The others are captures."""
-    return len(it.body.results) if it.opcode is Opcode.WHILE else 0
-
-
-def with_regions(it: Instruction, computations: Sequence[Computation], values: Sequence[Value]) -> Instruction:
-    if it.opcode is Opcode.CONDITIONAL:
-        return it.replace([*it.operands[:2], *values], branches=tuple(computations))
-    return it.replace([it.operands[0], *values], condition=computations[0], body=computations[1])
 
 
 def in_every_region(transform: Transformation) -> Transformation:
     """Applies `transform` to the entry and to loops and branches, but not to fusions or functions of scalars."""
 
     def run(computation: Computation) -> Computation:
-        controls = [x for x in computation.instructions if x.opcode in _CONTROL]
-        changed = {x: new for x in controls if (new := map_nested(x, run)) is not x}
+        controls = [x for x in computation.instructions if isinstance(x, ControlFlow)]
+        changed: dict[Value, Value] = {x: new for x in controls if (new := map_nested(x, run)) is not x}
         return transform(with_attributes_of(changed, computation))
 
     return run
@@ -65,21 +44,21 @@ def substituted(computation: Computation, changes: dict[Value, Value], parameter
     return Computation(parameters, results, computation.token and rebuilder.values[computation.token])
 
 
-@rewrite(Opcode.CONDITIONAL)
-def take_known_branch(it: Instruction) -> Replacement:
+@rewrite(Conditional)
+def take_known_branch(it: Conditional) -> Replacement:
     token, index, *captures = it.operands
     if (known := known_scalar(index)) is None:
         return None
-    branch = it.branches[known if 0 <= known < len(it.branches) else -1]
+    branch = it.branches[int(known) if 0 <= known < len(it.branches) else -1]
     changes = dict(zip(branch.parameters, captures))
-    changes |= {x: token for x in branch.instructions if x.opcode is Opcode.TOKEN}
+    changes |= {x: token for x in branch.instructions if isinstance(x, Token)}
     taken = substituted(branch, changes, ())
     return [taken.token or token, *taken.results]
 
 
-@rewrite(Opcode.WHILE)
-def capture_unchanged_state(it: Instruction) -> Replacement:
-    body, values, count = it.body, arguments(it), state_count(it)
+@rewrite(While)
+def capture_unchanged_state(it: While) -> Replacement:
+    body, values, count = it.body, it.arguments, it.state_count
     changing = [i for i in range(count) if body.results[i] is not body.parameters[i]]
     if len(changing) == count:
         return None
@@ -87,22 +66,22 @@ def capture_unchanged_state(it: Instruction) -> Replacement:
     return _keeping(it, order, changing, values[:count])
 
 
-def _keeping(it: Instruction, order: Sequence[int], kept: Sequence[int], others: Sequence[Value]) -> list[Value]:
+def _keeping(it: ControlFlow, order: Sequence[int], kept: Sequence[int], others: Sequence[Value]) -> list[Value]:
     """Rebuilds `it` with the arguments in `order` and the results `kept`. `others` stand in for the rest."""
     computations = []
-    for position, region in enumerate(regions(it)):
-        is_condition = it.opcode is Opcode.WHILE and position == 0
+    for position, region in enumerate(it.computations):
+        is_condition = isinstance(it, While) and position == 0
         results = region.results if is_condition else [region.results[i] for i in kept]
         computations.append(Computation([region.parameters[i] for i in order], results, region.token))
-    token, *results = with_regions(it, computations, [arguments(it)[i] for i in order]).unpack()
+    token, *results = it.with_regions(computations, [it.arguments[i] for i in order]).unpack()
     new = dict(zip(kept, results))
     return [token, *(new.get(i, other) for i, other in enumerate(others))]
 
 
-@rewrite(Opcode.WHILE, Opcode.CONDITIONAL)
-def trim_captures(it: Instruction) -> Replacement:
+@rewrite(ControlFlow)
+def trim_captures(it: ControlFlow) -> Replacement:
     """Drops captures that are unused or repeated, and moves those that cost nothing inside."""
-    values, count, computations = arguments(it), state_count(it), regions(it)
+    values, count, computations = it.arguments, it.state_count, it.computations
     first: dict[Value, int] = {}
     for i, value in list(enumerate(values))[count:]:
         is_used = any(c.users[c.parameters[i]] or c.parameters[i] in c.results for c in computations)
@@ -116,23 +95,23 @@ def trim_captures(it: Instruction) -> Replacement:
         pairs = list(zip(region.parameters, values))[count:]
         changes = {parameter: region.parameters[first[x]] if x in first else x for parameter, x in pairs}
         trimmed.append(substituted(region, changes, [region.parameters[i] for i in kept]))
-    return with_regions(it, trimmed, [values[i] for i in kept])
+    return it.with_regions(trimmed, [values[i] for i in kept])
 
 
 def _is_scalar_arithmetic(x: Value) -> bool:
-    return (x.opcode in ELEMENTWISE or x.opcode is Opcode.CONSTANT) and not x.shape
+    return isinstance(x, Elementwise | Constant) and not x.shape
 
 
 def _operands_of_arithmetic(x: Value) -> Sequence[Value]:
     return x.operands if _is_scalar_arithmetic(x) else ()
 
 
-@rewrite(Opcode.WHILE)
-def unroll_short_loop(it: Instruction) -> Replacement:
+@rewrite(While)
+def unroll_short_loop(it: While) -> Replacement:
     """A few iterations of a small, pure body become straight code, which later passes can treat as a whole."""
     if it.body.token or it.condition.token:
         return None
-    state, captures = list(arguments(it)[: state_count(it)]), arguments(it)[state_count(it) :]
+    state, captures = list(it.arguments[: it.state_count]), it.arguments[it.state_count :]
     if any(not isinstance(x.type, TensorType) for x in (*state, *captures)):
         return None
     for _ in range(min(_MAX_UNROLLED_ITERATIONS, _MAX_UNROLLED_INSTRUCTIONS // (len(it.body.instructions) + 1)) + 1):
@@ -148,11 +127,11 @@ def unroll_short_loop(it: Instruction) -> Replacement:
 REWRITES = (take_known_branch, capture_unchanged_state, trim_captures, unroll_short_loop)
 
 
-def _live_results(it: Instruction, used: set[int]) -> list[int]:
-    if it.opcode is Opcode.CONDITIONAL:
+def _live_results(it: ControlFlow, used: set[int]) -> list[int]:
+    if isinstance(it, Conditional):
         return sorted(used)
-    condition, body = regions(it)
-    count = state_count(it)
+    condition, body = it.computations
+    count = it.state_count
     live = used | {i for i in range(count) if condition.users[condition.parameters[i]]}
     live |= {i for i in range(count) if condition.parameters[i] in condition.results}
     while True:
@@ -169,12 +148,13 @@ def _drop_dead_results(computation: Computation) -> Computation:
     rebuilder = Rebuilder()
     for old in computation.instructions:
         rebuilder.add(old)
-        if old.opcode in _CONTROL:
-            it = rebuilder.values[old]
-            live = _live_results(it, {get.index - 1 for get in computation.users[old] if get.index})
-            if len(live) < len(it.type.elements) - 1:
-                count = state_count(it)
-                order = [*(live if count else ()), *range(count, len(arguments(it)))]
+        if isinstance(it := rebuilder.values.get(old), ControlFlow):
+            live = _live_results(
+                it, {get.index - 1 for get in computation.users[old] if isinstance(get, Get) and get.index}
+            )
+            if len(live) < len(it.result_types) - 1:
+                count = it.state_count
+                order = [*(live if count else ()), *range(count, len(it.arguments))]
                 rebuilder.set(old, _keeping(it, order, live, it.unpack()[1:]))
     return rebuilder.finish(computation)
 

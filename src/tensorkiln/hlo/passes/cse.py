@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from typing import Any
 
 import numpy as np
 
 from tensorkiln import dtypes
-from tensorkiln.hlo import Computation, Instruction, Opcode
-from tensorkiln.hlo.opcodes import EFFECTS
+from tensorkiln.hlo import Computation, Instruction
+from tensorkiln.hlo.ir import Effect, Parameter
 from tensorkiln.hlo.passes.rewriting import everywhere, rebuild
 from tensorkiln.hlo.printer import to_text
 
 
-def attribute_key(attribute: Any) -> Hashable:
+def attribute_key(attribute: object) -> Hashable:
     if isinstance(attribute, np.ndarray):
         content = tuple(attribute.flat) if attribute.dtype == dtypes.STRING else attribute.tobytes()
         return attribute.dtype, attribute.shape, content
@@ -25,11 +24,9 @@ def _merge(computation: Computation) -> Computation:
     first: dict[Hashable, Instruction] = {}
 
     def visit(it: Instruction) -> Instruction:
-        if it.opcode is Opcode.PARAMETER or it.opcode in EFFECTS:
+        if isinstance(it, Parameter | Effect):
             return it
-        return first.setdefault(
-            (it.opcode, it.operands, *[(name, attribute_key(x)) for name, x in it.attrs.items()]), it
-        )
+        return first.setdefault((it.opcode, it.operands, *map(attribute_key, it.attributes.values())), it)
 
     return rebuild(computation, visit)
 

@@ -13,20 +13,21 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tensorkiln import hlo
-from tensorkiln.hlo import Computation, Instruction, Opcode, TensorType, Value
-from tensorkiln.hlo.ir import post_order
-from tensorkiln.hlo.opcodes import ELEMENTWISE, TRANSCENDENTAL, VIEWS
+from tensorkiln.hlo import Computation, Instruction, TensorType, Value
+from tensorkiln.hlo.contractions import Product
+from tensorkiln.hlo.ir import Apply, Broadcast, Constant, Cost, Elementwise, Reshape, Sizes, View, post_order
 from tensorkiln.hlo.passes.control_flow import in_every_region
-from tensorkiln.hlo.passes.patterns import without_reshapes
+from tensorkiln.hlo.passes.patterns import has_cost, without_reshapes
 from tensorkiln.hlo.passes.rewriting import Rebuilder
+from tensorkiln.hlo.primitives import Concatenate, DynamicSlice, Gather, Iota, Pad, Reduce, ReduceWindow, Scan, Update
+from tensorkiln.hlo.sizes import at_most
+from tensorkiln.hlo.structure import Fusion
 
-_FREE = VIEWS | {Opcode.IOTA, Opcode.DYNAMIC_SLICE}
-_SIMPLE = ELEMENTWISE - TRANSCENDENTAL - {Opcode.DIVIDE, Opcode.REMAINDER, Opcode.SQRT, Opcode.RSQRT}
-_SINGLE_USE = ELEMENTWISE | {Opcode.CONCATENATE, Opcode.PAD, Opcode.GATHER, Opcode.REDUCE_WINDOW}
+_FREE = View | Iota | Sizes | DynamicSlice
+_SINGLE_USE = Elementwise | Concatenate | Pad | Gather | ReduceWindow
 # An anchor decides its kernel's loops, so a fusion has one, and only elementwise work may follow it.
-_ANCHORS = {Opcode.REDUCE, Opcode.FUSION}
-UPDATES = frozenset({Opcode.DYNAMIC_UPDATE_SLICE, Opcode.SCATTER})
-_FUSIBLE = _FREE | _SINGLE_USE | _ANCHORS | UPDATES | {Opcode.SCAN}
+_ANCHORS = Reduce | Product
+_FUSIBLE = _FREE | _SINGLE_USE | _ANCHORS | Update | Scan
 
 # These bound the time to compile one kernel, and the depth to which element functions recurse.
 _MAX_INSTRUCTIONS = 600
@@ -49,52 +50,55 @@ class _Use(NamedTuple):
 
 
 def _is_free(x: Instruction) -> bool:
-    return x.opcode in _FREE or (x.opcode is Opcode.CONSTANT and not x.shape)
+    return isinstance(x, _FREE) or (isinstance(x, Constant) and not x.shape)
 
 
 def is_stack(x: Instruction) -> bool:
-    return x.opcode is Opcode.CONCATENATE and math.prod(x.shape[x.axis :]) == len(x.operands)
+    return isinstance(x, Concatenate) and math.prod(x.shape[x.axis :]) == len(x.operands)
 
 
 def _operand_uses(x: Instruction, use: _Use) -> Iterator[tuple[Value, _Use | None]]:
     """How `x`, used in this way, uses each operand. None: the operand must lie in memory."""
-    opcode = x.opcode
     for i, operand in enumerate(x.operands):
-        if opcode is Opcode.FUSION or (opcode in UPDATES and i == 0):
+        if isinstance(x, Product) or (isinstance(x, Update) and i == 0):
             yield operand, None
-        elif opcode in ELEMENTWISE or opcode is Opcode.RESHAPE:
+        elif isinstance(x, Elementwise | Reshape):
             yield operand, use
         else:
             # The pieces of a stack are computed together, so they may share their producers.
-            step = x if is_stack(x) or opcode is Opcode.REDUCE else (x, i)
+            step = x if is_stack(x) or isinstance(x, Reduce) else (x, i)
             yield operand, _Use(use.group, (*use.path, step), use.repeats or _repeats(x, i))
 
 
 def _repeats(x: Instruction, index: int) -> bool:
     operand = x.operands[index]
-    match x.opcode:
-        case Opcode.BROADCAST:
-            return x.size > operand.size
-        case Opcode.GATHER:
-            return index == 0 or x.size > operand.size
-        case Opcode.REDUCE_WINDOW:
-            return not operand.shape or any(taps > stride for taps, stride in zip(x.window, x.strides))
-        case Opcode.REDUCE:
+    match x:
+        case Broadcast():
+            return not at_most(x.size, operand.size)
+        case Gather():
+            return index == 0 or not at_most(x.size, operand.size)
+        case ReduceWindow():
+            return not operand.shape or not all(map(at_most, x.window.sizes, x.window.strides))
+        case Reduce():
             return index >= len(x.operands) // 2
-        case Opcode.SCATTER | Opcode.DYNAMIC_UPDATE_SLICE:
+        case Update():
             return index > 1
-        case Opcode.PAD | Opcode.DYNAMIC_SLICE:
+        case Pad() | DynamicSlice():
             return index > 0
     return False
+
+
+def _is_simple(x: Value) -> bool:
+    return has_cost(x, Cost.SIMPLE) if isinstance(x, Apply) else isinstance(x, Elementwise)
 
 
 def _cheap_to_repeat(computation: Computation) -> set[Value]:
     """Values that a few simple operations make from counters and broadcasts, faster than memory could give them."""
     costs: dict[Value, int] = {}
     for x in computation.instructions:
-        if x.opcode in (Opcode.IOTA, Opcode.BROADCAST):
+        if isinstance(x, Iota | Broadcast):
             costs[x] = 0
-        elif x.opcode in _SIMPLE and all(operand in costs for operand in x.operands):
+        elif _is_simple(x) and all(operand in costs for operand in x.operands):
             costs[x] = 1 + sum(costs[operand] for operand in x.operands)
     return {x for x, cost in costs.items() if cost <= _MAX_REPEATED_OPERATIONS}
 
@@ -104,7 +108,7 @@ def _may_join(x: Instruction, uses: Collection[_Use], is_cheap: bool) -> bool:
         if len(path) > _MAX_PATH or (len(group.members) > _MAX_INSTRUCTIONS and not _is_free(x)):
             return False
         # An update that reads what it changes cannot work in place.
-        if group.root.opcode in UPDATES and x.opcode is not Opcode.RESHAPE:
+        if isinstance(group.root, Update) and not isinstance(x, Reshape):
             updated = without_reshapes(group.root.operands[0])
             if any(without_reshapes(operand) is updated for operand in x.operands):
                 return False
@@ -113,11 +117,11 @@ def _may_join(x: Instruction, uses: Collection[_Use], is_cheap: bool) -> bool:
     if len(uses) > 1 or not isinstance(x.type, TensorType):
         return False
     ((group, path, repeats),) = uses
-    if x.opcode in _ANCHORS:
+    if isinstance(x, _ANCHORS):
         return not path and not group.has_anchor
-    if x.opcode is Opcode.PAD and repeats:
-        return group.root.opcode is Opcode.REDUCE_WINDOW  # it only adds a test to each tap
-    return x.opcode in _SINGLE_USE and not repeats and len(x.operands) <= _MAX_PIECES
+    if isinstance(x, Pad) and repeats:
+        return isinstance(group.root, ReduceWindow)  # it only adds a test to each tap
+    return isinstance(x, _SINGLE_USE) and not repeats and len(x.operands) <= _MAX_PIECES
 
 
 def _find_groups(computation: Computation, roots: Collection[Value]) -> dict[Instruction, _Group]:
@@ -127,7 +131,7 @@ def _find_groups(computation: Computation, roots: Collection[Value]) -> dict[Ins
 
     def add(x: Instruction, use: _Use) -> None:
         use.group.members.add(x)
-        use.group.has_anchor |= x.opcode in _ANCHORS
+        use.group.has_anchor |= isinstance(x, _ANCHORS)
         for operand, operand_use in _operand_uses(x, use):
             if operand_use is None:
                 stored.add(operand)
@@ -136,7 +140,7 @@ def _find_groups(computation: Computation, roots: Collection[Value]) -> dict[Ins
 
     for x in reversed(computation.instructions):
         mine = uses.pop(x, {})
-        if x.opcode not in _FUSIBLE and not _is_free(x):
+        if not isinstance(x, _FUSIBLE) and not _is_free(x):
             stored.update(x.operands)
             continue
         if mine and (x not in stored or _is_free(x)) and _may_join(x, mine, x in cheap):
@@ -144,7 +148,7 @@ def _find_groups(computation: Computation, roots: Collection[Value]) -> dict[Ins
                 add(x, use)
             if x not in stored:
                 continue
-        if x.opcode is Opcode.RESHAPE:
+        if isinstance(x, Reshape):
             stored.add(x.operands[0])  # the same memory under another shape
         else:
             groups[x] = _Group(x)
@@ -154,13 +158,13 @@ def _find_groups(computation: Computation, roots: Collection[Value]) -> dict[Ins
 
 def _misplaced_stacks(group: _Group) -> list[Instruction]:
     """A stack's pieces are computed together only by a loop that runs straight through all the elements."""
-    stacks = [x for x in group.members if is_stack(x) and x is not group.root and x.size > len(x.operands)]
+    stacks = [x for x in group.members if is_stack(x) and x is not group.root and x.size != len(x.operands)]
 
     def is_straight(x: Instruction) -> bool:
-        if x.opcode in _ANCHORS or not isinstance(x.type, TensorType):
+        if isinstance(x, _ANCHORS) or not isinstance(x.type, TensorType):
             return False
-        is_flat = x.size == 1 or (x.rank == 1 and x.opcode in _FREE) or (x.opcode is Opcode.BROADCAST and not x.axes)
-        return is_flat or x.opcode in ELEMENTWISE or x.opcode is Opcode.RESHAPE or is_stack(x)
+        is_flat = x.size == 1 or (x.rank == 1 and isinstance(x, _FREE)) or (isinstance(x, Broadcast) and not x.axes)
+        return is_flat or isinstance(x, Elementwise | Reshape) or is_stack(x)
 
     return [] if not stacks or all(map(is_straight, group.members)) else stacks
 
@@ -168,14 +172,14 @@ def _misplaced_stacks(group: _Group) -> list[Instruction]:
 def _outline(group: _Group) -> tuple[Computation, list[Value]]:
     """The group as a computation, and the values that it reads. What an update changes is the first of those."""
     root = group.root
-    updated = root.operands[: root.opcode in UPDATES]
-    own = [hlo.parameter(x.type) for x in updated]
+    updated = root.operands[: isinstance(root, Update)]
+    own: list[Value] = [hlo.parameter(x.type) for x in updated]
     inputs: dict[Value, Value] = {}
     inner: dict[Value, Value] = {}
 
     def computed_operands(x: Value) -> list[Value]:
         # A product reads memory, even where its epilogue computes the same value for itself.
-        operands = () if x.opcode is Opcode.FUSION else x.operands[len(updated) if x is root else 0 :]
+        operands = () if isinstance(x, Product) else x.operands[len(updated) if x is root else 0 :]
         return [y for y in operands if y in group.members]
 
     def read(x: Value) -> Value:
@@ -185,7 +189,9 @@ def _outline(group: _Group) -> tuple[Computation, list[Value]]:
 
     for x in post_order([root], computed_operands):
         given, computed = own if x is root else [], computed_operands(x)
-        inner[x] = x.replace([*given, *(inner[y] if y in computed else read(y) for y in x.operands[len(given) :])])
+        inner[x] = x.with_operands(
+            [*given, *(inner[y] if y in computed else read(y) for y in x.operands[len(given) :])]
+        )
     return Computation([*own, *inputs.values()], inner[root].unpack()), [*updated, *inputs]
 
 
@@ -197,8 +203,8 @@ def fuse(computation: Computation) -> Computation:
     for x in computation.instructions:
         if x in groups:
             body, inputs = _outline(groups[x])
-            with hlo.origin(next((y.origin for y in body.instructions if y.opcode in _ANCHORS), x.origin)):
-                rebuilder.set(x, Instruction(Opcode.FUSION, [rebuilder.values[y] for y in inputs], body=body))
+            with hlo.origin(next((y.origin for y in body.instructions if isinstance(y, _ANCHORS)), x.origin)):
+                rebuilder.set(x, Fusion(tuple(rebuilder.values[y] for y in inputs), body))
         else:
             rebuilder.add(x)
     return rebuilder.finish(computation)

@@ -3,28 +3,35 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import TypeVar
 
 from tensorkiln import hlo
-from tensorkiln.hlo import Computation, Instruction, Opcode, Value
-from tensorkiln.hlo.ir import post_order
+from tensorkiln.hlo import Computation, Instruction, Value
+from tensorkiln.hlo.ir import Reshape, post_order
 from tensorkiln.hlo.passes.patterns import without_reshapes
 from tensorkiln.hlo.passes.rewriting import Rebuilder
 
-# Given the members of a group, those whose values are needed outside it, and the new form of each value from outside,
-# builds the instruction that has those values as its results.
-Join = Callable[[Sequence[Instruction], Sequence[Instruction], Mapping[Value, Value]], Instruction]
+Member = TypeVar("Member", bound=Instruction)
 
 
 def _escapes(x: Value, members: Collection[Instruction], computation: Computation) -> bool:
     return x in computation.results or any(
-        _escapes(user, members, computation) if user.opcode is Opcode.RESHAPE else user not in members
+        _escapes(user, members, computation) if isinstance(user, Reshape) else user not in members
         for user in computation.users[x]
     )
 
 
-def replace_groups(computation: Computation, groups: Sequence[Sequence[Instruction]], join: Join) -> Computation:
-    """No path may leave a group and come back to it. Members read their operands under any reshapes."""
-    group_of = {x: members for members in groups for x in members}
+def replace_groups(
+    computation: Computation,
+    groups: Sequence[Sequence[Member]],
+    join: Callable[[Sequence[Member], Sequence[Member], Mapping[Value, Value]], Instruction],
+) -> Computation:
+    """Replaces each group by one instruction. No path may leave a group and come back to it.
+
+    `join` gets the members, those whose values are needed outside, and the new form of each value from outside.
+    Members read their operands under any reshapes.
+    """
+    group_of: dict[Value, Sequence[Member]] = {x: members for members in groups for x in members}
 
     def inputs(x: Value) -> Sequence[Value]:
         if x not in group_of:

@@ -9,15 +9,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tensorkiln import hlo
-from tensorkiln.hlo import Computation, Instruction, Opcode, TensorType, Value
-from tensorkiln.hlo.ir import post_order
-from tensorkiln.hlo.opcodes import EFFECTS, ELEMENTWISE, VIEWS
+from tensorkiln.hlo import Computation, Instruction, TensorType, Value
+from tensorkiln.hlo.contractions import Product, product_in
+from tensorkiln.hlo.ir import Broadcast, Constant, Effect, Elementwise, Parameter, Reshape, Sizes, post_order
 from tensorkiln.hlo.passes.control_flow import in_every_region
 from tensorkiln.hlo.passes.grouping import replace_groups
 from tensorkiln.hlo.passes.patterns import read_in_order, without_reshapes
 from tensorkiln.hlo.passes.rewriting import inline
+from tensorkiln.hlo.primitives import Reverse, Slice
+from tensorkiln.hlo.sizes import hint
+from tensorkiln.hlo.structure import Fusion
 
-_MERGEABLE = ELEMENTWISE | VIEWS - {Opcode.TRANSPOSE} | {Opcode.PARAMETER, Opcode.CONSTANT}
+_MERGEABLE = Elementwise | Broadcast | Reshape | Slice | Reverse | Parameter | Constant | Sizes
 _MAX_MEMBERS = 6
 _MAX_MOVED = 32
 # Smaller fusions cost next to nothing apart.
@@ -26,13 +29,13 @@ _MIN_ELEMENTS = 256
 
 @dataclass(eq=False)
 class _Group:
-    members: list[Instruction]
+    members: list[Fusion]
 
 
-def _is_mergeable(x: Instruction, may_have_product: bool) -> bool:
-    if x.opcode is not Opcode.FUSION or not isinstance(x.type, TensorType) or x.size < _MIN_ELEMENTS:
+def _is_mergeable(x: Fusion, may_have_product: bool) -> bool:
+    if not isinstance(x.type, TensorType) or hint(x.size) < _MIN_ELEMENTS:
         return False
-    return all(y.opcode in _MERGEABLE or (may_have_product and y.opcode is Opcode.FUSION) for y in x.body.instructions)
+    return all(isinstance(y, _MERGEABLE) or (may_have_product and isinstance(y, Product)) for y in x.body.instructions)
 
 
 def _find_groups(computation: Computation) -> list[_Group]:
@@ -41,7 +44,7 @@ def _find_groups(computation: Computation) -> list[_Group]:
     # A group runs where its first member did. These positions always stay an order that could run.
     position: dict[Value, float] = {x: i for i, x in enumerate(computation.instructions)}
 
-    def join(x: Instruction, group: _Group) -> bool:
+    def join(x: Fusion, group: _Group) -> bool:
         first = group.members[0]
         inside = [i for i, y in enumerate(x.operands) if groups.get(without_reshapes(y)) is group]
         if x.size != first.size or len(group.members) == _MAX_MEMBERS or not read_in_order(x.body).issuperset(inside):
@@ -50,7 +53,7 @@ def _find_groups(computation: Computation) -> list[_Group]:
         streams = sum(
             y.size == x.size for member in (*group.members[1:], x) for y in member.operands if y not in groups
         )
-        if streams and any(y.opcode is Opcode.FUSION for y in first.body.instructions):
+        if streams and product_in(first.body):
             return False
         moved: list[Value] = []
 
@@ -60,7 +63,7 @@ def _find_groups(computation: Computation) -> list[_Group]:
 
         others = [y for i, y in enumerate(x.operands) if i not in inside and position[y] >= position[first]]
         order = post_order(others, later_inputs)
-        if len(moved) > _MAX_MOVED or any(y.opcode in EFFECTS or y is first or is_merged(y) for y in order):
+        if len(moved) > _MAX_MOVED or any(isinstance(y, Effect) or y is first or is_merged(y) for y in order):
             return False
         for y in order:
             position[y] = (max((position[z] for z in y.operands), default=-1) + position[first]) / 2
@@ -72,7 +75,7 @@ def _find_groups(computation: Computation) -> list[_Group]:
         return x in groups and len(groups[x].members) > 1
 
     for x in computation.instructions:
-        if not _is_mergeable(x, may_have_product=True):
+        if not (isinstance(x, Fusion) and _is_mergeable(x, may_have_product=True)):
             continue
         # A group that made an operand, or that reads one too.
         alike = [y for y in map(without_reshapes, x.operands) if y.size == x.size]
@@ -85,7 +88,7 @@ def _find_groups(computation: Computation) -> list[_Group]:
     return [group for group in dict.fromkeys(groups.values()) if len(group.members) > 1]
 
 
-def _join(members: Sequence[Instruction], outputs: Sequence[Instruction], new: Mapping[Value, Value]) -> Instruction:
+def _join(members: Sequence[Fusion], outputs: Sequence[Fusion], new: Mapping[Value, Value]) -> Instruction:
     inputs: dict[Value, Value] = {}
     inner: dict[Value, Value] = {}
     for x in members:
@@ -94,7 +97,7 @@ def _join(members: Sequence[Instruction], outputs: Sequence[Instruction], new: M
         ]
         (inner[x],) = inline(x.body, [hlo.reshape(source, y.shape) for source, y in zip(sources, x.operands)])
     body = Computation(inputs.values(), [hlo.reshape(inner[x], members[0].shape) for x in outputs])
-    return Instruction(Opcode.FUSION, [new[y] for y in inputs], body=body)
+    return Fusion(tuple(new[y] for y in inputs), body)
 
 
 @in_every_region

@@ -1,32 +1,27 @@
-"""The driver of local rewrites, and the expanders built on it."""
+"""The driver of local rewrites."""
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
-from tensorkiln.hlo.ir import Computation, Instruction, Value, current_origin, post_order
-from tensorkiln.hlo.opcodes import Opcode
+from tensorkiln.hlo.ir import Computation, Get, Instruction, Value, current_origin, post_order
+from tensorkiln.hlo.types import TupleType
 from tensorkiln.support import deadlines
 
 # A replacement for an instruction with several results is a sequence of values. None leaves it as it is.
 Replacement = Value | Sequence[Value] | None
 Visitor = Callable[[Instruction], Replacement]
 Transformation = Callable[[Computation], Computation]
+Matched = TypeVar("Matched", bound=Instruction)
 
 
 def map_nested(instruction: Instruction, transform: Transformation) -> Instruction:
     """`instruction` with each of its computations transformed."""
-    if instruction.opcode is Opcode.CONDITIONAL:
-        branches = tuple(map(transform, instruction.branches))
-        return instruction if branches == instruction.branches else instruction.replace(branches=branches)
-    changed = {
-        name: new
-        for name, old in instruction.attrs.items()
-        if isinstance(old, Computation) and (new := transform(old)) is not old
-    }
-    return instruction.replace(**changed) if changed else instruction
+    old = instruction.computations
+    new = [transform(computation) for computation in old]
+    return instruction if new == [*old] else instruction.with_computations(new, instruction.operands)
 
 
 class Rebuilder:
@@ -41,11 +36,11 @@ class Rebuilder:
         if old in self.values:
             return
         deadlines.check()
-        if old.opcode is Opcode.GET and old.operands[0] in self.tuples:
+        if isinstance(old, Get) and old.operands[0] in self.tuples:
             self.values[old] = self.tuples[old.operands[0]][old.index]
             return
         operands = tuple([self.values[operand] for operand in old.operands])
-        new = old if operands == old.operands else old.replace(operands)
+        new = old if operands == old.operands else old.with_operands(operands)
         replacement = None
         if visit:
             previous = current_origin.set(old.origin)
@@ -61,7 +56,7 @@ class Rebuilder:
     def set(self, old: Instruction, new: Value | Sequence[Value]) -> None:
         if isinstance(new, Instruction):
             self.values[old] = new
-        elif len(new) == 1 and new[0].type == old.type:
+        elif not isinstance(old.type, TupleType):
             self.values[old] = new[0]
         else:
             self.tuples[old] = new
@@ -89,7 +84,7 @@ def with_attributes_of(changed: Mapping[Instruction, Instruction], computation: 
     rebuilder = Rebuilder()
     for old in computation.instructions:
         if old in changed:
-            rebuilder.set(old, changed[old].replace([rebuilder.values[x] for x in old.operands]))
+            rebuilder.set(old, changed[old].with_operands([rebuilder.values[x] for x in old.operands]))
         else:
             rebuilder.add(old)
     return rebuilder.finish(computation)
@@ -104,7 +99,9 @@ def everywhere(transform: Transformation) -> Transformation:
         def nested(computation: Computation) -> Computation:
             if computation not in done:
                 changed = {
-                    x: new for x in computation.instructions if x.attrs and (new := map_nested(x, nested)) is not x
+                    x: new
+                    for x in computation.instructions
+                    if x.computations and (new := map_nested(x, nested)) is not x
                 }
                 done[computation] = transform(with_attributes_of(changed, computation))
             return done[computation]
@@ -124,27 +121,29 @@ def inline(computation: Computation, arguments: Sequence[Value]) -> list[Value]:
 
 @dataclass(frozen=True)
 class Rewrite:
-    opcodes: tuple[Opcode, ...]
-    apply: Visitor
+    primitives: tuple[type[Instruction], ...]
+    apply: Callable[..., Replacement]
 
 
-def rewrite(*opcodes: Opcode) -> Callable[[Visitor], Rewrite]:
-    """Declares a function that returns a replacement for an instruction with one of `opcodes`, or None."""
-    return lambda function: Rewrite(opcodes, function)
+def rewrite(*primitives: type[Matched]) -> Callable[[Callable[[Matched], Replacement]], Rewrite]:
+    """Declares a function that returns a replacement for an instruction of one of these classes, or None."""
+    return lambda function: Rewrite(primitives, function)
 
 
 def until_unchanged(*rewrites: Rewrite) -> Transformation:
     """A pass that applies `rewrites` everywhere, also to what they produce. The first that matches wins."""
-    table: dict[Opcode, list[Visitor]] = {}
-    for rule in rewrites:
-        for opcode in rule.opcodes:
-            table.setdefault(opcode, []).append(rule.apply)
+    table: dict[type[Instruction], list[Visitor]] = {}
+
+    def rules_for(primitive: type[Instruction]) -> list[Visitor]:
+        if primitive not in table:
+            table[primitive] = [rule.apply for rule in rewrites if issubclass(primitive, rule.primitives)]
+        return table[primitive]
 
     def transform(computation: Computation) -> Computation:
         settled: set[Value] = set()
 
         def visit(instruction: Instruction) -> Replacement:
-            for apply in table.get(instruction.opcode, ()):
+            for apply in rules_for(type(instruction)):
                 if (replacement := apply(instruction)) is not None:
                     return settle(replacement)
             settled.add(instruction)
@@ -165,19 +164,3 @@ def until_unchanged(*rewrites: Rewrite) -> Transformation:
         return rebuild(computation, visit)
 
     return everywhere(transform)
-
-
-class Expander(ABC):
-    """A pass that spares the backends some instructions, by replacing each with simpler ones."""
-
-    @abstractmethod
-    def matches(self, instruction: Instruction) -> bool: ...
-
-    @abstractmethod
-    def expand(self, instruction: Instruction) -> Value | Sequence[Value]: ...
-
-    def __call__(self, entry: Computation) -> Computation:
-        def visit(instruction: Instruction) -> Replacement:
-            return self.expand(instruction) if self.matches(instruction) else None
-
-        return everywhere(lambda computation: rebuild(computation, visit))(entry)

@@ -4,15 +4,20 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from tensorkiln import hlo
 from tensorkiln.dtypes import I64, Array, DType
-from tensorkiln.hlo import Computation, Instruction, Opcode, Value
+from tensorkiln.hlo import Computation, Instruction, Value
+from tensorkiln.hlo.ir import Constant
 from tensorkiln.hlo.passes.control_flow import in_every_region
 from tensorkiln.hlo.passes.cse import attribute_key
 from tensorkiln.hlo.passes.rewriting import Rebuilder, Replacement, rebuild
+from tensorkiln.hlo.primitives import Concatenate, Slice
+from tensorkiln.hlo.sizes import Dim, is_fixed
+from tensorkiln.hlo.structure import Fusion
 
 # A concatenate's kernel has a loop for each piece.
 _MAX_PIECES = 48
@@ -25,12 +30,13 @@ def split_wide_concatenates(computation: Computation) -> Computation:
     """Each piece is written in place by an update, and those differ only in their offsets."""
 
     def visit(it: Instruction) -> Replacement:
-        if it.opcode is not Opcode.CONCATENATE or len(it.operands) <= _MAX_PIECES:
+        if not isinstance(it, Concatenate) or len(it.operands) <= _MAX_PIECES:
             return None
-        whole, start, zero = hlo.zeros(it.shape, it.dtype), 0, hlo.constant(0, I64)
+        whole, zero = hlo.zeros(it.shape, it.dtype), hlo.constant(0, I64)
+        start: Dim = 0
         for piece in it.operands:
             starts = [hlo.constant(start, I64) if axis == it.axis else zero for axis in range(it.rank)]
-            whole = Instruction(Opcode.DYNAMIC_UPDATE_SLICE, [whole, piece, *starts])
+            whole = hlo.dynamic_update_slice(whole, piece, starts)
             start += piece.shape[it.axis]
         return whole
 
@@ -39,9 +45,9 @@ def split_wide_concatenates(computation: Computation) -> Computation:
 
 def _numbers_of(x: Instruction) -> list[Array] | None:
     """The scalars that `x` has built in, if it could as well read them."""
-    if x.opcode is Opcode.CONSTANT and not x.shape:
+    if isinstance(x, Constant) and not x.shape:
         return [x.value]
-    if x.opcode is Opcode.SLICE and set(x.steps) == {1}:
+    if isinstance(x, Slice) and set(x.steps) == {1} and is_fixed(*x.starts):
         return [np.array(start, I64) for start in x.starts]
     return None
 
@@ -52,7 +58,7 @@ def _form_and_numbers(body: Computation) -> tuple[Hashable, list[Array]]:
     numbers: list[Array] = []
     for x in body.instructions:
         own = _numbers_of(x)
-        attrs = tuple(map(attribute_key, x.attrs.values())) if own is None else None
+        attrs = tuple(map(attribute_key, x.attributes.values())) if own is None else None
         form.append((x.opcode, x.type, attrs, *map(position.get, x.operands)))
         numbers += own or ()
     return tuple(form), numbers
@@ -73,7 +79,7 @@ def _generalized(body: Computation, tables: dict[DType, list[int]]) -> Computati
         first += len(own)
         if not read.keys().isdisjoint(own):
             scalars = [read.get(place) or hlo.constant(number) for place, number in own.items()]
-            is_slice = x.opcode is Opcode.SLICE
+            is_slice = isinstance(x, Slice)
             rebuilder.set(
                 x, hlo.dynamic_slice(rebuilder.values[x.operands[0]], scalars, x.shape) if is_slice else scalars
             )
@@ -100,7 +106,7 @@ def _shared(variants: dict[Computation, list[Array]]) -> dict[Computation, tuple
 @in_every_region
 def share_fusions(computation: Computation) -> Computation:
     """Many fusions that differ only in scalar constants and in where slices start get one body, so one kernel."""
-    bodies = [x.body for x in computation.instructions if x.opcode is Opcode.FUSION]
+    bodies = [x.body for x in computation.instructions if isinstance(x, Fusion)]
     if len(bodies) < _MIN_VARIANTS:
         return computation
     by_form: defaultdict[Hashable, dict[Computation, list[Array]]] = defaultdict(dict)
@@ -110,9 +116,9 @@ def share_fusions(computation: Computation) -> Computation:
     shared = {body: new for variants in by_form.values() for body, new in _shared(variants).items()}
 
     def visit(it: Instruction) -> Replacement:
-        if it.opcode is not Opcode.FUSION or it.body not in shared:
+        if not isinstance(it, Fusion) or it.body not in shared:
             return None
         body, tables = shared[it.body]
-        return it.replace([*it.operands, *tables], body=body)
+        return replace(it, operands=(*it.operands, *tables), body=body)
 
     return rebuild(computation, visit)

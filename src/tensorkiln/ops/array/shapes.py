@@ -9,7 +9,7 @@ import numpy as np
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import ALL, F32, F64, I32, I64, INDICES, INTEGERS, PLAIN, VARIANT, Array, DType
 from tensorkiln.hlo import Shape, Value
-from tensorkiln.hlo.sizes import as_extent
+from tensorkiln.hlo.sizes import as_dim
 from tensorkiln.ops.operands import (
     conjugate,
     int_scalar,
@@ -200,7 +200,7 @@ def range_(start: Array, limit: Array, delta: Array, *, Tidx: DType) -> Value:
     require(first <= last if step > 0 else step < 0 and first >= last, f"cannot count from {first} to {last} by {step}")
     count: float
     if Tidx in INTEGERS:
-        count = -((as_extent(first) - as_extent(last)) // as_extent(step))
+        count = -((as_dim(first) - as_dim(last)) // as_dim(step))
     else:
         with np.errstate(all="ignore"):
             count = float(np.ceil(abs((last - first) / step)))

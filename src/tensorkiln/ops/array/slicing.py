@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import I64, INDICES, Array
-from tensorkiln.hlo import Opcode, Operand, Shape, Value
+from tensorkiln.hlo import Operand, Shape, Value
+from tensorkiln.hlo.primitives import Concatenate
 from tensorkiln.hlo.sizes import identical, is_fixed
 from tensorkiln.ops.context import TracingContext
 from tensorkiln.ops.operands import int_vector, shape_from
@@ -30,7 +31,7 @@ def _entries(vector: Value, context: TracingContext) -> list[int | Value]:
     """
     if (known := context.known(vector)) is not None:
         return known.tolist()
-    if vector.opcode is Opcode.CONCATENATE:
+    if isinstance(vector, Concatenate):
         return [entry for piece in vector.operands for entry in _entries(piece, context)]
     return list(hlo.unstack(vector))
 

@@ -11,7 +11,8 @@ import numpy as np
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import InvalidArgumentError
-from tensorkiln.hlo import Opcode, TensorType, Value
+from tensorkiln.hlo import TensorType, Value
+from tensorkiln.hlo.structure import ListNew, ListSet
 from tensorkiln.ops.containers import list_items
 from tensorkiln.ops.context import TracingContext
 from tensorkiln.ops.partial_shapes import PartialShape, is_complete, merge_shapes, partial_shape, unknown_element_shape
@@ -291,7 +292,7 @@ def _add(a: TensorList, b: TensorList) -> TensorList:
     list_items.require_uniform(a.items.type.element, b.items.type.element)
     # The gradient of one read is a list of zeros but for one element. A loop adds up as many as the list is long.
     for dense, sparse in ((a.items, b.items), (b.items, a.items)):
-        if sparse.opcode is Opcode.LIST_SET and sparse.operands[0].opcode is Opcode.LIST_NEW:
+        if isinstance(sparse, ListSet) and isinstance(sparse.operands[0], ListNew):
             return replace(total, items=list_items.accumulate(dense, *sparse.operands[1:]))
     addend = b.items
     (items,) = hlo.for_loop(

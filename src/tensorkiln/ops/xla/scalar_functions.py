@@ -8,8 +8,9 @@ from typing import cast
 from tensorkiln import hlo
 from tensorkiln.errors import UnimplementedError
 from tensorkiln.graph.nodes import Callee
-from tensorkiln.hlo import Computation, Instruction, Opcode, Value
+from tensorkiln.hlo import Computation, Instruction, Value
 from tensorkiln.hlo.passes.rewriting import Rebuilder, Replacement
+from tensorkiln.hlo.structure import Check, Conditional, NewRef, While
 from tensorkiln.ops.context import LoweringContext
 
 
@@ -34,14 +35,14 @@ def _without_effects(computation: Computation, arguments: Sequence[Value]) -> li
 
 
 def _drop_effect(instruction: Instruction) -> Replacement:
-    if instruction.opcode is Opcode.CHECK:
+    if isinstance(instruction, Check):
         return instruction.operands[0]
-    if instruction.opcode is Opcode.CONDITIONAL:
+    if isinstance(instruction, Conditional):
         token, index, *captures = instruction.operands
         *earlier, results = (_without_effects(branch, captures) for branch in instruction.branches)
         for position, taken in enumerate(earlier):
             results = [hlo.select(hlo.equal(index, position), *pair) for pair in zip(taken, results)]
         return [token, *results]
-    if instruction.opcode in (Opcode.WHILE, Opcode.NEW_REF):
+    if isinstance(instruction, While | NewRef):
         raise UnimplementedError("a comparator or reducer cannot loop or keep state", node=instruction.origin)
     return None

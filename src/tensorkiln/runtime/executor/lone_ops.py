@@ -2,37 +2,44 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import cache, partial
 
 import numpy as np
 
 from tensorkiln.backends.device_arrays import TENSORS
+from tensorkiln.bridge.symbols import FixedAxes
 from tensorkiln.errors import OpError
 from tensorkiln.graph.nodes import ARGUMENT, Endpoint, Function, Node
 from tensorkiln.ops.registry import OpDef
-from tensorkiln.runtime.executor.steps import Kernel, Request
-from tensorkiln.runtime.programs import Programs, Runner
+from tensorkiln.runtime.compiler import Compiler, Role
+from tensorkiln.runtime.dispatcher import Dispatcher
+from tensorkiln.runtime.executor.steps import Call, Kernel, Slot
 from tensorkiln.support import profiling
 
 
+def contiguous(values: Sequence[Slot]) -> list[Slot]:
+    """Host kernels may give views, which a program cannot take."""
+    return [np.asarray(x, order="C") if isinstance(x, np.ndarray) else x for x in values]
+
+
 class LoneOps:
-    def __init__(self, programs: Programs) -> None:
-        self._programs = programs
-        self._runners: dict[Hashable, Runner] = {}
+    def __init__(self, compiler: Compiler) -> None:
+        self._compiler = compiler
+        self._dispatchers: dict[Hashable, Dispatcher] = {}
         # A program bears the name of the node that it was made for, and a profile would show that.
         self._may_share = profiling.current() is None
 
-    def kernel(self, node: Node, definition: OpDef) -> Kernel:
+    def kernel(self, node: Node, fixed: Sequence[FixedAxes], definition: OpDef) -> Kernel:
         """The program reads references by itself."""
-        runner: Runner | None = None
+        dispatcher: Dispatcher | None = None
 
-        def run(inputs: list[Any], request: Request) -> list[Any]:
-            nonlocal runner
-            runner = runner or self._runner(node, definition, inputs)
+        def run(inputs: list[Slot], call: Call) -> Sequence[Slot]:
+            nonlocal dispatcher
+            dispatcher = dispatcher or self._dispatcher(node, fixed, definition, inputs)
             try:
-                return runner(inputs, request.deadline)
+                return dispatcher(contiguous(inputs), call.deadline)
             except OpError as error:
                 if error.node_op == node.op:
                     error.node_name = node.name
@@ -40,21 +47,24 @@ class LoneOps:
 
         return run
 
-    def _runner(self, node: Node, definition: OpDef, inputs: list[Any]) -> Runner:
+    def _dispatcher(self, node: Node, fixed: Sequence[FixedAxes], definition: OpDef, inputs: list[Slot]) -> Dispatcher:
         is_pure = inputs and not definition.stateful and all(isinstance(x, TENSORS) for x in inputs)
-        key = _likeness(node, definition, inputs) if is_pure and self._may_share else node
-        if key not in self._runners:
-            self._runners.setdefault(
-                key, self._programs.runner(_function_of(node, definition), lazy=True, is_lone=True)
+        key = _likeness(node, fixed, definition, inputs) if is_pure and self._may_share else node
+        if key not in self._dispatchers:
+            self._dispatchers.setdefault(
+                key, Dispatcher(self._compiler, cache(partial(_function_of, node, definition)), fixed, Role.LONE_OP)
             )
-        return self._runners[key]
+        return self._dispatchers[key]
 
 
-def _likeness(node: Node, definition: OpDef, inputs: list[Any]) -> Hashable:
+def _likeness(node: Node, fixed: Sequence[FixedAxes], definition: OpDef, inputs: list[Slot]) -> Hashable:
     """Nodes whose first inputs need one program are likely to go on so, and then do not crowd each other's cache."""
     attrs = [(name, x if isinstance(x, np.dtype) else repr(x)) for name, x in node.attrs.items()]
     constants = [inputs[port].tobytes() for port in definition.constant_ports(node.attrs)]
-    return node.op, *attrs, *constants, *[(x.shape, x.dtype) for x in inputs]
+    types = [
+        (x.dtype, *[n if axis in axes else None for axis, n in enumerate(x.shape)]) for x, axes in zip(inputs, fixed)
+    ]
+    return node.op, *attrs, *constants, *types
 
 
 def _function_of(node: Node, definition: OpDef) -> Function:

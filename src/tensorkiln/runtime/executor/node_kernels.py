@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
 from tensorkiln import dtypes, ops
 from tensorkiln.backends.device_arrays import DeviceArray, belongs_on_device, on_host
+from tensorkiln.bridge.symbols import FixedAxes
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import InvalidArgumentError, OpError, UnimplementedError, UnknownError
 from tensorkiln.formats.assets import Assets
@@ -24,11 +25,11 @@ from tensorkiln.ops.host_arrays import variants
 from tensorkiln.ops.registry import OpDef
 from tensorkiln.ops.resources import Resources, Variant
 from tensorkiln.ops.state.variables import dereferenced
+from tensorkiln.runtime.compiler import Compiler
 from tensorkiln.runtime.executor.lone_ops import LoneOps
-from tensorkiln.runtime.executor.steps import DEAD, Kernel, Request
-from tensorkiln.runtime.programs import Programs
+from tensorkiln.runtime.executor.steps import DEAD, Call, Kernel, Slot
 
-CustomOp = Callable[..., Any]
+CustomOp = Callable[..., object]
 
 _OPAQUE = (dtypes.RESOURCE, dtypes.VARIANT)
 
@@ -36,58 +37,58 @@ _OPAQUE = (dtypes.RESOURCE, dtypes.VARIANT)
 class Host(Protocol):
     """What kernels need of the executor."""
 
-    programs: Programs
+    compiler: Compiler
     lone_ops: LoneOps
     assets: Assets
 
-    def call(self, function: Function, arguments: Sequence[Any], request: Request) -> list[Any]: ...
+    def call(self, function: Function, arguments: Sequence[Slot], call: Call) -> list[Slot]: ...
 
 
-def builtin_kernel(node: Node, host: Host) -> Kernel:
-    resources = host.programs.resources
+def builtin_kernel(node: Node, fixed: Sequence[FixedAxes], host: Host) -> Kernel:
+    resources = host.compiler.resources
     definition = ops.lookup(node.op)
     if definition is None:
         raise UnimplementedError("this op is not supported", node=node)
     if node.op == "ControlTrigger":
-        return lambda inputs, request: ()
+        return lambda inputs, call: ()
     if node.op in PRIMITIVES or (node.op == "Identity" and len(node.inputs) == 1):
         return _forwarding(node, resources)
     if node.op == "Const" and "value" in node.attrs:
         return _constant(node.attrs["value"], resources)
     if node.op in VARIANT_KERNELS and node.attrs.get("T") == dtypes.VARIANT:
-        return lambda inputs, request: [VARIANT_KERNELS[node.op](*inputs)]
+        return lambda inputs, call: [VARIANT_KERNELS[node.op](*inputs)]
     if definition.host:
         return _host_kernel(node, definition, host)
     opaque = {x.type for x in definition.inputs if not x.is_type_list and node.attrs.get(x.type) in _OPAQUE}
     if opaque:
-        return _boxing_program(node, opaque, definition, host.lone_ops)
-    return host.lone_ops.kernel(node, definition)
+        return _boxing_program(node, fixed, opaque, definition, host.lone_ops)
+    return host.lone_ops.kernel(node, fixed, definition)
 
 
 def _constant(value: Array, resources: Resources) -> Kernel:
     if (hold := resources.hold) and belongs_on_device(value) and any(value.strides):
         held = cache(lambda: hold(value))
-        return lambda inputs, request: (held(),)
+        return lambda inputs, call: (held(),)
 
-    def filled(inputs: list[Any], request: Request) -> Sequence[Array]:
+    def filled(inputs: list[Slot], call: Call) -> Sequence[Array]:
         """A constant of one repeated value takes memory only while a request needs it."""
-        request.budget.require(value.nbytes)
+        call.budget.require(value.nbytes)
         return (value.copy(),)
 
-    return filled if value.size > 1 and not any(value.strides) else lambda inputs, request: (value,)
+    return filled if value.size > 1 and not any(value.strides) else lambda inputs, call: (value,)
 
 
 def _forwarding(node: Node, resources: Resources) -> Kernel:
     keeps_handles = node.op.startswith("Ref") or node.attrs.get("T") == dtypes.RESOURCE
 
-    def passed(x: Any) -> Any:
+    def passed(x: Slot) -> Slot:
         return x if keeps_handles else dereferenced(x, resources)
 
-    def switch(inputs: list[Any], request: Request) -> Sequence[Any]:
+    def switch(inputs: list[Slot], call: Call) -> Sequence[Slot]:
         data = passed(inputs[0])
         return (DEAD, data) if scalar_predicate(on_host(dereferenced(inputs[1], resources))) else (data, DEAD)
 
-    def merge(inputs: list[Any], request: Request) -> Sequence[Any] | None:
+    def merge(inputs: list[Slot], call: Call) -> Sequence[Slot] | None:
         for index, x in enumerate(inputs):
             if x is not DEAD:
                 return passed(x), np.array(index, dtypes.I32)
@@ -95,7 +96,7 @@ def _forwarding(node: Node, resources: Resources) -> Kernel:
 
     if node.op in SWITCHES:
         return switch
-    return merge if node.op in MERGES else lambda inputs, request: [passed(inputs[0])]
+    return merge if node.op in MERGES else lambda inputs, call: [passed(inputs[0])]
 
 
 @dataclass(slots=True)
@@ -103,17 +104,17 @@ class _Context:
     node: Node
     resources: Resources
     host: Host
-    request: Request
+    limits: Call
 
-    def call(self, callee: Callee, arguments: Sequence[Any]) -> list[Any]:
-        return self.host.call(callee.function, arguments, self.request.deeper())
+    def call(self, callee: Callee, arguments: Sequence[Slot]) -> list[Slot]:
+        return self.host.call(callee.function, arguments, self.limits.deeper())
 
     def asset(self, name: bytes) -> bytes:
         return self.host.assets.read(name)
 
 
 def _host_kernel(node: Node, definition: OpDef, host: Host) -> Kernel:
-    resources, function = host.programs.resources, definition.host
+    resources, function = host.compiler.resources, definition.host
     assert function
     takes = [
         (position, argument.name, dtype)
@@ -123,7 +124,7 @@ def _host_kernel(node: Node, definition: OpDef, host: Host) -> Kernel:
     gives = definition.carried_dtypes(node.attrs)
     fetches = _host_memory_ports(node, definition) if resources.hold else []
 
-    def run(inputs: list[Any], request: Request) -> list[Any]:
+    def run(inputs: list[Slot], call: Call) -> list[Slot]:
         for position, name, dtype in takes:
             x = inputs[position] = dereferenced(inputs[position], resources)
             if dtype is not None and getattr(x, "dtype", dtypes.STRING) != dtype:
@@ -132,7 +133,7 @@ def _host_kernel(node: Node, definition: OpDef, host: Host) -> Kernel:
         for position in fetches:
             if isinstance(x := inputs[position], DeviceArray):
                 inputs[position] = x.read()
-        results = definition.invoke(function, node, inputs, _Context(node, resources, host, request))
+        results = definition.invoke(function, node, inputs, _Context(node, resources, host, call))
         if len(results) != len(gives):
             raise InvalidArgumentError(f"has {len(gives)} outputs, but gives {len(results)} values")
         return [
@@ -156,27 +157,29 @@ def _host_memory_ports(node: Node, definition: OpDef) -> list[int]:
     ]
 
 
-def _as_tensor(x: Any, dtype: DType | None) -> Any:
+def _as_tensor(x: Slot, dtype: DType | None) -> Slot:
     """NumPy turns a result of rank 0 into a scalar."""
     return np.asarray(x, dtype) if isinstance(x, np.generic | bytes) else x
 
 
-def _boxing_program(node: Node, type_attrs: set[str], definition: OpDef, lone_ops: LoneOps) -> Kernel:
+def _boxing_program(
+    node: Node, fixed: Sequence[FixedAxes], type_attrs: set[str], definition: OpDef, lone_ops: LoneOps
+) -> Kernel:
     """For an op such as Pack or Shape on resources or lists, which become the elements of tensors of variants."""
     on_variants = replace(node, attrs={**node.attrs, **dict.fromkeys(type_attrs, dtypes.VARIANT)})
-    program, gives = lone_ops.kernel(on_variants, definition), definition.output_dtypes(node.attrs)
+    program, gives = lone_ops.kernel(on_variants, fixed, definition), definition.output_dtypes(node.attrs)
     boxes = [x.type in type_attrs for x, _ in definition.typed_inputs(node.attrs)]
 
-    def boxed(x: Any) -> Array:
+    def boxed(x: Slot) -> Array:
         return x if isinstance(x, np.ndarray) else variants([x]).reshape(())
 
-    def unboxed(x: Array, dtype: DType | None) -> Any:
+    def unboxed(x: Array, dtype: DType | None) -> Slot:
         item = x["variant"].item() if x.dtype == dtypes.VARIANT and not x.ndim else None
         return item if isinstance(item, Variant) or (item is not None and dtype == dtypes.RESOURCE) else x
 
-    def run(inputs: list[Any], request: Request) -> list[Any]:
+    def run(inputs: list[Slot], call: Call) -> list[Slot]:
         operands = [boxed(x) if takes_box else x for x, takes_box in zip(inputs, boxes)]
-        return list(map(unboxed, program(operands, request) or (), gives))
+        return list(map(unboxed, program(operands, call) or (), gives))
 
     return run
 
@@ -186,7 +189,7 @@ def custom_kernel(node: Node, function: CustomOp, resources: Resources) -> Kerne
     # An attribute gives the length of any list of outputs, as a number or as a list of dtypes.
     list_lengths = {1, *(len(x) if isinstance(x, list) else x for x in attrs.values() if type(x) in (int, list))}
 
-    def run(inputs: list[Any], request: Request) -> list[Any]:
+    def run(inputs: list[Slot], call: Call) -> list[Slot]:
         arrays = [_read_only(on_host(dereferenced(x, resources))) for x in inputs]
         try:
             results = function(*arrays, **attrs)
@@ -206,7 +209,7 @@ def custom_kernel(node: Node, function: CustomOp, resources: Resources) -> Kerne
     return run
 
 
-def _plain(attribute: Any) -> Any:
+def _plain(attribute: object) -> object:
     if isinstance(attribute, list):
         return list(map(_plain, attribute))
     if isinstance(attribute, Callee):
@@ -214,7 +217,7 @@ def _plain(attribute: Any) -> Any:
     return attribute.encode(errors="surrogateescape") if isinstance(attribute, str) else attribute
 
 
-def _read_only(x: Any) -> Array:
+def _read_only(x: Slot) -> Array:
     if not isinstance(x, np.ndarray):
         raise InvalidArgumentError("a custom op cannot take a resource, a list or an optional")
     view = x.view()
@@ -222,7 +225,7 @@ def _read_only(x: Any) -> Array:
     return view
 
 
-def _custom_result(result: Any) -> Array:
+def _custom_result(result: object) -> Array:
     """A copy, since the function may use its buffer again."""
     try:
         array = np.asarray(result)

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from numpy import ndarray
 
@@ -28,17 +28,21 @@ class Dead(Enum):
 
 
 DEAD = Dead.DEAD
+# A HostValue, DEAD or None. The graph's dtypes say which, and `validation` has checked those.
+Slot: TypeAlias = Any
 
 
-class Request(NamedTuple):
+class Call(NamedTuple):
+    """The limits of one call of a request."""
+
     deadline: float | None
     budget: Budget
     depth: int = 0
 
-    def deeper(self) -> Request:
+    def deeper(self) -> Call:
         if self.depth == MAX_DEPTH:
             raise ResourceExhaustedError(f"calls and loops may be nested at most {MAX_DEPTH} deep")
-        return Request(self.deadline, self.budget, self.depth + 1)
+        return Call(self.deadline, self.budget, self.depth + 1)
 
     def check_deadline(self) -> None:
         if self.deadline is not None and time.monotonic() > self.deadline:
@@ -46,7 +50,7 @@ class Request(NamedTuple):
 
 
 # Takes a value for each input, and returns one for each output, or None if the node is dead.
-Kernel = Callable[[list[Any], Request], Sequence[Any] | None]
+Kernel = Callable[[list[Slot], Call], Sequence[Slot] | None]
 
 
 @dataclass(eq=False, slots=True)
@@ -58,14 +62,14 @@ class _Step:
     outputs: list[tuple[int, int]]  # the port and slot of each output that is used
     finished: list[int] = field(default_factory=list)  # the slots that no later step reads
 
-    def run(self, values: list[Any], request: Request) -> None:
+    def run(self, values: list[Slot], call: Call) -> None:
         results = None
         if not self.guards or all(values[slot] is not DEAD for slot in self.guards):
             try:
-                results = self.kernel([values[slot] for slot in self.inputs], request)
+                results = self.kernel([values[slot] for slot in self.inputs], call)
                 for x in results or ():
-                    if type(x) is ndarray and (x.nbytes >= request.budget.least_counted or x.dtype is STRING):
-                        request.budget.count(x)
+                    if type(x) is ndarray and (x.nbytes >= call.budget.least_counted or x.dtype is STRING):
+                        call.budget.count(x)
             except OpError as error:
                 raise error.blame(self.node) from error.__cause__
             except RecursionError:
@@ -97,12 +101,12 @@ class _Loop:
     exits: list[int] = field(default_factory=list)  # dead, unless some iteration gives them a value
     carried: list[tuple[int, int]] = field(default_factory=list)  # where NextIteration writes, and where that is read
 
-    def run(self, values: list[Any], request: Request) -> None:
-        request = request.deeper()
+    def run(self, values: list[Slot], call: Call) -> None:
+        call = call.deeper()
         for slot in (*self.exits, *(slot for _, slot in self.carried)):
             values[slot] = DEAD
         while True:
-            _run_steps(self.steps, values, request)
+            _run_steps(self.steps, values, call)
             for slot in self.starts:
                 values[slot] = DEAD
             for written, read in self.carried:
@@ -113,11 +117,11 @@ class _Loop:
             values[slot] = None
 
 
-def _run_steps(steps: list[_Step | _Loop], values: list[Any], request: Request) -> None:
+def _run_steps(steps: list[_Step | _Loop], values: list[Slot], call: Call) -> None:
     for step in steps:
-        if request.deadline is not None:
-            request.check_deadline()
-        step.run(values, request)
+        if call.deadline is not None:
+            call.check_deadline()
+        step.run(values, call)
 
 
 class Steps:
@@ -144,15 +148,15 @@ class Steps:
         self._steps = loops[frames[0]].steps
         del self._kernel_of  # which refers to the executor that owns this
 
-    def __call__(self, arguments: Sequence[Any], request: Request) -> list[Any]:
+    def __call__(self, arguments: Sequence[Slot], call: Call) -> list[Slot]:
         if len(arguments) != len(self._arguments):
             name, needed = self._function.name, len(self._arguments)
             raise InvalidArgumentError(f"passes {len(arguments)} arguments to {name!r}, which takes {needed}")
-        values: list[Any] = [None] * self._count
+        values: list[Slot] = [None] * self._count
         for slot, argument in zip(self._arguments, arguments):
             values[slot] = argument
-        request.check_deadline()
-        _run_steps(self._steps, values, request)
+        call.check_deadline()
+        _run_steps(self._steps, values, call)
         for slot, result in zip(self._results, self._function.results):
             if values[slot] is DEAD:
                 message = f"output {result.port} is needed, but has no value: it lies in a branch that was not taken"

@@ -3,50 +3,56 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
 
-from tensorkiln.backends.cpu.kernels import costs
 from tensorkiln.codegen import indexing, storage
 from tensorkiln.codegen import loops as k
 from tensorkiln.codegen.elements import Elements
 from tensorkiln.codegen.indexing import Index, unravel
-from tensorkiln.codegen.products import product_in
 from tensorkiln.hlo import Computation
-from tensorkiln.hlo.opcodes import ELEMENTWISE, TRANSCENDENTAL
-from tensorkiln.hlo.sizes import even_piece
-from tensorkiln.support.target import Target
+from tensorkiln.hlo.contractions import Product
+from tensorkiln.hlo.ir import Cost, Elementwise
+from tensorkiln.hlo.passes.patterns import has_cost
+from tensorkiln.hlo.sizes import Dim, even_piece
 
 _INTERLEAVED_BYTES = 384
 
 
-def cycles(body: Computation, target: Target) -> float:
-    return costs.fusion_cycles(body, target, skip=product_in(body))
-
-
 class Epilogue:
-    def __init__(self, body: Computation, buffers: Sequence[k.Pointer]) -> None:
-        product = product_in(body)
+    def __init__(self, body: Computation, product: Product, buffers: Sequence[k.Pointer]) -> None:
         self._product, self._outputs = product, list(zip(buffers[len(body.parameters) :], body.results))
         self._read = Elements(dict(zip(body.parameters, buffers)))
-        pointers = [self._read.address(x, (indexing.ZERO,) * x.rank) for x in product.operands]
-        self.operands = Elements(dict(zip(product.body.parameters, pointers)))
-        opcodes = [x.opcode for x in body.instructions]
-        self._is_slow = not TRANSCENDENTAL.isdisjoint(opcodes)
-        self._is_short = sum(map(ELEMENTWISE.__contains__, opcodes)) <= 6 and not self._is_slow
+        # Where the product's operands start.
+        self.operands = [self._read.buffers[x] for x in product.operands]
+        self._is_slow = any(has_cost(x, Cost.TRANSCENDENTAL) for x in body.instructions)
+        self._is_short = sum(isinstance(x, Elementwise) for x in body.instructions) <= 6 and not self._is_slow
 
-    def _finish(self, offset: Index, values: k.Number) -> None:
+    def finish_vector(self, offset: Index, values: k.Number, mask: k.Number | None = None) -> None:
         self._read.given[self._product] = values
         position = unravel(offset + indexing.lanes(values.lanes), self._outputs[0][1].shape)
-        with self._read.scope(None):
+        with self._read.scope(mask):
             results = [storage.encode(self._read(x, position), x.dtype) for _, x in self._outputs]
         for (pointer, _), result in zip(self._outputs, results):
-            pointer.store(offset.emit(), k.splat(result, values.lanes))
+            pointer.store(offset.emit(), k.splat(result, values.lanes), mask)
 
-    def finish(self, offset: Index, stride: int, rows: Sequence[k.Number], is_minor: bool = False) -> None:
-        """Finishes vectors of the product that lie `stride` apart, the first at `offset`."""
+    def finish(
+        self,
+        offset: Index,
+        stride: Dim,
+        rows: Sequence[k.Number],
+        is_minor: bool = False,
+        count: k.Number | None = None,
+        mask: k.Number | None = None,
+    ) -> None:
+        """Finishes vectors of the product that lie `stride` apart, the first at `offset`.
+
+        Given a `count`, only so many of them exist, and at least one.
+        """
         if (self._is_short and not is_minor) or len(rows) == 1:
             for i, values in enumerate(rows):
-                self._finish(offset + i * stride, values)
+                with nullcontext() if count is None or not i else k.when(count > i, likely=True):
+                    self.finish_vector(offset + i * stride, values, mask)
             return
         # Code that is long, or takes little of the time, is emitted once: in a loop over a copy on the stack.
         lanes = rows[0].lanes
@@ -58,8 +64,14 @@ class Epilogue:
         groups, rest = divmod(len(rows), together)
 
         def finish_row(row: Index) -> None:
-            self._finish(offset + row * stride, tile.load(row.emit() * lanes, lanes))
+            self.finish_vector(offset + row * stride, tile.load(row.emit() * lanes, lanes), mask)
 
+        if count is not None:
+            for first in k.loop(0, count, together):
+                # The last row may be done twice, but in step, so neither reads what the other has overwritten.
+                numbers = [indexing.symbol(k.minimum(first + i, count - 1), len(rows)) for i in range(together)]
+                k.interleave(partial(finish_row, number) for number in numbers)
+            return
         for group in indexing.counting(groups):
             k.interleave(partial(finish_row, group * together + i) for i in range(together))
         k.interleave(partial(finish_row, indexing.fixed(groups * together + i)) for i in range(rest))

@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tensorkiln.backends.cpu.abi import address_at
 from tensorkiln.backends.cpu.llvm.llvm_printer import print_module
 from tensorkiln.codegen import loops as k
+from tensorkiln.codegen.indexing import Bound
 from tensorkiln.dtypes import I64, U8, DType
+from tensorkiln.hlo.sizes import Dim, covering, is_fixed, minimum, natural
 from tensorkiln.support.locks import cached_property
 from tensorkiln.support.target import Target
 
 # Given pointers to the operands, the results and then the scratch memory, emits the tasks from `begin` up to `end`.
-# Tensors' pointers have their storage dtype, and the scratch pointer is to bytes. `begin` and `end` are Python ints
-# where they are known, and otherwise s64 values.
-Emitter = Callable[[Sequence[k.Pointer], k.Operand, k.Operand], None]
+# Tensors' pointers have their storage dtype, and the scratch pointer is to bytes.
+Emitter = Callable[[Sequence[k.Pointer], Bound, Bound], None]
 
-# The most that the kernels of a chain may hand on to each other, in each thread's memory.
+# The most that the kernels of a chain should hand on to each other, in each thread's memory.
 MAX_WINDOW_BYTES = 768 << 10
 
 
@@ -26,31 +27,50 @@ MAX_WINDOW_BYTES = 768 << 10
 class Phase:
     """Tasks may run in any order, on any thread. So that answers never vary, they do not depend on the thread count."""
 
-    tasks: int
-    cycles: float  # a rough total for all tasks, which decides whether threads are worth waking
+    tasks: Dim
+    cycles: float  # a rough total for all tasks at the sizes' hints, which decides whether threads are worth waking
     emit: Emitter
+    work: Dim = 1  # what the cycles are in proportion to
     grains: int = 48  # a thread's least range is its share over this, so fewer where each range has a fixed cost
+
+    @property
+    def is_fixed(self) -> bool:
+        return is_fixed(self.tasks, self.work)
+
+
+def one_if_above(size: Dim, limit: Dim) -> Dim:
+    """Gives 1 or 0. As a factor of their tasks, it chooses between phases at run time."""
+    return minimum(natural(size - limit), 1)
 
 
 @dataclass(frozen=True)
 class Kernel:
     phases: Sequence[Phase]
-    scratch_bytes: int = 0  # shared by all tasks and phases, aligned to 64, uninitialised
+    scratch_bytes: Dim = 0  # shared by all tasks and phases, aligned to 64, uninitialised
     callees: Sequence[NativeKernel] = ()  # which call no others
+
+
+def one_of(*kernels: Kernel) -> Kernel:
+    """Joins kernels of which all but one have no tasks in any call."""
+    return Kernel([phase for x in kernels for phase in x.phases], covering(x.scratch_bytes for x in kernels))
 
 
 class Source(NamedTuple):
     llvm: str
-    thread_bytes: int  # what its `k.thread_array`s take
+    thread_bytes: Dim  # what its `k.thread_array`s take
 
 
 @dataclass(eq=False)
 class NativeKernel:
-    """A kernel as functions `(buffers**, begin, end, thread_memory*)`, one for each phase."""
+    """A kernel as functions `(buffers**, begin, end, thread_memory*)`, one for each phase.
+
+    After the kernel's own pointers, `buffers` has that of the symbols' values.
+    """
 
     name: str
     kernel: Kernel
     dtypes: Sequence[DType]  # of what each buffer points to
+    result_size: Dim  # Where this is zero, it does nothing.
     target: Target
     code: bytes = b""  # once it has been compiled
     _source: Source | None = None
@@ -62,7 +82,7 @@ class NativeKernel:
         return self._emitted().llvm
 
     @cached_property
-    def thread_bytes(self) -> int:
+    def thread_bytes(self) -> Dim:
         return self._emitted().thread_bytes
 
     def keep_code(self, code: bytes) -> None:
@@ -72,14 +92,18 @@ class NativeKernel:
     def _emitted(self) -> Source:
         if source := self._source:
             return source
-        functions, thread_bytes = [], 0
-        for number, phase in enumerate(self.kernel.phases):
-            with k.function(self.phase_name(number), [k.pointer_to(k.ADDRESS), I64, I64, k.pointer_to(U8)]) as function:
-                table, begin, end, start = function.parameters
-                with k.thread_memory(start) as memory:
-                    phase.emit([address_at(table, i, dtype) for i, dtype in enumerate(self.dtypes)], begin, end)
-            functions.append(function)
-            thread_bytes = max(thread_bytes, memory.size)
-        source = Source(print_module(functions, self.target), thread_bytes)
+        functions, needs = zip(*(self._function(*x) for x in enumerate(self.kernel.phases)))
+        source = Source(print_module(functions, self.target), covering(needs))
         self._source = None if self.code else source
         return source
+
+    def _function(self, number: int, phase: Phase) -> tuple[k.Function, Dim]:
+        with k.function(self.phase_name(number), [k.pointer_to(k.ADDRESS), I64, I64, k.pointer_to(U8)]) as function:
+            table, begin, end, start = function.parameters
+            with (
+                k.open_sizes(lambda: table.address(len(self.dtypes), I64)),
+                nullcontext() if is_fixed(self.result_size) else k.when(k.as_number(self.result_size) > 0),
+                k.thread_memory(start) as memory,
+            ):
+                phase.emit([table.address(i, dtype) for i, dtype in enumerate(self.dtypes)], begin, end)
+        return function, memory.size

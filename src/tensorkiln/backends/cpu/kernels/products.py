@@ -1,4 +1,4 @@
-"""Dots and convolutions, both seen as batches of matrix products.
+"""Finds the operands and the results of a contraction's tiles.
 
 A convolution is a product whose left side is never built: a row is an output pixel, and for each tap of the filter
 the kernel points that row at the input pixel's channels, or at zeros in the padding.
@@ -6,112 +6,109 @@ the kernel points that row at the input pixel's channels, or at zeros in the pad
 
 from __future__ import annotations
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
 from tensorkiln.codegen import loops as k
-from tensorkiln.codegen.elements import Condition, Elements, both, locate
-from tensorkiln.codegen.indexing import ZERO, Index, Position, fixed, ravel, unravel
+from tensorkiln.codegen.elements import Condition, both
+from tensorkiln.codegen.indexing import ZERO, Index, ravel, unravel
+from tensorkiln.codegen.products import offset_in
 from tensorkiln.dtypes import U64
-from tensorkiln.hlo import Instruction, Opcode
+from tensorkiln.hlo.contractions import Contraction
+from tensorkiln.hlo.primitives import Window
+from tensorkiln.hlo.sizes import Dim, at_most, hint
+
+# Given the number of a run, finds where it lies for each row of a tile.
+RunFinder = Callable[[Index], list[k.Pointer]]
 
 
-class Product(ABC):
-    """`batch` products of a [rows, depth] matrix by a [depth, columns] one. The depth is read in runs."""
+def pads(edges: Sequence[Dim]) -> bool:
+    return not all(at_most(edge, 0) for edge in edges)
 
-    batch: int
-    rows: int
-    columns: int
-    depth: int
-    run: int
-    row_bytes: int
-    left_stride = 1
 
-    def __init__(self, instruction: Instruction) -> None:
-        self.instruction = instruction
-        self.left, self.right = instruction.operands
+def joins_lines(window: Window, groups: Dim) -> bool:
+    """Tells whether the pixels under one line of the window are adjacent."""
+    return groups == 1 and window.dilation[-1] == 1 and not pads(window.padding[-1])
+
+
+class Addressing(ABC):
+    """The depth is read in runs, within which the left side steps evenly."""
+
+    run: Dim
+    left_stride: Dim
+    row_bytes: int  # roughly how much more of the left side each further row brings into the cache
+
+    def __init__(self, it: Contraction) -> None:
+        self.it, self.right_stride = it, it.right.strides[-2]
 
     def prepare(self) -> None:  # noqa: B027
         """Emits what all tiles share."""
 
     @abstractmethod
-    def run_at(self, read: Elements, batch: Index, rows: Sequence[Index]) -> Callable[[Index], list[k.Pointer]]:
-        """A function from the number of a run to where it lies for each row."""
-
-    @abstractmethod
-    def right_position(self, batch: Index, depth: Index, column: Index) -> Position: ...
+    def runs(self, left: k.Pointer, batch: Index, rows: Sequence[Index]) -> RunFinder: ...
 
     @abstractmethod
     def result_offset(self, batch: Index, row: Index, column: Index) -> Index: ...
 
+    def column(self, right: k.Pointer, batch: Index, column: Index) -> k.Pointer:
+        """Finds the top of a column of the right side."""
+        layout = self.it.right
+        return right + offset_in(layout, (*unravel(batch, layout.shape[:-2]), ZERO, column)).emit()
 
-class _Dot(Product):
-    def __init__(self, instruction: Instruction) -> None:
-        super().__init__(instruction)
-        *self.batch_shape, self.rows, self.columns = instruction.shape
-        self.batch = math.prod(self.batch_shape)
-        self.depth = self.run = self.left.shape[-1]
-        self.row_bytes = self.depth * instruction.dtype.itemsize
-        corner = (ZERO,) * (instruction.rank - 1)
-        self.left_stride = (locate(self.left, (*corner, fixed(1)))[1] - locate(self.left, (*corner, ZERO))[1]).offset
 
-    def run_at(self, read: Elements, batch: Index, rows: Sequence[Index]) -> Callable[[Index], list[k.Pointer]]:
-        return lambda _: [read.address(self.left, (*unravel(batch, self.batch_shape), row, ZERO)) for row in rows]
+class _Dot(Addressing):
+    def __init__(self, it: Contraction) -> None:
+        super().__init__(it)
+        self.run, self.left_stride, self.row_bytes = it.depth, it.left.strides[-1], hint(it.depth) * it.dtype.itemsize
 
-    def right_position(self, batch: Index, depth: Index, column: Index) -> Position:
-        return (*unravel(batch, self.batch_shape), depth, column)
+    def runs(self, left: k.Pointer, batch: Index, rows: Sequence[Index]) -> RunFinder:
+        layout = self.it.left
+        return lambda _: [left + offset_in(layout, (*unravel(batch, layout.shape[:-2]), x, ZERO)).emit() for x in rows]
 
     def result_offset(self, batch: Index, row: Index, column: Index) -> Index:
-        return (batch * self.rows + row) * self.columns + column
+        return (batch * self.it.rows + row) * self.it.columns + column
 
 
-class _Convolution(Product):
-    def __init__(self, instruction: Instruction) -> None:
-        super().__init__(instruction)
-        *self.window, self.run, outputs = self.right.shape
-        self.batch, self.columns = instruction.groups, outputs // instruction.groups
-        self.rows, self.depth = instruction.size // outputs, self.right.size // outputs
-        self.row_bytes = max(self.left.type.nbytes // self.rows, 1)
-        self.is_padded = any(max(pair) > 0 for pair in instruction.padding)
-        if self.batch == 1 and instruction.dilation[-1] == 1 and max(instruction.padding[-1]) <= 0:
-            # The pixels under one line of the window are adjacent.
-            self.run, self.window[-1] = self.run * self.window[-1], 1
+class _Convolution(Addressing):
+    def __init__(self, it: Contraction, window: Window) -> None:
+        super().__init__(it)
+        self.window, self.taps = window, list(window.sizes)
+        self.run = self.channels = it.left.shape[-1] // it.batch
+        self.left_stride, self.row_bytes = 1, max(hint(it.left.size) * it.dtype.itemsize // hint(it.rows), 1)
+        if joins_lines(window, it.batch):
+            self.run, self.taps[-1] = self.run * self.taps[-1], 1
 
     def prepare(self) -> None:
-        if self.is_padded:
-            self.zeros = k.thread_array(self.left.dtype, self.run)
-            k.zero_bytes(self.zeros, self.run * self.left.dtype.itemsize)
+        if any(map(pads, self.window.padding)):
+            self.zeros = k.thread_array(self.it.dtype, self.run)
+            k.zero_bytes(self.zeros, self.run * self.it.dtype.itemsize)
 
-    def run_at(self, read: Elements, batch: Index, rows: Sequence[Index]) -> Callable[[Index], list[k.Pointer]]:
-        it, space = self.instruction, self.left.shape[1:-1]
+    def runs(self, left: k.Pointer, batch: Index, rows: Sequence[Index]) -> RunFinder:
+        window, shape = self.window, self.it.left.shape
         corners, origins = [], []
         for row in rows:
-            image, *pixel = unravel(row, it.shape[:-1])
-            corner = [at * stride - low for at, stride, (low, _) in zip(pixel, it.strides, it.padding)]
-            origins.append(read.address(self.left, (image, *corner, batch * self.right.shape[-2])))
+            image, *pixel = unravel(row, self.it.shape[:-1])
+            corner = [at * stride - low for at, stride, (low, _) in zip(pixel, window.strides, window.padding)]
+            origins.append(left + offset_in(self.it.left, (image, *corner, batch * self.channels)).emit())
             corners.append([at.emit() for at in corner])
 
         def at_tap(tap: Index) -> list[k.Pointer]:
-            shifts = [at * gap for at, gap in zip(unravel(tap, self.window), it.dilation)]
-            offset = (ravel(shifts, space) * self.left.shape[-1]).emit()
+            shifts = [at * gap for at, gap in zip(unravel(tap, self.taps), window.dilation)]
+            offset = (ravel(shifts, shape[1:-1]) * shape[-1]).emit()
             distances, pointers = [shift.emit() for shift in shifts], []
             for corner_values, origin in zip(corners, origins):
                 valid: Condition = True
-                for at, distance, size, padding in zip(corner_values, distances, space, it.padding):
-                    valid = both(valid, k.convert(at + distance, U64) < size) if max(padding) > 0 else valid
+                for at, distance, size, edges in zip(corner_values, distances, shape[1:-1], window.padding):
+                    valid = both(valid, k.convert(at + distance, U64) < size) if pads(edges) else valid
                 inside = origin + offset
                 pointers.append(inside if isinstance(valid, bool) else k.select(valid, inside, self.zeros))
             return pointers
 
         return at_tap
 
-    def right_position(self, batch: Index, depth: Index, column: Index) -> Position:
-        return (*unravel(depth, self.right.shape[:-1]), batch * self.columns + column)
-
     def result_offset(self, batch: Index, row: Index, column: Index) -> Index:
-        return (row * self.batch + batch) * self.columns + column
+        return (row * self.it.batch + batch) * self.it.columns + column
 
 
-def as_product(instruction: Instruction) -> Product:
-    return _Dot(instruction) if instruction.opcode is Opcode.DOT else _Convolution(instruction)
+def addressing(it: Contraction) -> Addressing:
+    return _Convolution(it, it.window) if it.window else _Dot(it)

@@ -4,23 +4,25 @@ from __future__ import annotations
 
 import hashlib
 from collections import OrderedDict
-from collections.abc import Callable
 
 from tensorkiln import hlo
 from tensorkiln.backends.cpu.kernels import winograd
-from tensorkiln.backends.cpu.kernels.blocks import map_kernel
-from tensorkiln.backends.cpu.kernels.chains import chain_kernel
-from tensorkiln.backends.cpu.kernels.depthwise import depthwise_kernel
+from tensorkiln.backends.cpu.kernels.chains import Chain, chain_kernel
+from tensorkiln.backends.cpu.kernels.depthwise import depthwise_phase
 from tensorkiln.backends.cpu.kernels.kernel import Kernel, NativeKernel
 from tensorkiln.backends.cpu.kernels.loop_nest import loop_kernel
+from tensorkiln.backends.cpu.kernels.maps import map_kernel
 from tensorkiln.backends.cpu.kernels.matmul import product_kernel
 from tensorkiln.backends.cpu.kernels.sequential import scan_kernel, scatter_kernel
 from tensorkiln.backends.cpu.kernels.sorting import sort_kernel, top_k_kernel
 from tensorkiln.codegen import storage
-from tensorkiln.codegen.products import has_product, product_in
 from tensorkiln.dtypes import U8
-from tensorkiln.hlo import Computation, Instruction, Opcode
+from tensorkiln.hlo import Computation, Instruction
+from tensorkiln.hlo.contractions import Algorithm, Contraction, product_in
+from tensorkiln.hlo.primitives import Scan, Scatter, Sort, TopK
 from tensorkiln.hlo.printer import to_text
+from tensorkiln.hlo.sizes import covering
+from tensorkiln.hlo.structure import Fusion, Map
 from tensorkiln.support import deadlines
 from tensorkiln.support.locks import Lock
 from tensorkiln.support.target import Target
@@ -28,30 +30,31 @@ from tensorkiln.support.target import Target
 _MAX_KEPT_KERNELS = 1024
 
 
-_BY_KIND: dict[str, Callable[[Computation, Target], Kernel]] = {
-    "direct": product_kernel,
-    "packed": product_kernel,
-    "narrow": product_kernel,
-    "depthwise": depthwise_kernel,
-    "winograd-input": winograd.input_kernel,
-    "winograd-output": winograd.output_kernel,
-}
-_BY_ROOT = {Opcode.SCATTER: scatter_kernel, Opcode.SCAN: scan_kernel}
-
-
 def _choose(it: Instruction, target: Target) -> Kernel:
-    match it.opcode:
-        case Opcode.SORT:
+    match it:
+        case Sort():
             return sort_kernel(it, target)
-        case Opcode.TOP_K:
+        case TopK():
             return top_k_kernel(it, target)
-        case Opcode.CALL:
+        case Chain():
             return chain_kernel(it.body, target, kernel_for)
-        case Opcode.MAP:
+        case Map():
             return map_kernel(it, target, kernel_for)
-    if has_product(it.body):
-        return _BY_KIND[product_in(it.body).kind](it.body, target)
-    return _BY_ROOT.get(it.body.results[0].opcode, loop_kernel)(it.body, target)
+    assert isinstance(it, Fusion), it
+    match product_in(it.body) or it.body.results[0]:
+        case Contraction(algorithm=Algorithm.DEPTHWISE) as anchor:
+            return Kernel([depthwise_phase(it.body, anchor, target)])
+        case Contraction() as anchor:
+            return product_kernel(it.body, anchor, target)
+        case winograd.WinogradInput() as anchor:
+            return Kernel([winograd.input_phase(it.body, anchor, target)])
+        case winograd.WinogradOutput() as anchor:
+            return Kernel([winograd.output_phase(it.body, anchor, target)])
+        case Scatter() as anchor:
+            return scatter_kernel(it.body, anchor, target)
+        case Scan() as anchor:
+            return scan_kernel(it.body, anchor, target)
+    return loop_kernel(it.body, target)
 
 
 _kernels: OrderedDict[tuple[str, Target], NativeKernel] = OrderedDict()
@@ -61,14 +64,16 @@ _lock = Lock()
 def kernel_for(instruction: Instruction, target: Target) -> NativeKernel:
     deadlines.check()
     # A copy on parameters of its own, which keeps no graph alive and has no name in it.
-    it = instruction.replace(hlo.parameter(x.type) for x in instruction.operands)
-    digest = hashlib.sha256(to_text(Computation(it.operands, it.unpack())).encode()).hexdigest()
+    it = instruction.with_operands(hlo.parameter(x.type) for x in instruction.operands)
+    results = it.unpack()
+    digest = hashlib.sha256(to_text(Computation(it.operands, results)).encode()).hexdigest()
+    kernel = _kernels.get((digest, target))
+    if kernel is None:
+        dtypes = [*(storage.memory_dtype(x.dtype) for x in (*it.operands, *results)), U8]
+        size = covering(x.size for x in results)
+        kernel = NativeKernel(f"kernel_{digest[:24]}", _choose(it, target), dtypes, size, target)
     with _lock:
-        kernel = _kernels.pop((digest, target), None)
-        if kernel is None:
-            dtypes = [*(storage.memory_dtype(x.dtype) for x in (*it.operands, *it.unpack())), U8]
-            kernel = NativeKernel(f"kernel_{digest[:24]}", _choose(it, target), dtypes, target)
-        _kernels[digest, target] = kernel
+        kernel = _kernels[digest, target] = _kernels.pop((digest, target), kernel)
         if len(_kernels) > _MAX_KEPT_KERNELS:
             _kernels.popitem(last=False)
     return kernel

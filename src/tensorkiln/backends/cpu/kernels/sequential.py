@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 
 from tensorkiln.backends.cpu.kernels import costs
 from tensorkiln.backends.cpu.kernels.kernel import Kernel, Phase
-from tensorkiln.backends.cpu.kernels.loop_nest import vectors_along
+from tensorkiln.backends.cpu.kernels.vectors import strips
 from tensorkiln.codegen import elementwise, indexing, storage
 from tensorkiln.codegen import loops as k
 from tensorkiln.codegen.elements import Elements
-from tensorkiln.codegen.indexing import Index, counting, unravel
+from tensorkiln.codegen.indexing import Bound, Index, counting, unravel
 from tensorkiln.dtypes import BOOL, I64, U64
 from tensorkiln.hlo import Computation
+from tensorkiln.hlo.primitives import Scan, Scatter
+from tensorkiln.hlo.sizes import Dim, at_most, hint, product
 from tensorkiln.support.target import Target
 
 _CACHED_BYTES = 1 << 20  # a larger table is taken to lie in memory
@@ -22,28 +23,29 @@ _BATCH = 1024
 _OWNERS = 64
 
 
-def _columns(read: Elements, length: int, lanes: int) -> Iterator[Index]:
-    for start, count, width in vectors_along(length, lanes):
-        for step in read.loop(count):
-            yield step * width + start + indexing.lanes(width)
+def _columns(read: Elements, length: Dim, lanes: int) -> Iterator[tuple[Index, k.Number | None]]:
+    for start, width, mask in strips(length, lanes):
+        with read.scope(mask):
+            yield start + indexing.lanes(width), mask
 
 
-def scatter_kernel(body: Computation, target: Target) -> Kernel:
+def scatter_kernel(body: Computation, root: Scatter, target: Target) -> Kernel:
     """Updates the result in place. Each row belongs to one task, which applies that row's updates in order."""
-    (root,) = body.results
     table, updates, *indices = root.operands
     count = indices[0].size
-    width, lanes = updates.size // count, 2 * costs.register_lanes(body, target)
-    row_bytes, is_large = width * root.dtype.itemsize, root.type.nbytes > _CACHED_BYTES
+    width, lanes = product(table.shape[len(indices) :]), 2 * costs.register_lanes(body, target)
+    row_bytes, is_large = hint(width) * root.dtype.itemsize, hint(root.nbytes) > _CACHED_BYTES
     # Every thread reads all the indices, which pays only if the rows are the larger part of the work.
-    owners = _OWNERS if row_bytes >= costs.CACHE_LINE and count > 1 else 1
-    cycles = costs.fusion_cycles(Computation(body.parameters, [updates]), target) + count * (100 if is_large else 5)
+    owners = _OWNERS if row_bytes >= costs.CACHE_LINE and count != 1 else 1
+    cycles = costs.fusion_cycles(Computation(body.parameters, [updates]), target) + hint(count) * (
+        100 if is_large else 5
+    )
 
-    def emit(buffers: Sequence[k.Pointer], begin: k.Operand, end: k.Operand) -> None:
+    def emit(buffers: Sequence[k.Pointer], begin: Bound, end: Bound) -> None:
         read, output = Elements(dict(zip(body.parameters, buffers))), buffers[len(body.parameters)]
-        sources, rows = k.thread_array(I64, min(count, _BATCH)), k.thread_array(I64, min(count, _BATCH))
+        sources, rows = (k.thread_array(I64, count if at_most(count, _BATCH) else _BATCH) for _ in range(2))
 
-        def choose(update: Index, chosen: k.Variable) -> None:
+        def choose(update: Index, chosen: k.NumberVariable) -> None:
             row, mine = k.constant(0), k.constant(True, BOOL)
             with read.scope(None):
                 for index, size in zip(indices, table.shape):
@@ -56,12 +58,12 @@ def scatter_kernel(body: Computation, target: Target) -> Kernel:
             chosen.value = chosen.value + k.convert(mine, I64)
 
         def combine(update: Index, row: k.Pointer) -> None:
-            for column in _columns(read, width, lanes):
+            for column, mask in _columns(read, width, lanes):
                 place = row + column.without_lanes()[0].emit()
-                old = storage.decode(place.load(0, column.lanes), root.dtype)
+                old = storage.decode(place.load(0, column.lanes, mask), root.dtype)
                 new = read(updates, unravel(update * width + column, updates.shape))
                 (new,) = elementwise.apply_function(root.combiner, [old, new])
-                place.store(0, k.splat(storage.encode(new, root.dtype), column.lanes))
+                place.store(0, k.splat(storage.encode(new, root.dtype), column.lanes), mask)
 
         for first in k.loop(0, count, _BATCH):
             chosen = k.Variable(0)
@@ -74,27 +76,35 @@ def scatter_kernel(body: Computation, target: Target) -> Kernel:
                         ahead.prefetch(min(byte, row_bytes - 1) // root.dtype.itemsize)
                 combine(indexing.symbol(sources[i], count), output + rows[i] * width)
 
-    return Kernel([Phase(owners, cycles, emit, grains=1)])
+    return Kernel([Phase(owners, cycles, emit, updates.size, grains=1)])
 
 
-def scan_kernel(body: Computation, target: Target) -> Kernel:
-    (root,) = body.results
+def scan_kernel(body: Computation, root: Scan, target: Target) -> Kernel:
     (x,), length = root.operands, root.shape[root.axis]
-    inner, lanes = math.prod(root.shape[root.axis + 1 :]), 4 * costs.register_lanes(body, target)
-    outer = root.size // (inner * length)
+    inner, lanes = product(root.shape[root.axis + 1 :]), 4 * costs.register_lanes(body, target)
+    outer = product(root.shape[: root.axis])
 
-    def emit(buffers: Sequence[k.Pointer], begin: k.Operand, end: k.Operand) -> None:
+    def emit(buffers: Sequence[k.Pointer], begin: Bound, end: Bound) -> None:
         read, output = Elements(dict(zip(body.parameters, buffers))), buffers[len(body.parameters)]
         for row in counting(outer, begin, end):
-            for column in _columns(read, inner, lanes):
+            for column, mask in _columns(read, inner, lanes):
                 stride = -inner if root.reverse else inner
                 first = (row * length + (length - 1 if root.reverse else 0)) * inner + column
                 start = first.without_lanes()[0]
                 total = k.Variable(k.splat(read(x, unravel(first, x.shape)), column.lanes))
-                output.store(start.emit(), storage.encode(total.value, x.dtype))
+                output.store(start.emit(), storage.encode(total.value, x.dtype), mask)
                 for step in read.loop(length - 1):
                     value = read(x, unravel(first + (step + 1) * stride, x.shape))
                     (total.value,) = elementwise.apply_function(root.reducer, [total.value, value])
-                    output.store((start + (step + 1) * stride).emit(), storage.encode(total.value, x.dtype))
+                    output.store((start + (step + 1) * stride).emit(), storage.encode(total.value, x.dtype), mask)
 
-    return Kernel([Phase(outer, costs.fusion_cycles(body, target) + 3 * root.size / min(inner, lanes), emit)])
+    return Kernel(
+        [
+            Phase(
+                outer,
+                costs.fusion_cycles(body, target) + 3 * hint(root.size) / min(hint(inner), lanes),
+                emit,
+                root.size,
+            )
+        ]
+    )

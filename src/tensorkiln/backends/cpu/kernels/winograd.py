@@ -11,25 +11,40 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from fractions import Fraction
 from functools import cache, reduce
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from tensorkiln import hlo
-from tensorkiln.backends.cpu.kernels import costs, epilogue
+from tensorkiln.backends.cpu.kernels import costs
 from tensorkiln.backends.cpu.kernels.epilogue import Epilogue
-from tensorkiln.backends.cpu.kernels.kernel import MAX_WINDOW_BYTES, Kernel, Phase
-from tensorkiln.backends.cpu.kernels.loop_nest import vectors_along
+from tensorkiln.backends.cpu.kernels.kernel import MAX_WINDOW_BYTES, Phase
+from tensorkiln.backends.cpu.kernels.vectors import strips
 from tensorkiln.codegen import loops as k
-from tensorkiln.codegen.indexing import ZERO, Index, counting, ravel, symbol, unravel
-from tensorkiln.codegen.products import product_in
-from tensorkiln.dtypes import F32, U64
-from tensorkiln.hlo import Computation, Instruction, Opcode, Value
-from tensorkiln.hlo.opcodes import SUM_BLOCK
-from tensorkiln.hlo.sizes import ceil_divide, even_piece
+from tensorkiln.codegen.indexing import ZERO, Bound, Index, counting, ravel, symbol, unravel
+from tensorkiln.dtypes import F32, U64, Array
+from tensorkiln.hlo import Computation, Value
+from tensorkiln.hlo.contractions import Product
+from tensorkiln.hlo.evaluator.contractions import convolve
+from tensorkiln.hlo.evaluator.interpreter import rule
+from tensorkiln.hlo.evaluator.movement import padded
+from tensorkiln.hlo.primitives import SUM_BLOCK, Convolution, Window
+from tensorkiln.hlo.sizes import (
+    Dim,
+    are_fixed,
+    ceil_divide,
+    even_piece,
+    fixed_factor,
+    fixed_shape,
+    hint,
+    is_fixed,
+    product,
+)
+from tensorkiln.hlo.types import Shape, TensorType, Type
 from tensorkiln.support.target import Target
 
 Matrix = list[list[float]]
@@ -73,50 +88,94 @@ def transforms(size: int) -> Transforms:
     )
 
 
-def _apply(matrix: Matrix, values: Sequence[Any], multiply_add: Callable[[Any, float, Any], Any]) -> list[Any]:
+def _apply(matrix: Matrix, values: Sequence[k.Number]) -> list[k.Number]:
     results = []
     for row in matrix:
-        (factor, first), *rest = sorted(((f, x) for f, x in zip(row, values) if f), key=lambda term: term[0] != 1)
-        start = first if factor == 1 else first * factor
-        results.append(reduce(lambda total, term: multiply_add(term[1], term[0], total), rest, start))
+        (factor, total), *rest = sorted(((f, x) for f, x in zip(row, values) if f), key=lambda term: term[0] != 1)
+        total = total if factor == 1 else total * factor
+        for factor, x in rest:
+            total = total + x if factor == 1 else total - x if factor == -1 else k.fma(x, factor, total)
+        results.append(total)
     return results
 
 
-def _emit_term(x: k.Number, factor: float, total: k.Number) -> k.Number:
-    return total + x if factor == 1 else total - x if factor == -1 else k.fma(x, factor, total)
-
-
-def _build_term(x: Value, factor: float, total: Value) -> Value:
-    return total + (x if factor == 1 else x * factor)
-
-
-def _tile_counts(shape: hlo.Shape, size: int) -> hlo.Shape:
+def _tile_counts(shape: Shape, size: int) -> Shape:
     return shape[0], ceil_divide(shape[1], size), ceil_divide(shape[2], size)
 
 
-def tile_size(it: Instruction, target: Target) -> int | None:
-    """The side of the output tile that makes this convolution fastest, or None if the direct way is."""
-    *window, inputs, outputs = it.operands[1].shape
-    is_plain = window == [3, 3] and max(*it.strides, *it.dilation, *it.input_dilation, it.groups) == 1
-    if not is_plain or it.dtype != F32 or min(inputs, outputs) < _MIN_CHANNELS:
+class WinogradInput(Product):
+    """(x) -> [blocks, points, tiles, channels]. The last block is filled up with the last tile."""
+
+    window: Window
+    tile: int  # the side of an output tile
+    block: Dim
+
+    @property
+    def tiles(self) -> Shape:
+        x = self.operands[0]
+        return _tile_counts((x.shape[0], *self.window.positions(x.shape[1:3])), self.tile)
+
+    def infer(self) -> Type:
+        blocks = ceil_divide(product(self.tiles), self.block or 1)
+        return TensorType(F32, (blocks, (self.tile + 2) ** 2, self.block, self.operands[0].shape[3]))
+
+
+class WinogradOutput(Product):
+    """(x, filter, products, term counts) -> the convolution of the first two, as a rule made from the products."""
+
+    window: Window
+    tile: int
+    block: Dim
+
+    def infer(self) -> Type:
+        x, kernel, *_ = self.operands
+        return TensorType(F32, (x.shape[0], *self.window.positions(x.shape[1:3]), kernel.shape[3]))
+
+
+@rule(WinogradInput)
+def _evaluate_input(it: WinogradInput, x: Array) -> Array:
+    (_, down, across), ((top, _), (left, _)), size = fixed_shape(it.tiles), it.window.padding, it.tile
+    high = (0, down * size + 2 - top - x.shape[1], across * size + 2 - left - x.shape[2], 0)
+    patches = sliding_window_view(padded(x, 0, (0, top, left, 0), high, (0,) * 4), (size + 2, size + 2), (1, 2))
+    matrix, (blocks, points, block, channels) = np.array(transforms(size).input, F32), fixed_shape(it.shape)
+    tiles = (matrix @ patches[:, ::size, ::size] @ matrix.T).reshape(-1, channels, points)
+    filled = tiles[np.minimum(np.arange(blocks * block), len(tiles) - 1)]
+    return np.asarray(filled.reshape(blocks, block, channels, points).transpose(0, 3, 1, 2))
+
+
+@rule(WinogradOutput)
+def _evaluate_output(it: WinogradOutput, x: Array, kernel: Array, products: Array, counts: Array) -> Array:
+    return convolve(x, kernel.reshape(1, -1, kernel.shape[3]), it.window, it.shape)
+
+
+def tile_size(it: Convolution, target: Target) -> int | None:
+    """Chooses the side of the output tile that makes this convolution fastest, or None if the direct way is."""
+    shape = it.operands[1].shape
+    if not are_fixed(shape) or shape[:-2] != (3, 3) or it.dtype != F32 or min(shape[-2:]) < _MIN_CHANNELS:
         return None
-    lanes = target.vector_bytes // 4
+    if max(*it.strides, *it.dilation, *it.input_dilation, it.groups) > 1:
+        return None
+    (inputs, outputs), lanes = shape[-2:], target.vector_bytes // 4
 
     def cycles(size: int | None) -> float:
-        rows, points = (math.prod(_tile_counts(it.shape, size)), (size + 2) ** 2) if size else (it.size // outputs, 9)
-        products = rows * points * inputs * outputs / lanes / costs.FMAS_PER_CYCLE
+        rows, points = (product(_tile_counts(it.shape, size)), (size + 2) ** 2) if size else (product(it.shape[:3]), 9)
+        products = hint(rows) * points * inputs * outputs / lanes / costs.FMAS_PER_CYCLE
         fetching = points * inputs * outputs * 4 / _MEMORY_BYTES_PER_CYCLE
-        moving = rows * points * (inputs + outputs) * (4 / lanes + 8 / costs.BYTES_PER_CYCLE) if size else 0
+        moving = hint(rows) * points * (inputs + outputs) * (4 / lanes + 8 / costs.BYTES_PER_CYCLE) if size else 0
         return max(products, fetching) + min(products, fetching) / 4 + moving
 
     return min((None, 2, 4), key=cycles)
 
 
-def _block_tiles(tiles: int, tile_bytes: int, target: Target) -> int:
-    """How many tiles go through all three steps together. Each such block reads the whole filter."""
+def block_tiles(it: Convolution, size: int, target: Target) -> Dim:
+    """Chooses how many tiles go through all three steps together. Each such block reads the whole filter."""
+    tiles = product(_tile_counts(it.shape, size))
+    tile_bytes, unit = 4 * (size + 2) ** 2 * hint(sum(it.operands[1].shape[2:])), fixed_factor(tiles)
     most = min(MAX_WINDOW_BYTES // tile_bytes, max(target.l2_bytes // 4 // tile_bytes, _MIN_BLOCK_TILES))
-    is_cut = tiles * tile_bytes > 2 * target.l2_bytes and most >= _MIN_BLOCK_TILES and tiles >= _MIN_BLOCKS * most
-    return even_piece(tiles, most) if is_cut else tiles
+    least_blocks = _MIN_BLOCKS if is_fixed(*it.shape[1:]) else 2  # An image may be much larger than its hint.
+    if most < _MIN_BLOCK_TILES or hint(tiles) < max(least_blocks * most, 2 * target.l2_bytes // tile_bytes):
+        return tiles
+    return even_piece(unit, most) if unit >= most else most - most % 6
 
 
 def transformed_filter(taps: Value, size: int) -> Value:
@@ -131,90 +190,63 @@ def term_counts(kernel: Value) -> Value:
     return hlo.dot(hlo.full((1, used.shape[0]), 1, F32), used)
 
 
-def transformed_input(x: Value, it: Instruction, size: int, target: Target) -> Value:
-    """What `input_kernel` computes: [blocks, points, tiles, channels]."""
-    _, down, across = _tile_counts(it.shape, size)
-    (top, _), (left, _) = it.padding
-    high = (0, down * size + 2 - top - x.shape[1], across * size + 2 - left - x.shape[2], 0)
-    # Not `hlo.pad`, which would leave out a pad of nothing: the kernel reads its geometry from this.
-    x = Instruction(Opcode.PAD, [x, hlo.constant(0, x.dtype)], low=(0, top, left, 0), high=high, interior=(0,) * 4)
-
-    def taps(x: Value, axis: int, count: int) -> list[Value]:
-        slices = [hlo.slice_axis(x, axis, i, i + (count - 1) * size + 1, size) for i in range(size + 2)]
-        return _apply(transforms(size).input, slices, _build_term)
-
-    points = [point for line in taps(x, 1, down) for point in taps(line, 2, across)]
-    tiles, channels = x.shape[0] * down * across, x.shape[3]
-    block = _block_tiles(tiles, 4 * len(points) * (channels + it.shape[3]), target)
-    whole = hlo.reshape(hlo.stack(points), (len(points), tiles, channels))
-    whole = hlo.pad(whole, 0, (0, 0, 0), (0, -tiles % block, 0))
-    return hlo.transpose(hlo.reshape(whole, (len(points), ceil_divide(tiles, block), block, channels)), (1, 0, 2, 3))
-
-
 def _pixel_offset(row: k.Number, column: k.Number, x: Value) -> tuple[k.Number, k.Number]:
     """A pixel's offset in its image, and whether there is such a pixel."""
     _, height, width, channels = x.shape
     return (row * width + column) * channels, (k.convert(row, U64) < height) & (k.convert(column, U64) < width)
 
 
-def input_kernel(body: Computation, target: Target) -> Kernel:
-    fusion = product_in(body)
-    (x,), (blocks, _, block, channels) = fusion.body.parameters, fusion.shape
-    (padded,) = fusion.body.users[x]
-    points, lanes = math.isqrt(fusion.shape[1]), target.vector_bytes // 4
-    size, (_, top, left, _) = points - 2, padded.low
-    tiles = (x.shape[0], *((n - 2) // size for n in padded.shape[1:3]))
-    matrix, count = transforms(size).input, math.prod(tiles)
+def input_phase(body: Computation, it: WinogradInput, target: Target) -> Phase:
+    (x,), (blocks, _, block, channels), ((top, _), (left, _)) = it.operands, it.shape, it.window.padding
+    size, points, lanes = it.tile, it.tile + 2, target.vector_bytes // 4
+    matrix, count = transforms(size).input, product(it.tiles)
 
-    def emit(buffers: Sequence[k.Pointer], begin: k.Operand, end: k.Operand) -> None:
-        out = Epilogue(body, buffers)
+    def emit(buffers: Sequence[k.Pointer], begin: Bound, end: Bound) -> None:
+        out = Epilogue(body, it, buffers)
         zeros, pixels = k.thread_array(F32, channels), k.stack_array(k.ADDRESS, points * points)
         half_done = k.stack_array(F32, points * points * lanes)
         k.zero_bytes(zeros, 4 * channels)
         for task in counting(blocks * block, begin, end):
-            # The last block is filled up with its last tile.
-            image, down, across = unravel(symbol(k.minimum(task.emit(), count - 1), count), tiles)
-            origin = out.operands.address(x, (image, ZERO, ZERO, ZERO))
+            image, down, across = unravel(symbol(k.minimum(task.emit(), count - 1), count), it.tiles)
+            origin = out.operands[0] + (image * product(x.shape[1:])).emit()
             for i in k.loop(points):
                 for j in range(points):
                     offset, is_inside = _pixel_offset(
                         (down * size - top).emit() + i, (across * size + j - left).emit(), x
                     )
                     pixels[i * points + j] = k.select(is_inside, origin + offset, zeros)
-            for start, vectors, width in vectors_along(channels, lanes):
-                for vector in counting(vectors):
-                    channel = vector * width + start
-                    for j in range(points):
-                        column = [pixels[n * points + j].cast(F32).load(channel.emit(), width) for n in range(points)]
-                        for n, value in enumerate(_apply(matrix, column, _emit_term)):
-                            half_done.store((n * points + j) * lanes, value)
-                    for row in counting(points):
-                        line = [half_done.load((row.emit() * points + j) * lanes, width) for j in range(points)]
-                        first = ravel((task // block, row * points, task % block, channel), fusion.shape)
-                        out.finish(first, block * channels, _apply(matrix, line, _emit_term))
+            for channel, width, _ in strips(channels, lanes):
+                for j in range(points):
+                    column = [pixels.address(n * points + j, F32).load(channel.emit(), width) for n in range(points)]
+                    for n, value in enumerate(_apply(matrix, column)):
+                        half_done.store((n * points + j) * lanes, value)
+                for row in counting(points):
+                    line = [half_done.load((row.emit() * points + j) * lanes, width) for j in range(points)]
+                    first = ravel((task // block, row * points, task % block, channel), it.shape)
+                    out.finish(first, block * channels, _apply(matrix, line))
 
-    return Kernel([Phase(blocks * block, 4 * fusion.size / lanes + epilogue.cycles(body, target), emit)])
+    return Phase(blocks * block, 4 * hint(it.size) / lanes + costs.fusion_cycles(body, target), emit, it.size)
 
 
 def _directly(
-    out: Epilogue, it: Instruction, image: Index, top: k.Number, left: k.Number, channel: Index, size: int, lanes: int
+    out: Epilogue, it: WinogradOutput, image: Index, top: k.Number, left: k.Number, channel: Index, lanes: int
 ) -> list[k.Number]:
-    """Convolves two lines of `size` pixels, which gives the FMAs enough independent totals."""
-    x, kernel = it.operands
-    ((above, _), (before, _)), depth = it.padding, x.shape[3]
-    origin, zeros = out.operands.address(x, (image, ZERO, ZERO, ZERO)), k.thread_array(F32, depth)
+    """Convolves two lines of a tile, which gives the FMAs enough independent totals."""
+    x, kernel, *_ = it.operands
+    ((above, _), (before, _)), depth = it.window.padding, x.shape[3]
+    origin, zeros = out.operands[0] + (image * product(x.shape[1:])).emit(), k.thread_array(F32, depth)
     k.zero_bytes(zeros, 4 * depth)
-    totals = [k.Variable(k.constant(0, F32, lanes)) for _ in range(2 * size)]
+    totals = [k.Variable(k.constant(0, F32, lanes)) for _ in range(2 * it.tile)]
     for tap in counting(9):
         i, j = unravel(tap, (3, 3))
         pixels = []
-        for row, column in np.ndindex(2, size):
+        for row, column in np.ndindex(2, it.tile):
             offset, is_inside = _pixel_offset(top + (i + row - above).emit(), left + (j + column - before).emit(), x)
             pixels.append(k.select(is_inside, origin + offset, zeros))
         for first in k.loop(0, depth, SUM_BLOCK):
             sums = [k.Variable(k.constant(0, F32, lanes)) for _ in totals]
             for step in counting(depth, first, k.minimum(first + SUM_BLOCK, depth)):
-                weights = out.operands.address(kernel, (i, j, step, channel)).load(0, lanes)
+                weights = out.operands[1].load(ravel((i, j, step, channel), kernel.shape).emit(), lanes)
                 for pixel, total in zip(pixels, sums):
                     total.value = k.fma(pixel[step.emit()], weights, total.value)
             for total, block in zip(totals, sums):
@@ -245,32 +277,29 @@ def _is_too_wide(
     return reduce(operator.or_, found)
 
 
-def output_kernel(body: Computation, target: Target) -> Kernel:
-    """The kernel of a fusion that says it is the convolution, and also has the products and the `term_counts`."""
-    fusion = product_in(body)
-    (it,), (products, counts) = fusion.body.results, fusion.body.parameters[2:]
-    blocks, _, block, _ = products.shape
-    points, lanes = math.isqrt(products.shape[1]), target.vector_bytes // 4
-    size, (_, height, width, channels) = points - 2, it.shape
+def output_phase(body: Computation, it: WinogradOutput, target: Target) -> Phase:
+    size, points, block, lanes = it.tile, it.tile + 2, it.block, target.vector_bytes // 4
+    (_, height, width, _), channels = it.shape, int(it.shape[3])
     tiles, matrix = _tile_counts(it.shape, size), transforms(size).output
+    products: Shape = ceil_divide(product(tiles), block), points * points, block, channels
 
-    def emit(buffers: Sequence[k.Pointer], begin: k.Operand, end: k.Operand) -> None:
-        out = Epilogue(body, buffers)
+    def emit(buffers: Sequence[k.Pointer], begin: Bound, end: Bound) -> None:
+        out = Epilogue(body, it, buffers)
         half_done, done = k.stack_array(F32, size * points * lanes), k.stack_array(F32, size * size * lanes)
 
         def tile(task: Index, channel: Index, count: int) -> None:
             """Finishes the last `count` lanes of the vector at `channel`."""
             image, down, across = unravel(task, tiles)
-            source = out.operands.address(products, (task // block, ZERO, task % block, channel))
+            source = out.operands[2] + ravel((task // block, ZERO, task % block, channel), products).emit()
 
-            def product(i: k.Operand, j: k.Operand) -> k.Number:
+            def point(i: Bound, j: Bound) -> k.Number:
                 return source.load((i * points + j) * (block * channels), lanes)
 
             for j in k.loop(points):
-                for n, value in enumerate(_apply(matrix, [product(i, j) for i in range(points)], _emit_term)):
+                for n, value in enumerate(_apply(matrix, [point(i, j) for i in range(points)])):
                     half_done.store((n * points + j) * lanes, value)
             outputs = [
-                _apply(matrix, [half_done.load((i * points + j) * lanes, lanes) for j in range(points)], _emit_term)
+                _apply(matrix, [half_done.load((i * points + j) * lanes, lanes) for j in range(points)])
                 for i in range(size)
             ]
             for n, value in enumerate(itertools.chain(*outputs)):
@@ -280,24 +309,25 @@ def output_kernel(body: Computation, target: Target) -> Kernel:
                 whole - start if whole % size else k.constant(size) for whole, start in ((height, top), (width, left))
             )
             # Each input pixel times each tap reaches one of these products.
-            samples = [product(i, j) for i, j in itertools.product((0, 1, points - 1), repeat=2)]
+            samples = [point(i, j) for i, j in itertools.product((0, 1, points - 1), repeat=2)]
             is_finite = ~k.any_lane((reduce(operator.add, itertools.chain(*outputs)) * 0).ne(0))
-            terms = out.operands.address(counts, (ZERO, channel)).load(0, lanes)
+            terms = out.operands[3].load(channel.emit(), lanes)
             is_sparse = k.any_lane((terms > 0) & (terms <= _FEW_TERMS))
             with k.when(~is_finite | is_sparse | _is_too_wide(outputs, samples, rows, columns), likely=False):
                 for i in k.loop(0, size, 2):
-                    for n, value in enumerate(_directly(out, it, image, top + i, left, channel, size, lanes)):
+                    for n, value in enumerate(_directly(out, it, image, top + i, left, channel, lanes)):
                         done.store((i * size + n) * lanes, value)
             for row in counting(height, top, k.minimum(top + size, height)):
                 for pixel in counting(width, left, k.minimum(left + size, width)):
                     place = ((row.emit() - top) * size + pixel.emit() - left + 1) * lanes - count
                     first = ravel((image, row, pixel, channel + (lanes - count)), it.shape)
-                    out.finish(first, 0, [done.load(place, count)])
+                    out.finish_vector(first, done.load(place, count))
 
-        for task in counting(math.prod(tiles), begin, k.minimum(end, math.prod(tiles))):
+        for task in counting(product(tiles), begin, k.minimum(end, product(tiles))):
             # The last vector overlaps the one before, since the test of the range needs all its lanes.
-            for start, vectors, count in vectors_along(channels, lanes):
-                for vector in counting(vectors):
-                    tile(task, vector * count + (start + count - lanes), count)
+            for start, count, _ in strips(channels, lanes):
+                tile(task, start + (count - lanes), count)
 
-    return Kernel([Phase(blocks * block, 4 * products.size / lanes + epilogue.cycles(body, target), emit)])
+    return Phase(
+        products[0] * block, 4 * hint(product(products)) / lanes + costs.fusion_cycles(body, target), emit, it.size
+    )

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from typing import Any, TypeAlias
 
 import llvmlite.binding as llvm
 from llvmlite.binding import ffi
@@ -18,16 +18,19 @@ from tensorkiln.support.helper_threads import map_with_helpers, on_helper
 from tensorkiln.support.locks import hold_across_forks
 from tensorkiln.support.target import Target
 
+# llvmlite has no annotations.
+_Native: TypeAlias = Any
+
 _MAX_THREADS = 4  # more would only wait for the Python that makes the modules
 # llvmlite makes all its calls under one lock. LLVM needs none for modules that share no context or target machine.
 _emit_unlocked = ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn
 
 _lock = ffi.lib._lock._lock
 hold_across_forks(_lock)
-_idle_machines: defaultdict[Target, list[Any]] = defaultdict(list)
+_idle_machines: defaultdict[Target, list[_Native]] = defaultdict(list)
 
 
-class _Passes(llvm.ModulePassManager):
+class _Passes(llvm.ModulePassManager):  # type: ignore[misc]
     """llvmlite's own class inherits a `_dispose` that frees nothing."""
 
     _dispose = llvm.NewPassManager._dispose
@@ -41,7 +44,7 @@ def _initialize() -> None:
 
 
 @contextmanager
-def _machine(target: Target) -> Iterator[Any]:
+def _machine(target: Target) -> Iterator[_Native]:
     """A target machine that no other thread is using."""
     with _lock:
         _initialize()
@@ -55,7 +58,7 @@ def _machine(target: Target) -> Iterator[Any]:
         idle.append(machine)
 
 
-def _optimized(text: str, target: Target, context: Any = None) -> Any:
+def _optimized(text: str, target: Target, context: _Native = None) -> _Native:
     deadlines.check()
     # A context of its own, also because a context keeps every type and constant that it has ever seen.
     module = llvm.parse_assembly(text, context or llvm.create_context())
@@ -70,7 +73,7 @@ def _optimized(text: str, target: Target, context: Any = None) -> Any:
     return module
 
 
-def _emit(module: Any, target: Target) -> bytes:
+def _emit(module: _Native, target: Target) -> bytes:
     with _machine(target) as machine, ffi.OutputString() as error:
         buffer = _emit_unlocked(machine, module, True, error)
         if not buffer:
@@ -104,4 +107,4 @@ def linked_object_code(texts: Iterable[str], exports: Collection[str], target: T
 
 def assembly(text: str, target: Target) -> str:
     with _machine(target) as machine:
-        return on_helper(lambda: machine.emit_assembly(_optimized(text, target)))
+        return on_helper(lambda: str(machine.emit_assembly(_optimized(text, target))))

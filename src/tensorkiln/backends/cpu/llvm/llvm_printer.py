@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import hashlib
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
-from typing import Any
 
-from tensorkiln.codegen.loops import ADDRESS, Function, Kind, Op, Statement
+from tensorkiln.codegen.loops import ADDRESS, VOID, Function, Kind, Op, Statement
+from tensorkiln.codegen.loops.ir import Detail
 from tensorkiln.dtypes import BOOL, F32, F64, I32, DType
-from tensorkiln.hlo.rule_tables import registrar
+from tensorkiln.hlo.rules import Rules
 from tensorkiln.hlo.sizes import power_of_two
 from tensorkiln.support.target import ARM_FLUSH_BITS, X86_FLUSH_BITS, Target
 
@@ -47,8 +47,8 @@ def _bits(dtype: DType) -> int:
 
 
 @cache
-def _type(kind: Kind | None) -> str:
-    if kind is None:
+def _type(kind: Kind) -> str:
+    if kind is VOID:
         return "void"
     if kind.is_pointer or kind.dtype == ADDRESS:
         return "ptr"
@@ -61,7 +61,7 @@ def _suffix(kind: Kind) -> str:
     return f"{f'v{kind.lanes}' if kind.lanes > 1 else ''}{'f' if kind.dtype.kind == 'f' else 'i'}{_bits(kind.dtype)}"
 
 
-def _literal(value: Any, kind: Kind) -> str:
+def _literal(value: Detail, kind: Kind) -> str:
     if kind.is_pointer:
         return "null"
     if kind.lanes > 1:
@@ -120,7 +120,9 @@ class _Printer:
         parameters = ", ".join(map(self.typed, function.parameters))
         attributes = "#0 noinline optnone" if function.is_cold else "#0"
         head = f"define {_type(function.returns)} @{function.name}({parameters}) {attributes} {{"
-        return "\n".join([head, *self.allocations, *self.lines, "unreachable" if function.returns else "ret void", "}"])
+        return "\n".join(
+            [head, *self.allocations, *self.lines, "unreachable" if function.returns is not VOID else "ret void", "}"]
+        )
 
     def block(self, statements: list[Statement]) -> None:
         for statement in statements:
@@ -172,9 +174,8 @@ class _Printer:
         return ""
 
 
-_Rule = Callable[..., str | None]
-_RULES: dict[Op, _Rule] = {}
-_rule = registrar(_RULES)
+_RULES: Rules[Op, str | None] = Rules()
+_rule = _RULES.rule
 
 
 @_rule(*_BINARY)

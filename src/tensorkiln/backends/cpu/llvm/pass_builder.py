@@ -12,10 +12,10 @@ from contextlib import contextmanager
 
 import llvmlite.binding as llvm
 
+from tensorkiln.support import libc
+
 # Offsets in a PassBuilder: of its pointer to the callbacks, and of the first SmallVector after that.
 _CALLBACKS, _FIRST_VECTOR = 96, 112
-
-_free = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(("free", ctypes.CDLL(None)))
 
 
 def _word(address: int) -> int:
@@ -42,4 +42,4 @@ def pass_builder(machine: llvm.TargetMachine) -> Iterator[llvm.PassBuilder]:
     with llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()) as builder:
         callbacks = _callbacks(builder)
         yield builder
-    _free(callbacks)
+    libc.free(callbacks)

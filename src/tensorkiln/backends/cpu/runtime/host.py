@@ -5,14 +5,14 @@ from __future__ import annotations
 import ctypes
 import marshal
 import os
-from dataclasses import astuple
 
 from tensorkiln.backends import disk_cache
-from tensorkiln.backends.cpu.abi import Context, Status, address_at, nanoseconds
+from tensorkiln.backends.cpu.abi import Context, Status, nanoseconds
 from tensorkiln.backends.cpu.runtime import python_api as api
 from tensorkiln.backends.cpu.runtime import shortcuts, thread_pool
 from tensorkiln.backends.cpu.runtime.library import Library
 from tensorkiln.backends.cpu.runtime.python_api import ArrayField
+from tensorkiln.backends.disk_cache import DiskCache
 from tensorkiln.codegen import loops as k
 from tensorkiln.dtypes import I32, I64, U8
 from tensorkiln.support import target
@@ -29,20 +29,20 @@ def _release_gil(context: k.Pointer) -> None:
 
 
 def _take_gil(context: k.Pointer) -> None:
-    k.call("PyEval_RestoreThread", address_at(context, Context.THREAD_STATE))
+    k.call("PyEval_RestoreThread", context.address(Context.THREAD_STATE))
 
 
 def _call() -> k.Function:
     """The Python function `call(context, *arrays) -> status`, several times cheaper than a call through ctypes."""
     with k.function(_CALL, [_BYTES, _WORDS, I64], _BYTES) as function:
         _, objects, count = function.parameters
-        context = address_at(address_at(objects, 0), ArrayField.DATA, I64)
+        context = objects.address(0).address(ArrayField.DATA, I64)
         buffers = (context + Context.BUFFERS).cast(k.ADDRESS)
         for i in k.loop(1, count):
-            buffers[i - 1] = address_at(address_at(objects, i), ArrayField.DATA)
+            buffers[i - 1] = objects.address(i).address(ArrayField.DATA)
         context[Context.NEXT_SIGNAL_CHECK] = 0
         _release_gil(context)
-        status = k.call(address_at(context, Context.ENTRY), context, buffers, returns=I64)
+        status = k.call(context.address(Context.ENTRY), context, buffers, returns=I64)
         _take_gil(context)
         with k.when(status.eq(Status.INTERRUPTED)):
             k.return_(k.null())  # the signal handler's exception is already set
@@ -63,7 +63,7 @@ def _poll() -> k.Function:
                 _take_gil(context)
                 failed = k.Variable(k.call("PyErr_CheckSignals", returns=I32).ne(0))
                 with k.when(~failed.value):
-                    result = k.call("PyObject_CallNoArgs", address_at(context, Context.PAUSE_FOR_FORK), returns=_WORDS)
+                    result = k.call("PyObject_CallNoArgs", context.address(Context.PAUSE_FOR_FORK), returns=_WORDS)
                     failed.value = result.is_null()
                     api.release(result)
                 _release_gil(context)
@@ -77,18 +77,20 @@ def _build() -> bytes:
     # Imported here, so that a warm start does not load LLVM.
     from tensorkiln.backends.cpu.llvm import jit, linker, llvm_printer
 
-    functions, machine = [*thread_pool.functions(), _call(), _poll(), *shortcuts.functions()], target.host()
+    functions = [*thread_pool.functions(), _call(), _poll(), *shortcuts.functions()]
+    machine = target.instruction_sets()[-1]
     code = jit.object_code(llvm_printer.print_module(functions, machine), machine)
-    return marshal.dumps((astuple(machine), linker.link([code], [function.name for function in functions])))
+    return marshal.dumps(linker.link([code], [function.name for function in functions]))
+
+
+def _code(cache: DiskCache) -> bytes:
+    key = disk_cache.key(repr((api.TYPE, api.IS_FREE_THREADED)))  # Several builds may share one copy of tensorkiln.
+    return cache.fetch(key, [target.instruction_sets()[-1].cpu], "the support code for this Python", _build)
 
 
 class Host:
-    def __init__(self) -> None:
-        processor = target.processor_description()
-        python = repr((api.TYPE, api.IS_FREE_THREADED))  # Several builds may share one copy of tensorkiln.
-        built = disk_cache.fetch(disk_cache.key(processor, python), _build) if processor else _build()
-        fields, linked = marshal.loads(built)
-        self.target, self._library = target.Target(*fields), Library(linked)
+    def __init__(self, cache: DiskCache) -> None:
+        self._library = Library(marshal.loads(_code(cache)))
         self._pool, self._cpus = aligned_empty((thread_pool.POOL_WORDS,), I64), target.usable_cpus()
         self._forget_threads()
         os.register_at_fork(after_in_child=self._forget_threads)
@@ -113,9 +115,11 @@ _hosts: list[Host] = []
 _lock = Lock()
 
 
-def host() -> Host:
+def host(cache: DiskCache | None = None) -> Host:
     if not _hosts:
         with forks_postponed(), _lock:
             if not _hosts:
-                _hosts.append(Host())
+                _hosts.append(Host(cache or DiskCache()))
+    elif cache and cache.named:
+        _code(cache)  # A later process needs it there.
     return _hosts[0]

@@ -50,4 +50,5 @@ class Method(ctypes.Structure):
     _fields_ = (("name", ctypes.c_char_p), ("code", ctypes.c_void_p), ("flags", ctypes.c_int), ("doc", ctypes.c_char_p))
 
     def bound_to(self, owner: object) -> Callable[..., Any]:
-        return _new_function(ctypes.addressof(self), owner, None)
+        function: Callable[..., Any] = _new_function(ctypes.addressof(self), owner, None)
+        return function

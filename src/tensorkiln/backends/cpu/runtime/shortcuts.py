@@ -10,16 +10,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from enum import IntEnum, auto
+from typing import NamedTuple
 
 import numpy as np
 
 from tensorkiln.backends.base import CallForm
-from tensorkiln.backends.cpu.abi import Context, Status, address_at
+from tensorkiln.backends.cpu.abi import Context, Status
 from tensorkiln.backends.cpu.runtime import python_api as api
 from tensorkiln.backends.cpu.runtime.python_api import OBJECT, ArrayField
 from tensorkiln.codegen import loops as k
-from tensorkiln.dtypes import I32, I64, Array
-from tensorkiln.hlo import TensorType
+from tensorkiln.dtypes import I32, I64, Array, DType
 
 SHORTCUT = "tensorkiln_shortcut"
 _UNDER_GIL = "tensorkiln_shortcut_under_gil"
@@ -60,13 +60,18 @@ class _Result(IntEnum):
     KEY = auto()  # 0 for a result in a list
 
 
-class Table(np.ndarray):
+class ArrayType(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: DType
+
+
+class Table(np.ndarray[tuple[int], np.dtype[np.int64]]):
     """Keeps alive the objects whose addresses it holds."""
 
     objects: list[object]
 
 
-def table(form: CallForm, results: Sequence[TensorType], context: Array, kept_alive: object) -> Table:
+def table(form: CallForm, results: Sequence[ArrayType], context: Array, kept_alive: object) -> Table:
     objects = [kept_alive]
 
     def address(x: object) -> int:
@@ -94,7 +99,7 @@ def _is_like(x: k.Pointer, example: k.Pointer) -> k.Number:
     is_plain = (api.array_int(x, ArrayField.FLAGS) & api.CONTIGUOUS_AND_ALIGNED).eq(api.CONTIGUOUS_AND_ALIGNED)
     has_dtype = x[ArrayField.DTYPE].eq(example[ArrayField.DTYPE])
     is_like = k.Variable(is_plain & has_dtype & rank.eq(api.array_int(example, ArrayField.RANK)))
-    sizes, needed = (address_at(array, ArrayField.SHAPE, I64) for array in (x, example))
+    sizes, needed = (array.address(ArrayField.SHAPE, I64) for array in (x, example))
     with k.when(is_like.value):
         for axis in k.loop(rank):
             is_like.value = is_like.value & sizes[axis].eq(needed[axis])
@@ -111,11 +116,11 @@ def _collected(arrays: k.Pointer, count: k.Number, rows: k.Pointer) -> k.Pointer
     has_failed = k.Variable(collection.value.is_null())
     for i in k.loop(count):
         with k.when(~has_failed.value & is_list):
-            has_failed.value = k.call("PyList_Append", collection.value, arrays[i], returns=I32).ne(0)
+            has_failed.value = k.call("PyList_Append", collection.value, arrays.address(i), returns=I32).ne(0)
         with k.when(~has_failed.value & ~is_list):
-            key = address_at(rows + i * len(_Result), _Result.KEY)
-            has_failed.value = k.call("PyDict_SetItem", collection.value, key, arrays[i], returns=I32).ne(0)
-        api.release(arrays[i])
+            key = (rows + i * len(_Result)).address(_Result.KEY)
+            has_failed.value = k.call("PyDict_SetItem", collection.value, key, arrays.address(i), returns=I32).ne(0)
+        api.release(arrays.address(i))
     with k.when(has_failed.value, likely=False):
         api.release(collection.value)
         k.return_(k.null())
@@ -126,12 +131,12 @@ def _check_guards(head: k.Pointer, fail: Callable[[k.Pointer], object]) -> None:
     """Calls `fail` with what to answer: None if a guard does not hold, or null if an exception is set."""
     for i in k.loop(head[_Head.GUARDS]):
         row = head + len(_Head) + i * len(_Guard)
-        x = k.call("PyObject_GetAttr", address_at(row, _Guard.OWNER), address_at(row, _Guard.NAME), returns=OBJECT)
+        x = k.call("PyObject_GetAttr", row.address(_Guard.OWNER), row.address(_Guard.NAME), returns=OBJECT)
         with k.when(x.is_null(), likely=False):
             fail(x)
         api.release(x)
         with k.when(x.as_integer().ne(row[_Guard.VALUE]), likely=False):
-            fail(address_at(head, _Head.NONE, I64))
+            fail(head.address(_Head.NONE, I64))
 
 
 def _return_borrowed(x: k.Pointer) -> None:
@@ -148,8 +153,8 @@ def _without_gil() -> k.Function:
     """Lets one caller in at a time, and drops its results if a variable was written meanwhile."""
     with k.function(SHORTCUT, [OBJECT, OBJECT], OBJECT) as shortcut:
         owner, values = shortcut.parameters
-        head = address_at(owner, ArrayField.DATA, I64)
-        none, is_in_use = address_at(head, _Head.NONE, I64), head + int(_Head.IS_IN_USE)
+        head = owner.address(ArrayField.DATA, I64)
+        none, is_in_use = head.address(_Head.NONE, I64), head + int(_Head.IS_IN_USE)
         with k.when(values[api.TYPE].ne(head[_Head.DICT])):
             _return_borrowed(none)
         with k.when(is_in_use.atomic("exchange", 1).ne(0)):
@@ -175,11 +180,11 @@ def _without_gil() -> k.Function:
 def _under_gil(name: str) -> k.Function:
     with k.function(name, [OBJECT, OBJECT], OBJECT) as shortcut:
         owner, values = shortcut.parameters
-        head = address_at(owner, ArrayField.DATA, I64)
+        head = owner.address(ArrayField.DATA, I64)
         inputs = head + len(_Head) + head[_Head.GUARDS] * len(_Guard)
         results = inputs + head[_Head.INPUTS] * len(_Input)
         buffers, arrays = k.stack_array(k.ADDRESS, MAX_ARRAYS + 1), k.stack_array(k.ADDRESS, MAX_ARRAYS)
-        made, answer = k.Variable(0), k.Variable(address_at(head, _Head.NONE, I64))
+        made, answer = k.Variable(0), k.Variable(head.address(_Head.NONE, I64))
 
         with k.escapable() as give_up:
 
@@ -195,23 +200,23 @@ def _under_gil(name: str) -> k.Function:
             need(k.call("PyDict_Size", values, returns=I64).eq(head[_Head.INPUTS]))
             for i in k.loop(head[_Head.INPUTS]):
                 row = inputs + i * len(_Input)
-                x = k.call("PyDict_GetItem", values, address_at(row, _Input.KEY), returns=OBJECT)
+                x = k.call("PyDict_GetItem", values, row.address(_Input.KEY), returns=OBJECT)
                 need(~x.is_null())
                 need(x[api.TYPE].eq(head[_Head.NDARRAY]))
-                need(_is_like(x, address_at(row, _Input.EXAMPLE, I64)))
-                buffers[row[_Input.BUFFER]] = address_at(x, ArrayField.DATA)
+                need(_is_like(x, row.address(_Input.EXAMPLE, I64)))
+                buffers[row[_Input.BUFFER]] = x.address(ArrayField.DATA)
             for i in k.loop(head[_Head.RESULTS]):
                 arguments = results + i * len(_Result)
-                x = k.call("PyObject_Vectorcall", address_at(head, _Head.EMPTY), arguments, 2, k.null(), returns=OBJECT)
+                x = k.call("PyObject_Vectorcall", head.address(_Head.EMPTY), arguments, 2, k.null(), returns=OBJECT)
                 with k.when(x.is_null(), likely=False):
                     fail(x)  # the exception is set
-                arrays[i], buffers[head[_Head.ARGUMENTS] + i], made.value = x, address_at(x, ArrayField.DATA), i + 1
+                arrays[i], buffers[head[_Head.ARGUMENTS] + i], made.value = x, x.address(ArrayField.DATA), i + 1
             _check_guards(head, fail)
-            context = address_at(address_at(head, _Head.CONTEXT), ArrayField.DATA, I64)
-            need(k.call(address_at(context, Context.ENTRY), context, buffers, returns=I64).eq(Status.OK))
+            context = head.address(_Head.CONTEXT).address(ArrayField.DATA, I64)
+            need(k.call(context.address(Context.ENTRY), context, buffers, returns=I64).eq(Status.OK))
             k.return_(_collected(arrays, made.value, results))
 
         for i in k.loop(made.value):
-            api.release(arrays[i])
+            api.release(arrays.address(i))
         _return_borrowed(answer.value)
     return shortcut

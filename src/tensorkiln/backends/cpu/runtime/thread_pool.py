@@ -13,8 +13,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import overload
 
-from tensorkiln.backends.cpu.abi import Context, address_at, nanoseconds
+from tensorkiln.backends.cpu.abi import Context, nanoseconds
 from tensorkiln.codegen import loops as k
 from tensorkiln.dtypes import I32, I64, U8
 
@@ -24,7 +25,11 @@ MAX_THREADS = 256
 MAX_JOBS = 64  # further callers work alone
 
 
-def _seats_in(slot: k.Operand) -> k.Operand:
+@overload
+def _seats_in(slot: int) -> int: ...
+@overload
+def _seats_in(slot: k.Number) -> k.Number: ...
+def _seats_in(slot: int | k.Number) -> int | k.Number:
     """Bounds a job's participants by its fair share, since all lower slots were taken when it opened."""
     return MAX_THREADS // (slot + 1) if isinstance(slot, int) else k.constant(MAX_THREADS) // (slot + 1)
 
@@ -77,7 +82,7 @@ def _job(pool: k.Pointer, slot: k.Number) -> k.Pointer:
 
 
 def _seat(job: k.Pointer, number: k.Number) -> k.Pointer:
-    return address_at(job, _FIRST_SEAT, I64) + number * _LINE
+    return job.address(_FIRST_SEAT, I64) + number * _LINE
 
 
 def _wrapped(index: k.Number, count: k.Number) -> k.Number:
@@ -88,9 +93,9 @@ def _wrapped(index: k.Number, count: k.Number) -> k.Number:
 def _work(job: k.Pointer, me: k.Operand, before_piece: Callable[[], None]) -> None:
     """Runs tasks from seat `me` until none is left to start."""
     tasks, grain, parts = job[_TASKS], job[_GRAIN], job[_PARTS]
-    kernel, buffers = address_at(job, _KERNEL), address_at(job, _BUFFERS)
-    context = address_at(job, _CONTEXT, I64)
-    memory = address_at(context, Context.THREAD_MEMORY) + me * context[Context.THREAD_BYTES]
+    kernel, buffers = job.address(_KERNEL), job.address(_BUFFERS)
+    context = job.address(_CONTEXT, I64)
+    memory = context.address(Context.THREAD_MEMORY) + me * context[Context.THREAD_BYTES]
     for turn in k.loop(parts):
         part = _wrapped(me + turn, parts)
         cursor, end = _seat(job, part) + _CURSOR, (part + 1) * tasks // parts
@@ -105,7 +110,7 @@ def _work(job: k.Pointer, me: k.Operand, before_piece: Callable[[], None]) -> No
             k.call(kernel, buffers, begin, k.minimum(begin + piece, end), memory)
 
 
-def _spin(spins: k.Variable) -> None:
+def _spin(spins: k.NumberVariable) -> None:
     k.spin_hint()
     spins.value = spins.value + 1
     with k.when((spins.value % _SPINS_BETWEEN_YIELDS).eq(0)):
@@ -303,12 +308,12 @@ def _free_slot(pool: k.Pointer, slot: k.Number) -> None:
 def _parallel_for() -> k.Function:
     with k.function(PARALLEL_FOR, [_WORDS, k.pointer_to(U8), k.pointer_to(U8), I64, I64, I64]) as function:
         context, kernel, buffers, tasks, grain, threads = function.parameters
-        pool = address_at(context, Context.POOL, I64)
+        pool = context.address(Context.POOL, I64)
         width = k.minimum(k.minimum(threads, tasks), MAX_THREADS)
 
         def work_alone_if(condition: k.Number) -> None:
             with k.when(condition):
-                k.call(kernel, buffers, 0, tasks, address_at(context, Context.THREAD_MEMORY))
+                k.call(kernel, buffers, 0, tasks, context.address(Context.THREAD_MEMORY))
                 k.return_()
 
         def replan_if_callers_may_have_left() -> None:

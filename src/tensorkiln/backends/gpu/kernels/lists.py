@@ -40,7 +40,7 @@ class _Lists:
         return (pointers[-1] + start).cast(self._word)
 
     def _items(self, pointers: Pointers, header: int) -> k.Pointer:
-        return self.blame(pointers, pointers[header][ListHeader.START])
+        return self._at(pointers, pointers[header][ListHeader.START])
 
     def _over_a_list(self, emit: Callable[[Pointers, Threads], None]) -> Tasks:
         return Tasks(_USUAL_LENGTH * self._words, 4, emit, is_growing=True)
@@ -94,7 +94,7 @@ class _Lists:
             new, old, items = pointers[2], pointers[3], self._items(pointers, 2)
             kept, total = old[ListHeader.LENGTH] * self._words, new[ListHeader.LENGTH] * self._words
             for at in threads.each_of(k.select(old[ListHeader.START].eq(new[ListHeader.START]), 0, kept)):
-                items[at] = self.blame(pointers, old[ListHeader.START])[at]
+                items[at] = self._at(pointers, old[ListHeader.START])[at]
             for at in threads.each_of(total - kept):
                 items[kept + at] = 0
 

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from tensorkiln.codegen.products import has_product, product_in
-from tensorkiln.hlo import Computation, Instruction, Opcode, TensorType, Value
+from tensorkiln.hlo import Computation, Instruction, TensorType, Value
+from tensorkiln.hlo.contractions import Algorithm, Contraction, Product, product_in
+from tensorkiln.hlo.ir import Reshape
 from tensorkiln.hlo.passes.patterns import without_reshapes
+from tensorkiln.hlo.structure import Fusion
 
-TILED = ("packed", "direct", "narrow")
-
-
-def kind_of(x: Value) -> str | None:
-    """The kind of product in `x`, if it is a fusion with a product and one result."""
-    is_product = x.opcode is Opcode.FUSION and isinstance(x.type, TensorType) and has_product(x.body)
-    return product_in(x.body).kind if is_product else None
+BY_ROWS = (Algorithm.TILED, Algorithm.NARROW)
 
 
-def arithmetic_of(fusion: Instruction) -> Instruction:
-    return product_in(fusion.body).body.results[0]
+def product_of(x: Value | None) -> Product | None:
+    """Finds the product in `x`, if that is a fusion with one result."""
+    return product_in(x.body) if isinstance(x, Fusion) and isinstance(x.type, TensorType) else None
+
+
+def contraction_of(x: Value | None, *algorithms: Algorithm) -> Contraction | None:
+    found = product_of(x)
+    return found if isinstance(found, Contraction) and found.algorithm in algorithms else None
 
 
 def only_user(x: Value, computation: Computation) -> Instruction | None:
@@ -27,19 +29,17 @@ def only_user(x: Value, computation: Computation) -> Instruction | None:
     (user,) = users
     if user.operands.count(x) > 1:
         return None
-    return only_user(user, computation) if user.opcode is Opcode.RESHAPE else user
+    return only_user(user, computation) if isinstance(user, Reshape) else user
 
 
 def feeds(x: Value, fusion: Instruction, computation: Computation) -> bool:
     """Whether `x`, as it lies in memory, is the left side of the fusion's product and nothing else."""
-    if only_user(x, computation) is not fusion:
+    it = product_of(fusion)
+    if not (isinstance(fusion, Fusion) and isinstance(it, Contraction) and only_user(x, computation) is fusion):
         return False
-    product, parameter = product_in(fusion.body), fusion.body.parameters[operands_of(fusion).index(x)]
-    return (
-        only_user(parameter, fusion.body) is product
-        and without_reshapes(product.operands[0]) is parameter
-        and without_reshapes(arithmetic_of(fusion).operands[0]) is product.body.parameters[0]
-    )
+    parameter = fusion.body.parameters[operands_of(fusion).index(x)]
+    is_whole = it.left.is_dense and it.left.size == x.size
+    return is_whole and only_user(parameter, fusion.body) is it and it.operands[0] is parameter
 
 
 def operands_of(x: Instruction) -> list[Value]:

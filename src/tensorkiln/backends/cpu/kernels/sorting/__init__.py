@@ -7,22 +7,30 @@ Any other comparator gets a merge sort (`merge`).
 
 from __future__ import annotations
 
-from tensorkiln.backends.cpu.kernels.kernel import Kernel
+from tensorkiln.backends.cpu.kernels.kernel import Kernel, one_if_above, one_of
 from tensorkiln.backends.cpu.kernels.sorting import merge, radix, threshold
-from tensorkiln.backends.cpu.kernels.sorting.keys import MAX_LENGTH, KeyedSort
+from tensorkiln.backends.cpu.kernels.sorting.keys import KeyedSort
 from tensorkiln.codegen.ordering import plain_order
-from tensorkiln.hlo import Computation, Instruction, Opcode
+from tensorkiln.hlo import Computation, Instruction
+from tensorkiln.hlo.primitives import MAX_SORTED_LENGTH, Sort, TopK
+from tensorkiln.hlo.sizes import at_most
 from tensorkiln.support.target import Target
 
 
-def sort_kernel(sort: Instruction, target: Target) -> Kernel:
+def sort_kernel(sort: Sort, target: Target) -> Kernel:
     order = plain_order(sort.comparator)
-    if order is None or sort.operands[0].shape[-1] > MAX_LENGTH:
+    if order is None or at_most(MAX_SORTED_LENGTH + 1, sort.operands[0].shape[-1]):
         return merge.kernel(sort)
     key, descending = order
     return radix.kernel(KeyedSort(sort, key, descending, target))
 
 
-def top_k_kernel(top_k: Instruction, target: Target) -> Kernel:
+def top_k_kernel(top_k: TopK, target: Target) -> Kernel:
     sort = KeyedSort(top_k, 0, True, target)
-    return threshold.kernel(sort) if threshold.suits(sort) else radix.kernel(sort)
+    least = threshold.least_length(sort)
+    if least is None or at_most(sort.length, least - 1):
+        return radix.kernel(sort)
+    if at_most(least, sort.length):
+        return threshold.kernel(sort)
+    is_long = one_if_above(sort.length, least - 1)
+    return one_of(radix.kernel(sort.only_if(1 - is_long), least), threshold.kernel(sort.only_if(is_long)))

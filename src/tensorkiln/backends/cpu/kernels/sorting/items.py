@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from tensorkiln import dtypes
 from tensorkiln.backends.cpu.kernels.sorting.ranges import bisect, unrolled
 from tensorkiln.codegen import loops as k
+from tensorkiln.codegen.indexing import Bound
 from tensorkiln.dtypes import I32, I64, U32, U64, DType
-from tensorkiln.hlo.sizes import power_of_two
+from tensorkiln.hlo.sizes import Dim, power_of_two
 
 PADDING = 32  # the items past an array's end that may be read
 _MAX_RANKED = 128  # up to here comparing every pair is faster than counting digits
@@ -27,7 +28,7 @@ def distance(ordinals: k.Number, lowest: k.Number) -> k.Number:
     return k.bitcast(ordinals - lowest, dtypes.unsigned(ordinals.dtype))
 
 
-def accumulate(counts: k.Pointer, length: k.Operand) -> None:
+def accumulate(counts: k.Pointer, length: Bound) -> None:
     """Replaces each s32 by the sum of those before it. `length` is a multiple of 8."""
     zeros = k.constant(0, I32, 8)
     total = k.Variable(zeros)
@@ -46,27 +47,27 @@ class Items:
     words: k.Pointer
 
     @staticmethod
-    def on_stack(word: DType, capacity: int) -> Items:
+    def of_thread(word: DType, capacity: Dim) -> Items:
         return Items(k.thread_array(word, 2 * (capacity + PADDING)))
 
-    def __add__(self, offset: k.Operand) -> Items:
+    def __add__(self, offset: Bound) -> Items:
         return Items(self.words + 2 * offset)
 
-    def ordinals(self, at: k.Operand, lanes: int = 1) -> k.Number:
+    def ordinals(self, at: Bound, lanes: int = 1) -> k.Number:
         return self.words[2 * at] if lanes == 1 else self.words.load(2 * at, 2 * lanes)[::2]
 
-    def tags(self, at: k.Operand, lanes: int = 1) -> k.Number:
+    def tags(self, at: Bound, lanes: int = 1) -> k.Number:
         return self.words[2 * at + 1] if lanes == 1 else self.words.load(2 * at, 2 * lanes)[1::2]
 
-    def store(self, at: k.Operand, ordinals: k.Number, tags: k.Number) -> None:
+    def store(self, at: Bound, ordinals: k.Number, tags: k.Number) -> None:
         interleaved = [lane + half for lane in range(ordinals.lanes) for half in (0, ordinals.lanes)]
         self.words[2 * at] = k.shuffle(ordinals, tags, interleaved)
 
-    def search(self, ordinal: k.Number, count: k.Operand) -> k.Number:
+    def search(self, ordinal: k.Number, count: Bound) -> k.Number:
         """How many of `count` sorted items lie below `ordinal`."""
         return bisect(0, count, lambda at: self.ordinals(at) >= ordinal)
 
-    def copy_one(self, at: k.Operand, source: Items, source_at: k.Operand) -> None:
+    def copy_one(self, at: Bound, source: Items, source_at: Bound) -> None:
         whole = (source + source_at).words.cast(U64).load(0, self.words.dtype.itemsize // 4)
         (self + at).words.cast(U64)[0] = whole
 
@@ -103,13 +104,13 @@ class Spread:
         return lowest, highest, differing
 
 
-def sort_items(items: Items, spare: Items, count: k.Operand, most: int, lanes: int) -> Items:
+def sort_items(items: Items, spare: Items, count: Bound, most: int, lanes: int) -> Items:
     """Sorts `count` items by ordinal, and returns whichever array they end up in. `most` bounds `count`."""
     if most <= _MAX_RANKED:
         return _sort_by_rank(items, spare, count, min(2 * lanes, power_of_two(most)))
     if isinstance(count, int):
         return _sort_by_digits(items, spare, k.constant(count), lanes)
-    result = k.Variable(spare.words)
+    result, count = k.Variable(spare.words), k.as_number(count)
     with k.when(count <= _MAX_RANKED):
         _sort_by_rank(items, spare, count, 2 * lanes)
     with k.otherwise():
@@ -117,7 +118,7 @@ def sort_items(items: Items, spare: Items, count: k.Operand, most: int, lanes: i
     return Items(result.value)
 
 
-def _sort_by_rank(items: Items, result: Items, count: k.Operand, lanes: int) -> Items:
+def _sort_by_rank(items: Items, result: Items, count: Bound, lanes: int) -> Items:
     """Each item's place is the number of items that come before it. No branch depends on the data."""
     word = items.words.dtype
     places = k.thread_array(word, lanes)

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 
 from tensorkiln import dtypes
+from tensorkiln.backends.cpu.kernels.kernel import Phase
 from tensorkiln.backends.cpu.kernels.sorting.items import Items
-from tensorkiln.backends.cpu.kernels.sorting.ranges import set_bits, strips, unrolled
+from tensorkiln.backends.cpu.kernels.sorting.ranges import Task, phase, set_bits, strips, unrolled
 from tensorkiln.codegen import loops as k
+from tensorkiln.codegen.indexing import Bound
 from tensorkiln.codegen.ordering import Ordinals
 from tensorkiln.dtypes import BOOL, I64
-from tensorkiln.hlo import Instruction, Opcode
+from tensorkiln.hlo import Instruction
+from tensorkiln.hlo.primitives import TopK
+from tensorkiln.hlo.sizes import Dim, hint, product
 from tensorkiln.support.target import Target
-
-MAX_LENGTH = (1 << 31) - 1  # positions and counters are s32
 
 
 class KeyedSort(Ordinals):
@@ -23,15 +26,26 @@ class KeyedSort(Ordinals):
         keys = instruction.operands[key]
         super().__init__(keys.dtype, descending)
         self.length = keys.shape[-1]
-        self.rows = keys.size // self.length
+        self.rows = product(keys.shape[:-1])
+        self.size = keys.size
         self.item_bytes = 2 * self.word.itemsize
         self.lanes = target.vector_bytes // self.word.itemsize
-        self._is_top_k = instruction.opcode is Opcode.TOP_K
-        self.kept = instruction.k if self._is_top_k else self.length  # of each row
+        self._is_top_k = isinstance(instruction, TopK)
+        self.kept = instruction.k if isinstance(instruction, TopK) else self.length  # of each row
         self._operands, self._key = len(instruction.operands), key
         self._payloads = [number for number in range(self._operands) if number != key]
         sizes = [instruction.operands[number].dtype.itemsize for number in self._payloads]
         self._carries_payload = len(sizes) == 1 and sizes[0] <= self.word.itemsize
+
+    def only_if(self, indicator: Dim) -> KeyedSort:
+        """Gives the same sort, with no rows where `indicator` is 0 rather than 1."""
+        other = copy.copy(self)
+        other.rows = self.rows * indicator
+        return other
+
+    def phase(self, task: Task, parts: Dim, cycles: float) -> Phase:
+        """Makes a phase with `parts` tasks in each row, which takes so many cycles for each key."""
+        return phase(task, self.rows, parts, cycles * hint(self.size), self.size)
 
     def keys(self, pointers: Sequence[k.Pointer], row: k.Number) -> k.Pointer:
         return pointers[self._key] + row * self.length
@@ -45,9 +59,7 @@ class KeyedSort(Ordinals):
         payloads = pointers[self._payloads[0]].load(row * self.length + first, lanes)
         return k.convert(k.bitcast(payloads, dtypes.unsigned(payloads.dtype)), self.word)
 
-    def write(
-        self, pointers: Sequence[k.Pointer], row: k.Number, begin: k.Operand, count: k.Operand, items: Items
-    ) -> None:
+    def write(self, pointers: Sequence[k.Pointer], row: k.Number, begin: Bound, count: Bound, items: Items) -> None:
         """Fills `count` places of a row of the results from sorted items, which start with the first of any ties."""
         results = [pointer + (row * self.kept + begin) for pointer in pointers[self._operands :]]
         keys, lost_bits = results[self._key], k.Variable(k.constant(False, BOOL))
@@ -67,7 +79,7 @@ class KeyedSort(Ordinals):
                 for at in offsets:
                     results[payload][at] = pointers[payload][row * self.length + k.convert(items.tags(at), I64)]
 
-    def _restore_zeros_and_nans(self, row: k.Pointer, result: k.Pointer, count: k.Operand, items: Items) -> None:
+    def _restore_zeros_and_nans(self, row: k.Pointer, result: k.Pointer, count: Bound, items: Items) -> None:
         """Their ordinals do not tell their bits. But the sort is stable, so they come in the same order as in `row`."""
         for is_nan in k.loop(2):
             ordinal = k.convert(is_nan, self.word) * self._nan_ordinal

@@ -11,12 +11,15 @@ from dataclasses import dataclass
 from functools import partial
 
 from tensorkiln.backends.cpu.kernels.kernel import Kernel
+from tensorkiln.backends.cpu.kernels.sorting.items import bit_length
 from tensorkiln.backends.cpu.kernels.sorting.ranges import bisect, phase
 from tensorkiln.codegen import elementwise, storage
 from tensorkiln.codegen import loops as k
 from tensorkiln.codegen.arena import aligned
-from tensorkiln.dtypes import I64
-from tensorkiln.hlo import Instruction
+from tensorkiln.codegen.indexing import Bound
+from tensorkiln.dtypes import I64, U64
+from tensorkiln.hlo.primitives import Sort
+from tensorkiln.hlo.sizes import Dim, hint, is_fixed, product
 
 _WANTED_TASKS = 16
 _MIN_PART_LENGTH = 1 << 11
@@ -27,11 +30,11 @@ _Row = Sequence[k.Pointer]  # for each operand
 
 @dataclass(frozen=True)
 class _Run:
-    begin: k.Operand
-    end: k.Operand
+    begin: k.Number
+    end: k.Number
 
 
-def kernel(sort: Instruction) -> Kernel:
+def kernel(sort: Sort) -> Kernel:
     return _MergeSort(sort).kernel()
 
 
@@ -39,46 +42,52 @@ class _MergeSort:
     """Level n merges runs of 2^n elements. Levels go back and forth between the scratch memory and the results.
 
     A row is cut into parts of a power of two. One task does all the levels within a part; each later level is a phase,
-    in which a task writes one part.
+    in which a task writes one part. A row of open length is one part.
     """
 
-    def __init__(self, sort: Instruction) -> None:
+    def __init__(self, sort: Sort) -> None:
         self.sort, self.length, self.size = sort, sort.operands[0].shape[-1], sort.operands[0].size
-        self.levels = self.part_levels = max((self.length - 1).bit_length(), 1)
-        while self.rows * self.parts < _WANTED_TASKS and 1 << self.part_levels > _MIN_PART_LENGTH:
+        self.rows = product(sort.operands[0].shape[:-1])
+        self.levels = self.part_levels = max((hint(self.length) - 1).bit_length(), 1)
+        while (
+            is_fixed(self.length)
+            and hint(self.rows * self.parts) < _WANTED_TASKS
+            and 1 << self.part_levels > _MIN_PART_LENGTH
+        ):
             self.part_levels -= 1
-        self.offsets = [0]
+        self.offsets: list[Dim] = [0]
         for operand in sort.operands:
             self.offsets.append(self.offsets[-1] + aligned(self.size * operand.dtype.itemsize))
 
     @property
-    def rows(self) -> int:
-        return self.size // self.length
-
-    @property
     def parts(self) -> int:
-        return -(-self.length >> self.part_levels)
+        return -(-self.length >> self.part_levels) if isinstance(self.length, int) else 1
 
     def kernel(self) -> Kernel:
-        cycles = _STEP_CYCLES * self.size
-        phases = [phase(self._sort_part, self.rows, self.parts, cycles * self.part_levels)]
+        cycles = _STEP_CYCLES * hint(self.size)
+        phases = [phase(self._sort_part, self.rows, self.parts, cycles * self.part_levels, self.size)]
         for level in range(self.part_levels, self.levels):
-            phases.append(phase(partial(self._merge_part, level), self.rows, self.parts, cycles))
+            phases.append(phase(partial(self._merge_part, level), self.rows, self.parts, cycles, self.size))
         return Kernel(phases, self.offsets[-1])
 
-    def _written_by(self, level: int, pointers: Sequence[k.Pointer], row: k.Number) -> _Row:
-        count = len(self.sort.operands)
-        arrays = pointers[count : 2 * count]
-        if (self.levels - level) % 2 == 0:
-            arrays = [(pointers[-1] + offset).cast(result.dtype) for offset, result in zip(self.offsets, arrays)]
-        return [array + row * self.length for array in arrays]
+    def _written_by(self, level: int, levels: Bound, pointers: Sequence[k.Pointer], row: k.Number) -> _Row:
+        """The last of the levels writes the results."""
+        count, is_result = len(self.sort.operands), (k.as_number(levels - level) & 1).ne(0)
+        return [
+            k.select(is_result, result, (pointers[-1] + offset).cast(result.dtype)) + row * self.length
+            for offset, result in zip(self.offsets, pointers[count : 2 * count])
+        ]
 
-    def _sort_part(self, pointers: Sequence[k.Pointer], row: k.Number, part: k.Operand) -> None:
-        begin = part << self.part_levels
-        end = k.minimum(begin + (1 << self.part_levels), self.length)
+    def _sort_part(self, pointers: Sequence[k.Pointer], row: k.Number, part: Bound) -> None:
+        levels: Bound = self.levels
+        part_levels = k.constant(self.part_levels)
+        if not is_fixed(self.length):
+            levels = part_levels = k.maximum(bit_length(k.as_number(self.length - 1, U64)), 1)
+        begin = k.as_number(part) << part_levels
+        end = k.minimum(begin + (1 << part_levels), self.length)
         operands = [pointer + row * self.length for pointer in pointers[: len(self.sort.operands)]]
-        evens, odds = (self._written_by(level, pointers, row) for level in (0, 1))
-        for level in k.loop(self.part_levels):
+        evens, odds = (self._written_by(level, levels, pointers, row) for level in (0, 1))
+        for level in k.loop(part_levels):
             odd, width = (level & 1).ne(0), 1 << level
             source = [k.select(level.eq(0), x, k.select(odd, a, b)) for x, a, b in zip(operands, evens, odds)]
             destination = [k.select(odd, b, a) for a, b in zip(evens, odds)]
@@ -87,10 +96,10 @@ class _MergeSort:
                 middle, last = k.minimum(first + width, end), k.minimum(first + 2 * width, end)
                 self._merge(source, _Run(first, middle), _Run(middle, last), destination, first)
 
-    def _merge_part(self, level: int, pointers: Sequence[k.Pointer], row: k.Number, part: k.Operand) -> None:
+    def _merge_part(self, level: int, pointers: Sequence[k.Pointer], row: k.Number, part: Bound) -> None:
         """Halves the merge until what is left is this part's. Tasks that share a cut find it in the same way."""
-        source, destination = (self._written_by(at, pointers, row) for at in (level - 1, level))
-        begin = part << self.part_levels
+        source, destination = (self._written_by(at, self.levels, pointers, row) for at in (level - 1, level))
+        begin = k.as_number(part) << self.part_levels
         first = begin & -(2 << level)
         middle, last = (k.minimum(first + (runs << level), self.length) for runs in (1, 2))
         bounds = [k.Variable(x) for x in (first, middle, middle, last)]

@@ -10,37 +10,48 @@ from tensorkiln import dtypes
 from tensorkiln.backends.cpu.kernels.kernel import Kernel
 from tensorkiln.backends.cpu.kernels.sorting.items import PADDING, Items, sort_items
 from tensorkiln.backends.cpu.kernels.sorting.keys import KeyedSort
-from tensorkiln.backends.cpu.kernels.sorting.radix import SORTING_CYCLES, STACK_BYTES
+from tensorkiln.backends.cpu.kernels.sorting.radix import CACHED_BYTES, SORTING_CYCLES
 from tensorkiln.backends.cpu.kernels.sorting.ranges import phase, set_bits, share
 from tensorkiln.codegen import loops as k
 from tensorkiln.codegen import storage
-from tensorkiln.hlo.sizes import ceil_divide, round_up
+from tensorkiln.codegen.indexing import Bound
+from tensorkiln.hlo.sizes import ceil_divide, hint, is_fixed, maximum, minimum, round_up
 
 _PIECE_LENGTH = 1 << 15  # a piece is read twice, the second time from the cache
 _BLOCK_VECTORS = 4  # tested by one branch
 _MAX_DEPTH = 16  # the blocks in a row that go to the same groups
+_OPEN_DEPTH = 4
 
 
 def _group_count(sort: KeyedSort) -> int:
     block = _BLOCK_VECTORS * sort.lanes
-    return round_up(ceil_divide(5 * sort.kept, 2), block)
+    return round_up(ceil_divide(5 * int(sort.kept), 2), block)
 
 
-def suits(sort: KeyedSort) -> bool:
-    groups = _group_count(sort)
-    return 2 * groups <= sort.length and 3 * groups * sort.item_bytes <= STACK_BYTES
+def _depth(sort: KeyedSort) -> int:
+    if not isinstance(sort.length, int):
+        return _OPEN_DEPTH
+    return max(min(sort.length // (8 * _group_count(sort)), _MAX_DEPTH), 1)
+
+
+def least_length(sort: KeyedSort) -> int | None:
+    """Finds the shortest row that suits this kernel, or None if k is too large or open."""
+    if not is_fixed(sort.kept) or 3 * _group_count(sort) * sort.item_bytes > CACHED_BYTES:
+        return None
+    return _group_count(sort) * (2 if is_fixed(sort.length) else 2 * _OPEN_DEPTH)
 
 
 def kernel(sort: KeyedSort) -> Kernel:
     """Rows are cut into pieces. The best of each piece go to the scratch memory, where they are sorted together."""
-    room = STACK_BYTES // sort.item_bytes
-    pieces = max(min(sort.length // max(_PIECE_LENGTH, 16 * _group_count(sort)), room // sort.kept), 1)
+    most_pieces = CACHED_BYTES // sort.item_bytes // int(sort.kept)
+    pieces = maximum(minimum(sort.length // max(_PIECE_LENGTH, 16 * _group_count(sort)), most_pieces), 1)
     finalists = pieces * sort.kept
+    most = finalists if isinstance(finalists, int) else most_pieces * int(sort.kept)
 
     def finalists_of(pointers: Sequence[k.Pointer], row: k.Number) -> Items:
         return Items(pointers[-1].cast(sort.word)) + row * finalists
 
-    def search_piece(pointers: Sequence[k.Pointer], row: k.Number, piece: k.Operand) -> None:
+    def search_piece(pointers: Sequence[k.Pointer], row: k.Number, piece: Bound) -> None:
         best = _best(sort, sort.keys(pointers, row), *share(sort.length, pieces, piece))
         if pieces == 1:
             sort.write(pointers, row, 0, sort.kept, best)
@@ -48,23 +59,25 @@ def kernel(sort: KeyedSort) -> Kernel:
             for at in k.loop(sort.kept):
                 finalists_of(pointers, row).copy_one(piece * sort.kept + at, best, at)
 
-    def join_pieces(pointers: Sequence[k.Pointer], row: k.Number, _: k.Operand) -> None:
-        spare = Items.on_stack(sort.word, finalists)
-        best = sort_items(finalists_of(pointers, row), spare, finalists, finalists, sort.lanes)
+    def join_pieces(pointers: Sequence[k.Pointer], row: k.Number, _: Bound) -> None:
+        spare = Items.of_thread(sort.word, finalists)
+        best = sort_items(finalists_of(pointers, row), spare, finalists, most, sort.lanes)
         sort.write(pointers, row, 0, sort.kept, best)
 
-    cycles = sort.rows * (3 * sort.length / sort.lanes + 2 * SORTING_CYCLES * pieces * _group_count(sort))
-    search = phase(search_piece, sort.rows, pieces, cycles)
+    length = max(hint(sort.length), 2 * _group_count(sort))
+    search = sort.phase(
+        search_piece, pieces, 3 / sort.lanes + 2 * SORTING_CYCLES * hint(pieces) * _group_count(sort) / length
+    )
     if pieces == 1:
         return Kernel([search])
-    join = phase(join_pieces, sort.rows, 1, SORTING_CYCLES * sort.rows * finalists)
+    join = phase(join_pieces, sort.rows, 1, SORTING_CYCLES * hint(sort.rows * finalists), sort.rows * finalists)
     return Kernel([search, join], (sort.rows * finalists + PADDING) * sort.item_bytes)
 
 
-def _group_maxima(sort: KeyedSort, keys: k.Pointer, begin: k.Operand, end: k.Operand, items: Items) -> None:
+def _group_maxima(sort: KeyedSort, keys: k.Pointer, begin: Bound, end: Bound, items: Items) -> None:
     """Makes items of the largest key in each of some interleaved groups. Overlooking keys only lowers the threshold."""
     groups, block = _group_count(sort), _BLOCK_VECTORS * sort.lanes
-    depth = max(min(sort.length // (8 * groups), _MAX_DEPTH), 1)
+    depth = _depth(sort)
     maxima = k.thread_array(sort.word, groups)
     for at in k.loop(0, groups, sort.lanes):
         maxima[at] = k.constant(np.iinfo(sort.word).max, sort.word, sort.lanes)
@@ -79,14 +92,14 @@ def _group_maxima(sort: KeyedSort, keys: k.Pointer, begin: k.Operand, end: k.Ope
         items.store(at, maxima.load(at, sort.lanes), sort.positions(at, sort.lanes))
 
 
-def _best(sort: KeyedSort, keys: k.Pointer, begin: k.Operand, end: k.Operand) -> Items:
+def _best(sort: KeyedSort, keys: k.Pointer, begin: Bound, end: Bound) -> Items:
     """The top k of part of a row, in order. The k-th largest of the groups' maxima is the first threshold.
 
     Whenever the candidates fill their array, as with many ties, the best k stay and the threshold rises.
     """
     groups, block = _group_count(sort), _BLOCK_VECTORS * sort.lanes
     capacity = groups + block
-    candidates, spare = (Items.on_stack(sort.word, capacity) for _ in range(2))
+    candidates, spare = (Items.of_thread(sort.word, capacity) for _ in range(2))
     _group_maxima(sort, keys, begin, end, candidates)
     limit = k.Variable(sort_items(candidates, spare, groups, groups, sort.lanes).ordinals(sort.kept - 1))
     threshold = k.Variable(limit.value)

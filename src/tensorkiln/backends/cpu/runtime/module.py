@@ -1,0 +1,221 @@
+"""Runs an image in this process."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, cast
+
+import numpy as np
+
+from tensorkiln.backends.base import CallForm, Executable, Shortcut, SizeValues
+from tensorkiln.backends.cpu import abi
+from tensorkiln.backends.cpu.abi import Context, ListHeader, Status
+from tensorkiln.backends.cpu.image import Image
+from tensorkiln.backends.cpu.runtime import shortcuts
+from tensorkiln.backends.cpu.runtime.host import host
+from tensorkiln.backends.cpu.runtime.library import Library
+from tensorkiln.backends.cpu.runtime.shortcuts import ArrayType
+from tensorkiln.backends.cpu.runtime.thread_pool import MAX_THREADS
+from tensorkiln.backends.device_arrays import Tensor, on_host
+from tensorkiln.backends.recycling import MIN_RECYCLED_BYTES, Recycler
+from tensorkiln.backends.weights import PreparedWeights
+from tensorkiln.dtypes import I64, U8, Array
+from tensorkiln.errors import OpError, ResourceExhaustedError
+from tensorkiln.hlo.sizes import power_of_two, value_of
+from tensorkiln.support import libc, memory
+from tensorkiln.support.buffers import aligned_empty
+from tensorkiln.support.deadlines import timed_out
+from tensorkiln.support.locks import cached_property
+from tensorkiln.support.profiling import Profile
+
+MAX_FRAMES = 512
+_BRIEF_CYCLES = 100_000  # for which a shortcut may keep the GIL
+
+
+def _header(records: Array, offset: int) -> Array:
+    return records[offset : offset + 8 * len(ListHeader)].view(I64)
+
+
+def _free_lists(records: Array, offsets: Sequence[int]) -> None:
+    for offset in offsets:
+        libc.free(int(_header(records, offset)[ListHeader.DATA]))
+
+
+@dataclass(frozen=True)
+class Shared:
+    """What the modules of one model have in common."""
+
+    threads: int
+    memory_limit: int
+    weights: PreparedWeights
+    recycler: Recycler
+    profile: Profile | None
+
+
+class _Frame(NamedTuple):
+    """All that follows from the sizes of a call."""
+
+    sizes: Array
+    tensors: list[ArrayType]  # the results that are no lists
+    lists: list[tuple[int, ArrayType]]  # the position of each other result, and the type of its elements
+    threads_offset: int  # in the arena
+    thread_bytes: int
+    arena_bytes: int
+    list_budget: int
+    allocate: Callable[..., Array]
+
+
+class _Workspace:
+    """The context of one call at a time. It has an arena of its own only if that is small."""
+
+    def __init__(self, image: Image, fields: dict[Context, int]) -> None:
+        self.frame: _Frame | None = None
+        self.arena = np.empty(0, U8)
+        self.records = np.zeros(image.record_bytes, U8)
+        self.context = np.zeros(Context.BUFFERS + image.buffer_count, I64)
+        for field, value in (fields | {Context.RECORDS: self.records.ctypes.data}).items():
+            self.context[field] = value
+        if image.list_headers:
+            weakref.finalize(self, _free_lists, self.records, image.list_headers).atexit = False
+
+    def use_frame(self, frame: _Frame) -> None:
+        context = self.context
+        # The lists keep what they took in earlier calls.
+        context[Context.LIST_BUDGET] += frame.list_budget - (self.frame.list_budget if self.frame else 0)
+        context[Context.SIZES], context[Context.THREAD_BYTES] = frame.sizes.ctypes.data, frame.thread_bytes
+        if frame.arena_bytes < MIN_RECYCLED_BYTES:
+            if frame.arena_bytes > len(self.arena):
+                self.arena = aligned_empty((power_of_two(frame.arena_bytes),), U8)
+            self.use_arena(self.arena, frame)
+        self.frame = frame
+
+    def use_arena(self, arena: Array, frame: _Frame) -> None:
+        start = arena.ctypes.data
+        self.context[Context.ARENA], self.context[Context.THREAD_MEMORY] = start, start + frame.threads_offset
+
+    def stacked(self, offset: int, element: ArrayType) -> Array:
+        header = _header(self.records, offset)
+        result = np.empty((header[ListHeader.LENGTH], *element.shape), element.dtype)
+        ctypes.memmove(result.ctypes.data, int(header[ListHeader.DATA]), result.nbytes)
+        return result
+
+
+class CpuModule:
+    def __init__(self, image: Image, shared: Shared, cache_key: str | None = None) -> None:
+        self.image, self.shared, self.cache_key = image, shared, cache_key
+        self.frames: dict[SizeValues, _Frame] = {}
+
+    @cached_property
+    def library(self) -> Library:
+        assert self.image.code
+        return Library(self.image.code)
+
+    def new_frame(self, sizes: SizeValues) -> _Frame:
+        """Python's ints cannot overflow, so a call that is too large is refused here, before any code sees it."""
+        image, shared = self.image, self.shared
+        types = [ArrayType(tuple([value_of(size, sizes) for size in x.shape]), x.dtype) for x in image.results]
+        tensors = [type for i, type in enumerate(types) if i not in image.result_headers]
+        lists = [(i, type) for i, type in enumerate(types) if i in image.result_headers]
+        offset, thread_bytes = value_of(image.arena_bytes, sizes), value_of(image.thread_bytes, sizes)
+        arena_bytes = offset + min(shared.threads, MAX_THREADS) * thread_bytes
+        result_bytes = [math.prod(shape) * dtype.itemsize for shape, dtype in tensors]
+        if (needed := arena_bytes + sum(result_bytes)) > shared.memory_limit:
+            raise memory.too_much(needed, shared.memory_limit)
+        allocate = shared.recycler.empty if max(result_bytes, default=0) >= MIN_RECYCLED_BYTES else np.empty
+        budget = min(shared.memory_limit - needed, 1 << 61)
+        if len(self.frames) >= MAX_FRAMES:
+            self.frames.clear()
+        frame = self.frames[sizes] = _Frame(
+            np.array(sizes, I64), tensors, lists, offset, thread_bytes, arena_bytes, budget, allocate
+        )
+        return frame
+
+    def bind(self, weights: Sequence[Tensor], identities: Sequence[Hashable]) -> Executable:
+        prepared = self.shared.weights.prepare(self.image.weights, list(map(on_host, weights)), identities)
+        return _Profiled(self, prepared) if self.shared.profile else _Bound(self, prepared)
+
+
+class _Bound(Executable):
+    def __init__(self, module: CpuModule, weights: list[Array]) -> None:
+        self._module, self._weights, self._frames = module, weights, module.frames
+        self._table = np.array([x.ctypes.data for x in weights], np.uint64)
+        self._timers = np.zeros((len(module.image.timed), 2), I64)
+        self._fields = host().fields | {
+            Context.TIMERS: self._timers.ctypes.data,
+            Context.WEIGHTS: self._table.ctypes.data,
+            Context.THREADS: module.shared.threads,
+            Context.ENTRY: module.library.address(abi.ENTRY),
+        }
+        self._call, self._recycled = host().call, module.shared.recycler.empty
+        self._idle: list[_Workspace] = []
+
+    def __call__(self, arguments: Sequence[Tensor], deadline: float | None, sizes: SizeValues = ()) -> list[Tensor]:
+        frame = self._frames.get(sizes) or self._module.new_frame(sizes)
+        try:
+            workspace = self._idle.pop()
+        except IndexError:
+            workspace = _Workspace(self._module.image, self._fields)
+        if workspace.frame is not frame:
+            workspace.use_frame(frame)
+        if frame.arena_bytes >= MIN_RECYCLED_BYTES:
+            arena = self._recycled((frame.arena_bytes,), U8, False)
+            workspace.use_arena(arena, frame)
+        results: list[Tensor] = [frame.allocate(shape, dtype) for shape, dtype in frame.tensors]
+        if deadline is None:
+            status = self._call(workspace.context, *arguments, *results)
+        else:
+            workspace.context[Context.DEADLINE] = max(int(min(deadline, 9e9) * 1e9), 1)
+            status = self._call(workspace.context, *arguments, *results)
+            workspace.context[Context.DEADLINE] = 0
+        if status:
+            raise self._failure(status, workspace, frame)  # and the workspace goes, with lists that may be huge
+        for index, element in frame.lists:
+            results.insert(index, workspace.stacked(self._module.image.result_headers[index], element))
+        self._idle.append(workspace)
+        return results
+
+    def shortcut(self, form: CallForm) -> Shortcut | None:
+        image, frame = self._module.image, self._module.new_frame(form.sizes)
+        if (
+            image.cost is None
+            or sum(value_of(size, form.sizes) * factor for size, factor in image.cost) > _BRIEF_CYCLES
+        ):
+            return None
+        if frame.arena_bytes >= MIN_RECYCLED_BYTES or not 0 < len(frame.tensors) <= shortcuts.MAX_ARRAYS - len(
+            form.passed
+        ):
+            return None
+        workspace = _Workspace(image, self._fields)
+        workspace.use_frame(frame)
+        workspace.context[Context.NEXT_SIGNAL_CHECK] = np.iinfo(I64).max  # which would wait for the GIL that it holds
+        return cast(
+            Shortcut,
+            host().shortcut.bound_to(shortcuts.table(form, frame.tensors, workspace.context, (self, workspace))),
+        )
+
+    def _failure(self, status: int, workspace: _Workspace, frame: _Frame) -> OpError:
+        if status == Status.TIMED_OUT:
+            return timed_out()
+        if status == Status.OUT_OF_MEMORY:
+            return ResourceExhaustedError(f"the request's lists need more than the {frame.list_budget:,} bytes left")
+        check = self._module.image.checks[status - 1]
+        return check.failure(
+            [np.ndarray((), dtype, workspace.records.data, 8 * i) for i, dtype in enumerate(check.dtypes)]
+        )
+
+
+class _Profiled(_Bound):
+    def __call__(self, arguments: Sequence[Tensor], deadline: float | None, sizes: SizeValues = ()) -> list[Tensor]:
+        self._timers.fill(0)
+        results = super().__call__(arguments, deadline, sizes)
+        profile, timed = self._module.shared.profile, zip(self._module.image.timed, self._timers.tolist())
+        assert profile
+        profile.add((work.at(sizes), nanoseconds / 1e9, runs) for work, (nanoseconds, runs) in timed)
+        return results
+
+    def shortcut(self, form: CallForm) -> None:
+        return None

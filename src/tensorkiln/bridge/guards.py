@@ -1,0 +1,110 @@
+"""What a computation assumes of its arguments and variables, and how a call gives values to its symbols."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple, TypeAlias, cast
+
+from tensorkiln import hlo
+from tensorkiln.backends.base import SizeValues
+from tensorkiln.backends.device_arrays import TENSORS, Tensor, on_host
+from tensorkiln.dtypes import DType
+from tensorkiln.hlo.parser import parse
+from tensorkiln.hlo.sizes import Condition
+from tensorkiln.hlo.specialization import specialize
+from tensorkiln.ops.resources import HostValue, Variable
+
+
+class AxisSize(NamedTuple):
+    position: int  # among the arguments
+    axis: int
+
+
+class FedInteger(NamedTuple):
+    """The positive part of `sign` times an element of an argument, such as an entry of a shape."""
+
+    position: int
+    element: int
+    sign: int
+
+
+class ComputedInteger(NamedTuple):
+    """The positive part of `sign` times an element of what some HLO makes of earlier symbols, as by rounding floats."""
+
+    text: str
+    element: int
+    sign: int
+
+
+SymbolSource: TypeAlias = AxisSize | FedInteger | ComputedInteger
+_parsed = lru_cache(maxsize=256)(parse)
+
+
+def symbol_value(source: SymbolSource, arguments: Sequence[HostValue], earlier: Sequence[int]) -> int:
+    if isinstance(source, ComputedInteger):
+        (integers,) = hlo.evaluate(specialize(_parsed(source.text), earlier), [])
+    elif isinstance(source, AxisSize):
+        return cast(Tensor, arguments[source.position]).shape[source.axis]
+    else:
+        integers = on_host(cast(Tensor, arguments[source.position]))
+    return max(source.sign * int(integers.flat[source.element]), 0) if source.element < integers.size else 0
+
+
+class ArgumentType(NamedTuple):
+    dtype: DType
+    shape: tuple[int | None, ...]  # None for an axis that a symbol stands for
+
+    def admits(self, x: HostValue) -> bool:
+        if not isinstance(x, TENSORS) or x.dtype != self.dtype or len(x.shape) != len(self.shape):
+            return False
+        return all(needed is None or needed == size for needed, size in zip(self.shape, x.shape))
+
+
+def resource_key(argument: HostValue) -> object:
+    """A variable is part of the program. Of any other resource a program can use nothing."""
+    return argument if isinstance(argument, Variable) else type(argument)
+
+
+class VariableGuard(NamedTuple):
+    variable: Variable
+    shape: tuple[int, ...] | None  # None if it has no value
+    contents: bytes | None  # None if any will do
+
+    def holds(self) -> bool:
+        value = self.variable.value
+        if value is None or self.shape is None:
+            return value is None and self.shape is None
+        return value.shape == self.shape and (self.contents is None or value.tobytes() == self.contents)
+
+
+@dataclass(frozen=True)
+class Guards:
+    """The guards of two traces of one function never both hold, so which program runs does not depend on history."""
+
+    types: list[object]  # an ArgumentType or a `resource_key` for each argument
+    contents: list[tuple[int, bytes]]  # the positions and values of the arguments that it is specialised on
+    symbols: list[SymbolSource]
+    conditions: list[Condition]
+    variables: list[VariableGuard]
+
+    @property
+    def inspected(self) -> set[int]:
+        """The positions of the arguments whose values matter."""
+        return {at for at, _ in self.contents} | {x.position for x in self.symbols if isinstance(x, FedInteger)}
+
+    def sizes_for(self, arguments: Sequence[HostValue]) -> SizeValues | None:
+        """Finds the symbols' values, or gives None if the arguments do not fit. It does not look at variables."""
+        for type, x in zip(self.types, arguments):
+            if not (type.admits(x) if isinstance(type, ArgumentType) else type is resource_key(x)):
+                return None
+        if any(cast(Tensor, arguments[position]).tobytes() != contents for position, contents in self.contents):
+            return None
+        values: list[int] = []
+        for source in self.symbols:
+            values.append(symbol_value(source, arguments, values))
+        return tuple(values) if all(condition.holds_for(values) for condition in self.conditions) else None
+
+    def variables_fit(self) -> bool:
+        return all(guard.holds() for guard in self.variables)

@@ -1,1 +1,0 @@
-"""Computations whose shapes hold open sizes, and how to make ordinary ones from them."""

@@ -1,0 +1,102 @@
+"""Makes a program of a function, for the arguments at hand and all that are like them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from enum import Enum, auto
+
+from tensorkiln.backends.base import Backend, Module
+from tensorkiln.bridge.lowering import Lowered, Refusal, lower_open, string_user
+from tensorkiln.bridge.symbols import FixedAxes
+from tensorkiln.errors import UnimplementedError
+from tensorkiln.graph.nodes import Function
+from tensorkiln.hlo.ir import Value
+from tensorkiln.ops.filters import OpFilter, cpu_filter
+from tensorkiln.ops.resources import HostValue, Resources
+from tensorkiln.ops.symbolic import NotCompilableError
+from tensorkiln.runtime.evaluated import EvaluatedModule
+from tensorkiln.runtime.placement import kept_results, only_steers
+from tensorkiln.runtime.program import Program
+from tensorkiln.support import collector, progress
+from tensorkiln.support.deadlines import Grace
+from tensorkiln.support.locks import cached_property
+
+
+class Role(Enum):
+    """What a function is to the request that it serves."""
+
+    REQUEST = auto()  # the whole of it, which must be native code
+    CLUSTER = auto()  # the evaluator stands in for what no backend takes, and on a GPU its results stay there
+    LONE_OP = auto()  # as a cluster, and what the GPU declines runs on the host
+
+
+class Compiler:
+    """What a model's dispatchers share. With an `accelerator`, the host's backend serves only what is placed there.
+
+    Without `open_backend`, all runs in the evaluator.
+    """
+
+    def __init__(
+        self,
+        resources: Resources,
+        open_backend: Callable[[], Backend] | None,
+        *,
+        accelerator: Backend | None = None,
+        op_filter: OpFilter = cpu_filter,
+        memory_limit: int | None = None,
+    ) -> None:
+        self.resources, self.op_filter, self.memory_limit = resources, op_filter, memory_limit
+        self._open_backend, self._accelerator, self._grace = open_backend, accelerator, Grace()
+
+    @cached_property
+    def backend(self) -> Backend | None:
+        return self._open_backend() if self._open_backend else None
+
+    @contextmanager
+    def compiling(self) -> Iterator[None]:
+        with collector.paused(), self._grace.granted(), progress.activity("Compiling"):
+            yield
+
+    def lower(
+        self, function: Function, arguments: Sequence[HostValue], fixed_axes: Sequence[FixedAxes]
+    ) -> Lowered | Refusal:
+        backend = self._accelerator or self.backend
+        takes_open_sizes = backend is not None and backend.takes_open_sizes
+        return lower_open(function, arguments, self.resources, self.op_filter, fixed_axes if takes_open_sizes else None)
+
+    def build(
+        self, lowered: Lowered | Refusal, function: Function, arguments: Sequence[HostValue], role: Role
+    ) -> Program | Refusal:
+        built = self._build(lowered, role, self._accelerator)
+        if isinstance(built, Refusal) and role is Role.LONE_OP and self._accelerator:
+            return self._build(lower_open(function, arguments, self.resources, cpu_filter, None), role, None)
+        return built
+
+    def _build(self, lowered: Lowered | Refusal, role: Role, accelerator: Backend | None) -> Program | Refusal:
+        if isinstance(lowered, Refusal):
+            return lowered
+        if lowered.failure and not lowered.bindings.writes:
+            raise lowered.failure  # Bad inputs are worth no program.
+        computation, is_part = lowered.computation, role is not Role.REQUEST
+        strings = string_user(computation)
+        try:
+            if accelerator and not (strings or (is_part and only_steers(lowered))):
+                module = accelerator.compile(computation, kept_results(computation) if is_part else ())
+                return Program(lowered.guards, lowered.bindings, module, self.resources, is_on_device=True)
+            return Program(
+                lowered.guards, lowered.bindings, self._host_module(lowered, is_part, strings), self.resources
+            )
+        except UnimplementedError as error:
+            return Refusal(NotCompilableError.of(error), lowered.guards)
+
+    def _host_module(self, lowered: Lowered, is_part: bool, strings: Value | None) -> Module:
+        try:
+            if strings:
+                raise NotCompilableError("cannot compile strings", node=strings.origin)
+            if self.backend:
+                return self.backend.compile(lowered.computation)
+        except UnimplementedError:
+            if lowered.has_xla_op or not is_part:
+                raise
+        return EvaluatedModule(lowered.computation, self.memory_limit)

@@ -1,0 +1,115 @@
+"""Keeps a request's programs on disk, so that a later process need not lower the graph."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorkiln.backends.disk_cache import DiskCache
+from tensorkiln.bridge.guards import Guards, VariableGuard
+from tensorkiln.bridge.lowering import Bindings
+from tensorkiln.dtypes import Array, DType
+from tensorkiln.formats.model_files import Fingerprint
+from tensorkiln.ops.resources import HostValue, Variable
+from tensorkiln.runtime.compiler import Compiler
+from tensorkiln.runtime.program import Program
+
+MAX_STORED = 16
+# A constant that the graph's file does not hold as one large tensor is copied into the entry.
+_MAX_COPIED_BYTES = 16 << 20
+# These entries hold no code, so one serves every machine.
+_PORTABLE = "any"
+
+
+class _StoredVariable(NamedTuple):
+    key: Hashable  # among the model's resources
+    dtype: DType
+    shape: tuple[int, ...] | None
+    contents: bytes | None
+
+
+class _Stored(NamedTuple):
+    """A program as plain data."""
+
+    module_key: str
+    guards: Guards  # without its variables
+    variables: list[_StoredVariable]
+    arguments: list[int]
+    updated: list[int]  # positions among `variables`
+    read: list[int]
+    constants: list[tuple[tuple[int, ...], DType, bytes | int]]  # with the contents, or their key in the file
+
+
+class StoredPrograms:
+    """The entry `key` must stand for the graph, the request and the flags."""
+
+    def __init__(self, cache: DiskCache, key: str, compiler: Compiler, file: Fingerprint) -> None:
+        self._cache, self._key, self._compiler, self._file = cache, key, compiler, file
+        content = cache.read(key, [_PORTABLE])
+        self._entries: list[_Stored] = pickle.loads(content) if content else []  # The cache is trusted as code is.
+
+    def __bool__(self) -> bool:
+        return bool(self._entries)
+
+    def find(self, arguments: Sequence[HostValue]) -> Program | None:
+        backend = self._compiler.backend
+        for entry in self._entries:
+            if entry.guards.sizes_for(arguments) is None or (guards := self._guards(entry)) is None:
+                continue
+            if backend and guards.variables_fit() and (module := backend.load(entry.module_key)):
+                variables = [guard.variable for guard in guards.variables]
+                updated, read = ([variables[i] for i in part] for part in (entry.updated, entry.read))
+                bindings = Bindings(entry.arguments, updated, [], read, dict(self._constants(entry)), [])
+                return Program(guards, bindings, module, self._compiler.resources)
+        return None
+
+    def add(self, program: Program) -> None:
+        if entry := self._entry(program):
+            others = [x for x in self._entries if (x.module_key, x.guards, x.variables) != entry[:3]]
+            self._entries = [entry, *others][:MAX_STORED]
+            self._cache.write(self._key, _PORTABLE, pickle.dumps(self._entries))
+
+    def _guards(self, entry: _Stored) -> Guards | None:
+        guards = []
+        for key, dtype, shape, contents in entry.variables:
+            variable = self._compiler.resources.items.get(key)
+            if not (isinstance(variable, Variable) and variable.dtype == dtype):
+                return None
+            guards.append(VariableGuard(variable, shape, contents))
+        return replace(entry.guards, variables=guards)
+
+    def _constants(self, entry: _Stored) -> Iterator[tuple[Hashable, Array]]:
+        for shape, dtype, source in entry.constants:
+            array = np.ndarray(shape, dtype, self._file.contents[source] if isinstance(source, int) else source)
+            yield (source, shape, dtype) if isinstance(source, int) else object(), np.require(array, requirements=["A"])
+
+    def _entry(self, program: Program) -> _Stored | None:
+        guards, bindings, items = program.guards, program.bindings, self._compiler.resources.items.copy()
+        keys = {x: key for key, x in items.items() if isinstance(x, Variable) and _is_named(key)}
+        in_file = {(x.ctypes.data, x.nbytes): key for key, x in self._file.contents.items()}
+        constants = [(x, in_file.get((x.ctypes.data, x.nbytes))) for x in bindings.constants.values()]
+        is_plain = not (bindings.replaced or bindings.handles) and all(x.variable in keys for x in guards.variables)
+        if (
+            not (is_plain and program.module.cache_key)
+            or sum(x.nbytes for x, key in constants if key is None) > _MAX_COPIED_BYTES
+        ):
+            return None
+        positions = {guard.variable: i for i, guard in enumerate(guards.variables)}
+        return _Stored(
+            program.module.cache_key,
+            replace(guards, variables=[]),
+            [_StoredVariable(keys[x], x.dtype, shape, contents) for x, shape, contents in guards.variables],
+            bindings.arguments,
+            [positions[x] for x in bindings.updated],
+            [positions[x] for x in bindings.read],
+            [(x.shape, x.dtype, x.tobytes() if key is None else key) for x, key in constants],
+        )
+
+
+def _is_named(key: Hashable) -> bool:
+    """Tells whether the key means the same in another process."""
+    return isinstance(key, tuple) and all(isinstance(part, str) for part in key)
