@@ -1,19 +1,22 @@
 """Runs a computation as native code and in the evaluator, and compares the two."""
 
+import itertools
+
 import numpy as np
 
 from support.hlo_testing import assert_arrays_match, random_arguments
 from tensorkiln import hlo
 from tensorkiln.backends.cpu import CpuBackend
+from tensorkiln.hlo.sizes import parse_size
 from tensorkiln.hlo.types import DTYPE_NAMES
 
 _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 
 
 def tensor(text):
-    """The type that "f32[2,3]" spells."""
+    """The type that "f32[2,3]" or "f32[2*n0+1,3]" spells."""
     name, sizes = text.rstrip("]").split("[")
-    return hlo.TensorType(_DTYPES[name], tuple(int(size) for size in sizes.split(",") if size))
+    return hlo.TensorType(_DTYPES[name], tuple(parse_size(size) for size in sizes.split(",") if size))
 
 
 def traced(function, *types):
@@ -29,10 +32,16 @@ def traced(function, *types):
     return hlo.Computation(parameters, [results] if isinstance(results, hlo.Value) else results, scope.token)
 
 
-def run_natively(computation, arguments, deadline=None, backend=None, **options):
-    weights = [x for x, p in zip(arguments, computation.parameters) if p.attrs.get("weight")]
-    others = [x for x, p in zip(arguments, computation.parameters) if not p.attrs.get("weight")]
-    return (backend or CpuBackend(**options)).compile(computation).bind(weights, range(len(weights)))(others, deadline)
+def bound(module, computation, arguments):
+    """The module with the weights among `arguments`, and the other arguments."""
+    is_weight = [x in computation.weights for x in computation.parameters]
+    weights = list(itertools.compress(arguments, is_weight))
+    return module.bind(weights, range(len(weights))), [x for x, skipped in zip(arguments, is_weight) if not skipped]
+
+
+def run_natively(computation, arguments, deadline=None, backend=None, sizes=(), **options):
+    executable, others = bound((backend or CpuBackend(**options)).compile(computation), computation, arguments)
+    return executable(others, deadline, sizes)
 
 
 def assert_compiles_right(computation, arguments=None, tolerance=None, **options):

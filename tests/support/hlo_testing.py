@@ -6,6 +6,7 @@ from support.differential import assert_same
 from tensorkiln import dtypes, hlo
 from tensorkiln.hlo.parser import parse
 from tensorkiln.hlo.printer import to_text
+from tensorkiln.hlo.specialization import specialize
 from tensorkiln.hlo.verifier import verify
 
 _TOLERANCES = {dtypes.BF16: 2e-2, dtypes.F16: 2e-3, dtypes.F32: 1e-5, dtypes.F64: 1e-12}
@@ -43,20 +44,21 @@ def outcome(computation, arguments):
     return [*hlo.evaluate(computation, arguments), *arguments]
 
 
-def assert_equivalent(first, second, arguments=None):
-    """Both computations are valid, and have the same results and effects on refs."""
+def assert_equivalent(first, second, arguments=None, sizes=()):
+    """Both computations are valid, and have the same results and effects on refs. `sizes` are the symbols' values."""
     verify(first)
     verify(second)
+    first, second = specialize(first, sizes), specialize(second, sizes)
     arguments = random_arguments(first) if arguments is None else arguments
     assert_arrays_match(outcome(second, arguments), outcome(first, arguments))
 
 
-def assert_rewrites(transform, before, after, arguments=None):
+def assert_rewrites(transform, before, after, arguments=None, sizes=()):
     """`transform` turns the text `before` into the text `after`, which means the same."""
     original = parse(before)
     transformed = transform(original)
     assert to_text(transformed) == to_text(parse(after)), f"the pass gave:\n{to_text(transformed)}"
-    assert_equivalent(original, transformed, arguments)
+    assert_equivalent(original, transformed, arguments, sizes)
 
 
 def assert_unchanged(transform, text):
