@@ -6,7 +6,7 @@ from support.engine_testing import UNCOMPILED, Engine, Engines, request
 from support.twins import after, counted, handle, raw, read, tf, tf1, twins
 
 from tensorkiln import flags
-from tensorkiln.bridge.clustering import CLUSTER, Rules, cluster
+from tensorkiln.bridge.clustering import CLUSTER, ClusteringOptions, cluster
 from tensorkiln.bridge.survey import Survey
 from tensorkiln.errors import UnimplementedError
 from tensorkiln.graph.pruning import execution_order
@@ -21,7 +21,7 @@ def x():
 
 def clusters(fetches, *feeds, min_size=1, max_size=1000):
     """The ops of each cluster, in the order in which the clusters run."""
-    function = cluster(request(fetches, *feeds), Survey(()), Rules(min_size, max_size)).function
+    function = cluster(request(fetches, *feeds), Survey(()), ClusteringOptions(min_size, max_size)).function
     bodies = [node.attrs["f"].function for node in execution_order(function) if node.op == CLUSTER]
     return [sorted(node.op for node in body.nodes.values() if node.op not in ("_Arg", "Const")) for body in bodies]
 

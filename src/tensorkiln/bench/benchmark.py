@@ -11,7 +11,6 @@ from tensorkiln.bench.feeds import Feeds
 from tensorkiln.bench.timing import Cost, Measurement, Stopwatch
 from tensorkiln.errors import InvalidArgumentError, OpError
 from tensorkiln.frontends.tensorflow import TensorFlowSource
-from tensorkiln.hlo import Shape
 from tensorkiln.model import Model, internals, likely_tensors
 from tensorkiln.model.calls import choose_call, pruned
 from tensorkiln.support import profiling, target
@@ -26,7 +25,7 @@ class Benchmark:
         signature: str | None,
         fetches: Sequence[str],
         given: Mapping[str, object],
-        shapes: Mapping[str, Shape],
+        shapes: Mapping[str, tuple[int, ...]],
         timeout: float | None,
         start_up: Stopwatch,
     ) -> None:

@@ -14,7 +14,6 @@ from tensorkiln.frontends.source import Source
 from tensorkiln.frontends.specs import TensorSpec, declared_spec, fits, shape_text
 from tensorkiln.graph.nodes import PLACEHOLDERS, Function
 from tensorkiln.graph.structuring import nodes_within
-from tensorkiln.hlo import Shape
 from tensorkiln.hlo.types import PartialShape
 from tensorkiln.model.calls import Call, pruned
 from tensorkiln.model.inputs import convert
@@ -27,7 +26,9 @@ _LENGTH = 128
 class Feeds:
     """A benchmark's inputs. `values` has each by its key, and `tensors` has the graph's name for each."""
 
-    def __init__(self, source: Source, call: Call, given: Mapping[str, object], shapes: Mapping[str, Shape]) -> None:
+    def __init__(
+        self, source: Source, call: Call, given: Mapping[str, object], shapes: Mapping[str, tuple[int, ...]]
+    ) -> None:
         self._source = source
         if call.signature is None:
             self.tensors, defaults = {name: name for name in given}, {}
@@ -86,7 +87,7 @@ class Feeds:
         raise NotFoundError(f"--shape names {name!r}, which is no input to be made up", hint=nearest(name, missing))
 
 
-def _shape(key: str, declared: PartialShape, given: Shape | None) -> Shape:
+def _shape(key: str, declared: PartialShape, given: tuple[int, ...] | None) -> tuple[int, ...]:
     """Chooses an input's shape: by default a batch of one image or sequence, or a scalar if the rank is unknown."""
     if given is not None:
         if not fits(given, declared):
@@ -99,7 +100,7 @@ def _shape(key: str, declared: PartialShape, given: Shape | None) -> Shape:
     return tuple((usual if axis else 1) if size is None else size for axis, size in enumerate(sizes))
 
 
-def _made_up(key: str, dtype: DType | None, shape: Shape, random: np.random.Generator, text: bytes) -> Array:
+def _made_up(key: str, dtype: DType | None, shape: tuple[int, ...], random: np.random.Generator, text: bytes) -> Array:
     if dtype is None or dtype not in dtypes.ALL:
         raise InvalidArgumentError(f"cannot make up a value for the input {key!r}", hint="give it with --input")
     try:

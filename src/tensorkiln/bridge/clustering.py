@@ -32,7 +32,9 @@ _LOCAL_RESOURCE_OPS = ("TensorArray", "Stack", "TemporaryVariable", "DestroyTemp
 
 
 @dataclass(frozen=True)
-class Rules:
+class ClusteringOptions:
+    """The bounds on a cluster's size, and what failed compilations have shown."""
+
     min_size: int
     max_size: int
     excluded: Mapping[str, str] = field(default_factory=dict)  # nodes that failed to compile, and why
@@ -45,13 +47,13 @@ class Clustering:
     reasons: Mapping[str, str]  # why each node that does some work is in no cluster
 
 
-def cluster(function: Function, survey: Survey, rules: Rules) -> Clustering:
+def cluster(function: Function, survey: Survey, options: ClusteringOptions) -> Clustering:
     function = replace(function, nodes=needed_nodes(function))
     types = TensorTypes(function.nodes, ops.lookup)
     clusters: list[list[Node]] = []
     reasons: dict[str, str] = {}
     for frame in find_frames(function):
-        partition = _Partition(function, frame, types, survey, rules)
+        partition = _Partition(function, frame, types, survey, options)
         clusters += partition.clusters()
         reasons |= partition.reasons
     result = _encapsulate(function, clusters, types)
@@ -60,10 +62,12 @@ def cluster(function: Function, survey: Survey, rules: Rules) -> Clustering:
 
 
 class _Partition:
-    """The clusters of one frame."""
+    """Divides one frame into clusters."""
 
-    def __init__(self, function: Function, frame: Frame, types: TensorTypes, survey: Survey, rules: Rules) -> None:
-        self.types, self.rules = types, rules
+    def __init__(
+        self, function: Function, frame: Frame, types: TensorTypes, survey: Survey, options: ClusteringOptions
+    ) -> None:
+        self.types, self.options = types, options
         self.nodes = {node.name: node for node in (x.as_node() if isinstance(x, Frame) else x for x in frame.steps)}
         plain = [step for step in frame.steps if isinstance(step, Node)]
         self.deadness = Deadness(plain, types)
@@ -72,12 +76,12 @@ class _Partition:
         self.reasons = {enter.name: UNSTRUCTURED for enter in frame.enters}
         for node in self.nodes.values():
             self.sizes[node.name], obstacle, _ = survey.of_node(node)
-            if node.op == ARGUMENT or node.name in rules.excluded:
-                self.reasons[node.name] = rules.excluded.get(node.name, "it is an input")
+            if node.op == ARGUMENT or node.name in options.excluded:
+                self.reasons[node.name] = options.excluded.get(node.name, "it is an input")
             elif obstacle:
                 inner = f"it calls {obstacle.node.name!r} ({obstacle.node.op}), and "
                 self.reasons[node.name] = ("" if obstacle.node is node else inner) + obstacle.reason
-            elif self.sizes[node.name] > rules.max_size:
+            elif self.sizes[node.name] > options.max_size:
                 self.reasons[node.name] = "it has more ops than --tf_xla_max_cluster_size"
         for node in reversed(self.nodes.values()):
             for source in node.inputs if node.name in self.reasons else ():
@@ -96,7 +100,7 @@ class _Partition:
         clusters = []
         for names in (piece for group in groups.values() for piece in self._pieces(group)):
             copies = {x for name in names for x in self.sources[name] if self._is_copied(x)}
-            if sum(self.sizes[name] for name in (*names, *copies)) >= self.rules.min_size:
+            if sum(self.sizes[name] for name in (*names, *copies)) >= self.options.min_size:
                 clusters.append([self.nodes[name] for name in names])
             else:
                 self.reasons |= dict.fromkeys(names, "it is in fewer ops than --tf_xla_min_cluster_size")
@@ -109,7 +113,7 @@ class _Partition:
         return name not in self.reasons and not self._is_copied(name)
 
     def _find_ties(self, nodes: list[Node], results: tuple[Endpoint, ...]) -> dict[str, list[str]]:
-        """For each node, those that share a list, an optional or a string with it, and so must share its program."""
+        """Maps each node to those that share a list, an optional or a string with it, and so its program too."""
         ties = defaultdict(list)
         has_local_resources: set[str] = set()
 
@@ -140,7 +144,7 @@ class _Partition:
         return dict(ties)
 
     def _units(self) -> list[list[str]]:
-        """The nodes in order, in groups that no cluster may split: tied nodes, and all that lies between them."""
+        """Sorts the nodes into groups that no cluster may split: tied nodes, and all that lies between them."""
         while True:
             self._spread_reasons()
             tied = {name: others for name, others in self.ties.items() if name in self.nodes and self._is_member(name)}
@@ -165,11 +169,11 @@ class _Partition:
         return (
             all(name not in self.reasons for name in unit)
             and len({self.deadness.guards[name] for name in unit}) == 1
-            and sum(self.sizes[name] for name in unit) <= self.rules.max_size
+            and sum(self.sizes[name] for name in unit) <= self.options.max_size
         )
 
     def _levels(self, units: list[list[str]]) -> dict[str, int]:
-        """Each unit goes as early as it can, but what only prepares weights goes as late as it can."""
+        """Schedules each unit as early as it can be, but what only prepares weights as late as it can be."""
         late_constants = self._late_constants()
 
         def gap(source: str, user: str) -> int:
@@ -177,7 +181,7 @@ class _Partition:
                 return 1
             if source in self.reasons or self._is_copied(source):
                 return 0
-            is_cut = source in self.rules.cut_after or (source, user) in late_constants
+            is_cut = source in self.options.cut_after or (source, user) in late_constants
             return 2 if is_cut or self.deadness.guards[source] != self.deadness.guards[user] else 0
 
         levels: dict[str, int] = {}
@@ -196,7 +200,7 @@ class _Partition:
         return levels
 
     def _late_constants(self) -> set[tuple[str, str]]:
-        """The edges that bring a compile-time constant which does not follow from constants and shapes alone."""
+        """Finds the edges that bring a compile-time constant which does not follow from constants and shapes alone."""
         static: set[str] = set()
         edges = set()
         for name, node in self.nodes.items():
@@ -212,7 +216,7 @@ class _Partition:
         return edges
 
     def _weights(self) -> set[str]:
-        """The nodes that depend only on constants and on variables that nothing here writes."""
+        """Finds the nodes that depend only on constants and on variables that nothing here writes."""
         handles = [(node, x) for node in self.nodes.values() for x in node.inputs if self.types.is_handle(x)]
         written = {x for node, x in handles if node.op not in _READERS and _takes_handles(node)}
         weights: set[str] = set()
@@ -233,7 +237,7 @@ class _Partition:
         size = 0
         for unit in units:
             extra = sum(self.sizes[name] for name in unit)
-            if piece and size + extra > self.rules.max_size:
+            if piece and size + extra > self.options.max_size:
                 yield piece
                 piece, size = [], 0
             piece += unit
@@ -249,7 +253,7 @@ def _takes_handles(node: Node) -> bool:
 
 
 def _sources(frame: Frame, nodes: Mapping[str, Node]) -> dict[str, list[str]]:
-    """The steps that each step waits for within one iteration."""
+    """Finds the steps that each step waits for within one iteration."""
     steps = {name: name for name, node in nodes.items() if node.op not in NEXT_ITERATIONS}
     for loop in frame.steps:
         if isinstance(loop, Frame):
@@ -259,22 +263,22 @@ def _sources(frame: Frame, nodes: Mapping[str, Node]) -> dict[str, list[str]]:
 
 def _encapsulate(function: Function, clusters: list[list[Node]], types: TensorTypes) -> Function:
     """Puts a CLUSTER node in the place of each cluster."""
-    homes = {node.name: f"{members[0].name}:cluster" for members in clusters for node in members}
+    cluster_of = {node.name: f"{members[0].name}:cluster" for members in clusters for node in members}
     position = {name: index for index, name in enumerate(function.nodes)}
     copyable = {name for name, node in function.nodes.items() if node.op in SOURCES}
     exports: defaultdict[str, dict[Endpoint, int]] = defaultdict(dict)
 
     def moved(tensor: Endpoint) -> Endpoint:
-        if tensor.node not in homes:
+        if tensor.node not in cluster_of:
             return tensor
-        ports = exports[homes[tensor.node]]
-        return Endpoint(homes[tensor.node], ports.setdefault(tensor, len(ports)))
+        ports = exports[cluster_of[tensor.node]]
+        return Endpoint(cluster_of[tensor.node], ports.setdefault(tensor, len(ports)))
 
     def rewired(node: Node) -> Node:
-        controls = tuple(dict.fromkeys(homes.get(name, name) for name in node.controls))
+        controls = tuple(dict.fromkeys(cluster_of.get(name, name) for name in node.controls))
         return replace(node, inputs=tuple(map(moved, node.inputs)), controls=controls)
 
-    nodes = {name: rewired(node) for name, node in function.nodes.items() if name not in homes}
+    nodes = {name: rewired(node) for name, node in function.nodes.items() if name not in cluster_of}
     results = tuple(map(moved, function.results))
     bodies = []
     for members in clusters:
@@ -282,11 +286,13 @@ def _encapsulate(function: Function, clusters: list[list[Node]], types: TensorTy
         body = {node.name: node for node in sorted(copies, key=lambda node: position[node.name])}
         arguments = outside_inputs(body.values(), body)
         controls = tuple(x for node in body.values() for x in node.controls if x not in body)
-        name = homes[members[0].name]
+        name = cluster_of[members[0].name]
         nodes[name] = rewired(Node(name, CLUSTER, tuple(arguments), controls))
         bodies.append((name, body, arguments))
     for name, body, arguments in bodies:
         inner = extract(name, body.values(), {x: types[x] for x in arguments}, list(exports[name]), body)
         nodes[name] = replace(nodes[name], attrs={"f": Callee.of(inner)})
-    whole = replace(function, nodes=nodes, results=results, targets=tuple(homes.get(x, x) for x in function.targets))
+    whole = replace(
+        function, nodes=nodes, results=results, targets=tuple(cluster_of.get(x, x) for x in function.targets)
+    )
     return replace(whole, nodes=needed_nodes(whole))

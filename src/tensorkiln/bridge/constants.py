@@ -1,4 +1,4 @@
-"""Compile-time constants, found by evaluating the HLO that computes them. Those of integers may hold open sizes."""
+"""Finds compile-time constants by evaluating the HLO that computes them. Those of integers may hold open sizes."""
 
 from __future__ import annotations
 
@@ -112,7 +112,7 @@ class Constants:
             self._values[value] = on_host(sample).copy()
 
     def _evaluate(self, value: Value) -> bool:
-        """Gives False if that would take the present values of open sizes."""
+        """Evaluates one instruction, or gives False if that would take the present values of open sizes."""
         operands = [self._values[x] for x in value.operands]
         if not self._symbols.are_allowed:
             contents = evaluate_instruction(value, operands)

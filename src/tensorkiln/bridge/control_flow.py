@@ -1,4 +1,4 @@
-"""Branches and loops as HLO conditionals and whiles."""
+"""Lowers branches and loops to HLO conditionals and whiles."""
 
 from __future__ import annotations
 
@@ -6,21 +6,34 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
-from typing import TYPE_CHECKING, Any
+from typing import Protocol
 
 from tensorkiln import dtypes, errors, hlo, ops
-from tensorkiln.bridge.forms import Choice, Form, Forms, filled, flatten, parts_of, unflatten, varying
+from tensorkiln.bridge.constants import Constants
+from tensorkiln.bridge.forms import Form, Forms, filled, flatten, parts_of, unflatten, varying
 from tensorkiln.bridge.plans import commonly_forwarded, plan
-from tensorkiln.bridge.variables import TracedVariable
+from tensorkiln.bridge.variables import TracedVariable, Variables
 from tensorkiln.errors import DeadlineExceededError, InvalidArgumentError, OpError, UnimplementedError
 from tensorkiln.graph.nodes import Callee, Node
 from tensorkiln.hlo import Origin, Value
 from tensorkiln.hlo.sizes import split_sizes, symbol_count
 from tensorkiln.hlo.tracing import switch_traced
-from tensorkiln.ops.symbolic import UNSET, NotCompilableError, OptionalValue, Stacked
+from tensorkiln.ops.context import TracingContext
+from tensorkiln.ops.symbolic import UNSET, Choice, NotCompilableError, OptionalValue, Stacked, Traced
 
-if TYPE_CHECKING:
-    from tensorkiln.bridge.tracer import Tracer
+
+class RegionTracer(TracingContext, Protocol):
+    """What branches and loops need of the tracer."""
+
+    constants: Constants
+    variables: Variables
+    taken: dict[tuple[Value, int], int]  # the branch that is being lowered, by its selector and the number of branches
+
+    def follow(self, selector: Value) -> bool:
+        """Has later traces take only the branch that this node's selector picks. Fails unless sizes decide that."""
+
+    def is_followed(self) -> bool:
+        """Tells whether an earlier trace has called `follow` for this node."""
 
 
 @dataclass
@@ -45,7 +58,7 @@ def failing_at_run_time(node: Node | None = None) -> Iterator[Outcome]:
 
 
 @contextmanager
-def _region(tracer: Tracer, stored: set[Value]) -> Iterator[Outcome]:
+def _region(tracer: RegionTracer, stored: set[Value]) -> Iterator[Outcome]:
     """Surrounds the tracing of a nested computation, and adds to `stored` the variables' refs that it writes."""
     tracer.variables.enter_region()
     with failing_at_run_time(tracer.node) as outcome:
@@ -55,25 +68,27 @@ def _region(tracer: Tracer, stored: set[Value]) -> Iterator[Outcome]:
             stored |= tracer.variables.leave_region().stored
 
 
-def _carried(tracer: Tracer, values: Sequence[Any], forwarded: Sequence[int | None]) -> tuple[Any, ...]:
-    """One value for each output of the node, with references read. UNSET where an input is passed on."""
+def _carried(tracer: RegionTracer, values: Sequence[Traced], forwarded: Sequence[int | None]) -> tuple[Traced, ...]:
+    """Gives a value for each output of the node, with references read, and UNSET where an input is passed on."""
     types = ops.definition(tracer.node.op).output_dtypes(tracer.node.attrs)
     if not len(values) == len(types) == len(forwarded):
         raise InvalidArgumentError(f"has {len(types)} outputs, but its function does not return as many")
 
-    def settled(x: Any, dtype: dtypes.DType | None) -> Any:
+    def settled(x: Traced, dtype: dtypes.DType | None) -> Traced:
         is_reference = isinstance(x, TracedVariable) and dtype != dtypes.RESOURCE
         return tracer.tensor(x) if is_reference or isinstance(x, Stacked) else x
 
     return tuple(settled(x, dtype) if at is None else UNSET for x, dtype, at in zip(values, types, forwarded))
 
 
-def _with_forwarded(values: Sequence[Any], forwarded: Sequence[int | None], arguments: Sequence[Any]) -> list[Any]:
+def _with_forwarded(
+    values: Sequence[Traced], forwarded: Sequence[int | None], arguments: Sequence[Traced]
+) -> list[Traced]:
     return [x if at is None else arguments[at] for x, at in zip(values, forwarded)]
 
 
-def _taken(tracer: Tracer, selector: Value, count: int) -> int | None:
-    """The branch that `selector` picks, if that is known, or if this node lies in a branch that it picked."""
+def _taken(tracer: RegionTracer, selector: Value, count: int) -> int | None:
+    """Finds the branch that `selector` picks, if that is known, or if this node lies in a branch that it picked."""
     known = tracer.known(selector)
     if known is None:
         return tracer.taken.get((selector, count))
@@ -81,7 +96,9 @@ def _taken(tracer: Tracer, selector: Value, count: int) -> int | None:
     return index if 0 <= index < count else count - 1
 
 
-def branch(tracer: Tracer, selector: Value, branches: Sequence[Callee], arguments: Sequence[Any]) -> list[Any]:
+def branch(
+    tracer: RegionTracer, selector: Value, branches: Sequence[Callee], arguments: Sequence[Traced]
+) -> list[Traced]:
     count = len(branches)
     if tracer.is_followed():
         tracer.constants.require(selector)
@@ -89,7 +106,7 @@ def branch(tracer: Tracer, selector: Value, branches: Sequence[Callee], argument
         return tracer.call(branches[taken], arguments)
     forwarded = commonly_forwarded([plan(callee.function) for callee in branches])
 
-    def lower(index: int) -> tuple[Any, ...]:
+    def lower(index: int) -> tuple[Traced, ...]:
         def kept_apart(optional: OptionalValue | Choice) -> Choice:
             return Choice(selector, tuple(optional if other == index else UNSET for other in range(count)))
 
@@ -105,8 +122,8 @@ def branch(tracer: Tracer, selector: Value, branches: Sequence[Callee], argument
         raise
 
 
-def chosen(tracer: Tracer, x: Any) -> Any:
-    """`x`, or if it is a Choice, the optional that it stands for at this point."""
+def chosen(tracer: RegionTracer, x: Traced) -> Traced:
+    """Resolves a Choice to the optional that it stands for at this point. Returns any other `x` as it is."""
     if not isinstance(x, Choice):
         return x
     if (taken := _taken(tracer, x.selector, len(x.options))) is not None:
@@ -115,8 +132,8 @@ def chosen(tracer: Tracer, x: Any) -> Any:
 
 
 def _conditional(
-    tracer: Tracer, selector: Value, count: int, lower: Callable[[int], Any], arguments: Sequence[Any]
-) -> Any:
+    tracer: RegionTracer, selector: Value, count: int, lower: Callable[[int], Form], arguments: Sequence[Traced]
+) -> Form:
     forms, stored = Forms(tracer.constants, arguments), set[Value]()
     scopes, results = [], []
     for index in range(count):
@@ -145,19 +162,19 @@ class _Widened(Exception):
 
 
 def loop(
-    tracer: Tracer, condition: Callable[[Sequence[Any]], Value], body: Callee, arguments: Sequence[Any]
-) -> list[Any]:
+    tracer: RegionTracer, condition: Callable[[Sequence[Traced]], Value], body: Callee, arguments: Sequence[Traced]
+) -> list[Traced]:
     # What the body passes on unchanged is used from outside, so that constants and weights stay known as such.
     forwarded = plan(body.function).invariant
 
-    def carried(values: Sequence[Any]) -> tuple[Any, ...]:
+    def carried(values: Sequence[Traced]) -> tuple[Traced, ...]:
         return tuple(chosen(tracer, x) for x in _carried(tracer, values, forwarded))
 
     start, stored = carried(arguments), set[Value]()
     forms = Forms(tracer.constants, arguments)
     form: Form = tuple(varying(forms.of(x)) for x in start)
 
-    def state(parts: Sequence[Value]) -> list[Any]:
+    def state(parts: Sequence[Value]) -> list[Traced]:
         return _with_forwarded(unflatten(form, iter(parts)), forwarded, arguments)
 
     def goes_on(*parts: Value) -> Value:

@@ -7,7 +7,7 @@ that varies at run time. Only those parts are carried.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 from tensorkiln import hlo
@@ -16,34 +16,22 @@ from tensorkiln.bridge.variables import ModelVariable
 from tensorkiln.hlo import ListType, TensorType, Value
 from tensorkiln.hlo.ir import next_serial
 from tensorkiln.ops.partial_shapes import PartialShape
-from tensorkiln.ops.symbolic import UNSET, NotCompilableError, OptionalValue, TensorList, common_element
+from tensorkiln.ops.symbolic import UNSET, Choice, NotCompilableError, OptionalValue, TensorList, Traced, common_element
 
+# A `Traced` or a tuple of them, in which a type may stand for any HLO value, even in a field of a list or an optional.
+# No static type can say that. A value is a form too: the one in which nothing varies.
 Form: TypeAlias = Any
-
-
-@dataclass(frozen=True, eq=False)
-class Choice:
-    """The optional that a conditional gave, kept apart for each branch.
-
-    A gradient gets the tensors of a branch in optionals, which hold unrelated things when another branch ran. It
-    opens them under a conditional with the same selector, where only one option is left.
-    """
-
-    selector: Value
-    options: tuple[Any, ...]
-
-
 _Record = OptionalValue | Choice
 
 
 class Forms:
-    """The forms of what leaves one branch or loop, which has these `arguments`."""
+    """Finds and joins the forms of what leaves one branch or loop, which has these `arguments`."""
 
-    def __init__(self, constants: Constants, arguments: Sequence[Any]) -> None:
+    def __init__(self, constants: Constants, arguments: Sequence[Traced]) -> None:
         self._constants, self._arguments = constants, arguments
         self._start = next_serial()
 
-    def of(self, x: Any) -> Form:
+    def of(self, x: Form) -> Form:
         if isinstance(x, Value):
             return x if x.serial < self._start else self._constants.shared(x) or x.type
         if isinstance(x, TensorList):
@@ -57,7 +45,7 @@ class Forms:
         raise NotCompilableError("cannot compile a resource that leaves the branch or loop which made it")
 
     def join(self, a: Form, b: Form) -> Form:
-        """The form that covers both. It is `a` itself if that covers `b`."""
+        """Finds the form that covers both. It is `a` itself if that covers `b`."""
         if a is UNSET or b is UNSET or a is b:
             return b if a is UNSET else a
         if isinstance(a, TensorList) and isinstance(b, TensorList) and a.dtype == b.dtype:
@@ -86,11 +74,11 @@ def varying(form: Form) -> Form:
     return form.type if isinstance(form, Value) else form
 
 
-def _fields(record: _Record) -> tuple[Any, ...]:
+def _fields(record: _Record) -> tuple[Form, ...]:
     return tuple(vars(record).values())
 
 
-def _updated(form: Form, **fields: Any) -> Form:
+def _updated(form: Form, **fields: Form) -> Form:
     return form if all(getattr(form, name) == value for name, value in fields.items()) else replace(form, **fields)
 
 
@@ -108,8 +96,8 @@ def _described(form: Form) -> str:
     return "a list" if isinstance(form, TensorList) else "one of several resources"
 
 
-def flatten(x: Any, form: Form) -> list[Value]:
-    """The parts of `x` that vary."""
+def flatten(x: Form, form: Form) -> list[Value]:
+    """Lists the parts of `x` that vary."""
     return list(map(filled, parts_of(x, form)))
 
 
@@ -117,8 +105,8 @@ def filled(part: Value | TensorType) -> Value:
     return hlo.zeros(part.shape, part.dtype) if isinstance(part, TensorType) else part
 
 
-def parts_of(x: Any, form: Form) -> list[Value | TensorType]:
-    """As `flatten`, with only the type of a tensor that is unset."""
+def parts_of(x: Form, form: Form) -> list[Value | TensorType]:
+    """Lists the parts as `flatten` does, but gives only the type of a tensor that is unset."""
     if isinstance(form, TensorType):
         return [form if x is UNSET else x]
     if isinstance(form, TensorList):
@@ -134,7 +122,7 @@ def parts_of(x: Any, form: Form) -> list[Value | TensorType]:
     return []
 
 
-def unflatten(form: Form, parts: Iterator[Value]) -> Any:
+def unflatten(form: Form, parts: Iterator[Value]) -> Form:
     if isinstance(form, TensorType | ListType):
         return next(parts)
     if isinstance(form, TensorList):

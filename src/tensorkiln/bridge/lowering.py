@@ -226,6 +226,6 @@ def _guard(traced: ModelVariable, pinned: set[Value]) -> VariableGuard:
 
 
 def string_user(computation: Computation) -> Value | None:
-    """An instruction that holds strings or variants, which no backend does; if possible, one that comes from an op."""
+    """Finds an instruction that holds strings or variants, which no backend does. It prefers one from an op."""
     found = [x for x in computation.walk() if (tensor := tensor_type(x.type)) and tensor.dtype.hasobject]
     return min(found, key=lambda instruction: isinstance(instruction, Parameter), default=None)

@@ -1,4 +1,4 @@
-"""What is worked out once for a function, however often it is lowered."""
+"""Orders a function's nodes and finds the arguments that it passes on, once however often it is lowered."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Plan:
 
     @property
     def invariant(self) -> list[int | None]:
-        """As `forwarded`, for a loop's body: only those results that stay in their place."""
+        """Gives `forwarded` for a loop's body: only those results that stay in their place."""
         return [at if at == position else None for position, at in enumerate(self.forwarded)]
 
 
@@ -41,8 +41,7 @@ def plan(function: Function, callers: tuple[Function, ...] = ()) -> Plan:
 
 
 def _forwarded_inputs(node: Node, callers: tuple[Function, ...]) -> list[int | None]:
-    """For each output, the position of the input that it equals."""
-
+    """Finds, for each output, the position of the input that it equals."""
     if node.op in _IDENTITIES:
         return list(range(len(node.inputs)))
     functions = [callee.function for callee in callees_of(node)]
@@ -62,7 +61,7 @@ def commonly_forwarded(branches: Sequence[Plan]) -> list[int | None]:
 
 
 def _whole_array_gather(node: Node, function: Function) -> Node | None:
-    """TF1 stacks a TensorArray by gathering `range(size)`, which has no static shape if the array grows."""
+    """Rewrites TF1's gather of `range(size)` as a stack, since that range has no static shape if the array grows."""
 
     def producer(user: Node | None, position: int, op: str) -> Node | None:
         found = function.nodes.get(user.inputs[position].node) if user and position < len(user.inputs) else None

@@ -20,7 +20,7 @@ from tensorkiln.dtypes import DType
 from tensorkiln.errors import OpError
 from tensorkiln.graph.frames import ENTERS, NEXT_ITERATIONS
 from tensorkiln.graph.nodes import Function, Node
-from tensorkiln.graph.places import Homes, Place
+from tensorkiln.graph.places import ModelFunctions, Place
 from tensorkiln.graph.structuring import Structurer
 from tensorkiln.hlo import TensorType, Value
 from tensorkiln.hlo.types import PartialShape
@@ -39,7 +39,7 @@ _Feed = tuple[DType | None, PartialShape]
 
 def infer_shapes(request: Function, feeds: Sequence[_Feed]) -> dict[Place, list[PartialShape]]:
     """The shapes of nodes' outputs, as far as they can be told. A size is known if every trial gives the same."""
-    homes = Homes(request)
+    homes = ModelFunctions(request)
     request = Structurer(ops.lookup, lambda error: None).structure(request)
     if Survey(()).of_function(request).size > _MAX_TRACED_NODES:
         return {}
@@ -67,13 +67,13 @@ class _Trial:
         return hlo.parameter(TensorType(dtype, tuple(sizes)))
 
 
-def _through_loops(shapes: dict[Place, list[PartialShape]], homes: Homes) -> dict[Place, list[PartialShape]]:
+def _through_loops(shapes: dict[Place, list[PartialShape]], homes: ModelFunctions) -> dict[Place, list[PartialShape]]:
     """Structuring leaves no Enter or NextIteration to be traced. Each gives what it takes."""
-    for home, function in homes.functions.items():
+    for owner, function in homes.functions.items():
         for node in function.nodes.values():
             if node.op in ENTERS or node.op in NEXT_ITERATIONS:
                 for name, port in node.inputs[:1]:
-                    shapes[home, node.name] = shapes.get((home, name), [])[port : port + 1]
+                    shapes[owner, node.name] = shapes.get((owner, name), [])[port : port + 1]
     return shapes
 
 
@@ -84,7 +84,9 @@ def _common(some: Sequence[PartialShape], others: Sequence[PartialShape]) -> lis
     ]
 
 
-def _trace(request: Function, feeds: Sequence[_Feed], trial: _Trial, homes: Homes) -> dict[Place, list[PartialShape]]:
+def _trace(
+    request: Function, feeds: Sequence[_Feed], trial: _Trial, homes: ModelFunctions
+) -> dict[Place, list[PartialShape]]:
     lessons, resources = KnownFacts(), Resources()
     while True:
         observer = _Observer(resources, lessons, trial, homes)
@@ -97,10 +99,10 @@ def _trace(request: Function, feeds: Sequence[_Feed], trial: _Trial, homes: Home
 class _Observer(Tracer):
     """Notes what each node gives, and goes on past the nodes that cannot be lowered."""
 
-    def __init__(self, resources: Resources, lessons: KnownFacts, trial: _Trial, homes: Homes) -> None:
+    def __init__(self, resources: Resources, lessons: KnownFacts, trial: _Trial, homes: ModelFunctions) -> None:
         super().__init__(resources, cpu_filter, lessons)
         self.shapes: dict[Place, list[PartialShape]] = {}
-        self._trial, self._homes = trial, homes
+        self._trial, self._functions_of_model = trial, homes
         self._ports_used = cache(_ports_used)
 
     def variable(self) -> ModelVariable:
@@ -141,7 +143,7 @@ class _Observer(Tracer):
         return [self._trial.stand_in(node.attrs.get("T"), tuple(None if x < 0 else x for x in sizes.tolist()))]
 
     def _note(self, functions: Sequence[Function], name: str, outputs: Sequence[Any]) -> None:
-        place = reduce(lambda home, callee: self._homes.of(callee, home), functions[1:], None), name
+        place = reduce(lambda owner, callee: self._functions_of_model.owner(callee, owner), functions[1:], None), name
         shapes = list(map(_shape_of, outputs))
         self.shapes[place] = _common(self.shapes.get(place, shapes), shapes)
 

@@ -1,4 +1,4 @@
-"""What can be told about compiling a node before its inputs are known."""
+"""Counts ops and finds what cannot be compiled, from the graph alone."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Obstacle(NamedTuple):
 
 
 class Findings(NamedTuple):
-    """About a node or a function, and all that it calls."""
+    """The op count, first obstacle and first custom op of a node or a function, with all that it calls."""
 
     size: int = 0
     obstacle: Obstacle | None = None
@@ -32,6 +32,8 @@ class Findings(NamedTuple):
 
 
 class Survey:
+    """Examines nodes and functions, each function once."""
+
     def __init__(self, custom_ops: Collection[str], op_filter: OpFilter = cpu_filter) -> None:
         self._custom_ops, self._op_filter = custom_ops, op_filter
         self._functions: dict[Function, Findings] = {}

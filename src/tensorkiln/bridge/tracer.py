@@ -74,7 +74,7 @@ class Tracer:
         self.variables = Variables(self.constants, facts.written)
         self.weights: dict[Node, tuple[Value, Array]] = {}
         self.has_xla_op = False
-        self.taken: dict[tuple[Value, int], int] = {}  # by selector and number of branches: the one being lowered
+        self.taken: dict[tuple[Value, int], int] = {}
         self._nodes: list[Node] = []  # the node being lowered, after the calls that lead to it
         self._functions: list[Function] = []
         self._count = 0
@@ -169,7 +169,7 @@ class Tracer:
         return [hlo.constant(x) for x in definition.invoke(definition.host, node, arrays, None)]
 
     def _operand(self, definition: OpDef, argument: Argument, dtype: DType | None, x: Traced) -> Traced | Array:
-        """`x` in the form that the lowering takes for this input."""
+        """Converts `x` to the form that the lowering takes for this input."""
         if definition.name in _FORWARDING:
             return x.read() if isinstance(x, TracedVariable) and dtype != dtypes.RESOURCE else x
         x = control_flow.chosen(self, x)
@@ -277,7 +277,6 @@ class Tracer:
         return cast(Facts, self._facts.of_nodes[key])
 
     def follow(self, selector: Value) -> bool:
-        """Has later traces take only the branch that this node's selector picks, if the sizes decide that."""
         if self.is_followed() or not self.constants.follows_from_sizes(selector):
             return False
         self._facts.followed.add(tuple(self._nodes))

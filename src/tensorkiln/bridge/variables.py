@@ -1,4 +1,4 @@
-"""Variables while a graph is lowered: a weight if the request only reads one, and a ref if it writes it."""
+"""Lowers variables: to a weight if the request only reads one, and to a ref if it writes it."""
 
 from __future__ import annotations
 

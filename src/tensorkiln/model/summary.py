@@ -17,14 +17,13 @@ from tensorkiln.frontends import read_source
 from tensorkiln.frontends.source import NamedTensor, Source
 from tensorkiln.frontends.specs import TensorSpec, declared_spec, fits, shape_text
 from tensorkiln.graph.nodes import ARGUMENT, FEEDABLE, Endpoint, Function, Node
-from tensorkiln.graph.places import Homes, Place
+from tensorkiln.graph.places import ModelFunctions, Place
 from tensorkiln.graph.pruning import prune
-from tensorkiln.hlo import Shape
 from tensorkiln.model import likely_tensors
 from tensorkiln.model.arguments import parse_tags
 from tensorkiln.model.requests import feed_spec, only_op_errors
 from tensorkiln.ops.filters import filter_of
-from tensorkiln.runtime.forecast import Fate, forecast
+from tensorkiln.runtime.forecast import Placement, forecast
 from tensorkiln.runtime.validation import unsupported_nodes, validate
 from tensorkiln.support.locks import cached_property
 
@@ -48,12 +47,14 @@ class RequestSummary:
     @cached_property
     def functions(self) -> Mapping[str | None, Function]:
         """The request's graph under None, and each function that it calls under its name."""
-        return Homes(self.function).functions
+        return ModelFunctions(self.function).functions
 
     @cached_property
-    def placements(self) -> dict[Place, Fate]:
+    def placements(self) -> dict[Place, Placement]:
         """Where each node would run, and why it would not be compiled."""
-        fed: dict[Place, Fate] = {(None, tensor.node): Fate(self._source.nodes[tensor.node]) for tensor in self._inputs}
+        fed: dict[Place, Placement] = {
+            (None, tensor.node): Placement(self._source.nodes[tensor.node]) for tensor in self._inputs
+        }
         return {**fed, **forecast(self.function, self._device)}
 
     @cached_property
@@ -106,7 +107,7 @@ class SignatureSummary(NamedTuple):
 class Summary:
     source: Source
     device: str
-    shapes: dict[Endpoint, Shape]  # those that the user gave
+    shapes: dict[Endpoint, tuple[int, ...]]  # those that the user gave
     variables: dict[str, TensorSpec]
     signatures: dict[str, SignatureSummary] = field(default_factory=dict)
     requests: list[RequestSummary] = field(default_factory=list)
@@ -121,16 +122,20 @@ class Summary:
 
     def ops_by_device(self) -> dict[str, Counter[str]]:
         """Counts the nodes of each op that work on each device."""
-        placed = {(place, fate.device): fate for request in self.requests for place, fate in request.placements.items()}
+        placed = {
+            (place, placement.device): placement
+            for request in self.requests
+            for place, placement in request.placements.items()
+        }
         counts: dict[str, Counter[str]] = {self.device: Counter(), "cpu": Counter()}
-        for fate in placed.values():
-            if (fate.cluster or fate.reason) and fate.node.op != ARGUMENT:
-                counts[fate.device][fate.node.op] += 1
+        for placement in placed.values():
+            if (placement.cluster or placement.reason) and placement.node.op != ARGUMENT:
+                counts[placement.device][placement.node.op] += 1
         return counts
 
 
 def summarize(
-    path: Path, tags: str | None, checkpoint: Path | None, device: str, shapes: Mapping[str, Shape]
+    path: Path, tags: str | None, checkpoint: Path | None, device: str, shapes: Mapping[str, tuple[int, ...]]
 ) -> Summary:
     filter_of(device)
     with only_op_errors():
@@ -147,7 +152,7 @@ def summarize(
         return summary
 
 
-def _by_tensor(source: Source, shapes: Mapping[str, Shape]) -> dict[Endpoint, Shape]:
+def _by_tensor(source: Source, shapes: Mapping[str, tuple[int, ...]]) -> dict[Endpoint, tuple[int, ...]]:
     """Resolves the names in --shape: keys of signatures' inputs, or tensors if the graph has no signatures."""
     inputs = [item for signature in source.signatures.values() for item in signature.inputs.items()]
     by_tensor = {}
@@ -183,9 +188,9 @@ def _examine(summary: Summary, signature: str | None, tensors: SignatureSummary)
     try:
         request = RequestSummary(summary, signature, *(list(side.values()) for side in tensors))
         _note_unsupported(summary, request.function)
-        for fate in request.placements.values():
-            if fate.reason and ops.lookup(fate.node.op):
-                summary.uncompiled.setdefault((fate.node.op, fate.reason), set()).add(fate.node.name)
+        for placement in request.placements.values():
+            if placement.reason and ops.lookup(placement.node.op):
+                summary.uncompiled.setdefault((placement.node.op, placement.reason), set()).add(placement.node.name)
         summary.requests.append(request)
     except OpError as error:
         summary.faults[title] = str(error)

@@ -98,17 +98,17 @@ class VariableHandle(Protocol):
         """Takes effect here, after the checks made so far, and stays if a later one fails."""
 
 
-class BranchChoice(Protocol):
-    """The optional that a conditional gave, kept apart for each branch."""
+@dataclass(frozen=True, eq=False)
+class Choice:
+    """The optional that a conditional gave, kept apart for each branch.
 
-    @property
-    def selector(self) -> Value: ...
+    A gradient gets the tensors of a branch in optionals, which hold unrelated things when another branch ran. It
+    opens them under a conditional with the same selector, where only one option is left.
+    """
 
-    @property
-    def options(self) -> tuple[Traced, ...]: ...
+    selector: Value
+    options: tuple[Traced, ...]
 
 
 # What an edge carries while a graph is lowered.
-Traced: TypeAlias = (
-    Value | Unset | Stacked | TensorList | OptionalValue | BranchChoice | VariableHandle | RequestResource
-)
+Traced: TypeAlias = Value | Unset | Stacked | TensorList | OptionalValue | Choice | VariableHandle | RequestResource

@@ -19,7 +19,7 @@ from tensorkiln.runtime.evaluated import EvaluatedModule
 from tensorkiln.runtime.placement import kept_results, only_steers
 from tensorkiln.runtime.program import Program
 from tensorkiln.support import collector, progress
-from tensorkiln.support.deadlines import Grace
+from tensorkiln.support.deadlines import GracePeriod
 from tensorkiln.support.locks import cached_property
 
 
@@ -47,7 +47,7 @@ class Compiler:
         memory_limit: int | None = None,
     ) -> None:
         self.resources, self.op_filter, self.memory_limit = resources, op_filter, memory_limit
-        self._open_backend, self._accelerator, self._grace = open_backend, accelerator, Grace()
+        self._open_backend, self._accelerator, self._grace = open_backend, accelerator, GracePeriod()
 
     @cached_property
     def backend(self) -> Backend | None:

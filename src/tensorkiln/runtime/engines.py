@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 from tensorkiln import flags, ops
-from tensorkiln.bridge.clustering import Rules
+from tensorkiln.bridge.clustering import ClusteringOptions
 from tensorkiln.bridge.survey import Survey
 from tensorkiln.errors import UnimplementedError
 from tensorkiln.formats.assets import Assets
@@ -35,27 +35,27 @@ def plan(
     """Tells how `engine` runs a pruned request."""
     if engine == "compiled":
         return _compiled(request, custom_ops)
-    rules = clustering_rules() if engine == "auto" else None
-    executor = Executor(compiler, custom_ops, assets, rules)
-    function = Structurer(ops.lookup, lambda error: None).structure(request) if rules else request
+    options = clustering_options() if engine == "auto" else None
+    executor = Executor(compiler, custom_ops, assets, options)
+    function = Structurer(ops.lookup, lambda error: None).structure(request) if options else request
     runs: dict[tuple[str, ...] | None, Run] = {}
 
     def node_by_node(refusal: NotCompilableError | None) -> Run:
         key = refusal.path if refusal else None
         return runs.get(key) or runs.setdefault(key, executor.runner(function, refusal))
 
-    return Plan(function, rules is not None and may_be_one_program(function, executor.survey, rules), node_by_node)
+    return Plan(function, options is not None and may_be_one_program(function, executor.survey, options), node_by_node)
 
 
-def clustering_rules() -> Rules | None:
+def clustering_options() -> ClusteringOptions | None:
     current = flags.current()
     if current.tf_xla_auto_jit < 0:
         return None
-    return Rules(current.tf_xla_min_cluster_size, current.tf_xla_max_cluster_size)
+    return ClusteringOptions(current.tf_xla_min_cluster_size, current.tf_xla_max_cluster_size)
 
 
 def fully_structured(request: Function) -> Function:
-    """The request with no Switch or Merge left. Raises if that cannot be."""
+    """Rewrites the request so that no Switch or Merge is left, or raises."""
 
     def refuse(error: UnstructuredError) -> None:
         error.message, error.hint = f"cannot be compiled: it {error.message}", _HINT
@@ -77,14 +77,14 @@ def _compiled(request: Function, custom_ops: Collection[str]) -> Plan:
     return Plan(request, True, refuse)
 
 
-def may_be_one_program(request: Function, survey: Survey, rules: Rules) -> bool:
-    """Only lowering can tell for sure, since what cannot be compiled may lie in a branch that is never taken."""
+def may_be_one_program(request: Function, survey: Survey, options: ClusteringOptions) -> bool:
+    """Tells whether to try one program. Only lowering can be sure: an obstacle may lie in a branch never taken."""
 
     def has_lowering(node: Node) -> bool:
         definition = ops.lookup(node.op)
         return node.op == ARGUMENT or (definition is not None and definition.lower is not None)
 
     size, _, custom_op = survey.of_function(request)
-    if custom_op or size > rules.max_size or size + len(request.arguments) < rules.min_size:
+    if custom_op or size > options.max_size or size + len(request.arguments) < options.min_size:
         return False
     return all(map(has_lowering, request.nodes.values()))

@@ -39,7 +39,7 @@ class EvaluatedModule:
         if (result_bytes := value_of(self._result_bytes, sizes)) >= _BYTES_WORTH_A_CHECK:
             memory.require(result_bytes)
         if self._memory_limit and (largest := value_of(self._largest_bytes, sizes)) > self._memory_limit:
-            raise memory.too_much(largest, self._memory_limit)
+            raise memory.limit_exceeded(largest, self._memory_limit)
 
 
 class _Bound(Executable):

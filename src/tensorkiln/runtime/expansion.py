@@ -12,7 +12,10 @@ from tensorkiln.limits import MAX_NODES
 
 
 def require_bounded_calls(bodies: Mapping[Function, Mapping[str, Node]], custom_ops: Collection[str]) -> None:
-    """A branch counts as its largest side, and a loop as one iteration. Recursion is left to the limit on depth."""
+    """Raises if inlining would give too many nodes. A branch counts as its largest side, and a loop as one iteration.
+
+    Recursion is left to the limit on depth.
+    """
     calls = {
         function: {x: callees for x in nodes.values() if x.op not in custom_ops and (callees := callees_of(x))}
         for function, nodes in bodies.items()

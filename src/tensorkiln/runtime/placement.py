@@ -1,4 +1,4 @@
-"""What runs on a GPU and what stays on the host."""
+"""Decides what runs on a GPU and what stays on the host."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _NEEDING_F64 = {dtypes.F64, dtypes.C128}
 
 
 def open_device(device: str, memory_limit: int | None) -> tuple[Backend | None, OpFilter]:
-    """Raises UnavailableError if the device cannot be used."""
+    """Gives a device's backend, unless it is the CPU, and its filter. May raise UnavailableError."""
     if filter_of(device) is cpu_filter:
         return None, cpu_filter
     from tensorkiln.backends.gpu import GpuBackend, open_driver
@@ -32,13 +32,13 @@ def _filter_without_f64(node: Node) -> str | None:
 
 
 def only_steers(lowered: Lowered) -> bool:
-    """Whether a lone op or a cluster works on nothing but counters, predicates and shapes, which the host needs."""
+    """Tells whether a lone op or a cluster works only on counters, predicates and shapes, which the host needs."""
     if lowered.guards.variables or lowered.has_xla_op:
         return False
     return not any(isinstance(x.type, TensorType) and belongs_on_device(x.type) for x in lowered.computation.walk())
 
 
 def kept_results(computation: Computation) -> list[int]:
-    """Those of a lone op or a cluster that stay on the device."""
+    """Finds the results of a lone op or a cluster that stay on the device."""
     types = (x.type for x in computation.results)
     return [at for at, type in enumerate(types) if not isinstance(type, TensorType) or belongs_on_device(type)]

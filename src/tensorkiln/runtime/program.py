@@ -17,7 +17,7 @@ from tensorkiln.hlo.sizes import value_of
 from tensorkiln.ops.resources import HostValue, Resources, Variable
 from tensorkiln.support import memory
 from tensorkiln.support.buffers import aligned_copy, aligned_empty
-from tensorkiln.support.deadlines import patience, timed_out
+from tensorkiln.support.deadlines import lock_timeout, timed_out
 from tensorkiln.support.locks import Lock, pause_for_fork
 
 _version = attrgetter("version")
@@ -170,5 +170,5 @@ class Program:
                     variable.assign(value)
 
     def _wait_for_state(self, deadline: float | None) -> None:
-        if not (self._state_lock.acquire(False) or self._state_lock.acquire(True, patience(deadline))):
+        if not (self._state_lock.acquire(False) or self._state_lock.acquire(True, lock_timeout(deadline))):
             raise timed_out()

@@ -157,7 +157,7 @@ def _run_and_read(
 
 
 def _fetched(request: Function, resources: Resources, result: HostValue, fetch: Endpoint) -> Array:
-    """A reference is read once the request has run."""
+    """Turns a result into an array. A reference is read only now that the request has run."""
     node = request.nodes[fetch.node]
     if isinstance(result, np.ndarray):
         return result
@@ -170,7 +170,7 @@ def _fetched(request: Function, resources: Resources, result: HostValue, fetch: 
 
 
 def runnable(pruned: Function, custom_ops: Collection[str] = ()) -> Function:
-    """A pruned request as the engines take it. Raises if it is malformed, or if any of its ops is not supported."""
+    """Readies a pruned request for the engines. Raises if it is malformed, or if any of its ops is not supported."""
     validate(pruned, custom_ops)
     return keep_aliases(pruned, ops.lookup)
 

@@ -55,7 +55,7 @@ def validate(request: Function, custom_ops: Collection[str]) -> None:
 
 
 def unsupported_nodes(request: Function, custom_ops: Collection[str] = ()) -> list[Node]:
-    """The nodes that a request needs, in whichever function, and that no engine can run."""
+    """Lists the nodes that a request needs, in whichever function, and that no engine can run."""
     return _unsupported([nodes for _, nodes in _bodies(request, custom_ops)], custom_ops)
 
 
@@ -70,7 +70,7 @@ def _unsupported(bodies: Collection[_Nodes], custom_ops: Collection[str]) -> lis
 
 
 def _bodies(request: Function, custom_ops: Collection[str]) -> Iterator[tuple[Function, _Nodes]]:
-    """The request and each function that it may call, with the nodes that they need."""
+    """Yields the request and each function that it may call, with the nodes that they need."""
     functions, seen = [request], {request}
     for function in functions:
         nodes = needed_nodes(function)

@@ -34,7 +34,7 @@ def check() -> None:
         raise timed_out()
 
 
-def patience(deadline: float | None) -> float:
+def lock_timeout(deadline: float | None) -> float:
     """Converts a deadline to the timeout that a lock's `acquire` takes."""
     return -1 if deadline is None else min(max(deadline - time.monotonic(), 0), threading.TIMEOUT_MAX)
 
@@ -43,7 +43,7 @@ class _Extended(float):
     """A deadline that already includes the grace period."""
 
 
-class Grace:
+class GracePeriod:
     """A grace period, for which a compilation may go on past the deadline.
 
     One that is cut short is lost. So the next gets twice as long, and calls with a timeout succeed in the end.

@@ -102,7 +102,7 @@ class _Forks:
 
     def _take_locks(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
-        self._taken = {lock: lock.acquire(True, deadlines.patience(deadline)) for lock in self._live_locks()}
+        self._taken = {lock: lock.acquire(True, deadlines.lock_timeout(deadline)) for lock in self._live_locks()}
 
     @contextmanager
     def between_forks(self) -> Iterator[None]:

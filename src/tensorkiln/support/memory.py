@@ -30,7 +30,7 @@ def machine_bytes() -> int:
     return min(physical, cgroups.memory_limit() or physical)
 
 
-def too_much(needed: int, limit: int) -> ResourceExhaustedError:
+def limit_exceeded(needed: int, limit: int) -> ResourceExhaustedError:
     """Makes the error for a request that needs more memory than its limit."""
     return ResourceExhaustedError(f"the request needs {needed:,} bytes, but the memory limit is {limit:,}")
 
@@ -61,7 +61,7 @@ class Budget:
         """Raises unless `size` more bytes fit in the limit."""
         self._forget_freed()
         if self._used + size > self.limit:
-            raise too_much(self._used + size, self.limit)
+            raise limit_exceeded(self._used + size, self.limit)
 
     def count(self, result: Array) -> None:
         """Counts the memory of an op's result until it is freed. A constant is read-only, and is the model's."""

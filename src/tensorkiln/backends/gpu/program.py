@@ -42,7 +42,7 @@ class LoadedImage:
         self._large = {at: results[at] for at, port in enumerate(self.ports.results) if port.place.block != ARENA}
         needed = self.ports.arena_bytes + sum(type.nbytes for type in self._large.values())
         if memory_limit and needed > memory_limit:
-            raise memory.too_much(needed, memory_limit)
+            raise memory.limit_exceeded(needed, memory_limit)
         self.list_budget = (memory_limit or 1 << 62) - needed
         self._kernels = driver.load(image.sources)
         self.constants = driver.hold(self.ports.constants)

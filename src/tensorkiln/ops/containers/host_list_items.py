@@ -49,7 +49,7 @@ class PersistentList:
         number, offset = divmod(index, _CHUNK)
         # As if each element had memory of its own, as it has in compiled code.
         if (size := (index + 1) * getattr(item, "nbytes", 0)) > (limit := memory.budget().limit):
-            raise memory.too_much(size, limit)
+            raise memory.limit_exceeded(size, limit)
         old = self.chunks[number]
         new = (*old[:offset], item, *old[offset + 1 :])
         return PersistentList((*self.chunks[:number], new, *self.chunks[number + 1 :]), self.length)

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from tensorkiln.backends.device_arrays import TENSORS, on_host
-from tensorkiln.bridge.clustering import CLUSTER, SOURCES, Rules, cluster
+from tensorkiln.bridge.clustering import CLUSTER, SOURCES, ClusteringOptions, cluster
 from tensorkiln.bridge.survey import Survey
 from tensorkiln.bridge.symbols import FixedAxes
 from tensorkiln.errors import OpError
@@ -33,14 +33,18 @@ _CAREFUL_SPLITS = 4
 
 
 class Executor:
-    """With `rules`, it clusters every function that it runs. Several threads may use it at once."""
+    """Runs functions node by node, or with `options` cluster by cluster. Several threads may use it at once."""
 
     def __init__(
-        self, compiler: Compiler, custom_ops: Mapping[str, CustomOp], assets: Assets, rules: Rules | None = None
+        self,
+        compiler: Compiler,
+        custom_ops: Mapping[str, CustomOp],
+        assets: Assets,
+        options: ClusteringOptions | None = None,
     ) -> None:
         self.compiler, self.assets = compiler, assets
         self.survey, self.lone_ops = Survey(custom_ops, compiler.op_filter), LoneOps(compiler)
-        self._custom_ops, self._rules = custom_ops, rules
+        self._custom_ops, self._options = custom_ops, options
         self._steps: dict[Function, Steps] = {}
         self._lock = Lock()
         self._profile = profiling.current()
@@ -48,7 +52,9 @@ class Executor:
     def runner(self, function: Function, refusal: NotCompilableError | None = None) -> Run:
         """Plans a request. `refusal` says why it is not one program, if that has been tried."""
         steps = self.plan(
-            function, (self._rules and refusal and _rules_avoiding(self._rules, function, refusal)) or self._rules, 0
+            function,
+            (self._options and refusal and _options_avoiding(self._options, function, refusal)) or self._options,
+            0,
         )
 
         def run(arguments: Sequence[HostValue], deadline: float | None) -> list[HostValue]:
@@ -61,18 +67,18 @@ class Executor:
         return run
 
     def call(self, function: Function, arguments: Sequence[Slot], call: Call) -> list[Slot]:
-        steps = self._steps.get(function) or self._steps.setdefault(function, self.plan(function, self._rules, 0))
+        steps = self._steps.get(function) or self._steps.setdefault(function, self.plan(function, self._options, 0))
         return steps(arguments, call)
 
-    def plan(self, function: Function, rules: Rules | None, splits: int) -> Steps:
+    def plan(self, function: Function, options: ClusteringOptions | None, splits: int) -> Steps:
         host = weakref.proxy(self)  # With no cycle, closing a model frees it at once.
 
         def kernel(node: Node) -> Kernel:
             if node.op in self._custom_ops:
                 return custom_kernel(node, self._custom_ops[node.op], self.compiler.resources)
             fixed = [fixed_axes(clustered.nodes, x) for x in node.inputs]
-            if node.op == CLUSTER and rules:
-                return _Cluster(host, node.attrs["f"].function, fixed, rules, splits)
+            if node.op == CLUSTER and options:
+                return _Cluster(host, node.attrs["f"].function, fixed, options, splits)
             try:
                 return builtin_kernel(node, fixed, host)
             except OpError as error:
@@ -82,7 +88,7 @@ class Executor:
             return self._profile.timed(_work_of(node), kernel(node)) if self._profile else kernel(node)
 
         with self._lock, collector.paused():
-            clustered = cluster(function, self.survey, rules).function if rules else function
+            clustered = cluster(function, self.survey, options).function if options else function
             return Steps(clustered, timed_kernel)
 
 
@@ -94,12 +100,17 @@ def _work_of(node: Node) -> profiling.Work:
 
 
 class _Cluster:
-    """One program, except where that does not compile. There it is clustered again, around the node at fault."""
+    """Runs a cluster as one program. Where that does not compile, it clusters again around the node at fault."""
 
     def __init__(
-        self, executor: Executor, function: Function, fixed: Sequence[FixedAxes], rules: Rules, splits: int
+        self,
+        executor: Executor,
+        function: Function,
+        fixed: Sequence[FixedAxes],
+        options: ClusteringOptions,
+        splits: int,
     ) -> None:
-        self._executor, self._function, self._rules, self._splits = executor, function, rules, splits
+        self._executor, self._function, self._options, self._splits = executor, function, options, splits
         self._dispatcher = Dispatcher(executor.compiler, lambda: function, fixed, Role.CLUSTER)
         self._parts: dict[tuple[str, ...], Steps] = {}
 
@@ -112,20 +123,22 @@ class _Cluster:
 
     def _split(self, refusal: NotCompilableError) -> Steps:
         function = self._function
-        rules = _rules_avoiding(self._rules, function, refusal)
-        if rules is None or self._splits >= _CAREFUL_SPLITS:
-            size = min(self._executor.survey.of_function(function).size, self._rules.max_size)
-            rules = replace(rules or self._rules, max_size=size // 2)
-        return self._executor.plan(function, rules, self._splits + 1)
+        options = _options_avoiding(self._options, function, refusal)
+        if options is None or self._splits >= _CAREFUL_SPLITS:
+            size = min(self._executor.survey.of_function(function).size, self._options.max_size)
+            options = replace(options or self._options, max_size=size // 2)
+        return self._executor.plan(function, options, self._splits + 1)
 
 
-def _rules_avoiding(rules: Rules, function: Function, refusal: NotCompilableError) -> Rules | None:
-    """Finds rules under which clusters avoid this refusal, or None if it is not known which node is at fault."""
+def _options_avoiding(
+    options: ClusteringOptions, function: Function, refusal: NotCompilableError
+) -> ClusteringOptions | None:
+    """Finds options under which clusters avoid this refusal, or None if it is not known which node is at fault."""
     node = function.nodes.get(refusal.path[0] if refusal.path else refusal.node_name or "")
-    if node is None or node.op == ARGUMENT or node.name in rules.excluded:
+    if node is None or node.op == ARGUMENT or node.name in options.excluded:
         return None
     producers = {x.node for x in node.inputs if function.nodes[x.node].op not in (ARGUMENT, *SOURCES)}
-    if isinstance(refusal, DataDependentError) and not producers <= rules.cut_after:
+    if isinstance(refusal, DataDependentError) and not producers <= options.cut_after:
         # In a later program the value is an input, on which that can be specialised.
-        return replace(rules, cut_after=rules.cut_after | producers)
-    return replace(rules, excluded={**rules.excluded, node.name: refusal.message})
+        return replace(options, cut_after=options.cut_after | producers)
+    return replace(options, excluded={**options.excluded, node.name: refusal.message})

@@ -1,4 +1,4 @@
-"""How the executor runs one node: as a dataflow primitive, a custom op, a host kernel or a program of its own."""
+"""Makes the kernel that runs one node: a dataflow primitive, a custom op, a host kernel or a program of its own."""
 
 from __future__ import annotations
 
@@ -71,7 +71,7 @@ def _constant(value: Array, resources: Resources) -> Kernel:
         return lambda inputs, call: (held(),)
 
     def filled(inputs: list[Slot], call: Call) -> Sequence[Array]:
-        """A constant of one repeated value takes memory only while a request needs it."""
+        """Expands a constant of one repeated value, which then takes memory only while a request needs it."""
         call.budget.require(value.nbytes)
         return (value.copy(),)
 
@@ -145,7 +145,7 @@ def _host_kernel(node: Node, definition: OpDef, host: Host) -> Kernel:
 
 
 def _host_memory_ports(node: Node, definition: OpDef) -> list[int]:
-    """The inputs that a host kernel looks at. An assignment, a call, a branch and a loop only hand tensors on."""
+    """Finds the inputs that a host kernel reads. An assignment, a call, a branch and a loop only hand tensors on."""
     if node.op in ("Assign", "AssignVariableOp"):
         return []
     calls = any(callees_of(node))
@@ -158,14 +158,14 @@ def _host_memory_ports(node: Node, definition: OpDef) -> list[int]:
 
 
 def _as_tensor(x: Slot, dtype: DType | None) -> Slot:
-    """NumPy turns a result of rank 0 into a scalar."""
+    """Turns back into an array a result of rank 0, which NumPy has made a scalar."""
     return np.asarray(x, dtype) if isinstance(x, np.generic | bytes) else x
 
 
 def _boxing_program(
     node: Node, fixed: Sequence[FixedAxes], type_attrs: set[str], definition: OpDef, lone_ops: LoneOps
 ) -> Kernel:
-    """For an op such as Pack or Shape on resources or lists, which become the elements of tensors of variants."""
+    """Runs an op such as Pack or Shape on resources or lists, by making them the elements of tensors of variants."""
     on_variants = replace(node, attrs={**node.attrs, **dict.fromkeys(type_attrs, dtypes.VARIANT)})
     program, gives = lone_ops.kernel(on_variants, fixed, definition), definition.output_dtypes(node.attrs)
     boxes = [x.type in type_attrs for x, _ in definition.typed_inputs(node.attrs)]
@@ -226,7 +226,7 @@ def _read_only(x: Slot) -> Array:
 
 
 def _custom_result(result: object) -> Array:
-    """A copy, since the function may use its buffer again."""
+    """Checks a result and copies it, since the function may use its buffer again."""
     try:
         array = np.asarray(result)
     except ValueError as error:

@@ -124,7 +124,7 @@ class CpuModule:
         arena_bytes = offset + min(shared.threads, MAX_THREADS) * thread_bytes
         result_bytes = [math.prod(shape) * dtype.itemsize for shape, dtype in tensors]
         if (needed := arena_bytes + sum(result_bytes)) > shared.memory_limit:
-            raise memory.too_much(needed, shared.memory_limit)
+            raise memory.limit_exceeded(needed, shared.memory_limit)
         allocate = shared.recycler.empty if max(result_bytes, default=0) >= MIN_RECYCLED_BYTES else np.empty
         budget = min(shared.memory_limit - needed, 1 << 61)
         if len(self.frames) >= MAX_FRAMES:
