@@ -21,11 +21,12 @@ from fuzz.recipes import Choices, Recipe
 from tensorkiln import flags
 from tensorkiln.backends.base import Executable
 from tensorkiln.backends.cpu import CpuBackend, abi, entry
-from tensorkiln.backends.cpu.abi import Context, ListHeader, Status
+from tensorkiln.backends.cpu.abi import Context, Status
 from tensorkiln.backends.cpu.compiler import compile_image
 from tensorkiln.backends.cpu.image import Image
 from tensorkiln.backends.cpu.kernels.kernel import NativeKernel
 from tensorkiln.backends.cpu.llvm import jit
+from tensorkiln.backends.lists import ListHeader
 from tensorkiln.backends.weights import PreparedWeights
 from tensorkiln.codegen.products import has_product, product_in
 from tensorkiln.dtypes import I64

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from support.backend_testing import assert_compiles_right, run_natively, traced
-from support.gpu_testing import EXACT, ROUNDED, compile_for_sm_90, every_function, image_of, kernel_case, opencl
+from support.gpu_testing import EXACT, ROUNDED, compile_for_sm_90, every_function, kernel_case, opencl, plan_of
 from support.hlo_testing import random_arguments
 
 from fuzz.programs.builder import Program
@@ -14,7 +14,7 @@ from tensorkiln.backends.gpu.printer import print_module
 
 
 def ptx_of(computation, **abilities):
-    return compile_for_sm_90(print_module(dialects.CUDA, image_of(computation, **abilities).sources.values()))
+    return compile_for_sm_90(print_module(dialects.CUDA, plan_of(computation, **abilities).sources.values()))
 
 
 @pytest.mark.parametrize("name", [*EXACT, *ROUNDED])
@@ -58,7 +58,7 @@ def test_denormals_are_flushed(dtype, small):
 
 
 def test_f32_functions_need_no_f64():
-    sources = image_of(traced(every_function, "f32[200]", "f32[200]"), has_f64=False).sources
+    sources = plan_of(traced(every_function, "f32[200]", "f32[200]"), has_f64=False).sources
     assert sources and not any("f64" in source for source in sources.values())
 
 
@@ -73,5 +73,5 @@ def test_layers_that_are_alike_share_a_kernel():
             x = hlo.maximum(hlo.dot(x, w), 0)
         return x
 
-    image = image_of(traced(layers, "f32[128,128]", *["weight f32[128,128]"] * 8))
-    assert len(image.steps[0].calls) == 8 and len(image.sources) <= 3
+    plan = plan_of(traced(layers, "f32[128,128]", *["weight f32[128,128]"] * 8))
+    assert len(plan.steps[0].calls) == 8 and len(plan.sources) <= 3

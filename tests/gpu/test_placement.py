@@ -12,11 +12,13 @@ import pytest
 from support.engine_testing import constant, node
 
 import tensorkiln
-from tensorkiln import dtypes, errors, flags, hlo
-from tensorkiln.backends.gpu import open_driver
-from tensorkiln.backends.gpu.kernels.phases import Target
+from tensorkiln import dtypes, errors, flags
+from tensorkiln.backends.cpu import CpuBackend
+from tensorkiln.backends.gpu import GpuBackend, open_driver
+from tensorkiln.backends.gpu.kernels.phases import Capabilities
 from tensorkiln.graph.nodes import Endpoint, Function
-from tensorkiln.runtime import tiering
+from tensorkiln.hlo.ir import Parameter
+from tensorkiln.runtime.program import Program
 from tensorkiln.runtime.session import Session
 
 F32, F64, I32 = dtypes.F32, dtypes.F64, dtypes.I32
@@ -40,7 +42,7 @@ class Graph:
 
 @pytest.fixture
 def traffic(monkeypatch):
-    """Counts the large copies of each kind, and the ops that the evaluator runs."""
+    """Counts the large copies of each kind, and the ops that run on the host."""
     driver, counts = open_driver("opencl", 0), Counter()
 
     def watch(owner, name, note):
@@ -50,12 +52,20 @@ def traffic(monkeypatch):
     watch(driver, "upload", lambda block, offset, array: ["upload"] * (array.nbytes >= X.nbytes))
     watch(driver, "download", lambda array, block, offset: ["download"] * (array.nbytes >= X.nbytes))
     watch(driver, "copy", lambda *arguments: ["copy"] * (arguments[-1] >= X.nbytes))
-    watch(tiering.TieredProgram, "_evaluate", lambda program, *_: _ops_in(program._computation))
+    host_ops, compile_for_cpu = {}, CpuBackend.compile
+
+    def compile_and_note(backend, computation):
+        module = compile_for_cpu(backend, computation)
+        host_ops[module] = _ops_in(computation)
+        return module
+
+    monkeypatch.setattr(CpuBackend, "compile", compile_and_note)
+    watch(Program, "run", lambda program, *_: host_ops.get(program.module, ()))
     return counts
 
 
 def _ops_in(computation):
-    return {x.origin.op for x in computation.walk() if x.origin and x.opcode is not hlo.Opcode.PARAMETER}
+    return {x.origin.op for x in computation.walk() if x.origin and not isinstance(x, Parameter)}
 
 
 def placeholder(dtype=F32):
@@ -67,6 +77,20 @@ def test_a_model_gives_the_answers_of_the_cpu(engine):
     feeds = {"points": np.random.default_rng(0).normal(size=(7, 2))}
     with tensorkiln.load(EXAMPLE, device="opencl:0", engine=engine) as ours, tensorkiln.load(EXAMPLE) as cpu:
         np.testing.assert_allclose(ours.run("scores:0", feeds), cpu.run("scores:0", feeds), rtol=1e-5)
+
+
+def test_each_shape_gets_one_program(monkeypatch):
+    shapes, compile = [], GpuBackend.compile
+
+    def compile_and_note(backend, computation, kept):
+        shapes.append(computation.parameters[0].shape)
+        return compile(backend, computation, kept)
+
+    monkeypatch.setattr(GpuBackend, "compile", compile_and_note)
+    graph = Graph([placeholder(), node("y", "Neg", "x", T=F32)], engine="compiled")
+    for size in (3, 5, 3, 5):
+        np.testing.assert_array_equal(graph.run(["y"], x=X[:size]), [-X[:size]])
+    assert shapes == [(3,), (5,)]
 
 
 @pytest.mark.parametrize("engine", ["compiled", "dataflow"])
@@ -150,15 +174,16 @@ def test_the_flag_keeps_random_ops_on_the_host_with_the_same_numbers(op, traffic
     on_device = draws("opencl")
     assert not traffic
     np.testing.assert_array_equal(on_device, draws("cpu"))
+    traffic.clear()
     with flags.overridden(flags.Flags(tf_enable_prng_ops_gpu=False)):
         np.testing.assert_allclose(draws("opencl"), on_device, rtol=0, atol=0 if "Uniform" in op else 1e-5)
-        assert "Neg" not in traffic
+        assert set(traffic) == {op}
         with pytest.raises(errors.UnimplementedError, match=f"'random' .{op}.*--tf_enable_prng_ops_gpu"):
             draws("opencl", engine="compiled")
 
 
 def test_a_device_without_f64_leaves_it_to_the_host_or_says_so(monkeypatch, traffic):
-    monkeypatch.setattr(open_driver("opencl", 0), "target", Target(has_f64=False))
+    monkeypatch.setattr(open_driver("opencl", 0), "capabilities", Capabilities(has_f64=False))
     nodes = [
         placeholder(F64),
         node("root", "Sqrt", "x", T=F64),

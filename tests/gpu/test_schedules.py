@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from support.backend_testing import assert_compiles_right, run_natively, tensor, traced
-from support.gpu_testing import compile_for_sm_90, image_of, nested, opencl, outline, push_then_pop
+from support.gpu_testing import compile_for_sm_90, nested, opencl, outline, plan_of, push_then_pop
 
 from tensorkiln import dtypes, errors, hlo
 from tensorkiln.backends.gpu import dialects
@@ -30,8 +30,8 @@ def count_up(ref, limit):
 
 
 def test_the_host_runs_only_the_loops_that_are_large():
-    assert outline(image_of(traced(nested, f"f32[{SMALL}]", "s32[]")).steps) == ["resumable"]
-    kind, body = outline(image_of(traced(nested, f"f32[{LARGE}]", "s32[]")).steps)[1]
+    assert outline(plan_of(traced(nested, f"f32[{SMALL}]", "s32[]")).steps) == ["resumable"]
+    kind, body = outline(plan_of(traced(nested, f"f32[{LARGE}]", "s32[]")).steps)[1]
     assert kind == "loop" and body[1][0] == "branch"
 
 
@@ -49,8 +49,8 @@ def test_lists_outgrow_their_heap_inside_a_branch(size, count):
 @sizes
 @pytest.mark.parametrize("function", [nested, push_then_pop, count_up])
 def test_a_schedule_compiles_for_cuda(function, size):
-    image = image_of(traced(function, f"{'ref ' * (function is count_up)}f32[{size}]", "s32[]"))
-    assert ".entry kernel_" in compile_for_sm_90(print_module(dialects.CUDA, image.sources.values()))
+    plan = plan_of(traced(function, f"{'ref ' * (function is count_up)}f32[{size}]", "s32[]"))
+    assert ".entry kernel_" in compile_for_sm_90(print_module(dialects.CUDA, plan.sources.values()))
 
 
 @sizes
@@ -100,7 +100,7 @@ def test_exhausted_device_memory_is_named_and_leaves_the_device_usable():
 
 def test_a_kernel_may_read_more_variables_than_it_can_have_parameters():
     computation = traced(lambda *refs: sum(map(hlo.load, refs[1:]), hlo.load(refs[0])), *["ref s32[3]"] * 140)
-    calls = [call for batch in image_of(computation).steps for call in batch.calls]
+    calls = [call for batch in plan_of(computation).steps for call in batch.calls]
     assert max(len(call.blocks) + len(call.scalars) for call in calls) * 8 <= 1024
     assert_compiles_right(computation, backend=opencl())
 

@@ -120,7 +120,7 @@ def static_program(computation, arguments):
     inputs, states, places, weights = [], [], [], []
     outputs = [Port(str(i), x.type) for i, x in enumerate(computation.results)]
     for position, (parameter, value) in enumerate(zip(computation.parameters, arguments)):
-        if parameter.attrs.get("weight"):
+        if parameter.weight:
             weights.append(np.array(value, order="C"))
         elif isinstance(parameter.type, hlo.RefType):
             states.append(State(np.array(value, order="C"), outputs=[len(outputs)]))

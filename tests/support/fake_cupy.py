@@ -15,7 +15,7 @@ import numpy as np
 from support.gpu_testing import compile_for_sm_90
 from tensorkiln.backends.gpu import dialects, open_driver
 from tensorkiln.backends.gpu.driver import Loaded
-from tensorkiln.backends.gpu.image import KernelCall
+from tensorkiln.backends.gpu.launch_plan import KernelCall
 
 _SPAN = 1 << 40  # of the addresses of each allocation
 _TO_DEVICE, _TO_HOST, _ON_DEVICE = 1, 2, 3

@@ -23,17 +23,17 @@ from support.gpu_testing import (
     softmax,
 )
 from tensorkiln import dtypes, hlo
-from tensorkiln.backends.gpu import launches, program, solo
+from tensorkiln.backends.gpu import execution, launches, single_group
 from tensorkiln.backends.gpu.kernels import fusions, matmul, reductions, scan, sorting
 
 # Every phase is a launch of its own, and the host runs the loops and branches.
-APART = [(module, "SMALL_OPERATIONS", 0) for module in (solo, matmul, reductions)]
+APART = [(module, "SMALL_OPERATIONS", 0) for module in (single_group, matmul, reductions)]
 LOWERED = [
     *((module, "ENOUGH_THREADS", 512) for module in (launches, fusions, reductions, scan)),
     (matmul, "_BLOCK_DEPTH", 16),
     (matmul, "_LEAST_SPLIT_DEPTH", 32),
-    (program, "_FIRST_HEAP_BYTES", 512),
-    (solo, "_OPERATIONS_BETWEEN_POLLS", 2000),
+    (execution, "_FIRST_HEAP_BYTES", 512),
+    (single_group, "_OPERATIONS_BETWEEN_POLLS", 2000),
     (sorting, "_MAX_TILE", 256),
 ]
 

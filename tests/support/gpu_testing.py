@@ -4,22 +4,22 @@ import operator
 from functools import cache
 
 from cuda.bindings import nvrtc
-from tensorkiln.hlo.opcodes import TRANSCENDENTAL, Opcode
 
 from support.backend_testing import traced
 from tensorkiln import dtypes, flags, hlo
 from tensorkiln.backends.gpu import GpuBackend, dialects
 from tensorkiln.backends.gpu.compiler import translate
-from tensorkiln.backends.gpu.image import Batch, HostBranch, HostLoop
-from tensorkiln.backends.gpu.kernels.phases import Target
+from tensorkiln.backends.gpu.kernels.phases import Capabilities
+from tensorkiln.backends.gpu.launch_plan import Batch, HostBranch, HostLoop
 from tensorkiln.backends.gpu.opencl import OpenclDriver
+from tensorkiln.hlo.ir import FUNCTIONS, Cost
 
 
 @cache
 def _driver():
     """It gets the kernels that a GPU would."""
     driver = OpenclDriver(0)
-    driver.target = driver.target._replace(is_cpu=False)
+    driver.capabilities = driver.capabilities._replace(is_cpu=False)
     return driver
 
 
@@ -27,8 +27,8 @@ def opencl(memory_limit=None):
     return GpuBackend(_driver(), memory_limit)
 
 
-def image_of(computation, **abilities):
-    return translate(computation, Target(**abilities), dialects.CUDA, flags.Flags())[0]
+def plan_of(computation, **abilities):
+    return translate(computation, Capabilities(**abilities), dialects.CUDA, flags.Flags())[0]
 
 
 def outline(steps):
@@ -63,8 +63,8 @@ def compile_for_sm_90(source, options=dialects.CUDA.options):
 
 
 def every_function(x, y):
-    unary = sorted(TRANSCENDENTAL - {Opcode.POWER, Opcode.ATAN2} | {Opcode.RSQRT, Opcode.ROUND}, key=str)
-    results = [hlo.Instruction(opcode, [abs(x) + 0.5]) for opcode in unary]
+    unary = [f for f in FUNCTIONS.values() if f.arity == 1 and f.cost is not Cost.SIMPLE]
+    results = [function(abs(x) + 0.5) for function in (*unary, hlo.round_even)]
     return [*results, hlo.power(abs(x), y), hlo.atan2(x, y), hlo.remainder(x, y), hlo.sin(x * 1e20), x / y]
 
 
@@ -175,6 +175,10 @@ ROUNDED = {
     "transposed groups": (
         convolve(padding=[(2, 1)], input_dilation=[2], dilation=[3], groups=2),
         *("f32[3,50,20]", "f32[3,10,24]", "f32[24]"),
+    ),
+    "filter gradient": (
+        lambda x, y: hlo.convolution(hlo.transpose(x, [3, 1, 2, 0]), hlo.transpose(y, [1, 2, 0, 3]), padding=SAME),
+        *("f32[3,12,13,9]", "f32[3,12,13,20]"),
     ),
     "depthwise": (convolve(padding=SAME, groups=19), "f32[2,30,40,19]", "weight f32[3,3,1,19]", "f32[19]"),
 }

@@ -13,6 +13,7 @@ from tensorkiln.hlo import Value
 from tensorkiln.hlo.contractions import Algorithm, Contraction, Layout
 from tensorkiln.hlo.primitives import Iota, Window
 from tensorkiln.hlo.sizes import product
+from tensorkiln.hlo.types import Axes
 
 
 class Side(NamedTuple):
@@ -47,8 +48,24 @@ def by_group(kernel: Value, groups: int) -> Value:
     return hlo.transpose(hlo.reshape(kernel, (depth, groups, outputs // groups)), (1, 0, 2))
 
 
-def contract(algorithm: Algorithm, left: Side, right: Side, window: Window | None = None) -> Contraction:
-    return Contraction((left.stored, right.stored), algorithm, left.layout, right.layout, left.stored.dtype, window)
+def contract(
+    algorithm: Algorithm, left: Side, right: Side, window: Window | None = None, input_dilation: Axes = ()
+) -> Contraction:
+    operands = left.stored, right.stored
+    return Contraction(operands, algorithm, left.layout, right.layout, left.stored.dtype, window, input_dilation)
+
+
+def result_offset(it: Contraction, batch: Index, row: Index, column: Index) -> Index:
+    """Finds where an element goes in the result. A convolution's groups lie side by side in each pixel."""
+    return (row * it.batch + batch if it.window else batch * it.rows + row) * it.columns + column
+
+
+def result_position(it: Contraction, offset: Index) -> Position:
+    """Inverts `result_offset`."""
+    if not it.window:
+        return indexing.unravel(offset, (it.batch, it.rows, it.columns))
+    row, batch, column = indexing.unravel(offset, (it.rows, it.batch, it.columns))
+    return batch, row, column
 
 
 def offset_in(layout: Layout, position: Position) -> Index:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from tensorkiln import dtypes
 from tensorkiln.backends.cpu.abi import Status
 from tensorkiln.backends.cpu.image import Image
@@ -12,7 +10,6 @@ from tensorkiln.codegen import storage
 from tensorkiln.dtypes import BOOL, F64, I32, I64, U64, DType
 from tensorkiln.errors import OpError
 from tensorkiln.export.libc import BYTES, literally
-from tensorkiln.hlo import Origin
 
 MESSAGE_BYTES = 4096
 
@@ -28,10 +25,10 @@ def describe(status: k.Number, image: Image, records: k.Pointer, message: k.Poin
     """Writes what a status of the entry function means, as the command line would say it."""
     with k.when(status.eq(Status.OUT_OF_MEMORY)):
         write(message, "ResourceExhaustedError: the model's lists need more memory than there is")
-    for number, (error, texts, origin, dtype_names) in enumerate(image.checks, 1):
+    for number, (error, texts, origin, shown_dtypes) in enumerate(image.checks, 1):
         with k.when(status.eq(number)):
-            shown = [_shown(records + 8 * i, np.dtype(name)) for i, name in enumerate(dtype_names)]
-            start = f"{error}: {OpError(texts[0], node=Origin(*origin) if origin else None)}"
+            shown = [_shown(records + 8 * i, dtype) for i, dtype in enumerate(shown_dtypes)]
+            start = f"{error}: {OpError(texts[0], node=origin)}"
             rest = "".join(conversion + literally(text) for (conversion, _), text in zip(shown, texts[1:]))
             write(message, literally(start) + rest, *(value for _, value in shown))
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tensorkiln.errors import InvalidArgumentError, NotFoundError, nearest
+from tensorkiln.export.program import FixedShape
 from tensorkiln.frontends.source import NamedTensor, Source
 from tensorkiln.frontends.specs import TensorSpec
 from tensorkiln.graph.nodes import PLACEHOLDERS, Node
-from tensorkiln.hlo import Shape
 from tensorkiln.model.calls import Call, pruned
 
 
@@ -28,7 +28,7 @@ class Interface:
 
     inputs: Mapping[str, NamedTensor]
     outputs: Mapping[str, str]  # tensors' names
-    shapes: Mapping[str, Shape]  # of inputs, as far as the user gave them
+    shapes: Mapping[str, FixedShape]  # of inputs, as far as the user gave them
     targets: Sequence[str] = ()
     variables: Mapping[str, CallerVariable] = field(default_factory=dict)
     # What a configuration says, and so the user's C code counts on.
@@ -36,7 +36,7 @@ class Interface:
     promised_outputs: Mapping[str, TensorSpec] = field(default_factory=dict)
 
 
-def of_call(call: Call, source: Source, shapes: Mapping[str, Shape]) -> Interface:
+def of_call(call: Call, source: Source, shapes: Mapping[str, FixedShape]) -> Interface:
     """Without a signature, the inputs are the tensors in `shapes`, and whatever other placeholders are needed."""
     fetches = {key: call.fetches[key] for key in call.keys}
     if call.signature is None:

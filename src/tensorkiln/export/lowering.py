@@ -8,7 +8,7 @@ import numpy as np
 
 from tensorkiln import dtypes
 from tensorkiln.bridge.lowering import Lowered, lower, string_user
-from tensorkiln.bridge.tracer import Lessons
+from tensorkiln.bridge.tracer import KnownFacts
 from tensorkiln.errors import InvalidArgumentError, UnimplementedError
 from tensorkiln.export.interface import Interface
 from tensorkiln.export.ports import input_types, require_promises
@@ -20,6 +20,7 @@ from tensorkiln.graph.pruning import prune
 from tensorkiln.hlo import Computation, TensorType
 from tensorkiln.hlo.evaluator import check_failure
 from tensorkiln.hlo.ir import Constant
+from tensorkiln.hlo.sizes import fixed_shape
 from tensorkiln.hlo.structure import Check
 from tensorkiln.ops.filters import cpu_filter
 from tensorkiln.ops.resources import Resources, Variable
@@ -36,12 +37,13 @@ def lower_interface(interface: Interface, source: Source, resources: Resources) 
     inputs = input_types(interface, source, request)
     passed = {key: resources.variable(x.node) for key, x in interface.variables.items()}
     for key, variable in passed.items():
-        variable.assign(np.zeros(inputs[key].shape, inputs[key].dtype))
+        variable.assign(np.zeros(fixed_shape(inputs[key].shape), inputs[key].dtype))
     lowered = _lower(request, [inputs[key] for key in interface.inputs], resources, set(passed.values()))
+    bound = lowered.bindings
 
     computed, referred = _outputs(lowered, fetches, source)
     referred |= {key: passed[key] for key, x in interface.variables.items() if not x.is_read_only}
-    states = {x: _state(x, resources) for x in (*lowered.updated, *passed.values(), *referred.values())}
+    states = {x: _state(x, resources) for x in (*bound.updated, *passed.values(), *referred.values())}
     outputs = computed | {key: TensorType(x.dtype, states[x].value.shape) for key, x in referred.items()}
     require_promises(interface, inputs, outputs)
 
@@ -56,27 +58,28 @@ def lower_interface(interface: Interface, source: Source, resources: Resources) 
         [Port(key, inputs[key]) for key in input_at],
         [Port(key, outputs[key]) for key in output_at],
         list(states.values()),
-        [*(fed[position] for position in lowered.arguments), *(states[x] for x in lowered.updated)],
-        [*(np.asarray(x.value) for x in lowered.read), *lowered.constants.values()],
+        [*(fed[position] for position in bound.arguments), *(states[x] for x in bound.updated)],
+        [*(np.asarray(x.value) for x in bound.read), *bound.constants.values()],
         [output_at[key] for key in computed],
     )
 
 
 def _lower(request: Function, types: Sequence[TensorType], resources: Resources, changing: set[Variable]) -> Lowered:
-    arguments = [np.broadcast_to(np.zeros((), type.dtype), type.shape) for type in types]
+    arguments = [np.broadcast_to(np.zeros((), type.dtype), fixed_shape(type.shape)) for type in types]
     try:
         request = fully_structured(without_unused_results(runnable(request)))
         with resources.lock:
-            lowered = lower(
-                request, arguments, resources, cpu_filter, lessons=Lessons(changing, pins_only_weights=True)
-            )
+            lowered = lower(request, arguments, resources, cpu_filter, KnownFacts(changing, pins_only_weights=True))
         if strings := string_user(lowered.computation):
             raise UnimplementedError("cannot compile strings", node=strings.origin)
     except UnimplementedError as error:
         error.hint = "an exported model is one compiled program, so feed or fetch tensors that leave this node out"
         raise
     _refuse_certain_failure(lowered.computation)
-    for variable, ref, _ in lowered.replacements:
+    bound = lowered.bindings
+    # Each has two parameters, of which the first is the ref to its new array.
+    refs = lowered.computation.parameters[len(bound.arguments) + len(bound.updated) :: 2]
+    for (variable, _), ref in zip(bound.replaced, refs):
         change = "gives its first value to" if variable.value is None else "changes the shape of"
         hint = "give --checkpoint" if variable.value is None else None
         raise UnimplementedError(f"cannot export a call that {change} {variable.name!r}", node=ref.origin, hint=hint)
@@ -97,7 +100,7 @@ def _outputs(
 ) -> tuple[dict[str, TensorType], dict[str, Variable]]:
     """The computation's results in their order, and the references, which are read once it has run."""
     computed, referred = {}, {}
-    results, handles = iter(lowered.computation.results), dict(lowered.handles)
+    results, handles = iter(lowered.computation.results), dict(lowered.bindings.handles)
     for position, (key, tensor) in enumerate(fetches.items()):
         node = source.nodes[tensor.node]
         if position in handles:

@@ -8,10 +8,12 @@ from collections.abc import Mapping
 from tensorkiln import dtypes
 from tensorkiln.errors import InvalidArgumentError, ResourceExhaustedError, UnimplementedError
 from tensorkiln.export.interface import Interface
+from tensorkiln.export.program import FixedShape
 from tensorkiln.frontends.source import Source
 from tensorkiln.frontends.specs import TensorSpec, declared_spec, fits, shape_text
 from tensorkiln.graph.nodes import Function
-from tensorkiln.hlo import Shape, TensorType
+from tensorkiln.hlo import TensorType
+from tensorkiln.hlo.sizes import fixed_shape
 from tensorkiln.limits import MAX_RANK, MAX_TENSOR_BYTES
 from tensorkiln.model.requests import feed_spec
 
@@ -43,7 +45,7 @@ def input_types(interface: Interface, source: Source, request: Function) -> dict
     return types
 
 
-def _shape_of(key: str, given: Shape | None, declared: TensorSpec, stated: TensorSpec) -> Shape | None:
+def _shape_of(key: str, given: FixedShape | None, declared: TensorSpec, stated: TensorSpec) -> FixedShape | None:
     if given is not None and not fits(given, declared.shape):
         needed = shape_text(declared.shape)
         raise InvalidArgumentError(f"the input {key!r} is given the shape {shape_text(given)}, but must have {needed}")
@@ -62,7 +64,7 @@ def require_promises(interface: Interface, inputs: Mapping[str, TensorType], out
     sides = ("input", inputs, interface.promised_inputs), ("output", outputs, interface.promised_outputs)
     for side, types, promises in sides:
         for key, promised in promises.items():
-            dtype, shape = types[key].dtype, types[key].shape
+            dtype, shape = types[key].dtype, fixed_shape(types[key].shape)
             if (promised.dtype is not None and promised.dtype != dtype) or not fits(shape, promised.shape):
                 raise InvalidArgumentError(
                     f"the {side} {key!r} is {TensorSpec(dtype, shape)}, but --config says {promised}"

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from tensorkiln.dtypes import Array
 from tensorkiln.hlo import Computation, TensorType
+
+FixedShape: TypeAlias = tuple[int, ...]
 
 
 class Port(NamedTuple):

@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import numpy as np
 
 from tensorkiln.backends.cpu import abi
-from tensorkiln.backends.cpu.abi import Context, ListHeader, Status
+from tensorkiln.backends.cpu.abi import Context, Status
 from tensorkiln.backends.cpu.image import Image
 from tensorkiln.backends.cpu.runtime import thread_pool
+from tensorkiln.backends.lists import HEADER_BYTES, ListHeader
 from tensorkiln.codegen import loops as k
 from tensorkiln.dtypes import I32, I64, U8
 from tensorkiln.export import cgroups, failures, libc, machines
@@ -24,7 +25,7 @@ _PART_ALIGNMENT = 128  # as the pool needs
 _OPEN_MESSAGE_BYTES = 2048
 
 
-class _Layout:
+class _HandleLayout:
     """A handle is one block of memory that starts as zeros. These are the offsets of its parts."""
 
     def __init__(self, program: StaticProgram, image: Image, data_bytes: int) -> None:
@@ -38,7 +39,7 @@ class _Layout:
         self.message = self._part(failures.MESSAGE_BYTES)
         self.pool = self._part(8 * thread_pool.POOL_WORDS)
         self.data = self._part(data_bytes)
-        self.arena = self._part(image.arena_bytes)
+        self.arena = self._part(int(image.arena_bytes))
         self.thread_memory, self._thread_bytes = self.size, image.thread_bytes
 
     def total(self, threads: k.Number) -> k.Number:
@@ -63,7 +64,7 @@ class Runtime:
         state_offsets: Mapping[State, int],
     ) -> None:
         self._program, self._image, self._file = program, image, file
-        self._at = _Layout(program, image, file.data_bytes)
+        self._at = _HandleLayout(program, image, file.data_bytes)
         self._weights = [self._at.data + offset for offset in weight_offsets]
         self._states = {state: self._at.data + offset for state, offset in state_offsets.items()}
 
@@ -176,7 +177,7 @@ class Runtime:
                     give_up()
                 for state, offset in self._states.items():
                     for position in state.outputs:
-                        k.copy_bytes(outputs[position], handle + offset, state.value.nbytes)
+                        k.copy_bytes(outputs.address(position), handle + offset, state.value.nbytes)
                 result.value = 0
             k.call("pthread_mutex_unlock", handle + self._at.mutex)
             k.return_(result.value)
@@ -186,11 +187,11 @@ class Runtime:
         program, buffers = self._program, (handle + self._at.buffers).cast(k.ADDRESS)
         for state, offset in self._states.items():
             if state.input is not None:
-                k.copy_bytes(handle + offset, inputs[state.input], state.value.nbytes)
+                k.copy_bytes(handle + offset, inputs.address(state.input), state.value.nbytes)
         for i, x in enumerate(program.arguments):
-            buffers[i] = handle + self._states[x] if isinstance(x, State) else inputs[x]
+            buffers[i] = handle + self._states[x] if isinstance(x, State) else inputs.address(x)
         for i, position in enumerate(program.results, len(program.arguments)):
-            buffers[i] = outputs[position]
+            buffers[i] = outputs.address(position)
         thread_pool.forget_threads_if_forked(self._pool(handle))
         return k.call(abi.ENTRY, self._context(handle), buffers, returns=I64)
 
@@ -217,7 +218,7 @@ class Runtime:
             header = (handle + (self._at.records + offset)).cast(I64)
             k.call("free", header.address(ListHeader.DATA))
             context[Context.LIST_BUDGET] = context[Context.LIST_BUDGET] + header[ListHeader.CAPACITY]
-            k.zero_bytes(header, 8 * len(ListHeader))
+            k.zero_bytes(header, HEADER_BYTES)
 
     def _context(self, handle: k.Pointer) -> k.Pointer:
         return (handle + self._at.context).cast(I64)
@@ -232,7 +233,7 @@ def _null_pointers(side: str, table: k.Pointer, ports: Sequence[Port]) -> Iterat
         yield table.is_null(), f"the array of {side}s"
     for position, port in enumerate(ports):
         if port.type.nbytes:
-            yield table[position].is_null(), f"{side} {position} ({port.key!r})"
+            yield table.address(position).is_null(), f"{side} {position} ({port.key!r})"
 
 
 def private_functions() -> list[k.Function]:

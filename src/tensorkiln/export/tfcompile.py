@@ -8,17 +8,18 @@ from pathlib import Path
 
 from tensorkiln.errors import InvalidArgumentError, OpError
 from tensorkiln.export.interface import CallerVariable, Interface, require_fed_once, require_inputs
+from tensorkiln.export.program import FixedShape
 from tensorkiln.formats import messages, tensors
 from tensorkiln.formats.messages import Message
 from tensorkiln.frontends.source import NamedTensor, Source
 from tensorkiln.frontends.specs import TensorSpec, partial_shape
 from tensorkiln.graph.nodes import VARIABLES
-from tensorkiln.hlo import Shape
+from tensorkiln.hlo.sizes import fixed_shape
 from tensorkiln.ops.partial_shapes import is_complete
 from tensorkiln.support import files
 
 
-def read_interface(path: Path, source: Source, shapes: Mapping[str, Shape]) -> Interface:
+def read_interface(path: Path, source: Source, shapes: Mapping[str, FixedShape]) -> Interface:
     """`shapes` count for more than the file's own."""
     with files.opened(path) as file:
         text = file.read()
@@ -29,7 +30,7 @@ def read_interface(path: Path, source: Source, shapes: Mapping[str, Shape]) -> I
         raise
 
 
-def _interface(config: Message, source: Source, shapes: Mapping[str, Shape]) -> Interface:
+def _interface(config: Message, source: Source, shapes: Mapping[str, FixedShape]) -> Interface:
     feeds = [(x.name or _tensor_name(x), x) for x in config.feed]
     fetches = [(x.name or _tensor_name(x), x) for x in config.fetch]
     variables = [(x.name or x.node_name, x) for x in config.variable]
@@ -50,7 +51,7 @@ def _interface(config: Message, source: Source, shapes: Mapping[str, Shape]) -> 
     return Interface(
         inputs,
         {key: str(source.tensor(_tensor_name(x))) for key, x in fetches},
-        {**{key: shape for key, shape in stated.items() if is_complete(shape)}, **shapes},
+        {**{key: fixed_shape(shape) for key, shape in stated.items() if is_complete(shape)}, **shapes},
         variables={key: _variable(x, source) for key, x in variables},
         promised_inputs={key: TensorSpec(_spec(x, unstated=None).dtype, None) for key, x in given.items()},
         promised_outputs={key: _spec(x, unstated=None) for key, x in fetches},
@@ -62,7 +63,7 @@ def _tensor_name(entry: Message) -> str:
     return f"{node}:{port}" if port else node
 
 
-def _spec(entry: Message, unstated: Shape | None) -> TensorSpec:
+def _spec(entry: Message, unstated: FixedShape | None) -> TensorSpec:
     shape = partial_shape(tensors.to_shape(entry.shape)) if entry.HasField("shape") else unstated
     return TensorSpec(tensors.to_dtype(entry.type) if entry.type else None, shape)
 

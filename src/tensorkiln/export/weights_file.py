@@ -96,7 +96,7 @@ def _crc_tables() -> Array:
     )
 
 
-def _extend_crc(crc: k.Variable, data: k.Pointer, size: k.Number) -> None:
+def _extend_crc(crc: k.NumberVariable, data: k.Pointer, size: k.Number) -> None:
     tables = k.static_bytes(_crc_tables().tobytes()).cast(U32)
     for start in k.loop(0, size, _CRC_STRIDE):
         words = [(data + start).cast(U64)[i] for i in range(_CRC_STRIDE // 8)]

@@ -7,9 +7,9 @@ from typing import NamedTuple, Self
 
 from tensorkiln.dtypes import DType
 from tensorkiln.hlo.ir import Computation, Instruction, need
-from tensorkiln.hlo.primitives import Window
+from tensorkiln.hlo.primitives import Window, spread
 from tensorkiln.hlo.sizes import Dim, agree, product
-from tensorkiln.hlo.types import Shape, TensorType, Type, shapes_agree
+from tensorkiln.hlo.types import Axes, Shape, TensorType, Type, shapes_agree
 
 
 class Layout(NamedTuple):
@@ -64,7 +64,8 @@ class Contraction(Product):
     """Multiplies a batch of [rows, depth] matrices by [depth, columns] ones.
 
     With a `window` it is a convolution: the left side is the image, a row is a pixel of the result, the batch is the
-    groups, and the depth is the window by a group's channels. The operands and the result have the accumulator's dtype.
+    groups, and the depth is the window by a group's channels. The right side is then [groups, *depth, columns], with
+    any number of axes for the depth. The operands and the result have the accumulator's dtype.
     """
 
     algorithm: Algorithm
@@ -72,10 +73,16 @@ class Contraction(Product):
     right: Layout
     accumulator: DType
     window: Window | None = None
+    input_dilation: Axes = ()  # of the image, if it has any; only a GPU's kernels take it
+
+    @property
+    def image_gaps(self) -> Axes:
+        """Counts the zeros between two pixels of the image, along each axis."""
+        return tuple(step - 1 for step in self.input_dilation) or (0,) * (len(self.left.shape) - 2)
 
     @property
     def batch(self) -> Dim:
-        return product(self.right.shape[:-2])
+        return self.right.shape[0] if self.window else product(self.right.shape[:-2])
 
     @property
     def rows(self) -> Dim:
@@ -83,7 +90,7 @@ class Contraction(Product):
 
     @property
     def depth(self) -> Dim:
-        return self.right.shape[-2]
+        return product(self.right.shape[1:-1]) if self.window else self.right.shape[-2]
 
     @property
     def columns(self) -> Dim:
@@ -96,8 +103,8 @@ class Contraction(Product):
     def infer(self) -> Type:
         a, b = self.left.shape, self.right.shape
         if self.window:
-            fits = len(b) == 3 and agree(a[-1] * product(self.window.sizes), b[0] * b[1])
-            shape = (a[0], *self.window.positions(a[1:-1]), b[0] * b[2])
+            fits = len(b) >= 3 and agree(a[-1] * product(self.window.sizes), product(b[:-1]))
+            shape = (a[0], *self.window.positions(tuple(map(spread, a[1:-1], self.image_gaps))), b[0] * b[-1])
         else:
             fits, shape = shapes_agree(a[:-2], b[:-2]) and agree(a[-1], b[-2]), (*a[:-1], b[-1])
         need(fits and {x.dtype for x in self.operands} == {self.accumulator}, "cannot contract {} with {}", a, b)

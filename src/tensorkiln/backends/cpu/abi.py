@@ -47,14 +47,6 @@ class Status(IntEnum):
     OUT_OF_MEMORY = -3
 
 
-class ListHeader(IntEnum):
-    """The 64-bit fields of a list. All zeros is an empty one, and its storage comes from realloc."""
-
-    DATA = 0
-    LENGTH = auto()
-    CAPACITY = auto()  # in bytes
-
-
 def nanoseconds() -> k.Number:
     """The monotonic clock."""
     time = k.stack_array(I64, 2)

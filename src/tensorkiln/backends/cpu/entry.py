@@ -8,12 +8,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from tensorkiln.backends.cpu import abi, lists
-from tensorkiln.backends.cpu.abi import Context, ListHeader, Status
+from tensorkiln.backends.cpu.abi import Context, Status
 from tensorkiln.backends.cpu.kernels import costs
 from tensorkiln.backends.cpu.kernels.kernel import NativeKernel, Phase
 from tensorkiln.backends.cpu.kernels.selection import kernel_for
 from tensorkiln.backends.cpu.sections import Section, cut
 from tensorkiln.backends.cpu.timers import Timers
+from tensorkiln.backends.lists import HEADER_BYTES
 from tensorkiln.codegen import arena
 from tensorkiln.codegen import loops as k
 from tensorkiln.codegen.indexing import Bound
@@ -113,8 +114,8 @@ class Entry:
         self._on_stack = self._choose_on_stack(steps, {buffer for step in called for buffer in buffers_of(step)})
 
         start = 8 * max((len(step.shown) for step in steps if isinstance(step, Assertion)), default=0)
-        self.headers = {buffer: start + 8 * len(ListHeader) * i for i, buffer in enumerate(headers)}
-        self.record_bytes = start + 8 * len(ListHeader) * len(headers)
+        self.headers = {buffer: start + HEADER_BYTES * i for i, buffer in enumerate(headers)}
+        self.record_bytes = start + HEADER_BYTES * len(headers)
         is_bounded = not headers and not any(isinstance(step, Loop) for step in steps)
         self.cost = [term for step in steps for term in self._cost(step)] if is_bounded else None
         self._offsets, self.arena_bytes = arena.lay_out(schedule.steps, self._in_arena, self._size_of)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from tensorkiln.backends.cpu.abi import Context, ListHeader, Status
+from tensorkiln.backends.cpu.abi import Context, Status
 from tensorkiln.backends.cpu.kernels.costs import BYTES_PER_CYCLE
+from tensorkiln.backends.lists import ListHeader, bytes_needed, has_index, read_index, read_length
 from tensorkiln.codegen import loops as k
-from tensorkiln.dtypes import I32, I64, U8, U64
+from tensorkiln.dtypes import I32, I64, U8
 from tensorkiln.hlo import Instruction, ListType
-from tensorkiln.hlo.sizes import maximum
 from tensorkiln.hlo.structure import ListFromTensor, ListGet, ListLength, ListNew, ListResize, ListSet, ListToTensor
 
 _RESERVE = "reserve_list"
@@ -57,12 +57,8 @@ class List:
     def item(self, index: k.Operand) -> k.Pointer:
         return self.header.address(ListHeader.DATA) + k.as_number(index) * self.size
 
-    def has(self, index: k.Number) -> k.Number:
-        return k.convert(index, U64) < k.convert(self.length, U64)
-
     def set_length(self, length: k.Number) -> None:
-        # A length has 31 bits, so capping the other factor keeps the product from wrapping.
-        needed = k.select(length > (1 << 62) // maximum(self.size, 1), 1 << 62, length * self.size)
+        needed = bytes_needed(length, self.size)
         with k.when(needed > self.header[ListHeader.CAPACITY], likely=False):
             self.stop_if(k.call(_RESERVE, self.context, self.header, needed, returns=I64))
         self.header[ListHeader.LENGTH] = length
@@ -85,14 +81,11 @@ class List:
 
 
 def emit(it: Instruction, inputs: Sequence[k.Pointer | List], output: k.Pointer | List) -> None:
-    def scalar(pointer: k.Pointer) -> k.Number:
-        return k.convert(pointer.cast(I32)[0], I64)
-
     match it, *inputs, output:
         case ListNew(), k.Pointer() as length, List() as items:
-            items.resize(k.maximum(scalar(length), 0), kept=0)
+            items.resize(read_length(length), kept=0)
         case ListResize(), _, k.Pointer() as length, List() as items:
-            items.resize(k.maximum(scalar(length), 0), kept=items.length)
+            items.resize(read_length(length), kept=items.length)
         case ListFromTensor(), k.Pointer() as tensor, List() as items:
             items.fill(tensor, k.as_number(it.operands[0].shape[0]))
         case ListToTensor(), List() as items, k.Pointer() as tensor:
@@ -102,13 +95,13 @@ def emit(it: Instruction, inputs: Sequence[k.Pointer | List], output: k.Pointer 
         case ListLength(), List() as items, k.Pointer() as length:
             length.cast(I32)[0] = k.convert(items.length, I32)
         case ListGet(), List() as items, k.Pointer() as index, k.Pointer() as tensor:
-            at = scalar(index)
-            with k.when(items.has(at), likely=True):
+            at = read_index(index)
+            with k.when(has_index(items.header, at), likely=True):
                 k.copy_bytes(tensor, items.item(at), items.size)
             with k.otherwise():
                 k.zero_bytes(tensor, items.size)
         case ListSet(), _, k.Pointer() as index, k.Pointer() as tensor, List() as items:
-            with k.when(items.has(scalar(index)), likely=True):
-                k.copy_bytes(items.item(scalar(index)), tensor, items.size)
+            with k.when(has_index(items.header, read_index(index)), likely=True):
+                k.copy_bytes(items.item(read_index(index)), tensor, items.size)
         case _:
             raise AssertionError(it)

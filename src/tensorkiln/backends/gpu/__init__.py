@@ -5,16 +5,17 @@ from __future__ import annotations
 import weakref
 from collections.abc import Collection, Hashable, Sequence
 from functools import cache
-from typing import Any
+from typing import cast
 
 from tensorkiln import flags
-from tensorkiln.backends.base import Executable
+from tensorkiln.backends.base import Backend, Executable, Module, SizeValues
+from tensorkiln.backends.device_arrays import Tensor, on_host
 from tensorkiln.backends.gpu.compiler import translate
 from tensorkiln.backends.gpu.driver import Driver, GpuArray
-from tensorkiln.backends.gpu.program import LoadedImage, Workspace
+from tensorkiln.backends.gpu.execution import LoadedPlan, Workspace
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import UnavailableError
-from tensorkiln.hlo import Computation
+from tensorkiln.hlo import Computation, ListType
 from tensorkiln.support import collector
 
 
@@ -43,33 +44,37 @@ class _Prepared(list[GpuArray]):
     """A list that can be weakly referred to."""
 
 
-class GpuBackend:
+class GpuBackend(Backend):
+    takes_open_sizes = False
+
     def __init__(self, driver: Driver, memory_limit: int | None = None) -> None:
         self.driver, self.memory_limit, self.flags = driver, memory_limit, flags.current()
-        self.has_f64 = driver.target.has_f64
+        self.has_f64 = driver.capabilities.has_f64
         self.idle: list[Workspace] = []
         # What the model's programs share: each weight that has been sent, and what has been prepared from weights.
         self.weights: weakref.WeakValueDictionary[Hashable, GpuArray] = weakref.WeakValueDictionary()
         self.prepared: weakref.WeakValueDictionary[Hashable, _Prepared] = weakref.WeakValueDictionary()
 
-    def compile(self, computation: Computation, kept: Collection[int] = ()) -> GpuProgram:
-        return GpuProgram(self, computation, kept)
+    def compile(self, computation: Computation, kept: Collection[int] = ()) -> GpuModule:
+        return GpuModule(self, computation, kept)
 
     def hold(self, array: Array) -> GpuArray:
         return self.driver.hold(array)
 
 
-class GpuProgram:
+class GpuModule(Module):
+    cache_key = None  # Only the drivers' own caches keep code.
+
     def __init__(self, backend: GpuBackend, computation: Computation, kept: Collection[int]) -> None:
         self._backend, driver = backend, backend.driver
-        self.image, self._preparation = translate(computation, driver.target, driver.dialect, backend.flags)
-        results = [x.type for x in computation.results]
-        self._request = LoadedImage(self.image, driver, results, kept, backend.memory_limit)
+        plan, self._preparation = translate(computation, driver.capabilities, driver.dialect, backend.flags)
+        results = [x.element if isinstance(x.type, ListType) else x.tensor for x in computation.results]
+        self._request = LoadedPlan(plan, driver, results, kept, backend.memory_limit)
         if self._preparation:
-            made = [port.type for port in self._preparation.image.ports.results]
-            self._preparer = LoadedImage(self._preparation.image, driver, made, range(len(made)), None)
+            made = self._preparation.results
+            self._preparer = LoadedPlan(self._preparation.plan, driver, made, range(len(made)), None)
 
-    def bind(self, weights: Sequence[Any], identities: Sequence[Hashable]) -> Executable:
+    def bind(self, weights: Sequence[Tensor], identities: Sequence[Hashable]) -> Executable:
         backend, request, preparation = self._backend, self._request, self._preparation
 
         def held(positions: Sequence[int]) -> list[GpuArray]:
@@ -80,31 +85,34 @@ class GpuProgram:
             key = preparation.text, *identities
             prepared = backend.prepared.get(key) or self._prepare(held(range(len(weights))))
             backend.prepared[key] = prepared
-        return _Bound(request, backend.idle, prepared, raw)
+        return GpuExecutable(request, backend.idle, prepared, raw)
 
     def _prepare(self, weights: Sequence[GpuArray]) -> _Prepared:
-        return _Prepared(self._preparer.run(Workspace(), (), [x.block for x in weights], None))
+        made = self._preparer.run(Workspace(), (), [x.block for x in weights], None)
+        return _Prepared(cast(list[GpuArray], made))  # All its results are kept.
 
-    def _held(self, weight: Array | GpuArray, identity: Hashable) -> GpuArray:
+    def _held(self, weight: Tensor, identity: Hashable) -> GpuArray:
         if isinstance(weight, GpuArray):
             return weight
-        held = self._backend.weights[identity] = self._backend.weights.get(identity) or self._backend.hold(weight)
+        held = self._backend.weights[identity] = self._backend.weights.get(identity) or self._backend.hold(
+            on_host(weight)
+        )
         return held
 
 
-class _Bound:
-    """A program with its weights."""
+class GpuExecutable(Executable):
+    """A module with its weights."""
 
-    def __init__(self, image: LoadedImage, idle: list[Workspace], *weights: Sequence[GpuArray]) -> None:
-        self._image, self._idle, self._weights = image, idle, weights
+    def __init__(self, plan: LoadedPlan, idle: list[Workspace], *weights: Sequence[GpuArray]) -> None:
+        self._plan, self._idle, self._weights = plan, idle, weights
         self._blocks = [x.block for group in weights for x in group]
 
-    def __call__(self, arguments: Sequence[Any], deadline: float | None) -> list[Any]:
+    def __call__(self, arguments: Sequence[Tensor], deadline: float | None, sizes: SizeValues = ()) -> list[Tensor]:
         try:
             workspace = self._idle.pop()
         except IndexError:
             workspace = Workspace()
         # After a failure the workspace goes, with lists that may be huge.
-        results = self._image.run(workspace, arguments, self._blocks, deadline)
+        results = self._plan.run(workspace, arguments, self._blocks, deadline)
         self._idle.append(workspace)
         return results

@@ -6,16 +6,17 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
+from tensorkiln.backends.checks import CheckMessage
 from tensorkiln.backends.gpu.kernels import kernel_for
 from tensorkiln.backends.gpu.kernels.bookkeeping import check_kernel, copy_kernel, steering_kernel
 from tensorkiln.backends.gpu.kernels.lists import list_copy_kernel
-from tensorkiln.backends.gpu.kernels.phases import Kernel, Phase, Target, Tasks
-from tensorkiln.backends.gpu.layout import HEAP, Layout, Place
+from tensorkiln.backends.gpu.kernels.phases import Capabilities, Kernel, Phase, Tasks
+from tensorkiln.backends.gpu.memory_map import HEAP, MemoryMap, Place, argument_types, size_of
 from tensorkiln.codegen import storage
 from tensorkiln.codegen.schedule import (
+    Assertion,
     Branch,
     Buffer,
-    Check,
     Copy,
     Launch,
     Loop,
@@ -88,51 +89,51 @@ def steering(item: Repeat | Choice, record: Place) -> Action:
     return Action(steering_kernel().phases[0], [place, record], [dtype, I64])
 
 
-def expand(request: Computation, schedule: Schedule, target: Target) -> tuple[list[Item], Layout]:
-    given = [x for x in request.parameters if not x.attrs.get("weight")]
-    refs = {index for index, x in enumerate(given) if isinstance(x.type, RefType)}
+def expand(request: Computation, schedule: Schedule, capabilities: Capabilities) -> tuple[list[Item], MemoryMap]:
+    refs = {index for index, type in enumerate(argument_types(request)) if isinstance(type, RefType)}
     schedule = replace(schedule, steps=list(_with_few_blocks(schedule.steps)))
-    simple = [step for step in walk(schedule.steps) if isinstance(step, Launch | Copy | Check)]
-    kernels: dict[Step, Kernel] = {step: _kernel(step, target, _writes(step, refs)) for step in simple}
+    simple = [step for step in walk(schedule.steps) if isinstance(step, Launch | Copy | Assertion)]
+    kernels: dict[Step, Kernel] = {step: _kernel(step, capabilities, _writes(step, refs)) for step in simple}
     scratch = {step: list(map(Buffer, kernel.scratch)) for step, kernel in kernels.items()}
-    layout = Layout(request, schedule, scratch)
+    memory_map = MemoryMap(request, schedule, scratch)
 
     def items(steps: Sequence[Step]) -> list[Item]:
         return [item for step in steps for item in items_of(step)]
 
     def items_of(step: Step) -> Sequence[Item]:
         if isinstance(step, Loop):
-            return [Repeat(items(step.test), layout[step.holds], items(step.body))]
+            return [Repeat(items(step.test), memory_map[step.holds], items(step.body))]
         if isinstance(step, Branch):
-            return [Choice(layout[step.index], list(map(items, step.branches)))]
+            return [Choice(memory_map[step.index], list(map(items, step.branches)))]
         buffers = [*buffers_of(step), *scratch[step]]
-        places, dtypes = [layout[x] for x in buffers], [*_dtypes(step), *(x.type.dtype for x in scratch[step])]
+        places, dtypes = [memory_map[x] for x in buffers], [*_dtypes(step), *(x.dtype for x in kernels[step].scratch)]
         if has_lists := any(isinstance(x.type, ListType) for x in buffers):
-            places, dtypes = [*places, layout.record, Place(HEAP)], [*dtypes, I64, U8]
+            places, dtypes = [*places, memory_map.record, Place(HEAP)], [*dtypes, I64, U8]
         is_guarded = has_lists or _writes(step, refs)
         origin = None if isinstance(step, Copy) else step.instruction.origin
         phases = [x for x in kernels[step].phases if not isinstance(x, Tasks) or x.count]
         return [Action(x, places, list(map(storage.memory_dtype, dtypes)), is_guarded, origin) for x in phases]
 
-    return items(schedule.steps), layout
+    return items(schedule.steps), memory_map
 
 
-def _kernel(step: Launch | Copy | Check, target: Target, writes_variable: bool) -> Kernel:
+def _kernel(step: Launch | Copy | Assertion, capabilities: Capabilities, writes_variable: bool) -> Kernel:
     deadlines.check()
     if isinstance(step, Launch):
-        return kernel_for(step.instruction, target, writes_variable)
-    if isinstance(step, Check):
-        return check_kernel(step.instruction)
-    type = step.source.type
-    return list_copy_kernel(type, step.may_spoil_source) if isinstance(type, ListType) else copy_kernel(type.nbytes)
+        return kernel_for(step.instruction, capabilities, writes_variable)
+    if isinstance(step, Assertion):
+        return check_kernel(CheckMessage.of(step.instruction))
+    if isinstance(step.source.type, ListType):
+        return list_copy_kernel(step.source.type, step.may_spoil_source)
+    return copy_kernel(size_of(step.source))
 
 
-def _dtypes(step: Launch | Copy | Check) -> list[DType]:
+def _dtypes(step: Launch | Copy | Assertion) -> list[DType]:
     """A buffer's own type will not do, since values of other types pass through it."""
     if isinstance(step, Copy):
         return [I64, I64]
     it = step.instruction
-    values = it.operands[1:] if isinstance(step, Check) else (*it.operands, *it.unpack())
+    values = it.operands[1:] if isinstance(step, Assertion) else (*it.operands, *it.unpack())
     return [I64 if isinstance(x.type, ListType) else x.dtype for x in values]
 
 
@@ -158,7 +159,7 @@ def _with_few_blocks(steps: Sequence[Step]) -> Iterator[Step]:
                 copies = staged(step.inputs, step.outputs)
                 yield from (Copy(*pair) for pair in copies.items())
                 yield replace(step, inputs=[copies.get(x, x) for x in step.inputs])
-            case Check():
+            case Assertion():
                 copies = staged(step.shown, ())
                 yield from (Copy(*pair) for pair in copies.items())
                 yield replace(step, shown=[copies.get(x, x) for x in step.shown])

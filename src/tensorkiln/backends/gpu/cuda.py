@@ -14,9 +14,9 @@ import numpy as np
 from cupy.cuda import runtime
 
 from tensorkiln.backends.gpu import dialects
-from tensorkiln.backends.gpu.driver import Block, Driver, Launcher, Loaded, no_such_device
-from tensorkiln.backends.gpu.image import Call, KernelCall, LibraryCall
-from tensorkiln.backends.gpu.kernels.phases import Target
+from tensorkiln.backends.gpu.driver import Block, Driver, KernelHandle, Launcher, Loaded, no_such_device
+from tensorkiln.backends.gpu.kernels.phases import Capabilities
+from tensorkiln.backends.gpu.launch_plan import Call, KernelCall, LibraryCall
 from tensorkiln.dtypes import F32, Array
 from tensorkiln.errors import InternalError, UnavailableError
 
@@ -35,7 +35,7 @@ def _is_out_of_memory(error: Exception) -> bool:
 
 class CudaDriver(Driver):
     dialect = dialects.CUDA
-    target = Target(has_f64=True, has_gemm=True)
+    capabilities = Capabilities(has_f64=True, has_gemm=True)
 
     def __init__(self, number: int) -> None:
         try:
@@ -70,7 +70,7 @@ class CudaDriver(Driver):
                 raise self.exhausted(error) from None
             raise InternalError(f"the device {self.name!r} ({self.description}) failed: {error}") from error
 
-    def _compile(self, source: str, names: Sequence[str]) -> list[Any]:
+    def _compile(self, source: str, names: Sequence[str]) -> list[KernelHandle]:
         self._unload_unused_modules()
         # RawModule calls this too, but keeps the module until the process ends.
         module = cupy.cuda.compiler._compile_module_with_cache(source, self.dialect.options)
@@ -145,10 +145,10 @@ class CudaDriver(Driver):
 class _Kernels:
     """Launches kernels one by one. When the same addresses come again, it captures them as a graph and replays that."""
 
-    def __init__(self, calls: Sequence[KernelCall], kernels: Mapping[str, Loaded], stream: Any) -> None:
+    def __init__(self, calls: Sequence[KernelCall], kernels: Mapping[str, Loaded], stream: cupy.cuda.Stream) -> None:
         self._calls, self._kernels, self._stream = calls, kernels, stream
         self._used = sorted({block for call in calls for block in call.blocks})
-        self._graphs: dict[tuple[int, ...], Any] = {}
+        self._graphs: dict[tuple[int, ...], cupy.cuda.Graph | None] = {}
 
     def __call__(self, blocks: Sequence[Block]) -> None:
         if len(self._calls) == 1:
@@ -169,7 +169,7 @@ class _Kernels:
             arguments = *map(blocks.__getitem__, call.blocks), *call.scalars
             self._kernels[call.name].function((call.groups,), (call.threads,), arguments)
 
-    def _capture(self, blocks: Sequence[Block]) -> Any:
+    def _capture(self, blocks: Sequence[Block]) -> cupy.cuda.Graph:
         self._stream.begin_capture()
         try:
             self._launch(blocks)

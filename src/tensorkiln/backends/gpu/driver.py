@@ -13,8 +13,8 @@ import numpy as np
 
 from tensorkiln.backends.device_arrays import DeviceArray
 from tensorkiln.backends.gpu.dialects import Dialect
-from tensorkiln.backends.gpu.image import Call
-from tensorkiln.backends.gpu.kernels.phases import Target
+from tensorkiln.backends.gpu.kernels.phases import Capabilities
+from tensorkiln.backends.gpu.launch_plan import Call
 from tensorkiln.backends.gpu.printer import print_module
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import FailedPreconditionError, OpError, ResourceExhaustedError, UnavailableError
@@ -22,6 +22,8 @@ from tensorkiln.support.locks import Lock
 
 # Device memory, which goes back to a pool with this object.
 Block: TypeAlias = Any
+# A compiled kernel, as the library gives it.
+KernelHandle: TypeAlias = Any
 # Starts some calls, on the blocks that they name by number.
 Launcher: TypeAlias = Callable[[Sequence[Block]], None]
 
@@ -34,7 +36,7 @@ def no_such_device(kind: str, number: int, present: Sequence[str]) -> OpError:
 class Loaded:
     """A kernel, which is forgotten with the last program that has it."""
 
-    def __init__(self, function: Any) -> None:
+    def __init__(self, function: KernelHandle) -> None:
         self.function = function
 
 
@@ -42,7 +44,7 @@ class Driver(ABC):
     """One device, with one queue that runs everything in order. Use its abstract methods only while it is `active`."""
 
     dialect: Dialect
-    target: Target
+    capabilities: Capabilities
 
     def __init__(self, name: str, description: str) -> None:
         self.name, self.description = name, description
@@ -88,7 +90,7 @@ class Driver(ABC):
     def _current(self) -> AbstractContextManager[None]: ...
 
     @abstractmethod
-    def _compile(self, source: str, names: Sequence[str]) -> list[Any]: ...
+    def _compile(self, source: str, names: Sequence[str]) -> list[KernelHandle]: ...
 
     @abstractmethod
     def allocate(self, size: int) -> Block: ...

@@ -7,67 +7,69 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from tensorkiln.backends.gpu import solo
+from tensorkiln.backends.gpu import single_group
 from tensorkiln.backends.gpu.actions import MAX_BLOCKS, Action, Item, Repeat, actions_in, blocks_in, steering
-from tensorkiln.backends.gpu.image import (
+from tensorkiln.backends.gpu.kernels.phases import (
+    ENOUGH_THREADS,
+    GROUP_SIZE,
+    Capabilities,
+    Gemm,
+    Groups,
+    Pause,
+    Stop,
+    Tasks,
+    Threads,
+    index_of,
+)
+from tensorkiln.backends.gpu.launch_plan import (
     Batch,
     Call,
     HostBranch,
     HostLoop,
     HostStep,
-    Image,
     KernelCall,
+    LaunchPlan,
     LibraryCall,
     Resumable,
 )
-from tensorkiln.backends.gpu.kernels.phases import (
-    ENOUGH_THREADS,
-    GROUP_SIZE,
-    Gemm,
-    Groups,
-    Pause,
-    Target,
-    Tasks,
-    Threads,
-    index_of,
-)
-from tensorkiln.backends.gpu.layout import ARENA, CONSTANTS, Layout, Place, Record
+from tensorkiln.backends.gpu.memory_map import ARENA, CONSTANTS, MemoryMap, Place, Record
 from tensorkiln.backends.gpu.printer import print_kernel
 from tensorkiln.codegen import loops as k
 from tensorkiln.codegen.indexing import Index
 from tensorkiln.codegen.loops import groups
 from tensorkiln.dtypes import F32, I64, U8
 from tensorkiln.errors import UnimplementedError
-from tensorkiln.hlo import Instruction
 from tensorkiln.hlo.sizes import ceil_divide
 from tensorkiln.support import deadlines
 from tensorkiln.support.buffers import ALIGNMENT
 
 # These bound the time to compile one kernel.
-_MAX_SOLO_ACTIONS = 48
+_MAX_SHARED_ACTIONS = 48
 _MAX_LOOP_ACTIONS = 256
 # A kernel with more operands than this has their offsets built in, and so is not shared.
 _MAX_OFFSETS = 56
 
 
-def build_image(items: Sequence[Item], layout: Layout, target: Target) -> Image:
-    builder = _Builder(layout.record, target)
+def plan_launches(items: Sequence[Item], memory_map: MemoryMap, capabilities: Capabilities) -> LaunchPlan:
+    builder = _Builder(memory_map.record, capabilities)
     steps = builder.steps(items)
-    return Image(builder.sources, steps, builder.stops, layout.ports)
+    return LaunchPlan(builder.sources, steps, builder.stops, memory_map.layout)
 
 
 def _fits_one_group(item: Item) -> bool:
     actions = list(actions_in([item]))
     return (
-        len(actions) <= _MAX_LOOP_ACTIONS and len(blocks_in([item])) < MAX_BLOCKS and all(map(solo.is_small, actions))
+        len(actions) <= _MAX_LOOP_ACTIONS
+        and len(blocks_in([item])) < MAX_BLOCKS
+        and all(map(single_group.is_small, actions))
     )
 
 
 class _Builder:
-    def __init__(self, record: Place, target: Target) -> None:
+    def __init__(self, record: Place, capabilities: Capabilities) -> None:
         self.sources: dict[str, str] = {}
-        self.stops: list[Instruction | Pause] = []
-        self._record, self._target = record, target
+        self.stops: list[Stop] = []
+        self._record, self._capabilities = record, capabilities
 
     def steps(self, items: Sequence[Item]) -> list[HostStep]:
         steps: list[HostStep] = []
@@ -91,9 +93,9 @@ class _Builder:
         for item in items:
             fits = _fits_one_group(item)
             joined = [*small, item]
-            is_full = len(blocks_in(joined)) >= MAX_BLOCKS or len(list(actions_in(joined))) > _MAX_SOLO_ACTIONS
+            is_full = len(blocks_in(joined)) >= MAX_BLOCKS or len(list(actions_in(joined))) > _MAX_SHARED_ACTIONS
             if small and (is_full or not fits):
-                yield self._solo(small)
+                yield self._single_group(small)
                 small = []
             if fits:
                 small.append(item)
@@ -104,14 +106,16 @@ class _Builder:
             else:
                 yield HostBranch(list(map(self.steps, item.branches)))
         if small:
-            yield self._solo(small)
+            yield self._single_group(small)
 
-    def _solo(self, items: Sequence[Item]) -> Batch | Resumable:
+    def _single_group(self, items: Sequence[Item]) -> Batch | Resumable:
         blocks, first_stop = sorted({ARENA, *blocks_in(items)}), len(self.stops)
-        threads = 1 if self._target.is_cpu else solo.thread_count(items)
+        threads = 1 if self._capabilities.is_cpu else single_group.thread_count(items)
         with k.function("", [k.pointer_to(U8)] * len(blocks)) as function:
             bases = dict(zip(blocks, function.parameters))
-            solo.Solo(threads, lambda place: bases[place.block] + place.offset, self._record, self.stops).emit(items)
+            single_group.SingleGroup(
+                threads, lambda place: bases[place.block] + place.offset, self._record, self.stops
+            ).emit(items)
         call = KernelCall(self._named(function, threads, items), 1, threads, blocks, ())
         return Resumable(call) if any(isinstance(x, Pause) for x in self.stops[first_stop:]) else Batch([call])
 
@@ -149,7 +153,7 @@ class _Builder:
     def _named(self, function: k.Function, threads: int, items: Sequence[Item]) -> str:
         deadlines.check()
         text = print_kernel(function)
-        if not self._target.has_f64 and "f64" in text:
+        if not self._capabilities.has_f64 and "f64" in text:
             origin = next((x.origin for x in actions_in(items) if x.origin), None)
             raise UnimplementedError("this needs float64 arithmetic, which the device lacks", node=origin)
         name = f"kernel_{hashlib.sha256(f'{threads}{text}'.encode()).hexdigest()[:24]}"

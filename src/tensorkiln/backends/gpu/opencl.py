@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
 
 import pyopencl as cl
 from pyopencl.tools import ImmediateAllocator, MemoryPool
 
 from tensorkiln.backends.gpu import dialects
 from tensorkiln.backends.gpu.driver import Block, Driver, Launcher, Loaded, no_such_device
-from tensorkiln.backends.gpu.image import Call, KernelCall
-from tensorkiln.backends.gpu.kernels.phases import GROUP_SIZE, Target
+from tensorkiln.backends.gpu.kernels.phases import GROUP_SIZE, Capabilities
+from tensorkiln.backends.gpu.launch_plan import Call, KernelCall
 from tensorkiln.dtypes import U8, Array
 from tensorkiln.errors import InternalError, UnavailableError
 
@@ -52,7 +51,7 @@ class OpenclDriver(Driver):
             raise UnavailableError(
                 f"{self.description} has groups of {most} threads, but the kernels need {GROUP_SIZE}"
             )
-        self.target = Target(
+        self.capabilities = Capabilities(
             has_f64="cl_khr_fp64" in device.extensions.split(), is_cpu=bool(device.type & cl.device_type.CPU)
         )
         self._options = list(self.dialect.options)
@@ -74,7 +73,7 @@ class OpenclDriver(Driver):
                 raise self.exhausted(error) from None
             raise InternalError(f"the device {self.name!r} ({self.description}) failed: {error}") from error
 
-    def _compile(self, source: str, names: Sequence[str]) -> list[Any]:
+    def _compile(self, source: str, names: Sequence[str]) -> list[cl.Kernel]:
         program = cl.Program(self._context, source).build(self._options)
         return [cl.Kernel(program, name) for name in names]
 

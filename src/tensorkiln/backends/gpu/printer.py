@@ -6,16 +6,16 @@ several types in turn, and C would assume that those cannot overlap.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
 
 import numpy as np
 
 from tensorkiln import dtypes
 from tensorkiln.backends.gpu.dialects import Dialect
 from tensorkiln.codegen.loops import Function, Op, Statement
+from tensorkiln.codegen.loops.ir import Detail
 from tensorkiln.dtypes import BOOL, F32, F64, U32, DType
-from tensorkiln.hlo.rule_tables import registrar
+from tensorkiln.hlo.rules import Rules
 from tensorkiln.hlo.types import DTYPE_NAMES
 
 # This follows a dialect's prelude.
@@ -66,7 +66,7 @@ def _to_word(text: str, dtype: DType) -> str:
     return f"BITS_{_type(dtype).upper()}({text})" if dtype.kind == "f" else f"({_word(dtype)}){text}"
 
 
-def _literal(value: Any, dtype: DType) -> str:
+def _literal(value: Detail, dtype: DType) -> str:
     if dtype == BOOL:
         return "true" if value else "false"
     if dtype.kind == "f":
@@ -148,9 +148,8 @@ def _result(text: str, dtype: DType) -> str:
     return f"flushed({text})" if dtype == F64 else text
 
 
-_Rule = Callable[..., str | None]
-_RULES: dict[Op, _Rule] = {}
-_rule = registrar(_RULES)
+_RULES: Rules[Op, str | None] = Rules()
+_rule = _RULES.rule
 
 
 @_rule(*_OPERATORS)
@@ -296,7 +295,7 @@ def _return(out: _Printer, it: Statement) -> None:
 
 @_rule(Op.PLACE_IN_GRID)
 def _place_in_grid(out: _Printer, it: Statement) -> str:
-    return it.detail.upper()
+    return str(it.detail).upper()
 
 
 @_rule(Op.BARRIER)

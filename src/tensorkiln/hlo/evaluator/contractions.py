@@ -90,7 +90,11 @@ def _laid_out(stored: Array, layout: Layout) -> Array:
 @rule(Contraction)
 def contraction(it: Contraction, left: Array, right: Array) -> Array:
     left, right = _laid_out(left, it.left), _laid_out(right, it.right)
-    return convolve(left, right, it.window, it.shape) if it.window else _matmul(left, right)
+    if not it.window:
+        return _matmul(left, right)
+    edges = [0] * left.ndim
+    image = padded(left, 0, edges, edges, (0, *it.image_gaps, 0))
+    return convolve(image, right.reshape(fixed_shape([it.batch, it.depth, it.columns])), it.window, it.shape)
 
 
 def _filled(shape: Shape, values: Sequence[Array]) -> list[Array]:

@@ -18,6 +18,7 @@ from tensorkiln.codegen import indexing
 from tensorkiln.codegen import loops as k
 from tensorkiln.codegen.elements import Condition
 from tensorkiln.codegen.indexing import ZERO, Bound, Index, counting, fixed, unravel
+from tensorkiln.codegen.products import result_offset
 from tensorkiln.dtypes import F32, F64, U8, DType
 from tensorkiln.hlo.contractions import Algorithm, Contraction
 from tensorkiln.hlo.ir import Computation
@@ -130,12 +131,12 @@ class _Tiles:
                 self._finish(out, tile, rows, is_minor or hint(self.it.depth) >= _DEEP)
 
     def _finish(self, out: Epilogue, tile: _Tile, rows: Sequence[k.Number], is_minor: bool) -> None:
-        columns, stride = self.it.columns, self.where.result_offset(ZERO, fixed(1), ZERO).offset
+        columns, stride = self.it.columns, result_offset(self.it, ZERO, fixed(1), ZERO).offset
         if is_fixed(columns):
-            out.finish(self.where.result_offset(tile.batch, tile.row, tile.column), stride, rows, is_minor, tile.height)
+            out.finish(result_offset(self.it, tile.batch, tile.row, tile.column), stride, rows, is_minor, tile.height)
             return
         column = tile.column.emit()
-        offset = self.where.result_offset(tile.batch, tile.row, indexing.vector_start(column, columns, tile.width))
+        offset = result_offset(self.it, tile.batch, tile.row, indexing.vector_start(column, columns, tile.width))
         with k.when(column + tile.width <= columns, likely=True):
             out.finish(offset, stride, rows, is_minor, tile.height)
         with k.otherwise():
@@ -226,7 +227,7 @@ class _NarrowTiles:
             results = k.Variable(folded)
             with _after_last_block(block, sums, [results], carried, folded.lanes):
                 mask = None if tile.height is None else indexing.first_lanes(tile.height * tile.width, folded.lanes)
-                out.finish_vector(where.result_offset(tile.batch, tile.row, tile.column), results.value, mask)
+                out.finish_vector(result_offset(where.it, tile.batch, tile.row, tile.column), results.value, mask)
 
 
 def _outer_product(

@@ -47,9 +47,6 @@ class Addressing(ABC):
     @abstractmethod
     def runs(self, left: k.Pointer, batch: Index, rows: Sequence[Index]) -> RunFinder: ...
 
-    @abstractmethod
-    def result_offset(self, batch: Index, row: Index, column: Index) -> Index: ...
-
     def column(self, right: k.Pointer, batch: Index, column: Index) -> k.Pointer:
         """Finds the top of a column of the right side."""
         layout = self.it.right
@@ -64,9 +61,6 @@ class _Dot(Addressing):
     def runs(self, left: k.Pointer, batch: Index, rows: Sequence[Index]) -> RunFinder:
         layout = self.it.left
         return lambda _: [left + offset_in(layout, (*unravel(batch, layout.shape[:-2]), x, ZERO)).emit() for x in rows]
-
-    def result_offset(self, batch: Index, row: Index, column: Index) -> Index:
-        return (batch * self.it.rows + row) * self.it.columns + column
 
 
 class _Convolution(Addressing):
@@ -105,9 +99,6 @@ class _Convolution(Addressing):
             return pointers
 
         return at_tap
-
-    def result_offset(self, batch: Index, row: Index, column: Index) -> Index:
-        return (row * self.it.batch + batch) * self.it.columns + column
 
 
 def addressing(it: Contraction) -> Addressing:

@@ -13,7 +13,7 @@ import numpy as np
 
 from tensorkiln.backends.base import CallForm, Executable, Shortcut, SizeValues
 from tensorkiln.backends.cpu import abi
-from tensorkiln.backends.cpu.abi import Context, ListHeader, Status
+from tensorkiln.backends.cpu.abi import Context, Status
 from tensorkiln.backends.cpu.image import Image
 from tensorkiln.backends.cpu.runtime import shortcuts
 from tensorkiln.backends.cpu.runtime.host import host
@@ -21,6 +21,7 @@ from tensorkiln.backends.cpu.runtime.library import Library
 from tensorkiln.backends.cpu.runtime.shortcuts import ArrayType
 from tensorkiln.backends.cpu.runtime.thread_pool import MAX_THREADS
 from tensorkiln.backends.device_arrays import Tensor, on_host
+from tensorkiln.backends.lists import HEADER_BYTES, ListHeader
 from tensorkiln.backends.recycling import MIN_RECYCLED_BYTES, Recycler
 from tensorkiln.backends.weights import PreparedWeights
 from tensorkiln.dtypes import I64, U8, Array
@@ -37,7 +38,7 @@ _BRIEF_CYCLES = 100_000  # for which a shortcut may keep the GIL
 
 
 def _header(records: Array, offset: int) -> Array:
-    return records[offset : offset + 8 * len(ListHeader)].view(I64)
+    return records[offset : offset + HEADER_BYTES].view(I64)
 
 
 def _free_lists(records: Array, offsets: Sequence[int]) -> None:

@@ -6,11 +6,11 @@ import math
 
 import numpy as np
 
+from tensorkiln.backends.checks import CheckMessage
 from tensorkiln.backends.gpu.kernels.phases import Gate, Kernel, Pointers, Tasks, Threads
-from tensorkiln.backends.gpu.layout import Record
+from tensorkiln.backends.gpu.memory_map import Record
 from tensorkiln.codegen import loops as k
 from tensorkiln.dtypes import I64, DType
-from tensorkiln.hlo import Instruction
 
 
 def widest_word(size: int) -> tuple[DType, int]:
@@ -30,9 +30,9 @@ def copy_kernel(size: int) -> Kernel:
     return Kernel([Tasks(count, 2, emit)])
 
 
-def check_kernel(check: Instruction) -> Kernel:
+def check_kernel(message: CheckMessage) -> Kernel:
     """Takes the condition, and the scalars that the message shows."""
-    return Kernel([Gate(lambda pointers: pointers[0][0].ne(0), lambda pointers: [x[0] for x in pointers[1:]], check)])
+    return Kernel([Gate(lambda pointers: pointers[0][0].ne(0), lambda pointers: [x[0] for x in pointers[1:]], message)])
 
 
 def steering_kernel() -> Kernel:

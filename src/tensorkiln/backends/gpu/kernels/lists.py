@@ -9,38 +9,40 @@ from collections.abc import Callable
 
 from tensorkiln.backends.gpu.kernels.bookkeeping import widest_word
 from tensorkiln.backends.gpu.kernels.phases import Gate, Kernel, Pause, Phase, Pointers, Tasks, Threads
-from tensorkiln.backends.gpu.layout import ListHeader, Record
+from tensorkiln.backends.gpu.memory_map import Record
+from tensorkiln.backends.lists import ListHeader, bytes_needed, has_index, read_index, read_length
 from tensorkiln.codegen import loops as k
-from tensorkiln.dtypes import I64, U64
-from tensorkiln.hlo import Instruction, ListType, Opcode, TensorType
+from tensorkiln.dtypes import I64
+from tensorkiln.hlo import ListType, TensorType
+from tensorkiln.hlo.structure import (
+    ListFromTensor,
+    ListGet,
+    ListLength,
+    ListNew,
+    ListOperation,
+    ListResize,
+    ListSet,
+    ListToTensor,
+)
 
 # Work on a whole list is planned as for this many elements.
 _USUAL_LENGTH = 32
-_MAX_BYTES = 1 << 60  # more than any device has, and far from wrapping
 
 _Length = Callable[[Pointers], k.Number]
-
-
-def _scalar(pointer: k.Pointer) -> k.Number:
-    return k.convert(pointer[0], I64)
-
-
-def _has(header: k.Pointer, index: k.Number) -> k.Number:
-    return k.convert(index, U64) < k.convert(header[ListHeader.LENGTH], U64)
 
 
 class _Lists:
     """The kernels for one type of element."""
 
     def __init__(self, element: TensorType) -> None:
-        self._size = element.nbytes
+        self._size = int(element.nbytes)
         self._word, self._words = widest_word(self._size)
 
     def _at(self, pointers: Pointers, start: k.Number) -> k.Pointer:
         return (pointers[-1] + start).cast(self._word)
 
     def _items(self, pointers: Pointers, header: int) -> k.Pointer:
-        return self._at(pointers, pointers[header][ListHeader.START])
+        return self._at(pointers, pointers[header][ListHeader.DATA])
 
     def _over_a_list(self, emit: Callable[[Pointers, Threads], None]) -> Tasks:
         return Tasks(_USUAL_LENGTH * self._words, 4, emit, is_growing=True)
@@ -50,7 +52,7 @@ class _Lists:
 
         def growth(pointers: Pointers) -> k.Number:
             count, capacity = length(pointers), pointers[result][ListHeader.CAPACITY]
-            needed = k.select(count > _MAX_BYTES // max(self._size, 1), _MAX_BYTES, count * self._size)
+            needed = bytes_needed(count, self._size)
             return k.select(needed > capacity, (k.maximum(needed, 2 * capacity) + 7) & -8, 0)
 
         def end(pointers: Pointers) -> k.Number:
@@ -60,11 +62,11 @@ class _Lists:
             header, record = pointers[result], pointers[-2]
             for _ in threads.each(1):
                 size, start, count = growth(pointers), record[Record.HEAP_USED], length(pointers)
-                for field in (ListHeader.START, ListHeader.LENGTH) if notes_old else ():
+                for field in (ListHeader.DATA, ListHeader.LENGTH) if notes_old else ():
                     pointers[-3][field] = header[field]
                 header[ListHeader.LENGTH] = count
                 with k.when(size > 0):
-                    header[ListHeader.START], header[ListHeader.CAPACITY] = start, size
+                    header[ListHeader.DATA], header[ListHeader.CAPACITY] = start, size
                     record[Record.HEAP_USED] = start + size
 
         fits = Gate(lambda at: end(at) <= at[-2][Record.HEAP_SIZE], lambda at: [end(at)], Pause.GROW_HEAP)
@@ -81,7 +83,7 @@ class _Lists:
         return Kernel([*self._reserve(1, length), self._over_a_list(emit)])
 
     def new(self) -> Kernel:
-        return self._filled(lambda pointers: k.maximum(_scalar(pointers[0]), 0), lambda pointers, at: 0)
+        return self._filled(lambda pointers: read_length(pointers[0]), lambda pointers, at: 0)
 
     def from_tensor(self, length: int) -> Kernel:
         return self._filled(lambda pointers: k.constant(length), lambda pointers, at: pointers[0].cast(self._word)[at])
@@ -93,12 +95,12 @@ class _Lists:
         def emit(pointers: Pointers, threads: Threads) -> None:
             new, old, items = pointers[2], pointers[3], self._items(pointers, 2)
             kept, total = old[ListHeader.LENGTH] * self._words, new[ListHeader.LENGTH] * self._words
-            for at in threads.each_of(k.select(old[ListHeader.START].eq(new[ListHeader.START]), 0, kept)):
-                items[at] = self._at(pointers, old[ListHeader.START])[at]
+            for at in threads.each_of(k.select(old[ListHeader.DATA].eq(new[ListHeader.DATA]), 0, kept)):
+                items[at] = self._at(pointers, old[ListHeader.DATA])[at]
             for at in threads.each_of(total - kept):
                 items[kept + at] = 0
 
-        phases = self._reserve(2, lambda pointers: k.maximum(_scalar(pointers[1]), 0), notes_old=True)
+        phases = self._reserve(2, lambda pointers: read_length(pointers[1]), notes_old=True)
         return Kernel([*phases, self._over_a_list(emit)], [TensorType(I64, (len(ListHeader),))])
 
     def _read(self, result: int, count: int, first: _Length) -> Kernel:
@@ -107,7 +109,7 @@ class _Lists:
         def emit(pointers: Pointers, threads: Threads) -> None:
             for task in threads.each(count * self._words):
                 word, start = k.Variable(k.constant(0, self._word)), first(pointers)
-                with k.when(_has(pointers[0], start + (task // self._words).emit())):
+                with k.when(has_index(pointers[0], start + (task // self._words).emit())):
                     word.value = self._items(pointers, 0)[start * self._words + task.emit()]
                 pointers[result].cast(self._word)[task.emit()] = word.value
 
@@ -117,13 +119,13 @@ class _Lists:
         return self._read(1, length, lambda pointers: k.constant(0))
 
     def get(self) -> Kernel:
-        return self._read(2, 1, lambda pointers: _scalar(pointers[1]))
+        return self._read(2, 1, lambda pointers: read_index(pointers[1]))
 
     def set(self) -> Kernel:
         def emit(pointers: Pointers, threads: Threads) -> None:
             for task in threads.each(self._words):
-                index, at = _scalar(pointers[1]), task.emit()
-                with k.when(_has(pointers[3], index)):
+                index, at = read_index(pointers[1]), task.emit()
+                with k.when(has_index(pointers[3], index)):
                     self._items(pointers, 3)[index * self._words + at] = pointers[2].cast(self._word)[at]
 
         return Kernel([Tasks(self._words, 8, emit)])
@@ -144,20 +146,20 @@ def list_copy_kernel(type: ListType, may_spoil_source: bool) -> Kernel:
     return Kernel([Tasks(1, 12, _swap)]) if may_spoil_source else _Lists(type.element).copy()
 
 
-def list_kernel(it: Instruction) -> Kernel:
+def list_kernel(it: ListOperation) -> Kernel:
     lists = _Lists(next(x.type.element for x in (it, *it.operands) if isinstance(x.type, ListType)))
-    match it.opcode:
-        case Opcode.LIST_NEW:
+    match it:
+        case ListNew():
             return lists.new()
-        case Opcode.LIST_RESIZE:
+        case ListResize():
             return lists.resize()
-        case Opcode.LIST_FROM_TENSOR:
-            return lists.from_tensor(it.operands[0].shape[0])
-        case Opcode.LIST_TO_TENSOR:
-            return lists.to_tensor(it.length)
-        case Opcode.LIST_GET:
+        case ListFromTensor():
+            return lists.from_tensor(int(it.operands[0].shape[0]))
+        case ListToTensor():
+            return lists.to_tensor(int(it.length))
+        case ListGet():
             return lists.get()
-        case Opcode.LIST_SET:
+        case ListSet():
             return lists.set()
-    assert it.opcode is Opcode.LIST_LENGTH, it
+    assert isinstance(it, ListLength), it
     return Kernel([Tasks(1, 2, _length)])

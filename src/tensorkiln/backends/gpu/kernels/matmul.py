@@ -7,29 +7,31 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tensorkiln.backends.gpu.kernels import reductions
-from tensorkiln.backends.gpu.kernels.fusions import Fusion
+from tensorkiln.backends.gpu.kernels.fusions import FusionElements
 from tensorkiln.backends.gpu.kernels.phases import (
     ENOUGH_THREADS,
     GROUP_SIZE,
     SMALL_OPERATIONS,
+    Capabilities,
     Gemm,
     Groups,
     Kernel,
     Matrix,
     Phase,
     Pointers,
-    Target,
     if_below,
     index_of,
 )
-from tensorkiln.backends.gpu.kernels.products import Dot, Product, product_of
+from tensorkiln.backends.gpu.kernels.products import LEFT, RIGHT, FusedContraction, FusedDot, fused_contraction
 from tensorkiln.codegen import indexing
 from tensorkiln.codegen import loops as k
 from tensorkiln.codegen.elements import Elements, both
 from tensorkiln.codegen.indexing import Index, unravel
 from tensorkiln.codegen.loops import groups
+from tensorkiln.codegen.products import result_offset
 from tensorkiln.dtypes import F32, FLOATS
 from tensorkiln.hlo import Computation
+from tensorkiln.hlo.contractions import Contraction
 from tensorkiln.hlo.sizes import ceil_divide
 
 # A thread's rows and columns come in runs of this many, each of which is one wide load from the group's memory.
@@ -59,10 +61,10 @@ class _Tile(NamedTuple):
     def threads(self) -> int:
         return self.rows // self.thread_rows * (self.columns // self.thread_columns)
 
-    def counts(self, product: Product) -> tuple[int, int, int]:
+    def counts(self, product: FusedContraction) -> tuple[int, int, int]:
         return product.batches, ceil_divide(product.rows, self.rows), ceil_divide(product.columns, self.columns)
 
-    def total_threads(self, product: Product) -> int:
+    def total_threads(self, product: FusedContraction) -> int:
         batches, down, across = self.counts(product)
         return batches * down * across * self.threads
 
@@ -78,7 +80,7 @@ _TILES = (
 )
 
 
-def _choose_tile(product: Product) -> _Tile:
+def _choose_tile(product: FusedContraction) -> _Tile:
     def time(tile: _Tile) -> float:
         threads = max(tile.total_threads(product), ENOUGH_THREADS // 2)
         return threads * tile.thread_rows * tile.thread_columns / tile.speed
@@ -94,7 +96,7 @@ def _choose_tile(product: Product) -> _Tile:
 class _Panel:
     """The part of one side that a tile needs for `tile.depth` steps. It lies step by step in the group's memory."""
 
-    def __init__(self, product: Product, tile: _Tile, width: int, is_deep: bool, thread: Index) -> None:
+    def __init__(self, product: FusedContraction, tile: _Tile, width: int, is_deep: bool, thread: Index) -> None:
         self._product, self._stride = product, width + _RUN  # The gap puts a column's elements in different banks.
         self._memory = groups.group_array(product.dtype, tile.depth * self._stride)
         flat = [thread + turn for turn in range(0, tile.depth * width, tile.threads)]
@@ -132,7 +134,7 @@ def _place(thread: Index, threads: int, run: Index | int, member: Index | int) -
     return thread * _RUN + run * (threads * _RUN) + member
 
 
-def _tiled(product: Product, tile: _Tile, splits: int) -> Groups:
+def _tiled(product: FusedContraction, tile: _Tile, splits: int) -> Groups:
     """With several `splits` of the depth, each one's totals go to the scratch memory."""
     grid = (splits, *tile.counts(product))
     count = splits * tile.total_threads(product) // tile.threads
@@ -142,7 +144,9 @@ def _tiled(product: Product, tile: _Tile, splits: int) -> Groups:
     down, across = tile.rows // tile.thread_rows, tile.columns // tile.thread_columns
     runs = (tile.thread_rows // _RUN, _RUN), (tile.thread_columns // _RUN, _RUN)
 
-    def multiply(read: Elements, thread: Index, split: Index, batch: Index, top: Index, first: Index) -> k.Pointer:
+    def multiply(
+        read: FusionElements, thread: Index, split: Index, batch: Index, top: Index, first: Index
+    ) -> k.Pointer:
         left = _Panel(product, tile, tile.rows, product.is_left_deep, thread)
         right = _Panel(product, tile, tile.columns, product.is_right_deep, thread)
         rows, columns = (
@@ -181,10 +185,10 @@ def _tiled(product: Product, tile: _Tile, splits: int) -> Groups:
         return array
 
     def emit(pointers: Pointers, group: k.Number, thread: Index) -> None:
-        fusion = Fusion(product.body, pointers, product.target)
+        fusion = FusionElements(product.body, pointers, product.capabilities)
         split, batch, row_tile, column_tile = unravel(index_of(group, count), grid)
         top, first = row_tile * tile.rows, column_tile * tile.columns
-        totals = multiply(product.operands(fusion), thread, split, batch, top, first)
+        totals = multiply(fusion, thread, split, batch, top, first)
         my_row, my_column = unravel(thread, (down, across))
         together = _RUN if product.columns % _RUN == 0 else 1
         for turn in indexing.counting(tile.thread_rows * tile.thread_columns // together):
@@ -192,46 +196,48 @@ def _tiled(product: Product, tile: _Tile, splits: int) -> Groups:
             column = first + _place(my_column, across, *at[2:])
             for row in if_below(top + _place(my_row, down, *at[:2]), product.rows):
                 for run in if_below(column // together, product.columns // together):
-                    offsets = [product.offset(batch, row, run * together + member) for member in range(together)]
+                    offsets = [
+                        result_offset(product.it, batch, row, run * together + member) for member in range(together)
+                    ]
                     elements = [(x, totals[(turn * together + member).emit()]) for member, x in enumerate(offsets)]
                     if splits == 1:
                         product.finish(fusion, elements)
                         continue
                     for offset, value in elements:
-                        fusion.scratch[0][(split * product.root.size + offset).emit()] = value
+                        fusion.scratch[0][(split * product.size + offset).emit()] = value
 
     return Groups(tile.threads, [(count,)], emit)
 
 
-def _then_finished(first: Phase, product: Product, splits: int) -> Kernel:
-    whole = product.as_reduction()
+def _then_finished(first: Phase, product: FusedContraction, splits: int) -> Kernel:
+    whole = product.as_accumulation()
     second = reductions.single_phase(reductions.of_partial_totals(whole, splits))
     return Kernel([first, second], reductions.partial_totals(whole, splits))
 
 
-def _library_kernel(dot: Dot, writes_variable: bool) -> Kernel | None:
+def _library_kernel(dot: FusedDot, writes_variable: bool) -> Kernel | None:
     sizes = dot.batches, dot.rows, dot.depth, dot.columns
     block_depth = min(dot.depth, _LIBRARY_BLOCK_DEPTH)
-    is_large = dot.root.size * block_depth >= _LEAST_LIBRARY_PRODUCTS and min(sizes[1:]) >= _LEAST_LIBRARY_SIDE
-    if not (dot.target.has_gemm and dot.dtype == F32 and is_large):
+    is_large = dot.size * block_depth >= _LEAST_LIBRARY_PRODUCTS and min(sizes[1:]) >= _LEAST_LIBRARY_SIDE
+    if not (dot.capabilities.has_gemm and dot.dtype == F32 and is_large):
         return None
-    left, right = dot.matrix(0), dot.matrix(1)
+    left, right = dot.matrix(LEFT), dot.matrix(RIGHT)
     if left is None or right is None or max(*sizes, left.row_stride, right.row_stride) >= 1 << 31:
         return None
     # The library runs even after a check has failed, so it must not touch a variable.
-    is_direct = dot.body.results == (dot.fusion,) and not writes_variable
+    is_direct = dot.body.results == (dot.it,) and not writes_variable
     buffer = len(dot.body.parameters) + (0 if is_direct else len(dot.body.results))
     gemm = Gemm(*sizes, block_depth, left, right, Matrix(buffer, 0, False, dot.columns, dot.rows * dot.columns))
     return Kernel([gemm]) if is_direct else _then_finished(gemm, dot, 1)
 
 
-def product_kernel(body: Computation, target: Target, writes_variable: bool) -> Kernel:
-    product = product_of(body, target)
-    if isinstance(product, Dot) and (kernel := _library_kernel(product, writes_variable)):
+def product_kernel(body: Computation, it: Contraction, capabilities: Capabilities, writes_variable: bool) -> Kernel:
+    product = fused_contraction(body, it, capabilities)
+    if isinstance(product, FusedDot) and (kernel := _library_kernel(product, writes_variable)):
         return kernel
-    is_small = ceil_divide(product.root.size, GROUP_SIZE) * product.depth * 2 <= SMALL_OPERATIONS
+    is_small = ceil_divide(product.size, GROUP_SIZE) * product.depth * 2 <= SMALL_OPERATIONS
     if is_small or min(product.rows, product.columns, product.depth) <= _THIN:
-        return reductions.reduction_kernel(product.as_reduction())
+        return reductions.reduction_kernel(product.as_accumulation())
     tile = _choose_tile(product)
     splits = min(ENOUGH_THREADS // tile.total_threads(product), product.depth // _LEAST_SPLIT_DEPTH)
     splits = max(splits if splits > 2 else 1, ceil_divide(product.depth, _MAX_SPLIT_DEPTH))

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple, TypeAlias
 
+from tensorkiln.backends.checks import CheckMessage
 from tensorkiln.codegen import indexing
 from tensorkiln.codegen import loops as k
 from tensorkiln.codegen.indexing import Index
 from tensorkiln.dtypes import I64
-from tensorkiln.hlo import Instruction, TensorType
+from tensorkiln.hlo import TensorType
 from tensorkiln.hlo.sizes import ceil_divide
 
 GROUP_SIZE = 256
@@ -29,7 +30,11 @@ class Pause(Enum):
     GROW_HEAP = auto()  # to the number of bytes in the details
 
 
-class Target(NamedTuple):
+# Why a program stops at a gate: a check has failed, or the host must do something before the program goes on.
+Stop: TypeAlias = CheckMessage | Pause
+
+
+class Capabilities(NamedTuple):
     """What a device can do."""
 
     has_f64: bool = True
@@ -37,7 +42,7 @@ class Target(NamedTuple):
     is_cpu: bool = False  # it runs the threads of a group in turn, so small work gains nothing from having several
 
 
-def index_of(number: k.Operand, count: int) -> Index:
+def index_of(number: int | k.Number, count: int) -> Index:
     """An index for an integer of any type that is known to lie in range(count)."""
     return indexing.symbol(number if isinstance(number, int) else k.convert(number, I64), count)
 
@@ -99,7 +104,7 @@ class Gate:
 
     holds: Callable[[Pointers], k.Number]
     details: Callable[[Pointers], Sequence[k.Number]]  # what the host is told, as memory holds it
-    reason: Instruction | Pause  # a check, or what the host must do before it comes back to this gate
+    reason: Stop
 
 
 class Matrix(NamedTuple):

@@ -1,89 +1,67 @@
-"""Dots and convolutions, seen as batches of matrix products. A convolution's left side is never stored."""
+"""Reads a contraction's operands as batches of matrices. A convolution's left side is never stored."""
 
 from __future__ import annotations
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from tensorkiln import hlo
-from tensorkiln.backends.gpu.kernels.fusions import Fusion
-from tensorkiln.backends.gpu.kernels.phases import Matrix, Target
-from tensorkiln.backends.gpu.kernels.reductions import Reduction, Values
+from tensorkiln.backends.gpu.kernels.fusions import FusionElements
+from tensorkiln.backends.gpu.kernels.phases import Capabilities, Matrix
+from tensorkiln.backends.gpu.kernels.reductions import Accumulation, Values
 from tensorkiln.codegen import indexing
 from tensorkiln.codegen import loops as k
-from tensorkiln.codegen.elements import Condition, Elements, both, locate
-from tensorkiln.codegen.indexing import Index, Position, ravel, unravel
-from tensorkiln.codegen.products import fused, product_in, strided, widened
-from tensorkiln.hlo import Computation, Instruction, Opcode, Value
-from tensorkiln.hlo.passes.control_flow import in_every_region
-from tensorkiln.hlo.passes.rewriting import rebuild
+from tensorkiln.codegen.elements import Condition, both, locate
+from tensorkiln.codegen.indexing import Index, Position, unravel
+from tensorkiln.codegen.products import offset_in, result_position
+from tensorkiln.hlo import Computation
+from tensorkiln.hlo.contractions import Contraction
+from tensorkiln.hlo.primitives import Window, spread
+from tensorkiln.hlo.sizes import fixed_shape
+
+LEFT, RIGHT = range(2)
 
 
-@in_every_region
-def lower_products(computation: Computation) -> Computation:
-    """Makes each product a fusion of its own, which takes in the transposes and slices of its operands."""
+class FusedContraction(ABC):
+    """The contraction in a fusion's body: `batches` times, [rows, depth] by [depth, columns]."""
 
-    def visit(it: Instruction) -> Value | None:
-        if it.opcode not in (Opcode.DOT, Opcode.CONVOLUTION):
-            return None
-        operands = [strided(widened(x))[0] for x in it.operands]
-        return hlo.convert(fused("tiled", operands, lambda *sides: it.replace(sides)), it.dtype)
-
-    return rebuild(computation, visit)
-
-
-class Product(ABC):
-    """The product in a fusion: `batches` times, [rows, depth] by [depth, columns]."""
-
-    batches: int
-    rows: int
-    depth: int
-    columns: int
     # Whether each side's elements are adjacent in memory along the depth.
-    is_left_deep: bool = True
-    is_right_deep: bool = False
+    is_left_deep: bool
+    is_right_deep: bool
 
-    def __init__(self, body: Computation, target: Target) -> None:
-        self.body, self.target, self.fusion = body, target, product_in(body)
-        (self.root,) = self.fusion.body.results
-        self.dtype = self.root.dtype
-        self.zero = k.constant(0, self.dtype)
-
-    @abstractmethod
-    def left(self, read: Elements, batch: Index, row: Index, step: Index) -> k.Number: ...
+    def __init__(self, body: Computation, it: Contraction, capabilities: Capabilities) -> None:
+        self.body, self.it, self.capabilities = body, it, capabilities
+        self.batches, self.rows, self.depth, self.columns = fixed_shape([it.batch, it.rows, it.depth, it.columns])
+        self.size = self.batches * self.rows * self.columns
+        self.dtype, self.zero = it.dtype, k.constant(0, it.dtype)
+        self._layouts = it.left, it.right
 
     @abstractmethod
-    def right(self, read: Elements, batch: Index, step: Index, column: Index) -> k.Number: ...
+    def left(self, fusion: FusionElements, batch: Index, row: Index, step: Index) -> k.Number: ...
 
     @abstractmethod
-    def offset(self, batch: Index, row: Index, column: Index) -> Index:
-        """Where an element goes in the result."""
+    def right(self, fusion: FusionElements, batch: Index, step: Index, column: Index) -> k.Number: ...
 
-    @abstractmethod
-    def position(self, offset: Index) -> Position:
-        """The inverse of `offset`."""
+    def _load(self, fusion: FusionElements, side: int, position: Position) -> k.Number:
+        stored = self.it.operands[side]
+        start = fusion.address(stored, (indexing.ZERO,) * stored.rank)
+        return fusion.load(start, offset_in(self._layouts[side], position))
 
-    def operands(self, fusion: Fusion) -> Elements:
-        pointers = [fusion.address(x, (indexing.ZERO,) * x.rank) for x in self.fusion.operands]
-        return Elements(dict(zip(self.fusion.body.parameters, pointers)))
-
-    def finish(self, fusion: Fusion, elements: Sequence[tuple[Index, k.Number]]) -> None:
+    def finish(self, fusion: FusionElements, elements: Sequence[tuple[Index, k.Number]]) -> None:
         """Does the elementwise work that follows, and stores its results."""
-        fusion.write((offset, fusion.results_at(offset, {self.fusion: value})) for offset, value in elements)
+        fusion.write((offset, fusion.results_at(offset, {self.it: value})) for offset, value in elements)
 
-    def as_reduction(self) -> Reduction:
-        """One sum for each element, which suits a product that is small, or too thin for tiles."""
+    def as_accumulation(self) -> Accumulation:
+        """Makes one sum for each element, which suits a product that is small, or too thin for tiles."""
 
-        def add(fusion: Fusion, totals: Values, output: Index, step: Index) -> Values:
-            read, (batch, row, column) = self.operands(fusion), self.position(output)
-            return [k.fma(self.left(read, batch, row, step), self.right(read, batch, step, column), totals[0])]
+        def add(fusion: FusionElements, totals: Values, output: Index, step: Index) -> Values:
+            batch, row, column = result_position(self.it, output)
+            return [k.fma(self.left(fusion, batch, row, step), self.right(fusion, batch, step, column), totals[0])]
 
         is_deep = self.is_left_deep if self.rows > self.columns else self.is_right_deep
-        return Reduction(
+        return Accumulation(
             self.body,
-            self.target,
-            outputs=self.root.size,
+            self.capabilities,
+            outputs=self.size,
             count=self.depth,
             run=self.depth if is_deep else 1,
             operations=2,
@@ -95,75 +73,58 @@ class Product(ABC):
         )
 
 
-class Dot(Product):
-    def __init__(self, body: Computation, target: Target) -> None:
-        super().__init__(body, target)
-        left, right = self.root.operands
-        *self._batch_shape, self.rows, self.depth = left.shape
-        self.batches, self.columns = math.prod(self._batch_shape), right.shape[-1]
-        self.is_left_deep, self.is_right_deep = strided(left)[1][-1] == 1, strided(right)[1][-2] == 1
+class FusedDot(FusedContraction):
+    def __init__(self, body: Computation, it: Contraction, capabilities: Capabilities) -> None:
+        super().__init__(body, it, capabilities)
+        self.is_left_deep, self.is_right_deep = it.left.strides[-1] == 1, it.right.strides[-2] == 1
 
-    def left(self, read: Elements, batch: Index, row: Index, step: Index) -> k.Number:
-        return read(self.root.operands[0], (*unravel(batch, self._batch_shape), row, step))
+    def left(self, fusion: FusionElements, batch: Index, row: Index, step: Index) -> k.Number:
+        return self._load(fusion, LEFT, (*unravel(batch, self.it.shape[:-2]), row, step))
 
-    def right(self, read: Elements, batch: Index, step: Index, column: Index) -> k.Number:
-        return read(self.root.operands[1], (*unravel(batch, self._batch_shape), step, column))
-
-    def offset(self, batch: Index, row: Index, column: Index) -> Index:
-        return ravel((batch, row, column), (self.batches, self.rows, self.columns))
-
-    def position(self, offset: Index) -> Position:
-        return unravel(offset, (self.batches, self.rows, self.columns))
+    def right(self, fusion: FusionElements, batch: Index, step: Index, column: Index) -> k.Number:
+        return self._load(fusion, RIGHT, (*unravel(batch, self.it.shape[:-2]), step, column))
 
     def matrix(self, side: int) -> Matrix | None:
-        """An operand in the terms of BLAS, if it has such a layout."""
-        x = self.root.operands[side]
-        sizes = (self.batches, *x.shape[-2:])
+        """Describes an operand in the terms of BLAS, if it has such a layout."""
+        layout, stored = self._layouts[side], self.it.operands[side]
+        sizes = (self.batches, *layout.shape[-2:])
         batch, row, column = counters = [indexing.symbol(k.constant(0), size) for size in sizes]
-        stored, offset = locate(x, (*unravel(batch, self._batch_shape), row, column))
-        between, down, along = (sum(offset.terms.get(atom, 0) for atom in counter.terms) for counter in counters)
+        parameter, first = locate(stored, (indexing.ZERO,) * stored.rank)
+        offset = first + offset_in(layout, (*unravel(batch, layout.shape[:-2]), row, column))
+        strides = (sum(offset.terms.get(atom, 0) for atom in counter.terms) for counter in counters)
+        start, between, down, along = fixed_shape([offset.offset, *strides])
         if len(list(offset.nested())) > 1 or between < 0:
             return None
-        buffer = self.body.parameters.index(self.fusion.operands[self.fusion.body.parameters.index(stored)])
+        buffer = self.body.parameters.index(parameter)
         if along == 1 and down >= sizes[2]:
-            return Matrix(buffer, offset.offset, False, down, between)
-        return Matrix(buffer, offset.offset, True, along, between) if down == 1 and along >= sizes[1] else None
+            return Matrix(buffer, start, False, down, between)
+        return Matrix(buffer, start, True, along, between) if down == 1 and along >= sizes[1] else None
 
 
-class Convolution(Product):
+class FusedConvolution(FusedContraction):
     """A batch is a group of channels, a row is a pixel of the result, and the depth is the window by the channels."""
 
-    def __init__(self, body: Computation, target: Target) -> None:
-        super().__init__(body, target)
-        *self._steps, outputs = self.root.operands[1].shape
-        self.batches, self.columns = self.root.groups, outputs // self.root.groups
-        self.rows, self.depth = self.root.size // outputs, math.prod(self._steps)
-        self.is_left_deep = self.batches == 1 or self._steps[-1] > 1
+    def __init__(self, body: Computation, it: Contraction, window: Window, capabilities: Capabilities) -> None:
+        super().__init__(body, it, capabilities)
+        self._window, self._channels = window, it.left.shape[-1] // it.batch
+        self.is_left_deep, self.is_right_deep = self.batches == 1 or self._channels > 1, False
 
-    def left(self, read: Elements, batch: Index, row: Index, step: Index) -> k.Number:
-        it, x = self.root, self.root.operands[0]
-        (image, *pixel), (*taps, channel) = unravel(row, it.shape[:-1]), unravel(step, self._steps)
+    def left(self, fusion: FusionElements, batch: Index, row: Index, step: Index) -> k.Number:
+        it, window = self.it, self._window
+        (image, *pixel), (*taps, channel) = unravel(row, it.shape[:-1]), unravel(step, (*window.sizes, self._channels))
         valid: Condition = True
         source = []
-        for axis, size in enumerate(x.shape[1:-1]):
-            index = pixel[axis] * it.strides[axis] + taps[axis] * it.dilation[axis] - it.padding[axis][0]
-            gap = it.input_dilation[axis]
-            valid = both(valid, read.inside(index, 0, (size - 1) * gap + 1))
-            valid = both(valid, read.inside(index % gap, 0, 1)) if gap > 1 else valid
-            source.append(index // gap)
-        position = (image, *source, batch * self._steps[-1] + channel)
-        return read.guarded(valid, 1, lambda: [read(x, position)], [self.zero])[0]
+        for axis, (size, gap) in enumerate(zip(it.left.shape[1:-1], it.image_gaps)):
+            index = pixel[axis] * window.strides[axis] + taps[axis] * window.dilation[axis] - window.padding[axis][0]
+            valid = both(valid, fusion.inside(index, 0, spread(size, gap)))
+            valid = both(valid, fusion.inside(index % (gap + 1), 0, 1)) if gap else valid
+            source.append(index // (gap + 1))
+        position = (image, *source, batch * self._channels + channel)
+        return fusion.guarded(valid, 1, lambda: [self._load(fusion, LEFT, position)], [self.zero])[0]
 
-    def right(self, read: Elements, batch: Index, step: Index, column: Index) -> k.Number:
-        return read(self.root.operands[1], (*unravel(step, self._steps), batch * self.columns + column))
-
-    def offset(self, batch: Index, row: Index, column: Index) -> Index:
-        return ravel((row, batch, column), (self.rows, self.batches, self.columns))
-
-    def position(self, offset: Index) -> Position:
-        row, batch, column = unravel(offset, (self.rows, self.batches, self.columns))
-        return batch, row, column
+    def right(self, fusion: FusionElements, batch: Index, step: Index, column: Index) -> k.Number:
+        return self._load(fusion, RIGHT, (batch, *unravel(step, self.it.right.shape[1:-1]), column))
 
 
-def product_of(body: Computation, target: Target) -> Product:
-    return (Dot if product_in(body).body.results[0].opcode is Opcode.DOT else Convolution)(body, target)
+def fused_contraction(body: Computation, it: Contraction, capabilities: Capabilities) -> FusedContraction:
+    return FusedConvolution(body, it, it.window, capabilities) if it.window else FusedDot(body, it, capabilities)

@@ -6,16 +6,16 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from tensorkiln.backends.gpu.kernels.fusions import Fusion, operations
+from tensorkiln.backends.gpu.kernels.fusions import FusionElements, operations, selected
 from tensorkiln.backends.gpu.kernels.phases import (
     ENOUGH_THREADS,
     GROUP_SIZE,
     SMALL_OPERATIONS,
+    Capabilities,
     Groups,
     Kernel,
     Phase,
     Pointers,
-    Target,
     Tasks,
     Threads,
     if_below,
@@ -27,8 +27,10 @@ from tensorkiln.codegen.elements import reduced_run
 from tensorkiln.codegen.indexing import Index, unravel
 from tensorkiln.codegen.loops import groups
 from tensorkiln.dtypes import FLOATS, DType
-from tensorkiln.hlo import Computation, Instruction, Opcode, TensorType
-from tensorkiln.hlo.sizes import ceil_divide, power_of_two
+from tensorkiln.hlo import Computation, TensorType
+from tensorkiln.hlo.ir import Get
+from tensorkiln.hlo.primitives import Reduce
+from tensorkiln.hlo.sizes import ceil_divide, fixed_shape, power_of_two
 
 Values = Sequence[k.Number]
 
@@ -42,26 +44,26 @@ _MAX_GROUP_BYTES = 32 << 10
 
 
 @dataclass(frozen=True)
-class Reduction:
+class Accumulation:
     """Each of `outputs` combines `count` elements, in an order that depends only on these numbers."""
 
     body: Computation
-    target: Target
+    capabilities: Capabilities
     outputs: int
     count: int
     run: int  # how many of an output's elements are adjacent in memory
     operations: int  # for each element
     dtypes: Sequence[DType]  # of the totals, in registers
-    identities: Callable[[Fusion], Values]
-    add: Callable[[Fusion, Values, Index, Index], Values]  # the totals, with an element of an output added
+    identities: Callable[[FusionElements], Values]
+    add: Callable[[FusionElements, Values, Index, Index], Values]  # the totals, with an element of an output added
     combine: Callable[[Values, Values], Values]
-    finish: Callable[[Fusion, Index, Values], None]
+    finish: Callable[[FusionElements, Index, Values], None]
 
-    def totals(self, fusion: Fusion, output: Index, first: k.Operand, stride: int) -> Values:
+    def totals(self, fusion: FusionElements, output: Index, first: k.Operand, stride: int) -> Values:
         """Combines every `stride`-th element from `first` on. Floats go in blocks, and blocks of blocks."""
 
         def block(start: k.Operand, stop: k.Operand, step: int) -> Values:
-            totals = list(map(k.Variable, self.identities(fusion)))
+            totals = [k.Variable(x) for x in self.identities(fusion)]
             for at in k.loop(start, stop, step):
                 with fusion.scope(None):
                     if step == stride:
@@ -77,11 +79,11 @@ class Reduction:
         return block(first, self.count, step)
 
 
-def _values(variables: Sequence[k.Variable]) -> Values:
+def _values(variables: Sequence[k.NumberVariable]) -> Values:
     return [variable.value for variable in variables]
 
 
-def _assign(variables: Sequence[k.Variable], values: Values) -> None:
+def _assign(variables: Sequence[k.NumberVariable], values: Values) -> None:
     for variable, value in zip(variables, values):
         variable.value = value
 
@@ -90,22 +92,22 @@ def _kept(value: k.Number) -> k.Number:
     return k.convert(value, storage.memory_dtype(value.dtype))
 
 
-def _alone(it: Reduction) -> Tasks:
+def _alone(it: Accumulation) -> Tasks:
     def emit(pointers: Pointers, threads: Threads) -> None:
-        fusion = Fusion(it.body, pointers, it.target)
+        fusion = FusionElements(it.body, pointers, it.capabilities)
         for output in threads.each(it.outputs):
             it.finish(fusion, output, it.totals(fusion, output, 0, 1))
 
     return Tasks(it.outputs, it.count * it.operations, emit)
 
 
-def _in_teams(it: Reduction, team: int, splits: int) -> Groups:
+def _in_teams(it: Accumulation, team: int, splits: int) -> Groups:
     """`splits` teams take each output. If that is more than one, their totals go to the scratch memory."""
     across = GROUP_SIZE // team
     blocks = ceil_divide(it.outputs, across)
 
     def emit(pointers: Pointers, group: k.Number, thread: Index) -> None:
-        fusion = Fusion(it.body, pointers, it.target)
+        fusion = FusionElements(it.body, pointers, it.capabilities)
         block, split = unravel(index_of(group, blocks * splits), (blocks, splits))
         # Neighbouring threads read neighbouring elements. `gap` is how far apart the members of a team are.
         if it.run > 1:
@@ -119,10 +121,10 @@ def _in_teams(it: Reduction, team: int, splits: int) -> Groups:
                 array[thread.emit()] = _kept(value)
 
         def gathered(count: int, stride: int) -> Values:
-            def get(step: k.Operand) -> Values:
+            def get(step: int | k.Number) -> Values:
                 return [k.convert(x[thread.emit() + step * (stride * gap)], d) for x, d in zip(shared, it.dtypes)]
 
-            totals = list(map(k.Variable, get(0)))
+            totals = [k.Variable(x) for x in get(0)]
             for step in k.loop(1, count):
                 _assign(totals, it.combine(_values(totals), get(step)))
             return _values(totals)
@@ -147,21 +149,21 @@ def _in_teams(it: Reduction, team: int, splits: int) -> Groups:
     return Groups(GROUP_SIZE, [(blocks * splits,)], emit)
 
 
-def of_partial_totals(it: Reduction, splits: int) -> Reduction:
+def of_partial_totals(it: Accumulation, splits: int) -> Accumulation:
     """What is left to do once the scratch memory has `splits` totals for each output."""
 
-    def add(fusion: Fusion, totals: Values, output: Index, split: Index) -> Values:
+    def add(fusion: FusionElements, totals: Values, output: Index, split: Index) -> Values:
         at = (split * it.outputs + output).emit()
         return it.combine(totals, [k.convert(pointer[at], dtype) for pointer, dtype in zip(fusion.scratch, it.dtypes)])
 
     return replace(it, count=splits, run=1, operations=2, add=add)
 
 
-def partial_totals(it: Reduction, splits: int) -> list[TensorType]:
+def partial_totals(it: Accumulation, splits: int) -> list[TensorType]:
     return [TensorType(storage.memory_dtype(dtype), (splits, it.outputs)) for dtype in it.dtypes]
 
 
-def _team_size(it: Reduction) -> int:
+def _team_size(it: Accumulation) -> int:
     fits = GROUP_SIZE * sum(dtype.itemsize for dtype in it.dtypes) <= _MAX_GROUP_BYTES
     if it.count <= _SHORT or _alone(it).serial_operations <= SMALL_OPERATIONS or not fits:
         return 1
@@ -172,11 +174,11 @@ def _team_size(it: Reduction) -> int:
     return min(wanted, useful, GROUP_SIZE // min(power_of_two(it.outputs), _WARP))
 
 
-def single_phase(it: Reduction) -> Phase:
+def single_phase(it: Accumulation) -> Phase:
     return _alone(it) if (team := _team_size(it)) == 1 else _in_teams(it, team, 1)
 
 
-def reduction_kernel(it: Reduction) -> Kernel:
+def reduction_kernel(it: Accumulation) -> Kernel:
     team = _team_size(it)
     steps = ceil_divide(it.count, team)
     splits = max(min(2 * ENOUGH_THREADS // (team * it.outputs), steps // _SHORT), ceil_divide(steps, _MAX_STEPS))
@@ -187,34 +189,34 @@ def reduction_kernel(it: Reduction) -> Kernel:
     )
 
 
-def reduce_kernel(body: Computation, reduce: Instruction, target: Target) -> Kernel:
+def reduce_kernel(body: Computation, reduce: Reduce, capabilities: Capabilities) -> Kernel:
     """The kernel of a fusion that has a reduce, and perhaps elementwise work on its result."""
-    xs, identities = reduce.operands[: len(reduce.operands) // 2], reduce.operands[len(reduce.operands) // 2 :]
-    shape = xs[0].shape
+    xs, identities = reduce.inputs, reduce.identities
+    shape = fixed_shape(xs[0].shape)
     sizes = [shape[axis] for axis in reduce.axes]
     kept_sizes = [size for axis, size in enumerate(shape) if axis not in reduce.axes]
 
     def combine(totals: Values, elements: Values) -> Values:
         return elementwise.apply_function(reduce.reducer, [*totals, *elements])
 
-    def add(fusion: Fusion, totals: Values, output: Index, step: Index) -> Values:
+    def add(fusion: FusionElements, totals: Values, output: Index, step: Index) -> Values:
         kept, reduced = iter(unravel(output, kept_sizes)), iter(unravel(step, sizes))
         position = tuple(next(reduced if axis in reduce.axes else kept) for axis in range(len(shape)))
         return combine(totals, [fusion(x, position) for x in xs])
 
-    def finish(fusion: Fusion, output: Index, totals: Values) -> None:
-        if body.results[0].opcode is Opcode.GET:
-            fusion.write([(output, [totals[result.index] for result in body.results])])
+    def finish(fusion: FusionElements, output: Index, totals: Values) -> None:
+        if isinstance(body.results[0], Get):
+            fusion.write([(output, selected(body.results, totals))])
         else:
             fusion.write([(output, fusion.results_at(output, {reduce: totals[0]}))])
 
     return reduction_kernel(
-        Reduction(
+        Accumulation(
             body,
-            target,
+            capabilities,
             outputs=math.prod(kept_sizes),
             count=math.prod(sizes),
-            run=reduced_run(reduce),
+            run=int(reduced_run(reduce)),
             operations=operations(xs) + len(reduce.reducer.instructions) - 2 * len(xs),
             dtypes=[storage.register_dtype(x.dtype) for x in xs],
             identities=lambda fusion: [fusion(x, ()) for x in identities],

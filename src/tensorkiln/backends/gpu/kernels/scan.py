@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 
 from tensorkiln import dtypes
-from tensorkiln.backends.gpu.kernels.fusions import Fusion, operations
+from tensorkiln.backends.gpu.kernels.fusions import FusionElements, operations
 from tensorkiln.backends.gpu.kernels.phases import (
     ENOUGH_THREADS,
+    Capabilities,
     Kernel,
     Pointers,
-    Target,
     Tasks,
     Threads,
     index_of,
@@ -19,18 +19,18 @@ from tensorkiln.codegen import elementwise, storage
 from tensorkiln.codegen import loops as k
 from tensorkiln.codegen.indexing import Index, ravel, unravel
 from tensorkiln.hlo import Computation, TensorType
-from tensorkiln.hlo.sizes import ceil_divide
+from tensorkiln.hlo.primitives import Scan
+from tensorkiln.hlo.sizes import ceil_divide, fixed_shape
 
 _CHUNK = 16
 _SHORT = 128
 
 
-def scan_kernel(body: Computation, target: Target) -> Kernel:
-    (root,) = body.results
-    (x,), dtype = root.operands, root.dtype
-    outer, inner = math.prod(root.shape[: root.axis]), math.prod(root.shape[root.axis + 1 :])
+def scan_kernel(body: Computation, root: Scan, capabilities: Capabilities) -> Kernel:
+    (x,), dtype, sizes = root.operands, root.dtype, fixed_shape(root.shape)
+    outer, inner = math.prod(sizes[: root.axis]), math.prod(sizes[root.axis + 1 :])
     # The input is level 0, and each further level has the totals of the chunks of the one before.
-    lengths = [root.shape[root.axis]]
+    lengths = [sizes[root.axis]]
     # Narrow floats round so coarsely that another order would give another answer.
     is_in_order = dtype in dtypes.NARROW_FLOATS or (inner > 1 and outer * inner >= ENOUGH_THREADS)
     while lengths[-1] > _SHORT and not is_in_order:
@@ -41,12 +41,12 @@ def scan_kernel(body: Computation, target: Target) -> Kernel:
         step = step * -1 + (lengths[0] - 1) if root.reverse and level == 0 else step
         return ravel((row, step, column), (outer, lengths[level], inner))
 
-    def get(fusion: Fusion, level: int, *position: Index) -> k.Number:
+    def get(fusion: FusionElements, level: int, *position: Index) -> k.Number:
         at = offset(level, *position)
         with fusion.scope(None):
             return storage.decode(fusion.scratch[level - 1][at.emit()], dtype) if level else fusion.flat(x, at)
 
-    def put(fusion: Fusion, value: k.Number, level: int, *position: Index) -> None:
+    def put(fusion: FusionElements, value: k.Number, level: int, *position: Index) -> None:
         [*fusion.outputs, *fusion.scratch][level][offset(level, *position).emit()] = storage.encode(value, dtype)
 
     def combine(total: k.Number, value: k.Number) -> k.Number:
@@ -59,7 +59,7 @@ def scan_kernel(body: Computation, target: Target) -> Kernel:
         shape = outer, ceil_divide(length, size), inner
 
         def emit(pointers: Pointers, threads: Threads) -> None:
-            fusion = Fusion(body, pointers, target)
+            fusion = FusionElements(body, pointers, capabilities)
             for task in threads.each(math.prod(shape)):
                 row, chunk, column = unravel(task, shape)
                 total, first = k.Variable(get(fusion, level, row, chunk * size, column)), (chunk * size).emit()

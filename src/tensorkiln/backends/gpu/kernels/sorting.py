@@ -6,6 +6,7 @@ then merged in pairs. Any other comparator keeps to the network, which gives a p
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 
@@ -26,8 +27,9 @@ from tensorkiln.codegen.indexing import Index, counting, unravel
 from tensorkiln.codegen.loops import groups
 from tensorkiln.codegen.ordering import Ordinals, plain_order
 from tensorkiln.dtypes import I32, I64, U32, U64, DType
-from tensorkiln.hlo import Instruction, Opcode, TensorType
-from tensorkiln.hlo.sizes import ceil_divide, power_of_two
+from tensorkiln.hlo import Instruction, TensorType
+from tensorkiln.hlo.primitives import Sort, TopK
+from tensorkiln.hlo.sizes import ceil_divide, fixed_shape, power_of_two
 
 Item = Sequence[k.Number]
 
@@ -69,7 +71,7 @@ class ByKey(Order):
 class _ByComparator(Order):
     fields = (U32,)
 
-    def __init__(self, sort: Instruction) -> None:
+    def __init__(self, sort: Sort) -> None:
         self._sort = sort
 
     def item(self, pointers: Pointers, offset: Index, position: k.Number) -> Item:
@@ -100,7 +102,7 @@ def _pair(number: k.Number, distance: k.Number, mask: k.Number) -> tuple[k.Numbe
     return lower, lower ^ mask
 
 
-class Sort:
+class RowSort:
     """Phases that leave the first `kept` items of each row in order, in a kernel's last scratch tensors."""
 
     def __init__(self, order: Order, rows: int, length: int, kept: int) -> None:
@@ -117,7 +119,7 @@ class Sort:
     def sorted_item(self, pointers: Pointers, offset: k.Number) -> Item:
         return _get(self._items(pointers, self._merges % 2), offset)
 
-    def _items(self, pointers: Pointers, half: k.Operand = 0) -> Pointers:
+    def _items(self, pointers: Pointers, half: int | k.Number = 0) -> Pointers:
         return [pointer + half * (self._rows * self._length) for pointer in pointers[-len(self.scratch) :]]
 
     def _exchange(self, pointers: Pointers, row: k.Number, items: Pointers, lower: k.Number, upper: k.Number) -> None:
@@ -244,13 +246,18 @@ def _by_operand(it: Instruction, number: int, descending: bool) -> ByKey:
     return ByKey(unsigned, key)
 
 
-def sort_kernel(it: Instruction) -> Kernel:
-    """For a sort or a top-k."""
-    operands, length, is_top_k = len(it.operands), it.operands[0].shape[-1], it.opcode is Opcode.TOP_K
-    rows, kept = it.operands[0].size // length, it.k if is_top_k else length
-    plain = (0, True) if is_top_k else plain_order(it.comparator)
-    order = _ByComparator(it) if plain is None else _by_operand(it, *plain)
-    sort = Sort(order, rows, length, kept)
+def _order_of(it: Sort | TopK) -> Order:
+    if isinstance(it, TopK):
+        return _by_operand(it, 0, descending=True)
+    plain = plain_order(it.comparator)
+    return _ByComparator(it) if plain is None else _by_operand(it, *plain)
+
+
+def sort_kernel(it: Sort | TopK) -> Kernel:
+    *batch, length = fixed_shape(it.operands[0].shape)
+    rows, kept = math.prod(batch), int(it.k) if isinstance(it, TopK) else length
+    operands, order, is_top_k = len(it.operands), _order_of(it), isinstance(it, TopK)
+    sort = RowSort(order, rows, length, kept)
 
     def gather(pointers: Pointers, threads: Threads) -> None:
         for task in threads.each(rows * kept):

@@ -7,9 +7,8 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from tensorkiln.backends.gpu.kernels.phases import Gemm, Pause
-from tensorkiln.backends.gpu.layout import Place, Ports
-from tensorkiln.hlo import Instruction
+from tensorkiln.backends.gpu.kernels.phases import Gemm, Stop
+from tensorkiln.backends.gpu.memory_map import CallLayout, Place
 
 
 class KernelCall(NamedTuple):
@@ -55,8 +54,8 @@ class HostBranch(NamedTuple):
 HostStep: TypeAlias = Batch | Resumable | HostLoop | HostBranch
 
 
-class Image(NamedTuple):
+class LaunchPlan(NamedTuple):
     sources: Mapping[str, str]  # by name, which is a digest of the rest
     steps: Sequence[HostStep]
-    stops: Sequence[Instruction | Pause]  # what each status means, from 1 on
-    ports: Ports
+    stops: Sequence[Stop]  # what each status means, from 1 on
+    layout: CallLayout

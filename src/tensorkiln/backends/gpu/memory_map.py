@@ -8,10 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensorkiln.backends.lists import HEADER_BYTES
 from tensorkiln.codegen import arena
-from tensorkiln.codegen.schedule import Buffer, Check, Schedule, Space, Step, buffers_of, walk
+from tensorkiln.codegen.schedule import Assertion, Buffer, Schedule, Space, Step, buffers_of, walk
 from tensorkiln.dtypes import U8, Array
-from tensorkiln.hlo import Computation, ListType, RefType, TensorType
+from tensorkiln.hlo import Computation, ListType, RefType
+from tensorkiln.hlo.types import Type
 
 # The blocks of memory that a call works in. Those of refs, large arguments, large results and weights follow, in turn.
 ARENA, HEAP, CONSTANTS = range(3)
@@ -29,29 +31,23 @@ class Record(IntEnum):
     DETAILS = 4  # and on
 
 
-class ListHeader(IntEnum):
-    START = 0  # in bytes, in the heap
-    LENGTH = 1
-    CAPACITY = 2  # in bytes
-
-
 class Place(NamedTuple):
     block: int
     offset: int = 0  # in bytes, and aligned
 
 
-class Port(NamedTuple):
+class Slot(NamedTuple):
     """An argument or a result. The place of a list is that of its header."""
 
-    type: TensorType | ListType | RefType
+    type: Type
     place: Place
 
 
-class Ports(NamedTuple):
+class CallLayout(NamedTuple):
     """What the host must know. The arena starts: small arguments, the record, lists' headers, small results."""
 
-    arguments: Sequence[Port]
-    results: Sequence[Port]
+    arguments: Sequence[Slot]
+    results: Sequence[Slot]
     record: int
     sent_end: int
     received_end: int
@@ -60,10 +56,10 @@ class Ports(NamedTuple):
     has_lists: bool
 
 
-class Layout:
+class MemoryMap:
     def __init__(self, request: Computation, schedule: Schedule, scratch: Mapping[Step, Sequence[Buffer]]) -> None:
         self._scratch, self._end = scratch, 0
-        given = [x.type for x in request.parameters if not x.attrs.get("weight")]
+        given = argument_types(request)
         arguments = [Buffer(type, Space.ARGUMENT, index) for index, type in enumerate(given)]
         weights = len(request.parameters) - len(given)
         apart = [_key(x) for x in (*arguments, *schedule.results) if _has_own_block(x)]
@@ -75,16 +71,16 @@ class Layout:
         touched = [*(buffer for step in steps for buffer in buffers_of(step)), *schedule.results]
         lists = [buffer for buffer in touched if isinstance(buffer.type, ListType)]
         self._append(arguments)
-        details = max([1, *(len(step.shown) for step in steps if isinstance(step, Check))])
+        details = max([1, *(len(step.shown) for step in steps if isinstance(step, Assertion))])
         self.record = self._take(8 * (Record.DETAILS + details))
         self._append(lists)
         sent_end = self._end
         self._append(schedule.results)
-        offsets, size = arena.lay_out(schedule.steps, self._temporaries, _size_of)
-        self._places |= {buffer: Place(ARENA, self._end + offset) for buffer, offset in offsets.items()}
-        inputs, outputs = ([Port(x.type, self[x]) for x in buffers] for buffers in (arguments, schedule.results))
-        ends = self.record.offset, sent_end, self._end, self._end + size
-        self.ports = Ports(inputs, outputs, *ends, constants, bool(lists))
+        offsets, size = arena.lay_out(schedule.steps, self._temporaries, size_of)
+        self._places |= {buffer: Place(ARENA, self._end + int(offset)) for buffer, offset in offsets.items()}
+        inputs, outputs = ([Slot(x.type, self[x]) for x in buffers] for buffers in (arguments, schedule.results))
+        ends = self.record.offset, sent_end, self._end, self._end + int(size)
+        self.layout = CallLayout(inputs, outputs, *ends, constants, bool(lists))
 
     def __getitem__(self, buffer: Buffer) -> Place:
         return self._places[_key(buffer)]
@@ -96,7 +92,7 @@ class Layout:
     def _append(self, buffers: Iterable[Buffer]) -> None:
         for buffer in buffers:
             if _key(buffer) not in self._places:
-                self._places[_key(buffer)] = self._take(_size_of(buffer))
+                self._places[_key(buffer)] = self._take(size_of(buffer))
 
     def _pack(self, constants: Sequence[Array], first: int) -> Array:
         packed = bytearray()
@@ -109,13 +105,19 @@ class Layout:
         return (x for x in (*buffers_of(step), *self._scratch.get(step, ())) if _key(x) not in self._places)
 
 
+def argument_types(request: Computation) -> list[Type]:
+    """Lists the types of the parameters that are no weights."""
+    weights = set(request.weights)
+    return [x.type for x in request.parameters if x not in weights]
+
+
 def _key(buffer: Buffer) -> Hashable:
     return buffer if buffer.space is Space.TEMPORARY else (buffer.space, buffer.index)
 
 
-def _size_of(buffer: Buffer) -> int:
-    return 8 * len(ListHeader) if isinstance(buffer.type, ListType) else buffer.type.nbytes
+def size_of(buffer: Buffer) -> int:
+    return HEADER_BYTES if isinstance(buffer.type, ListType) else int(buffer.nbytes)
 
 
-def _has_own_block(port: Buffer) -> bool:
-    return isinstance(port.type, RefType) or _size_of(port) > _PARCEL_BYTES
+def _has_own_block(buffer: Buffer) -> bool:
+    return isinstance(buffer.type, RefType) or size_of(buffer) > _PARCEL_BYTES

@@ -16,15 +16,15 @@ from tensorkiln.backends.gpu.kernels.phases import (
     SMALL_OPERATIONS,
     Gate,
     Pause,
+    Stop,
     Tasks,
     Threads,
     index_of,
 )
-from tensorkiln.backends.gpu.layout import Place, Record
+from tensorkiln.backends.gpu.memory_map import Place, Record
 from tensorkiln.codegen import loops as k
 from tensorkiln.codegen.loops import groups
 from tensorkiln.dtypes import I32, I64, U32
-from tensorkiln.hlo import Instruction
 from tensorkiln.hlo.sizes import power_of_two
 
 _WARP = 32
@@ -53,12 +53,10 @@ class _Access(Enum):
     ALL_WRITE = auto()
 
 
-class Solo:
+class SingleGroup:
     """`stops` holds the reasons of the program's gates, and gets those of this kernel."""
 
-    def __init__(
-        self, threads: int, pointer: Callable[[Place], k.Pointer], record: Place, stops: list[Instruction | Pause]
-    ) -> None:
+    def __init__(self, threads: int, pointer: Callable[[Place], k.Pointer], record: Place, stops: list[Stop]) -> None:
         self._pointer, self._record, self._stops = pointer, pointer(record).cast(I64), stops
         self._threads = Threads(index_of(groups.thread_number(), threads), threads)
         self._state = k.Variable(k.convert(self._record[Record.STATUS], I32))
@@ -99,7 +97,7 @@ class Solo:
     def _pointers(self, action: Action) -> list[k.Pointer]:
         return [self._pointer(place).cast(dtype) for place, dtype in zip(action.places, action.dtypes)]
 
-    def _new_stop(self, reason: Instruction | Pause) -> int:
+    def _new_stop(self, reason: Stop) -> int:
         self._stops.append(reason)
         if isinstance(reason, Pause):
             self._state.value = k.select(self._state.value.eq(len(self._stops)), 0, self._state.value)
