@@ -7,7 +7,7 @@
 
 A row runs through the op's lowering and the evaluator, and through its host kernel if it has one. One row in
 `NATIVE_SHARE` also runs as native code, and at least one for each op of a table. All do when
-TENSORKILN_TEST_ALL_NATIVE is set.
+TENSORKILN_TEST_ALL_NATIVE is set. Each is also traced with open sizes, and the native ones are tried at other sizes.
 """
 
 import importlib
@@ -21,6 +21,7 @@ from types import FunctionType, SimpleNamespace
 import numpy as np
 import pytest
 
+from support import open_shapes
 from tensorkiln import dtypes, errors, hlo, ops
 from tensorkiln.backends.cpu import CpuBackend
 from tensorkiln.graph.nodes import Node
@@ -223,10 +224,10 @@ class _Context:
     def __init__(self, node, arguments):
         self.node, self.arguments = node, arguments
 
-    def constant(self, value):
+    def constant(self, value, may_be_open=False):
         return hlo.evaluate(hlo.Computation(self.arguments, [value]), list(self.arguments.values()))[0]
 
-    def known(self, value):
+    def known(self, value, may_be_open=False):
         return None if self.arguments.keys() & post_order([value]) else self.constant(value)
 
 
@@ -262,6 +263,10 @@ def _native(node, inputs):
     return _backend().compile(computation).bind([], [])(arguments, None)
 
 
+def _open(node, inputs):
+    return open_shapes.Trace(node, inputs)(inputs)
+
+
 def _hosted(node, inputs):
     definition = ops.lookup(node.op)
     return definition.invoke(definition.host, node, inputs, SimpleNamespace(node=node, resources=Resources()))
@@ -286,7 +291,7 @@ def _runners(node, inputs, is_native):
     definition = ops.lookup(node.op)
     runners = [_hosted] if definition.host else []
     if definition.lower:
-        runners.append(_evaluated)
+        runners += [_evaluated, _open] if open_shapes.is_checked(node) else [_evaluated]
         if is_native or (_is_drawn(node, inputs) and not _has_strings(node, inputs)):
             runners.append(_native)
     assert runners, f"{node.op} has neither a lowering nor a host kernel"
@@ -333,3 +338,7 @@ def assert_matches(row):
             label = f"output {port} of {described}, {runner.__name__[1:]}"
             assert isinstance(found[port], np.ndarray), label
             assert_same(found[port], expected[port], row.tolerance, label)
+    if ops.lookup(node.op).lower and open_shapes.is_checked(node):
+        is_thorough = row.is_native or _is_drawn(node, inputs)
+        for ours, theirs, label in open_shapes.other_shapes(open_shapes.Trace(node, inputs), is_thorough):
+            assert_same(ours, theirs, row.tolerance, label)

@@ -9,12 +9,11 @@ from contextlib import contextmanager
 
 import numpy as np
 import pytest
-from tensorkiln.runtime.programs import Programs
-from tensorkiln.runtime.tiering import TieredProgram
 
 from support.differential import assert_same, tensorflow
 from support.native import is_awaited
 from tensorkiln import errors, ops
+from tensorkiln.backends.base import Backend
 from tensorkiln.backends.cpu import CpuBackend
 from tensorkiln.formats import messages
 from tensorkiln.graph.importer import import_graph, parse_endpoint
@@ -23,6 +22,10 @@ from tensorkiln.graph.structuring import Structurer
 from tensorkiln.hlo.verifier import verify
 from tensorkiln.ops.resources import Resources, Variable
 from tensorkiln.ops.state.variables import snapshot
+from tensorkiln.runtime.compiler import Compiler
+from tensorkiln.runtime.declared_shapes import axes_fixed_in
+from tensorkiln.runtime.dispatcher import Dispatcher
+from tensorkiln.runtime.evaluated import EvaluatedModule
 
 tf = tensorflow()
 tf1, raw = tf.compat.v1, tf.raw_ops
@@ -41,18 +44,20 @@ def request_of(fetches, feeds):
     return tuple(parse_endpoint(x.name) for x in feeds), tensors, tuple(name for name in names if ":" not in name)
 
 
-class RecordingBackend:
+class RecordingBackend(Backend):
     """Keeps the computations that it is given."""
+
+    takes_open_sizes = True
 
     def __init__(self, native=False):
         self.computations, self._backend = [], None
         self._is_native = native or os.environ.get("TENSORKILN_TEST_ALL_NATIVE")
 
-    def compile(self, computation):
+    def compile(self, computation, kept=()):
         verify(computation)
         self.computations.append(computation)
         if not (self._is_native or is_awaited()):
-            return TieredProgram(computation, None)
+            return EvaluatedModule(computation, None)
         self._backend = self._backend or CpuBackend(threads=2)
         return self._backend.compile(computation)
 
@@ -63,15 +68,16 @@ class Twins:
     def __init__(self, session, native):
         self._session, self._runners, self._version, self._imported = session, {}, None, None
         self.backend, self.resources = RecordingBackend(native), Resources()
-        self._programs = Programs(self.resources, lambda: self.backend, native_only=True)
+        self._compiler = Compiler(self.resources, lambda: self.backend)
 
     def ours(self, fetches, feeds=None):
         feeds = feeds or {}
         key = request_of(fetches, feeds)
         if key not in self._runners:
-            request = prune(self._graph(), *key)
-            self._runners[key] = self._programs.runner(Structurer(ops.lookup, lambda error: None).structure(request))
-        results = self._runners[key]([np.asarray(value, x.dtype.as_numpy_dtype) for x, value in feeds.items()])
+            function = Structurer(ops.lookup, lambda error: None).structure(prune(self._graph(), *key))
+            fixed = [axes_fixed_in(None if x.shape.rank is None else tuple(x.shape)) for x in feeds]
+            self._runners[key] = Dispatcher(self._compiler, lambda: function, fixed)
+        results = self._runners[key]([np.asarray(value, x.dtype.as_numpy_dtype, "C") for x, value in feeds.items()])
         return [snapshot(x, self.resources) if isinstance(x, Variable) else x for x in results]
 
     def _graph(self):
