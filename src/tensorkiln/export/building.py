@@ -22,7 +22,7 @@ from tensorkiln.support.target import Target, usable_cpus
 
 @collector.paused()
 def build(program: StaticProgram, name: str, machine: Target) -> dict[str, Sequence[bytes | memoryview]]:
-    """The pieces of each file, by its name."""
+    """Compiles a program, and gives the pieces of each file, by its name."""
     _, entry, kernels = translation = translate(program.computation, machine, flags.current())
     image = translation.image()
     prepared = PreparedWeights(usable_cpus()).prepare(image.weights, program.weights, range(len(program.weights)))

@@ -83,4 +83,4 @@ def _numbers(folder: k.Pointer, name: str) -> tuple[k.Number, k.Number]:
         text[libc.read(file, text, _NUMBERS_BYTES)] = 0
         k.call("fclose", file)
     first = k.call("strtol", text, rest, c_int(10), returns=I64)
-    return first, k.call("strtol", rest[0], k.null(), c_int(10), returns=I64)
+    return first, k.call("strtol", rest.address(), k.null(), c_int(10), returns=I64)

@@ -55,7 +55,7 @@ def key_maker() -> k.Function:
 
 
 def _key() -> tuple[k.Number, k.Number]:
-    """The key, and whether there is one."""
+    """Gives the key, and whether there is one."""
     k.call("pthread_once", _globals() + _ONCE, k.function_address(_KEY_MAKER))
     return (_globals() + _KEY).cast(I32)[0], _globals()[_HAS_KEY].ne(0)
 

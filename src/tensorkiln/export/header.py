@@ -1,4 +1,4 @@
-"""NAME.h."""
+"""Writes NAME.h."""
 
 from __future__ import annotations
 
@@ -60,5 +60,5 @@ def _lines(name: str, side: str, ports: Sequence[Port]) -> Iterator[str]:
 
 
 def _in_comment(key: str) -> str:
-    """Printable ASCII on one line, which can neither end a comment, start one nor hold a trigraph."""
+    """Quotes a key as one line of ASCII, which can neither end a comment, start one nor hold a trigraph."""
     return ascii(key).replace("*", r"\x2a").replace("?", r"\x3f")

@@ -24,7 +24,7 @@ class CallerVariable(NamedTuple):
 
 @dataclass(frozen=True)
 class Interface:
-    """Every mapping is by key."""
+    """The inputs and outputs that the user has asked for. Every mapping is by key."""
 
     inputs: Mapping[str, NamedTensor]
     outputs: Mapping[str, str]  # tensors' names
@@ -37,7 +37,7 @@ class Interface:
 
 
 def of_call(call: Call, source: Source, shapes: Mapping[str, FixedShape]) -> Interface:
-    """Without a signature, the inputs are the tensors in `shapes`, and whatever other placeholders are needed."""
+    """Makes a call's interface. Without a signature, it takes the tensors in `shapes` and the placeholders needed."""
     fetches = {key: call.fetches[key] for key in call.keys}
     if call.signature is None:
         needed = pruned(source, shapes, fetches.values()).nodes

@@ -19,7 +19,7 @@ def c_int(value: int) -> k.Number:
 
 
 def literally(text: str) -> str:
-    """The template that formats to `text`."""
+    """Gives the template that formats to `text`."""
     return text.replace("%", "%%")
 
 
@@ -32,7 +32,7 @@ def read(file: k.Pointer, destination: k.Pointer, count: k.Operand) -> k.Number:
 
 
 def map_zeros(size: k.Number) -> k.Pointer:
-    """Whole pages, or null."""
+    """Maps whole pages of zeros, or gives null."""
     protection, kind = c_int(_PROT_READ_WRITE), c_int(_MAP_PRIVATE_ANONYMOUS)
     pages = k.call("mmap", k.null(), size, protection, kind, c_int(-1), 0, returns=BYTES)
     is_mapped = pages.as_integer().ne(-1)

@@ -30,7 +30,7 @@ from tensorkiln.runtime.session import runnable
 
 
 def lower_interface(interface: Interface, source: Source, resources: Resources) -> StaticProgram:
-    """Gives the caller's variables values in `resources`."""
+    """Lowers the request. On the way it gives the caller's variables values in `resources`."""
     feeds = [source.tensor(x.name) for x in interface.inputs.values()]
     fetches = {key: source.tensor(name) for key, name in interface.outputs.items()}
     request = prune(source.graph, feeds, list(fetches.values()), interface.targets)
@@ -87,7 +87,7 @@ def _lower(request: Function, types: Sequence[TensorType], resources: Resources,
 
 
 def _refuse_certain_failure(computation: Computation) -> None:
-    """An error that tracing finds ends the computation with a check that never holds."""
+    """Raises an error that tracing has found, which ends the computation with a check that never holds."""
     last = computation.token
     if last is not None and isinstance(last, Check):
         _, holds, *shown = last.operands
@@ -98,7 +98,7 @@ def _refuse_certain_failure(computation: Computation) -> None:
 def _outputs(
     lowered: Lowered, fetches: Mapping[str, Endpoint], source: Source
 ) -> tuple[dict[str, TensorType], dict[str, Variable]]:
-    """The computation's results in their order, and the references, which are read once it has run."""
+    """Sorts the outputs into the computation's results, in order, and variables that are read once it has run."""
     computed, referred = {}, {}
     results, handles = iter(lowered.computation.results), dict(lowered.bindings.handles)
     for position, (key, tensor) in enumerate(fetches.items()):

@@ -67,7 +67,7 @@ _ARM = {cpu: replace(NEON, tuning=cpu) for cpu in _ARM_CPUS.split()}
 
 
 def choose(triple: str | None, cpu: str | None) -> Target:
-    """With neither, this machine. With only a triple, any CPU of its kind."""
+    """Chooses the machine: this one by default, and any CPU of its kind if only a triple is given."""
     host = target.host()
     if not (match := _TRIPLE.fullmatch(host.triple if triple is None else triple)):
         hint = "give --target x86_64-linux-gnu or --target aarch64-linux-gnu"
@@ -87,7 +87,7 @@ def choose(triple: str | None, cpu: str | None) -> Target:
 
 
 def baseline(machine: Target) -> Target:
-    """What every CPU of the machine's kind can run."""
+    """Gives the instruction set that every CPU of the machine's kind can run."""
     return SSE2 if machine.is_x86 else NEON
 
 

@@ -53,7 +53,7 @@ class _HandleLayout:
 
 
 class Runtime:
-    """`weight_offsets` and `state_offsets` are places in the file's data."""
+    """Emits the four functions. `weight_offsets` and `state_offsets` are places in the file's data."""
 
     def __init__(
         self,
@@ -228,7 +228,7 @@ class Runtime:
 
 
 def _null_pointers(side: str, table: k.Pointer, ports: Sequence[Port]) -> Iterator[tuple[k.Number, str]]:
-    """For each pointer that will be followed, in turn: whether it is null, and what it stands for."""
+    """Yields, for each pointer that will be followed, whether it is null and what it stands for."""
     if ports:
         yield table.is_null(), f"the array of {side}s"
     for position, port in enumerate(ports):
@@ -237,7 +237,7 @@ def _null_pointers(side: str, table: k.Pointer, ports: Sequence[Port]) -> Iterat
 
 
 def private_functions() -> list[k.Function]:
-    """What the public functions and the entry function call."""
+    """Emits what the public functions and the entry function call."""
     with k.function(_POLL, [BYTES], I64) as poll:
         k.return_(Status.OK)
     return [poll, failures.key_maker(), *thread_pool.functions()]

@@ -20,7 +20,7 @@ from tensorkiln.support import files
 
 
 def read_interface(path: Path, source: Source, shapes: Mapping[str, FixedShape]) -> Interface:
-    """`shapes` count for more than the file's own."""
+    """Reads a configuration. `shapes` override those in the file."""
     with files.opened(path) as file:
         text = file.read()
     try:

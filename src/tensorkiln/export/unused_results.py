@@ -15,7 +15,7 @@ from tensorkiln.ops.control.functional import CALLS
 
 
 def without_unused_results(function: Function, callers: tuple[str, ...] = ()) -> Function:
-    """Each call gives a zero in place of an output that nothing takes. `function` has been validated."""
+    """Makes each call give a zero in place of an output that nothing takes. `function` has been validated."""
     if function.name in callers or len(callers) > MAX_COMPILED_DEPTH:
         return function
     nodes = dict(needed_nodes(function))

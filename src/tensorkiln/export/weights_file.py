@@ -47,7 +47,7 @@ class WeightsFile:
             yield from (array.data, bytes(-array.size % _ALIGNMENT))
 
     def pieces(self) -> list[bytes | memoryview]:
-        """The file's bytes."""
+        """Gives the file's bytes."""
         return [self._header(), *self._data()]
 
     def emit_reader(self, file: k.Pointer, data: k.Pointer, refuse: Callable[..., None]) -> None:
@@ -88,7 +88,7 @@ class WeightsFile:
 
 
 def _crc_tables() -> Array:
-    """For each place in a stride, what each byte there adds to the CRC's register."""
+    """Tabulates what each byte, at each place in a stride, adds to the CRC's register."""
     rests = [bytes(_CRC_STRIDE - 1 - place) for place in range(_CRC_STRIDE)]
     nothing = zlib.crc32(bytes(_CRC_STRIDE))
     return np.array(

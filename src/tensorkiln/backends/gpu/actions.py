@@ -1,4 +1,4 @@
-"""A schedule as the phases of its kernels, each with the places that it works on."""
+"""Expands a schedule into the phases of its kernels, each with the places that it works on."""
 
 from __future__ import annotations
 
@@ -129,7 +129,7 @@ def _kernel(step: Launch | Copy | Assertion, capabilities: Capabilities, writes_
 
 
 def _dtypes(step: Launch | Copy | Assertion) -> list[DType]:
-    """A buffer's own type will not do, since values of other types pass through it."""
+    """Gives the dtype of each buffer that a step touches. Its own type will not do, as others pass through it."""
     if isinstance(step, Copy):
         return [I64, I64]
     it = step.instruction
@@ -143,7 +143,7 @@ def _writes(step: Step, refs: Collection[int]) -> bool:
 
 
 def _with_few_blocks(steps: Sequence[Step]) -> Iterator[Step]:
-    """Where a kernel would read too many arguments, results or weights, it gets copies of some of them in the arena."""
+    """Copies some arguments, results or weights to the arena, where a kernel would read too many of them."""
 
     def staged(inputs: Sequence[Buffer], kept: Collection[Buffer]) -> dict[Buffer, Buffer]:
         outside = [x for x in dict.fromkeys(inputs) if x.space is not Space.TEMPORARY and x not in kept]

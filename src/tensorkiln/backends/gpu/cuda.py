@@ -25,7 +25,7 @@ _ONE, _ZERO = np.ones((), F32), np.zeros((), F32)
 
 
 def _is_out_of_memory(error: Exception) -> bool:
-    """Each of CUDA's libraries numbers its statuses in its own way."""
+    """Recognises exhausted memory, for which each of CUDA's libraries has its own status."""
     if isinstance(error, runtime.CUDARuntimeError | cupy.cuda.driver.CUDADriverError):
         return bool(error.status == 2)
     if isinstance(error, cupy.cuda.cublas.CUBLASError):
@@ -79,7 +79,7 @@ class CudaDriver(Driver):
         return kernels
 
     def _unload_unused_modules(self) -> None:
-        """CuPy unloads a module with its last reference. That must go while its device is current and idle."""
+        """Drops the last reference to each, on which CuPy unloads it. Its device must then be current and idle."""
         used = [(module, kernels) for module, kernels in self._modules if kernels]
         if len(used) < len(self._modules):
             self._stream.synchronize()
@@ -108,7 +108,7 @@ class CudaDriver(Driver):
             runtime.memcpyAsync(destination, source, size, kind, self._stream.ptr)
 
     def launcher(self, calls: Sequence[Call], kernels: Mapping[str, Loaded]) -> Launcher:
-        """CuPy refuses cuBLAS while a graph is captured, so a graph goes only from one such call to the next."""
+        """Splits the calls at those of cuBLAS, which CuPy refuses while it captures a graph."""
         parts: list[Launcher] = []
         for kind, run in itertools.groupby(calls, type):
             alike: list[Any] = list(run)

@@ -63,7 +63,7 @@ class Driver(ABC):
             yield
 
     def load(self, sources: Mapping[str, str]) -> dict[str, Loaded]:
-        """Compiles those that no living program has, as one module."""
+        """Gives the kernels of these sources. It compiles those that no living program has, as one module."""
         loaded = {name: kernel for name in sources if (kernel := self._loaded.get(name))}
         if missing := [name for name in sources if name not in loaded]:
             with self.active():
@@ -73,7 +73,7 @@ class Driver(ABC):
         return loaded
 
     def hold(self, array: Array) -> GpuArray:
-        """A copy on the device. The array must not change afterwards."""
+        """Copies an array to the device. The array must not change afterwards."""
         with self.active():
             held = GpuArray(self, array.shape, array.dtype, array)
             self.upload(held.block, 0, np.asarray(array, order="C"))
@@ -101,11 +101,11 @@ class Driver(ABC):
 
     @abstractmethod
     def upload(self, block: Block, offset: int, array: Array) -> None:
-        """The array is contiguous, and may be changed once this returns."""
+        """Copies an array to the device. It is contiguous, and may be changed once this returns."""
 
     @abstractmethod
     def download(self, array: Array, block: Block, offset: int) -> None:
-        """Waits for all that was started before."""
+        """Waits for all earlier work, and then copies to the host."""
 
     @abstractmethod
     def copy(self, destination: Block, at: int, source: Block, start: int, size: int) -> None: ...
@@ -115,7 +115,7 @@ class Driver(ABC):
 
 
 class GpuArray(DeviceArray):
-    """Make one while the driver is active."""
+    """A tensor in the device's memory. Make one only while the driver is active."""
 
     def __init__(self, driver: Driver, shape: tuple[int, ...], dtype: DType, mirror: Array | None = None) -> None:
         super().__init__(shape, dtype, mirror)

@@ -86,7 +86,7 @@ class LoadedPlan:
     def run(
         self, workspace: Workspace, arguments: Sequence[Tensor], weights: Sequence[Block], deadline: float | None
     ) -> list[Tensor]:
-        """An argument may lie on either side. A ref on the host gets its new value even if the call fails."""
+        """Makes one call, with arguments on either side. A ref on the host gets its new value even if it fails."""
         driver, given = self.driver, list(zip(arguments, self.layout.arguments))
         held = {
             position: x if isinstance(x, GpuArray) else driver.hold(on_host(x))

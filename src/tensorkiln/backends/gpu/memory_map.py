@@ -44,7 +44,10 @@ class Slot(NamedTuple):
 
 
 class CallLayout(NamedTuple):
-    """What the host must know. The arena starts: small arguments, the record, lists' headers, small results."""
+    """Where the host puts a call's arguments and finds its results.
+
+    The arena starts with the small arguments, the record, the lists' headers and the small results, in that order.
+    """
 
     arguments: Sequence[Slot]
     results: Sequence[Slot]
@@ -57,6 +60,8 @@ class CallLayout(NamedTuple):
 
 
 class MemoryMap:
+    """Gives each buffer its place."""
+
     def __init__(self, request: Computation, schedule: Schedule, scratch: Mapping[Step, Sequence[Buffer]]) -> None:
         self._scratch, self._end = scratch, 0
         given = argument_types(request)

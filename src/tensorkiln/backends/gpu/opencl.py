@@ -24,7 +24,7 @@ _OUT_OF_MEMORY = {
 
 
 def _devices() -> list[cl.Device]:
-    """Of all platforms, with the GPUs first."""
+    """Lists the devices of all platforms, with the GPUs first."""
     try:
         platforms = cl.get_platforms()
     except cl.Error as error:

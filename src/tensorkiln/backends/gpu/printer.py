@@ -83,7 +83,7 @@ def print_module(dialect: Dialect, kernels: Iterable[str]) -> str:
 
 
 def print_kernel(function: Function) -> str:
-    """A kernel's definition from its parameters on, which is the same for kernels that do the same."""
+    """Prints a kernel from its parameters on, so that kernels that do the same have the same text."""
     out = _Printer("COUNTER" if _has_barrier(function.body) else "s64")
     out.names = {x: f"a{number}" for number, x in enumerate(function.parameters)}
     parameters = ", ".join(out.declaration(x, out.names[x]) for x in function.parameters)
@@ -126,7 +126,7 @@ class _Printer:
         return _literal(x.detail, x.kind.dtype) if x.op is Op.CONSTANT else self.names[x]
 
     def operand(self, x: Statement) -> str:
-        """For arithmetic, which takes a denormal as zero."""
+        """Prints an operand of arithmetic, which takes a denormal as zero."""
         if x.kind.dtype != F64 or x.op in _NEVER_DENORMAL:
             return self.name(x)
         return f"flushed({self.name(x)})"

@@ -54,7 +54,7 @@ class _Access(Enum):
 
 
 class SingleGroup:
-    """`stops` holds the reasons of the program's gates, and gets those of this kernel."""
+    """Emits one such kernel, and adds the reasons of its gates to the program's `stops`."""
 
     def __init__(self, threads: int, pointer: Callable[[Place], k.Pointer], record: Place, stops: list[Stop]) -> None:
         self._pointer, self._record, self._stops = pointer, pointer(record).cast(I64), stops

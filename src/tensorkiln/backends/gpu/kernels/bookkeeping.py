@@ -14,7 +14,7 @@ from tensorkiln.dtypes import I64, DType
 
 
 def widest_word(size: int) -> tuple[DType, int]:
-    """The unit in which to move that many bytes, and how many of it they are."""
+    """Finds the unit in which to move that many bytes, and how many of it they are."""
     width = math.gcd(size, 8)
     return np.dtype(f"u{width}"), size // width
 
@@ -31,12 +31,12 @@ def copy_kernel(size: int) -> Kernel:
 
 
 def check_kernel(message: CheckMessage) -> Kernel:
-    """Takes the condition, and the scalars that the message shows."""
+    """Makes a gate, which takes the condition and the scalars that the message shows."""
     return Kernel([Gate(lambda pointers: pointers[0][0].ne(0), lambda pointers: [x[0] for x in pointers[1:]], message)])
 
 
 def steering_kernel() -> Kernel:
-    """Takes a predicate or an index, and the record."""
+    """Makes a kernel that copies a predicate or an index into the record."""
 
     def emit(pointers: Pointers, threads: Threads) -> None:
         for _ in threads.each(1):

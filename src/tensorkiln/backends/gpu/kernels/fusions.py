@@ -54,13 +54,13 @@ class FusionElements(Elements):
         return self(value, unravel(offset, value.shape))
 
     def results_at(self, offset: Index, given: Mapping[Value, k.Number]) -> list[k.Number]:
-        """The results' elements, if those of the fusion's product or reduction are `given`."""
+        """Computes the results' elements, where those of the fusion's product or reduction are `given`."""
         self.given = dict(given)
         with self.scope(None):
             return [self.flat(result, offset) for result in self.body.results]
 
     def write(self, elements: Iterable[tuple[Index, Sequence[k.Number]]]) -> None:
-        """Takes offsets, and each result's element there. They are all computed first, as a result may be an input."""
+        """Stores each result's element at each offset. All are computed first, as a result may be an input."""
         for offset, values in list(elements):
             for pointer, result, value in zip(self.outputs, self.body.results, values):
                 pointer[offset.emit()] = storage.encode(value, result.dtype)
@@ -72,7 +72,7 @@ def selected(results: Sequence[Value], totals: Sequence[k.Number]) -> list[k.Num
 
 
 def operations(roots: Iterable[Value]) -> int:
-    """Roughly, for one element of each root."""
+    """Estimates the operations for one element of each root."""
     total, taps = 1, 1
     for x in post_order(roots):
         total += _TRANSCENDENTAL_OPERATIONS if has_cost(x, Cost.TRANSCENDENTAL) else not isinstance(x, View)
@@ -81,7 +81,7 @@ def operations(roots: Iterable[Value]) -> int:
 
 
 def _run_length(value: Value, cost: int) -> int:
-    """How many adjacent elements a thread takes. Those of a stack, such as an RNG's words, share their work."""
+    """Chooses how many adjacent elements a thread takes. Those of a stack, such as an RNG's words, share work."""
     stacks = [len(x.operands) for x in post_order([value]) if is_stack(x) and x.size > len(x.operands) <= _MAX_RUN]
     if stacks:
         return max(stacks)
@@ -119,7 +119,7 @@ def _over_elements(
 
 
 def loop_kernel(body: Computation, capabilities: Capabilities) -> Kernel:
-    """The kernel of a fusion whose root is an element function, a concatenate or a dynamic-update-slice."""
+    """Makes the kernel of a fusion whose root is an element function, a concatenate or a dynamic-update-slice."""
     root = body.results[0]
     if isinstance(root, DynamicUpdateSlice):
         whole, update, *starts = root.operands

@@ -73,7 +73,7 @@ class _Lists:
         return [fits, Tasks(1, 16, take)]
 
     def _filled(self, length: _Length, word: Callable[[Pointers, k.Number], k.Operand]) -> Kernel:
-        """From one operand, a list of that length whose words are given."""
+        """Makes the kernel of an operation that has one operand, and computes every word of a new list."""
 
         def emit(pointers: Pointers, threads: Threads) -> None:
             items = self._items(pointers, 1)

@@ -108,7 +108,7 @@ class _Panel:
     def fetch(
         self, read: Elements, first_step: Index, first: Index, count: int, element: Callable[[Index, Index], k.Number]
     ) -> None:
-        """Into registers, so that the loads are under way while the last panel is multiplied."""
+        """Loads the panel into registers, so that the loads are under way while the last one is multiplied."""
         depth = self._product.depth
         for variable, (step, at) in zip(self._fetched, self._places):
             step, at = first_step + step, first + at
@@ -130,12 +130,12 @@ class _Panel:
 
 
 def _place(thread: Index, threads: int, run: Index | int, member: Index | int) -> Index:
-    """A thread's runs lie apart, so that neighbouring threads have neighbouring runs."""
+    """Finds a thread's row or column in the tile. Its runs lie apart, so that neighbours have adjacent ones."""
     return thread * _RUN + run * (threads * _RUN) + member
 
 
 def _tiled(product: FusedContraction, tile: _Tile, splits: int) -> Groups:
-    """With several `splits` of the depth, each one's totals go to the scratch memory."""
+    """Multiplies tile by tile. With several `splits` of the depth, each one's totals go to the scratch memory."""
     grid = (splits, *tile.counts(product))
     count = splits * tile.total_threads(product) // tile.threads
     panels = ceil_divide(ceil_divide(product.depth, tile.depth), splits)

@@ -43,7 +43,7 @@ class Capabilities(NamedTuple):
 
 
 def index_of(number: int | k.Number, count: int) -> Index:
-    """An index for an integer of any type that is known to lie in range(count)."""
+    """Makes an index of an integer of any type that is known to lie in range(count)."""
     return indexing.symbol(number if isinstance(number, int) else k.convert(number, I64), count)
 
 
@@ -71,7 +71,7 @@ class Threads(NamedTuple):
             yield indexing.symbol(task, count)
 
     def each_of(self, count: k.Operand) -> Iterator[k.Number]:
-        """For a number of tasks that only the device knows."""
+        """Loops over this thread's share of the tasks, whose number may be known only on the device."""
         return k.loop(self.me.emit(), count, self.total)
 
 

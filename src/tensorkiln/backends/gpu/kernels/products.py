@@ -34,6 +34,8 @@ class FusedContraction(ABC):
         self.size = self.batches * self.rows * self.columns
         self.dtype, self.zero = it.dtype, k.constant(0, it.dtype)
         self._layouts = it.left, it.right
+        # For each side, the body's parameter that holds it, and where it starts there.
+        self._sources = [locate(x, (indexing.ZERO,) * x.rank) for x in it.operands]
 
     @abstractmethod
     def left(self, fusion: FusionElements, batch: Index, row: Index, step: Index) -> k.Number: ...
@@ -42,9 +44,8 @@ class FusedContraction(ABC):
     def right(self, fusion: FusionElements, batch: Index, step: Index, column: Index) -> k.Number: ...
 
     def _load(self, fusion: FusionElements, side: int, position: Position) -> k.Number:
-        stored = self.it.operands[side]
-        start = fusion.address(stored, (indexing.ZERO,) * stored.rank)
-        return fusion.load(start, offset_in(self._layouts[side], position))
+        parameter, first = self._sources[side]
+        return fusion.load(fusion.buffers[parameter], first + offset_in(self._layouts[side], position))
 
     def finish(self, fusion: FusionElements, elements: Sequence[tuple[Index, k.Number]]) -> None:
         """Does the elementwise work that follows, and stores its results."""
@@ -86,10 +87,9 @@ class FusedDot(FusedContraction):
 
     def matrix(self, side: int) -> Matrix | None:
         """Describes an operand in the terms of BLAS, if it has such a layout."""
-        layout, stored = self._layouts[side], self.it.operands[side]
+        layout, (parameter, first) = self._layouts[side], self._sources[side]
         sizes = (self.batches, *layout.shape[-2:])
         batch, row, column = counters = [indexing.symbol(k.constant(0), size) for size in sizes]
-        parameter, first = locate(stored, (indexing.ZERO,) * stored.rank)
         offset = first + offset_in(layout, (*unravel(batch, layout.shape[:-2]), row, column))
         strides = (sum(offset.terms.get(atom, 0) for atom in counter.terms) for counter in counters)
         start, between, down, along = fixed_shape([offset.offset, *strides])

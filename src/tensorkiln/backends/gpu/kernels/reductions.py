@@ -102,7 +102,7 @@ def _alone(it: Accumulation) -> Tasks:
 
 
 def _in_teams(it: Accumulation, team: int, splits: int) -> Groups:
-    """`splits` teams take each output. If that is more than one, their totals go to the scratch memory."""
+    """Gives each output to `splits` teams. If that is more than one, their totals go to the scratch memory."""
     across = GROUP_SIZE // team
     blocks = ceil_divide(it.outputs, across)
 
@@ -150,7 +150,7 @@ def _in_teams(it: Accumulation, team: int, splits: int) -> Groups:
 
 
 def of_partial_totals(it: Accumulation, splits: int) -> Accumulation:
-    """What is left to do once the scratch memory has `splits` totals for each output."""
+    """Describes what is left to do once the scratch memory has `splits` totals for each output."""
 
     def add(fusion: FusionElements, totals: Values, output: Index, split: Index) -> Values:
         at = (split * it.outputs + output).emit()
@@ -190,7 +190,7 @@ def reduction_kernel(it: Accumulation) -> Kernel:
 
 
 def reduce_kernel(body: Computation, reduce: Reduce, capabilities: Capabilities) -> Kernel:
-    """The kernel of a fusion that has a reduce, and perhaps elementwise work on its result."""
+    """Makes the kernel of a fusion that has a reduce, and perhaps elementwise work on its result."""
     xs, identities = reduce.inputs, reduce.identities
     shape = fixed_shape(xs[0].shape)
     sizes = [shape[axis] for axis in reduce.axes]

@@ -31,7 +31,7 @@ class _Scatter:
         self.operations = operations([self.updates, *self.indices]) + 4
 
     def row(self, fusion: FusionElements, update: Index) -> k.Number:
-        """The row that an update goes to, or the number of rows if it is dropped."""
+        """Finds the row that an update goes to, or the number of rows if it is dropped."""
         row, is_inside = k.constant(0), k.constant(True, BOOL)
         for index, size in zip(self.indices, self.sizes):
             at = k.convert(fusion.flat(index, update), I64)
@@ -39,12 +39,12 @@ class _Scatter:
         return k.select(is_inside, row, self.rows)
 
     def updated(self, fusion: FusionElements, old: k.Number, update: Index, column: Index) -> k.Number:
-        """Takes and gives an element as memory holds it."""
+        """Applies an update to an element, which it takes and gives as memory holds it."""
         values = storage.decode(old, self.root.dtype), fusion.flat(self.updates, update * self.width + column)
         return storage.encode(elementwise.apply_function(self.root.combiner, values)[0], self.root.dtype)
 
     def in_turn(self) -> Kernel:
-        """A thread for each column goes through all the updates."""
+        """Gives each column a thread, which goes through all the updates."""
 
         def emit(pointers: Pointers, threads: Threads) -> None:
             fusion = FusionElements(self.body, pointers, self.capabilities)
@@ -58,7 +58,7 @@ class _Scatter:
         return Kernel([Tasks(self.width, self.count * self.operations, emit)])
 
     def atomically(self) -> Kernel:
-        """For sums of integers, whose order does not matter."""
+        """Adds with atomics, which suits sums of integers because their order does not matter."""
 
         def emit(pointers: Pointers, threads: Threads) -> None:
             fusion = FusionElements(self.body, pointers, self.capabilities)

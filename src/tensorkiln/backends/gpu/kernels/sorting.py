@@ -42,7 +42,7 @@ class Order(ABC):
 
     @abstractmethod
     def item(self, pointers: Pointers, offset: Index, position: k.Number) -> Item:
-        """For the element at `offset` in the whole tensor, and at the u32 `position` in its row."""
+        """Makes the item of the element at `offset` in the whole tensor, and at the u32 `position` in its row."""
 
     @abstractmethod
     def precedes(self, pointers: Pointers, row_start: k.Number, a: Item, b: Item) -> k.Number: ...
@@ -52,7 +52,7 @@ class Order(ABC):
 
 
 class ByKey(Order):
-    """By an unsigned key. One of 32 bits shares a word with the position."""
+    """Orders by an unsigned key. One of 32 bits shares a word with the position."""
 
     def __init__(self, dtype: DType, key: Callable[[Pointers, Index], k.Number]) -> None:
         self.fields, self._key = [U64] if dtype == U32 else [U64, U32], key
@@ -97,7 +97,7 @@ def _put(arrays: Pointers, at: k.Operand, item: Item) -> None:
 
 
 def _pair(number: k.Number, distance: k.Number, mask: k.Number) -> tuple[k.Number, k.Number]:
-    """The two places that a comparator of the network joins."""
+    """Finds the two places that a comparator of the network joins."""
     lower = 2 * number - (number & (distance - 1))
     return lower, lower ^ mask
 
@@ -129,7 +129,7 @@ class RowSort:
             _put(items, upper, a)
 
     def _sort_tiles(self) -> Groups:
-        """Every comparator puts the smaller item first, so those that reach past a row's end can be left out."""
+        """Sorts each tile. Every comparator puts the smaller item first, so those past a row's end are left out."""
         rows, length, tile = self._rows, self._length, self._tile
         tiles, stages = ceil_divide(length, tile), tile.bit_length() - 1
         slots = max(tile, 2 * GROUP_SIZE)  # several rows, if they are short
@@ -167,7 +167,7 @@ class RowSort:
         return Groups(GROUP_SIZE, [(count,)], emit)
 
     def _exchange_between_tiles(self) -> Groups:
-        """The rest of the network, one launch for each of its steps."""
+        """Runs the rest of the network, with one launch for each of its steps."""
         pairs = self._runs[-1]
         count = self._rows * pairs // GROUP_SIZE
 
@@ -181,7 +181,7 @@ class RowSort:
         return Groups(GROUP_SIZE, [(count, gap, 2 * gap - 1 if gap == run else gap) for run, gap in distances], emit)
 
     def _merge_runs(self) -> Groups:
-        """Each thread searches for where its piece of a merged pair starts in the two runs, and merges from there."""
+        """Merges runs in pairs. Each thread searches both for where its piece starts, and merges from there."""
         rows, length, kept = self._rows, self._length, self._kept
 
         def emit(pointers: Pointers, group: k.Number, thread: Index, *scalars: k.Number) -> None:
