@@ -7,7 +7,7 @@ ALIGNMENTS = [{}, {"align_corners": True}, {"half_pixel_centers": True}]
 RESIZES = ["ResizeBilinear", "ResizeNearestNeighbor", "ResizeBicubic"]
 KERNELS = ["lanczos1", "lanczos3", "lanczos5", "gaussian", "box", "triangle", "keyscubic", "mitchellcubic"]
 IMAGE = floats(2, 5, 7, 3)
-SIZES = [[10, 14], [3, 4], [1, 1], [5, 7], [5, 20], [13, 2]]
+SIZES = [[10, 14], [3, 4], [1, 1], [5, 7], [5, 20], [13, 2], [20, 7], [15, 56]]
 SPOILED = IMAGE.copy()
 SPOILED[0, 1, 1, 0], SPOILED[1, 4, 6, 1] = np.nan, np.inf
 
@@ -17,6 +17,7 @@ test_resize = table(
     *(Row(op, floats(1, 1, 1, 2), [3, 2], align_corners=True) for op in [*RESIZES, "ResizeArea"]),
     *(Row(op, values(1, 3, 4, 2, dtype=t), [5, 3]) for op in [*RESIZES, "ResizeArea"] for t in (U8, I64, F16, F64)),
     *(Row(op, SPOILED, [8, 5]) for op in [*RESIZES, "ResizeArea"]),
+    *(Row("ResizeBilinear", SPOILED, size, half_pixel_centers=True) for size in ([5, 7], [5, 6], [10, 14])),
     *(Row(op, floats(0, 2, 2, 1), [3, 3]) for op in RESIZES),
     *(Row(op, floats(1, 49, 98, 1), [21, 91], **alignment) for op in RESIZES for alignment in ALIGNMENTS),
     Row("ResizeArea", floats(1, 1, 5, 2), [3, 3], align_corners=True),
@@ -43,8 +44,9 @@ test_resize_gradients = table(
 
 test_scale_and_translate = table(
     *(
-        Row("ScaleAndTranslate", IMAGE, size, scale, shift, kernel_type=kernel, antialias=antialias)
+        Row("ScaleAndTranslate", IMAGE, size, scale, shift, kernel_type=kernel, antialias=antialias, _literals=known)
         for kernel in KERNELS
+        for known in ([], [2, 3])
         for size, scale, shift, antialias in [
             ([10, 3], [2, 3 / 7], [0, 0], True),
             ([4, 9], [0.6, 1.1], [1.3, -2.1], True),
@@ -53,7 +55,10 @@ test_scale_and_translate = table(
     ),
     Row("ScaleAndTranslate", integers(1, 40, 30, 1, dtype=U8), [4, 5], [0.1, 1 / 6], [0, 0]),
     Row("ScaleAndTranslate", SPOILED, [4, 9], [0.8, 9 / 7], [0, 0], kernel_type="triangle"),
-    Row("ScaleAndTranslateGrad", floats(2, 4, 9, 3), IMAGE, [0.6, 1.1], [1.3, -2.1]),
+    *(
+        Row("ScaleAndTranslateGrad", floats(2, 4, 9, 3), IMAGE, [0.6, 1.1], [1.3, -2.1], _literals=x)
+        for x in ([], [2, 3])
+    ),
     rejected("ScaleAndTranslate", IMAGE, [2, 2], [1, 1], [0, 0], kernel_type="sinc"),
     rejected("ScaleAndTranslate", IMAGE, [2, 2], [0, 1], [0, 0]),
     rejected("ScaleAndTranslate", IMAGE, [2, 2], [1], [0, 0]),

@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import F32, I32, REALS, Array, DType
 from tensorkiln.errors import OutOfRangeError
-from tensorkiln.hlo import Shape, Value
+from tensorkiln.hlo import Dim, Shape, Value
+from tensorkiln.hlo.sizes import are_natural
+from tensorkiln.ops.imaging.resize import has_pixels
 from tensorkiln.ops.preconditions import require, require_choice, require_rank, require_shape
 from tensorkiln.ops.registry import Lowerings
 from tensorkiln.ops.rounding import round_half_away
@@ -23,7 +25,7 @@ class _Samples:
     """Where the crops sample one axis of the image. Values broadcast to [boxes, height, width]."""
 
     at: Value
-    last: int
+    last: Dim
 
     @property
     def outside(self) -> Value:
@@ -48,17 +50,15 @@ class _Samples:
         return list(zip(self.neighbours, [1 - self.fraction, self.fraction]))
 
 
-def _steps(axis: int, count: int) -> Value:
+def _steps(axis: int, count: Dim) -> Value:
     return hlo.iota(F32, (1, count, 1) if axis == 0 else (1, 1, count), axis + 1)
 
 
-def _samples(boxes: Value, axis: int, pixels: int, count: int) -> _Samples:
+def _samples(boxes: Value, axis: int, pixels: Dim, count: Dim) -> _Samples:
     start, stop = (hlo.reshape(hlo.index_axis(boxes, 1, k), (boxes.shape[0], 1, 1)) for k in (axis, axis + 2))
-    last = pixels - 1
-    if count == 1:
-        return _Samples((start + stop) * (0.5 * last), last)
-    step = (stop - start) * last / (count - 1)
-    return _Samples(start * last + _steps(axis, count) * step, last)
+    last, gaps = hlo.constant(pixels - 1, F32), hlo.constant(count - 1, F32)
+    spaced = start * last + _steps(axis, count) * ((stop - start) * last / gaps)
+    return _Samples(hlo.select(gaps > 0, spaced, (start + stop) * (0.5 * last)), pixels - 1)
 
 
 class _Crops:
@@ -66,14 +66,14 @@ class _Crops:
 
     def __init__(self, image_shape: Shape, boxes: Value, indices: Value, size: Shape, method: str) -> None:
         require_choice("method", method, ("bilinear", "nearest"))
-        valid = len(image_shape) == 4 and min(image_shape[1:3]) > 0 and min(image_shape) >= 0
+        valid = len(image_shape) == 4 and has_pixels(image_shape) and are_natural(image_shape)
         require(valid, f"the image must have rank 4 and pixels, but has shape {list(image_shape)}")
-        require(min(size) > 0, f"the crop size must be positive, but is {list(size)}")
+        require(all(side > 0 for side in size), f"the crop size must be positive, but is {list(size)}")
         require_rank("box_ind", indices, 1)
         require_shape("boxes", boxes, (indices.size, 4))
         batch = image_shape[0]
         known_images = hlo.reduce_all((indices >= 0) & (indices < batch))
-        hlo.check(known_images, f"box_ind has values outside [0, {batch})", error=OutOfRangeError)
+        hlo.check(known_images, "box_ind has values outside [0, ", batch, ")", error=OutOfRangeError)
         self.shape = (indices.size, *size, image_shape[3])
         self.images = hlo.reshape(indices, (indices.size, 1, 1))
         self.rows, self.columns = (_samples(boxes, axis, image_shape[axis + 1], size[axis]) for axis in (0, 1))
@@ -97,6 +97,7 @@ def _lerp(start: Value, stop: Value, fraction: Value) -> Value:
     outputs=["crops: float32"],
     attrs={"method": "bilinear", "extrapolation_value": 0.0},
     constants=["crop_size"],
+    sizes=["crop_size"],
     T=REALS,
 )
 def crop_and_resize(
@@ -128,6 +129,7 @@ def _crops_of_gradient(grads: Value, image_shape: Shape, boxes: Value, indices: 
     outputs=["output: T"],
     attrs={"method": "bilinear"},
     constants=["image_size"],
+    sizes=["image_size"],
     T={dtypes.F16, F32, dtypes.F64},
 )
 def crop_and_resize_grad_image(
@@ -161,7 +163,8 @@ def crop_and_resize_grad_boxes(grads: Value, image: Value, boxes: Value, indices
     for axis, slope in enumerate(slopes):
         count = grads.shape[axis + 1]
         pull = hlo.reduce_sum(hlo.select(crops.outside, 0, grads * slope), [3]) * (image.shape[axis + 1] - 1)
-        progress = _steps(axis, count) / (count - 1) if count > 1 else 0.5
+        gaps = hlo.constant(count - 1, F32)
+        progress = hlo.select(gaps > 0, _steps(axis, count) / gaps, 0.5)
         starts.append(hlo.reduce_sum(pull * (1 - progress), [1, 2]))
         stops.append(hlo.reduce_sum(pull * progress, [1, 2]))
     return hlo.stack(starts + stops, 1)

@@ -1,11 +1,11 @@
-"""A window of fixed size from each image."""
+"""A window of the same size from each image."""
 
 from __future__ import annotations
 
 from tensorkiln import hlo
-from tensorkiln.dtypes import I32, Array
+from tensorkiln.dtypes import F32, I32, Array
 from tensorkiln.errors import UnimplementedError
-from tensorkiln.hlo import Value
+from tensorkiln.hlo import Dim, Value
 from tensorkiln.ops.operands import int_vector, valid_shape
 from tensorkiln.ops.preconditions import require, require_choice, require_rank, require_shape
 from tensorkiln.ops.registry import Lowerings, Signature
@@ -17,17 +17,18 @@ _SIGNATURE = Signature(
     outputs=["glimpse: float32"],
     attrs={"centered": True, "normalized": True, "uniform_noise": True, "noise": "uniform"},
     constants=["size"],
+    sizes=["size"],
 )
 
 
 def _register(name: str, always_around_offset: bool) -> None:
-    def corner(offset: Value, pixels: int, size: int, centered: bool, normalized: bool) -> Value:
+    def corner(offset: Value, pixels: Dim, size: Dim, centered: bool, normalized: bool) -> Value:
         around = always_around_offset or (centered and normalized)
         if normalized:
             offset = offset * pixels
         if centered:
-            offset = (offset / 2 if around else offset) + pixels / 2
-        return hlo.convert(offset - size / 2 if around else offset, I32)
+            offset = (offset / 2 if around else offset) + hlo.constant(pixels, F32) / 2
+        return hlo.convert(offset - hlo.constant(size, F32) / 2 if around else offset, I32)
 
     @op(name, _SIGNATURE)
     def extract_glimpse(

@@ -6,7 +6,8 @@ import numpy as np
 
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import F32, I32, Array
-from tensorkiln.hlo import Value
+from tensorkiln.hlo import Dim, Value
+from tensorkiln.hlo.sizes import identical, maximum
 from tensorkiln.ops.preconditions import require, require_choice, require_rank, require_shape
 from tensorkiln.ops.registry import Lowerings, Signature
 from tensorkiln.ops.rounding import round_half_away
@@ -18,19 +19,20 @@ _SIGNATURE = Signature(
     outputs=["transformed_images: dtype"],
     attrs={"fill_mode": "CONSTANT"},
     constants=["output_shape"],
+    sizes=["output_shape"],
     dtype=dtypes.FLOATS | dtypes.INDICES | {dtypes.U8},
 )
 
 
-def _reflect(at: Value, size: int) -> Value:
+def _reflect(at: Value, size: Dim) -> Value:
     folded = at - 2 * size * hlo.select(at < 0, hlo.ceil(at / (2 * size)), hlo.floor(at / (2 * size)))
     before = hlo.select(folded < -size, folded + 2 * size, -folded - 1)
     return hlo.select(at < 0, before, hlo.select(folded >= size, 2 * size - folded - 1, folded))
 
 
-def _wrap(at: Value, size: int) -> Value:
+def _wrap(at: Value, size: Dim) -> Value:
     # TensorFlow counts the turns in steps of size - 1, but takes off size for each.
-    turns = hlo.floor(abs(at) / max(size - 1, 1))
+    turns = hlo.floor(abs(at) / maximum(size - 1, 1))
     return hlo.select(at < 0, at + size * (turns + 1), hlo.select(at > size - 1, at - size * turns, at))
 
 
@@ -46,9 +48,15 @@ def projective_transform(
     require_rank("images", images, 4)
     require_shape("output_shape", size, (2,))
     require_shape("fill_value", fill_value, ())
-    require(size.min() > 0, f"output_shape must be positive, but is {size.tolist()}")
+    require(all(side > 0 for side in size.tolist()), f"output_shape must be positive, but is {size.tolist()}")
     batch, height, width, _ = images.shape
-    require_shape("transforms", transforms, (1 if transforms.shape[:1] == (1,) else batch, 8))
+    require_rank("transforms", transforms, 2)
+    count, entries = transforms.shape
+    # One condition, which one transform meets as well as one for each image.
+    valid = entries == 8 and (count - 1) * (count - batch) == 0
+    require(valid, f"transforms must have shape [1, 8] or [{batch}, 8], but has shape {list(transforms.shape)}")
+    if not identical(count, 1) and not identical(count, batch):
+        transforms = hlo.gather(transforms, [hlo.iota(I32, [batch])])
     fill = hlo.convert(fill_value, images.dtype)
     grid = (batch, *size.tolist())
     image, row, column = hlo.iota(I32, grid), hlo.iota(F32, grid, 1), hlo.iota(F32, grid, 2)
