@@ -30,9 +30,25 @@ UNCHECKED_FAMILIES = {
 
 # The ops that may need several programs for inputs of one rank, by the reason.
 _STRUCTURAL = {
-    "the number of channels decides the groups": "",
+    "the number of candidates goes by the tile": "ApproxTopK",
+    "empty weights stand for none": "Bincount DenseBincount",
+    "the length of the input says what it means": "DataFormatVecPermute",
 }
-SPECIALIZING = {name for names in _STRUCTURAL.values() for name in names.split()}
+# These may pin some sizes, but need no other guard.
+_PINNING = {
+    "the channels decide the number of groups": """
+        Conv Conv2D Conv2DBackpropInput Conv2DBackpropFilter DepthwiseConv2dNative
+        DepthwiseConv2dNativeBackpropInput DepthwiseConv2dNativeBackpropFilter""",
+    "the height and width decide the cells": "FractionalMaxPool FractionalAvgPool",
+    "the depth of an index decides what it picks": "ScatterNd",
+}
+# These may need another program where a size is 0.
+_EMPTY_APART = {
+    "TensorFlow finds the size for -1 by another rule": "Reshape",
+}
+SPECIALIZING, PINNING, EMPTY_APART = (
+    {name for names in table.values() for name in names.split()} for table in (_STRUCTURAL, _PINNING, _EMPTY_APART)
+)
 
 
 class _Reraising(logging.Handler):
@@ -56,6 +72,8 @@ def _without_fallback():
 
 
 def is_checked(node):
+    if node.op == "BroadcastGradientArgs":  # It may leave out axes of size 1, so only whole gradients can be compared.
+        return False
     return ops.lookup(node.op).modules[0].partition(".")[0] not in UNCHECKED_FAMILIES
 
 
@@ -136,8 +154,16 @@ def _outcome(node, inputs):
         return None
 
 
-def _broadcasts(trace):
-    return any(1 in x.shape for x in trace.inputs)
+def _may_refuse(trace, old, new, expected):
+    """Tells whether guards may refuse the valid inputs that have the size `new` in the place of `old`."""
+    op, ranks = trace.node.op, [x.ndim for x in trace(trace.inputs)]
+    return (
+        op in SPECIALIZING
+        or (op in PINNING and old in trace.pinned_sizes())
+        or (op in EMPTY_APART and 0 in (old, new))
+        or (new == 1 and any(1 in x.shape or (x.ndim == 1 and 1 in x.tolist()) for x in trace.inputs))  # a broadcast
+        or ranks != [x.ndim for x in expected]
+    )
 
 
 def other_shapes(trace, is_thorough):
@@ -152,7 +178,7 @@ def other_shapes(trace, is_thorough):
             expected = _outcome(node, inputs)
             label = f"{node.op} of {[x.shape for x in trace.inputs]} with {node.attrs}, and {new} in the place of {old}"
             if not trace.admits(inputs):
-                is_excused = expected is None or node.op in SPECIALIZING or (new == 1 and _broadcasts(trace))
+                is_excused = expected is None or _may_refuse(trace, old, new, expected)
                 assert is_excused, f"{label}: refused by {list(map(str, trace.guards.conditions))}"
                 continue
             try:

@@ -20,6 +20,7 @@ from tensorkiln.errors import InvalidArgumentError, OpError, ResourceExhaustedEr
 from tensorkiln.graph.nodes import Callee, Endpoint, Function, Node
 from tensorkiln.hlo import Origin, TensorType, Value
 from tensorkiln.hlo.evaluator.open_sizes import as_integers, holds_sizes
+from tensorkiln.hlo.ir import Convert
 from tensorkiln.hlo.sizes import Dim, is_fixed, is_recording, maximum
 from tensorkiln.limits import MAX_COMPILED_DEPTH, MAX_COMPILED_NODES, MAX_RANK, MAX_TENSOR_BYTES
 from tensorkiln.ops.attribute_kinds import keyword_names
@@ -47,12 +48,6 @@ _LARGEST_LITERAL = 64
 _FORWARDING = {"Identity", "IdentityN", "OptionalFromValue", *CALLS, *BRANCHES, *LOOPS}
 # What these give for sizes is a size. That cannot be read off their lowerings, which go by truncating.
 _ON_SIZES: dict[str, Callable[[Dim, Dim], Dim]] = {"FloorDiv": operator.floordiv, "FloorMod": operator.mod}
-# The lowerings that can take constants with open sizes in them. For any other, the sizes are fixed first.
-_TAKING_SIZES = {
-    *("Reshape", "Fill", "Empty", "BroadcastTo", "Tile", "Range", "OneHot", "Slice", "StridedSlice", "SplitV"),
-    *("Pad", "PadV2", "SpaceToBatchND", "BatchToSpaceND", "Conv2DBackpropInput", "EmptyTensorList"),
-    *("TensorListReserve", "TensorListFromTensor", "TensorListGetItem", "TensorListPopBack", "TensorListStack"),
-}
 _LIST_RESOURCE_OPS = ("TensorArray", "_TensorArray", "Stack")
 
 
@@ -191,11 +186,18 @@ class Tracer:
         if dtype is not None and value.dtype != dtype:
             found, needed = dtypes.name(value.dtype), dtypes.name(dtype)
             raise InvalidArgumentError(f"{argument.name} is {found}, but must be {needed}")
-        return (
-            self.constant(value, may_be_open=argument.name in definition.sizes)
-            if argument.name in definition.constants
-            else value
-        )
+        if argument.name in definition.sizes:
+            return self._sizes(value)
+        return self.constant(value) if argument.name in definition.constants else value
+
+    def _sizes(self, value: Value) -> Array:
+        """Finds what a size input holds. Open sizes stay open through a cast to floats, if that is exact."""
+        if isinstance(value, Convert) and value.dtype in dtypes.FLOATS:
+            (source,), limit = value.operands, 2 ** int(dtypes.finfo(value.dtype).nmant)
+            whole = self.known(source, may_be_open=True)
+            if whole is not None and holds_sizes(source, whole) and all(-limit <= x <= limit for x in whole.flat):
+                return whole
+        return self.constant(value, may_be_open=True)
 
     def tensor(self, x: Traced) -> Value:
         if isinstance(x, TracedVariable):
@@ -216,18 +218,10 @@ class Tracer:
 
     def known(self, value: Value, *, may_be_open: bool = False) -> Array | None:
         contents = self.constants.known(value)
-        return (
-            None
-            if contents is None or (holds_sizes(value, contents) and not (may_be_open or self._takes_sizes))
-            else contents
-        )
+        return None if contents is None or (holds_sizes(value, contents) and not may_be_open) else contents
 
     def constant(self, value: Value, *, may_be_open: bool = False) -> Array:
-        return self.constants.require(value, may_be_open or self._takes_sizes)
-
-    @property
-    def _takes_sizes(self) -> bool:
-        return self.node.op in _TAKING_SIZES
+        return self.constants.require(value, may_be_open)
 
     def shared_constant(self, value: Traced) -> Value | None:
         return self.constants.shared(value)

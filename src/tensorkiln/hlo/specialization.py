@@ -7,8 +7,9 @@ from dataclasses import replace
 from functools import cache
 from typing import TypeVar, cast
 
+from tensorkiln.hlo.composites import zeros
 from tensorkiln.hlo.ir import Computation, Instruction, Value
-from tensorkiln.hlo.primitives import Slice
+from tensorkiln.hlo.primitives import Convolution, Slice
 from tensorkiln.hlo.sizes import Dim, Size, value_of
 from tensorkiln.hlo.types import ListType, RefType, TensorType, TupleType
 
@@ -67,6 +68,9 @@ def specialize(entry: Computation, values: Sequence[int]) -> Computation:
                     "starts": tuple(min(value_of(a, values), b) for a, b in zip(x.starts, stops)),
                     "stops": tuple(stops),
                 }
+            if isinstance(x, Convolution) and 0 in new[x.operands[1]].shape[:-2]:  # Only an open window may be empty.
+                new[x] = zeros([value_of(size, values) for size in x.shape], x.dtype)
+                continue
             new[x] = replace(x, operands=tuple(new[y] for y in x.operands), **changes)  # type: ignore[arg-type]
         parameters, results = ([new[x] for x in part] for part in (computation.parameters, computation.results))
         return Computation(parameters, results, computation.token and new[computation.token])

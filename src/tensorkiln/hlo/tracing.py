@@ -32,7 +32,7 @@ from tensorkiln.hlo.ir import (
     unify,
 )
 from tensorkiln.hlo.primitives import Iota
-from tensorkiln.hlo.sizes import Dim
+from tensorkiln.hlo.sizes import Dim, split_sizes, symbol_count
 from tensorkiln.hlo.structure import Check, Conditional, NewRef, Store, While
 from tensorkiln.hlo.types import TensorType, Type
 
@@ -169,7 +169,9 @@ def cond(predicate: Value, then: Traceable, otherwise: Traceable) -> list[Value]
 def check(holds: Value, *message: str | Value | Dim, error: type[OpError] = InvalidArgumentError) -> None:
     """Fails at run time unless the scalar `holds` is true. The message is pieces of text, sizes and scalar values."""
     texts, shown = [""], []
-    for piece in message:
+    # A size may also stand in a text, as an f-string puts it there.
+    count = symbol_count()
+    for piece in (y for x in message for y in (split_sizes(x, count) if count and isinstance(x, str) else [x])):
         if isinstance(piece, str | int):
             texts[-1] += str(piece)
         else:

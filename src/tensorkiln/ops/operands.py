@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable
 
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import Array, DType
-from tensorkiln.hlo import Shape, Value
-from tensorkiln.hlo.sizes import are_natural
+from tensorkiln.hlo import Dim, Operand, Shape, Value
+from tensorkiln.hlo.sizes import are_natural, as_dim, at_most, identical, minimum
 from tensorkiln.limits import MAX_RANK
 from tensorkiln.ops.preconditions import require, require_one_element, require_rank, require_shape
 
@@ -28,7 +28,18 @@ def int_vector(name: str, x: Array, length: int | None = None) -> list[int]:
     return x.tolist()
 
 
-def valid_shape(name: str, sizes: Iterable[int]) -> Shape:
+def size_scalar(name: str, x: Array) -> Dim:
+    """As `int_scalar`, for an input that may hold an open size."""
+    require_one_element(name, x)
+    return as_dim(x.item())
+
+
+def size_vector(name: str, x: Array, length: int | None = None) -> list[Dim]:
+    """As `int_vector`, for an input that may hold open sizes."""
+    return [*int_vector(name, x, length)]
+
+
+def valid_shape(name: str, sizes: Iterable[Dim]) -> Shape:
     shape = tuple(sizes)
     require(len(shape) <= MAX_RANK, f"{name} has {len(shape)} axes, but the limit is {MAX_RANK}")
     require(are_natural(shape), f"{name} must not be negative, but is {list(shape)}")
@@ -38,7 +49,7 @@ def valid_shape(name: str, sizes: Iterable[int]) -> Shape:
 
 def shape_from(name: str, x: Array) -> Shape:
     """Returns the shape that a vector of sizes describes."""
-    return valid_shape(name, int_vector(name, x))
+    return valid_shape(name, size_vector(name, x))
 
 
 def normalize_axis(axis: int, rank: int, name: str = "axis") -> int:
@@ -112,12 +123,30 @@ def add_at(positions: Value, updates: Value, shape: Shape) -> Value:
     return hlo.reshape(hlo.scatter(hlo.zeros([math.prod(shape)], updates.dtype), [positions], updates, hlo.add), shape)
 
 
-def check_indices(indices: Value, limit: int, name: str = "index") -> None:
-    """Fails at run time unless every index is in [0, limit)."""
-    if not indices.size:
-        return
+def is_zero(size: Dim) -> Value:
+    """Tells at run time whether a size is 0."""
+    return hlo.constant(size == 0) if isinstance(size, int) else hlo.equal(hlo.constant(size), 0)
+
+
+def unless_empty(size: Dim, value: Value, otherwise: Operand) -> Value:
+    """Gives `value`, or `otherwise` in the calls where `size` is 0."""
+    return value if at_most(1, size) else hlo.select(is_zero(size), otherwise, value)
+
+
+def check_unless_empty(size: Dim, holds: Value, *message: str | Value) -> None:
+    """Makes a check that TensorFlow skips where it has no elements to compute."""
+    if not identical(size, 0):
+        hlo.check(unless_empty(size, holds, True), *message)
+
+
+def check_indices(indices: Value, limit: Dim, name: str = "index", row_size: Dim = 1) -> None:
+    """Fails at run time unless every index is in [0, limit), or the rows that they pick are empty."""
     # Read as unsigned, a negative index is larger than any other.
     bits = hlo.bitcast(indices, dtypes.unsigned(indices.dtype))
     worst = hlo.reduce_max(bits) if bits.rank else bits
-    holds = worst <= min(limit - 1, dtypes.highest(indices.dtype)) if limit else hlo.constant(False)
-    hlo.check(holds, f"{name} ", hlo.bitcast(worst, indices.dtype), f" is not in [0, {limit})")
+    end = limit if indices.dtype.itemsize == 8 else minimum(limit, int(dtypes.highest(indices.dtype)) + 1)
+    holds = hlo.convert(worst, dtypes.U64) < end
+    # Without indices the worst is 0, which passes unless the limit is 0 too.
+    count = indices.size if identical(indices.size, 0) or not at_most(1, limit) else 1
+    message = f"{name} ", hlo.bitcast(worst, indices.dtype), f" is not in [0, {limit})"
+    check_unless_empty(count * row_size, holds, *message)

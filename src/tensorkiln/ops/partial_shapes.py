@@ -28,9 +28,9 @@ def merge_shapes(a: PartialShape, b: PartialShape) -> PartialShape:
     """Merges two descriptions of an element's shape."""
     if a is None or b is None:
         return b if a is None else a
-    if len(a) != len(b) or any(x != y and min(x, y) >= 0 for x, y in zip(a, b)):
+    if len(a) != len(b) or any(x >= 0 and y >= 0 and x != y for x, y in zip(a, b)):
         raise InvalidArgumentError(f"the element shapes {list(a)} and {list(b)} are incompatible")
-    return tuple(map(max, a, b))
+    return tuple(y if x < 0 else x for x, y in zip(a, b))
 
 
 def unknown_element_shape() -> InvalidArgumentError:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from tensorkiln.backends.device_arrays import Tensor
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InvalidArgumentError
-from tensorkiln.hlo import Value
+from tensorkiln.hlo import Dim, Value
 
 
 def require(holds: object, message: str) -> None:
@@ -24,7 +24,7 @@ def require_min_rank(name: str, x: Value | Array, rank: int) -> None:
     require(len(x.shape) >= rank, f"{name} must have rank {rank} or more, but has shape {list(x.shape)}")
 
 
-def require_shape(name: str, x: Value | Tensor, shape: Sequence[int]) -> None:
+def require_shape(name: str, x: Value | Tensor, shape: Sequence[Dim]) -> None:
     require(x.shape == tuple(shape), f"{name} must have shape {list(shape)}, but has shape {list(x.shape)}")
 
 

@@ -7,9 +7,10 @@ import itertools
 import numpy as np
 
 from tensorkiln import dtypes, hlo
-from tensorkiln.dtypes import I32, I64, INDICES, NUMBERS, Array
-from tensorkiln.hlo import Operand, Shape, Value
-from tensorkiln.hlo.sizes import identical
+from tensorkiln.dtypes import I32, I64, INDICES, NUMBERS, Array, DType
+from tensorkiln.errors import InvalidArgumentError
+from tensorkiln.hlo import Dim, Shape, Value
+from tensorkiln.hlo.sizes import are_natural, identical, maximum
 from tensorkiln.hlo.types import replaced
 from tensorkiln.ops.context import LoweringContext
 from tensorkiln.ops.operands import (
@@ -19,6 +20,7 @@ from tensorkiln.ops.operands import (
     int_vector,
     normalize_axis,
     scalar_axis,
+    size_vector,
     valid_shape,
 )
 from tensorkiln.ops.preconditions import (
@@ -53,22 +55,28 @@ def concat(axis: Array, pieces: list[Value]) -> Value:
     return concat_v2(pieces, axis)
 
 
+def _along(axis: int, rank: int, amount: Dim) -> Shape:
+    return tuple(amount if other == axis else 0 for other in range(rank))
+
+
 @op(
     "ConcatOffset",
     inputs=["concat_dim: int32", "shape: N * shape_type"],
     outputs=["offset: N * shape_type"],
     attrs={"shape_type": I32},
     constants=["concat_dim", "shape"],
+    sizes=["shape"],
     host_memory=["offset"],
     shape_type=INDICES,
 )
-def concat_offset(concat_dim: Array, given: list[Array]) -> list[Value]:
+def concat_offset(concat_dim: Array, given: list[Array], *, shape_type: DType) -> list[Value]:
     require(given, "needs at least one shape")
-    shapes = [int_vector("each shape", shape, given[0].size) for shape in given]
+    shapes = [size_vector("each shape", shape, given[0].size) for shape in given]
     axis = normalize_axis(int_scalar("concat_dim", concat_dim), given[0].size)
-    require(len({replaced(shape, axis) for shape in shapes}) == 1, f"cannot join shapes {shapes} along axis {axis}")
-    starts = itertools.accumulate((shape[axis] for shape in shapes[:-1]), initial=0)
-    return [hlo.constant(replaced([0] * given[0].size, axis, start), given[0].dtype) for start in starts]
+    fits = all(replaced(shape, axis) == replaced(shapes[0], axis) for shape in shapes)
+    require(fits, f"cannot join shapes {shapes} along axis {axis}")
+    starts = [0, *itertools.accumulate(shape[axis] for shape in shapes[:-1])]
+    return [hlo.constant(_along(axis, given[0].size, start), shape_type) for start in starts]
 
 
 @op("Split", inputs=["split_dim: int32", "value: T"], outputs=["output: num_split * T"], constants=["split_dim"])
@@ -85,15 +93,16 @@ def split(split_dim: Array, x: Value, *, num_split: int) -> list[Value]:
     outputs=["output: num_split * T"],
     attrs={"Tlen": I64},
     constants=["size_splits", "split_dim"],
+    sizes=["size_splits"],
     Tlen=INDICES | {dtypes.I8},
 )
 def split_v(x: Value, size_splits: Array, split_dim: Array, *, num_split: int) -> list[Value]:
     axis = normalize_axis(int_scalar("split_dim", split_dim), x.rank, "split_dim")
-    sizes = int_vector("size_splits", size_splits, num_split)
+    sizes = size_vector("size_splits", size_splits, num_split)
     if -1 in sizes:
         others = sum(sizes) + 1
         sizes[sizes.index(-1)] = x.shape[axis] - others
-    fits = min(sizes, default=0) >= 0 and sum(sizes) == x.shape[axis]
+    fits = are_natural(sizes) and sum(sizes) == x.shape[axis]
     require(fits, f"cannot split axis {axis} of shape {list(x.shape)} into sizes {size_splits.tolist()}")
     return hlo.split(x, axis, sizes)
 
@@ -118,7 +127,7 @@ def unpack(x: Value, *, num: int, axis: int) -> list[Value]:
     return hlo.unstack(x, axis)
 
 
-def read_paddings(name: str, paddings: Array, rank: int) -> tuple[list[int], list[int]]:
+def read_paddings(name: str, paddings: Array, rank: int) -> tuple[list[Dim], list[Dim]]:
     """Returns the amounts before each axis, and those after."""
     require_shape(name, paddings, (rank, 2))
     require((paddings >= 0).all(), f"{name} must not be negative, but is {paddings.tolist()}")
@@ -126,7 +135,9 @@ def read_paddings(name: str, paddings: Array, rank: int) -> tuple[list[int], lis
 
 
 _PADDED = ["input: T", "paddings: Tpaddings"]
-_PAD = Signature(outputs=["output: T"], attrs={"Tpaddings": I32}, constants=["paddings"], Tpaddings=INDICES)
+_PAD = Signature(
+    outputs=["output: T"], attrs={"Tpaddings": I32}, constants=["paddings"], sizes=["paddings"], Tpaddings=INDICES
+)
 
 
 @op("PadV2", _PAD, inputs=[*_PADDED, "constant_values: T"])
@@ -142,36 +153,35 @@ def pad(x: Value, paddings: Array) -> Value:
     return pad_v2(x, paddings, hlo.zeros((), x.dtype))
 
 
-def _mirrored_ranges(size: int, before: int, after: int, mode: str) -> tuple[range, range]:
-    """Returns the positions that are mirrored before the axis, and after it."""
+def _mirrored_starts(size: Dim, before: Dim, after: Dim, mode: str) -> tuple[Dim, Dim]:
+    """Returns the first position that is mirrored before the axis, and the first that is mirrored after it."""
     require_choice("mode", mode, ("REFLECT", "SYMMETRIC"))
     edge = int(mode == "REFLECT")
-    require(max(before, after) <= size - edge, f"cannot {mode} {before} and {after} elements of only {size}")
-    return range(edge, edge + before), range(size - edge - after, size - edge)
-
-
-def _flipped(x: Value, axis: int, positions: range) -> Value:
-    return hlo.reverse(hlo.slice_axis(x, axis, positions.start, positions.stop), [axis])
+    fits = before <= size - edge and after <= size - edge
+    require(fits, f"cannot {mode} {before} and {after} elements of only {size}")
+    return edge, size - edge - after
 
 
 @op("MirrorPad", _PAD, inputs=_PADDED)
 def mirror_pad(x: Value, paddings: Array, *, mode: str) -> Value:
     for axis, amounts in enumerate(zip(*read_paddings("paddings", paddings, x.rank))):
-        ranges = _mirrored_ranges(x.shape[axis], *amounts, mode)
-        before, after = ([_flipped(x, axis, positions)] if positions else [] for positions in ranges)
+        before, after = (
+            [] if identical(amount, 0) else [hlo.reverse(hlo.slice_axis(x, axis, start, start + amount), [axis])]
+            for start, amount in zip(_mirrored_starts(x.shape[axis], *amounts, mode), amounts)
+        )
         x = hlo.concatenate([*before, x, *after], axis)
     return x
 
 
 @op("MirrorPadGrad", _PAD, inputs=_PADDED, T=NUMBERS)
 def mirror_pad_grad(x: Value, paddings: Array, *, mode: str) -> Value:
-    none = [0] * x.rank
     for axis, (before, after) in enumerate(zip(*read_paddings("paddings", paddings, x.rank))):
         size = x.shape[axis] - before - after
+        starts = _mirrored_starts(size, before, after, mode)
         head, total, tail = hlo.split(x, axis, [before, size, after])
-        for margin, positions in zip((head, tail), _mirrored_ranges(size, before, after, mode)):
-            if positions:
-                low, high = replaced(none, axis, positions.start), replaced(none, axis, size - positions.stop)
+        for margin, start, amount in zip((head, tail), starts, (before, after)):
+            if not identical(amount, 0):
+                low, high = _along(axis, x.rank, start), _along(axis, x.rank, size - start - amount)
                 total = total + hlo.pad(hlo.reverse(margin, [axis]), 0, low, high)
         x = total
     return x
@@ -183,13 +193,16 @@ def mirror_pad_grad(x: Value, paddings: Array, *, mode: str) -> Value:
     outputs=["output: T"],
     attrs={"Tmultiples": I32},
     constants=["multiples"],
+    sizes=["multiples"],
     Tmultiples=INDICES,
 )
 def tile(x: Value, multiples: Array) -> Value:
-    counts = valid_shape("multiples", int_vector("multiples", multiples, x.rank))
+    given = valid_shape("multiples", size_vector("multiples", multiples, x.rank))
+    # Old gradients of reductions compute 1 in this way, which gives 0 only for an axis that is empty anyway.
+    counts = [1 if identical(count, size // maximum(size, 1)) else count for count, size in zip(given, x.shape)]
     shape = valid_shape("the tiled shape", [count * size for count, size in zip(counts, x.shape)])
     # A broadcast puts a new axis of repeats before each old one, and a reshape merges each pair.
-    split_shape: list[int] = []
+    split_shape: list[Dim] = []
     axes = []
     for count, size in zip(counts, x.shape):
         is_repeated = not identical(count, 1)
@@ -211,7 +224,12 @@ def tile(x: Value, multiples: Array) -> Value:
     Tidx=INDICES,
 )
 def reverse_v2(x: Value, axes: Array) -> Value:
-    return hlo.reverse(x, distinct_axes(int_vector("axis", axes), x.rank)) if x.rank and x.size else x
+    try:
+        return hlo.reverse(x, distinct_axes(int_vector("axis", axes), x.rank))
+    except InvalidArgumentError:
+        if x.rank and x.size:
+            raise
+        return x  # TensorFlow does not look at the axes.
 
 
 @op("Reverse", inputs=["tensor: T", "dims: bool"], outputs=["output: T"], constants=["dims"])
@@ -239,12 +257,12 @@ def reverse_sequence(x: Value, lengths: Value, *, seq_dim: int, batch_dim: int) 
     return hlo.gather(x, indices, first)
 
 
-def _rolled(x: Value, axis: int, shift: Operand) -> Value:
+def _rolled(x: Value, axis: int, shift: int | Value) -> Value:
     size = x.shape[axis]
-    if isinstance(shift, int):
-        cut = -shift % size
+    if isinstance(shift, int) and isinstance(size, int):
+        cut = -shift % max(size, 1)
         return hlo.concatenate(hlo.split(x, axis, [cut, size - cut])[::-1], axis) if cut else x
-    start = size - hlo.remainder(hlo.convert(shift, I64), size)
+    start = size - hlo.remainder(hlo.convert(hlo.as_value(shift, I64), I64), size)
     return hlo.gather(x, [hlo.remainder(hlo.iota(I64, [size]) + start, size)], axis)
 
 
@@ -264,6 +282,5 @@ def roll(x: Value, shift: Value, axes: Array, *, context: LoweringContext) -> Va
     known = context.known(shift)
     for position, given in enumerate(axes.ravel().tolist()):
         axis = normalize_axis(given, x.rank)
-        if x.size:
-            x = _rolled(x, axis, hlo.index_axis(shift, 0, position) if known is None else int(known[position]))
+        x = _rolled(x, axis, hlo.index_axis(shift, 0, position) if known is None else int(known[position]))
     return x

@@ -9,7 +9,7 @@ import numpy as np
 
 from tensorkiln import hlo
 from tensorkiln.dtypes import I32, INDICES, NUMBERS, Array
-from tensorkiln.hlo import Value
+from tensorkiln.hlo import Dim, Value
 from tensorkiln.ops.array.arrangement import read_paddings
 from tensorkiln.ops.nn.windows import ImageLayout, Window
 from tensorkiln.ops.operands import int_vector, valid_shape
@@ -26,12 +26,12 @@ def _block_sizes(block_shape: Array, x: Value) -> list[int]:
     return block
 
 
-def _pad_space(x: Value, low: Sequence[int], high: Sequence[int]) -> Value:
+def _pad_space(x: Value, low: Sequence[Dim], high: Sequence[Dim]) -> Value:
     rest = [0] * (x.rank - 1 - len(low))
     return hlo.pad(x, hlo.zeros((), x.dtype), [0, *low, *rest], [0, *high, *rest])
 
 
-def _interleaved(first: Sequence[int], second: Sequence[int]) -> list[int]:
+def _interleaved(first: Sequence[Dim], second: Sequence[Dim]) -> list[Dim]:
     return [item for pair in zip(first, second) for item in pair]
 
 
@@ -41,6 +41,7 @@ def _interleaved(first: Sequence[int], second: Sequence[int]) -> list[int]:
     outputs=["output: T"],
     attrs={"Tblock_shape": I32, "Tpaddings": I32},
     constants=["block_shape", "paddings"],
+    sizes=["paddings"],
 )
 def space_to_batch_nd(x: Value, block_shape: Array, paddings: Array) -> Value:
     block = _block_sizes(block_shape, x)
@@ -62,6 +63,7 @@ def space_to_batch_nd(x: Value, block_shape: Array, paddings: Array) -> Value:
     outputs=["output: T"],
     attrs={"Tblock_shape": I32, "Tcrops": I32},
     constants=["block_shape", "crops"],
+    sizes=["crops"],
 )
 def batch_to_space_nd(x: Value, block_shape: Array, crops: Array) -> Value:
     block = _block_sizes(block_shape, x)
@@ -89,6 +91,7 @@ def _square_block(x: Value, block_size: int) -> Array:
     outputs=["output: T"],
     attrs={"Tpaddings": I32},
     constants=["paddings"],
+    sizes=["paddings"],
     Tpaddings=INDICES,
 )
 def space_to_batch(x: Value, paddings: Array, *, block_size: int) -> Value:
@@ -101,6 +104,7 @@ def space_to_batch(x: Value, paddings: Array, *, block_size: int) -> Value:
     outputs=["output: T"],
     attrs={"Tidx": I32},
     constants=["crops"],
+    sizes=["crops"],
     Tidx=INDICES,
 )
 def batch_to_space(x: Value, crops: Array, *, block_size: int) -> Value:
@@ -112,7 +116,7 @@ def space_to_depth(x: Value, *, block_size: int, data_format: str) -> Value:
     layout, (step, _) = ImageLayout(data_format, 4), _square_block(x, block_size).tolist()
     x = layout.to_channels_last("the input", x)
     batch, height, width, depth = x.shape
-    require(height % step == width % step == 0, f"the size {height} by {width} is not divisible by {step}")
+    require(height % step + width % step == 0, f"the size {height} by {width} is not divisible by {step}")
     x = hlo.transpose(hlo.reshape(x, [batch, height // step, step, width // step, step * depth]), [0, 1, 3, 2, 4])
     return layout.restore(hlo.reshape(x, [*x.shape[:3], step * step * depth]))
 

@@ -9,7 +9,9 @@ import numpy as np
 
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import I32, Array
-from tensorkiln.hlo import Shape, Value
+from tensorkiln.hlo import Dim, Shape, Value
+from tensorkiln.hlo.sizes import maximum, minimum, natural
+from tensorkiln.ops.operands import size_scalar
 from tensorkiln.ops.preconditions import require, require_choice, require_min_rank, require_shape
 from tensorkiln.ops.registry import Lowerings, Signature
 
@@ -22,7 +24,7 @@ _MAIN = np.array(0)
 _INFERRED = np.array(-1)
 
 
-def diagonal_numbers(rows: int, columns: int) -> Value:
+def diagonal_numbers(rows: Dim, columns: Dim) -> Value:
     """Returns how far each element of a matrix lies to the right of the main diagonal."""
     return hlo.iota(I32, (rows, columns), 1) - hlo.iota(I32, (rows, columns), 0)
 
@@ -38,8 +40,8 @@ def _range_of(k: Array) -> tuple[int, int]:
 class _Band:
     """Diagonals of a matrix. Packed, they are rows of one length, from the highest diagonal down."""
 
-    rows: int
-    columns: int
+    rows: Dim
+    columns: Dim
     lowest: int
     highest: int
     align: str
@@ -53,8 +55,8 @@ class _Band:
         return cls(rows, columns, *_range_of(k), align)
 
     @property
-    def length(self) -> int:
-        return min(self.rows + min(self.highest, 0), self.columns - max(self.lowest, 0))
+    def length(self) -> Dim:
+        return minimum(natural(self.rows + min(self.highest, 0)), natural(self.columns - max(self.lowest, 0)))
 
     @property
     def packed_shape(self) -> Shape:
@@ -92,6 +94,7 @@ _DIAG = Signature(
     inputs=["diagonal: T", "k: int32", "num_rows: int32", "num_cols: int32", "padding_value: T"],
     outputs=["output: T"],
     constants=["k", "num_rows", "num_cols"],
+    sizes=["num_rows", "num_cols"],
 )
 _PART = Signature(inputs=["input: T", "k: int32", "padding_value: T"], outputs=["diagonal: T"], constants=["k"])
 _SET = Signature(inputs=["input: T", "diagonal: T", "k: int32"], outputs=["output: T"], constants=["k"])
@@ -107,9 +110,9 @@ def banded_matrix(
     require_shape("num_cols", num_cols, ())
     require_min_rank("diagonal", diagonal, 1 if lowest == highest else 2)
     least = diagonal.shape[-1] - min(highest, 0), diagonal.shape[-1] + max(lowest, 0)
-    asked = int(num_rows), int(num_cols)
-    rows, columns = (max(least),) * 2 if asked == (-1, -1) else (b if a == -1 else a for a, b in zip(asked, least))
-    fits = min(rows - least[0], columns - least[1]) == 0
+    asked = size_scalar("num_rows", num_rows), size_scalar("num_cols", num_cols)
+    rows, columns = (maximum(*least),) * 2 if asked == (-1, -1) else (b if a == -1 else a for a, b in zip(asked, least))
+    fits = minimum(rows - least[0], columns - least[1]) == 0
     require(fits, f"diagonals {k.tolist()} of length {diagonal.shape[-1]} do not fit a {rows} by {columns} matrix")
     band = _Band(rows, columns, lowest, highest, align)
     require_shape("diagonal", diagonal, diagonal.shape[: -len(band.packed_shape)] + band.packed_shape)
@@ -172,7 +175,7 @@ def diag_part(x: Value) -> Value:
 def matrix_band_part(matrices: Value, num_lower: Value, num_upper: Value) -> Value:
     require_min_rank("the input", matrices, 2)
 
-    def reach(name: str, count: Value, size: int) -> Value:
+    def reach(name: str, count: Value, size: Dim) -> Value:
         require_shape(name, count, ())
         hlo.check(count <= size, f"{name} is ", count, f", but must be at most {size}")
         return hlo.convert(hlo.select(count < 0, size, count), I32)

@@ -9,8 +9,10 @@ import numpy as np
 
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import F32, F64, I32, INDICES, REALS, Array, DType
-from tensorkiln.hlo import Value
-from tensorkiln.ops.operands import INDEX_TYPES, check_indices, normalize_axis
+from tensorkiln.hlo import Dim, Value
+from tensorkiln.hlo.sizes import minimum
+from tensorkiln.hlo.types import replaced
+from tensorkiln.ops.operands import INDEX_TYPES, check_indices, normalize_axis, size_vector
 from tensorkiln.ops.preconditions import require, require_choice, require_min_rank, require_rank
 from tensorkiln.ops.registry import Lowerings, Signature
 
@@ -28,8 +30,7 @@ def gather(params: Value, indices: Value, axis: int = 0, batch_dims: int = 0) ->
     require(valid, f"batch_dims {batch_dims} does not suit axis {axis} and indices of shape {list(indices.shape)}")
     fits = params.shape[:batch] == indices.shape[:batch]
     require(fits, f"params {list(params.shape)} and indices {list(indices.shape)} differ in their {batch} batch axes")
-    if math.prod(params.shape[:axis] + params.shape[axis + 1 :]):
-        check_indices(indices, params.shape[axis])
+    check_indices(indices, params.shape[axis], row_size=math.prod(replaced(params.shape, axis)))
     if not batch:
         return hlo.gather(params, [indices], axis)
     shape = params.shape[:axis] + indices.shape[batch:]
@@ -52,7 +53,7 @@ def gather_v2(params: Value, indices: Value, axis: Array, *, batch_dims: int) ->
     return gather(params, indices, axis.item(), batch_dims)
 
 
-def coordinates(indices: Value, shape: Sequence[int], bad_indices_policy: str = "") -> list[Value]:
+def coordinates(indices: Value, shape: Sequence[Dim], bad_indices_policy: str = "") -> list[Value]:
     """Splits indices [..., depth] into a tensor for each of the first axes of `shape`, and checks their range."""
     require_choice("bad_indices_policy", bad_indices_policy, ("", "DEFAULT", "ERROR", "IGNORE"))
     fits = indices.shape[-1] <= len(shape)
@@ -69,7 +70,7 @@ def gather_nd(params: Value, indices: Value, *, bad_indices_policy: str = "") ->
     require_min_rank("params", params, 1)
     require_min_rank("indices", indices, 1)
     wanted = indices.shape[:-1]
-    require(params.size or not math.prod(wanted), f"cannot gather from the empty shape {list(params.shape)}")
+    require(minimum(math.prod(wanted), 1) <= params.size, f"cannot gather from the empty shape {list(params.shape)}")
     columns = coordinates(indices, params.shape, bad_indices_policy)
     if not columns:
         return hlo.broadcast_to(params, wanted + params.shape)
@@ -88,27 +89,36 @@ def gather_nd(params: Value, indices: Value, *, bad_indices_policy: str = "") ->
     outputs=["output: Tidx"],
     attrs={"Tidx": I32},
     constants=["dims"],
+    sizes=["dims"],
     Tidx=INDICES,
 )
 def unravel_index(indices: Value, dims: Array) -> Value:
     require_rank("indices", indices, 0, 1)
     require_rank("dims", dims, 1)
     require(indices.size, "indices must not be empty")
-    sizes = dims.tolist()
-    valid = min(sizes, default=1) > 0 and math.prod(sizes) <= dtypes.highest(dims.dtype)
-    require(valid, f"dims must be positive, with a product that fits in {dims.dtype}, but is {sizes}")
+    sizes = size_vector("dims", dims)
+    valid = all(size > 0 for size in sizes) and math.prod(sizes) <= int(dtypes.highest(indices.dtype))
+    require(valid, f"dims must be positive, with a product that fits in {indices.dtype}, but is {sizes}")
     check_indices(indices, math.prod(sizes))
     column = (len(sizes), *[1] * indices.rank)
-    strides = np.array([math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))], dims.dtype).reshape(column)
+    strides = np.array([math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))], object).reshape(column)
     return hlo.remainder(indices / strides, dims.reshape(column))
 
 
-def _count_leading(length: int, sought: Value, holds_at: Callable[[Value], Value]) -> Value:
+def _count_leading(length: Dim, sought: Value, holds_at: Callable[[Value], Value]) -> Value:
     """Counts the leading positions at which a predicate holds, by a binary search for each element of `sought`."""
-    count = hlo.zeros(sought.shape, I32 if length < 2**30 else dtypes.I64)
-    for bit in reversed(range(length.bit_length())):
-        longer = count + (1 << bit)
-        count = hlo.select((longer <= length) & holds_at(longer - 1), longer, count)
+
+    def advanced(count: Value, step: int | Value) -> Value:
+        return hlo.select(holds_at(count + (step - 1)), count + step, count)
+
+    def halve(count: Value, left: Value) -> list[Value]:
+        return [advanced(count, left - (left >> 1)), left >> 1]
+
+    count = hlo.zeros(sought.shape, I32 if length < 2**31 else dtypes.I64)
+    if not isinstance(length, int):
+        return hlo.while_loop(lambda _, left: left > 0, halve, [count, hlo.constant(length, count.dtype)])[0]
+    for bit in range(length.bit_length()):
+        count = advanced(count, (length >> bit) - (length >> bit + 1))
     return count
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import ALL, BOOL, I32, INDICES, NUMBERS, PLAIN, REALS, Array, DType
 from tensorkiln.hlo import Shape, Value
+from tensorkiln.hlo.sizes import at_most, fixed_shape, minimum, natural
 from tensorkiln.ops.array.gather import BAD_INDICES_POLICY, coordinates
 from tensorkiln.ops.operands import (
     INDEX_TYPES,
@@ -44,11 +45,15 @@ def scatter_nd(
     """Updates the slices of `x` that indices [..., depth] name. A vector of indices has depth 1."""
     require_min_rank("the tensor", x, 1)
     require_min_rank("indices", indices, 1)
-    if not indices.size and not updates.size:
-        return x
-    require(x.size and indices.size, f"cannot update shape {list(x.shape)} at indices of shape {list(indices.shape)}")
+    complaint = f"cannot update shape {list(x.shape)} at indices of shape {list(indices.shape)}"
     indices = indices if indices.rank > 1 else hlo.expand_dims(indices, 1)
-    require_shape("updates", updates, indices.shape[:-1] + x.shape[indices.shape[-1] :])
+    depth = int(indices.shape[-1])
+    needed = indices.shape[:-1] + x.shape[depth:]
+    # TensorFlow does not look at the shapes if there is nothing to do.
+    if not (0 < depth <= x.rank and updates.shape == needed) and indices.size + updates.size == 0:
+        return x
+    require(depth and minimum(indices.size, 1) <= x.size, complaint)
+    require_shape("updates", updates, needed)
     return hlo.scatter(x, coordinates(indices, x.shape, bad_indices_policy), updates, combiner)
 
 
@@ -60,7 +65,7 @@ _UPDATES = ["indices: Tindices", "updates: T"]
 _SCATTER_ND = Signature(outputs=["output: T"], attrs=BAD_INDICES_POLICY, Tindices=INDEX_TYPES)
 
 
-@op("ScatterNd", _SCATTER_ND, inputs=[*_UPDATES, "shape: Tindices"], constants=["shape"])
+@op("ScatterNd", _SCATTER_ND, inputs=[*_UPDATES, "shape: Tindices"], constants=["shape"], sizes=["shape"])
 def scatter_into_zeros(indices: Value, updates: Value, shape: Array, *, bad_indices_policy: str) -> Value:
     zeros = hlo.zeros(shape_from("shape", shape), updates.dtype)
     return scatter_nd(zeros, indices, updates, _accumulate, bad_indices_policy)
@@ -112,14 +117,20 @@ _STITCH = Signature(inputs=["indices: N * int32", "data: N * T"], outputs=["merg
 @op("ParallelDynamicStitch", _STITCH)
 def dynamic_stitch(indices: list[Array], data: list[Value]) -> Value:
     targets, shape = _stitching(indices, data)
-    rows = hlo.concatenate([hlo.reshape(piece, (at.size, *shape[1:])) for at, piece in zip(indices, data)], 0)
-    return hlo.scatter(hlo.zeros(shape, rows.dtype), [hlo.constant(targets)], rows)
+    rows = [hlo.reshape(piece, (at.size, *shape[1:])) for at, piece in zip(indices, data)]
+    # Gradients compute shapes with this op, and a gather keeps their sizes open. The last row for a place wins.
+    places, from_end = np.unique(targets[::-1], return_index=True)
+    sources = hlo.constant(len(targets) - 1 - from_end, I32)
+    merged = hlo.gather(hlo.concatenate(rows, 0), [sources])
+    if len(places) == shape[0]:
+        return merged
+    return hlo.scatter(hlo.zeros(shape, merged.dtype), [hlo.constant(places)], merged)
 
 
 @host_op("DynamicStitch")
 @host_op("ParallelDynamicStitch")
 def dynamic_stitch_on_host(indices: list[Array], data: list[Array]) -> Array:
-    merged = dtypes.zeros(_stitching(indices, data)[1], data[0].dtype)
+    merged = dtypes.zeros(fixed_shape(_stitching(indices, data)[1]), data[0].dtype)
     for positions, piece in zip(indices, data):
         merged[positions.ravel()] = piece.reshape((positions.size, *merged.shape[1:]))
     return merged
@@ -139,6 +150,7 @@ def invert_permutation(x: Value) -> Value:
     outputs=["dense: T"],
     attrs={"validate_indices": True},
     constants=["output_shape"],
+    sizes=["output_shape"],
     Tindices=INDICES,
 )
 def sparse_to_dense(
@@ -154,8 +166,8 @@ def sparse_to_dense(
     position = hlo.zeros([count], dtypes.I64)
     for column, size in zip(coordinates(hlo.reshape(indices, [count, depth]), shape), shape):
         position = position * size + hlo.convert(column, dtypes.I64)
-    if validate_indices and count > 1:
-        increasing = hlo.slice_axis(position, 0, 0, count - 1) < hlo.slice_axis(position, 0, 1, count)
+    if validate_indices and not at_most(count, 1):
+        increasing = hlo.slice_axis(position, 0, 0, natural(count - 1)) < hlo.slice_axis(position, 0, 1, count)
         hlo.check(hlo.reduce_all(increasing), "an index is repeated or out of order")
     flat = hlo.scatter(hlo.broadcast_to(default, [math.prod(shape)]), [position], hlo.broadcast_to(values, [count]))
     return hlo.reshape(flat, shape)

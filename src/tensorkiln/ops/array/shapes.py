@@ -8,14 +8,17 @@ import numpy as np
 
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import ALL, F32, F64, I32, I64, INDICES, INTEGERS, PLAIN, VARIANT, Array, DType
-from tensorkiln.hlo import Shape, Value
-from tensorkiln.hlo.sizes import as_dim
+from tensorkiln.hlo import Dim, Shape, Value
+from tensorkiln.hlo.sizes import Size, as_dim, ceil_divide, identical, is_fixed
+from tensorkiln.hlo.types import replaced
 from tensorkiln.ops.operands import (
     conjugate,
     int_scalar,
     int_vector,
     normalize_axis,
     shape_from,
+    size_scalar,
+    size_vector,
     valid_shape,
 )
 from tensorkiln.ops.preconditions import require, require_one_element, require_rank
@@ -26,7 +29,7 @@ op = Lowerings(__name__)
 _OF_SHAPE = Signature(attrs={"out_type": I32}, shape_only=["input"], host_memory=["output"], out_type=INDICES)
 
 
-def _sizes(sizes: int | Shape, dtype: DType) -> Value:
+def _sizes(sizes: Dim | Shape, dtype: DType) -> Value:
     require((np.asarray(sizes) <= dtypes.highest(dtype)).all(), f"the size {sizes} does not fit in {dtype}")
     return hlo.constant(sizes, dtype)
 
@@ -65,19 +68,37 @@ def ensure_shape(x: Value, *, shape: Shape | None) -> Value:
     outputs=["output: T"],
     attrs={"Tshape": I32},
     constants=["shape"],
+    sizes=["shape"],
     Tshape=INDICES,
 )
 def reshape(x: Value, shape: Array) -> Value:
     require_rank("shape", shape, 0, 1)
-    sizes = shape.ravel().tolist()
-    require(sizes.count(-1) <= 1, f"only one size may be -1, but the shape is {sizes}")
-    if -1 in sizes:
-        # If the other sizes already make the tensor empty, the axes that are not empty decide.
-        available = math.prod(size for size in x.shape if size) if 0 in sizes else x.size
-        missing, left_over = divmod(available, math.prod(size for size in sizes if size > 0))
-        require(0 in sizes or not left_over, f"cannot reshape {x.size} values of shape {list(x.shape)} to {sizes}")
-        sizes[sizes.index(-1)] = missing
+    sizes = size_vector("shape", shape.ravel())
+    missing = [axis for axis, size in enumerate(sizes) if size == -1]
+    require(len(missing) <= 1, f"only one size may be -1, but the shape is {sizes}")
+    for axis in missing:
+        sizes[axis] = _missing_size(x.shape, sizes, valid_shape("shape", replaced(sizes, axis)))
     return hlo.reshape(x, valid_shape("shape", sizes))
+
+
+def _missing_size(shape: Shape, wanted: list[Dim], given: Shape) -> Dim:
+    """Finds the size that -1 stands for in `wanted`, whose other sizes are `given`."""
+    # The axes that both shapes have cancel, whether they are empty or not.
+    rest: list[Dim] = list(shape)
+    kept: Dim = 1
+    divisor: Dim = 1
+    for size in given:
+        if (at := next((at for at, other in enumerate(rest) if identical(size, other)), None)) is None:
+            divisor *= size
+        else:
+            kept *= rest.pop(at)
+    available = math.prod(rest)
+    if divisor == 0 or kept + available == 0:
+        # If the other sizes already make the tensor empty, the axes that are not empty decide.
+        return math.prod(size for size in shape if size) // math.prod(size for size in given if size)
+    missing, left_over = divmod(available, divisor)
+    require(left_over * kept == 0, f"cannot reshape {math.prod(shape)} values of shape {list(shape)} to {wanted}")
+    return missing
 
 
 @op(
@@ -120,33 +141,43 @@ def conjugate_transpose(x: Value, perm: Array) -> Value:
     outputs=["output: T"],
     attrs={"Tidx": I32},
     constants=["shape"],
+    sizes=["shape"],
     Tidx=INDICES,
 )
 def broadcast_to(x: Value, shape: Array) -> Value:
     return hlo.broadcast_to(x, shape_from("shape", shape))
 
 
-_TWO_SHAPES = Signature(inputs=["s0: T", "s1: T"], attrs={"T": I32}, constants=["s0", "s1"], T=INDICES)
+_TWO_SHAPES = Signature(
+    inputs=["s0: T", "s1: T"], attrs={"T": I32}, constants=["s0", "s1"], sizes=["s0", "s1"], T=INDICES
+)
 
 
 def _two_shapes(first: Array, second: Array) -> tuple[Shape, Shape]:
-    return tuple(int_vector("s0", first)), tuple(int_vector("s1", second))
+    return tuple(size_vector("s0", first)), tuple(size_vector("s1", second))
 
 
 @op("BroadcastArgs", _TWO_SHAPES, outputs=["r0: T"], host_memory=["r0"])
-def broadcast_args(first: Array, second: Array) -> Value:
-    return hlo.constant(hlo.broadcast_shapes(*_two_shapes(first, second)), first.dtype)
+def broadcast_args(first: Array, second: Array, *, T: DType) -> Value:
+    return hlo.constant(hlo.broadcast_shapes(*_two_shapes(first, second)), T)
 
 
 @op("BroadcastGradientArgs", _TWO_SHAPES, outputs=["r0: T", "r1: T"], host_memory=["r0", "r1"])
-def broadcast_gradient_args(first: Array, second: Array) -> list[Value]:
-    """Returns the axes over which each operand's gradient must be summed."""
+def broadcast_gradient_args(first: Array, second: Array, *, T: DType) -> list[Value]:
+    """Returns the axes over which each operand's gradient must be summed.
+
+    An open axis that just happens to have size 1 on both sides is left out, since a sum over it changes nothing.
+    """
     shapes = _two_shapes(first, second)
-    rank = len(hlo.broadcast_shapes(*shapes))
-    if shapes[0] == shapes[1]:
-        return [hlo.constant([], first.dtype)] * 2
-    aligned = [(1,) * (rank - len(shape)) + shape for shape in shapes]
-    return [hlo.constant([axis for axis, size in enumerate(shape) if size == 1], first.dtype) for shape in aligned]
+    common = hlo.broadcast_shapes(*shapes)
+    if identical(*shapes):
+        return [hlo.constant([], T)] * 2
+
+    def stretched(shape: Shape) -> list[int]:
+        aligned = zip((1,) * (len(common) - len(shape)) + shape, common)
+        return [axis for axis, (size, whole) in enumerate(aligned) if identical(size, 1) or size != whole]
+
+    return [hlo.constant(stretched(shape), T) for shape in shapes]
 
 
 @op(
@@ -155,6 +186,7 @@ def broadcast_gradient_args(first: Array, second: Array) -> list[Value]:
     outputs=["output: T"],
     attrs={"index_type": I32},
     constants=["dims"],
+    sizes=["dims"],
     index_type=INDICES,
 )
 def fill(dims: Array, value: Value) -> Value:
@@ -168,6 +200,7 @@ def fill(dims: Array, value: Value) -> Value:
     outputs=["output: dtype"],
     attrs={"init": False},
     constants=["shape"],
+    sizes=["shape"],
     stateful=True,
     dtype=ALL,
 )
@@ -191,21 +224,27 @@ def ones_like(x: Value) -> Value:
     outputs=["output: Tidx"],
     attrs={"Tidx": I32},
     constants=["start", "limit", "delta"],
+    sizes=["start", "limit", "delta"],
     Tidx=dtypes.REALS,
 )
 def range_(start: Array, limit: Array, delta: Array, *, Tidx: DType) -> Value:
     for name, x in (("start", start), ("limit", limit), ("delta", delta)):
         require_one_element(name, x)
-    first, last, step = (x.ravel()[0] for x in (start, limit, delta))
+    first, last, step = bounds = [x.ravel()[0] for x in (start, limit, delta)]
+    if Tidx in INTEGERS or (not is_fixed(*bounds) and all(isinstance(x, Size) or x % 1 == 0 for x in bounds)):
+        first, last, step = map(as_dim, bounds)
+    else:
+        first, last, step = (Tidx.type(int(x)) if isinstance(x, Size) else x for x in bounds)
     require(first <= last if step > 0 else step < 0 and first >= last, f"cannot count from {first} to {last} by {step}")
-    count: float
-    if Tidx in INTEGERS:
-        count = -((as_dim(first) - as_dim(last)) // as_dim(step))
+    if isinstance(step, int | Size):
+        count = ceil_divide(last - first, step) if step > 0 else ceil_divide(first - last, -step)
     else:
         with np.errstate(all="ignore"):
-            count = float(np.ceil(abs((last - first) / step)))
+            quotient = float(np.ceil(abs((last - first) / step)))
+        count = int(quotient) if math.isfinite(quotient) else 2**63
     require(count < 2**63, f"there are too many numbers from {first} to {last} by {step}")
-    return hlo.iota(Tidx, [count]) * step + first
+    positions = hlo.iota(Tidx, [count])
+    return positions if identical((first, step), (0, 1)) else positions * step + first
 
 
 @op(
@@ -214,6 +253,7 @@ def range_(start: Array, limit: Array, delta: Array, *, Tidx: DType) -> Value:
     outputs=["output: T"],
     attrs={"Tidx": I32},
     constants=["num"],
+    sizes=["num"],
     T={F32, F64},
     Tidx=INDICES,
 )
@@ -221,12 +261,11 @@ def lin_space(start: Value, stop: Value, num: Array) -> Value:
     require_rank("start", start, 0)
     require_rank("stop", stop, 0)
     require_rank("num", num, 0)
-    count = int(num)
+    count = size_scalar("num", num)
     require(count > 0, f"num must be positive, but is {count}")
-    if count == 1:
-        return hlo.reshape(start, [1])
-    inner = start + (stop - start) / (count - 1) * (hlo.iota(start.dtype, [count - 2]) + 1)
-    return hlo.concatenate([hlo.reshape(start, [1]), inner, hlo.reshape(stop, [1])], 0)
+    positions = hlo.iota(I64, [count])
+    inner = start + (stop - start) / (count - 1) * hlo.convert(positions, start.dtype)
+    return hlo.select(positions > 0, hlo.select(positions < count - 1, inner, stop), start)
 
 
 @op(
@@ -235,6 +274,7 @@ def lin_space(start: Value, stop: Value, num: Array) -> Value:
     outputs=["output: T"],
     attrs={"axis": -1, "TI": I64},
     constants=["depth"],
+    sizes=["depth"],
     TI={dtypes.U8, dtypes.I8, I32, I64},
 )
 def one_hot(indices: Value, depth: Array, on: Value, off: Value, *, axis: int) -> Value:

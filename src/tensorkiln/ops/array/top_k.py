@@ -8,21 +8,21 @@ import numpy as np
 
 from tensorkiln import hlo
 from tensorkiln.dtypes import FLOATS, I16, I32, INDICES, REALS, Array, DType
-from tensorkiln.hlo import Value
-from tensorkiln.ops.operands import normalize_axis
+from tensorkiln.hlo import Dim, Value
+from tensorkiln.ops.operands import normalize_axis, size_scalar
 from tensorkiln.ops.preconditions import require, require_min_rank, require_rank
 from tensorkiln.ops.registry import Lowerings
 
 op = Lowerings(__name__)
 
 
-def _largest(x: Value, k: int) -> list[Value]:
+def _largest(x: Value, k: Dim) -> list[Value]:
     require_min_rank("input", x, 1)
     require(0 <= k <= x.shape[-1], f"k is {k}, but must be from 0 to the size of the last dimension, {x.shape[-1]}")
     return hlo.top_k(x, k)
 
 
-def _smallest(x: Value, k: int) -> list[Value]:
+def _smallest(x: Value, k: Dim) -> list[Value]:
     mirror = hlo.negate if x.dtype in FLOATS else Value.__invert__
     values, positions = _largest(mirror(x), k)
     return [mirror(values), positions]
@@ -34,13 +34,14 @@ def _smallest(x: Value, k: int) -> list[Value]:
     outputs=["values: T", "indices: index_type"],
     attrs={"sorted": True, "Tk": I32, "index_type": I32},
     constants=["k"],
+    sizes=["k"],
     T=REALS,
     Tk=INDICES | {I16},
     index_type=INDICES | {I16},
 )
 def top_k_v2(x: Value, k: Array, *, index_type: DType) -> tuple[Value, Value]:
     require_rank("k", k, 0)
-    values, positions = _largest(x, int(k))
+    values, positions = _largest(x, size_scalar("k", k))
     require(x.shape[-1] <= np.iinfo(index_type).max, f"{index_type} cannot index {x.shape[-1]} columns")
     return values, hlo.convert(positions, index_type)
 
@@ -56,14 +57,16 @@ def top_k(x: Value, *, k: int) -> list[Value]:
     outputs=["values: T"],
     attrs={"reverse": False},
     constants=["n"],
+    sizes=["n"],
     T=REALS,
 )
 def nth_element(x: Value, n: Array, *, reverse: bool) -> Value:
     require_rank("n", n, 0)
     require_min_rank("input", x, 1)
-    require(0 <= n < x.shape[-1], f"n is {n}, but must be below the size of the last dimension, {x.shape[-1]}")
-    values, _ = (_largest if reverse else _smallest)(x, int(n) + 1)
-    return hlo.index_axis(values, x.rank - 1, int(n))
+    place, size = size_scalar("n", n), x.shape[-1]
+    require(0 <= place < size, f"n is {place}, but must be below the size of the last dimension, {size}")
+    values, _ = (_largest if reverse else _smallest)(x, place + 1)
+    return hlo.index_axis(values, x.rank - 1, place)
 
 
 def _candidate_count(size: int, whole_size: int, tile: int, k: int, recall: float) -> int:
@@ -105,7 +108,7 @@ def approx_top_k(
     """Finds the exact top k, as XLA does on a CPU."""
     axis = normalize_axis(reduction_dimension, x.rank, "reduction_dimension")
     if not aggregate_to_topk:
-        size = x.shape[axis]
+        size = int(x.shape[axis])
         whole_size = size if reduction_input_size_override < 0 else reduction_input_size_override
         k = _candidate_count(size, whole_size, 1024 if x.rank == 1 else 128, k, recall_target)
     results = (_largest if is_max_k else _smallest)(hlo.move_axis(x, axis, x.rank - 1), k)

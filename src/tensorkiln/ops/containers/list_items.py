@@ -9,7 +9,9 @@ import numpy as np
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import InvalidArgumentError
-from tensorkiln.hlo import Operand, TensorType, Value
+from tensorkiln.hlo import Dim, Operand, TensorType, Value
+from tensorkiln.hlo.primitives import Iota
+from tensorkiln.hlo.sizes import identical, natural
 from tensorkiln.ops.context import LoweringContext
 from tensorkiln.ops.operands import int_vector
 from tensorkiln.ops.preconditions import require, require_min_rank, require_rank, require_shape
@@ -43,7 +45,7 @@ def row_type(rows: Value, indices: Value) -> TensorType:
     return TensorType(rows.dtype, rows.shape[1:])
 
 
-def repeat(count: Value | int, action: Callable[[Value], object]) -> None:
+def repeat(count: Value | Dim, action: Callable[[Value], object]) -> None:
     """Does `action` for each s32 position below `count`."""
 
     def step(position: Value) -> list[Value]:
@@ -54,19 +56,28 @@ def repeat(count: Value | int, action: Callable[[Value], object]) -> None:
 
 
 def for_each(indices: Value, action: Callable[[Value], object]) -> None:
-    if indices.size:
-        repeat(indices.size, lambda position: action(hlo.gather(indices, [position])))
+    repeat(indices.size, lambda position: action(hlo.gather(indices, [position])))
 
 
 def _counts_up(indices: Value, context: LoweringContext) -> bool:
     known = context.known(indices)
-    return known is not None and np.array_equal(known, np.arange(indices.size))
+    return isinstance(indices, Iota) if known is None else np.array_equal(known, np.arange(known.size))
+
+
+def end_of(indices: Value) -> Value:
+    """Returns the length that a list needs for a vector of indices. It is known if they are a range."""
+    return hlo.constant(indices.size, indices.dtype) if isinstance(indices, Iota) else hlo.reduce_max(indices) + 1
+
+
+def _known_length(length: Value, context: LoweringContext) -> Dim | None:
+    known = context.known(length, may_be_open=True)
+    return None if known is None else natural(known.item())
 
 
 def gather(items: Value, indices: Value, context: LoweringContext) -> Value:
     """Stacks the elements at a vector of indices."""
     if not _counts_up(indices, context):
-        source, empty = items, hlo.list_new(items.type.element, indices.size)
+        source, empty = items, hlo.list_new(items.element, indices.size)
 
         def pick(i: Value, picked: Value) -> Value:
             return hlo.list_set(picked, i, hlo.list_get(source, hlo.gather(indices, [i])))
@@ -88,10 +99,8 @@ def scatter(
     put: Callable[[Value, Value, Value], Value] = hlo.list_set,
 ) -> Value:
     """Puts each row at its index, in a list of that length."""
-    if put is hlo.list_set and _counts_up(indices, context) and context.known(length) == indices.size:
+    if put is hlo.list_set and _counts_up(indices, context) and identical(_known_length(length, context), indices.size):
         return hlo.list_from_tensor(rows)
-    if not indices.size:
-        return items
 
     def step(i: Value, updated: Value) -> Value:
         return put(updated, hlo.gather(indices, [i]), hlo.gather(rows, [i]))
@@ -100,8 +109,8 @@ def scatter(
 
 
 def stacked(items: Value, length: Value, context: LoweringContext) -> Value | Stacked:
-    known = context.known(length)
-    return Stacked(items, length) if known is None else hlo.list_to_tensor(items, max(known.item(), 0))
+    known = _known_length(length, context)
+    return Stacked(items, length) if known is None else hlo.list_to_tensor(items, known)
 
 
 def concatenated(rows: Value) -> tuple[Value, Value]:

@@ -46,7 +46,7 @@ def _items_for(list_: TensorList, element: TensorType) -> Value:
     merge_shapes(_as_list(list_, element.dtype).declared_shape, element.shape)
     if list_.items is UNSET:
         return hlo.list_new(element, list_.length)
-    list_items.require_uniform(list_.items.type.element, element)
+    list_items.require_uniform(list_.items.element, element)
     return list_.items
 
 
@@ -58,7 +58,7 @@ def _items(list_: TensorList, dtype: DType, element_shape: Value, context: Traci
     list_ = _as_list(list_, dtype)
     if list_.items is not UNSET:
         return list_.items
-    shape = merge_shapes(list_.declared_shape, partial_shape(context.constant(element_shape)))
+    shape = merge_shapes(list_.declared_shape, partial_shape(context.constant(element_shape, may_be_open=True)))
     if not is_complete(shape):
         raise unknown_element_shape()
     return hlo.list_new(TensorType(dtype, shape), list_.length)
@@ -80,6 +80,7 @@ def _length(name: str, length: Value) -> Value:
     inputs=[_SHAPE, "max_num_elements: int32"],
     outputs=["handle: variant"],
     constants=["element_shape"],
+    sizes=["element_shape"],
 )
 def empty_list(element_shape: Array, limit: Value, *, element_dtype: DType) -> TensorList:
     require_rank("max_num_elements", limit, 0)
@@ -92,12 +93,19 @@ def empty_list(element_shape: Array, limit: Value, *, element_dtype: DType) -> T
     inputs=[_SHAPE, "num_elements: int32"],
     outputs=["handle: variant"],
     constants=["element_shape"],
+    sizes=["element_shape"],
 )
 def reserve(element_shape: Array, length: Value, *, element_dtype: DType) -> TensorList:
     return _new(element_dtype, partial_shape(element_shape), _length("num_elements", length))
 
 
-@op("TensorListFromTensor", _GIVES_LIST, inputs=["tensor: element_dtype", _SHAPE], constants=["element_shape"])
+@op(
+    "TensorListFromTensor",
+    _GIVES_LIST,
+    inputs=["tensor: element_dtype", _SHAPE],
+    constants=["element_shape"],
+    sizes=["element_shape"],
+)
 def from_tensor(rows: Value, element_shape: Array) -> TensorList:
     require_min_rank("tensor", rows, 1)
     empty = _new(rows.dtype, partial_shape(element_shape), hlo.constant(rows.shape[0], dtypes.I32))
@@ -110,6 +118,7 @@ def from_tensor(rows: Value, element_shape: Array) -> TensorList:
     _GIVES_LIST,
     inputs=["tensor: element_dtype", _SHAPE, "lengths: int64"],
     constants=["element_shape", "lengths"],
+    sizes=["element_shape"],
 )
 def split(x: Value, element_shape: Array, lengths: Array) -> TensorList:
     rows, shape = list_items.split_evenly(x, lengths), partial_shape(element_shape)
@@ -136,7 +145,7 @@ def resize(list_: TensorList, size: Value) -> TensorList:
 
 @op("TensorListPushBack", _GIVES_LIST, inputs=[_LIST, "tensor: element_dtype"])
 def push_back(list_: TensorList, x: Value, *, context: TracingContext) -> TensorList:
-    items, end, limit = _items_for(list_, x.type), list_.length, list_.limit
+    items, end, limit = _items_for(list_, x.tensor), list_.length, list_.limit
     hlo.check(hlo.equal(limit, -1) | (end < limit), "the list is full: it may hold ", limit, " elements")
     items = hlo.list_set(hlo.list_resize(items, end + 1), end, x)
     repeated = common_element(list_.repeated, context.shared_constant(x))
@@ -180,7 +189,7 @@ def set_item(list_: TensorList, index: Value, x: Value, *, resize_if_index_out_o
     if resize_if_index_out_of_bounds:
         require_rank("index", index, 0)
         list_ = _resized(list_, hlo.maximum(_as_list(list_).length, index + 1))
-    items = _items_for(list_, x.type)
+    items = _items_for(list_, x.tensor)
     list_items.check_index(index, list_.length)
     return replace(list_, items=hlo.list_set(items, index, x), repeated=None)
 
@@ -195,9 +204,9 @@ def stack(
     list_: TensorList, element_shape: Value, *, element_dtype: DType, num_elements: int, context: TracingContext
 ) -> Value | Stacked:
     items, length = _items(list_, element_dtype, element_shape, context), list_.length
-    if (asked := context.known(element_shape)) is not None:
+    if (asked := context.known(element_shape, may_be_open=True)) is not None:
         shape = merge_shapes(list_.declared_shape, partial_shape(asked))
-        merge_shapes(shape, items.type.element.shape)
+        merge_shapes(shape, items.element.shape)
         if not is_complete(shape):
             hlo.check(length > 0, "cannot stack an empty list, since the shape of its elements is not known")
     if num_elements < 0:
@@ -222,12 +231,13 @@ def concat(list_: TensorList, *, element_dtype: DType, context: TracingContext) 
     inputs=[_LIST, _SHAPE, "leading_dims: int64"],
     outputs=_CONCAT_OUTPUTS,
     constants=["leading_dims"],
+    sizes=["leading_dims"],
 )
 def concat_v2(
     list_: TensorList, element_shape: Value, leading_dims: Array, *, element_dtype: DType, context: TracingContext
 ) -> tuple[Value, Value]:
     joined, lengths = concat(list_, element_dtype=element_dtype, context=context)
-    if (leading_dims * lengths.size != joined.shape[0]).any():
+    if any(size * lengths.size != joined.shape[0] for size in leading_dims.ravel().tolist()):
         raise NotCompilableError("cannot compile a concatenation whose unwritten elements have sizes of their own")
     return joined, lengths
 
@@ -244,9 +254,8 @@ def gather(
 @op("TensorListScatterIntoExistingList", _GIVES_LIST, inputs=[_LIST, "tensor: element_dtype", "indices: int32"])
 def scatter_into(list_: TensorList, rows: Value, indices: Value, *, context: TracingContext) -> TensorList:
     element = list_items.row_type(rows, indices)
-    if indices.size:
-        _length("an index", hlo.reduce_min(indices))
-        list_ = _resized(list_, hlo.maximum(_as_list(list_).length, hlo.reduce_max(indices) + 1))
+    _length("an index", hlo.reduce_min(indices))
+    list_ = _resized(list_, hlo.maximum(_as_list(list_).length, list_items.end_of(indices)))
     items = list_items.scatter(_items_for(list_, element), list_.length, indices, rows, context)
     return replace(list_, items=items, repeated=None)
 
@@ -254,12 +263,18 @@ def scatter_into(list_: TensorList, rows: Value, indices: Value, *, context: Tra
 _SCATTER_INPUTS = ["tensor: element_dtype", "indices: int32", _SHAPE]
 
 
-@op("TensorListScatter", _GIVES_LIST, inputs=_SCATTER_INPUTS, constants=["element_shape"])
+@op("TensorListScatter", _GIVES_LIST, inputs=_SCATTER_INPUTS, constants=["element_shape"], sizes=["element_shape"])
 def scatter(rows: Value, indices: Value, element_shape: Array, *, context: TracingContext) -> TensorList:
     return scatter_v2(rows, indices, element_shape, hlo.constant(-1, dtypes.I32), context=context)
 
 
-@op("TensorListScatterV2", _GIVES_LIST, inputs=[*_SCATTER_INPUTS, "num_elements: int32"], constants=["element_shape"])
+@op(
+    "TensorListScatterV2",
+    _GIVES_LIST,
+    inputs=[*_SCATTER_INPUTS, "num_elements: int32"],
+    constants=["element_shape"],
+    sizes=["element_shape"],
+)
 def scatter_v2(
     rows: Value, indices: Value, element_shape: Array, count: Value, *, context: TracingContext
 ) -> TensorList:
@@ -279,7 +294,7 @@ def _compiled_list(x: Traced) -> TensorList:
 
 def _zeros_like(context: TracingContext, x: Traced) -> TensorList:
     list_ = _compiled_list(x)
-    items = UNSET if list_.items is UNSET else hlo.list_new(list_.items.type.element, list_.length)
+    items = UNSET if list_.items is UNSET else hlo.list_new(list_.items.element, list_.length)
     return replace(list_, items=items, repeated=None)
 
 
@@ -289,7 +304,7 @@ def _add(a: TensorList, b: TensorList) -> TensorList:
     total = replace(a, declared_shape=shape, repeated=None)
     if a.items is UNSET or b.items is UNSET:
         return replace(total, items=b.items if a.items is UNSET else a.items)
-    list_items.require_uniform(a.items.type.element, b.items.type.element)
+    list_items.require_uniform(a.items.element, b.items.element)
     # The gradient of one read is a list of zeros but for one element. A loop adds up as many as the list is long.
     for dense, sparse in ((a.items, b.items), (b.items, a.items)):
         if isinstance(sparse, ListSet) and isinstance(sparse.operands[0], ListNew):

@@ -203,7 +203,7 @@ def read(handle: RequestResource, index: Value, flow: Value, *, dtype: DType, co
 @op("TensorArrayWriteV3", _WRITES, inputs=[_HANDLE, "index: int32", "value: T", _FLOW])
 def write(handle: RequestResource, index: Value, x: Value, flow: Value, *, context: TracingContext) -> Value:
     array = resource_as(_Array, handle)
-    ref = array.ref_for(x.type, context)
+    ref = array.ref_for(x.tensor, context)
     require_rank("index", index, 0)
     array.make_room(index + 1, ref, context)
     array.before_write(index)
@@ -241,8 +241,7 @@ def stack(
 def scatter(handle: RequestResource, indices: Value, rows: Value, flow: Value, *, context: TracingContext) -> Value:
     array = resource_as(_Array, handle)
     ref = array.ref_for(list_items.row_type(rows, indices), context)
-    if indices.size:
-        array.make_room(hlo.reduce_max(indices) + 1, ref, context)
+    array.make_room(list_items.end_of(indices), ref, context)
     list_items.for_each(indices, array.before_write)
     hlo.store(ref, list_items.scatter(hlo.load(ref), array.size(), indices, rows, context, array.put))
     return flow
@@ -303,7 +302,7 @@ _PUSH = Signature(outputs=["output: T"], attrs={"swap_memory": False})
 @op("StackPush", _PUSH, inputs=["handle: Ref(string)", "elem: T"])
 def push(handle: RequestResource, x: Value, *, context: TracingContext) -> Value:
     stack = resource_as(_Stack, handle)
-    ref, facts = stack.storage.ref(context, x.type), stack.storage.facts
+    ref, facts = stack.storage.ref(context, x.tensor), stack.storage.facts
     constant = context.shared_constant(x)
     stack.repeated = stack.repeated or constant
     if not facts.varies and (constant is None or constant is not stack.repeated):

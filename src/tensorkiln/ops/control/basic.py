@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterator
+from functools import reduce
 from typing import TypeVar
 
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.hlo import Value
+from tensorkiln.hlo.sizes import is_fixed
 from tensorkiln.ops.attribute_kinds import OpFunction
 from tensorkiln.ops.context import LoweringContext, TracingContext
+from tensorkiln.ops.operands import is_zero
 from tensorkiln.ops.partial_shapes import PartialShape
 from tensorkiln.ops.preconditions import require_one_element
 from tensorkiln.ops.registry import HostKernels, Lowerings, Signature
@@ -23,6 +27,7 @@ _Passed = TypeVar("_Passed")
 
 # The most elements of one tensor that a failed assertion shows, whatever it asks for.
 _MAX_SHOWN = 32
+_SHORT_SUMMARY = 3
 
 
 @op("HostConst", outputs=["output: dtype"])
@@ -75,7 +80,7 @@ def fake_param() -> Unset:
 
 @host_op("FakeParam")
 def fake_param_on_host(*, dtype: DType, shape: PartialShape) -> Array:
-    return dtypes.zeros(tuple(max(size, 0) for size in shape or ()), dtype)
+    return dtypes.zeros(tuple(max(int(size), 0) for size in shape or ()), dtype)
 
 
 @op("DeviceIndex", outputs=["index: int32"], stateful=True)
@@ -88,7 +93,7 @@ def device_index(*, device_names: list[str]) -> Value:
 def to_bool(x: Value) -> Value:
     """Tests a tensor. A scalar is true unless it is zero or empty; any other tensor is true if it has elements."""
     if x.rank:
-        return hlo.constant(x.size > 0)
+        return ~is_zero(x.size)
     return x if x.dtype == dtypes.BOOL else hlo.not_equal(x, hlo.zeros((), x.dtype))
 
 
@@ -96,19 +101,27 @@ def to_bool(x: Value) -> Value:
 def assert_(condition: Value, data: list[Value], *, summarize: int, context: LoweringContext) -> None:
     require_one_element("the condition", condition)
     holds = hlo.reshape(condition, ())
-    if not context.known(holds):
-        count = min(summarize, _MAX_SHOWN) if summarize >= 0 else _MAX_SHOWN
-        hlo.check(holds, "assertion failed:", *(piece for x in data for piece in _summary(x, count, context)))
+    if context.known(holds):
+        return
+    count = min(summarize, _MAX_SHOWN) if summarize >= 0 else _MAX_SHOWN
+    open_sizes = [x.size for x in data if not is_fixed(x.size)]
+    # A message has a fixed number of values, so there are shorter ones for the calls in which a tensor is small.
+    for least in [count + 1, *range(min(count, _SHORT_SUMMARY), -1, -1)] if open_sizes else [0]:
+        summaries = (piece for x in data for piece in _summary(x, count, least, context))
+        is_for_later = (hlo.constant(size) < least for size in open_sizes if least)
+        hlo.check(reduce(operator.or_, is_for_later, holds), "assertion failed:", *summaries)
 
 
-def _summary(x: Value, count: int, context: LoweringContext) -> Iterator[str | Value]:
+def _summary(x: Value, count: int, least: int, context: LoweringContext) -> Iterator[str | Value]:
+    """Shows the first elements of `x`, which is taken to have `least` if its size is open."""
     # Text is nearly always a constant, and must not keep the graph from being compiled.
     text = context.known(x) if x.dtype == dtypes.STRING else None
+    size = x.size if isinstance(x.size, int) else least
     yield " ["
-    for index in range(min(count, x.size)):
+    for index in range(min(count, size)):
         yield " " if index else ""
         if text is None:
-            yield hlo.index_axis(hlo.reshape(x, [x.size]), 0, index)
+            yield hlo.gather(hlo.reshape(x, [x.size]), [hlo.constant(index, dtypes.I32)])
         else:
             yield text.flat[index].decode(errors="replace")
-    yield "...]" if x.size > count else "]"
+    yield "...]" if size > count or (not is_fixed(x.size) and count > size == _SHORT_SUMMARY) else "]"

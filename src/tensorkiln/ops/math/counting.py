@@ -5,7 +5,8 @@ from __future__ import annotations
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import I32, INDICES, NUMBERS, REALS, Array, DType
 from tensorkiln.hlo import Shape, Value
-from tensorkiln.ops.operands import int_scalar, valid_shape
+from tensorkiln.hlo.sizes import identical
+from tensorkiln.ops.operands import size_scalar, valid_shape
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
 from tensorkiln.ops.registry import Lowerings
 
@@ -16,15 +17,23 @@ def _bincount(numbers: Value, size: Array, weights: Value, rows: Shape, binary: 
     """Counts each number, in the whole of `numbers` or in each of its `rows`. Numbers from `size` up are dropped."""
     require_rank("size", size, 0)
     bins = hlo.zeros(valid_shape("size", [*rows, size.item()]), weights.dtype)
-    if weights.size:
+    is_weighted = identical(weights.shape, numbers.shape) or weights.size != 0
+    if is_weighted:
         require_shape("weights", weights, numbers.shape)
     hlo.check(hlo.reduce_all(numbers >= 0), "the input must not be negative")
-    updates = weights if weights.size and not binary else hlo.full(numbers.shape, 1, weights.dtype)
+    updates = weights if is_weighted and not binary else hlo.full(numbers.shape, 1, weights.dtype)
     indices = [hlo.iota(I32, numbers.shape), numbers] if rows else [numbers]
     return hlo.scatter(bins, indices, updates, None if binary else hlo.add)
 
 
-@op("Bincount", inputs=["arr: int32", "size: int32", "weights: T"], outputs=["bins: T"], constants=["size"], T=NUMBERS)
+@op(
+    "Bincount",
+    inputs=["arr: int32", "size: int32", "weights: T"],
+    outputs=["bins: T"],
+    constants=["size"],
+    sizes=["size"],
+    T=NUMBERS,
+)
 def bincount(numbers: Value, size: Array, weights: Value) -> Value:
     return _bincount(hlo.reshape(numbers, [numbers.size]), size, hlo.reshape(weights, [weights.size]), (), binary=False)
 
@@ -35,6 +44,7 @@ def bincount(numbers: Value, size: Array, weights: Value) -> Value:
     outputs=["output: T"],
     attrs={"binary_output": False},
     constants=["size"],
+    sizes=["size"],
     T=NUMBERS,
     Tidx=INDICES,
 )
@@ -49,12 +59,13 @@ def dense_bincount(numbers: Value, size: Array, weights: Value, *, binary_output
     outputs=["out: dtype"],
     attrs={"dtype": I32},
     constants=["nbins"],
+    sizes=["nbins"],
     T=REALS,
     dtype=INDICES,
 )
 def histogram_fixed_width(values: Value, value_range: Value, nbins: Array, *, dtype: DType) -> Value:
     require_shape("value_range", value_range, [2])
-    count = int_scalar("nbins", nbins)
+    count = size_scalar("nbins", nbins)
     require(count > 0, f"nbins must be positive, but is {count}")
     values = hlo.convert(values, dtypes.F64)
     low, high = hlo.unstack(hlo.convert(value_range, dtypes.F64))

@@ -10,8 +10,9 @@ from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import ALL, COMPLEX, FLOATS, INEXACT, INTEGERS, NUMBERS, REALS, SIGNED, DType
 from tensorkiln.errors import FailedPreconditionError, InvalidArgumentError
 from tensorkiln.hlo import Value
+from tensorkiln.hlo.sizes import identical
 from tensorkiln.ops.context import LoweringContext
-from tensorkiln.ops.operands import conjugate, keep_larger, keep_smaller, widened
+from tensorkiln.ops.operands import check_unless_empty, conjugate, keep_larger, keep_smaller, widened
 from tensorkiln.ops.preconditions import require_min_rank, require_one_shape, require_shape
 from tensorkiln.ops.registry import Lowerings, Signature
 
@@ -91,8 +92,8 @@ def sign(x: Value) -> Value:
 
 
 def _check_divisor(x: Value, y: Value) -> None:
-    if y.dtype in INTEGERS and x.size and y.size:
-        hlo.check(hlo.reduce_all(hlo.not_equal(y, 0)), "Integer division by zero")
+    if y.dtype in INTEGERS:
+        check_unless_empty(x.size, hlo.reduce_all(hlo.not_equal(y, 0)), "Integer division by zero")
 
 
 @op("Div", binary(NUMBERS))
@@ -177,8 +178,7 @@ def fixed_power(x: Value, exponent: float) -> Value:
 
 
 def _integer_power(x: Value, y: Value) -> Value:
-    if x.size and y.size:
-        hlo.check(hlo.reduce_all(y >= 0), "Integers to negative integer powers are not allowed")
+    check_unless_empty(x.size, hlo.reduce_all(y >= 0), "Integers to negative integer powers are not allowed")
 
     def take_bit(result: Value, base: Value, exponent: Value) -> list[Value]:
         return [hlo.select(hlo.equal(exponent & 1, 1), result * base, result), base * base, exponent >> 1]
@@ -190,7 +190,7 @@ def _integer_power(x: Value, y: Value) -> Value:
 @op("Pow", binary(INEXACT | SIGNED))
 def power(x: Value, y: Value, *, context: LoweringContext) -> Value:
     shape = hlo.broadcast_shapes(x.shape, y.shape)
-    exponent = context.known(y) if y.size == 1 else None
+    exponent = context.known(y) if identical(y.size, 1) else None
     if exponent is not None and x.dtype in FLOATS:
         return hlo.broadcast_to(fixed_power(x, float(exponent.item())), shape)
     if x.dtype in INEXACT:

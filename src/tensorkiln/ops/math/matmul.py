@@ -9,7 +9,7 @@ from collections.abc import Hashable, Sequence
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import BF16, F32, NUMBERS, DType
 from tensorkiln.errors import InvalidArgumentError
-from tensorkiln.hlo import Value
+from tensorkiln.hlo import Dim, Value
 from tensorkiln.hlo.sizes import identical
 from tensorkiln.ops.operands import adjoint_of, widen
 from tensorkiln.ops.preconditions import require, require_min_rank, require_rank
@@ -126,7 +126,7 @@ def _operand_labels(subscript: str, x: Value) -> list[Hashable]:
     return [*before, *range(-unnamed, 0), *after]
 
 
-def _on_diagonal(shape: Sequence[int], labels: Labels) -> Value:
+def _on_diagonal(shape: Sequence[Dim], labels: Labels) -> Value:
     """Returns a mask of the places where all axes with the same label have the same position."""
     mask = hlo.full(shape, True, dtypes.BOOL)
     for axis, label in enumerate(labels):
@@ -146,8 +146,8 @@ def _simplified(x: Value, labels: Labels, needed: Labels) -> tuple[Value, Labels
     return x, [label for label in distinct if label in needed]
 
 
-def _label_sizes(operands: Sequence[tuple[Value, Labels]]) -> dict[Hashable, int]:
-    sizes: dict[Hashable, int] = {}
+def _label_sizes(operands: Sequence[tuple[Value, Labels]]) -> dict[Hashable, Dim]:
+    sizes: dict[Hashable, Dim] = {}
     for x, labels in operands:
         for label, size in zip(labels, x.shape):
             if isinstance(label, int):
@@ -157,8 +157,11 @@ def _label_sizes(operands: Sequence[tuple[Value, Labels]]) -> dict[Hashable, int
     return sizes
 
 
-def _without_stretched_axes(x: Value, labels: Labels, sizes: dict[Hashable, int]) -> tuple[Value, Labels]:
-    kept = [label for label, size in zip(labels, x.shape) if size == sizes[label]]
+def _without_stretched_axes(x: Value, labels: Labels, sizes: dict[Hashable, Dim]) -> tuple[Value, Labels]:
+    def is_whole(size: Dim, whole: Dim) -> bool:
+        return identical(whole, 1) if identical(size, 1) else size == whole
+
+    kept = [label for label, size in zip(labels, x.shape) if not isinstance(label, int) or is_whole(size, sizes[label])]
     return hlo.reshape(x, [sizes[label] for label in kept]), kept
 
 

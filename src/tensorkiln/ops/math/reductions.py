@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Sequence
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import BOOL, FLOATS, I32, I64, INDICES, INTEGERS, NUMBERS, REALS, Array, DType
 from tensorkiln.hlo import Operand, Value
+from tensorkiln.hlo.sizes import maximum
 from tensorkiln.hlo.types import replaced
 from tensorkiln.ops.operands import conjugate, distinct_axes, highest_finite, lowest_finite, scalar_axis, widen, widened
 from tensorkiln.ops.preconditions import require
@@ -43,7 +44,7 @@ def _mean(x: Value, axes: Sequence[int]) -> Value:
     if x.dtype in INTEGERS:
         x = hlo.convert(x, I64 if x.dtype in dtypes.SIGNED else dtypes.U64)
     total, count = hlo.reduce_sum(x, axes), math.prod(x.shape[axis] for axis in axes)
-    return total / count if count or x.dtype in FLOATS else total
+    return total / (count if x.dtype in FLOATS else maximum(count, 1))
 
 
 def _euclidean_norm(x: Value, axes: Sequence[int]) -> Value:
@@ -104,7 +105,7 @@ def _cumulative(name: str, combine: Callable[[Value, Value], Value], identity: f
     )
     def lower(x: Value, given_axis: Array, *, exclusive: bool, reverse: bool) -> Value:
         axis = scalar_axis(given_axis, x.rank)
-        if exclusive and x.size:
+        if exclusive:
             shift, none = -1 if reverse else 1, [0] * x.rank
             x = hlo.pad(x, identity, replaced(none, axis, shift), replaced(none, axis, -shift))
         return hlo.scan(x, axis, combine, reverse)

@@ -7,7 +7,14 @@ from collections.abc import Callable, Collection
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import I32, NUMBERS, REALS, Array, DType
 from tensorkiln.hlo import Operand, Value
-from tensorkiln.ops.operands import INDEX_TYPES, highest_finite, int_scalar, lowest_finite, valid_shape
+from tensorkiln.ops.operands import (
+    INDEX_TYPES,
+    check_unless_empty,
+    highest_finite,
+    lowest_finite,
+    size_scalar,
+    valid_shape,
+)
 from tensorkiln.ops.preconditions import require
 from tensorkiln.ops.registry import Lowerings, Signature
 
@@ -22,6 +29,7 @@ def _segment_reduction(
         outputs=["output: T"],
         attrs={"Tnumsegments": I32},
         constants=["num_segments"],
+        sizes=["num_segments"],
         T=types,
         Tindices=INDEX_TYPES,
     )
@@ -30,15 +38,14 @@ def _segment_reduction(
     def dropping(data: Value, ids: Value, num_segments: Array) -> Value:
         fits = data.shape[: ids.rank] == ids.shape
         require(fits, f"the shape of data, {list(data.shape)}, must start with that of segment_ids, {list(ids.shape)}")
-        shape = valid_shape("the result's shape", [int_scalar("num_segments", num_segments), *data.shape[ids.rank :]])
+        shape = valid_shape("the result's shape", [size_scalar("num_segments", num_segments), *data.shape[ids.rank :]])
         return hlo.scatter(hlo.full(shape, identity(data.dtype), data.dtype), [ids], data, combiner)
 
     @op(f"UnsortedSegment{kind}", signature)
     def checking(data: Value, ids: Value, num_segments: Array) -> Value:
         result = dropping(data, ids, num_segments)
-        if data.size:  # negative ids are dropped
-            largest, count = hlo.convert(hlo.reduce_max(ids), dtypes.I64), result.shape[0]
-            hlo.check(largest < count, "segment id ", largest, f" is out of range [0, {count})")
+        largest, count = hlo.convert(hlo.reduce_max(ids), dtypes.I64), result.shape[0]  # negative ids are dropped
+        check_unless_empty(data.size, largest < count, "segment id ", largest, f" is out of range [0, {count})")
         return result
 
 

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 from tensorkiln import hlo
 from tensorkiln.dtypes import FLOATS, I32, Array
-from tensorkiln.hlo import Shape, Value
+from tensorkiln.hlo import Dim, Shape, Value
+from tensorkiln.hlo.sizes import identical
 from tensorkiln.ops.attribute_kinds import Attrs
 from tensorkiln.ops.context import LoweringContext
 from tensorkiln.ops.nn.windows import ImageLayout, Window
@@ -27,17 +28,18 @@ class Convolution:
 
     layout: ImageLayout
     window: Window
-    batch: int
-    depth: int  # input channels in each group
+    batch: Dim
+    depth: Dim  # input channels in each group
     groups: int
-    features: int
+    features: Dim
 
     @classmethod
     def of(cls, image: Shape, kernel: Shape, layout: ImageLayout, attrs: Attrs) -> Convolution:
         batch, *space, channels = layout.reorder("the input's shape", image)
         require(len(kernel) == layout.rank, f"the filter must have rank {layout.rank}, but has shape {list(kernel)}")
         *taps, depth, features = kernel
-        fits = depth and channels and channels % depth == 0 and features % (channels // depth) == 0
+        groups = 1 if channels == depth else int(channels) // max(int(depth), 1)
+        fits = depth and groups and channels == groups * depth and features % groups == 0
         require(fits, f"a filter of shape {list(kernel)} does not suit an input with {channels} channels")
         window = Window.over(
             tuple(space),
@@ -46,7 +48,7 @@ class Convolution:
             layout.padding(attrs.get("padding", ""), attrs.get("explicit_paddings", ())),
             layout.spatial("dilations", attrs.get("dilations") or [1] * layout.rank),
         )
-        return cls(layout, window, batch, depth, channels // depth, features)
+        return cls(layout, window, batch, depth, groups, features)
 
     def forward(self, x: Value, kernel: Value) -> Value:
         x, window = self.layout.to_channels_last("the input", x), self.window
@@ -78,7 +80,7 @@ class Convolution:
         """Convolves the input with the output's gradient, with the batch and the channels trading places."""
         window, count = self.window, len(self.window.sizes)
         x, gradient = self.layout.to_channels_last("the input", x), self._output_gradient(gradient)
-        if not gradient.size:
+        if identical(gradient.size, 0):
             return hlo.zeros((*window.sizes, self.depth, self.features), x.dtype)
         x = hlo.reshape(x, (self.batch, *window.input, self.groups, self.depth))
         x = hlo.transpose(x, [count + 2, *range(1, count + 2), 0])
@@ -119,6 +121,7 @@ def _register_convolution(names: Sequence[str], rank: int, attrs: Attrs, *, dept
         outputs=["output: T"],
         attrs={**attrs, "Tshape": I32} if rank == 5 else attrs,
         constants=["input_sizes"],
+        sizes=["input_sizes"],
         T=_TYPES,
     )
     def input_gradient(sizes: Array, kernel: Value, gradient: Value, *, context: LoweringContext) -> Value:
@@ -135,6 +138,7 @@ def _register_convolution(names: Sequence[str], rank: int, attrs: Attrs, *, dept
         outputs=["output: T"],
         attrs=attrs,
         constants=["filter_sizes"],
+        sizes=["filter_sizes"],
         T=FLOATS,
     )
     def filter_gradient(x: Value, sizes: Array, gradient: Value, *, context: LoweringContext) -> Value:

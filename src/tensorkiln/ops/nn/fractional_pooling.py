@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from tensorkiln import hlo
 from tensorkiln.dtypes import F32, F64, I32, I64, U64, Array, DType
 from tensorkiln.errors import UnimplementedError
-from tensorkiln.hlo import Shape, TensorType, Value
+from tensorkiln.hlo import Dim, Shape, TensorType, Value
 from tensorkiln.hlo.rng import Stream
+from tensorkiln.hlo.sizes import fixed_shape, minimum
 from tensorkiln.ops.context import LoweringContext
 from tensorkiln.ops.operands import add_at, flat_positions, int_vector, keep_larger, lowest_finite, shape_from
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
@@ -35,7 +36,7 @@ class _Cells:
     inside: Value  # a small cell repeats its last element, and this is false there
 
     @classmethod
-    def of(cls, image: Shape, edges: Sequence[Value], widths: Sequence[int], overlapping: bool) -> _Cells:
+    def of(cls, image: Shape, edges: Sequence[Value], widths: Sequence[Dim], overlapping: bool) -> _Cells:
         shape = [edges[0].size - 1, edges[1].size - 1, *(width + overlapping for width in widths)]
         positions, inside = [], []
         for axis, cuts in enumerate(edges):
@@ -106,12 +107,15 @@ def _pool(name: str, reduce: Callable[[_Cells, Value], Value]) -> None:
         context: LoweringContext,
     ) -> list[Value]:
         require_rank("value", x, 4)
-        valid = len(pooling_ratio) == 4 and all(1 <= ratio <= size for ratio, size in zip(pooling_ratio, x.shape))
+        valid = len(pooling_ratio) == 4 and all(
+            1 <= ratio < math.inf and math.ceil(ratio) <= size for ratio, size in zip(pooling_ratio, x.shape)
+        )
         require(valid, f"pooling_ratio is {pooling_ratio}, but must lie between 1 and the shape {list(x.shape)}")
         if pooling_ratio[0] != 1 or pooling_ratio[3] != 1:
             raise UnimplementedError("cannot pool over the batch or the channels")
-        stream, edges, widths = _stream(context, deterministic, sum(x.shape)), [], []
-        for size, ratio in zip(x.shape[1:3], pooling_ratio[1:3]):
+        space = fixed_shape(x.shape[1:3])
+        stream, edges, widths = _stream(context, deterministic, sum(space)), [], []
+        for size, ratio in zip(space, pooling_ratio[1:3]):
             count = math.floor(F32.type(size) / F32.type(ratio))
             stream, cuts = (_pseudo_random_edges if pseudo_random else _random_edges)(stream, size, count)
             edges.append(cuts)
@@ -131,7 +135,7 @@ def _given_cells(image: Shape, rows: Array, columns: Array, overlapping: bool) -
         steps = [stop - start for start, stop in itertools.pairwise(cuts)]
         valid = steps and min(steps) > 0 and cuts[0] >= 0 and cuts[-2] < size
         require(valid, f"{name} must increase from 0 up to {size}, but is {cuts}")
-        widths.append(min(max(steps), size))
+        widths.append(minimum(max(steps), size))
     return _Cells.of(image, [hlo.constant(rows), hlo.constant(columns)], widths, overlapping)
 
 
@@ -156,6 +160,7 @@ def fractional_max_pool_grad(
     _GRADIENT,
     inputs=["orig_input_tensor_shape: int64", *_BACKPROP],
     constants=["orig_input_tensor_shape", *_EDGES],
+    sizes=["orig_input_tensor_shape"],
 )
 def fractional_avg_pool_grad(shape: Array, gradient: Value, rows: Array, columns: Array, *, overlapping: bool) -> Value:
     image = shape_from("orig_input_tensor_shape", shape)

@@ -18,6 +18,7 @@ op = Lowerings(__name__)
     inputs=["input: T", "paddings: int32", "filter: T"],
     outputs=["output: T"],
     constants=["paddings"],
+    sizes=["paddings"],
     T=FLOATS,
 )
 def pad_and_convolve(x: Value, paddings: Array, kernel: Value, *, mode: str, strides: list[int], padding: str) -> Value:
@@ -33,6 +34,7 @@ def pad_and_convolve(x: Value, paddings: Array, kernel: Value, *, mode: str, str
     outputs=["output: T"],
     attrs={"resize_align_corners": False},
     constants=["size", "paddings"],
+    sizes=["paddings"],
     T=FLOATS,
 )
 def resize_pad_and_convolve(

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 
 from tensorkiln import hlo
 from tensorkiln.dtypes import F32, FLOATS, NUMBERS
-from tensorkiln.hlo import Value
+from tensorkiln.hlo import Dim, Value
+from tensorkiln.hlo.sizes import maximum, minimum
 from tensorkiln.ops.math.elementwise import fixed_power
 from tensorkiln.ops.nn.windows import ImageLayout
-from tensorkiln.ops.operands import widen
+from tensorkiln.ops.operands import unless_empty, widen
 from tensorkiln.ops.preconditions import require, require_min_rank, require_rank, require_shape
 from tensorkiln.ops.registry import Lowerings, Signature
 
@@ -35,7 +36,7 @@ class _Channels:
         return channels
 
     @property
-    def samples(self) -> int:
+    def samples(self) -> Dim:
         return math.prod(size for axis, size in enumerate(self.shape) if axis != self.axis)
 
     def spread(self, vector: Value) -> Value:
@@ -93,11 +94,10 @@ def _batch_norm(name: str, statistic: str, reserves: int) -> None:
         running = {} if is_training and exponential_avg_factor == 1 else {"mean": mean, "variance": variance}
         channels = _Channels.of(x, data_format, scale=scale, offset=offset, **running)
         unused = [hlo.zeros((), F32)] * (reserves - 2)
-        if not x.size:
-            return [x, *[hlo.full_like(scale, math.nan)] * 4, *unused]
         if not is_training:
             y = _normalize_by(x, channels, mean, scale * hlo.rsqrt(variance + epsilon), offset)
-            return [y, mean, variance, mean, variance, *unused]
+            statistics = [unless_empty(x.size, given, math.nan) for given in (mean, variance)]
+            return [y, *statistics, *statistics, *unused]
 
         def blend(old: Value, new: Value) -> Value:
             return old * (1 - exponential_avg_factor) + new * exponential_avg_factor if running else new
@@ -107,7 +107,8 @@ def _batch_norm(name: str, statistic: str, reserves: int) -> None:
         centered = widen(x) - channels.spread(batch_mean)
         batch_variance = channels.sum(centered * centered) / count
         y = centered * channels.spread(scale * hlo.rsqrt(batch_variance + epsilon)) + channels.spread(offset)
-        mean, variance = blend(mean, batch_mean), blend(variance, batch_variance * (count / max(count - 1, 1)))
+        correction = hlo.constant(count, F32) / maximum(count - 1, 1)
+        mean, variance = blend(mean, batch_mean), blend(variance, batch_variance * correction)
         return [hlo.convert(y, x.dtype), mean, variance, batch_mean, batch_variance, *unused]
 
 
@@ -140,8 +141,6 @@ def _batch_norm_grad(name: str, statistic: str, reserves: int) -> None:
         require_rank("x", x, 4, 5)
         require_shape("y_backprop", gradient, x.shape)
         channels = _Channels.of(x, data_format, scale=scale, reserve_space_1=mean, reserve_space_2=variance)
-        if not x.size:
-            return [x, *[hlo.full_like(scale, 0)] * 2, *[hlo.zeros([0], F32)] * 2]
         dy, centered = widen(gradient), widen(x) - channels.spread(mean)
         inverse_deviation = hlo.rsqrt(variance + epsilon)
         total, correlation = channels.sum(dy), channels.sum(dy * centered)
@@ -149,7 +148,7 @@ def _batch_norm_grad(name: str, statistic: str, reserves: int) -> None:
             slope = correlation * inverse_deviation * inverse_deviation / channels.samples
             dy = dy - channels.spread(total / channels.samples) - centered * channels.spread(slope)
         dx = hlo.convert(dy * channels.spread(scale * inverse_deviation), x.dtype)
-        return [dx, correlation * inverse_deviation, total, *[hlo.zeros([0], F32)] * 2]
+        return [dx, unless_empty(x.size, correlation * inverse_deviation, 0), total, *[hlo.zeros([0], F32)] * 2]
 
 
 _batch_norm_grad("FusedBatchNormGrad", "T", reserves=2)
@@ -185,9 +184,9 @@ _LRN = {"depth_radius": 5, "bias": 1.0, "alpha": 1.0, "beta": 0.5, "T": F32}
 def _sum_nearby_channels(x: Value, radius: int) -> Value:
     require_rank("the input", x, 4)
     require(radius >= 0, f"depth_radius must not be negative, but is {radius}")
-    radius = min(radius, x.shape[3])
-    padding = [(0, 0), (0, 0), (0, 0), (radius, radius)]
-    return hlo.reduce_window([x], [0], hlo.add, [1, 1, 1, 2 * radius + 1], padding=padding)[0]
+    reach = minimum(radius, x.shape[3])
+    padding = [(0, 0), (0, 0), (0, 0), (reach, reach)]
+    return hlo.reduce_window([x], [0], hlo.add, [1, 1, 1, 2 * reach + 1], padding=padding)[0]
 
 
 @op("LRN", inputs=["input: T"], outputs=["output: T"], attrs=_LRN, T=FLOATS)

@@ -10,8 +10,9 @@ from typing import Any
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import F32, FLOATS, I32, I64, INDICES, REALS, Array, DType
 from tensorkiln.errors import UnimplementedError
-from tensorkiln.hlo import Operand, Shape, Value
+from tensorkiln.hlo import Axes, Operand, Shape, Value
 from tensorkiln.hlo.builder import ScalarFunction
+from tensorkiln.hlo.sizes import identical
 from tensorkiln.ops.attribute_kinds import Attrs
 from tensorkiln.ops.context import LoweringContext
 from tensorkiln.ops.nn.windows import ImageLayout, Window
@@ -23,6 +24,7 @@ from tensorkiln.ops.operands import (
     keep_larger,
     lowest_finite,
     shape_from,
+    size_vector,
     widen,
 )
 from tensorkiln.ops.preconditions import require, require_shape
@@ -31,12 +33,14 @@ from tensorkiln.ops.registry import Lowerings
 op = Lowerings(__name__)
 
 
-def _require_supported(shape: Shape, sizes: Shape, strides: Shape) -> None:
+def _require_supported(shape: Shape, sizes: Shape, strides: Axes) -> None:
     """Checks that the window is supported. The arguments have the channels last."""
-    require(min(sizes + strides) > 0, f"ksize {list(sizes)} and strides {list(strides)} must be positive")
+    require(
+        all(size > 0 for size in sizes + strides), f"ksize {list(sizes)} and strides {list(strides)} must be positive"
+    )
     if (sizes[0], strides[0]) != (1, 1):
         raise UnimplementedError("cannot pool over the batch")
-    if sizes[-1] > 1 and (max(sizes[:-1]) > 1 or strides[-1] != sizes[-1] or shape[-1] % sizes[-1]):
+    if sizes[-1] != 1 and (math.prod(sizes[:-1]) != 1 or strides[-1] != sizes[-1] or shape[-1] % sizes[-1]):
         raise UnimplementedError("can pool over channels only in windows that tile them, and not over space as well")
 
 
@@ -77,7 +81,7 @@ class Pooling:
     def _counts(self, dtype: DType) -> Value:
         """Counts the elements of each window that lie inside the input."""
         window = self.window
-        axes = [axis for axis, amounts in enumerate(window.padding) if any(amounts)]
+        axes = [axis for axis, amounts in enumerate(window.padding) if not identical(amounts, (0, 0))]
         shape = [window.output[axis] for axis in axes]
         counts = hlo.constant(math.prod(size for axis, size in enumerate(window.sizes) if axis not in axes), I32)
         for position, axis in enumerate(axes):
@@ -154,10 +158,11 @@ def _max_pool_op_v2(name: str, method: Callable[..., Value], inputs: list[str], 
         outputs=["output: T"],
         attrs=attrs,
         constants=window,
+        sizes=["ksize"],
         T=REALS,
     )
     def lower(*operands: Any, context: LoweringContext) -> Value:
-        given = {name: int_vector(name, x) for name, x in zip(window, operands[-2:])}
+        given = {"ksize": size_vector("ksize", operands[-2]), "strides": int_vector("strides", operands[-1])}
         return method(Pooling.of(operands[0].shape, 4, {**context.node.attrs, **given}), *operands[:-2])
 
 
@@ -191,6 +196,7 @@ def _average_pool(name: str, rank: int, source: str, attrs: Attrs) -> None:
         outputs=["output: T"],
         attrs=attrs,
         constants=["orig_input_shape"],
+        sizes=["orig_input_shape"],
         T=FLOATS,
     )
     def backward(shape: Array, gradient: Value, *, context: LoweringContext) -> Value:

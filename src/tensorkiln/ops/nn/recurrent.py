@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from tensorkiln import hlo
 from tensorkiln.dtypes import F16, F32, I32
-from tensorkiln.hlo import Value
+from tensorkiln.hlo import Dim, Value
+from tensorkiln.hlo.sizes import at_most
 from tensorkiln.ops.math.matmul import batch_matmul, contract
 from tensorkiln.ops.preconditions import require_one_shape, require_rank, require_shape
 from tensorkiln.ops.registry import Lowerings, Signature
@@ -30,7 +31,7 @@ def _split(x: Value, count: int) -> list[Value]:
     return hlo.split(x, x.rank - 1, [x.shape[-1] // count] * count)
 
 
-def _cell_size(x: Value, h_prev: Value) -> int:
+def _cell_size(x: Value, h_prev: Value) -> Dim:
     require_rank("h_prev", h_prev, 2)
     require_shape("h_prev", h_prev, (x.shape[-2], h_prev.shape[1]))
     return h_prev.shape[1]
@@ -45,7 +46,7 @@ class _Dense:
     bias: Value
 
     @classmethod
-    def of(cls, weights: Value, bias: Value, inputs: int, cells: int, gates: int) -> _Dense:
+    def of(cls, weights: Value, bias: Value, inputs: Dim, cells: Dim, gates: int) -> _Dense:
         require_shape("the weights", weights, (inputs + cells, gates * cells))
         require_shape("the bias", bias, (gates * cells,))
         input_weights, state_weights = hlo.split(weights, 0, [inputs, cells])
@@ -176,6 +177,8 @@ def _step_count(length: Value, x: Value) -> Value:
 
 
 def _with_step(history: Value, t: Value, x: Value) -> Value:
+    if not at_most(1, history.shape[0]):  # A slice of one step might not fit.
+        return hlo.scatter(history, [t], x)
     return hlo.dynamic_update_slice(history, hlo.expand_dims(x, 0), [t, 0, 0])
 
 
@@ -202,8 +205,7 @@ def _block_lstm(
         return [step.cell, step.hidden, _with_step(cells, t, step.cell), _with_step(hiddens, t, step.hidden)]
 
     cells = hiddens = hlo.zeros((steps, *first_cell.shape), x.dtype)
-    if steps:
-        _, _, cells, hiddens = hlo.for_loop(length, advance, [first_cell, first_hidden, cells, hiddens])
+    _, _, cells, hiddens = hlo.for_loop(length, advance, [first_cell, first_hidden, cells, hiddens])
 
     # Only gradients read the gates. Outside the loop, they cost nothing unless something does.
     again = lstm.step(from_inputs, _previous_states(first_cell, cells), _previous_states(first_hidden, hiddens))
@@ -238,8 +240,7 @@ def _block_lstm_gradient(length: Value, operands: Sequence[Value], order: str, u
 
     to_cell = to_hidden = hlo.full_like(first_cell, 0)
     to_logits = hlo.zeros((*x.shape[:2], lstm.dense.bias.size), x.dtype)
-    if x.shape[0]:
-        to_cell, to_hidden, to_logits = hlo.for_loop(length, step_backward, [to_cell, to_hidden, to_logits])
+    to_cell, to_hidden, to_logits = hlo.for_loop(length, step_backward, [to_cell, to_hidden, to_logits])
 
     # The weights' gradients are sums over all steps at once. Past the length, anything may lie in the inputs.
     seen = _zero_from(length, hlo.concatenate([x, _previous_states(first_hidden, history.hidden)], 2))

@@ -8,8 +8,9 @@ from typing import TypeVar
 
 from tensorkiln import dtypes, hlo
 from tensorkiln.errors import UnimplementedError
-from tensorkiln.hlo import Operand, Shape, Value
-from tensorkiln.hlo.sizes import ceil_divide
+from tensorkiln.hlo import Axes, Dim, Operand, Shape, Value
+from tensorkiln.hlo.primitives import Padding, spread
+from tensorkiln.hlo.sizes import at_most, ceil_divide, identical, maximum, natural
 from tensorkiln.ops.preconditions import require, require_choice, require_rank
 
 Item = TypeVar("Item")
@@ -47,7 +48,7 @@ class ImageLayout:
         axis = self.channel_axis
         return (*items[:axis], *items[axis + 1 :], items[axis])
 
-    def spatial(self, name: str, items: Sequence[int]) -> Shape:
+    def spatial(self, name: str, items: Sequence[int]) -> Axes:
         batch, *spatial, channels = self.reorder(name, items)
         if (batch, channels) != (1, 1):
             raise UnimplementedError(f"{name} must be 1 for the batch and the channels, but is {list(items)}")
@@ -72,9 +73,9 @@ class Window:
 
     input: Shape
     sizes: Shape
-    strides: Shape
-    dilation: Shape
-    padding: tuple[tuple[int, int], ...]
+    strides: Axes
+    dilation: Axes
+    padding: Padding
     output: Shape
     is_same: bool
 
@@ -83,14 +84,15 @@ class Window:
         cls,
         input: Shape,
         sizes: Shape,
-        strides: Shape,
+        strides: Axes,
         padding: str | Sequence[tuple[int, int]],
-        dilation: Shape | None = None,
+        dilation: Axes | None = None,
     ) -> Window:
         dilation = dilation or (1,) * len(input)
         for name, entries in (("the window", sizes), ("the strides", strides), ("the dilations", dilation)):
-            require(min(entries) > 0, f"{name} must be positive, but found {list(entries)}")
+            require(all(entry > 0 for entry in entries), f"{name} must be positive, but found {list(entries)}")
         spans = [(size - 1) * gap + 1 for size, gap in zip(sizes, dilation)]
+        amounts: Padding
         if not isinstance(padding, str):
             amounts = tuple(padding)
         else:
@@ -99,31 +101,31 @@ class Window:
             )
         slack = [size + sum(pair) - span for size, pair, span in zip(input, amounts, spans)]
         # TensorFlow rounds towards zero, so it allows a window that is a little too large.
-        fits = all(room > -2 * stride for room, stride in zip(slack, strides))
+        fits = padding == "SAME" or all(room > -2 * stride for room, stride in zip(slack, strides))
         require(fits, f"a window that spans {spans} is too large for an input of size {list(input)}")
-        output = tuple(max(room // stride + 1, 0) for room, stride in zip(slack, strides))
+        output = tuple(natural(room // stride + 1) for room, stride in zip(slack, strides))
         return cls(input, sizes, strides, dilation, amounts, output, padding == "SAME")
 
     def centred(self, x: Value, first_axis: int) -> Value:
-        """Crops the start of `x` by half of what SAME windows leave over, which long strides can make two or more.
+        """Shifts `x` towards its start by half of what SAME windows leave over, which long strides make two or more.
 
         TensorFlow does so in three dimensions only, and not in the gradients.
         """
-        starts = [0] * x.rank
+        shifts: list[Dim] = [0] * x.rank
         for axis, (taps, gap, stride) in enumerate(zip(self.sizes, self.dilation, self.strides)):
-            if self.is_same and stride >= (taps - 1) * gap + 3 and self.output[axis]:
-                starts[first_axis + axis] = max(-self.used_padding()[axis][1], 0) // 2
-        return hlo.slice(x, starts, x.shape) if any(starts) else x
+            if self.is_same and not at_most(stride, (taps - 1) * gap + 2):
+                shifts[first_axis + axis] = natural(-self.used_padding()[axis][1]) // 2
+        return hlo.pad(x, hlo.zeros((), x.dtype), [-shift for shift in shifts], shifts)
 
-    def transposed_padding(self) -> list[tuple[int, int]]:
+    def transposed_padding(self) -> list[tuple[Dim, Dim]]:
         """Returns the padding of the stride-spread output under which the mirrored window gives the input's size."""
         amounts = []
         for axis, (before, _) in enumerate(self.padding):
-            spread = max((self.output[axis] - 1) * self.strides[axis] + 1, 0)
-            amounts.append(((self.sizes[axis] - 1) * self.dilation[axis] - before, self.input[axis] + before - spread))
+            length = spread(self.output[axis], self.strides[axis] - 1)
+            amounts.append(((self.sizes[axis] - 1) * self.dilation[axis] - before, self.input[axis] + before - length))
         return amounts
 
-    def used_padding(self) -> list[tuple[int, int]]:
+    def used_padding(self) -> list[tuple[Dim, Dim]]:
         """Returns the padding that ends exactly where the last window does. It is negative where input is left over."""
         return [
             (before, (count - 1) * stride + (taps - 1) * gap + 1 - size - before)
@@ -143,9 +145,14 @@ class Window:
     def taps(self, x: Value, fill: Operand) -> Value:
         """Gathers every window of x [batch, *input, channels], as [batch, *output, *sizes, channels]."""
         low, high = zip((0, 0), *self.padding, (0, 0))
-        return hlo.gather(hlo.pad(x, fill, low, high), self.padded_positions(), 1)
+        return hlo.gather(hlo.pad(x, fill, low, [maximum(amount, 0) for amount in high]), self.padded_positions(), 1)
 
 
-def _same_padding(size: int, span: int, stride: int) -> tuple[int, int]:
-    total = max((ceil_divide(size, stride) - 1) * stride + span - size, 0)
-    return total // 2, total - total // 2
+def _same_padding(size: Dim, span: Dim, stride: int) -> tuple[Dim, Dim]:
+    """Finds the padding under which there are exactly ceil(size / stride) windows, in a form that shows as much."""
+    if identical(span, 1):
+        return 0, 0
+    total = (ceil_divide(size, stride) - 1) * stride + span - size
+    total = max(total, 0) if isinstance(total, int) else total  # An open one may crop what no window reaches.
+    before = (total if at_most(stride, span) else natural(total)) // 2
+    return before, total - before

@@ -10,7 +10,8 @@ from tensorkiln import dtypes, hlo
 from tensorkiln.backends.device_arrays import TENSORS, DeviceArray, Tensor, belongs_on_device, on_host
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import FailedPreconditionError, InvalidArgumentError, NotFoundError, OpError, OutOfRangeError
-from tensorkiln.hlo import Shape, Value
+from tensorkiln.hlo import Value
+from tensorkiln.hlo.sizes import fixed_shape
 from tensorkiln.ops.context import HostContext, TracingContext
 from tensorkiln.ops.partial_shapes import PartialShape, is_complete
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
@@ -213,10 +214,10 @@ def anonymous_variable_on_host(*, dtype: DType, context: HostContext) -> Variabl
     return Variable(context.node.name, dtype)
 
 
-def _complete(shape: PartialShape) -> Shape:
+def _complete(shape: PartialShape) -> tuple[int, ...]:
     if not is_complete(shape):
         raise InvalidArgumentError("the shape of a temporary variable must be fully known")
-    return shape
+    return fixed_shape(shape)
 
 
 @op("TemporaryVariable", outputs=["ref: Ref(dtype)"], attrs={"var_name": ""}, stateful=True)

@@ -88,7 +88,14 @@ _GEOMETRY = ["window_strides", "padding", "lhs_dilation", "rhs_dilation", "featu
 _GEOMETRY_INPUTS = [f"{name}: Tindices" for name in _GEOMETRY]
 
 
-@op("XlaConv", _ONE_TYPE, inputs=["lhs: T", "rhs: T", *_GEOMETRY_INPUTS], constants=_GEOMETRY, Tindices=INDICES)
+@op(
+    "XlaConv",
+    _ONE_TYPE,
+    inputs=["lhs: T", "rhs: T", *_GEOMETRY_INPUTS],
+    constants=_GEOMETRY,
+    sizes=["padding"],
+    Tindices=INDICES,
+)
 def conv(lhs: Value, rhs: Value, *geometry: Array, dimension_numbers: str, batch_group_count: int = 1) -> Value:
     n = read_numbers(messages.ConvolutionDimensionNumbers, dimension_numbers)
     x = hlo.transpose(lhs, [n.input_batch_dimension, *n.input_spatial_dimensions, n.input_feature_dimension])
@@ -105,6 +112,7 @@ def conv(lhs: Value, rhs: Value, *geometry: Array, dimension_numbers: str, batch
     inputs=["lhs: LhsT", "rhs: RhsT", *_GEOMETRY_INPUTS],
     attrs={"batch_group_count": 1},
     constants=_GEOMETRY,
+    sizes=["padding"],
     Tindices=INDICES,
 )
 def conv_v2(

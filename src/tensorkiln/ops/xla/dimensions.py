@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import DataLossError, InvalidArgumentError
 from tensorkiln.formats import messages
+from tensorkiln.hlo import Dim
 from tensorkiln.ops.preconditions import require, require_shape
 
 
@@ -25,6 +26,6 @@ def other_axes(name: str, axes: Iterable[int], rank: int) -> list[int]:
     return others
 
 
-def padding_pairs(padding: Array, count: int) -> list[list[int]]:
+def padding_pairs(padding: Array, count: int) -> list[list[Dim]]:
     require_shape("padding", padding, [count, 2])
     return padding.tolist()

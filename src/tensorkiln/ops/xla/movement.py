@@ -9,10 +9,10 @@ from tensorkiln import hlo
 from tensorkiln.dtypes import BOOL, I64, INDICES, PLAIN, Array
 from tensorkiln.formats import messages
 from tensorkiln.graph.nodes import Callee
-from tensorkiln.hlo import Shape, Value
+from tensorkiln.hlo import Dim, Shape, Value
 from tensorkiln.hlo.types import replaced
 from tensorkiln.ops.context import LoweringContext
-from tensorkiln.ops.operands import int_vector
+from tensorkiln.ops.operands import int_vector, size_vector
 from tensorkiln.ops.preconditions import require, require_shape
 from tensorkiln.ops.registry import Lowerings, Signature
 from tensorkiln.ops.xla.dimensions import other_axes, read_numbers
@@ -63,9 +63,10 @@ def _offsets(name: str, starts: Value, x: Value) -> list[Value]:
     _INDEXED,
     inputs=["input: T", "start_indices: Tindices", "size_indices: Tindices"],
     constants=["size_indices"],
+    sizes=["size_indices"],
 )
 def dynamic_slice(x: Value, starts: Value, sizes: Array) -> Value:
-    return hlo.dynamic_slice(x, _offsets("start_indices", starts, x), int_vector("size_indices", sizes, x.rank))
+    return hlo.dynamic_slice(x, _offsets("start_indices", starts, x), size_vector("size_indices", sizes, x.rank))
 
 
 @op("XlaDynamicUpdateSlice", _INDEXED, inputs=["input: T", "update: T", "indices: Tindices"])
@@ -81,9 +82,10 @@ _PADDINGS = ["padding_low", "padding_high", "padding_interior"]
     _INDEXED,
     inputs=["input: T", "padding_value: T", *(f"{name}: Tindices" for name in _PADDINGS)],
     constants=_PADDINGS,
+    sizes=_PADDINGS[:2],
 )
 def pad(x: Value, fill: Value, *paddings: Array) -> Value:
-    return hlo.pad(x, fill, *(int_vector(name, amounts, x.rank) for name, amounts in zip(_PADDINGS, paddings)))
+    return hlo.pad(x, fill, *(size_vector(name, amounts, x.rank) for name, amounts in zip(_PADDINGS, paddings)))
 
 
 class _Windows(NamedTuple):
@@ -118,7 +120,7 @@ class _Windows(NamedTuple):
         starts |= {at: hlo.iota(I64, shape, i - (i > axis)) for at, i in zip(self.batch_axes, self.index_batch_axes)}
         return [starts.get(at) or hlo.zeros(shape, I64) for at in range(rank)]
 
-    def positions(self, starts: Sequence[Value], sizes: Sequence[int]) -> list[Value]:
+    def positions(self, starts: Sequence[Value], sizes: Sequence[Dim]) -> list[Value]:
         """Returns, for each axis of the operand, the position of every element of every window."""
         spans = dict(zip(self.spanned_axes(len(starts)), self.window_axes))
         outer = other_axes("the window dimensions", self.window_axes, starts[0].rank + len(spans))
@@ -135,12 +137,13 @@ class _Windows(NamedTuple):
     _INDEXED,
     inputs=["operand: T", "start_indices: Tindices", "slice_sizes: Tindices"],
     constants=["slice_sizes"],
+    sizes=["slice_sizes"],
 )
 def gather(x: Value, indices: Value, slice_sizes: Array, *, dimension_numbers: str) -> Value:
     n = read_numbers(messages.GatherDimensionNumbers, dimension_numbers)
     batching = n.operand_batching_dims, n.start_indices_batching_dims
     windows = _Windows(n.offset_dims, n.collapsed_slice_dims, n.start_index_map, *batching, n.index_vector_dim)
-    sizes, spanned = int_vector("slice_sizes", slice_sizes, x.rank), windows.spanned_axes(x.rank)
+    sizes, spanned = size_vector("slice_sizes", slice_sizes, x.rank), windows.spanned_axes(x.rank)
     fits = all(0 <= size <= (x.shape[axis] if axis in spanned else 1) for axis, size in enumerate(sizes))
     require(x.rank and fits, f"slice_sizes {sizes} do not suit shape {list(x.shape)} and its collapsed dimensions")
     starts = [

@@ -41,6 +41,7 @@ _DILATED_WINDOW = [*_WINDOW, "base_dilations", "window_dilations"]
     inputs=["input: T", "init_value: T", *(f"{name}: Tindices" for name in _DILATED_WINDOW), "padding: Tindices"],
     outputs=["output: T"],
     constants=[*_DILATED_WINDOW, "padding"],
+    sizes=["padding"],
     T=PLAIN,
     Tindices=INDICES,
 )
@@ -63,6 +64,7 @@ def reduce_window(x: Value, initial: Value, *geometry: Array, computation: Calle
     ],
     outputs=["output: T"],
     constants=[*_WINDOW, "padding"],
+    sizes=["padding"],
     T=PLAIN,
     Tindices=INDICES,
 )
