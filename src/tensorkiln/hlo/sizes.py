@@ -31,6 +31,7 @@ DEFAULT_HINT = 64
 # A positive part is seldom zero in real calls, whatever the hints of its symbols would make it.
 _LEAST_EXCESS_HINT = 16
 _PROOF_DEPTH = 4
+_SAMPLE_COUNT = 6
 _memoized = lru_cache(maxsize=1 << 14)
 
 
@@ -48,6 +49,7 @@ class Atom(str):
     operands: tuple[Dim, ...]
     number: int  # of a symbol
     hint: int
+    samples: tuple[int, ...]  # its values for a few choices of the symbols' values
 
 
 Monomial: TypeAlias = tuple[Atom, ...]
@@ -200,6 +202,7 @@ def symbol(number: int, hint: int = DEFAULT_HINT) -> Dim:
     """Makes the size that a program reads from its table at `number`. Heuristics take it to be `hint`."""
     atom = Atom(f"n{number}" if hint == DEFAULT_HINT else f"n{number}_{hint}")
     atom.kind, atom.operands, atom.number, atom.hint = Kind.SYMBOL, (), number, hint
+    atom.samples = 0, 1, 1000 + number, *(6 + 995 * (number % 3 == turn) for turn in range(3))
     return _of_atom(atom)
 
 
@@ -213,8 +216,14 @@ _APPLY: dict[Kind, Callable[..., int]] = {
 def _composite(kind: Kind, *operands: Dim) -> Dim:
     atom = Atom(f"{kind.value}({','.join(map(size_text, operands))})")
     atom.kind, atom.operands = kind, operands
+    atom.samples = tuple(map(_APPLY[kind], *(_samples(_terms(x)) for x in operands)))
     atom.hint = max(_APPLY[kind](*map(hint, operands)), _LEAST_EXCESS_HINT if kind is Kind.EXCESS else 1)
     return _of_atom(atom)
+
+
+def _samples(terms: Terms) -> Iterator[int]:
+    for at in range(_SAMPLE_COUNT):
+        yield sum([coefficient * math.prod([x.samples[at] for x in monomial]) for monomial, coefficient in terms])
 
 
 def hint(size: Dim) -> int:
@@ -269,7 +278,8 @@ def _is_natural(terms: Terms, depth: int = _PROOF_DEPTH) -> bool:
     """Tries to prove a polynomial non-negative, by putting bounds in the place of its atoms."""
     if all(coefficient > 0 for _, coefficient in terms):
         return True
-    if not depth:
+    # Most claims are false, and a counterexample is much quicker than a search that fails.
+    if not depth or any(value < 0 for value in _samples(terms)):
         return False
     for at, (monomial, coefficient) in enumerate(terms):
         for place, atom in enumerate(monomial):
