@@ -6,7 +6,7 @@ one. Inputs and weights are read-only, and all else starts as different garbage.
 the product runs it. All must agree to the bit.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,25 +19,29 @@ from fuzz.guard_pages import GuardedMemory, Span, SpreadArena, spread
 from fuzz.processes import HERE, Process, process_for
 from fuzz.recipes import Choices, Recipe
 from tensorkiln import flags
-from tensorkiln.backends.base import Executable
-from tensorkiln.backends.cpu import CpuBackend, abi, entry
+from tensorkiln.backends.base import Backend, Executable, SizeValues
+from tensorkiln.backends.cpu import abi, entry
 from tensorkiln.backends.cpu.abi import Context, Status
 from tensorkiln.backends.cpu.compiler import compile_image
 from tensorkiln.backends.cpu.image import Image
 from tensorkiln.backends.cpu.kernels.kernel import NativeKernel
 from tensorkiln.backends.cpu.llvm import jit
+from tensorkiln.backends.cpu.passes import cpu_pipeline
+from tensorkiln.backends.cpu.runtime.module import CpuModule, Shared
 from tensorkiln.backends.lists import ListHeader
+from tensorkiln.backends.recycling import Recycler
 from tensorkiln.backends.weights import PreparedWeights
-from tensorkiln.codegen.products import has_product, product_in
 from tensorkiln.dtypes import I64
 from tensorkiln.errors import OpError
-from tensorkiln.hlo import Computation, Instruction, ListType, Opcode, RefType
-from tensorkiln.hlo.evaluator import check_failure
-from tensorkiln.hlo.passes.pipeline import FUSION_PASSES, standard_passes
+from tensorkiln.hlo import Computation, Instruction, RefType, TensorType
+from tensorkiln.hlo.contractions import Contraction, Product
+from tensorkiln.hlo.sizes import hint, value_of
+from tensorkiln.hlo.specialization import map_sizes
+from tensorkiln.hlo.structure import Fusion
 from tensorkiln.hlo.verifier import verify
-from tensorkiln.support import target
+from tensorkiln.support import memory, target
 
-_OPTIONAL_PASSES = sorted({x.name for x in (*standard_passes("philox", None), *FUSION_PASSES) if not x.required})
+_OPTIONAL_PASSES = sorted({x.name for x in cpu_pipeline(target.SSE2, "philox").passes if not x.required})
 _LIST_BUDGET = 1 << 30
 
 TARGETS = {
@@ -71,14 +75,16 @@ class Settings:
         )
 
 
-class CheckedBackend:
+class CheckedBackend(Backend):
     """Code that cannot run here is only compiled, and this CPU's code runs in its place."""
+
+    takes_open_sizes = True
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self.labels: set[str] = set()  # what has been tried
 
-    def compile(self, computation: Computation) -> "_CheckedProgram":
+    def compile(self, computation: Computation, kept: Collection[int] = ()) -> "_CheckedModule":
         verify(computation)
         settings, machine = self._settings, TARGETS[self._settings.target]
         options = replace(flags.current(), xla_disable_hlo_passes=settings.disabled_passes)
@@ -97,15 +103,15 @@ class CheckedBackend:
             mock.patch.object(jit, "_optimized", partial(_verified, jit._optimized)),
         ):
             image = compile_image(computation, machine, options)
-        return _CheckedProgram(image, computation, process, settings.threads, arena.spans)
+        return _CheckedModule(image, computation, process, settings.threads, arena.spans, self.labels)
 
     def _noting_kernel(self, kernel_for: Callable, it: Instruction, *arguments) -> NativeKernel:
         native = kernel_for(it, *arguments)
-        if it.opcode is not Opcode.FUSION:
-            self.labels.add(f"with a {it.opcode.name.lower()} kernel")
-        elif has_product(it.body):
-            self.labels.add(f"with a {product_in(it.body).kind} product")
-        if any(phase.tasks > 1 and phase.cycles > entry._PARALLEL_CYCLES for phase in native.kernel.phases):
+        if not isinstance(it, Fusion):
+            self.labels.add(f"with a {it.opcode} kernel")
+        for x in (x for nested in it.computations for x in nested.walk() if isinstance(x, Product)):
+            self.labels.add(f"with a {x.algorithm if isinstance(x, Contraction) else 'Winograd'} product")
+        if any(hint(phase.tasks) > 1 and phase.cycles > entry._PARALLEL_CYCLES for phase in native.kernel.phases):
             self.labels.add("with a kernel on several threads")
         return native
 
@@ -126,80 +132,126 @@ class _Run(NamedTuple):
     results: list[bytes]
 
 
-class _CheckedProgram:
-    def __init__(self, image: Image, computation: Computation, process: Process, threads: int, slots: Sequence[Span]):
-        self._image, self._process, self._threads, self._slots = image, process, threads, slots
-        arguments = [x.type for x in computation.parameters if not x.attrs.get("weight")]
-        self._refs = [number for number, type in enumerate(arguments) if isinstance(type, RefType)]
-        self._results = [x.type for x in computation.results]
-        self._tensors = [type for type in self._results if not isinstance(type, ListType)]
-        self._usual = CpuBackend(threads).load(image.to_bytes()) if process is HERE and not slots else None
+class _CheckedModule:
+    cache_key = None
+
+    def __init__(
+        self,
+        image: Image,
+        computation: Computation,
+        process: Process,
+        threads: int,
+        slots: Sequence[Span],
+        labels: set[str],
+    ) -> None:
+        self.image, self.process, self.threads, self.slots, self.labels = image, process, threads, tuple(slots), labels
+        arguments = [x.type for x in computation.parameters if x not in computation.weights]
+        self.refs = [number for number, type in enumerate(arguments) if isinstance(type, RefType)]
 
     def bind(self, weights: Sequence[np.ndarray], identities: Sequence[Hashable]) -> Executable:
-        prepared = [x.tobytes() for x in PreparedWeights(1).prepare(self._image.weights, weights, identities)]
-        return partial(self._call, prepared, self._usual and self._usual.bind(weights, identities))
+        shared = Shared(self.threads, memory.machine_bytes(), PreparedWeights(1), Recycler(), None)
+        prepared = shared.weights.prepare(self.image.weights, weights, identities)
+        is_usual = self.process is HERE and not self.slots
+        usual = CpuModule(self.image, shared).bind(weights, identities) if is_usual else None
+        return _CheckedExecutable(self, [x.tobytes() for x in prepared], usual)
 
-    def _call(self, weights: list[bytes], usual: Executable | None, arguments, deadline) -> list[np.ndarray]:
-        given = [x.tobytes() for x in arguments]
-        with self._process.loaded(self._image.code) as start:
-            run = partial(self._run, start + self._image.code[2][abi.ENTRY], given, weights)
-            (first, lengths), (second, _) = run(threads=1, at_end=True), run(threads=self._threads, at_end=False)
-        assert first == second, "the answer depends on the threads or on stale memory"
-        if usual:
-            results = usual(arguments, deadline)
-            found = _Run(Status.OK, b"", [arguments[i].tobytes() for i in self._refs], [x.tobytes() for x in results])
-            assert found == first, "the answer is another without guard pages"
+
+def _at(item, sizes: SizeValues):
+    return map_sizes(item, partial(value_of, values=sizes))
+
+
+class _CheckedExecutable(Executable):
+    def __init__(self, module: _CheckedModule, weights: list[bytes], usual: Executable | None) -> None:
+        self._module, self._weights, self._usual = module, weights, usual
+        self._seen: set[SizeValues] = set()
+
+    def __call__(self, arguments, deadline, sizes: SizeValues = ()) -> list[np.ndarray]:
+        module, image = self._module, self._module.image
+        self._note(sizes)
+        given, types = [x.tobytes() for x in arguments], _at(tuple(image.results), sizes)
+        with module.process.loaded(image.code) as start:
+            run = partial(self._run, start + image.code[2][abi.ENTRY], given, types, sizes)
+            (first, lengths), (second, _) = run(threads=1, at_end=True), run(threads=module.threads, at_end=False)
+        assert first == second, f"the answer depends on the threads or on stale memory, at the sizes {sizes}"
+        if self._usual:
+            results = self._usual(arguments, deadline, sizes)
+            found = _Run(Status.OK, b"", [arguments[i].tobytes() for i in module.refs], [x.tobytes() for x in results])
+            assert found == first, f"the answer is another without guard pages, at the sizes {sizes}"
             return results
-        for number, data in zip(self._refs, first.refs):
+        for number, data in zip(module.refs, first.refs):
             arguments[number][...] = np.ndarray(arguments[number].shape, arguments[number].dtype, data)
         if first.status:
             raise self._failure(first)
-        types = [getattr(type, "element", type) for type in self._results]
         return [
             np.ndarray((*length, *type.shape), type.dtype, data).copy()
             for type, length, data in zip(types, lengths, first.results)
         ]
 
+    def _note(self, sizes: SizeValues) -> None:
+        self._seen.add(sizes)
+        if len(self._seen) > 1:
+            self._module.labels.add("with one program for several sizes")
+        if 0 in sizes:
+            self._module.labels.add("with an open size of 0")
+
     def _failure(self, run: _Run) -> OpError:
         assert run.status > 0, Status(run.status)
-        error, message, _, dtypes = self._image.checks[run.status - 1]
-        return check_failure(error, message, None, [np.ndarray((), x, run.shown, 8 * i) for i, x in enumerate(dtypes)])
+        check = self._module.image.checks[run.status - 1]
+        return check.failure([np.ndarray((), x, run.shown, 8 * i) for i, x in enumerate(check.dtypes)])
 
-    def _run(self, code: int, arguments: list[bytes], weights: list[bytes], *, threads: int, at_end: bool):
+    def _run(
+        self,
+        code: int,
+        arguments: list[bytes],
+        types: Sequence[TensorType],
+        sizes: SizeValues,
+        *,
+        threads: int,
+        at_end: bool,
+    ):
         """Also gives each result's leading size, if it is a list."""
-        image, process = self._image, self._process
+        module, image, process = self._module, self._module.image, self._module.process
         filler = 0xFF if at_end else 0x4B  # a NaN, and a large number
-        buffers = [*map(len, arguments), *(type.nbytes for type in self._tensors), *map(len, weights)]
-        sizes = [*buffers, image.record_bytes, 8 * (Context.BUFFERS + len(buffers))]
-        records, context, first_weight = len(buffers), len(buffers) + 1, len(buffers) - len(weights)
+        tensors = [type for number, type in enumerate(types) if number not in image.result_headers]
+        buffers = [*map(len, arguments), *(type.nbytes for type in tensors), *map(len, self._weights)]
+        spans = spread([*buffers, image.record_bytes, 8 * (Context.BUFFERS + len(buffers)), 8 * len(sizes)], at_end)
+        records, context, size_table = range(len(buffers), len(spans))
+        first_weight = len(buffers) - len(self._weights)
+        slots, arena_bytes, thread_bytes = _at((module.slots, image.arena_bytes, image.thread_bytes), sizes)
         with (
-            closing(GuardedMemory(process, spread(sizes, at_end), filler)) as memory,
-            closing(GuardedMemory(process, self._slots or spread([image.arena_bytes], at_end), filler)) as arena,
-            closing(GuardedMemory(process, spread([threads * image.thread_bytes], at_end), filler)) as thread_memory,
+            closing(GuardedMemory(process, spans, filler)) as guarded,
+            closing(GuardedMemory(process, slots or spread([arena_bytes], at_end), filler)) as arena,
+            closing(GuardedMemory(process, spread([threads * thread_bytes], at_end), filler)) as thread_memory,
         ):
-            table = memory.addresses[context] + 8 * Context.BUFFERS
+            table = guarded.addresses[context] + 8 * Context.BUFFERS
             fields = process.fields | {
-                Context.ARENA: arena.address if self._slots else arena.addresses[0],
-                Context.RECORDS: memory.addresses[records],
+                Context.ARENA: arena.address if slots else arena.addresses[0],
+                Context.RECORDS: guarded.addresses[records],
                 Context.WEIGHTS: table + 8 * first_weight,
+                Context.SIZES: guarded.addresses[size_table],
                 Context.THREADS: threads,
                 Context.THREAD_MEMORY: thread_memory.addresses[0],
-                Context.THREAD_BYTES: image.thread_bytes,
+                Context.THREAD_BYTES: thread_bytes,
                 Context.LIST_BUDGET: _LIST_BUDGET,
             }
-            words = np.array([*(fields.get(i, 0) for i in range(Context.BUFFERS)), *memory.addresses[:records]], I64)
+            words = np.array([*(fields.get(i, 0) for i in range(Context.BUFFERS)), *guarded.addresses[:records]], I64)
             contents = {records: bytes(image.record_bytes), context: words.tobytes()}
-            for number, data in [*enumerate(arguments), *enumerate(weights, first_weight), *contents.items()]:
-                memory.write(number, data, stays_writable=number in (*self._refs, *contents))
-            status = process.call(code, memory.addresses[context], table)
-            refs, left = [*map(memory.read, self._refs)], memory.read(records)
-            results = [] if status else [*map(memory.read, range(len(arguments), first_weight))]
+            inputs = [
+                *enumerate(arguments),
+                *enumerate(self._weights, first_weight),
+                (size_table, np.array(sizes, I64).tobytes()),
+            ]
+            for number, data in [*inputs, *contents.items()]:
+                guarded.write(number, data, stays_writable=number in (*module.refs, *contents))
+            status = process.call(code, guarded.addresses[context], table)
+            refs, left = [*map(guarded.read, module.refs)], guarded.read(records)
+            results = [] if status else [*map(guarded.read, range(len(arguments), first_weight))]
 
         headers = {at: np.frombuffer(left, I64, len(ListHeader), at).tolist() for at in image.list_headers}
-        lengths = [()] * len(self._results)
+        lengths = [()] * len(types)
         for number, at in [] if status else sorted(image.result_headers.items()):
             data, length = headers[at][ListHeader.DATA], headers[at][ListHeader.LENGTH]
-            results.insert(number, process.read(data, length * self._results[number].element.nbytes))
+            results.insert(number, process.read(data, length * types[number].nbytes))
             lengths[number] = (length,)
         for header in headers.values():
             process.do("free", header[ListHeader.DATA])

@@ -6,18 +6,19 @@ from typing import Any
 
 from fuzz.processes import Process
 from tensorkiln.codegen.schedule import Step, walk
+from tensorkiln.hlo.sizes import Dim, round_up
 
 _NO_ACCESS = 0
 
 # A start and a size in bytes.
-Span = tuple[int, int]
+Span = tuple[Dim, Dim]
 
 
-def _whole_pages(size: int) -> int:
-    return -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+def _whole_pages(size: Dim) -> Dim:
+    return round_up(size, mmap.PAGESIZE)
 
 
-def spread(sizes: Iterable[int], at_end: bool) -> list[Span]:
+def spread(sizes: Iterable[Dim], at_end: bool) -> list[Span]:
     """Puts each buffer against the end or the start of its own pages, with an unused page on both sides."""
     spans, start = [], mmap.PAGESIZE
     for size in sizes:
@@ -56,15 +57,15 @@ class GuardedMemory:
 
 
 class SpreadArena:
-    """Stands in for `kernels.arena`, and gives every temporary and every kernel's scratch memory its own pages."""
+    """Stands in for `codegen.arena`, and gives every temporary and every kernel's scratch memory its own pages."""
 
     def __init__(self, at_end: bool) -> None:
         self._at_end = at_end
         self.spans: list[Span] = []
 
     def lay_out(
-        self, steps: Sequence[Step], touched: Callable[[Step], Iterable[Hashable]], size_of: Callable[[Any], int]
-    ) -> tuple[dict[Hashable, int], int]:
+        self, steps: Sequence[Step], touched: Callable[[Step], Iterable[Hashable]], size_of: Callable[[Any], Dim]
+    ) -> tuple[dict[Hashable, Dim], Dim]:
         items = dict.fromkeys(item for step in walk(steps) for item in touched(step))
         self.spans = spread(map(size_of, items), self._at_end)
         return {item: start for item, (start, _) in zip(items, self.spans)}, 0

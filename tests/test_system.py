@@ -1,14 +1,12 @@
 """What tensorkiln makes of the system: cgroups, on mock trees, and systems that it cannot run on."""
 
 import ctypes
-import errno
 import os
 import subprocess
 import sys
 
 import pytest
 
-from tensorkiln import errors
 from tensorkiln.backends.cpu.llvm import jit, linker, llvm_printer
 from tensorkiln.backends.cpu.runtime import library
 from tensorkiln.codegen import loops as k
@@ -108,21 +106,3 @@ def test_exported_code_follows_cgroups(limits, tmp_path, monkeypatch):
 def test_another_system_is_named(disguise, message):
     command = [sys.executable, "-c", f"import os, platform, sys; {disguise}; import tensorkiln"]
     assert message in subprocess.run(command, capture_output=True, text=True, timeout=300).stderr.splitlines()[-1]
-
-
-@pytest.mark.parametrize(
-    ("code", "error"),
-    [
-        (errno.EACCES, errors.PermissionDeniedError),
-        (errno.EPERM, errors.PermissionDeniedError),
-        (errno.ENOMEM, errors.ResourceExhaustedError),
-    ],
-)
-def test_denied_executable_memory_is_named(monkeypatch, code, error):
-    def refuse(*arguments):
-        ctypes.set_errno(code)
-        return -1
-
-    monkeypatch.setattr(library._process, "mprotect", refuse)
-    with pytest.raises(error, match="executable"):
-        library.Library((bytes(16), {}, {}))

@@ -103,6 +103,8 @@ def image(g, x, least_channels: int = 1):
         return x
     channels = g.limited(g.choice([size for size in (1, 3, 8, 16, 24, 25, 32, 40, 67, 96) if size >= least_channels]))
     space = [g.size(math.isqrt(max(g.element_limit // channels, 50))) for _ in x.shape[2:]]
+    if "length" in g.symbols:
+        space[-1] = "length"
     return g.fresh(["batch" if "batch" in g.symbols else g.int(1, 2), *space, channels], x.dtype, "input")
 
 

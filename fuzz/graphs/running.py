@@ -5,15 +5,16 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
-from tensorkiln.runtime.tiering import TieredProgram
 
 from fuzz.checked_backend import Settings
 from fuzz.graphs.builder import SYMBOLS, RandomGraph, tf, tf1
 from fuzz.recipes import Choices
 from tensorkiln import errors, flags, ops
+from tensorkiln.backends.base import Backend
 from tensorkiln.formats import messages
 from tensorkiln.graph.importer import import_graph, parse_endpoint
 from tensorkiln.graph.pruning import prune
+from tensorkiln.runtime.evaluated import EvaluatedModule
 from tensorkiln.runtime.session import Session
 from tensorkiln.support.target import flushing_denormals
 
@@ -22,15 +23,20 @@ Answer = list[np.ndarray] | str
 Feeds = dict[str, np.ndarray]
 
 
-class Evaluator:
-    def compile(self, computation):
-        return TieredProgram(computation, None)
+class Evaluator(Backend):
+    takes_open_sizes = False
+
+    def compile(self, computation, kept=()):
+        return EvaluatedModule(computation, None)
 
 
 def calls_of(graph: RandomGraph) -> list[Feeds]:
     choose = Choices(graph.recipe)
-    count = 4 if graph.symbols else 3 if graph.variables else 2
+    count = 6 if graph.symbols else 3 if graph.variables else 2
     sizes = [{name: choose.limited(choose.int(1, most)) for name, most in SYMBOLS.items()} for _ in range(count)]
+    # The least sizes come last, since many ops refuse them, and an error ends the calls.
+    for call, least in zip(sizes[4:], (1, 0)):
+        call.update(dict.fromkeys(choose.shuffled(graph.symbols)[: choose.int(1, 2)], least))
     return [{name: value(call, sizes[call]) for name, value in graph.feeds.items()} for call in range(count)]
 
 
@@ -79,7 +85,7 @@ def from_tensorkiln(graph: RandomGraph, calls: Sequence[Feeds], backend=None, de
     )
     session = Session(function, device=device)
     if backend:
-        session.programs.backend = backend
+        session.compiler.backend = backend
     if graph.initializers:
         session.prepare_setup(prune(function, [], [], graph.initializers))([], None)
 

@@ -30,11 +30,11 @@ def block(image="2,31,23", first="1,1", taps="3,3", outputs=20, finish=lambda x,
 def joined(computation):
     """The kinds of product in each kernel."""
     works = translate(computation, SMALL_CACHES, Flags(), timed=True).image().timed
-    kinds = (re.findall(r"packed|direct|narrow|depthwise|winograd-\w+", text) for _, text, *_ in works)
+    kinds = (re.findall(r"tiled|narrow|depthwise|winograd-\w+", text) for text in (work.description for work in works))
     return [" ".join(x) for x in kinds if x]
 
 
-WHOLE = "packed depthwise packed"
+WHOLE = "tiled depthwise tiled"
 BLOCKS = {
     "residual": (block(padding=SAME, finish=lambda x, wide, filtered, y: x + y), WHOLE),
     "strided": (block("3,30,29", taps="5,5", padding=[(1, 2), (2, 2)], strides=[2, 2]), WHOLE),
@@ -42,10 +42,10 @@ BLOCKS = {
     "dilated": (block(padding=[(3, 3), (3, 3)], dilation=[3, 3]), WHOLE),
     "cropped and padded past the filter": (block(padding=[(-2, 5), (0, 0)]), WHOLE),
     "images of one line": (block("40,1,25", padding=SAME), WHOLE),
-    "after a convolution": (block(first="3,2", outputs=2), "packed depthwise narrow"),
-    "the wide tensor is a result": (block(finish=lambda x, wide, filtered, y: [wide, y]), "depthwise packed"),
-    "the filtered one is": (block(finish=lambda x, wide, filtered, y: [filtered, y]), "packed depthwise"),
-    "the projection adds it": (block(outputs=50, finish=lambda x, wide, filtered, y: filtered + y), "packed depthwise"),
+    "after a convolution": (block(first="3,2", outputs=2), "tiled depthwise narrow"),
+    "the wide tensor is a result": (block(finish=lambda x, wide, filtered, y: [wide, y]), "depthwise tiled"),
+    "the filtered one is": (block(finish=lambda x, wide, filtered, y: [filtered, y]), "tiled depthwise"),
+    "the projection adds it": (block(outputs=50, finish=lambda x, wide, filtered, y: filtered + y), "tiled depthwise"),
     "small": (block("1,14,14", padding=SAME), "depthwise"),
 }
 
@@ -80,10 +80,10 @@ def dense_layers(x, first, second):
 
 CHAINS = {
     **BLOCKS,
-    "attention": (attention(101), "packed direct"),
-    "attention whose weights are a result": (attention(101, lambda weights, y: [weights, y]), "direct"),
-    "dense layers": (traced(dense_layers, "f32[1009,40]", "weight f32[40,150]", "weight f32[150,40]"), "packed packed"),
-    "winograd": (winograd("5,21,27"), "winograd-input packed winograd-output"),
+    "attention": (attention(101), "tiled tiled"),
+    "attention whose weights are a result": (attention(101, lambda weights, y: [weights, y]), "tiled"),
+    "dense layers": (traced(dense_layers, "f32[1009,40]", "weight f32[40,150]", "weight f32[150,40]"), "tiled tiled"),
+    "winograd": (winograd("5,21,27"), "winograd-input tiled winograd-output"),
 }
 
 

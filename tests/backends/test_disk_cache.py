@@ -11,20 +11,25 @@ from support import large_graphs
 
 import tensorkiln
 from tensorkiln.backends import disk_cache
-from tensorkiln.runtime import programs
+from tensorkiln.backends.disk_cache import DiskCache
+from tensorkiln.runtime import compiler
 
-NAME = disk_cache.key("an entry")
+NAME = disk_cache._name(disk_cache.key("an entry"), "cpu")
+
+
+def fetch(what, content):
+    return DiskCache().fetch(disk_cache.key(what), ["cpu"], what, lambda: content)
 
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    disk_cache.fetch(NAME, lambda: b"old")
+    fetch("an entry", b"old")
     return tmp_path / "tensorkiln"
 
 
 def fetched():
-    return disk_cache.fetch(NAME, lambda: b"new")
+    return fetch("an entry", b"new")
 
 
 def replace_with(make):
@@ -53,8 +58,8 @@ def test_a_damaged_entry_is_built_again(folder, damage):
 
 
 def test_an_entry_under_another_name_is_not_used(folder):
-    (folder / NAME).rename(folder / (other := disk_cache.key("another")))
-    assert disk_cache.fetch(other, lambda: b"new") == b"new"
+    (folder / NAME).rename(folder / disk_cache._name(disk_cache.key("another"), "cpu"))
+    assert fetch("another", b"new") == b"new"
 
 
 @pytest.mark.parametrize("mode", [0o720, 0o702, 0o1777])
@@ -77,7 +82,7 @@ def test_a_full_or_read_only_disk_leaves_nothing_behind(folder, monkeypatch, num
     monkeypatch.setattr(os, "replace", fail)
     monkeypatch.setattr(os, "utime", fail)
     assert fetched() == b"old"
-    assert disk_cache.fetch(disk_cache.key("another"), lambda: b"new") == b"new"
+    assert fetch("another", b"new") == b"new"
     assert os.listdir(folder) == [NAME]
 
 
@@ -85,13 +90,13 @@ def test_the_folder_is_trimmed(folder, monkeypatch):
     monkeypatch.setattr(disk_cache, "MAX_BYTES", 40_000)
     monkeypatch.setattr(disk_cache, "_WRITES_BETWEEN_TRIMS", 1)
     for number in range(30):
-        disk_cache.fetch(disk_cache.key(str(number)), lambda: bytes(4000))
+        fetch(str(number), bytes(4000))
     assert 0 < sum(path.stat().st_size for path in folder.iterdir()) <= 40_000
 
 
 def test_nothing_is_written_where_others_can_write(folder):
     folder.chmod(0o777)
-    disk_cache.write(disk_cache.key("another"), b"new")
+    fetch("another", b"new")
     assert os.listdir(folder) == [NAME]
 
 
@@ -114,8 +119,8 @@ def refuse_writes(folder, monkeypatch):
 )
 def test_a_request_is_recalled_only_from_a_sound_cache(folder, tmp_path, monkeypatch, spoil, is_repaired):
     path, expected = large_graphs.write(tmp_path / "graph.pb", "chain", 10)
-    lowerings, lower = [], programs.lower
-    monkeypatch.setattr(programs, "lower", lambda *given: lowerings.append(1) or lower(*given))
+    lowerings, lower = [], compiler.lower_open
+    monkeypatch.setattr(compiler, "lower_open", lambda *given: lowerings.append(1) or lower(*given))
 
     def is_recalled():
         lowerings.clear()
@@ -137,4 +142,4 @@ numpy.testing.assert_allclose(y, {expected.tolist()}, atol=1e-5)
 """
     children = [subprocess.Popen([sys.executable, "-Bc", script, str(size)]) for size in (100, 1 << 30, 1 << 30)]
     assert [child.wait(600) for child in children] == [0, 0, 0]
-    assert len(names := os.listdir(folder)) > 1 and all(len(name) == len(NAME) for name in names)
+    assert len(names := os.listdir(folder)) > 1 and not any(name.startswith("tmp") for name in names)

@@ -16,7 +16,7 @@ from tensorkiln.hlo.passes import sharing
 
 @pytest.fixture(autouse=True)
 def no_disk_cache(monkeypatch):
-    monkeypatch.setattr(disk_cache, "_folder", lambda: None)
+    monkeypatch.setattr(disk_cache, "_users_folder", lambda: None)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -29,7 +29,6 @@ def test_random_programs_in_tiny_sections_with_shared_kernels(monkeypatch, seed)
 
 def test_a_poll_between_kernels_never_leaves_a_variable_half_updated(monkeypatch):
     monkeypatch.setattr(entry, "_STRAIGHT_CYCLES_BETWEEN_POLLS", 1)
-    monkeypatch.setattr(entry, "_BRIEF_CYCLES", 0)
 
     def update(ref, x):
         hlo.store(ref, hlo.dynamic_update_slice(hlo.load(ref) + 1, x, [0]))

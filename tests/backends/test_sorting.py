@@ -37,7 +37,7 @@ def top_k_of(x, count):
 
 
 def build(instruction, target):
-    kernel = (sort_kernel if instruction.opcode is hlo.Opcode.SORT else top_k_kernel)(instruction, target)
+    kernel = (sort_kernel if instruction.opcode == "sort" else top_k_kernel)(instruction, target)
     stored = [storage.memory_dtype(x.dtype) for x in (*instruction.operands, *instruction.unpack())]
     functions = []
     for number, phase in enumerate(kernel.phases):

@@ -8,7 +8,6 @@ import pytest
 
 from fuzz import graphs, programs
 from fuzz.programs import trial
-from fuzz.programs.builder import Program
 from fuzz.recipes import Recipe, shrink
 from tensorkiln.backends.cpu.kernels import selection
 from tensorkiln.codegen import loops as k
@@ -18,7 +17,8 @@ from tensorkiln.codegen import loops as k
 def test_the_answers_are_right(part, count, capsys):
     assert list(part.run(range(count))) == []
     totals = capsys.readouterr().out
-    assert all(label in totals for label in ("for this CPU", "for AVX-512", "for NEON", "on several threads"))
+    labels = "for this CPU", "for AVX-512", "for NEON", "on several threads", "for several sizes", "an open size of 0"
+    assert all(label in totals for label in labels)
 
 
 def test_a_miscompilation_is_found_and_shrunk(monkeypatch):
@@ -31,7 +31,7 @@ def test_a_miscompilation_is_found_and_shrunk(monkeypatch):
     found = next(recipe for recipe in map(Recipe, range(50)) if len(trial.places(recipe)) > 3 and fails(recipe))
     small = shrink(found, fails, trial.places)
     assert fails(small)
-    sizes = [sum(1 for _ in Program(recipe).computation.walk()) for recipe in (small, found)]
+    sizes = [sum(1 for _ in trial.program_of(recipe).computation.walk()) for recipe in (small, found)]
     assert sizes[0] < sizes[1]
 
 

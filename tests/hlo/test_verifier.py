@@ -39,10 +39,7 @@ def test_valid_effects_pass():
         ("EFFECTS x", "is no token"),
         ("ROOT local; EFFECTS end", "cannot be a result"),
         ("ROOT made; EFFECTS end", "cannot be a result"),
-        (
-            "again = (token, ref<(token, ref<f32[]>)>) new-ref(end, made); t = token get(again), index=0; EFFECTS t",
-            "whole tuple",
-        ),
+        ("ROOT y = f32[] get(x), index=0", "whole tuple"),
         (
             "c = (token) conditional(start, zero, cell, cell), branches=[@two_refs]; t = token get(c), index=0; "
             "EFFECTS t",

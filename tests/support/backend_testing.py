@@ -52,7 +52,11 @@ def assert_compiles_right(computation, arguments=None, tolerance=None, **options
     expected = [*hlo.evaluate(computation, theirs), *theirs]
     if tolerance is None:
         assert_arrays_match(found, expected)
-        return
+    else:
+        assert_arrays_near(found, expected, tolerance)
+
+
+def assert_arrays_near(found, expected, tolerance):
     for x, wanted in zip(found, expected, strict=True):
         assert (x.dtype, x.shape) == (wanted.dtype, wanted.shape)
         x, wanted = x.astype(complex), wanted.astype(complex)

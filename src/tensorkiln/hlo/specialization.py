@@ -62,8 +62,11 @@ def specialize(entry: Computation, values: Sequence[int]) -> Computation:
             changes = {
                 name: map_sizes(old, lambda size: value_of(size, values), fixed) for name, old in x.attributes.items()
             }
-            if isinstance(x, Slice):  # Only an open slice may start past its stop.
-                stops = [max(value_of(size, values), 0) for size in x.stops]
+            if isinstance(x, Slice):  # An open slice that turns out empty may lie outside its operand.
+                stops = [
+                    max(value_of(stop, values), 0) if value_of(size, values) else 0
+                    for stop, size in zip(x.stops, x.shape)
+                ]
                 changes |= {
                     "starts": tuple(min(value_of(a, values), b) for a, b in zip(x.starts, stops)),
                     "stops": tuple(stops),

@@ -5,7 +5,7 @@ from support.hlo_testing import assert_equivalent
 from tensorkiln import hlo
 from tensorkiln.dtypes import U8, U16, U32, U64
 from tensorkiln.errors import InvalidArgumentError
-from tensorkiln.hlo import Opcode, TensorType, rng
+from tensorkiln.hlo import TensorType, rng
 from tensorkiln.hlo.passes.rng import RngBitGeneratorExpander
 
 TOP = 2**64 - 1
@@ -76,8 +76,8 @@ def draws(*requests):
 
 
 def generators(computation):
-    assert Opcode.RNG_BIT_GENERATOR not in {instruction.opcode for instruction in computation.walk()}
-    return {instruction.body for instruction in computation.walk() if instruction.opcode is Opcode.CALL}
+    assert "rng-bit-generator" not in {instruction.opcode for instruction in computation.walk()}
+    return {instruction.body for instruction in computation.walk() if instruction.opcode == "call"}
 
 
 def test_a_module_has_one_generator_for_each_type_and_algorithm():

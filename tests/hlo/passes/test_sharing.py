@@ -16,14 +16,14 @@ def rows(count, dtype="f32"):
 
 
 def bodies(computation):
-    return {x.body for x in computation.instructions if x.opcode is hlo.Opcode.FUSION}
+    return {x.body for x in computation.instructions if x.opcode == "fusion"}
 
 
 @pytest.mark.parametrize("dtype", ["f32", "bf16", "u8", "s64"])
 def test_fusions_that_differ_in_offsets_and_constants_get_one_body(dtype):
     shared = share_fusions(fuse(original := rows(20, dtype)))
     (body,) = bodies(shared)
-    assert [x.value for x in body.instructions if x.opcode is hlo.Opcode.CONSTANT and x.value] == [1]
+    assert [x.value for x in body.instructions if x.opcode == "constant" and x.value] == [1]
     assert_equivalent(original, shared)
     assert_compiles_right(original)
 
@@ -45,6 +45,6 @@ def test_a_wide_concatenate_becomes_updates(axis):
         return hlo.concatenate([hlo.slice_axis(x, axis, 0, 1 + n % 3) + n for n in range(60)], axis)
 
     split = split_wide_concatenates(original := traced(joined, "f32[3,4]"))
-    assert hlo.Opcode.CONCATENATE not in {x.opcode for x in split.instructions}
+    assert "concatenate" not in {x.opcode for x in split.instructions}
     assert_equivalent(original, split)
     assert_compiles_right(original)
