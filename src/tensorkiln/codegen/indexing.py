@@ -279,7 +279,10 @@ def lanes(count: int) -> Index:
 
 
 def vector_start(start: k.Number, length: Dim, width: int) -> Index:
-    """Makes the index of a vector's first lane. Any of its lanes that lie past `length` must be masked."""
+    """Makes the index of a vector's first lane. Any of its lanes that lie past `length` must be masked.
+
+    Its bounds hold only once an index that ranges over all `width` lanes has been added, never a constant.
+    """
     return Index({Symbol(start, 0, length - width): 1})
 
 

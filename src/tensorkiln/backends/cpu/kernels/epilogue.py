@@ -52,7 +52,9 @@ class Epilogue:
         if (self._is_short and not is_minor) or len(rows) == 1:
             for i, values in enumerate(rows):
                 with nullcontext() if count is None or not i else k.when(count > i, likely=True):
-                    self.finish_vector(offset + i * stride, values, mask)
+                    # With a count, the bounds of `offset` hold only for all the rows together.
+                    row = indexing.fixed(i) if count is None else indexing.symbol(k.constant(i), len(rows))
+                    self.finish_vector(offset + row * stride, values, mask)
             return
         # Code that is long, or takes little of the time, is emitted once: in a loop over a copy on the stack.
         lanes = rows[0].lanes

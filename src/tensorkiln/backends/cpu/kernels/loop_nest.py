@@ -91,10 +91,10 @@ def _find_rows(body: Computation, shape: Shape, produce: Producer) -> _Rows:
                 break
             group = length
         inner, step, length = outer, size, length * size
-    if group == 1 and (
-        small := [n for n in divisors if isinstance(n, int) and n <= _MAX_GROUP and is_fixed(length % n)]
-    ):
-        group = max(small)
+    if group == 1:
+        # Only a row of fixed length may end in part of a group.
+        small = [n for n in divisors if isinstance(n, int) and n <= _MAX_GROUP]
+        group = max((n for n in small if is_fixed(length) or length % n == 0), default=1)
     crossing = [
         axis
         for index in probe.indices
