@@ -170,6 +170,5 @@ _emulated_arm = cache(_EmulatedArm)
 def process_for(machine: Target) -> Process | None:
     """None if code for that machine cannot run here."""
     if machine.triple.startswith(platform.machine()):
-        needed = [name[1:] for name in machine.features.split(",") if name.startswith("+")]
-        return HERE if not machine.is_x86 or all(map(target.host().has, needed)) else None
+        return HERE if machine.cpu in [x.cpu for x in target.instruction_sets()] else None
     return _emulated_arm() if not machine.is_x86 and all(map(shutil.which, (_ARM_COMPILER, _ARM_EMULATOR))) else None

@@ -85,6 +85,12 @@ class Size:
     def __rfloordiv__(self, other: int) -> Dim:
         return _floor_divide(as_dim(other), self) if isinstance(other, _WHOLE) else NotImplemented
 
+    def __truediv__(self, other: float) -> float:
+        return int(self) / other
+
+    def __rtruediv__(self, other: float) -> float:
+        return other / int(self)
+
     def __mod__(self, other: Dim) -> Dim:
         return self - self // other * other if isinstance(other, _WHOLE) else NotImplemented
 

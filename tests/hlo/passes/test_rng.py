@@ -6,7 +6,7 @@ from tensorkiln import hlo
 from tensorkiln.dtypes import U8, U16, U32, U64
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.hlo import TensorType, rng
-from tensorkiln.hlo.passes.rng import RngBitGeneratorExpander
+from tensorkiln.hlo.passes.rng import expand_rng
 
 TOP = 2**64 - 1
 
@@ -83,19 +83,18 @@ def generators(computation):
 def test_a_module_has_one_generator_for_each_type_and_algorithm():
     same = [("philox", U32, [5]), ("philox", U32, [5]), ("default", U32, [5])]
     program = draws(*same, ("philox", U32, [6]), ("philox", U64, [5]), ("threefry", U32, [5]))
-    expander = RngBitGeneratorExpander("philox")
-    expanded = expander(program)
+    expanded = expand_rng(program, "philox")
     assert len(generators(expanded)) == 4
-    assert generators(expanded).isdisjoint(generators(expander(program)))
+    assert generators(expanded).isdisjoint(generators(expand_rng(program, "philox")))
     assert_equivalent(program, expanded)
 
 
 def test_default_stands_for_the_given_algorithm():
-    expanded = RngBitGeneratorExpander("threefry")(draws(*[("default", U32, [3])] * 2))
+    expanded = expand_rng(draws(*[("default", U32, [3])] * 2), "threefry")
     assert_equivalent(draws(*[("threefry", U32, [3])] * 2), expanded)
 
 
 @pytest.mark.parametrize("algorithm", ["default", "twister"])
 def test_default_must_stand_for_a_real_algorithm(algorithm):
     with pytest.raises(InvalidArgumentError, match=algorithm):
-        RngBitGeneratorExpander(algorithm)
+        expand_rng(draws(("philox", U32, [3])), algorithm)
