@@ -14,6 +14,7 @@ TypeError: ask `at_most` what is sure, or `hint` what is likely.
 from __future__ import annotations
 
 import ast
+import heapq
 import math
 import operator
 import re
@@ -30,7 +31,7 @@ import numpy as np
 DEFAULT_HINT = 64
 # A positive part is seldom zero in real calls, whatever the hints of its symbols would make it.
 _LEAST_EXCESS_HINT = 16
-_PROOF_DEPTH = 4
+_MAX_PROOF_STEPS, _MAX_PROOF_TERMS = 40, 12
 _SAMPLE_COUNT = 6
 _memoized = lru_cache(maxsize=1 << 14)
 
@@ -279,23 +280,36 @@ def _bounds(atom: Atom, is_upper: bool) -> list[tuple[Dim, int]]:
     return []
 
 
-@_memoized
-def _is_natural(terms: Terms, depth: int = _PROOF_DEPTH) -> bool:
-    """Tries to prove a polynomial non-negative, by putting bounds in the place of its atoms."""
-    if all(coefficient > 0 for _, coefficient in terms):
-        return True
-    # Most claims are false, and a counterexample is much quicker than a search that fails.
-    if not depth or any(value < 0 for value in _samples(terms)):
-        return False
+def _relaxations(terms: Terms) -> Iterator[Terms]:
+    """Puts a bound in the place of one atom, in every way. If any result is never negative, neither are the terms."""
     for at, (monomial, coefficient) in enumerate(terms):
         for place, atom in enumerate(monomial):
             for numerator, denominator in _bounds(atom, is_upper=coefficient < 0):
                 others = _collected(terms[:at] + terms[at + 1 :]) * denominator
                 relaxed = others + _collected([(monomial[:place] + monomial[place + 1 :], coefficient)]) * numerator
                 # What is whole and above -1 is at least 0.
-                if _is_natural(_terms(relaxed + (denominator - 1)), depth - 1):
-                    return True
-    return False
+                yield _terms(relaxed + (denominator - 1))
+
+
+@_memoized
+def _is_natural(terms: Terms) -> bool:
+    """Tries to prove a polynomial non-negative, by relaxing it until it has no negative term."""
+    pending: list[tuple[int, int, Terms]] = []
+    seen: set[Terms] = set()
+    candidates: Iterable[Terms] = [terms]
+    while True:
+        for candidate in (x for x in candidates if x not in seen):
+            seen.add(candidate)
+            if not (negative := sum(coefficient < 0 for _, coefficient in candidate)):
+                return True
+            if len(seen) > _MAX_PROOF_STEPS:
+                return False
+            # Most claims are false, and a counterexample is much quicker than a search that fails.
+            if len(candidate) <= _MAX_PROOF_TERMS and all(value >= 0 for value in _samples(candidate)):
+                heapq.heappush(pending, (negative, len(seen), candidate))
+        if not pending:
+            return False
+        candidates = _relaxations(heapq.heappop(pending)[-1])
 
 
 def at_most(a: Dim, b: Dim) -> bool:
