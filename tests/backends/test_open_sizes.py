@@ -186,6 +186,9 @@ CASES = {
     "dot beside a shift": case(
         lambda x, w, y: hlo.dot(x, w) + shifted(y, 0, -1), "f32[n0,9] weight:f32[9,16] f32[n0,16]", LENGTHS
     ),
+    "dot of a reshape with two results": case(
+        lambda x, w: [y := hlo.dot(hlo.reshape(x, [x.size // 8, 8]), w), -y], "f32[n0,2,8] f32[8,16]", LENGTHS
+    ),
     "dot in place": case(accumulate, "ref:f32[n0,n1] f32[n0,5] f32[5,n1]", PAIRS),
     "dot read directly": case(hlo.dot, "f32[n0,7] f32[7,21]", LENGTHS),
     "deep dot": case(hlo.dot, "f32[n0,1700] weight:f32[1700,50]", LENGTHS[:-1], has_tiny_caches=True),

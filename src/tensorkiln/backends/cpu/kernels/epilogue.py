@@ -13,7 +13,7 @@ from tensorkiln.codegen.indexing import Index, unravel
 from tensorkiln.hlo import Computation
 from tensorkiln.hlo.contractions import Product
 from tensorkiln.hlo.ir import Cost, Elementwise
-from tensorkiln.hlo.passes.patterns import has_cost
+from tensorkiln.hlo.passes.patterns import has_cost, without_reshapes
 from tensorkiln.hlo.sizes import Dim, even_piece
 
 _INTERLEAVED_BYTES = 384
@@ -24,7 +24,7 @@ class Epilogue:
         self._product, self._outputs = product, list(zip(buffers[len(body.parameters) :], body.results))
         self._read = Elements(dict(zip(body.parameters, buffers)))
         # Where the product's operands start.
-        self.operands = [self._read.buffers[x] for x in product.operands]
+        self.operands = [self._read.buffers[without_reshapes(x)] for x in product.operands]
         self._is_slow = any(has_cost(x, Cost.TRANSCENDENTAL) for x in body.instructions)
         self._is_short = sum(isinstance(x, Elementwise) for x in body.instructions) <= 6 and not self._is_slow
 
