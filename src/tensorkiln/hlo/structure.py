@@ -59,10 +59,9 @@ class Map(Group):
         valid = all(
             x.dtype == p.dtype and agree(x.size, whole(p) if is_mapped else p.size) for x, p, is_mapped in pairs
         )
+        valid = valid and (self.rows == 0 or in_order(self.height, self.rows))
         message = "{} do not make {} rows for a body that takes {}"
-        need(
-            valid and in_order(self.height, self.rows), message, [x.type for x in self.operands], self.rows, self.height
-        )
+        need(valid, message, [x.type for x in self.operands], self.rows, self.height)
         return one_or_tuple([TensorType(x.dtype, (whole(x),)) for x in self.body.results])
 
 

@@ -97,4 +97,4 @@ def test_default_stands_for_the_given_algorithm():
 @pytest.mark.parametrize("algorithm", ["default", "twister"])
 def test_default_must_stand_for_a_real_algorithm(algorithm):
     with pytest.raises(InvalidArgumentError, match=algorithm):
-        expand_rng(draws(("philox", U32, [3])), algorithm)
+        expand_rng(draws(*[("philox", U32, [3])] * 2), algorithm)
