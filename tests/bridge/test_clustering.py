@@ -10,6 +10,7 @@ from tensorkiln.bridge.clustering import CLUSTER, ClusteringOptions, cluster
 from tensorkiln.bridge.survey import Survey
 from tensorkiln.errors import UnimplementedError
 from tensorkiln.graph.pruning import execution_order
+from tensorkiln.hlo.structure import While
 from tensorkiln.runtime.forecast import forecast
 
 
@@ -115,7 +116,7 @@ def test_auto_jit_off_compiles_no_loop(x):
     out = counted(3, lambda i, h: [h * 2], [x])
     on, off = Engine("auto"), Engine("auto", tf_xla_auto_jit=-1)
     np.testing.assert_array_equal(on.run(out, {x: [1]}), off.run(out, {x: [1]}))
-    assert "while" in on.compiled_opcodes() - off.compiled_opcodes()
+    assert While in on.compiled_primitives() - off.compiled_primitives()
 
 
 def test_a_loop_is_compiled_behind_strings_and_data_dependent_shapes(x):
@@ -125,7 +126,7 @@ def test_a_loop_is_compiled_behind_strings_and_data_dependent_shapes(x):
     engines = Engines(UNCOMPILED)
     for values in ([1, -2, 3], [4, 5, 6]):
         engines.agree(out, {x: values})
-    assert "while" in engines.engines["auto"].compiled_opcodes()
+    assert While in engines.engines["auto"].compiled_primitives()
 
 
 def test_a_loop_whose_length_comes_from_data_is_compiled_apart_from_what_takes_its_list(x):
@@ -137,7 +138,7 @@ def test_a_loop_whose_length_comes_from_data_is_compiled_apart_from_what_takes_i
     engines = Engines(UNCOMPILED)
     for values in ([1, 2], [3, 4]):
         engines.agree(out, {x: values})
-    assert "while" in engines.engines["auto"].compiled_opcodes()
+    assert While in engines.engines["auto"].compiled_primitives()
 
 
 def test_a_loop_whose_shapes_change_runs_on_the_executor(x):
@@ -146,7 +147,7 @@ def test_a_loop_whose_shapes_change_runs_on_the_executor(x):
     out = counted(3, lambda i, h: [h + 1], [grown])
     engines = Engines(UNCOMPILED)
     engines.agree(out, {x: [1, 2]})
-    assert "while" in engines.engines["auto"].compiled_opcodes()
+    assert While in engines.engines["auto"].compiled_primitives()
     with pytest.raises(UnimplementedError, match=r"'while'.*auto"):
         Engine("compiled").run(out, {x: [1, 2]})
 

@@ -3,6 +3,7 @@ import pytest
 from support.differential import floats
 from support.twins import after, counted, handle, raw, read, tf, tf1, twins
 
+from tensorkiln.hlo.structure import Conditional
 from tensorkiln.ops.symbolic import NotCompilableError
 
 both_forms = pytest.mark.parametrize("functional", [True, False])
@@ -24,7 +25,7 @@ def test_a_predicate_known_from_shapes_lowers_only_its_branch():
         out = tf.cond(tf.size(x) > 2, lambda: tf.concat([x, x], 0), lambda: tf.reduce_sum(x))
         for size in (2, 3):
             both.agree(out, {x: floats(size)})
-            assert "conditional" not in both.opcodes()
+            assert Conditional not in both.primitives()
 
 
 @both_forms

@@ -6,11 +6,13 @@ from support.differential import floats
 from support.twins import after, counted, handle, raw, read, tf, tf1, twins
 
 from tensorkiln import errors
+from tensorkiln.hlo.ir import Load
+from tensorkiln.hlo.structure import Check
 from tensorkiln.ops.symbolic import DataDependentError, NotCompilableError
 
 
 def parameters(both):
-    return [(str(x.type), x.attrs.get("weight", False)) for x in both.backend.computations[-1].parameters]
+    return [(str(x.type), x.weight) for x in both.backend.computations[-1].parameters]
 
 
 def test_large_constants_and_unwritten_variables_are_weights():
@@ -36,16 +38,16 @@ def test_a_written_variable_is_loaded_once():
         for _ in range(3):
             value = read(variable, "float32", raw.AssignAddVariableOp(resource=variable, value=value))
         both.agree(value)
-        assert both.opcodes().count("load") == 1
+        assert both.primitives().count(Load) == 1
 
 
-def test_a_fed_shape_specialises_the_program():
+def test_a_fed_shape_needs_one_program():
     with twins() as both:
         x, rows = tf1.placeholder("float32", [12]), tf1.placeholder("int32", [])
         sums = tf.reduce_sum(tf.reshape(x, [rows + 1, -1]), 1)
         for count in (1, 2, 1, 2):
             both.agree(sums, {x: floats(12, seed=count), rows: count})
-        assert len(both.backend.computations) == 2
+        assert len(both.backend.computations) == 1
 
 
 @pytest.mark.parametrize("grows", [False, True])
@@ -98,10 +100,20 @@ def test_a_host_op_that_needs_the_executor_is_not_run_at_compile_time():
 def test_an_assertion_shows_its_data_unless_it_is_known_to_hold():
     with twins() as both:
         x = tf1.placeholder("int32", [None])
-        both.agree(raw.Assert(condition=tf.size(x) > 1, data=["short", x]), {x: [1, 2]})
-        assert "check" not in both.opcodes()
+        pair = tf1.placeholder("int32", [2])
+        both.agree(raw.Assert(condition=raw.Size(input=pair) > 1, data=["short", pair]), {pair: [1, 2]})
+        assert Check not in both.primitives()
         with pytest.raises(errors.InvalidArgumentError, match=r"assertion failed: \[negative\] \[-1 2 3\.\.\.\]"):
             both.ours(raw.Assert(condition=x[0] > 0, data=["negative", x]), {x: [-1, 2, 3, 4]})
+
+
+def test_an_assertion_comes_before_the_shape_error_that_waits_for_it():
+    with twins() as both:
+        x = tf1.placeholder("float32", [None])
+        with after(raw.Assert(condition=tf.size(x) > 2, data=["short"], name="enough")):
+            y = tf.add(x, floats(3), "misfit")
+        both.both_fail(y, {x: floats(2)}, at="enough")
+        both.both_fail(y, {x: floats(4)}, at="misfit")
 
 
 def test_writes_before_a_shape_error_stay():

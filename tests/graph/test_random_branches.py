@@ -82,7 +82,7 @@ class Wiring:
 
 def outcomes(wiring, engine):
     session = Session(Function("graph", {x.name: x for x in wiring.nodes}), engine=engine)
-    session.programs.backend = RecordingBackend()
+    session.compiler.backend = RecordingBackend()
     total = session.resources.variable(wiring.nodes[0])
     total.assign(np.array(0))
     fetches = [parse_endpoint(x) for x, guard in wiring.guards.items() if not guard]

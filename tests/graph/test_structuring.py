@@ -10,6 +10,7 @@ from tensorkiln import ops
 from tensorkiln.errors import UnimplementedError
 from tensorkiln.graph.frames import PRIMITIVES
 from tensorkiln.graph.structuring import Structurer, callees_of
+from tensorkiln.hlo.structure import While
 
 
 @pytest.fixture(autouse=True)
@@ -142,7 +143,7 @@ def test_a_loop_is_compiled_even_if_the_rest_has_no_structure():
     assert structure(out, p, n, x) == {"Switch": 3, "Merge": 1, "While": 1}
     engines = Engines(UNCOMPILED)
     engines.agree(out, {n: 3, x: [1, 2]})
-    assert "while" in engines.engines["auto"].compiled_opcodes()
+    assert While in engines.engines["auto"].compiled_primitives()
     with pytest.raises(UnimplementedError, match=r"'three'.*two sides of one predicate"):
         Engine("compiled").run(out, {n: 3, x: [1, 2]})
 

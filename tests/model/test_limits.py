@@ -101,11 +101,29 @@ def test_memory_that_is_freed_counts_no_longer(tmp_path, engine):
     assert (loaded(tmp_path, engine, count, memory_limit=LIMIT).run("y:0", {"n": LIMIT // 16}) == 50).all()
 
 
-def test_a_cold_shape_in_the_evaluator(tmp_path, engine):
+def test_a_program_that_is_there_refuses_a_larger_size(tmp_path, engine):
     model = loaded(tmp_path, engine, lambda n: tf.fill([n], 1.0), memory_limit=10_000)
     for n in range(12):
         model.run("y:0", {"n": n})
     assert_refused(model, {"n": 5000}, "limit is 10,000")
+
+
+@pytest.mark.parametrize(("n", "match"), [(4000, "memory limit is 20,971,520"), (MANY, "256 GiB")])
+@pytest.mark.parametrize("result", ["fetched", "assigned"])
+def test_a_call_past_a_limit_writes_nothing(tmp_path, engine, result, n, match):
+    def build(n):
+        calls, kept = tf.Variable(0, name="calls"), tf.Variable([[0.0]], shape=[None, None], name="kept")
+        with tf.control_dependencies([calls.assign_add(1)]):
+            square = tf.fill([n, n], 1.0)
+        return square if result == "fetched" else tf.size(kept.assign(square))
+
+    # The executor meets a node only once those before it have run.
+    model = loaded(tmp_path, "auto" if engine == "dataflow" else engine, build, memory_limit=LIMIT)
+    model.variables["calls"], model.variables["kept"] = 0, [[0.0]]
+    for calls in range(2):
+        assert_refused(model, {"n": n}, match)
+        assert model.variables["calls"] == calls
+        model.run("y:0", {"n": 3})
 
 
 def test_a_compressed_bomb(tmp_path, engine):

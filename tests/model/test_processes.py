@@ -69,7 +69,7 @@ def test_options_are_kept_and_a_model_is_loaded_once(original):
     model = tensorkiln.load(original, engine="dataflow", memory_limit=12345, custom_ops={"Mine": abs})
     model, add = copied((model, model.signatures["add"]))
     session = internals(model).session
-    assert (session.engine, session.programs.memory_limit, session.custom_ops) == ("dataflow", 12345, {"Mine": abs})
+    assert (session.engine, session.compiler.memory_limit, session.custom_ops) == ("dataflow", 12345, {"Mine": abs})
     add(x=2)
     assert model.variables["total/.ATTRIBUTES/VARIABLE_VALUE"] == 3
     model.close()

@@ -55,6 +55,19 @@ def test_other_inputs_take_the_long_way(folder):
             serve(inputs)
 
 
+def test_each_shape_of_one_program_gets_the_shortcut_in_turn(folder):
+    model = tensorkiln.load(folder)
+    serve = model.signatures["serving_default"]
+    inputs = [np.arange(6 * rows, dtype=np.float32).reshape(rows, 6) for rows in (2, 5, 0, 1)]
+    for x in inputs:
+        warmed(model, lambda x=x: serve(x=x))
+        (shortcut,) = internals(model).shortcuts.values()
+        np.testing.assert_array_equal(shortcut({"x": x})["y"], x @ WEIGHTS, strict=True)
+        for other in inputs:
+            assert other is x or shortcut({"x": other}) is None
+            np.testing.assert_array_equal(serve(x=other)["y"], other @ WEIGHTS, strict=True)
+
+
 def test_a_new_value_of_a_variable_and_closing_are_seen(folder):
     model = tensorkiln.load(folder)
     call = warmed(model, lambda: model.signatures["serving_default"](x=X)["y"])

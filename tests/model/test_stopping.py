@@ -60,6 +60,17 @@ def test_a_timeout_and_ctrl_c_leave_the_model_usable(model, loop, ctrl_c):
     np.testing.assert_array_equal(model.run(loop, {"n": 2}), usual)
 
 
+def test_a_timeout_and_ctrl_c_stop_a_loop_of_open_sizes(model, ctrl_c):
+    small = {"n": 2, "rows": np.ones((3, 5))}
+    usual = model.run("open:0", small)
+    for shape in (0, 4), (1, 1), (300, 700):
+        with pytest.raises(errors.DeadlineExceededError):
+            model.run("open:0", FOREVER | {"rows": np.ones(shape)}, timeout=0.05)
+        with ctrl_c_after(0.05):
+            model.run("open:0", FOREVER | {"rows": np.ones(shape)})
+    np.testing.assert_array_equal(model.run("open:0", small), usual)
+
+
 def test_ctrl_c_leaves_no_lock_held(model, ctrl_c):
     model.run("writing:0", {"n": 1})
     with ThreadPoolExecutor(1) as other:
@@ -111,7 +122,7 @@ except KeyboardInterrupt:
 def test_a_timeout_stops_a_long_compilation_but_not_every_time(tmp_path):
     path, expected = large_graphs.write(tmp_path / "graph.pb", "varied_chain", 600)
     model = tensorkiln.load(path, engine="compiled")
-    internals(model).session.programs._grace._seconds = 0.01
+    internals(model).session.compiler._grace._seconds = 0.01
     messages, results = [], []
     while not results:
         try:

@@ -1,33 +1,25 @@
 """Programs that serve many shapes: their answers against TensorFlow's, and how few of them are compiled."""
 
 import itertools
-import math
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from support.differential import assert_same
-from support.engine_testing import imported, request
-from support.twins import RecordingBackend, raw, tf, tf1, twins
-from tensorkiln.runtime.programs import HOT_STREAK, Programs
+from support.engine_testing import ALL, Engine, Engines
+from support.twins import after, counted, handle, raw, read, tf, tf1, twins
 
 from tensorkiln import errors
-from tensorkiln.graph.nodes import Endpoint
-from tensorkiln.ops.resources import Resources
-from tensorkiln.runtime import programs, resizing, variants
-from tensorkiln.runtime.session import Session
 
 DEPTH = 4
-# Batch sizes and lengths. Some are equal to each other, to the depth or to a capacity.
+# Batch sizes and lengths. Some are equal to each other or to the depth.
 SIZES = [(3, 9), (5, 7), (1, 12), (9, 5), (4, 4), (2, 16), (7, 7), (6, 11), (8, 6), (5, 1), (1, 2), (2, 3), (3, 19)]
 
 
 @pytest.fixture(autouse=True)
-def session(monkeypatch):
-    # So that nothing is compiled because of how long a run took.
-    monkeypatch.setattr(programs, "_LEAST_COMPILE_SECONDS", math.inf)
-    with tf.Graph().as_default(), tf1.Session() as session:
-        yield session
+def session():
+    with twins():
+        yield tf1.get_default_session()
 
 
 def weights(*shape):
@@ -41,13 +33,12 @@ def sample(batch, length):
 class Subject:
     def __init__(self, model, native=False):
         self.x = tf1.placeholder(tf.float32, [None, None, DEPTH])
-        # Zeros become NaN, so that whatever comes from the padding shows.
-        self.fetches = tf.nest.flatten(model(self.x * (self.x / self.x)))
-        self.backend, self.templates = RecordingBackend(native), []
-        shared = Programs(Resources(), lambda: self.backend, native_only=True)
-        self.runner = shared.runner(request(self.fetches, self.x))
-        lower = self.runner.template
-        self.runner.template = lambda *arguments: self.templates.append(lower(*arguments)) or self.templates[-1]
+        self.fetches = tf.nest.flatten(model(self.x))
+        self._engine = Engine("compiled", native=native)
+        self.computations = self._engine.backend.computations
+
+    def runner(self, arguments):
+        return self._engine.run(self.fetches, {self.x: arguments[0]})
 
     def agree(self, sizes):
         for x in itertools.starmap(sample, sizes):
@@ -90,7 +81,7 @@ def ids(x, limit):
     return tf.cast(tf.sigmoid(x[..., 0]) * limit, tf.int32)
 
 
-INDEPENDENT_ROWS = {
+ONE_PROGRAM = {
     "dense": lambda x: tf.reshape(tf.reshape(x, [-1, DEPTH]) @ weights(DEPTH, 5) + 1, [batch(x), length(x), 5]),
     "attention": attention,
     "einsum": lambda x: tf.einsum("bqd,bkd->bqk", x, x) @ x,
@@ -120,10 +111,7 @@ INDEPENDENT_ROWS = {
     "positions": lambda x: x + weights(20, DEPTH)[: length(x)] + tf.gather(weights(20, DEPTH), tf.range(length(x))),
     "length-as-data": lambda x: x / tf.sqrt(tf.cast(length(x), tf.float32)),
     "recurrence": lambda x: [recurrence(x), recurrence(x, reverse=True)[0]],
-    "branch-on-length": lambda x: tf.cond(length(x) > 8, lambda: x + 1, lambda: x[:, :1]),
     "unrelated-result": lambda x: [x, weights(3) * 2],
-}
-DEPENDENT_ROWS = {
     "centred": lambda x: x - tf.reduce_mean(x, [0, 1]),
     "gram": lambda x: tf.einsum("atd,btd->ab", x, x),
     "outer": lambda x: x[:, None, 0, 0] * x[None, :, 0, 1] + tf.reduce_sum(x, [1, 2]),
@@ -146,11 +134,13 @@ DEPENDENT_ROWS = {
     "branch-on-all": lambda x: tf.cond(tf.reduce_all(x < 2.5), lambda: x, lambda: -x),
     "map": lambda x: tf.map_fn(lambda row: tf.reduce_max(row, 0), x),
 }
-NOT_SHARED = {
+# Sizes choose between paths in some of these, or must be known.
+SOME_PROGRAMS = {
     "batch-norm": lambda x: tf1.nn.fused_batch_norm(x[:, None], weights(DEPTH), weights(DEPTH))[0],
     "sorted-steps": lambda x: tf.sort(x, 1),
     "random": lambda x: x + tf.random.stateless_uniform(tf.shape(x), [1, 2]),
     "resized": lambda x: tf.image.resize(x[None], [4, 4]),
+    "branch-on-length": lambda x: tf.cond(length(x) > 8, lambda: x + 1, lambda: x[:, :1]),
     "squeezed": lambda x: tf.squeeze(x),
     "square-only": lambda x: x + tf.transpose(x, [1, 0, 2]),
     "fixed-batch": lambda x: x + weights(5, 1, DEPTH),
@@ -160,34 +150,28 @@ NOT_SHARED = {
 }
 
 
-@pytest.mark.parametrize("name", [*INDEPENDENT_ROWS, *DEPENDENT_ROWS])
-def test_many_shapes_share_programs(name):
-    subject = Subject({**INDEPENDENT_ROWS, **DEPENDENT_ROWS}[name])
+@pytest.mark.parametrize("name", ONE_PROGRAM)
+def test_many_shapes_share_a_program(name):
+    subject = Subject(ONE_PROGRAM[name])
     subject.agree(SIZES[:9])
-    assert subject.runner.cached_count == 1
-    assert len(subject.backend.computations) <= 3
-    assert (subject.templates[0].rows == 0) == (name in INDEPENDENT_ROWS)
+    assert len(subject.computations) == 1
     subject.agree(SIZES[9:])
 
 
-@pytest.mark.parametrize("name", NOT_SHARED)
-def test_what_cannot_be_shared_is_still_right(name):
-    Subject(NOT_SHARED[name]).agree(SIZES)
+@pytest.mark.parametrize("name", SOME_PROGRAMS)
+def test_what_needs_several_programs_is_right_too(name):
+    Subject(SOME_PROGRAMS[name]).agree(SIZES)
 
 
 @pytest.mark.parametrize("name", ["attention", "convolution", "recurrence", "embedding", "centred", "all-tokens"])
 def test_in_native_code(name):
-    Subject({**INDEPENDENT_ROWS, **DEPENDENT_ROWS}[name], native=True).agree(SIZES[:-1])
+    Subject(ONE_PROGRAM[name], native=True).agree(SIZES)
 
 
-def test_the_first_program_takes_any_batch_size():
-    subject = Subject(attention)
-    subject.agree((rows, 6) for rows in (4, 1, 9, 3, 16))
-    assert len(subject.backend.computations) == 1
-
-
-def test_empty_arguments_have_programs_of_their_own():
-    Subject(lambda x: tf.reduce_sum(x, 1)).agree([(2, 3), (3, 4), (0, 4), (2, 0), (4, 2)])
+def test_empty_arguments_need_no_program_of_their_own():
+    subject = Subject(lambda x: tf.reduce_sum(x, 1), native=True)
+    subject.agree([(2, 3), (3, 4), (0, 4), (2, 0), (4, 2)])
+    assert len(subject.computations) == 1
 
 
 def test_a_failure_has_the_message_of_the_exact_shape():
@@ -198,70 +182,115 @@ def test_a_failure_has_the_message_of_the_exact_shape():
         subject.runner([x])
 
 
-@pytest.mark.parametrize("row", [0, 6])
-def test_a_check_sees_every_row_and_no_padding(row):
-    def model(x):
-        with tf.control_dependencies([raw.Assert(condition=tf.reduce_all(x > 0), data=[0])]):
-            return tf.reduce_sum(x, 1)
-
-    subject = Subject(model)
-    for sizes in SIZES[:4]:
-        subject.runner([abs(sample(*sizes))])
-    assert subject.runner.cached_count == 1 and subject.templates[0].rows == 0
-    x = abs(sample(7, 5))
-    x[row, -1, -1] = -1
-    with pytest.raises(errors.InvalidArgumentError, match="assertion failed"):
-        subject.runner([x])
+def compile_counts(engines):
+    return {name: len(engine.backend.computations) for name, engine in engines.engines.items()}
 
 
-def test_a_shape_that_keeps_coming_gets_its_own_program():
-    subject = Subject(attention)
-    subject.agree([(2, 3), *[(3, 5)] * (HOT_STREAK - 1), (2, 3), (3, 5)])
-    assert subject.runner.cached_count == 1
-    subject.agree([(3, 5)] * HOT_STREAK)
-    assert subject.runner.cached_count == 2
+def assert_compiles_only_at_first(engines, fetches, calls):
+    engines.agree(fetches, calls[0], 1e-5)
+    counts = compile_counts(engines)
+    assert all(counts.values())
+    for feeds in calls[1:]:
+        engines.agree(fetches, feeds, 1e-5)
+    assert compile_counts(engines) == counts
 
 
-def test_a_better_program_is_compiled_once_it_would_have_paid_for_itself():
-    subject = Subject(lambda x: tf.reduce_sum(x, 1))
-    subject.agree([(1, 2), (48, 2)])
-    assert len(subject.backend.computations) == 1
-    subject.runner.compile_seconds = 0
-    subject.agree([(49, 2)])
-    assert subject.backend.computations[1].parameters[0].shape[0] == 16
+def batches(x):
+    return [{x: sample(*sizes)} for sizes in SIZES[:9]]
 
 
-def test_no_call_takes_very_many_runs_or_very_many_spare_rows():
-    subject = Subject(lambda x: tf.reduce_sum(x, 1))
-    subject.agree([(1, 2), (5000, 2)])
-    assert subject.backend.computations[-1].parameters[0].shape[0] == 4096
-
-    subject = Subject(lambda x: tf.reduce_sum(x, 1))
-    subject.agree([(5000, 2), (3, 2)])
-    assert subject.backend.computations[-1].parameters[0].shape[0] == 4
+@pytest.fixture
+def x():
+    return tf1.placeholder(tf.float32, [None, None, DEPTH])
 
 
-def test_pieces_do_not_get_round_the_memory_limit():
-    x = tf1.placeholder(tf.float32, [None, 256])
-    y = tf.tanh(x + 1) * x - 2
-    session = Session(imported(), memory_limit=20_000)
-    run = session.prepare([Endpoint(x.op.name)], [Endpoint(y.op.name)], [])
-    run([np.ones((2, 256), np.float32)], None)
-    with pytest.raises(errors.ResourceExhaustedError):
-        run([np.ones((40, 256), np.float32)], None)
+def test_a_request_that_writes_variables(x):
+    total = handle(tf.float32, [DEPTH])
+    start = raw.AssignVariableOp(resource=total, value=tf.zeros([DEPTH]))
+    y = x * read(total, tf.float32, raw.AssignAddVariableOp(resource=total, value=tf.reduce_mean(x, [0, 1])))
+    engines = Engines(native=True)
+    engines.agree(start)
+    assert_compiles_only_at_first(engines, y, batches(x))
 
 
-def test_the_caches_are_bounded(monkeypatch):
-    monkeypatch.setattr(resizing, "MAX_ROUTES", 5)
-    monkeypatch.setattr(variants, "MAX_VARIANTS", 2)
-    subject = Subject(lambda x: tf.reduce_sum(x, 1))
-    subject.agree((2, size) for size in (*range(1, 20), 40, 80, 160, 3))
-    (resizer,) = subject.runner._resizers.values()
-    assert len(resizer._routes) <= 5 and len(resizer._templates[0][1].built) == 2
+def test_clusters_around_a_host_op(x):
+    positive = tf.where(tf.tanh(x + 1) > 0)
+    y = tf.reduce_sum(tf.cast(positive, tf.float32) * 2, 0)
+    assert_compiles_only_at_first(Engines(["auto", "clustered", "dataflow"], native=True), y, batches(x))
 
-    subject = Subject(NOT_SHARED["float-length"])
-    subject.agree((2, size) for size in range(1, 4 * resizing.MAX_TEMPLATES))
-    assert len(subject.templates) == resizing.MAX_TEMPLATES
+
+def test_a_reshape_that_is_fed_its_shape(x):
+    shape = tf1.placeholder(tf.int32, [2])
+    calls = [{x: sample(rows, steps), shape: [steps, rows * DEPTH]} for rows, steps in SIZES]
+    y = -tf.reshape(x, shape)
+    assert_compiles_only_at_first(Engines(native=True), y, calls)
+
+
+def test_a_concat_that_grows_in_a_loop(x):
+    def step(i, rows):
+        return [tf.concat([rows, tf.tanh(x[0] + tf.reduce_mean(rows, 0))], 0)]
+
+    invariants = [tf.TensorShape([]), tf.TensorShape([None, DEPTH])]
+    (grown,) = counted(batch(x), step, [x[0]], shape_invariants=invariants)
+    assert_compiles_only_at_first(Engines(["auto", "dataflow"], native=True), grown, batches(x))
+
+
+@pytest.mark.parametrize("declared", [None, [None, DEPTH]])
+@pytest.mark.parametrize("appends", [False, True])
+def test_a_variable_whose_shape_keeps_changing(declared, appends):
+    rows, kept = tf1.placeholder(tf.float32, [None, DEPTH]), handle(tf.float32, declared)
+    start = raw.AssignVariableOp(resource=kept, value=tf.zeros([2, DEPTH]))
+    value = tf.concat([read(kept, tf.float32), rows], 0) if appends else rows
+    write, doubled = raw.AssignVariableOp(resource=kept, value=value), read(kept, tf.float32) * 2 + 1
+    with after(write):
+        size = tf.size(rows) + 1
+    engines, counts = Engines(native=True), None
+    engines.agree(start)
+    for count in (3, 3, 1, 0, 7, 2, 2):
+        engines.agree(size, {rows: sample(1, count)[0]})
+        engines.agree(doubled)
+        counts = counts or compile_counts(engines)
+    assert compile_counts(engines) == counts
+
+
+def test_readers_see_whole_values_of_a_growing_variable():
+    kept = handle(tf.int32, [None])
+    value = read(kept, tf.int32)
+    grow, negated = raw.AssignVariableOp(resource=kept, value=tf.concat([value, tf.shape(value)], 0)), -value
+    start = raw.AssignVariableOp(resource=kept, value=tf.zeros([0], tf.int32))
+    engine = Engine("compiled", native=True)
+    for fetch in start, grow, negated:
+        engine.run(fetch)
+    with ThreadPoolExecutor(4) as pool:
+        seen = list(pool.map(lambda i: engine.run(negated if i % 2 else grow), range(800)))
+    assert all(x.tolist() == list(range(0, -len(x), -1)) for (x,) in seen[1::2])
+    assert len(engine.run(negated)[0]) == 401
+    assert len(engine.backend.computations) == 3
+
+
+def test_a_large_input_that_gives_a_size_does_not_keep_small_ones_from_compiling():
+    counts = tf1.placeholder(tf.int32, [None])
+    y = tf.fill([tf.reduce_sum(counts)], 1.0)
+    engine = Engine("compiled")
+    with pytest.raises(errors.UnimplementedError, match="depends on the data"):
+        engine.run(y, {counts: [1] * 40})
+    assert engine.run(y, {counts: [2, 3]})[0].shape == (5,)
+
+
+@pytest.mark.parametrize("in_branch", [False, True])
+@pytest.mark.parametrize("name", ALL)
+def test_sizes_that_contradict_each_other(name, in_branch):
+    a, b, is_taken = *(tf1.placeholder(tf.float32, [None]) for _ in "ab"), tf1.placeholder(tf.bool, [])
+    y = tf.cond(is_taken, lambda: tf.add(a, b, "misfit"), lambda: a) if in_branch else tf.add(a, b, "misfit")
+    engines = Engines([name], native=True)
+    for first, second in (3, 3), (5, 7), (11, 13), (4, 4):
+        feeds = {a: np.ones(first), b: np.ones(second), is_taken: True}
+        if first == second:
+            engines.agree(y, feeds)
+        else:
+            engines.all_fail(y, feeds, at=rf"misfit.*\b{first}\b.*\b{second}\b")
+            if in_branch:
+                engines.agree(y, feeds | {is_taken: False})
 
 
 def test_threads_share_the_programs(session):

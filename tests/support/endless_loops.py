@@ -24,6 +24,8 @@ def build():
     loop("heavy", lambda x: tf.tanh(x @ x), tf.eye(256))
     loop("nested", lambda x: tf.while_loop(lambda y: y < x + 3, lambda y: y + 1, [x])[0], 0)
     loop("lists", fresh_list, 1 << 14)
+    rows = tf1.placeholder(tf.float32, [None, None], "rows")
+    loop("open", lambda x: tf.tanh(x + tf.reduce_mean(x, 0)), rows)
     loop("writing", lambda x: counter.assign_add(1), tf.zeros([], tf.int64))
     tf.identity(counter.assign_add(1), "write")
     tf.identity(counter + 0, "read")

@@ -27,18 +27,19 @@ class Engine:
         self.name, self.backend, self._requests = name, RecordingBackend(native), {}
         self._flags = flags.Flags(**{"tf_xla_max_cluster_size": 6} if name == "clustered" else settings)
         self.session = Session(imported(), engine="auto" if name == "clustered" else name, custom_ops=custom_ops)
-        self.session.programs.backend = self.backend
+        self.session.compiler.backend = self.backend
 
     def run(self, fetches, feeds=None, deadline=None):
         feeds = feeds or {}
         key = request_of(fetches, feeds)
         if key not in self._requests:
             with flags.overridden(self._flags):
-                self._requests[key] = self.session.prepare(*key)
-        return self._requests[key]([np.asarray(v, x.dtype.as_numpy_dtype) for x, v in feeds.items()], deadline)
+                shapes = [None if x.shape.rank is None else tuple(x.shape) for x in feeds]
+                self._requests[key] = self.session.prepare(*key, shapes)
+        return self._requests[key]([np.asarray(v, x.dtype.as_numpy_dtype, "C") for x, v in feeds.items()], deadline)
 
-    def compiled_opcodes(self):
-        return {str(x.opcode) for computation in self.backend.computations for x in computation.walk()}
+    def compiled_primitives(self):
+        return {type(x) for computation in self.backend.computations for x in computation.walk()}
 
 
 class Engines:
@@ -75,5 +76,5 @@ def constant(name, value, *controls):
 
 def run_nodes(nodes, fetch, engine, deadline=None, **options):
     session = Session(Function("graph", {x.name: x for x in nodes}), engine=engine, **options)
-    session.programs.backend = RecordingBackend()
+    session.compiler.backend = RecordingBackend()
     return session.prepare([], [Endpoint(fetch)], [])([], deadline)[0]

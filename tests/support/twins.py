@@ -111,9 +111,9 @@ class Twins:
             self.agree(raw.AssignVariableOp(resource=variable, value=value))
         return variable
 
-    def opcodes(self):
-        """Those of the last program."""
-        return [str(instruction.opcode) for instruction in self.backend.computations[-1].walk()]
+    def primitives(self):
+        """Lists the class of each instruction in the last program."""
+        return [type(instruction) for instruction in self.backend.computations[-1].walk()]
 
 
 @contextmanager

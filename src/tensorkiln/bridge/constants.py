@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from tensorkiln import dtypes, hlo
 from tensorkiln.backends.device_arrays import Tensor, on_host
-from tensorkiln.bridge.symbols import Symbols
+from tensorkiln.bridge.symbols import SMALL, Symbols
 from tensorkiln.dtypes import Array
 from tensorkiln.hlo import ListType, TensorType, Value
 from tensorkiln.hlo.evaluator import evaluate_instruction
@@ -21,8 +22,6 @@ from tensorkiln.hlo.specialization import is_open, map_sizes
 from tensorkiln.limits import MAX_FOLDED_BYTES
 from tensorkiln.ops.symbolic import DataDependentError
 
-# The most elements of a tensor that is taken for a shape, a list of axes or the like, and not for data.
-SMALL = 16
 # The most elements that are computed for a constant that would only be nice to know.
 _CHEAP = 1 << 14
 
@@ -30,7 +29,19 @@ _RUN_TIME = Effect | Parameter | Load
 
 
 def is_shape_like(x: Tensor | Value) -> bool:
-    return isinstance(x.size, int) and x.size <= SMALL and (x.dtype in dtypes.INTEGERS or x.dtype == dtypes.BOOL)
+    return isinstance(x.size, int) and x.size <= SMALL and _is_exact(x)
+
+
+def _is_exact(x: Tensor | Value) -> bool:
+    return x.dtype in dtypes.INTEGERS or x.dtype == dtypes.BOOL
+
+
+class _Sample(NamedTuple):
+    """What an input holds in the call at hand."""
+
+    contents: Tensor
+    position: int | None  # of an argument
+    may_be_large: bool
 
 
 class Constants:
@@ -40,17 +51,22 @@ class Constants:
         self.pinned: set[Value] = set()
         self._symbols, self._pins_only_weights = symbols, pins_only_weights
         self._values: dict[Value, Datum] = {}
-        self._samples: dict[Value, tuple[Tensor, int | None]] = {}
+        self._samples: dict[Value, _Sample] = {}
         self._unknown: set[Value] = set()
         self._shared: dict[tuple[TensorType, bytes | str], Value] = {}
 
     def define(self, parameter: Value, contents: Array) -> None:
         self._values[parameter] = contents
 
-    def offer(self, value: Value, contents: Tensor, position: int | None = None) -> None:
-        """Allows the trace to rely on what an input holds in this call. `position` is that of an argument."""
+    def offer(self, value: Value, contents: Tensor, position: int | None = None, *, is_any: bool = False) -> None:
+        """Allows the trace to rely on what an input holds in this call. `position` is that of an argument.
+
+        Without `is_any`, that goes only for a scalar or a few integers.
+        """
+        if contents.dtype.hasobject or not (is_any or _is_exact(contents) or not contents.ndim):
+            return
         if not self._pins_only_weights or (isinstance(value, Parameter) and value.weight):
-            self._samples[value] = contents, position
+            self._samples[value] = _Sample(contents, position, is_any)
 
     def known(self, value: Value) -> Array | None:
         """Finds what `value` holds, if that is cheap to tell without assuming anything new."""
@@ -74,7 +90,7 @@ class Constants:
         """
         steps = [step for step in post_order([value], self._missing_operands) if step not in self._values]
         for step in steps:
-            if isinstance(step, _RUN_TIME) and step not in self._samples:
+            if isinstance(step, _RUN_TIME) and not self._has_sample(step):
                 raise _depends_on(step)
         for step in steps:
             if not isinstance(step, _RUN_TIME):
@@ -103,8 +119,12 @@ class Constants:
     def _missing_operands(self, value: Value) -> Sequence[Value]:
         return () if value in self._values or isinstance(value, _RUN_TIME) else value.operands
 
+    def _has_sample(self, value: Value) -> bool:
+        # The size is asked only now, since the answer becomes a guard.
+        return value in self._samples and (self._samples[value].may_be_large or value.size <= SMALL)
+
     def _take_sample(self, value: Value, may_be_open: bool) -> None:
-        (sample, position), shape = self._samples[value], fixed_shape(value.shape)
+        (sample, position, _), shape = self._samples[value], fixed_shape(value.shape)
         if may_be_open and position is not None and self._symbols.are_allowed and _may_hold_sizes(sample):
             self._values[value] = as_integers(self._symbols.integers(position, shape), value.dtype)
         else:

@@ -22,6 +22,11 @@ class AxisSize(NamedTuple):
     axis: int
 
 
+class VariableAxis(NamedTuple):
+    position: int  # among the guarded variables
+    axis: int
+
+
 class FedInteger(NamedTuple):
     """The positive part of `sign` times an element of an argument, such as an entry of a shape."""
 
@@ -38,11 +43,16 @@ class ComputedInteger(NamedTuple):
     sign: int
 
 
-SymbolSource: TypeAlias = AxisSize | FedInteger | ComputedInteger
+SymbolSource: TypeAlias = AxisSize | VariableAxis | FedInteger | ComputedInteger
 _parsed = lru_cache(maxsize=256)(parse)
 
 
-def symbol_value(source: SymbolSource, arguments: Sequence[HostValue], earlier: Sequence[int]) -> int:
+def symbol_value(
+    source: SymbolSource, arguments: Sequence[HostValue], variables: Sequence[Tensor | None], earlier: Sequence[int]
+) -> int:
+    if isinstance(source, VariableAxis):
+        value = variables[source.position]
+        return value.shape[source.axis] if value is not None and source.axis < value.ndim else 0
     if isinstance(source, ComputedInteger):
         (integers,) = hlo.evaluate(specialize(_parsed(source.text), earlier), [])
     elif isinstance(source, AxisSize):
@@ -57,31 +67,37 @@ class ArgumentType(NamedTuple):
     shape: tuple[int | None, ...]  # None for an axis that a symbol stands for
 
     def admits(self, x: HostValue) -> bool:
-        if not isinstance(x, TENSORS) or x.dtype != self.dtype or len(x.shape) != len(self.shape):
-            return False
-        return all(needed is None or needed == size for needed, size in zip(self.shape, x.shape))
+        return isinstance(x, TENSORS) and x.dtype == self.dtype and _fits(x.shape, self.shape)
+
+
+def _fits(shape: tuple[int, ...], pattern: tuple[int | None, ...]) -> bool:
+    return len(shape) == len(pattern) and all(needed is None or needed == size for needed, size in zip(pattern, shape))
 
 
 def resource_key(argument: HostValue) -> object:
-    """A variable is part of the program. Of any other resource a program can use nothing."""
+    """Gives what a guard compares: a variable itself, and only the type of a resource that no program can use."""
     return argument if isinstance(argument, Variable) else type(argument)
 
 
 class VariableGuard(NamedTuple):
     variable: Variable
-    shape: tuple[int, ...] | None  # None if it has no value
+    shape: tuple[int | None, ...] | None  # as in ArgumentType, or None if it has no value
     contents: bytes | None  # None if any will do
 
     def holds(self) -> bool:
         value = self.variable.value
         if value is None or self.shape is None:
             return value is None and self.shape is None
-        return value.shape == self.shape and (self.contents is None or value.tobytes() == self.contents)
+        fits = value.shape == self.shape or _fits(value.shape, self.shape)
+        return fits and (self.contents is None or value.tobytes() == self.contents)
 
 
 @dataclass(frozen=True)
 class Guards:
-    """The guards of two traces of one function never both hold, so which program runs does not depend on history."""
+    """All that a trace has assumed.
+
+    The guards of two traces of one function never both hold, so which program runs does not depend on history.
+    """
 
     types: list[object]  # an ArgumentType or a `resource_key` for each argument
     contents: list[tuple[int, bytes]]  # the positions and values of the arguments that it is specialised on
@@ -91,19 +107,27 @@ class Guards:
 
     @property
     def inspected(self) -> set[int]:
-        """The positions of the arguments whose values matter."""
+        """Gives the positions of the arguments whose values matter."""
         return {at for at, _ in self.contents} | {x.position for x in self.symbols if isinstance(x, FedInteger)}
 
+    @property
+    def has_variable_sizes(self) -> bool:
+        return any(isinstance(x, VariableAxis) for x in self.symbols)
+
     def sizes_for(self, arguments: Sequence[HostValue]) -> SizeValues | None:
-        """Finds the symbols' values, or gives None if the arguments do not fit. It does not look at variables."""
+        """Finds the symbols' values, or gives None if the arguments do not fit.
+
+        Of variables it reads only the open sizes, which stay as they are only under the state's lock.
+        """
         for type, x in zip(self.types, arguments):
             if not (type.admits(x) if isinstance(type, ArgumentType) else type is resource_key(x)):
                 return None
         if any(cast(Tensor, arguments[position]).tobytes() != contents for position, contents in self.contents):
             return None
         values: list[int] = []
+        variables = [x.variable.value for x in self.variables] if self.has_variable_sizes else []
         for source in self.symbols:
-            values.append(symbol_value(source, arguments, values))
+            values.append(symbol_value(source, arguments, variables, values))
         return tuple(values) if all(condition.holds_for(values) for condition in self.conditions) else None
 
     def variables_fit(self) -> bool:

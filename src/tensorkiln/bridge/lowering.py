@@ -5,13 +5,12 @@ from __future__ import annotations
 import logging
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, cast
+from typing import NamedTuple, TypeVar, cast
 
 from tensorkiln import hlo
 from tensorkiln.backends.device_arrays import TENSORS
-from tensorkiln.bridge.constants import is_shape_like
 from tensorkiln.bridge.control_flow import failing_at_run_time
-from tensorkiln.bridge.guards import ArgumentType, Guards, VariableGuard, resource_key
+from tensorkiln.bridge.guards import ArgumentType, Guards, SymbolSource, VariableGuard, resource_key
 from tensorkiln.bridge.plans import plan
 from tensorkiln.bridge.survey import Survey
 from tensorkiln.bridge.symbols import FixedAxes, Symbols
@@ -30,6 +29,8 @@ from tensorkiln.ops.filters import OpFilter
 from tensorkiln.ops.resources import HostValue, Resources, Variable
 from tensorkiln.ops.symbolic import NotCompilableError, Stacked, Traced
 
+Failure = TypeVar("Failure", bound=OpError)
+
 # Each round puts what the last has learnt of the sizes in their place. Stopping early costs only speed.
 _MAX_ROUNDS = 4
 _log = logging.getLogger("tensorkiln")
@@ -37,13 +38,12 @@ _log = logging.getLogger("tensorkiln")
 
 @dataclass(frozen=True)
 class Bindings:
-    """What a computation's parameters stand for: these five fields in turn."""
+    """What a computation's parameters stand for: the first six fields in turn."""
 
     arguments: list[int]  # positions among the function's arguments
     updated: list[Variable]  # refs to their own arrays
-    replaced: list[
-        tuple[Variable, TensorType]
-    ]  # a ref to a new array, and one to a flag that is set once it is written
+    replaced: list[tuple[Variable, TensorType]]  # a ref to a new array, and one to a flag that is set once written
+    read_each_call: list[Variable]  # those of an open shape, which cannot be weights
     read: list[Variable]  # weights
     constants: dict[Hashable, Array]  # weights, by their identities
     handles: list[tuple[int, Variable]]  # results that are variables, not tensors, and their positions
@@ -60,6 +60,7 @@ class Lowered:
     bindings: Bindings
     has_xla_op: bool
     failure: OpError | None  # what every call raises that gets past the checks and the writes
+    pinned: list[SymbolSource]  # the sizes of which it serves only one value
 
 
 class Refusal(NamedTuple):
@@ -121,7 +122,7 @@ def _lower(
                 lowered = _trace(tracer, function, arguments, inputs)
         except NotCompilableError as refusal:
             if not tracer.is_stale:
-                return Refusal(refusal, _guards(tracer, arguments, inputs))
+                return Refusal(_with_values(refusal, symbols.conditions.values), _guards(tracer, arguments, inputs))
         else:
             if not tracer.is_stale:
                 if lowered.failure or rounds == _MAX_ROUNDS or not symbols.conditions.solve():
@@ -154,12 +155,14 @@ def _trace(tracer: Tracer, function: Function, arguments: Sequence[HostValue], i
     traced, replacements = tracer.variables.traced.values(), tracer.variables.replacements
     storage = {x.variable: x.parameter for x in traced if x.parameter is not None and x.parameter in live}
     updated = {variable: x for variable, x in storage.items() if isinstance(x.type, RefType)}
-    read = {variable: x for variable, x in storage.items() if variable not in updated}
+    read = {variable: x for variable, x in storage.items() if isinstance(x, Parameter) and x.weight}
+    read_each_call = {variable: x for variable, x in storage.items() if not (variable in updated or variable in read)}
     weights = {node: weight for node, weight in tracer.weights.items() if weight[0] in live}
     parameters = [
         *used.values(),
         *updated.values(),
         *(ref for replacement in replacements for ref in (replacement.ref, replacement.flag)),
+        *read_each_call.values(),
         *read.values(),
         *(parameter for parameter, _ in weights.values()),
     ]
@@ -168,13 +171,15 @@ def _trace(tracer: Tracer, function: Function, arguments: Sequence[HostValue], i
     return Lowered(
         Computation(parameters, results, effects.token),
         _guards(tracer, arguments, inputs),
-        Bindings(list(used), list(updated), replaced, list(read), constants, handles),
+        Bindings(list(used), list(updated), replaced, list(read_each_call), list(read), constants, handles),
         tracer.has_xla_op,
         outcome.error and _with_values(outcome.error, tracer.symbols.conditions.values),
+        tracer.symbols.pinned,
     )
 
 
-def _with_values(error: OpError, values: Sequence[int]) -> OpError:
+def _with_values(error: Failure, values: Sequence[int]) -> Failure:
+    """Puts the sizes of the call at hand in the place of the open ones in a message."""
     pieces = split_sizes(error.message, len(values))
     error.message = "".join(x if isinstance(x, str) else str(value_of(x, values)) for x in pieces)
     return error
@@ -194,7 +199,7 @@ def _guards(tracer: Tracer, arguments: Sequence[HostValue], inputs: Sequence[Tra
         ],
         symbols.sources,
         list(symbols.conditions.found.values()),
-        [_guard(variable, pinned) for variable in tracer.variables.traced.values()],
+        [_guard(tracer.variables.handle(variable), symbols, pinned) for variable in symbols.variables],
     )
 
 
@@ -205,8 +210,7 @@ def _input(tracer: Tracer, node: Node, position: int, argument: HostValue, is_lo
         return cast(Traced, argument)  # which only a node that hands it on can take
     with hlo.origin(Origin(node.name, node.op)):
         parameter = hlo.parameter(TensorType(argument.dtype, tracer.symbols.shape(position, argument.shape)))
-    if (is_lone or is_shape_like(argument) or not argument.ndim) and not argument.dtype.hasobject:
-        tracer.constants.offer(parameter, argument, position)
+    tracer.constants.offer(parameter, argument, position, is_any=is_lone)
     return parameter
 
 
@@ -218,11 +222,12 @@ def _output(tracer: Tracer, result: Traced, node: Node) -> Value:
         raise error.blame(node) from None
 
 
-def _guard(traced: ModelVariable, pinned: set[Value]) -> VariableGuard:
+def _guard(traced: ModelVariable, symbols: Symbols, pinned: set[Value]) -> VariableGuard:
     if traced.initial is None:
         return VariableGuard(traced.variable, None, None)
     is_pinned = traced.initial_read is not None and traced.initial_read in pinned
-    return VariableGuard(traced.variable, traced.initial.shape, traced.initial.tobytes() if is_pinned else None)
+    shape = symbols.declared_for(traced.variable, traced.initial.shape)
+    return VariableGuard(traced.variable, shape, traced.initial.tobytes() if is_pinned else None)
 
 
 def string_user(computation: Computation) -> Value | None:

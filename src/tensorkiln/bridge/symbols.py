@@ -3,32 +3,38 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
+from functools import partial
 from typing import TypeAlias
 
 import numpy as np
 
-from tensorkiln.bridge.guards import AxisSize, ComputedInteger, FedInteger, SymbolSource, symbol_value
+from tensorkiln.backends.device_arrays import TENSORS, Tensor, on_host
+from tensorkiln.bridge.guards import AxisSize, ComputedInteger, FedInteger, SymbolSource, VariableAxis, symbol_value
 from tensorkiln.dtypes import Array
 from tensorkiln.hlo import Dim, Shape
 from tensorkiln.hlo.sizes import DEFAULT_HINT, Conditions, symbol
 from tensorkiln.limits import MAX_RANK
-from tensorkiln.ops.resources import HostValue
+from tensorkiln.ops.resources import HostValue, Variable
 
 # The axes of an argument that have the same size in every call, as far as is known.
 FixedAxes: TypeAlias = Container[int]
 ALL_AXES: FixedAxes = range(MAX_RANK)
 
+# The most elements of a tensor that is taken for a shape, a list of axes or the like, and not for data.
+SMALL = 16
 _LIKELY_ELEMENTS = 1 << 15  # of an input whose batch size is open
 _LIKELY_IMAGE_SIDE = 128
 
 
 class Symbols:
-    """Without `fixed_axes`, there are none: every size is fixed."""
+    """Makes the symbols for the call at hand. Without `fixed_axes` there are none: every size is fixed."""
 
     def __init__(self, arguments: Sequence[HostValue], fixed_axes: Sequence[FixedAxes] | None) -> None:
         self.conditions = Conditions([])
         self._arguments, self._fixed_axes = arguments, fixed_axes
+        # What each held when it was first met, so that all traces see the same while other threads write.
+        self.variables: dict[Variable, Tensor | None] = {}
         self._numbers: dict[tuple[type[object], SymbolSource], int] = {}
 
     @property
@@ -39,15 +45,44 @@ class Symbols:
     def sources(self) -> list[SymbolSource]:
         return [source for _, source in self._numbers]
 
+    @property
+    def pinned(self) -> list[SymbolSource]:
+        """Lists the sizes that might have been open, but that some lowering has needed as ints."""
+        if self.are_allowed:
+            return [x for number, x in enumerate(self.sources) if number in self.conditions.pinned]
+        tensors = ((position, x) for position, x in enumerate(self._arguments) if isinstance(x, TENSORS))
+        return [AxisSize(position, axis) for position, x in tensors for axis in range(x.ndim)]
+
+    def initial_value(self, variable: Variable) -> Tensor | None:
+        if variable not in self.variables:
+            value = variable.value
+            # A trace may rely on the contents of a small one, which another call can update in place.
+            self.variables[variable] = on_host(value).copy() if value is not None and value.size <= SMALL else value
+        return self.variables[variable]
+
+    def declared_for(self, variable: Variable, shape: tuple[int, ...]) -> tuple[int | None, ...]:
+        """Gives a variable's shape with None for each size that its node leaves open."""
+        declared = (None,) * len(shape) if variable.declared_shape is None else variable.declared_shape
+        if not self.are_allowed or len(declared) != len(shape):
+            return shape
+        return tuple(None if stated is None else size for stated, size in zip(declared, shape))
+
+    def shape_of(self, variable: Variable, shape: tuple[int, ...]) -> Shape:
+        if None not in (declared := self.declared_for(variable, shape)):
+            return shape
+        return self._opened(declared, partial(VariableAxis, list(self.variables).index(variable)))
+
     def declared(self, position: int, shape: tuple[int, ...]) -> tuple[int | None, ...]:
         """Gives an argument's shape with None for each open size."""
         fixed = ALL_AXES if self._fixed_axes is None else self._fixed_axes[position]
         return tuple(size if axis in fixed else None for axis, size in enumerate(shape))
 
     def shape(self, position: int, shape: tuple[int, ...]) -> Shape:
-        declared = self.declared(position, shape)
+        return self._opened(self.declared(position, shape), partial(AxisSize, position))
+
+    def _opened(self, declared: tuple[int | None, ...], source: Callable[[int], SymbolSource]) -> Shape:
         return tuple(
-            self._symbol(AxisSize(position, axis), _hint(declared, axis)) if size is None else size
+            self._symbol(source(axis), _hint(declared, axis)) if size is None else size
             for axis, size in enumerate(declared)
         )
 
@@ -69,7 +104,7 @@ class Symbols:
         values = self.conditions.values
         number = self._numbers.setdefault((type(source), source), len(values))
         if number == len(values):
-            values.append(symbol_value(source, self._arguments, values))
+            values.append(symbol_value(source, self._arguments, list(self.variables.values()), values))
         return symbol(number, hint)
 
 

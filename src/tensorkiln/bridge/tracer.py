@@ -66,7 +66,7 @@ class Tracer:
         self._resources, self._op_filter, self._facts = resources, op_filter, facts
         self.symbols = symbols
         self.constants = Constants(symbols, facts.pins_only_weights)
-        self.variables = Variables(self.constants, facts.written)
+        self.variables = Variables(self.constants, symbols, facts.written)
         self.weights: dict[Node, tuple[Value, Array]] = {}
         self.has_xla_op = False
         self.taken: dict[tuple[Value, int], int] = {}

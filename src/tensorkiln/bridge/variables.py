@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tensorkiln import dtypes, hlo
-from tensorkiln.backends.device_arrays import on_host
-from tensorkiln.bridge.constants import SMALL, Constants, is_shape_like
+from tensorkiln.bridge.constants import Constants
+from tensorkiln.bridge.symbols import Symbols
 from tensorkiln.dtypes import DType
 from tensorkiln.hlo import RefType, TensorType, Value
+from tensorkiln.hlo.sizes import identical, is_fixed
 from tensorkiln.ops.resources import Variable
 from tensorkiln.ops.state.variables import uninitialized
 from tensorkiln.ops.symbolic import NotCompilableError
@@ -35,8 +36,8 @@ class Region:
 class Variables:
     """The variables of one trace. `written` holds those that earlier traces have seen a write to."""
 
-    def __init__(self, constants: Constants, written: set[Variable]) -> None:
-        self.constants, self.written = constants, written
+    def __init__(self, constants: Constants, symbols: Symbols, written: set[Variable]) -> None:
+        self.constants, self.symbols, self.written = constants, symbols, written
         self.traced: dict[Variable, ModelVariable] = {}
         self.replacements: list[Replacement] = []
         self.regions = [Region()]
@@ -107,9 +108,7 @@ class ModelVariable:
     def __init__(self, variables: Variables, variable: Variable) -> None:
         self._variables, self.variable = variables, variable
         self.dtype = variable.dtype
-        self.initial = value = variable.value
-        if value is not None and value.size <= SMALL:  # The trace may rely on it while another call writes it.
-            self.initial = on_host(value).copy()
+        self.initial = variables.symbols.initial_value(variable)
         self.parameter: Value | None = None
         self.initial_read: Value | None = None
         self.may_be_pinned = True
@@ -138,7 +137,7 @@ class ModelVariable:
             self.parameter = None
         self._is_changed = True
         ref = self._storage()
-        if ref is not None and ref.content == value.type:
+        if ref is not None and self._fits(ref, value):
             variables.store(ref, value)
             return
         if len(variables.regions) > 1:
@@ -149,19 +148,28 @@ class ModelVariable:
         variables.store(self._ref, value)
         hlo.store(flag, hlo.constant(True))
 
+    def _fits(self, ref: Value, value: Value) -> bool:
+        """Tells whether to write in place. New storage serves any shape, so an open one need not be compared."""
+        declared = self.variable.declared_shape
+        if len(self._variables.regions) == 1 and (declared is None or None in declared):
+            return identical(ref.content, value.type)
+        return ref.content == value.type
+
     def _storage(self) -> Value | None:
         if self._ref is not None or self.initial is None:
             return self._ref
         if self.parameter is None:
-            type = TensorType(self.initial.dtype, self.initial.shape)
-            is_written = self.variable in self._variables.written
-            self.parameter = hlo.parameter(RefType(type)) if is_written else hlo.parameter(type, weight=True)
+            type = TensorType(self.initial.dtype, self._variables.symbols.shape_of(self.variable, self.initial.shape))
+            if self.variable in self._variables.written:
+                self.parameter = hlo.parameter(RefType(type))
+            else:
+                # Weights are prepared before a call, when open sizes have no values.
+                self.parameter = hlo.parameter(type, weight=is_fixed(*type.shape))
         return self.parameter
 
     def _offered(self, value: Value) -> Value:
         assert self.initial is not None
-        is_small = is_shape_like(self.initial) or (not self.initial.ndim and self.dtype != dtypes.STRING)
-        if is_small and self.may_be_pinned:
+        if self.may_be_pinned:
             self._variables.constants.offer(value, self.initial)
             self.initial_read = value
         return value

@@ -9,7 +9,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from tensorkiln import __version__, flags
-from tensorkiln.cli import bench, export, inspect, run
+from tensorkiln.cli import bench, compile, export, inspect, run
 from tensorkiln.cli.progress_bar import ProgressBar
 from tensorkiln.cli.terminal import show
 from tensorkiln.errors import AbortedError, OpError
@@ -24,7 +24,7 @@ _FLAGS_HELP = "\n\n".join(
 
 # Plain help, because the boxed kind shows each switch as if it took a <bool>.
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None, epilog=_FLAGS_HELP)
-for _command in (run.run, inspect.inspect, bench.bench, export.export):
+for _command in (run.run, inspect.inspect, bench.bench, compile.compile, export.export):
     app.command(short_help=_command.__doc__, epilog=_FLAGS_HELP)(_command)
 
 

@@ -51,6 +51,7 @@ def bench(
     threads: options.Threads = None,
     tags: options.Tags = None,
     checkpoint: options.Checkpoint = None,
+    cache: options.Cache = None,
 ) -> None:
     """Measure a model's latency, start-up and memory. Inputs that are not given are made up."""
     from tensorkiln.bench.timing import Stopwatch
@@ -65,7 +66,9 @@ def bench(
     if compare:
         reference.require_tensorflow()
     benchmark = Benchmark(
-        partial(load, model, tags=tags, checkpoint=checkpoint, engine=engine, device=device, threads=threads),
+        partial(
+            load, model, tags=tags, checkpoint=checkpoint, engine=engine, device=device, threads=threads, cache=cache
+        ),
         signature,
         fetches or [],
         arrays.read_inputs(assignments or (), inputs_file),

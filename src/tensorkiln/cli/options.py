@@ -37,18 +37,31 @@ Fetches = Annotated[
 OutputFile = Annotated[
     Path | None, Option(metavar="FILE.npz", help="Save the results, and do not print them.", readable=False)
 ]
+Cache = Annotated[
+    Path | None, Option(metavar="DIR", help="A trusted folder of compiled programs. See `compile`.", readable=False)
+]
 Timeout = Annotated[float | None, Option(metavar="SECONDS", help="Stop a request after this long.")]
 
 
 def parse_shapes(assignments: Iterable[str]) -> dict[str, tuple[int, ...]]:
     """Parses the --shape options."""
+    return {name: tuple(map(int, sizes)) for name, sizes in _split_shapes(assignments, (), "x=1,784").items()}
+
+
+def parse_partial_shapes(assignments: Iterable[str]) -> dict[str, tuple[int | None, ...]]:
+    """Parses --shape options in which ? is an open size."""
+    shapes = _split_shapes(assignments, ("?",), "x=?,784")
+    return {name: tuple(None if size == "?" else int(size) for size in sizes) for name, sizes in shapes.items()}
+
+
+def _split_shapes(assignments: Iterable[str], marks: tuple[str, ...], example: str) -> dict[str, list[str]]:
     shapes = {}
     for assignment in assignments:
         name, _, text = assignment.rpartition("=")
         sizes = text.strip("[]() ").replace(",", " ").split()
-        if not name or not all(size.isdecimal() and len(size) < 19 for size in sizes):
-            raise InvalidArgumentError(f"--shape {assignment!r} must be NAME=SIZES, such as x=1,784")
+        if not name or not all(size in marks or (size.isdecimal() and len(size) < 19) for size in sizes):
+            raise InvalidArgumentError(f"--shape {assignment!r} must be NAME=SIZES, such as {example}")
         if name in shapes:
             raise InvalidArgumentError(f"--shape gives {name!r} twice")
-        shapes[name] = tuple(map(int, sizes))
+        shapes[name] = sizes
     return shapes

@@ -20,6 +20,7 @@ def run(
     threads: options.Threads = None,
     tags: options.Tags = None,
     checkpoint: options.Checkpoint = None,
+    cache: options.Cache = None,
 ) -> None:
     """Run a model once, and print or save its results."""
     from tensorkiln.cli import arrays
@@ -27,7 +28,7 @@ def run(
 
     inputs = arrays.read_inputs(assignments or (), inputs_file)
     with tensorkiln.load(
-        model, tags=tags, checkpoint=checkpoint, engine=engine, device=device, threads=threads
+        model, tags=tags, checkpoint=checkpoint, engine=engine, device=device, threads=threads, cache=cache
     ) as loaded:
         results = choose_call(loaded, signature, fetches or []).run(loaded, inputs, timeout)
     if output:

@@ -12,8 +12,8 @@ from tensorkiln.export.program import FixedShape
 from tensorkiln.formats import messages, tensors
 from tensorkiln.formats.messages import Message
 from tensorkiln.frontends.source import NamedTensor, Source
-from tensorkiln.frontends.specs import TensorSpec, partial_shape
-from tensorkiln.graph.nodes import VARIABLES
+from tensorkiln.frontends.specs import TensorSpec
+from tensorkiln.graph.nodes import VARIABLES, partial_shape
 from tensorkiln.hlo.sizes import fixed_shape
 from tensorkiln.ops.partial_shapes import is_complete
 from tensorkiln.support import files

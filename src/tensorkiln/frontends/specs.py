@@ -9,7 +9,7 @@ import numpy as np
 from tensorkiln import dtypes
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import InvalidArgumentError
-from tensorkiln.graph.nodes import Node
+from tensorkiln.graph.nodes import Node, partial_shape
 from tensorkiln.hlo.types import PartialShape
 
 
@@ -26,11 +26,6 @@ class TensorSpec:
 
 def shape_text(shape: PartialShape) -> str:
     return "[...]" if shape is None else f"[{', '.join('?' if size is None else str(size) for size in shape)}]"
-
-
-def partial_shape(attribute: object) -> PartialShape:
-    """Converts a shape attribute, in which -1 is an unknown size."""
-    return tuple(None if size < 0 else size for size in attribute) if isinstance(attribute, tuple) else None
 
 
 def declared_spec(node: Node) -> TensorSpec:

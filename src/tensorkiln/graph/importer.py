@@ -16,6 +16,7 @@ from tensorkiln.formats import messages, tensors
 from tensorkiln.formats.messages import Message
 from tensorkiln.graph.nodes import (
     ARGUMENT,
+    OUTPUT_SHAPES,
     VARIABLES,
     Attributes,
     AttrValue,
@@ -24,8 +25,10 @@ from tensorkiln.graph.nodes import (
     Function,
     Node,
     SignatureLookup,
+    partial_shape,
     port_ranges,
 )
+from tensorkiln.hlo.types import PartialShape
 from tensorkiln.limits import MAX_INSTANCES, MAX_NODES
 from tensorkiln.support.locks import Lock
 
@@ -112,6 +115,15 @@ def _quantized_numbers(node_def: Message, key: str) -> list[int | None]:
     return [tensors.quantized_number(number) for value in values for number in value.list.type or [value.type]]
 
 
+def _output_shapes(node_def: Message) -> list[PartialShape]:
+    """Reads the shapes that TensorFlow inferred. They are only hints, so malformed ones count as absent."""
+    shapes = (shape for attr in node_def.attr if attr.key == OUTPUT_SHAPES for shape in attr.value.list.shape)
+    try:
+        return [partial_shape(tensors.to_shape(shape)) for shape in shapes]
+    except OpError:
+        return []
+
+
 def _exact_repr(value: object) -> str:
     """Formats a value as `repr` does, but never abridges or rounds an array."""
     if isinstance(value, np.ndarray):
@@ -138,6 +150,8 @@ class _Importer:
             op, attrs = self._op_and_attrs(node_def, bindings)
             if signature := self._lookup(op):
                 signature.check_attrs(attrs)
+            if (signature is None or signature.host) and (shapes := _output_shapes(node_def)):
+                attrs[OUTPUT_SHAPES] = shapes
         except OpError as error:
             raise error.blame(node_def) from None
         return Node(node_def.name, op, inputs, _control_inputs(node_def), Attributes(attrs))

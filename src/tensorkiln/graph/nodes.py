@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, NoReturn, Protocol, TypeAlias
 
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import InvalidArgumentError
+from tensorkiln.hlo.types import PartialShape
 from tensorkiln.support.locks import cached_property
 
 # The op of the nodes that stand for a function's arguments and for a request's feeds.
@@ -16,6 +17,8 @@ PLACEHOLDERS = frozenset({"Placeholder", "PlaceholderV2"})
 FEEDABLE = PLACEHOLDERS | {"PlaceholderWithDefault"}  # the ops that are there to be fed
 REFERENCE_VARIABLES = frozenset({"Variable", "VariableV2"})
 VARIABLES = REFERENCE_VARIABLES | {"VarHandleOp"}
+# The attribute with a PartialShape for each output. Only feeds and nodes that may run on the host have it.
+OUTPUT_SHAPES = "_output_shapes"
 
 # An attribute's value. Its type depends on the op and on the attribute's name; `Node` lists the possible ones.
 AttrValue: TypeAlias = Any
@@ -29,6 +32,11 @@ class Endpoint(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.node}:{self.port}"
+
+
+def partial_shape(attribute: object) -> PartialShape:
+    """Converts a shape attribute, in which -1 is an unknown size."""
+    return tuple(None if size < 0 else size for size in attribute) if isinstance(attribute, tuple) else None
 
 
 def missing_attribute(name: str) -> InvalidArgumentError:
@@ -105,6 +113,10 @@ class OpSignature(Protocol):
 
     @property
     def stateful(self) -> bool: ...
+
+    @property
+    def host(self) -> object:
+        """Returns the op's host kernel, or None."""
 
     def check_attrs(self, attrs: Mapping[str, AttrValue]) -> None:
         """Raises if an attribute is of the wrong kind."""

@@ -134,6 +134,7 @@ class Size:
             raise TypeError(f"the size {self} has no value here")
         value = value_of(self, conditions.values)
         _is_zero(self - value)
+        conditions.pinned.update(atom.number for atom in atoms_in(self) if atom.kind is Kind.SYMBOL)
         return value
 
     def __hash__(self) -> int:
@@ -596,6 +597,7 @@ class Conditions:
     values: list[int]
     found: dict[tuple[Terms, bool], Condition] = field(default_factory=dict)
     solved: dict[Atom, Dim] = field(default_factory=dict)  # what the next trace has in the place of an atom
+    pinned: set[int] = field(default_factory=set)  # the numbers of the symbols in sizes that were taken as ints
 
     def note(self, size: Size, is_equality: bool) -> bool:
         value = value_of(size, self.values)

@@ -10,7 +10,7 @@ from tensorkiln.frontends.source import NamedTensor
 from tensorkiln.frontends.specs import TensorSpec
 from tensorkiln.model import state
 from tensorkiln.model.arguments import PathLike, checked_count, checked_option, checked_path, parse_tags, wrong_type
-from tensorkiln.model.loading import LoadedModel, LoadOptions
+from tensorkiln.model.loading import LoadedModel, LoadOptions, checked_cache
 from tensorkiln.model.requests import PreparedRequest, only_op_errors
 from tensorkiln.model.signatures import Signature, Signatures
 from tensorkiln.model.variables import Variables
@@ -113,6 +113,7 @@ def load(
     threads: int | None = None,
     memory_limit: int | None = None,
     custom_ops: Mapping[str, Callable[..., object]] | None = None,
+    cache: PathLike | None = None,
 ) -> Model:
     """Loads a SavedModel folder, a GraphDef (.pb or .pbtxt) or a .meta file. Nothing is compiled until it is run.
 
@@ -124,6 +125,7 @@ def load(
         threads: by default, as many as the CPUs that this process may use.
         memory_limit: the bytes that one request may allocate.
         custom_ops: a function `f(*arrays, **attributes) -> tuple of arrays` for each op type of your own.
+        cache: a folder of compiled programs, which is trusted as code is. It may be read-only.
     """
     flags.current()
     threads, memory_limit = checked_count("threads", threads), checked_count("memory_limit", memory_limit)
@@ -133,6 +135,14 @@ def load(
             raise wrong_type(f"the custom op {name!r}", function, "a function")
     prefix = None if checkpoint is None else checked_path("checkpoint", checkpoint)
     options = LoadOptions(
-        checked_path("path", path), parse_tags(tags), prefix, engine, device, threads, memory_limit, custom_ops
+        checked_path("path", path),
+        parse_tags(tags),
+        prefix,
+        engine,
+        device,
+        threads,
+        memory_limit,
+        custom_ops,
+        checked_cache(cache),
     )
     return Model(LoadedModel(options))

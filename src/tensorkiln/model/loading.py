@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tensorkiln.errors import FailedPreconditionError
+from tensorkiln.backends.disk_cache import DiskCache
+from tensorkiln.errors import FailedPreconditionError, InvalidArgumentError
 from tensorkiln.frontends import read_source
 from tensorkiln.model import changes, state
+from tensorkiln.model.arguments import PathLike, checked_path
 from tensorkiln.model.requests import RequestCache, only_op_errors
 from tensorkiln.runtime.session import Session
 from tensorkiln.support import collector
-from tensorkiln.support.files import quoted
+from tensorkiln.support.files import accessing, quoted
+from tensorkiln.support.target import Target
 
 
 @dataclass(frozen=True)
@@ -27,13 +31,25 @@ class LoadOptions:
     threads: int | None
     memory_limit: int | None
     custom_ops: Mapping[str, Callable[..., object]]
+    cache: Path | None  # absolute
+
+
+def checked_cache(cache: PathLike | None) -> Path | None:
+    """Gives the folder's absolute path. One that is missing or cannot be read only makes every look-up miss."""
+    if cache is None:
+        return None
+    with accessing(folder := checked_path("cache", cache)):
+        if os.path.exists(folder) and not os.path.isdir(folder):
+            raise InvalidArgumentError(f"the cache {quoted(folder)} must be a folder, but is a file")
+        return folder.absolute()
 
 
 class LoadedModel(RequestCache):
     """A model with its state restored. A `Model` and its signatures share one, so one pickle loads the files once."""
 
     @collector.paused()
-    def __init__(self, options: LoadOptions) -> None:
+    def __init__(self, options: LoadOptions, target: Target | None = None) -> None:
+        """Loads a model. One with a `target` serves only to fill the cache with programs for that CPU."""
         with only_op_errors():
             source = read_source(options.path, options.tags, options.checkpoint)
             session = Session(
@@ -45,6 +61,8 @@ class LoadedModel(RequestCache):
                 custom_ops=options.custom_ops,
                 assets=source.read_assets(),
                 fingerprint=source.fingerprint,
+                cache=DiskCache(options.cache, must_write=target is not None),
+                target=target,
             )
             super().__init__(source, session)
             self._checkpoint_digest = state.restore(self)

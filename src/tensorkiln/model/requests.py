@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from numbers import Real
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -32,6 +32,10 @@ from tensorkiln.runtime.dispatcher import Dispatcher, Run
 from tensorkiln.runtime.session import Session
 from tensorkiln.support import collector, deadlines
 from tensorkiln.support.locks import Lock
+
+if TYPE_CHECKING:
+    from tensorkiln.bridge.witnesses import Declared
+    from tensorkiln.runtime.precompiling import Deferred
 
 CACHE_SIZE = 512
 _REMEMBERED_SHAPES = 1024
@@ -136,7 +140,7 @@ class RequestCache:
         """Now and then, looks for a shortcut for calls like this one."""
         if next(self._long_calls) % _CALLS_BETWEEN_SHORTCUTS:
             return
-        shortcut = request.shortcut(values, result_keys) if isinstance(request, _Checked) else None
+        shortcut = request.shortcut(values, result_keys) if isinstance(request, CheckedRequest) else None
         if self._lock.acquire(False):
             try:
                 self.shortcuts.pop(owner, None)
@@ -153,6 +157,8 @@ class RequestCache:
     @collector.paused()
     def _prepare(self, feeds: Mapping[str, NamedTensor], fetches: Sequence[Endpoint | str]) -> PreparedRequest:
         source, session = self._opened()
+        # So that the order in which a caller names its inputs changes neither a program nor its key on disk.
+        feeds = {key: feeds[key] for key in sorted(feeds)}
         fed = [source.tensor(tensor.name) for tensor in feeds.values()]
         tensors = [fetch for fetch in fetches if isinstance(fetch, Endpoint)]
         targets = list(dict.fromkeys(fetch for fetch in fetches if isinstance(fetch, str)))
@@ -162,7 +168,7 @@ class RequestCache:
             _Feed(key, feed_spec(source, tensor, pruned, argument))
             for (key, tensor), argument in zip(feeds.items(), pruned.arguments)
         ]
-        request = _Checked(
+        request = CheckedRequest(
             session.prepare(fed, tensors, targets, [x.spec.shape for x in inputs]), inputs, session.resources.lock
         )
         if not targets:
@@ -178,11 +184,12 @@ class RequestCache:
         return with_targets
 
 
-class _Checked:
+class CheckedRequest:
     """A request that converts its inputs, unless they are just what it needs."""
 
     def __init__(self, run: Run, feeds: list[_Feed], lock: Lock) -> None:
         self._run, self._keys, self._lock = run, [feed.key for feed in feeds], lock
+        self.specs = {feed.key: feed.spec for feed in feeds}
         self._checks = [(feed.key, feed.spec.dtype, feed.good_shapes, feed.accept) for feed in feeds]
 
     def __call__(self, values: Mapping[str, object], timeout: float | None) -> Results:
@@ -208,6 +215,12 @@ class _Checked:
             if isinstance(error, OpError) or not isinstance(error, Exception):
                 raise
             raise as_op_error(error) from error
+
+    def precompile(self, feeds: Mapping[str, Declared], for_this_process: bool) -> list[Deferred]:
+        from tensorkiln.runtime.precompiling import precompile  # Most processes never need it.
+
+        with only_op_errors():
+            return precompile(self._run, {key: feeds[key] for key in self._keys}, for_this_process=for_this_process)
 
     def shortcut(self, values: Mapping[str, object], result_keys: Sequence[str] | None) -> Shortcut | None:
         """Inputs that had to be converted match no program's route, and so get none."""

@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
+from typing import TYPE_CHECKING, cast
+
+import numpy as np
 
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InvalidArgumentError, nearest
 from tensorkiln.frontends.source import SignatureSpec, Source
 from tensorkiln.frontends.specs import TensorSpec
 from tensorkiln.graph.pruning import prune
+from tensorkiln.model.arguments import checked_option
 from tensorkiln.model.loading import LoadedModel
-from tensorkiln.model.requests import PreparedRequest, only_op_errors
+from tensorkiln.model.requests import CheckedRequest, PreparedRequest, only_op_errors
 from tensorkiln.model.variables import NotFoundKeyError
+
+if TYPE_CHECKING:
+    from tensorkiln.runtime.precompiling import Deferred
 
 # The ops that have a value of their own when they are not fed.
 OPTIONAL_INPUTS = ("PlaceholderWithDefault", "Const")
@@ -43,6 +50,13 @@ class Signature:
         shortcut = self._shortcuts.get(self._name) if timeout is None else None
         return (shortcut and shortcut(inputs)) or self._run(inputs, timeout)
 
+    def compile(self, shapes: Mapping[str, Sequence[int | None]] | None = None) -> None:
+        """Compiles for the declared shapes, so that the first call need not. It runs nothing.
+
+        `shapes` gives the rank of each input for which the file has none, as in `{"x": [None, 128]}`.
+        """
+        precompile(self, {} if shapes is None else shapes, for_this_process=True)
+
     def _run(self, inputs: Mapping[str, object], timeout: float | None) -> dict[str, Array]:
         if type(inputs) is not dict:
             inputs = self._mapping(inputs)
@@ -59,12 +73,15 @@ class Signature:
             )
         return inputs
 
+    def _require_known(self, keys: Iterable[str]) -> None:
+        for key in keys:
+            if key not in self.inputs:
+                message = f"the signature {self._name!r} has no input {key!r}"
+                raise InvalidArgumentError(message, hint=nearest(str(key), self.inputs))
+
     def _prepare(self, inputs: Mapping[str, object]) -> PreparedRequest:
         definition, source = self._definition, self._loaded.source
-        for key in inputs:
-            if key not in definition.inputs:
-                message = f"the signature {self._name!r} has no input {key!r}"
-                raise InvalidArgumentError(message, hint=nearest(str(key), definition.inputs))
+        self._require_known(inputs)
         if defaults := {key: value for key, value in definition.defaults.items() if key not in inputs}:
             complete = self._cache.get((self._name, *inputs, *defaults)) or self._prepare({**inputs, **defaults})
             return lambda values, timeout: complete({**values, **defaults}, timeout)
@@ -82,6 +99,30 @@ class Signature:
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(f"{k!r}: {x}" for k, x in side.items()) for side in (self.inputs, self.outputs))
         return f"<Signature {self._name!r}: ({inputs}) -> ({outputs})>"
+
+
+def precompile(signature: Signature, shapes: Mapping[str, object], *, for_this_process: bool) -> list[Deferred]:
+    """Compiles the call with every input, and the one without those that may be left out."""
+    from tensorkiln.model.given_shapes import checked_shape, described  # Most processes never need them.
+
+    signature._require_known(checked_option("shapes", shapes, Mapping, "a mapping from keys to shapes"))
+    given = {key: checked_shape(key, shape) for key, shape in shapes.items()}
+    definition, source = signature._definition, signature._loaded.source
+
+    def request_for(keys: Iterable[str]) -> CheckedRequest:
+        return cast(CheckedRequest, signature._prepare(dict.fromkeys(keys)))
+
+    with only_op_errors():
+        required = {*missing_inputs(source, definition, definition.defaults), *definition.defaults}
+    feeds = {}
+    for key, spec in request_for(definition.inputs).specs.items():
+        shape = given.get(key)
+        if shape is None and spec.shape is None:
+            shape = np.shape(definition.defaults[key]) if key in definition.defaults else signature.inputs[key].shape
+        if key in required or shape is not None or spec.shape is not None:
+            feeds[key] = described(key, spec, shape)
+    calls = dict.fromkeys([frozenset(feeds), frozenset(required)])
+    return list(dict.fromkeys(x for keys in calls for x in request_for(keys).precompile(feeds, for_this_process)))
 
 
 def _signature_of(loaded: LoadedModel, name: str) -> Signature:

@@ -13,7 +13,8 @@ import numpy as np
 from tensorkiln.backends.device_arrays import Tensor
 from tensorkiln.dtypes import VARIANT, Array, DType
 from tensorkiln.errors import InvalidArgumentError
-from tensorkiln.graph.nodes import Node
+from tensorkiln.graph.nodes import Node, partial_shape
+from tensorkiln.hlo.types import PartialShape
 from tensorkiln.support.locks import StateLock
 
 _Kind = TypeVar("_Kind")
@@ -44,6 +45,7 @@ class Variable(Resource):
     value: Tensor | None = None
     version: int = 0  # grows with every write, so that what was prepared from the value can be redone
     starts_at_random: bool = False  # any bits will do, and no two loads or processes should have the same
+    declared_shape: PartialShape = ()  # Programs leave open the sizes that this does. By default there are none.
 
     def assign(self, value: Tensor | None) -> None:
         """Takes `value` over: nobody else may keep it."""
@@ -76,7 +78,10 @@ class Resources:
 
     def variable(self, node: Node) -> Variable:
         """Returns the variable of a VarHandleOp, VariableV2 or Variable node."""
-        return self.named_by(node, Variable, lambda: Variable(resource_name(node), node.attrs["dtype"]))
+        shape = partial_shape(node.attrs.get("shape", ()))
+        return self.named_by(
+            node, Variable, lambda: Variable(resource_name(node), node.attrs["dtype"], declared_shape=shape)
+        )
 
     def unseeded_streams(self) -> list[Variable]:
         return [item for item in self.items.copy().values() if isinstance(item, Variable) and item.starts_at_random]

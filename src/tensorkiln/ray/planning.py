@@ -71,10 +71,11 @@ def _portable_options(given: dict[str, Any]) -> dict[str, Any]:
     for name in given.keys() - options.keys():
         raise InvalidArgumentError(f"there is no option {name!r}", hint=nearest(name, options))
     options |= given
-    checkpoint = options["checkpoint"]
+    checkpoint, cache = options["checkpoint"], options["cache"]
     return options | {
         "tags": parse_tags(options["tags"]),
         "checkpoint": None if checkpoint is None else checked_path("checkpoint", checkpoint).absolute(),
+        "cache": None if cache is None else checked_path("cache", cache).absolute(),
         "threads": checked_count("threads", options["threads"]),
     }
 

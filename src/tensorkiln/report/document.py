@@ -8,9 +8,9 @@ import numpy as np
 
 from tensorkiln import dtypes
 from tensorkiln.frontends.source import NamedTensor
-from tensorkiln.frontends.specs import TensorSpec, partial_shape, shape_text
+from tensorkiln.frontends.specs import TensorSpec, shape_text
 from tensorkiln.frontends.tensorflow import tags_of
-from tensorkiln.graph.nodes import ARGUMENT, Callee, Function, Node
+from tensorkiln.graph.nodes import ARGUMENT, OUTPUT_SHAPES, Callee, Function, Node, partial_shape
 from tensorkiln.model.summary import RequestSummary, Summary
 from tensorkiln.report import schema
 from tensorkiln.report.contents import Contents
@@ -81,7 +81,9 @@ def _nodes(nodes: Iterable[Node]) -> list[schema.NodeJson]:
             "inputs": list(map(str, node.inputs)),
             "controls": node.controls,
             "calls": _calls(node),
-            "attributes": {name: _format_attribute(value) for name, value in sorted(node.attrs.items())},
+            "attributes": {
+                name: _format_attribute(value) for name, value in sorted(node.attrs.items()) if name != OUTPUT_SHAPES
+            },
         }
         for node in nodes
     ]

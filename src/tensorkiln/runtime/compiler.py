@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from enum import Enum, auto
 
 from tensorkiln.backends.base import Backend, Module
-from tensorkiln.bridge.lowering import Lowered, Refusal, lower_open, string_user
+from tensorkiln.bridge.guards import Guards
+from tensorkiln.bridge.lowering import Bindings, Lowered, Refusal, lower_open, string_user
 from tensorkiln.bridge.symbols import FixedAxes
 from tensorkiln.errors import UnimplementedError
 from tensorkiln.graph.nodes import Function
@@ -73,20 +74,19 @@ class Compiler:
             return self._build(lower_open(function, arguments, self.resources, cpu_filter, None), role, None)
         return built
 
+    def program(self, guards: Guards, bindings: Bindings, module: Module, is_on_device: bool = False) -> Program:
+        return Program(guards, bindings, module, self.resources, is_on_device, self.memory_limit)
+
     def _build(self, lowered: Lowered | Refusal, role: Role, accelerator: Backend | None) -> Program | Refusal:
         if isinstance(lowered, Refusal):
             return lowered
-        if lowered.failure and not lowered.bindings.writes:
-            raise lowered.failure  # Bad inputs are worth no program.
         computation, is_part = lowered.computation, role is not Role.REQUEST
         strings = string_user(computation)
         try:
             if accelerator and not (strings or (is_part and only_steers(lowered))):
                 module = accelerator.compile(computation, kept_results(computation) if is_part else ())
-                return Program(lowered.guards, lowered.bindings, module, self.resources, is_on_device=True)
-            return Program(
-                lowered.guards, lowered.bindings, self._host_module(lowered, is_part, strings), self.resources
-            )
+                return self.program(lowered.guards, lowered.bindings, module, is_on_device=True)
+            return self.program(lowered.guards, lowered.bindings, self._host_module(lowered, is_part, strings))
         except UnimplementedError as error:
             return Refusal(NotCompilableError.of(error), lowered.guards)
 

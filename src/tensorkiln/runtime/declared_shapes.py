@@ -5,19 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from tensorkiln.bridge.symbols import ALL_AXES, FixedAxes
-from tensorkiln.graph.nodes import VARIABLES, Endpoint, Node
+from tensorkiln.graph.nodes import OUTPUT_SHAPES, VARIABLES, Endpoint, Node, partial_shape
 from tensorkiln.hlo.types import PartialShape
 
-# The shape of each of a node's outputs, as far as it is declared.
-OUTPUT_SHAPES = "_output_shapes"
-_WEIGHTS = VARIABLES | {"Const", "ReadVariableOp"}
+_FORWARDERS = ("Identity", "Enter", "RefEnter", "Switch", "RefSwitch", "ReadVariableOp")
 _MAX_FORWARDS = 8
 
 
-def declared_shape(nodes: Mapping[str, Node], tensor: Endpoint) -> PartialShape:
-    shapes = nodes[tensor.node].attrs.get(OUTPUT_SHAPES)
-    shape = shapes[tensor.port] if isinstance(shapes, list) and tensor.port < len(shapes) else None
-    return shape if isinstance(shape, tuple) else None
+def declared_shape(node: Node, port: int) -> PartialShape:
+    shapes: list[PartialShape] = node.attrs.get(OUTPUT_SHAPES, [])
+    return shapes[port] if port < len(shapes) else None
 
 
 def axes_fixed_in(shape: PartialShape) -> FixedAxes:
@@ -25,12 +22,17 @@ def axes_fixed_in(shape: PartialShape) -> FixedAxes:
 
 
 def fixed_axes(nodes: Mapping[str, Node], tensor: Endpoint) -> FixedAxes:
-    """A program is guarded by these sizes, so a graph that is wrong about them costs only compilations."""
+    """Finds the axes of a fixed size. Programs are guarded by those, so a wrong graph costs only compilations."""
+    is_read = False
     for _ in range(_MAX_FORWARDS):
         node = nodes[tensor.node]
-        if (shape := declared_shape(nodes, tensor)) is not None:
+        if node.op in VARIABLES:
+            shape = partial_shape(node.attrs.get("shape", ()))
+            return axes_fixed_in(shape) if shape is None or None in shape else ALL_AXES
+        # Behind a read, the declared shapes are those of the handle.
+        if not is_read and (shape := declared_shape(node, tensor.port)) is not None:
             return axes_fixed_in(shape)
-        if node.op not in ("Identity", "Enter", "RefEnter", "Switch", "RefSwitch") or not node.inputs:
+        if node.op not in _FORWARDERS or not node.inputs:
             break
-        tensor = node.inputs[0]
-    return ALL_AXES if node.op in _WEIGHTS else ()
+        is_read, tensor = is_read or node.op == "ReadVariableOp", node.inputs[0]
+    return ALL_AXES if is_read or node.op == "Const" else ()

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple, TypeAlias, TypeVar
+from typing import NamedTuple, TypeAlias
 
 from tensorkiln.backends.base import Shortcut, SizeValues
 from tensorkiln.backends.device_arrays import TENSORS
 from tensorkiln.bridge.guards import Guards, resource_key
 from tensorkiln.bridge.lowering import Lowered, Refusal
 from tensorkiln.bridge.symbols import FixedAxes
-from tensorkiln.bridge.witnesses import Declared, lower_declared
 from tensorkiln.dtypes import Array
-from tensorkiln.errors import DeadlineExceededError, OpError
+from tensorkiln.errors import DeadlineExceededError, InternalError, OpError, ResourceExhaustedError
 from tensorkiln.graph.nodes import Function
-from tensorkiln.ops.resources import HostValue, Variable
+from tensorkiln.hlo.structure import Check
+from tensorkiln.ops.resources import HostValue
 from tensorkiln.ops.symbolic import NotCompilableError
 from tensorkiln.runtime.compiler import Compiler, Role
 from tensorkiln.runtime.program import Program
@@ -25,23 +25,30 @@ from tensorkiln.support.locks import Lock
 # Takes the arguments and a `time.monotonic()` deadline. Returns tensors, and the resource itself for a handle.
 Run: TypeAlias = Callable[[Sequence[HostValue], float | None], Sequence[HostValue]]
 
-Failure = TypeVar("Failure", bound=OpError)
-
 # The most programs that one function keeps. The one that was needed longest ago for a new shape goes first.
 MAX_PROGRAMS = 64
 MAX_ROUTES = 1024
 
 
-class _Detour(NamedTuple):
+class Fallback(NamedTuple):
     """Stands in for a program where there can be none."""
 
     guards: Guards
-    fall_back: Run
+    error: NotCompilableError
+    instead: Run
 
     def run(
         self, arguments: Sequence[HostValue], sizes: SizeValues, deadline: float | None
     ) -> Sequence[HostValue] | None:
-        return self.fall_back(arguments, deadline) if self.guards.variables_fit() else None
+        guards = self.guards
+        if not guards.variables_fit() or (guards.has_variable_sizes and guards.sizes_for(arguments) is None):
+            return None
+        return self.instead(arguments, deadline)
+
+
+class _FailedBuild(NamedTuple):
+    guards: Guards
+    error: OpError
 
 
 def refusing(error: NotCompilableError) -> Run:
@@ -69,12 +76,12 @@ class Dispatcher:
     ) -> None:
         self._compiler, self._function, self._fixed_axes, self._role = compiler, function, fixed_axes, role
         self._on_refusal, self._stored = on_refusal, stored
-        self._programs: tuple[Program | _Detour, ...] = ()
+        self._programs: tuple[Program | Fallback, ...] = ()
         # What the guards have said of recent calls, by all that they look at in the arguments.
-        self._routes: dict[Hashable, tuple[Program | _Detour, SizeValues]] = {}
+        self._routes: dict[Hashable, tuple[Program | Fallback, SizeValues]] = {}
         self._inspected: tuple[int, ...] = ()
         self._lock = Lock()
-        self._last_failure: tuple[Hashable, OpError] | None = None
+        self._last_failure: _FailedBuild | None = None
 
     @property
     def programs(self) -> list[Program]:
@@ -88,20 +95,36 @@ class Dispatcher:
             return self._run_unrouted(arguments, deadline)
         return results
 
-    def compile(self, declared: Sequence[Declared | Variable]) -> NotCompilableError | None:
-        """Makes ready the program for arguments of these types, or tells why there can be none. It runs nothing."""
+    def find(self, arguments: Sequence[HostValue]) -> Program | None:
+        """Looks for a program in memory and on disk, without lowering anything."""
         with self._lock, self._compiler.compiling():
-            function = self._function()
-            lowered, arguments = lower_declared(declared, lambda x: self._compiler.lower(function, x, self._fixed_axes))
-            if isinstance(lowered, Lowered) and lowered.failure:
-                raise lowered.failure
-            known = (x for x in self.programs if x.guards.sizes_for(arguments) is not None and x.guards.variables_fit())
-            found = next(known, None) or self._built(lowered, arguments)
-            if isinstance(found, Refusal):
-                return found.error
-            self._add(found)
-            found.prepare()
-            return None
+            return next((x for x in self.programs if _serves(x.guards, arguments)), None) or self._load(arguments)
+
+    def lower(self, arguments: Sequence[HostValue]) -> Lowered | Refusal:
+        with self._compiler.compiling():
+            return self._compiler.lower(self._function(), arguments, self._fixed_axes)
+
+    def build(self, lowered: Lowered | Refusal, arguments: Sequence[HostValue]) -> Program | Fallback:
+        """Compiles what `lower` gave for these arguments, unless it is there already, and keeps it for later calls."""
+        with self._lock, self._compiler.compiling():
+            if known := next((x for x in self._programs if x.guards == lowered.guards), None):
+                return known
+            try:
+                built = self._compiler.build(lowered, self._function(), arguments, self._role)
+            except OpError as error:
+                if not isinstance(error, DeadlineExceededError):
+                    # A copy, since a traceback would keep the trace and the call's arrays alive.
+                    self._last_failure = _FailedBuild(lowered.guards, copy.copy(error))
+                raise
+            if isinstance(built, Refusal):
+                refusal = copy.copy(built.error)
+                fallback = Fallback(built.guards, refusal, self._on_refusal(refusal))
+                self._add(fallback)
+                return fallback
+            self._add(built)
+            if self._stored is not None and isinstance(lowered, Lowered) and not lowered.failure:
+                self._stored.add(built)
+            return built
 
     def shortcut(
         self, keys: Sequence[str], arrays: Sequence[Array], result_keys: Sequence[str] | None
@@ -129,36 +152,33 @@ class Dispatcher:
                         return results
             self._obtain(arguments, programs)
 
-    def _obtain(self, arguments: Sequence[HostValue], tried: tuple[Program | _Detour, ...]) -> None:
+    def _obtain(self, arguments: Sequence[HostValue], tried: tuple[Program | Fallback, ...]) -> None:
         """Adds a program, unless another thread has added one meanwhile."""
-        key, failure = self._key(arguments), self._last_failure
+        earlier_failure = self._last_failure
         with self._lock:
             if self._programs is not tried:
                 return
-            if self._last_failure and self._last_failure is not failure and self._last_failure[0] == key:
-                raise copy.copy(self._last_failure[1])  # This call waited for that very compilation.
-            try:
-                with self._compiler.compiling():
-                    found = (self._stored.find(arguments) if self._stored else None) or self._built(
-                        self._compiler.lower(self._function(), arguments, self._fixed_axes), arguments
-                    )
-                    self._add(
-                        _Detour(found.guards, self._on_refusal(_bare(found.error)))
-                        if isinstance(found, Refusal)
-                        else found
-                    )
-            except OpError as error:
-                self._last_failure = None if isinstance(error, DeadlineExceededError) else (key, _bare(error))
-                raise
+            failure = self._last_failure
+            if failure and failure is not earlier_failure and _serves(failure.guards, arguments):
+                raise copy.copy(failure.error)  # This call waited for that very compilation.
+            with self._compiler.compiling():
+                if self._load(arguments):
+                    return
+                lowered = self.lower(arguments)
+                if isinstance(lowered, Lowered) and lowered.failure and not _has_earlier_effects(lowered):
+                    raise lowered.failure  # Bad inputs are worth no program.
+                if not lowered.guards.variables and lowered.guards.sizes_for(arguments) is None:
+                    raise InternalError("a program does not serve the call that it was traced for")
+                self.build(lowered, arguments)
 
-    def _built(self, lowered: Lowered | Refusal, arguments: Sequence[HostValue]) -> Program | Refusal:
-        built = self._compiler.build(lowered, self._function(), arguments, self._role)
-        if self._stored is not None and isinstance(built, Program):
-            self._stored.add(built)
-        return built
+    def _load(self, arguments: Sequence[HostValue]) -> Program | None:
+        program = self._stored.find(arguments) if self._stored else None
+        if program:
+            self._add(program)
+        return program
 
-    def _add(self, program: Program | _Detour) -> None:
-        others = [x for x in self._programs if x is not program]
+    def _add(self, program: Program | Fallback) -> None:
+        others = [x for x in self._programs if x.guards != program.guards]
         if len(others) >= MAX_PROGRAMS:
             routed = [x for x, _ in list(self._routes.values())]
             oldest = min(reversed(others), key=lambda x: max((at for at, y in enumerate(routed) if y is x), default=-1))
@@ -169,6 +189,12 @@ class Dispatcher:
         self._programs = (program, *others)
 
 
-def _bare(error: Failure) -> Failure:
-    """Copies an error without its traceback, which would keep a trace and a call's arrays alive."""
-    return copy.copy(error)
+def _serves(guards: Guards, arguments: Sequence[HostValue]) -> bool:
+    return guards.sizes_for(arguments) is not None and guards.variables_fit()
+
+
+def _has_earlier_effects(failing: Lowered) -> bool:
+    """Tells whether writes or other checks must run before the failure. A call past a limit is refused whole."""
+    if isinstance(failing.failure, ResourceExhaustedError):
+        return False
+    return failing.bindings.writes or sum(isinstance(x, Check) for x in failing.computation.walk()) > 1

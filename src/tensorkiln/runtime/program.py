@@ -40,14 +40,21 @@ class Program:
     """
 
     def __init__(
-        self, guards: Guards, bindings: Bindings, module: Module, resources: Resources, is_on_device: bool = False
+        self,
+        guards: Guards,
+        bindings: Bindings,
+        module: Module,
+        resources: Resources,
+        is_on_device: bool = False,
+        memory_limit: int | None = None,
     ) -> None:
         self.guards, self.bindings, self.module = guards, bindings, module
         self._hold = resources.hold if is_on_device else None
         self._fetches = resources.hold is not None and not is_on_device
         self._state_lock, self._being_read, self._binding_lock = resources.lock, resources.being_read, Lock()
         # Not a list: without the GIL, comparing lists can let another thread into the middle of `being_read.remove`.
-        self._read_variables = tuple(bindings.read)
+        self._read_variables = (*bindings.read, *bindings.read_each_call)
+        self._has_variable_sizes, self._memory_limit = guards.has_variable_sizes, memory_limit
         self._writes, self._guarded = bindings.writes, [guard.variable for guard in guards.variables]
         self._bound = _UNBOUND
 
@@ -62,31 +69,36 @@ class Program:
         if not self._guarded and (executable := self._bound.executable):
             return executable(arrays, deadline, sizes)
         if self._writes:
-            results = self._write([*arrays], sizes, deadline)
+            results = self._write(arguments, [*arrays], sizes, deadline)
         else:
             # Listed before the versions are compared, and a writer changes those before it looks at the list.
             self._being_read.append(self._read_variables)
             try:
                 versions, _, executable = self._bound
-                if versions != [*map(_version, self._guarded)]:
-                    executable = self._bind(deadline)
-                results = executable(arrays, deadline, sizes) if executable else None
+                if self._has_variable_sizes:
+                    results = self._read_open(arguments, arrays, deadline)
+                else:
+                    if versions != [*map(_version, self._guarded)]:
+                        executable = self._bind(deadline)
+                    results = executable(arrays, deadline, sizes) if executable else None
             finally:
                 self._being_read.remove(self._read_variables)
         return results if results is None or not self.bindings.handles else self._with_handles(results)
 
-    def prepare(self) -> None:
+    def prepare(self, deadline: float | None = None) -> None:
         """Prepares the weights ahead of a call."""
         self._being_read.append(self._read_variables)
         try:
-            self._bind(None)
+            self._bind(deadline)
         finally:
             self._being_read.remove(self._read_variables)
 
     def shortcut(
         self, keys: Sequence[str], arrays: Sequence[Array], result_keys: Sequence[str] | None, sizes: SizeValues
     ) -> Shortcut | None:
-        """Only for a program that has no effects, and whose guards follow from shapes and from variables' versions."""
+        """Makes one if the program has no effects, and its guards follow from shapes and from variables' versions."""
+        if self._has_variable_sizes:
+            return None
         versions, _, executable = self._bound
         if versions is None or executable is None or self._writes or self.guards.inspected or self.bindings.handles:
             return None
@@ -101,7 +113,7 @@ class Program:
 
     def _bind(self, deadline: float | None) -> Executable | None:
         """Checks the variables under the state's lock, and prepares weights without taking it."""
-        read = self._read_variables
+        read = self.bindings.read
         self._wait_for_state(deadline)
         try:
             if not self.guards.variables_fit():
@@ -123,12 +135,36 @@ class Program:
         self._bound = _Bound(versions, weight_versions, executable)
         return executable
 
-    def _write(self, arrays: list[Tensor], sizes: SizeValues, deadline: float | None) -> list[Tensor] | None:
+    def _read_open(
+        self, arguments: Sequence[HostValue], arrays: Sequence[Tensor], deadline: float | None
+    ) -> list[Tensor] | None:
+        """Takes the variables' sizes and arrays at one moment, and then runs without the lock."""
         if self._bound is _UNBOUND:
-            self.prepare()
+            self._bind(deadline)
+        self._wait_for_state(deadline)
+        try:
+            if (sizes := self.guards.sizes_for(arguments)) is None or (executable := self._bind(deadline)) is None:
+                return None
+            values = self._values_for_call()
+        finally:
+            self._state_lock.release()
+        return executable([*arrays, *values], deadline, sizes)
+
+    def _values_for_call(self) -> list[Tensor]:
+        return [on_host(cast(Tensor, variable.value)) for variable in self.bindings.read_each_call]
+
+    def _write(
+        self, arguments: Sequence[HostValue], arrays: list[Tensor], sizes: SizeValues, deadline: float | None
+    ) -> list[Tensor] | None:
+        if self._bound is _UNBOUND:
+            self.prepare(deadline)
         pause_for_fork()  # Writers that follow each other closely would never let a fork have the lock.
         self._wait_for_state(deadline)
         try:
+            if self._has_variable_sizes:
+                if (present_sizes := self.guards.sizes_for(arguments)) is None:
+                    return None
+                sizes = present_sizes
             if (executable := self._bind(deadline)) is None:
                 return None
             for variable in self.bindings.updated:
@@ -138,6 +174,8 @@ class Program:
                 arrays.append(variable.value)
             if self.bindings.replaced:
                 return self._replace(executable, arrays, sizes, deadline)
+            if self._has_variable_sizes:
+                arrays += self._values_for_call()
             return executable(arrays, deadline, sizes)
         finally:
             self._state_lock.release()
@@ -157,13 +195,18 @@ class Program:
     ) -> list[Tensor]:
         """Runs a program that gives variables new arrays. Those that it has written count even if it fails."""
         replaced = self.bindings.replaced
-        memory.require(sum(value_of(type.nbytes, sizes) for _, type in replaced))
+        needed = sum(value_of(type.nbytes, sizes) for _, type in replaced)
+        if self._memory_limit and needed > self._memory_limit:
+            raise memory.limit_exceeded(needed, self._memory_limit)
+        memory.require(needed)
         fresh = [
             (aligned_empty(tuple(value_of(size, sizes) for size in type.shape), type.dtype), np.zeros((), bool))
             for _, type in replaced
         ]
         try:
-            return executable([*arrays, *(x for pair in fresh for x in pair)], deadline, sizes)
+            return executable(
+                [*arrays, *(x for pair in fresh for x in pair), *self._values_for_call()], deadline, sizes
+            )
         finally:
             for (variable, _), (value, is_written) in zip(replaced, fresh):
                 if is_written:

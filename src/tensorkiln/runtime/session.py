@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache, partial
 
 import numpy as np
@@ -17,7 +17,7 @@ from tensorkiln.errors import InvalidArgumentError, OpError
 from tensorkiln.formats.assets import Assets
 from tensorkiln.formats.model_files import Fingerprint
 from tensorkiln.graph.aliases import keep_aliases
-from tensorkiln.graph.nodes import Endpoint, Function, Node
+from tensorkiln.graph.nodes import OUTPUT_SHAPES, Endpoint, Function, Node
 from tensorkiln.graph.pruning import prune
 from tensorkiln.graph.subgraphs import TensorTypes
 from tensorkiln.hlo.types import PartialShape
@@ -25,7 +25,7 @@ from tensorkiln.ops.resources import HostValue, Resources, Variable
 from tensorkiln.ops.state.variables import snapshot
 from tensorkiln.runtime import engines
 from tensorkiln.runtime.compiler import Compiler
-from tensorkiln.runtime.declared_shapes import OUTPUT_SHAPES, axes_fixed_in
+from tensorkiln.runtime.declared_shapes import axes_fixed_in
 from tensorkiln.runtime.dispatcher import Dispatcher, Run
 from tensorkiln.runtime.executor.node_kernels import CustomOp
 from tensorkiln.runtime.placement import open_device
@@ -107,9 +107,7 @@ class Session:
         gives_arrays = _gives_arrays(function)
         run = dispatcher(stored if gives_arrays else None) if may_be_one_program else otherwise(None)
         return (
-            run
-            if gives_arrays
-            else partial(_run_and_read, run, prune(self.graph, feeds, fetches, targets), self.resources)
+            run if gives_arrays else ReadingReferences(run, prune(self.graph, feeds, fetches, targets), self.resources)
         )
 
     def prepare_setup(self, request: Function) -> Run:
@@ -118,7 +116,7 @@ class Session:
         run = engines.plan(
             function, "dataflow", Compiler(self.resources, None), self.custom_ops, self.assets
         ).otherwise(None)
-        return run if _gives_arrays(function) else partial(_run_and_read, run, request, self.resources)
+        return run if _gives_arrays(function) else ReadingReferences(run, request, self.resources)
 
     def _stored(self, request: object) -> StoredPrograms | None:
         options = flags.current()
@@ -150,10 +148,17 @@ def _gives_arrays(request: Function) -> bool:
     return all(types[result] in dtypes.ALL for result in request.results)
 
 
-def _run_and_read(
-    run: Run, request: Function, resources: Resources, arguments: Sequence[HostValue], deadline: float | None
-) -> list[Array]:
-    return [_fetched(request, resources, x, fetch) for x, fetch in zip(run(arguments, deadline), request.results)]
+@dataclass(frozen=True)
+class ReadingReferences:
+    """Runs a request that may give references, and then reads them."""
+
+    run: Run
+    request: Function
+    resources: Resources
+
+    def __call__(self, arguments: Sequence[HostValue], deadline: float | None) -> list[Array]:
+        results = zip(self.run(arguments, deadline), self.request.results)
+        return [_fetched(self.request, self.resources, x, fetch) for x, fetch in results]
 
 
 def _fetched(request: Function, resources: Resources, result: HostValue, fetch: Endpoint) -> Array:

@@ -14,6 +14,7 @@ from tensorkiln.bridge.guards import Guards, VariableGuard
 from tensorkiln.bridge.lowering import Bindings
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.formats.model_files import Fingerprint
+from tensorkiln.hlo import TensorType
 from tensorkiln.ops.resources import HostValue, Variable
 from tensorkiln.runtime.compiler import Compiler
 from tensorkiln.runtime.program import Program
@@ -28,7 +29,7 @@ _PORTABLE = "any"
 class _StoredVariable(NamedTuple):
     key: Hashable  # among the model's resources
     dtype: DType
-    shape: tuple[int, ...] | None
+    shape: tuple[int | None, ...] | None
     contents: bytes | None
 
 
@@ -40,12 +41,14 @@ class _Stored(NamedTuple):
     variables: list[_StoredVariable]
     arguments: list[int]
     updated: list[int]  # positions among `variables`
+    replaced: list[tuple[int, TensorType]]
+    read_each_call: list[int]
     read: list[int]
     constants: list[tuple[tuple[int, ...], DType, bytes | int]]  # with the contents, or their key in the file
 
 
 class StoredPrograms:
-    """The entry `key` must stand for the graph, the request and the flags."""
+    """The programs of one request on disk. `key` must stand for the graph, the request and the flags."""
 
     def __init__(self, cache: DiskCache, key: str, compiler: Compiler, file: Fingerprint) -> None:
         self._cache, self._key, self._compiler, self._file = cache, key, compiler, file
@@ -58,17 +61,14 @@ class StoredPrograms:
     def find(self, arguments: Sequence[HostValue]) -> Program | None:
         backend = self._compiler.backend
         for entry in self._entries:
-            if entry.guards.sizes_for(arguments) is None or (guards := self._guards(entry)) is None:
+            if (guards := self._guards(entry)) is None or guards.sizes_for(arguments) is None:
                 continue
             if backend and guards.variables_fit() and (module := backend.load(entry.module_key)):
-                variables = [guard.variable for guard in guards.variables]
-                updated, read = ([variables[i] for i in part] for part in (entry.updated, entry.read))
-                bindings = Bindings(entry.arguments, updated, [], read, dict(self._constants(entry)), [])
-                return Program(guards, bindings, module, self._compiler.resources)
+                return self._compiler.program(guards, self._bindings(entry, guards), module)
         return None
 
     def add(self, program: Program) -> None:
-        if entry := self._entry(program):
+        if (entry := self._entry(program)) and entry not in self._entries:
             others = [x for x in self._entries if (x.module_key, x.guards, x.variables) != entry[:3]]
             self._entries = [entry, *others][:MAX_STORED]
             self._cache.write(self._key, _PORTABLE, pickle.dumps(self._entries))
@@ -82,6 +82,14 @@ class StoredPrograms:
             guards.append(VariableGuard(variable, shape, contents))
         return replace(entry.guards, variables=guards)
 
+    def _bindings(self, entry: _Stored, guards: Guards) -> Bindings:
+        variables = [guard.variable for guard in guards.variables]
+        updated, read_each_call, read = (
+            [variables[i] for i in part] for part in (entry.updated, entry.read_each_call, entry.read)
+        )
+        replaced = [(variables[i], type) for i, type in entry.replaced]
+        return Bindings(entry.arguments, updated, replaced, read_each_call, read, dict(self._constants(entry)), [])
+
     def _constants(self, entry: _Stored) -> Iterator[tuple[Hashable, Array]]:
         for shape, dtype, source in entry.constants:
             array = np.ndarray(shape, dtype, self._file.contents[source] if isinstance(source, int) else source)
@@ -92,7 +100,7 @@ class StoredPrograms:
         keys = {x: key for key, x in items.items() if isinstance(x, Variable) and _is_named(key)}
         in_file = {(x.ctypes.data, x.nbytes): key for key, x in self._file.contents.items()}
         constants = [(x, in_file.get((x.ctypes.data, x.nbytes))) for x in bindings.constants.values()]
-        is_plain = not (bindings.replaced or bindings.handles) and all(x.variable in keys for x in guards.variables)
+        is_plain = not bindings.handles and all(x.variable in keys for x in guards.variables)
         if (
             not (is_plain and program.module.cache_key)
             or sum(x.nbytes for x, key in constants if key is None) > _MAX_COPIED_BYTES
@@ -105,6 +113,8 @@ class StoredPrograms:
             [_StoredVariable(keys[x], x.dtype, shape, contents) for x, shape, contents in guards.variables],
             bindings.arguments,
             [positions[x] for x in bindings.updated],
+            [(positions[x], type) for x, type in bindings.replaced],
+            [positions[x] for x in bindings.read_each_call],
             [positions[x] for x in bindings.read],
             [(x.shape, x.dtype, x.tobytes() if key is None else key) for x, key in constants],
         )

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from tensorkiln.formats import tensors
 from tensorkiln.formats.messages import Message
 from tensorkiln.frontends.source import NamedTensor, SignatureSpec
-from tensorkiln.frontends.specs import TensorSpec, partial_shape
+from tensorkiln.frontends.specs import TensorSpec
+from tensorkiln.graph.nodes import partial_shape
 
 
 def read_signatures(meta_graph: Message) -> dict[str, SignatureSpec]:

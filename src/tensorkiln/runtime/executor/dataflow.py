@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -44,7 +44,7 @@ class Executor:
     ) -> None:
         self.compiler, self.assets = compiler, assets
         self.survey, self.lone_ops = Survey(custom_ops, compiler.op_filter), LoneOps(compiler)
-        self._custom_ops, self._options = custom_ops, options
+        self.custom_ops, self._options = custom_ops, options
         self._steps: dict[Function, Steps] = {}
         self._lock = Lock()
         self._profile = profiling.current()
@@ -56,29 +56,23 @@ class Executor:
             (self._options and refusal and _options_avoiding(self._options, function, refusal)) or self._options,
             0,
         )
+        return ExecutedRequest(self, steps)
 
-        def run(arguments: Sequence[HostValue], deadline: float | None) -> list[HostValue]:
-            budget = Budget(self.compiler.memory_limit, arguments)
-            with flushing_denormals(), np.errstate(all="ignore"), budget.applied():
-                results = steps(arguments, Call(deadline, budget))
-            # Copies, so that the arrays are the caller's own.
-            return [np.array(on_host(x), order="C") if isinstance(x, TENSORS) else x for x in results]
-
-        return run
+    def steps_of(self, function: Function) -> Steps:
+        return self._steps.get(function) or self._steps.setdefault(function, self.plan(function, self._options, 0))
 
     def call(self, function: Function, arguments: Sequence[Slot], call: Call) -> list[Slot]:
-        steps = self._steps.get(function) or self._steps.setdefault(function, self.plan(function, self._options, 0))
-        return steps(arguments, call)
+        return self.steps_of(function)(arguments, call)
 
     def plan(self, function: Function, options: ClusteringOptions | None, splits: int) -> Steps:
         host = weakref.proxy(self)  # With no cycle, closing a model frees it at once.
 
         def kernel(node: Node) -> Kernel:
-            if node.op in self._custom_ops:
-                return custom_kernel(node, self._custom_ops[node.op], self.compiler.resources)
+            if node.op in self.custom_ops:
+                return custom_kernel(node, self.custom_ops[node.op], self.compiler.resources)
             fixed = [fixed_axes(clustered.nodes, x) for x in node.inputs]
             if node.op == CLUSTER and options:
-                return _Cluster(host, node.attrs["f"].function, fixed, options, splits)
+                return Cluster(host, node.attrs["f"].function, fixed, options, splits)
             try:
                 return builtin_kernel(node, fixed, host)
             except OpError as error:
@@ -92,6 +86,21 @@ class Executor:
             return Steps(clustered, timed_kernel)
 
 
+@dataclass(frozen=True)
+class ExecutedRequest:
+    """Runs a request on the executor."""
+
+    executor: Executor
+    steps: Steps
+
+    def __call__(self, arguments: Sequence[HostValue], deadline: float | None) -> list[HostValue]:
+        budget = Budget(self.executor.compiler.memory_limit, arguments)
+        with flushing_denormals(), np.errstate(all="ignore"), budget.applied():
+            results = self.steps(arguments, Call(deadline, budget))
+        # Copies, so that the arrays are the caller's own.
+        return [np.array(on_host(x), order="C") if isinstance(x, TENSORS) else x for x in results]
+
+
 def _work_of(node: Node) -> profiling.Work:
     if node.op != CLUSTER:
         return profiling.Work("host", node.op, (node.name,))
@@ -99,7 +108,7 @@ def _work_of(node: Node) -> profiling.Work:
     return profiling.Work("cluster", "dispatch, and what cannot be compiled", tuple(members))
 
 
-class _Cluster:
+class Cluster:
     """Runs a cluster as one program. Where that does not compile, it clusters again around the node at fault."""
 
     def __init__(
@@ -111,15 +120,18 @@ class _Cluster:
         splits: int,
     ) -> None:
         self._executor, self._function, self._options, self._splits = executor, function, options, splits
-        self._dispatcher = Dispatcher(executor.compiler, lambda: function, fixed, Role.CLUSTER)
+        self.dispatcher = Dispatcher(executor.compiler, lambda: function, fixed, Role.CLUSTER)
         self._parts: dict[tuple[str, ...], Steps] = {}
 
     def __call__(self, inputs: list[Slot], call: Call) -> Sequence[Slot]:
         try:
-            return self._dispatcher(contiguous(inputs), call.deadline)
+            return self.dispatcher(contiguous(inputs), call.deadline)
         except NotCompilableError as refusal:
-            parts = self._parts.get(refusal.path) or self._parts.setdefault(refusal.path, self._split(refusal))
+            parts = self.parts(refusal)
         return parts(inputs, call)
+
+    def parts(self, refusal: NotCompilableError) -> Steps:
+        return self._parts.get(refusal.path) or self._parts.setdefault(refusal.path, self._split(refusal))
 
     def _split(self, refusal: NotCompilableError) -> Steps:
         function = self._function

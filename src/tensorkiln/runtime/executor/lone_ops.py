@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import cache, partial
 
@@ -15,41 +15,52 @@ from tensorkiln.graph.nodes import ARGUMENT, Endpoint, Function, Node
 from tensorkiln.ops.registry import OpDef
 from tensorkiln.runtime.compiler import Compiler, Role
 from tensorkiln.runtime.dispatcher import Dispatcher
-from tensorkiln.runtime.executor.steps import Call, Kernel, Slot
+from tensorkiln.runtime.executor.steps import Call, Slot
 from tensorkiln.support import profiling
 
 
 def contiguous(values: Sequence[Slot]) -> list[Slot]:
-    """Host kernels may give views, which a program cannot take."""
+    """Copies the views that host kernels may give, which a program cannot take."""
     return [np.asarray(x, order="C") if isinstance(x, np.ndarray) else x for x in values]
 
 
+class LoneOp:
+    """The kernel of one node. Its program reads references by itself."""
+
+    def __init__(self, node: Node, choose: Callable[[list[Slot]], Dispatcher]) -> None:
+        self._node, self._choose = node, choose
+        self._dispatcher: Dispatcher | None = None
+
+    def dispatcher(self, inputs: list[Slot]) -> Dispatcher:
+        self._dispatcher = self._dispatcher or self._choose(inputs)
+        return self._dispatcher
+
+    def __call__(self, inputs: list[Slot], call: Call) -> Sequence[Slot]:
+        try:
+            return (self._dispatcher or self.dispatcher(inputs))(contiguous(inputs), call.deadline)
+        except OpError as error:
+            if error.node_op == self._node.op:
+                error.node_name = self._node.name
+            raise
+
+
 class LoneOps:
+    """Makes the kernels of one request's lone ops."""
+
     def __init__(self, compiler: Compiler) -> None:
         self._compiler = compiler
         self._dispatchers: dict[Hashable, Dispatcher] = {}
         # A program bears the name of the node that it was made for, and a profile would show that.
         self._may_share = profiling.current() is None
 
-    def kernel(self, node: Node, fixed: Sequence[FixedAxes], definition: OpDef) -> Kernel:
-        """The program reads references by itself."""
-        dispatcher: Dispatcher | None = None
-
-        def run(inputs: list[Slot], call: Call) -> Sequence[Slot]:
-            nonlocal dispatcher
-            dispatcher = dispatcher or self._dispatcher(node, fixed, definition, inputs)
-            try:
-                return dispatcher(contiguous(inputs), call.deadline)
-            except OpError as error:
-                if error.node_op == node.op:
-                    error.node_name = node.name
-                raise
-
-        return run
+    def kernel(self, node: Node, fixed: Sequence[FixedAxes], definition: OpDef) -> LoneOp:
+        return LoneOp(node, partial(self._dispatcher, node, fixed, definition))
 
     def _dispatcher(self, node: Node, fixed: Sequence[FixedAxes], definition: OpDef, inputs: list[Slot]) -> Dispatcher:
-        is_pure = inputs and not definition.stateful and all(isinstance(x, TENSORS) for x in inputs)
-        key = _likeness(node, fixed, definition, inputs) if is_pure and self._may_share else node
+        key: Hashable = node
+        if self._may_share and inputs and not definition.stateful and all(isinstance(x, TENSORS) for x in inputs):
+            # Named for its op, so that its key on disk does not depend on which of the nodes runs first.
+            key, node = _likeness(node, fixed, definition, inputs), replace(node, name=node.op)
         if key not in self._dispatchers:
             self._dispatchers.setdefault(
                 key, Dispatcher(self._compiler, cache(partial(_function_of, node, definition)), fixed, Role.LONE_OP)
@@ -58,7 +69,7 @@ class LoneOps:
 
 
 def _likeness(node: Node, fixed: Sequence[FixedAxes], definition: OpDef, inputs: list[Slot]) -> Hashable:
-    """Nodes whose first inputs need one program are likely to go on so, and then do not crowd each other's cache."""
+    """Makes a key that is equal for nodes whose first inputs need one program, as their later ones likely will."""
     attrs = [(name, x if isinstance(x, np.dtype) else repr(x)) for name, x in node.attrs.items()]
     constants = [inputs[port].tobytes() for port in definition.constant_ports(node.attrs)]
     types = [

@@ -78,8 +78,13 @@ def _constant(value: Array, resources: Resources) -> Kernel:
     return filled if value.size > 1 and not any(value.strides) else lambda inputs, call: (value,)
 
 
+def forwards_handles(node: Node) -> bool:
+    """Tells whether an Identity or a dataflow primitive hands on a variable, rather than its value."""
+    return node.op.startswith("Ref") or bool(node.attrs.get("T") == dtypes.RESOURCE)
+
+
 def _forwarding(node: Node, resources: Resources) -> Kernel:
-    keeps_handles = node.op.startswith("Ref") or node.attrs.get("T") == dtypes.RESOURCE
+    keeps_handles = forwards_handles(node)
 
     def passed(x: Slot) -> Slot:
         return x if keeps_handles else dereferenced(x, resources)

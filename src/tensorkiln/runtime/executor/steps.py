@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple, TypeAlias
@@ -124,6 +124,15 @@ def _run_steps(steps: list[_Step | _Loop], values: list[Slot], call: Call) -> No
         step.run(values, call)
 
 
+def _flattened(steps: list[_Step | _Loop]) -> Iterator[_Step]:
+    pending = steps[::-1]
+    while pending:
+        if isinstance(step := pending.pop(), _Loop):
+            pending += reversed(step.steps)
+        else:
+            yield step
+
+
 class Steps:
     """Runs one function. Several threads may use it at once."""
 
@@ -161,6 +170,19 @@ class Steps:
             if values[slot] is DEAD:
                 message = f"output {result.port} is needed, but has no value: it lies in a branch that was not taken"
                 raise InvalidArgumentError(message, node=self._function.nodes[result.node])
+        return [values[slot] for slot in self._results]
+
+    def walk(
+        self, arguments: Sequence[Slot], visit: Callable[[Node, Kernel, list[Slot]], Sequence[Slot]]
+    ) -> list[Slot]:
+        """Calls `visit` in the place of each kernel, once, on every side of a branch. A value not given is None."""
+        values: list[Slot] = [None] * self._count
+        for slot, argument in zip(self._arguments, arguments):
+            values[slot] = argument
+        for step in _flattened(self._steps):
+            results = visit(step.node, step.kernel, [values[slot] for slot in step.inputs])
+            for port, slot in step.outputs:
+                values[slot] = results[port] if 0 <= port < len(results) else None
         return [values[slot] for slot in self._results]
 
     def _new_slot(self) -> int:

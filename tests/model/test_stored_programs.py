@@ -6,7 +6,7 @@ import tensorflow as tf
 from support.saved_files import WEIGHTS, X, tf1, write_graph, write_saved_model
 
 import tensorkiln
-from tensorkiln.runtime import programs
+from tensorkiln.runtime import compiler
 
 
 @pytest.fixture(autouse=True)
@@ -17,8 +17,8 @@ def cache(tmp_path, monkeypatch):
 
 @pytest.fixture
 def lowerings(monkeypatch):
-    calls, lower = [], programs.lower
-    monkeypatch.setattr(programs, "lower", lambda *given, **named: calls.append(1) or lower(*given, **named))
+    calls, lower = [], compiler.lower_open
+    monkeypatch.setattr(compiler, "lower_open", lambda *given, **named: calls.append(1) or lower(*given, **named))
     return calls
 
 
@@ -30,7 +30,7 @@ def serve(model, x=X):
     return model.signatures["serving_default"](x=x)["y"]
 
 
-def test_a_second_load_lowers_nothing_until_the_shape_changes(tmp_path, lowerings):
+def test_a_second_load_lowers_nothing_for_any_shape(tmp_path, lowerings):
     folder = write_saved_model(tmp_path / "model")
     serve(load(folder))
     lowerings.clear()
@@ -38,10 +38,9 @@ def test_a_second_load_lowers_nothing_until_the_shape_changes(tmp_path, lowering
     np.testing.assert_array_equal(serve(model, X + 1), (X + 1) @ WEIGHTS)
     model.variables[next(iter(model.variables))] = -WEIGHTS
     np.testing.assert_array_equal(serve(model), X @ -WEIGHTS)
-    assert not lowerings
     for x in (np.tile(X, (3, 1)), X):
         np.testing.assert_array_equal(serve(model, x), x @ -WEIGHTS)
-    assert lowerings
+    assert not lowerings
 
 
 def test_the_same_graph_with_another_checkpoint(tmp_path):
@@ -72,6 +71,28 @@ def test_a_feed_that_sets_a_shape_is_checked(tmp_path):
     for sizes in ([2], [3, 2], [2, 4, 2]):
         model = load(path)
         assert [model.run("y:0", {"n:0": n}).tolist() for n in sizes] == [[1.0] * n for n in sizes]
+
+
+def test_a_variable_of_an_open_shape_needs_no_lowering_either(tmp_path, lowerings):
+    def build():
+        kept = tf.Variable([0.0], shape=[None], name="kept")
+        tf.group(kept.assign(tf.concat([kept, tf1.placeholder(tf.float32, [None], "x")], 0)), name="append")
+        tf.negative(kept, name="negated")
+
+    path = write_graph(tmp_path / "graph.pb", build)
+    for start, is_known in ([1.0], False), ([2.0, 3.0], True):
+        lowerings.clear()
+        model = load(path)
+        model.variables["kept"] = start
+        model.run("append", {"x": start})
+        assert model.run("negated:0").tolist() == [-x for x in start] * 2
+        assert bool(lowerings) != is_known
+
+
+def test_the_order_of_the_feeds_does_not_matter(tmp_path, lowerings):
+    path = write_graph(tmp_path / "g.pb", lambda: tf.subtract(*(tf1.placeholder(tf.int32, [], x) for x in "ab"), "y"))
+    assert load(path).run("y:0", {"a": 5, "b": 3}) == load(path).run("y:0", {"b": 3, "a": 5}) == 2
+    assert len(lowerings) == 1
 
 
 def test_variables_are_updated_and_their_shapes_checked(tmp_path):
