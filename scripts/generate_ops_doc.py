@@ -48,8 +48,9 @@ INTRODUCTION = """\
 
 tensorkiln supports these {count} TensorFlow ops. `scripts/generate_ops_doc.py` writes this page.
 
-- A **compiled** op becomes native code. An input in parentheses after its name is a compile-time constant: the program
-  is specialised on its value.
+- A **compiled** op becomes native code. An input in parentheses after its name must not depend on the data of other
+  tensors. One in *italics* holds sizes, which may change from call to call without a compilation: it may be fed, or
+  follow from shapes. For any other, each new value is compiled.
 - A **host** op runs in NumPy, so `engine="compiled"` refuses a request that needs it. `engine="auto"` compiles the rest
   of that request.
 - An op marked **both** is compiled where it can be, and otherwise runs on the host.
@@ -58,6 +59,9 @@ tensorkiln supports these {count} TensorFlow ops. `scripts/generate_ops_doc.py` 
 The dtypes are those of the op's main type attribute; a dash means that the op has none, or does not restrict it.
 "Floats" are float16, bfloat16, float32 and float64. "Reals" are floats and integers, and "numbers" add the complex
 types. "Any" adds bool and string.
+
+Where a size may change between calls, `BroadcastGradientArgs` leaves out an axis that has size 1 in both shapes. The
+gradient is the same.
 
 The JPEG, PNG and GIF ops need the `image` extra: `pip install 'tensorkiln[image]'`.
 """
@@ -88,7 +92,7 @@ def family(op: OpDef) -> str:
 
 
 def label(op: OpDef) -> str:
-    constants = [argument.name for argument in op.inputs if argument.name in op.constants]
+    constants = [f"*{x.name}*" if x.name in op.sizes else x.name for x in op.inputs if x.name in op.constants]
     return op.name + (f" ({', '.join(constants)})" if constants else "")
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from tensorkiln import dtypes
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import ResourceExhaustedError, UnimplementedError
-from tensorkiln.hlo import Shape
+from tensorkiln.hlo.sizes import fixed_shape
 from tensorkiln.limits import MAX_LIST_LENGTH
 from tensorkiln.ops.containers.list_items import piece_sizes
 from tensorkiln.ops.host_arrays import ARRAY_OVERHEAD
@@ -77,10 +77,10 @@ def common_shape(shape: PartialShape, items: Iterable[HostValue | None]) -> Part
     return shape
 
 
-def _complete(shape: PartialShape, dtype: DType) -> Shape:
+def _complete(shape: PartialShape, dtype: DType) -> tuple[int, ...]:
     if not is_complete(shape) or dtype not in dtypes.ALL:
         raise unknown_element_shape()
-    return shape
+    return fixed_shape(shape)
 
 
 def zeros(shape: PartialShape, dtype: DType) -> Array:

@@ -12,7 +12,6 @@ from tensorkiln import dtypes
 from tensorkiln.dtypes import F32, I64, STRING, Array, DType
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.formats.messages import Message
-from tensorkiln.hlo import Shape
 from tensorkiln.ops.host_arrays import Scalar, as_sparse, column_ids, flatten_rows, row_ids, splits_of, vector
 from tensorkiln.ops.preconditions import require
 from tensorkiln.support import memory
@@ -33,12 +32,12 @@ def _flat_values(features: Sequence[Message | None], key: str, dtype: DType) -> 
     return flatten_rows([values or () for values in _value_lists(features, key, dtype)], dtype)
 
 
-def _require_size(lengths: Array, shape: Shape, key: str) -> None:
+def _require_size(lengths: Array, shape: tuple[int, ...], key: str) -> None:
     if (wrong := lengths[lengths != math.prod(shape)]).size:
         raise InvalidArgumentError(f"the feature {key!r} has {wrong[0]} values, but must have shape {list(shape)}")
 
 
-def _known(shape: Shape | None, key: str) -> Shape:
+def _known(shape: tuple[int, ...] | None, key: str) -> tuple[int, ...]:
     if shape is None or -1 in shape:
         raise InvalidArgumentError(f"the feature {key!r} has the shape {shape}, of which too little is known")
     return shape
@@ -73,7 +72,7 @@ class _Batch:
 
 
 class Features(_Batch):
-    def dense(self, key: str, shape: Shape | None, default: Array) -> Array:
+    def dense(self, key: str, shape: tuple[int, ...] | None, default: Array) -> Array:
         if shape and shape[0] == -1:
             return self._dense(self._padded_sequence(key, _known(shape[1:], key), default))
         shape = _known(shape, key)
@@ -86,7 +85,7 @@ class Features(_Batch):
         _require_size(lengths, shape, key)
         return self._dense(values.reshape(len(rows), *shape))
 
-    def _padded_sequence(self, key: str, shape: Shape, padding: Array) -> Array:
+    def _padded_sequence(self, key: str, shape: tuple[int, ...], padding: Array) -> Array:
         require(padding.size == 1, f"the feature {key!r} varies in length, so its default must be one value")
         values, lengths = _flat_values(self._entries(key), key, padding.dtype)
         steps, extra = np.divmod(lengths, max(math.prod(shape), 1))
@@ -108,7 +107,7 @@ class FeatureLists(_Batch):
         steps = [() if entry is None else entry.feature for entry in self._entries(key)]
         return *_flat_values(list(chain.from_iterable(steps)), key, dtype), vector(map(len, steps), I64)
 
-    def dense(self, key: str, dtype: DType, shape: Shape | None, may_be_missing: bool) -> tuple[Array, Array]:
+    def dense(self, key: str, dtype: DType, shape: tuple[int, ...] | None, may_be_missing: bool) -> tuple[Array, Array]:
         shape = _known(shape, key)
         require(may_be_missing or None not in self._entries(key), f"the feature list {key!r} is missing")
         values, lengths, steps = self._steps(key, dtype)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Callable, Collection, Sequence
 
 from tensorkiln import dtypes, hlo
@@ -89,8 +88,8 @@ def _arg_reduction(name: str, beats: Callable[[Value, Operand], Value], worst: C
         return hlo.convert(hlo.reduce([x, positions], [start, 0], [axis], keep_better)[1], output_type)
 
 
-_arg_reduction("ArgMax", operator.gt, lowest_finite)
-_arg_reduction("ArgMin", operator.lt, highest_finite)
+_arg_reduction("ArgMax", lambda a, b: a > b, lowest_finite)
+_arg_reduction("ArgMin", lambda a, b: a < b, highest_finite)
 
 
 def _cumulative(name: str, combine: Callable[[Value, Value], Value], identity: float, types: Collection[DType]) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 from tensorkiln import dtypes
 from tensorkiln.dtypes import ALL, F32, F64, I32, I64, INDICES, Array, DType
 from tensorkiln.errors import InvalidArgumentError
+from tensorkiln.hlo.sizes import fixed_shape
 from tensorkiln.ops.host_arrays import (
     ARRAY_OVERHEAD,
     column_ids,
@@ -272,7 +273,7 @@ def ragged_from_variant(
 )
 def ragged_to_variant_gradient(encoded: Array, splits: Array, values_shape: Array, *, Tvalues: DType) -> Array:
     require(isinstance(encoded, np.ndarray), "the input does not hold ragged tensors")
-    shape = shape_from("dense_values_shape", values_shape)
+    shape = fixed_shape(shape_from("dense_values_shape", values_shape))
     require(shape, "the values must not be a scalar")
     memory.require_array(shape, Tvalues)
     rows = [dtypes.zeros((0, *shape[1:]), Tvalues).ravel()]

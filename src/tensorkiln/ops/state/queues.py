@@ -10,6 +10,7 @@ import numpy as np
 
 from tensorkiln.dtypes import I32, Array, DType
 from tensorkiln.errors import CancelledError, OutOfRangeError, UnimplementedError
+from tensorkiln.hlo.sizes import fixed_shape
 from tensorkiln.ops.containers.host_list_items import rows_of
 from tensorkiln.ops.context import HostContext
 from tensorkiln.ops.host_arrays import count
@@ -64,7 +65,7 @@ class Queue(Resource):
         require(self.shapes and known, "a batch can be taken only from a queue with specified shapes")
         elements = self.take(wanted, or_fewer=or_fewer)
         return [
-            _padded([element[index] for element in elements], shape or (), dtype)
+            _padded([element[index] for element in elements], fixed_shape(shape or ()), dtype)
             for index, (shape, dtype) in enumerate(zip(self.shapes, self.types))
         ]
 

@@ -12,7 +12,6 @@ import numpy as np
 from tensorkiln import dtypes
 from tensorkiln.dtypes import I64, STRING, Array, DType
 from tensorkiln.errors import AbortedError, FailedPreconditionError, InvalidArgumentError, UnimplementedError
-from tensorkiln.hlo import Shape
 from tensorkiln.ops.attribute_kinds import Attrs, AttrValue
 from tensorkiln.ops.context import HostContext
 from tensorkiln.ops.host_arrays import ARRAY_OVERHEAD, elements, scalar
@@ -32,7 +31,9 @@ _LINE_NUMBER, _WHOLE_LINE = -1, -2
 class Table(Resource):
     """A mutable table. A key is a Python scalar or a tuple of them; a value is a Python scalar or an array."""
 
-    def __init__(self, key_dtype: DType, value_dtype: DType, value_shape: Shape = (), key_shape: Shape = ()) -> None:
+    def __init__(
+        self, key_dtype: DType, value_dtype: DType, value_shape: tuple[int, ...] = (), key_shape: tuple[int, ...] = ()
+    ) -> None:
         self.key_dtype, self.value_dtype = key_dtype, value_dtype
         self.key_shape, self.value_shape = key_shape, value_shape
         self.entries: dict[Hashable, object] = {}
@@ -83,7 +84,7 @@ class Table(Resource):
                 f"not {dtypes.name(key_dtype)} to {dtypes.name(value_dtype)}"
             )
 
-    def _shape_of_values(self, keys: Array) -> Shape:
+    def _shape_of_values(self, keys: Array) -> tuple[int, ...]:
         batch = keys.shape[: keys.ndim - len(self.key_shape)]
         require_shape("keys", keys, batch + self.key_shape)
         return batch + self.value_shape
@@ -148,7 +149,13 @@ class DenseTable(Table):
     """A table that checkpoints hold as the buckets of an open-addressed hash table, unused ones included."""
 
     def __init__(
-        self, empty_key: Array, deleted_key: Array, value_dtype: DType, value_shape: Shape, buckets: int, load: float
+        self,
+        empty_key: Array,
+        deleted_key: Array,
+        value_dtype: DType,
+        value_shape: tuple[int, ...],
+        buckets: int,
+        load: float,
     ) -> None:
         super().__init__(empty_key.dtype, value_dtype, value_shape, empty_key.shape)
         require(empty_key.ndim <= 1 and empty_key.size, "empty_key must be a scalar or a vector with elements")
@@ -273,7 +280,7 @@ def _creator(name: str, inputs: Sequence[str] = (), **attrs: AttrValue) -> Calla
     return register
 
 
-def _value_shape(shape: Shape | None, ranks: Sequence[int]) -> Shape:
+def _value_shape(shape: tuple[int, ...] | None, ranks: Sequence[int]) -> tuple[int, ...]:
     if shape is None or len(shape) not in ranks or -1 in shape:
         raise InvalidArgumentError(f"value_shape is {shape}, but must be known and have a rank in {list(ranks)}")
     return shape
