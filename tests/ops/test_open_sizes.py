@@ -63,6 +63,16 @@ def test_convolution_and_pooling_with_their_gradients(window, stride):
     assert_one_program(build, [None, None, None, 2], [(1, 1, 1, 2), (2, 5, 6, 2), (1, 7, 3, 2), (0, 4, 4, 2)])
 
 
+@pytest.mark.parametrize("native", [False, True])
+def test_an_empty_image_gives_a_filter_no_gradient(native):
+    with twins(native=native) as both:
+        x, kernel = tf1.placeholder("float32", [None, None, None, 2]), tf.constant(floats(3, 3, 2, 4))
+        gradient = tf.gradients(tf.nn.conv2d(x, kernel, 2, "SAME"), kernel)
+        both.agree(gradient, {x: floats(1, 3, 4, 2)})
+        np.testing.assert_array_equal(both.ours(gradient, {x: floats(2, 0, 4, 2)})[0], np.zeros(kernel.shape))
+        assert len(both.backend.computations) == 1
+
+
 def test_a_dilated_convolution():
     def build(x):
         paddings, crops = tf.required_space_to_batch_paddings(tf.shape(x)[1:2], [3], [[3, 3]])

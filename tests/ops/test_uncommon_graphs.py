@@ -7,7 +7,6 @@ from support.engine_testing import UNCOMPILED, Engine, Engines
 from support.twins import after, handle, raw, read, tf, tf1, twins
 
 import tensorkiln
-from tensorkiln.runtime import tiering
 
 
 @pytest.fixture(autouse=True)
@@ -106,8 +105,7 @@ def test_resources_and_lists_are_elements_like_any_other():
         Engine("compiled").run(fetches[0])
 
 
-def test_a_tensor_of_ragged_rows_is_never_given_to_native_code(monkeypatch):
-    monkeypatch.setattr(tiering, "_COMPILE_PROGRAM", -1)
+def test_a_tensor_of_ragged_rows_is_never_given_to_native_code():
     rows = tf.RaggedTensor.from_row_lengths(floats(6), [2, 0, 3, 1])._to_variant(batched_input=True)
     picked = tf.RaggedTensor._from_variant(tf.gather(tf.reshape(rows, [2, 2])[1], [1, 0]), tf.float32, 1, 0)
     Engines(UNCOMPILED, native=True).agree([picked.values, picked.row_splits])

@@ -165,6 +165,7 @@ def fractional_max_pool_grad(
 def fractional_avg_pool_grad(shape: Array, gradient: Value, rows: Array, columns: Array, *, overlapping: bool) -> Value:
     image = shape_from("orig_input_tensor_shape", shape)
     cells = _given_cells(image, rows, columns, overlapping)
-    shares = cells.spread("out_backprop", hlo.convert(gradient, F64) / cells.counts(F64), image)
+    counts = hlo.broadcast(cells.counts(F64), (*cells.rows.shape, 1), [0, 1, 4])
+    shares = cells.spread("out_backprop", hlo.convert(gradient, F64), image) / counts
     positions = cells.read(flat_positions(image))
     return hlo.convert(add_at(positions, hlo.select(cells.inside, shares, 0), image), gradient.dtype)
