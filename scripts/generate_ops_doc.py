@@ -49,8 +49,8 @@ INTRODUCTION = """\
 tensorkiln supports these {count} TensorFlow ops. `scripts/generate_ops_doc.py` writes this page.
 
 - A **compiled** op becomes native code. An input in parentheses after its name must not depend on the data of other
-  tensors. One in *italics* holds sizes, which may change from call to call without a compilation: it may be fed, or
-  follow from shapes. For any other, each new value is compiled.
+  tensors. One in *italics* holds sizes, which may change from call to call without a compilation: they may be fed as
+  integers, or follow from shapes. For any other, each new value is compiled.
 - A **host** op runs in NumPy, so `engine="compiled"` refuses a request that needs it. `engine="auto"` compiles the rest
   of that request.
 - An op marked **both** is compiled where it can be, and otherwise runs on the host.

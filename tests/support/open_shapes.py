@@ -45,6 +45,7 @@ _PINNING = {
 # These may need another program where a size is 0.
 _EMPTY_APART = {
     "TensorFlow finds the size for -1 by another rule": "Reshape",
+    "a value of size 1 broadcasts to an empty part": "TensorStridedSliceUpdate",
 }
 SPECIALIZING, PINNING, EMPTY_APART = (
     {name for names in table.values() for name in names.split()} for table in (_STRUCTURAL, _PINNING, _EMPTY_APART)
@@ -86,7 +87,7 @@ class Trace:
         self.node, self.inputs = node, inputs
         self._fed = [port for port in range(len(inputs)) if port not in literals]
         self._data = [port for port in self._fed if names[port] not in definition.host_memory]
-        self._sizes = [port for port in self._fed if names[port] in definition.sizes]
+        self._sizes = [port for port in self._fed if names[port] in definition.sizes and inputs[port].dtype.kind == "i"]
         sources = [
             Node(f"input{port}", "Const", attrs={"dtype": x.dtype, "value": x})
             if port in literals
