@@ -69,7 +69,7 @@ class Stream(NamedTuple):
     high: Value
 
     def skip(self, blocks: Operand) -> Stream:
-        low = self.low + blocks
+        low = self.low + (blocks % 2**64 if isinstance(blocks, int) else blocks)
         return Stream(self.key, low, self.high + b.convert(low < self.low, U64))
 
     def counter(self) -> list[Value]:
@@ -92,7 +92,8 @@ class Stream(NamedTuple):
 
 def block_offsets(count: Dim, stride: int = 1) -> Value:
     """0, stride, 2 * stride, ... in the narrowest type that holds them."""
-    fits = count * stride <= _WORD_MASK if is_recording() else at_most(count * stride, _WORD_MASK)
+    # Adjacent blocks outgrow 32 bits only past 64 GiB of output, so the narrow type is worth a condition.
+    fits = count <= _WORD_MASK if is_recording() and stride == 1 else at_most(count * stride, _WORD_MASK)
     offsets = b.iota(U32 if fits else U64, [count])
     return offsets if stride == 1 else offsets * stride
 

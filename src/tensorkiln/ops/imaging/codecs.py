@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import math
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
@@ -58,7 +58,7 @@ def _reading(kind: str) -> Iterator[None]:
         raise InvalidArgumentError(f"the contents are not a valid {kind} image: {error}") from None
 
 
-def _require_room(shape: Shape, dtype: DType, working: int) -> None:
+def _require_room(shape: Sequence[int], dtype: DType, working: int) -> None:
     """Asks for the memory of an image of `shape`, and for the `working` bytes that its decoder holds meanwhile."""
     require(0 < math.prod(shape) < _MAX_SAMPLES, f"an image of shape {list(shape)} is empty or too large")
     memory.require(math.prod(shape) * dtype.itemsize + working)
@@ -82,7 +82,7 @@ def _widened(pixels: Array, dtype: DType) -> Array:
     return np.multiply(pixels, 256, dtype=U16) if dtype == U16 else pixels * np.float32(1 / 255)
 
 
-def _before_widening(shape: Shape, dtype: DType) -> int:
+def _before_widening(shape: Sequence[int], dtype: DType) -> int:
     """Returns the bytes of the 8-bit image from which one of another dtype is made."""
     return 0 if dtype == U8 else math.prod(shape)
 

@@ -7,11 +7,12 @@ from __future__ import annotations
 
 from tensorkiln import dtypes, hlo
 from tensorkiln.hlo import Value
+from tensorkiln.hlo.sizes import at_most
 from tensorkiln.ops.array.diagonals import diagonal_numbers
 from tensorkiln.ops.linalg import stacks
 from tensorkiln.ops.linalg.householder import Reflection
 from tensorkiln.ops.linalg.stacks import COLUMNS, ROWS, TYPES, largest, line, on_stacks, pick
-from tensorkiln.ops.operands import adjoint_of
+from tensorkiln.ops.operands import adjoint_of, is_zero
 from tensorkiln.ops.registry import Lowerings, Signature
 
 op = Lowerings(__name__)
@@ -35,9 +36,10 @@ def _tridiagonalize(a: Value, basis: Value) -> tuple[Value, Value, Value]:
     reduced, basis = stacks.repeat(a.shape[ROWS] - 1, clear, [a, basis])
     reduced = stacks.real_part(reduced)
     main, below = stacks.diagonal(reduced), stacks.diagonal(hlo.pad(reduced, 0, [0, -1, 0], [0, 1, 0]))
-    if a.shape[ROWS] == 3 and a.dtype in dtypes.FLOATS:
-        # TensorFlow has a closed form for this size, whose first subdiagonal entry is positive.
-        flipped = (line(below, COLUMNS, 0) < 0) & hlo.not_equal(line(line(a, ROWS, 2), COLUMNS, 0), 0)
+    size = a.shape[ROWS]
+    if a.dtype in dtypes.FLOATS and not at_most(size, 2) and not at_most(4, size):
+        # TensorFlow has a closed form for 3 rows, whose first subdiagonal entry is positive.
+        flipped = is_zero(size - 3) & (line(below, COLUMNS, 0) < 0) & hlo.not_equal(line(line(a, ROWS, 2), COLUMNS, 0), 0)
         later = stacks.positions(a, COLUMNS) > 0
         below, basis = hlo.select(flipped & ~later, -below, below), hlo.select(flipped & later, -basis, basis)
     return main, below, basis
@@ -97,7 +99,7 @@ def _decompose(a: Value, with_vectors: bool) -> list[Value]:
     stacks.require_square(a)
     count, size, _ = a.shape
     basis = stacks.identity((count, size if with_vectors else 0, size), a.dtype)
-    if size <= 1:
+    if at_most(size, 1):
         return [hlo.reshape(stacks.real_part(a), (count, size)), basis]
     a, scale = stacks.normalized(hlo.select(diagonal_numbers(size, size) <= 0, a, adjoint_of(a)))
     main, below, basis = _tridiagonalize(a, basis)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import I32
 from tensorkiln.hlo import Operand, Value
+from tensorkiln.hlo.sizes import minimum
 from tensorkiln.ops.linalg import stacks
 from tensorkiln.ops.linalg.stacks import COLUMNS, ROWS, TYPES, line, squared, total, with_line
 from tensorkiln.ops.operands import adjoint_of, conjugate
@@ -48,7 +49,7 @@ def qr_factors(a: Value, full: bool, pivoting: bool = False) -> tuple[Value, Val
     Pivoting takes the longest remaining one first.
     """
     count, rows, columns = a.shape
-    steps = min(rows, columns)
+    steps = minimum(rows, columns)
 
     def clear(k: Value, a: Value, order: Value, vectors: Value, factors: Value) -> list[Value]:
         if pivoting:

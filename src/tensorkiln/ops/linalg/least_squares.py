@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from tensorkiln import dtypes, hlo
 from tensorkiln.hlo import Value
+from tensorkiln.hlo.sizes import identical
 from tensorkiln.ops.linalg import stacks
 from tensorkiln.ops.linalg.stacks import COLUMNS, TYPES
 from tensorkiln.ops.linalg.svd import decompose
 from tensorkiln.ops.linalg.triangular import cholesky_factor, solve_lower, solve_upper
-from tensorkiln.ops.operands import adjoint_of
+from tensorkiln.ops.operands import adjoint_of, is_zero
 from tensorkiln.ops.preconditions import require_shape
 from tensorkiln.ops.registry import Lowerings, Signature
 
@@ -22,7 +23,8 @@ _SIGNATURE = Signature(
 def _by_normal_equations(a: Value, rhs: Value, regularizer: Value) -> Value:
     def solve(gram: Value, b: Value) -> Value:
         factor, failed = cholesky_factor(gram + stacks.identity(gram.shape, a.dtype) * regularizer)
-        hlo.check(~hlo.reduce_any(failed), "the matrix is rank deficient; use fast=False or a larger l2_regularizer")
+        problem = "the matrix is rank deficient; use fast=False or a larger l2_regularizer"
+        hlo.check(~hlo.reduce_any(failed) | is_zero(rhs.size), problem)
         return solve_upper(adjoint_of(factor), solve_lower(factor, b))
 
     _, rows, columns = a.shape
@@ -34,7 +36,7 @@ def _by_normal_equations(a: Value, rhs: Value, regularizer: Value) -> Value:
 def _by_pseudoinverse(a: Value, rhs: Value) -> Value:
     values, u, v = decompose(a)
     values = hlo.expand_dims(values, COLUMNS)
-    noise = stacks.largest(values) * (values.shape[1] * float(dtypes.finfo(a.dtype).eps))
+    noise = stacks.largest(values) * (hlo.constant(values.shape[1], values.dtype) * float(dtypes.finfo(a.dtype).eps))
     return hlo.dot(v, hlo.select(values <= noise, 0, stacks.divide_by_real(hlo.dot(adjoint_of(u), rhs), values)))
 
 
@@ -46,7 +48,7 @@ def matrix_solve_ls(matrix: Value, rhs: Value, regularizer: Value, *, fast: bool
 
     def solve(a: Value, b: Value) -> Value:
         stacks.require_same_rows(a, b)
-        if not a.size * b.size:
+        if identical(a.size * b.size, 0):
             return hlo.zeros((a.shape[0], a.shape[COLUMNS], b.shape[COLUMNS]), a.dtype)
         return _by_normal_equations(a, b, hlo.convert(regularizer, a.dtype)) if fast else _by_pseudoinverse(a, b)
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import I32, DType
-from tensorkiln.hlo import Value
+from tensorkiln.hlo import Dim, Value
 from tensorkiln.ops.array.diagonals import diagonal_numbers, matrix_diag_part
 from tensorkiln.ops.linalg import stacks
 from tensorkiln.ops.linalg.stacks import COLUMNS, ROWS, TYPES, line, on_stacks
 from tensorkiln.ops.linalg.triangular import solve_lower, solve_upper
-from tensorkiln.ops.operands import adjoint_of
+from tensorkiln.ops.operands import adjoint_of, is_zero
 from tensorkiln.ops.registry import Lowerings, Signature
 
 op = Lowerings(__name__)
@@ -40,8 +40,8 @@ class LuFactorization:
         self.factors, self.order, sign = stacks.repeat(size - 1, eliminate, start)
         self.sign, self.pivots = hlo.reshape(sign, [count]), matrix_diag_part(self.factors)
 
-    def check_invertible(self) -> None:
-        hlo.check(hlo.reduce_all(hlo.not_equal(self.pivots, 0)), "the matrix is not invertible")
+    def check_invertible(self, right_sides: Dim = 1) -> None:
+        hlo.check(hlo.reduce_all(hlo.not_equal(self.pivots, 0)) | is_zero(right_sides), "the matrix is not invertible")
 
     def solve(self, rhs: Value) -> Value:
         lower = hlo.select(diagonal_numbers(*self.factors.shape[1:]) < 0, self.factors, 1)
@@ -74,8 +74,7 @@ def matrix_solve(matrix: Value, rhs: Value, *, adjoint: bool) -> Value:
     def solve(a: Value, b: Value) -> Value:
         stacks.require_same_rows(a, b)
         factorization = LuFactorization(adjoint_of(a) if adjoint else a)
-        if b.size:
-            factorization.check_invertible()
+        factorization.check_invertible(b.shape[COLUMNS])
         return factorization.solve(b)
 
     return on_stacks(solve, matrix, rhs)[0]

@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import F32, F64, I32, DType
-from tensorkiln.hlo import Operand, Shape, Value
+from tensorkiln.hlo import Dim, Operand, Shape, Value
+from tensorkiln.hlo.sizes import at_most, minimum
 from tensorkiln.hlo.types import replaced
 from tensorkiln.ops.array.diagonals import diagonal_numbers, matrix_diag_part
 from tensorkiln.ops.operands import conjugate, widen
@@ -37,22 +38,25 @@ def require_same_rows(a: Value, rhs: Value) -> None:
     require(a.shape[ROWS] == rhs.shape[ROWS], f"the matrix has {a.shape[ROWS]} rows, but rhs has {rhs.shape[ROWS]}")
 
 
-def repeat(count: int, step: Callable[..., Value | Sequence[Value]], state: Sequence[Value]) -> list[Value]:
-    """Loops as `hlo.for_loop` does, but never traces `step` on empty matrices, which have no line to take."""
-    return hlo.for_loop(count, step, state) if count > 0 else list(state)
+def repeat(count: Dim, step: Callable[..., Value | Sequence[Value]], state: Sequence[Value]) -> list[Value]:
+    """Loops as `hlo.for_loop` does, but does not trace a step that is sure not to run."""
+    return list(state) if at_most(count, 0) else hlo.for_loop(count, step, state)
 
 
 def positions(x: Value, axis: int) -> Value:
     return hlo.iota(I32, replaced((1, 1, 1), axis, x.shape[axis]), axis)
 
 
-def line(x: Value, axis: int, index: Operand, count: int = 1) -> Value:
-    """Takes the same row or column of each matrix."""
+def line(x: Value, axis: int, index: Operand, count: Dim = 1) -> Value:
+    """Takes the same row or column of each matrix. An open axis may be empty, and then gives zeros."""
+    if not at_most(count, x.shape[axis]):
+        return hlo.gather(x, [hlo.iota(I32, [count]) + index], axis)
     return hlo.dynamic_slice(x, [index if k == axis else 0 for k in range(3)], replaced(x.shape, axis, count))
 
 
 def with_line(x: Value, axis: int, index: Operand, new: Value) -> Value:
-    return hlo.dynamic_update_slice(x, new, [index if k == axis else 0 for k in range(3)])
+    fitting = hlo.slice_axis(new, axis, 0, minimum(new.shape[axis], x.shape[axis]))
+    return hlo.dynamic_update_slice(x, fitting, [index if k == axis else 0 for k in range(3)])
 
 
 def pick(x: Value, axis: int, indices: Value) -> Value:

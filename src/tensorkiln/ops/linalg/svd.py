@@ -8,7 +8,7 @@ import numpy as np
 
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import I32
-from tensorkiln.hlo import Value
+from tensorkiln.hlo import Dim, Value
 from tensorkiln.ops.linalg import stacks
 from tensorkiln.ops.linalg.householder import qr_factors
 from tensorkiln.ops.linalg.stacks import COLUMNS, ROWS, TYPES, divide_by_real, on_stacks, pick, squared
@@ -25,17 +25,17 @@ _SIGNATURE = Signature(
 )
 
 
-def _round_count(size: int) -> int:
-    return size * (size - 1) // 2 if size <= _MAX_SEQUENTIAL else size
+def _round_count(size: Dim) -> Value:
+    side = hlo.constant(size, I32)
+    return hlo.select(side > _MAX_SEQUENTIAL, side, side * (side - 1) >> 1)
 
 
-def _partners(size: int, turn: Value) -> Value:
+def _partners(size: Dim, turn: Value) -> Value:
     """Returns the index that each index is rotated with in one round of a sweep: itself, if it rests."""
-    own = hlo.iota(I32, [size])
-    if size > _MAX_SEQUENTIAL:
-        return hlo.remainder(turn + size - own, size)
-    later, earlier = (hlo.gather(hlo.constant(side, I32), [turn]) for side in np.tril_indices(size, -1))
-    return hlo.select(hlo.equal(own, later), earlier, hlo.select(hlo.equal(own, earlier), later, own))
+    own, side = hlo.iota(I32, [size]), hlo.constant(size, I32)
+    later, earlier = (hlo.gather(hlo.constant(x, I32), [turn]) for x in np.tril_indices(_MAX_SEQUENTIAL, -1))
+    sequential = hlo.select(hlo.equal(own, later), earlier, hlo.select(hlo.equal(own, earlier), later, own))
+    return hlo.select(side > _MAX_SEQUENTIAL, hlo.remainder(turn + side - own, side), sequential)
 
 
 class _Rotations(NamedTuple):
@@ -100,7 +100,7 @@ def _jacobi(a: Value, with_vectors: bool) -> list[Value]:
             bases = tuple(side.transposed_on_left(basis, partners) for side, basis in zip((left, right), bases))
             return [changed | hlo.reduce_any(needed), hlo.select(cleared, 0, a), *bases]
 
-        return [sweeps + 1, *stacks.repeat(_round_count(size), rotate, [hlo.constant(False), a, *bases])]
+        return [sweeps + 1, *hlo.for_loop(_round_count(size), rotate, [hlo.constant(False), a, *bases])]
 
     # The bases are kept transposed, so that a rotation mixes whole rows.
     basis = stacks.identity((count, size, size if with_vectors else 0), a.dtype)
@@ -141,7 +141,7 @@ def decompose(a: Value, with_vectors: bool = True, full: bool = False) -> list[V
     else:
         values, u, v = _of_tall(a if rows > columns else adjoint_of(a), with_vectors, full, was_wide=rows < columns)
     values, u, v = (hlo.select(hlo.is_finite(scale), x, np.nan) for x in (values * scale, u, v))
-    return [hlo.reshape(values, (count, min(rows, columns))), u, v]
+    return [hlo.reshape(values, (count, values.shape[COLUMNS])), u, v]
 
 
 @op("BatchSvd", _SIGNATURE, T=TYPES)

@@ -6,6 +6,7 @@ import numpy as np
 
 from tensorkiln import dtypes, hlo
 from tensorkiln.hlo import Value
+from tensorkiln.hlo.sizes import identical
 from tensorkiln.ops.linalg import stacks
 from tensorkiln.ops.linalg.stacks import COLUMNS, ROWS, TYPES, line, on_stacks, with_line
 from tensorkiln.ops.preconditions import require, require_shape
@@ -18,14 +19,11 @@ def _multiply(above: Value, main: Value, below: Value, rhs: Value) -> Value:
     count, size, _ = rhs.shape
     for name, band in (("superdiag", above), ("maindiag", main), ("subdiag", below)):
         require_shape(name, band, (count, 1, size))
-    if not size:
-        return rhs
 
     def term(band: Value, offset: int) -> Value:
-        start, stop = max(-offset, 0), size - max(offset, 0)
-        weights = hlo.slice_axis(hlo.swap_last_axes(band), ROWS, start, stop)
-        product = weights * hlo.slice_axis(rhs, ROWS, start + offset, stop + offset)
-        return hlo.pad(product, 0, [0, start, 0], [0, size - stop, 0])
+        source = stacks.positions(rhs, ROWS) + offset
+        product = hlo.swap_last_axes(band) * hlo.pad(rhs, 0, [0, -offset, 0], [0, offset, 0])
+        return hlo.select((source >= 0) & (source < size), product, 0) if offset else product
 
     return term(main, 0) + term(above, 1) + term(below, -1)
 
@@ -77,7 +75,7 @@ def _perturbed(pivot: Value, dividend: Value, perturbation: Value) -> Value:
 def _solve(diagonals: Value, rhs: Value, pivoting: bool, perturb: bool) -> Value:
     count, size, width = rhs.shape
     require_shape("diagonals", diagonals, (count, 3, size))
-    if not rhs.size:
+    if identical(rhs.size, 0):
         return rhs
     bands = hlo.swap_last_axes(hlo.reverse(diagonals, [ROWS]))
     column = stacks.positions(bands, ROWS) + stacks.positions(bands, COLUMNS) - 1

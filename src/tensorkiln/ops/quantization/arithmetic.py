@@ -17,7 +17,7 @@ from tensorkiln.ops.math.matmul import matmul
 from tensorkiln.ops.nn.convolution import Convolution
 from tensorkiln.ops.nn.pooling import Pooling
 from tensorkiln.ops.nn.windows import ImageLayout
-from tensorkiln.ops.operands import int_scalar, normalize_axis
+from tensorkiln.ops.operands import int_scalar, is_zero, normalize_axis
 from tensorkiln.ops.preconditions import require_min_rank, require_shape
 from tensorkiln.ops.quantization.conversion import dequantize
 from tensorkiln.ops.quantization.ranges import WHOLE_TENSOR, check_order
@@ -178,10 +178,9 @@ def add(x: Value, y: Value, *ends: Value) -> Quantized:
     target = _Range.around(*ends, headroom_bits=14)
 
     def converted(levels: Value, source: _Range) -> Value:
-        if levels.size == 1:
-            return target.level(source.number(levels))
         zeroth, first = (target.level(source.number(hlo.constant(level, U8))) for level in (0, 1))
-        return zeroth + hlo.convert(levels, I32) * (first - zeroth)
+        stepped = zeroth + hlo.convert(levels, I32) * (first - zeroth)
+        return hlo.select(is_zero(levels.size - 1), target.level(source.number(levels)), stepped)
 
     return target.with_levels(converted(x, _Range(ends[0], ends[1], U8)) + converted(y, _Range(ends[2], ends[3], U8)))
 
@@ -241,6 +240,7 @@ _pooling("QuantizedAvgPool", Pooling.average)
     outputs=["output: T", *_OUTPUT_RANGE],
     attrs={"Tshape": I32},
     constants=["shape"],
+    sizes=["shape"],
     T={U8, I32},
 )
 def reshape_levels(x: Value, shape: Array, low: Value, high: Value) -> Quantized:

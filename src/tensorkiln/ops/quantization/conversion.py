@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 from tensorkiln import dtypes, hlo
@@ -17,7 +19,7 @@ op = Lowerings(__name__)
 
 _QUANTIZED = frozenset({dtypes.I8, dtypes.U8, dtypes.I16, dtypes.U16, dtypes.I32})
 _MODES = ("MIN_COMBINED", "MIN_FIRST", "SCALED")
-_ROUNDINGS = {"HALF_AWAY_FROM_ZERO": round_half_away, "HALF_TO_EVEN": hlo.round_even}
+_ROUNDINGS: dict[str, Callable[[Value], Value]] = {"HALF_AWAY_FROM_ZERO": round_half_away, "HALF_TO_EVEN": hlo.round_even}
 _RANGE = ["min_range: float32", "max_range: float32"]
 _ATTRS = {"mode": "MIN_COMBINED", "narrow_range": False, "axis": WHOLE_TENSOR}
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from tensorkiln import hlo
 from tensorkiln.dtypes import F32, F64, Array
 from tensorkiln.hlo import Value
@@ -93,7 +95,7 @@ def _register_vars(name: str, per_channel: bool) -> None:
 _register_vars("FakeQuantWithMinMaxVars", per_channel=False)
 _register_vars("FakeQuantWithMinMaxVarsPerChannel", per_channel=True)
 
-_ROUNDINGS = {"HALF_TO_EVEN": hlo.round_even, "HALF_UP": round_half_up}
+_ROUNDINGS: dict[str, Callable[[Value], Value]] = {"HALF_TO_EVEN": hlo.round_even, "HALF_UP": round_half_up}
 _RANGED = ["input: T", "input_min: T", "input_max: T"]
 _ROUND_TRIP = Signature(outputs=["output: T"], T={F32, F64})
 _V1_ATTRS = {"signed_input": True, "num_bits": 8, "range_given": False}

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import F64, FLOATS, I32, I64, INDICES, U32, Array, DType
-from tensorkiln.hlo import TensorType, Value
+from tensorkiln.hlo import Dim, TensorType, Value
+from tensorkiln.hlo.sizes import at_most, minimum, round_up
 from tensorkiln.hlo.rng import Stream
 from tensorkiln.ops.context import LoweringContext
 from tensorkiln.ops.preconditions import require, require_rank
@@ -17,32 +20,39 @@ from tensorkiln.ops.registry import Lowerings, Signature
 op = Lowerings(__name__)
 
 
-def _sample_count(logits: Value, num_samples: Array) -> int:
+def _while_halving(size: Dim, step: Callable[[Value, Value], Value], start: Value) -> Value:
+    """Runs `step` on the s32 scalars size, size // 2, ... down to 1, and on the state."""
+    state = [hlo.constant(size, I32), start]
+    return hlo.while_loop(lambda left, _: left > 0, lambda left, x: [left >> 1, step(left, x)], state)[1]
+
+
+def _sample_count(logits: Value, num_samples: Array) -> Dim:
     require_rank("logits", logits, 2)
     require_rank("num_samples", num_samples, 0)
-    require(num_samples >= 0, f"num_samples is {num_samples}, but must not be negative")
-    require(logits.shape[1], "logits must have at least one class")
-    return int(num_samples)
+    count: Dim = num_samples.item()
+    require(count >= 0, f"num_samples is {count}, but must not be negative")
+    require(logits.shape[1] > 0, "logits must have at least one class")
+    return count
 
 
-def _categorical(stream: Stream, logits: Value, count: int) -> Value:
+def _categorical(stream: Stream, logits: Value, count: Dim) -> Value:
     """Samples by searching each row's running total. The stream is the one that TensorFlow has on one thread."""
     rows, classes = logits.shape
     logits = hlo.convert(logits, F64)
     logits = hlo.select(hlo.is_finite(logits), logits, -np.inf)
     peaks = hlo.maximum(hlo.reduce_max(logits, [1]), dtypes.finfo(F64).min)
     totals = hlo.scan(hlo.exp(logits - hlo.expand_dims(peaks, 1)), 1, hlo.add)
-    targets = Philox(stream).uniform(TensorType(F64, (rows, count))) * hlo.slice_axis(totals, 1, classes - 1, classes)
+    targets = Philox(stream).uniform(TensorType(F64, (rows, count))) * hlo.gather(totals, [hlo.constant([classes - 1], I32)], 1)
 
-    def narrow(step: Value, passed: Value) -> Value:
-        further = passed + ((1 << classes.bit_length() - 1) >> step)
+    def narrow(left: Value, passed: Value) -> Value:
+        further = passed + (left - (left >> 1))
         total = hlo.gather(totals, [hlo.iota(I32, passed.shape), further - 1])
         return hlo.select((further <= classes) & (total <= targets), further, passed)
 
-    return hlo.for_loop(classes.bit_length(), narrow, [hlo.zeros(targets.shape, I32)])[0]
+    return _while_halving(classes, narrow, hlo.zeros(targets.shape, I32))
 
 
-_CATEGORICAL = Signature(outputs=["output: output_dtype"], constants=["num_samples"], T=FLOATS, output_dtype=INDICES)
+_CATEGORICAL = Signature(outputs=["output: output_dtype"], constants=["num_samples"], sizes=["num_samples"], T=FLOATS, output_dtype=INDICES)
 
 
 @op(
@@ -54,7 +64,7 @@ _CATEGORICAL = Signature(outputs=["output: output_dtype"], constants=["num_sampl
 )
 def multinomial(logits: Value, num_samples: Array, *, output_dtype: DType, context: LoweringContext) -> Value:
     count = _sample_count(logits, num_samples)
-    words_per_row = 2 * (count + -count % 4)
+    words_per_row = 2 * round_up(count, 4)
     stream = streams.reserve(context, logits.shape[0] * words_per_row * BLOCKS_PER_ELEMENT)
     return hlo.convert(_categorical(stream, logits, count), output_dtype)
 
@@ -71,7 +81,7 @@ def stateless_multinomial(logits: Value, num_samples: Array, seed: Value, *, out
     return hlo.convert(_categorical(streams.seeded_stream(seed), logits, count), output_dtype)
 
 
-def random_permutation(stream: Stream, size: int) -> Value:
+def random_permutation(stream: Stream, size: Dim) -> Value:
     """Draws a Fisher-Yates permutation, whose step i swaps place i with a target at or after it.
 
     All steps are taken at once.
@@ -82,7 +92,7 @@ def random_permutation(stream: Stream, size: int) -> Value:
 
     # Step i finds in its own place what the last earlier step to aim there had found in its place, and so on back.
     sources = hlo.scatter(steps, [hlo.select(targets > steps, targets, -1)], steps)
-    (found,) = hlo.for_loop(size.bit_length(), lambda _, sources: hlo.gather(sources, [sources]), [sources])
+    found = _while_halving(size, lambda _, sources: hlo.gather(sources, [sources]), sources)
 
     # It takes what the previous step with the same target left there, or else the target's own row.
     targets, steps = hlo.sort([targets, steps], lambda left, right, *_: left < right)
@@ -91,17 +101,15 @@ def random_permutation(stream: Stream, size: int) -> Value:
     return hlo.scatter(taken, [steps], taken)
 
 
-def _swap_count(x: Value) -> int:
-    return x.shape[0] - 1 if x.size > 1 else 0
-
-
 def _shuffle(stream: Stream, x: Value) -> Value:
-    return hlo.gather(x, [random_permutation(stream, x.shape[0])]) if _swap_count(x) else x
+    return x if at_most(x.size, 1) else hlo.gather(x, [random_permutation(stream, x.shape[0])])
 
 
 @op("RandomShuffle", inputs=["value: T"], outputs=["output: T"], attrs=SEEDS, stateful=True, T=dtypes.ALL)
 def shuffle(x: Value, *, context: LoweringContext) -> Value:
-    return _shuffle(streams.reserve(context, (_swap_count(x) + 3) // 4), x)
+    # Each row but the last takes a quarter of a block, unless the rows are empty.
+    blocks = minimum((x.shape[0] + 2) // 4, x.size) if x.rank else 0
+    return _shuffle(streams.reserve(context, blocks), x)
 
 
 @op(

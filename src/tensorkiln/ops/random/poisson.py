@@ -62,7 +62,7 @@ def _samples(stream: rng.Stream, sizes: Shape, rate: Value, dtype: DType) -> Val
     inputs=["shape: S", "rate: R"],
     outputs=["output: dtype"],
     attrs={**SEEDS, "R": F64, "dtype": I64},
-    constants=["shape"],
+    constants=["shape"], sizes=["shape"],
     stateful=True,
     S=INDICES,
     R=_TYPES,
@@ -78,7 +78,7 @@ def poisson(shape: Array, rate: Value, *, dtype: DType, context: LoweringContext
     inputs=["shape: T", "seed: Tseed", "lam: Rtype"],
     outputs=["output: dtype"],
     attrs={"Tseed": I64},
-    constants=["shape"],
+    constants=["shape"], sizes=["shape"],
     Rtype=_TYPES,
     dtype=_TYPES,
 )

@@ -67,7 +67,7 @@ def normal_lanes(words: Sequence[Value], dtype: DType) -> list[Value]:
 
 class Philox(Sampler):
     def _reserve(self, type: TensorType) -> Stream:
-        start, self.stream = self.stream, self.stream.skip(type.size * BLOCKS_PER_ELEMENT % 2**64)
+        start, self.stream = self.stream, self.stream.skip(type.size * BLOCKS_PER_ELEMENT)
         return start
 
     def _words(self, type: TensorType) -> list[Value]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import I32, I64, INDICES, U64, Array
-from tensorkiln.hlo import Shape, TensorType, Value
+from tensorkiln.hlo import Dim, Shape, TensorType, Value
 from tensorkiln.hlo.rng import Stream
 from tensorkiln.ops.context import LoweringContext
 from tensorkiln.ops.operands import shape_from
@@ -67,10 +67,10 @@ def has_advanced(state: Array) -> bool:
     return bool(state[1])
 
 
-def reserve(context: LoweringContext, blocks: int) -> Stream:
+def reserve(context: LoweringContext, blocks: Dim) -> Stream:
     """Reserves the next `blocks` blocks of a stateful op's stream, and returns their start."""
     with node_sampler(context) as sampler:
-        start, sampler.stream = sampler.stream, sampler.stream.skip(blocks % 2**64)
+        start, sampler.stream = sampler.stream, sampler.stream.skip(blocks)
     return start
 
 

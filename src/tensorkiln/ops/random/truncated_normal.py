@@ -5,7 +5,6 @@ One stream serves the batches in turn, each from a new block, as in TensorFlow o
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,11 +12,11 @@ import numpy as np
 from tensorkiln import hlo
 from tensorkiln.dtypes import F64, FLOATS, I32, I64, INDICES, U64, Array
 from tensorkiln.errors import InternalError
-from tensorkiln.hlo import TensorType, Value
+from tensorkiln.hlo import Dim, TensorType, Value
 from tensorkiln.hlo.rng import Stream, leading
-from tensorkiln.hlo.sizes import ceil_divide
+from tensorkiln.hlo.sizes import ceil_divide, identical, minimum, product
 from tensorkiln.ops.context import LoweringContext
-from tensorkiln.ops.operands import shape_from
+from tensorkiln.ops.operands import is_zero, shape_from
 from tensorkiln.ops.preconditions import require
 from tensorkiln.ops.random import SEEDS, streams
 from tensorkiln.ops.random.samplers import Philox
@@ -65,23 +64,24 @@ def _propose(stream: Stream, type: TensorType, low: Value, high: Value) -> tuple
     return hlo.reshape(candidates, [type.size]), hlo.reshape(accepted, [type.size])
 
 
-def _sample(stream: Stream, count: int, parameters: Sequence[Value]) -> Value:
+def _sample(stream: Stream, count: Dim, parameters: Sequence[Value]) -> Value:
     """Draws `count` samples for each batch, as rows.
 
     The parameters are vectors of means, deviations and the two bounds.
     """
     means, deviations, lows, highs = parameters
     samples = hlo.zeros([means.size, count], means.dtype)
-    if not samples.size:
+    if identical(samples.size, 0):
         return samples
     valid = (deviations > 0) & (lows < highs) & (hlo.is_finite(lows) | hlo.is_finite(highs))
-    hlo.check(hlo.reduce_all(valid), "needs deviations above 0, and minvals below maxvals with one of them finite")
+    problem = "needs deviations above 0, and minvals below maxvals with one of them finite"
+    hlo.check(hlo.reduce_all(valid) | is_zero(count), problem)
     # An interval below the mean is mirrored.
     mirrored = hlo.equal(lows, -np.inf) | (highs < means)
     deviations = hlo.select(mirrored, -deviations, deviations)
     lows, highs = ((hlo.select(mirrored, a, b) - means) / deviations for a, b in ((highs, lows), (lows, highs)))
     width = 2 if means.dtype == F64 else 4
-    chunk = TensorType(means.dtype, (min(4 * (count // width + 1), _MAX_BLOCKS_AT_ONCE), width))
+    chunk = TensorType(means.dtype, (4 + 4 * minimum(count // width, _MAX_BLOCKS_AT_ONCE // 4 - 1), width))
 
     def advance(batch: Value, filled: Value, rejections: Value, offset: Value, samples: Value) -> list[Value]:
         candidates, accepted = _propose(stream.skip(offset), chunk, *(hlo.gather(x, [batch]) for x in (lows, highs)))
@@ -96,7 +96,7 @@ def _sample(stream: Stream, count: int, parameters: Sequence[Value]) -> Value:
         return [next_batch, hlo.select(is_full, 0, total), rejections, offset + hlo.convert(used, U64), samples]
 
     start = [*[hlo.constant(0, I32)] * 3, hlo.constant(0, U64), samples]
-    standardised = hlo.while_loop(lambda batch, *_: batch < means.size, advance, start)[-1]
+    standardised = hlo.while_loop(lambda batch, *_: (batch < means.size) & ~is_zero(count), advance, start)[-1]
     return standardised * hlo.expand_dims(deviations, 1) + hlo.expand_dims(means, 1)
 
 
@@ -105,7 +105,7 @@ def _sample(stream: Stream, count: int, parameters: Sequence[Value]) -> Value:
     inputs=["shape: T", "means: dtype", "stdevs: dtype", "minvals: dtype", "maxvals: dtype"],
     outputs=["output: dtype"],
     attrs=SEEDS,
-    constants=["shape"],
+    constants=["shape"], sizes=["shape"],
     stateful=True,
     dtype=FLOATS,
     T=INDICES,
@@ -114,8 +114,8 @@ def parameterized(shape: Array, *parameters: Value, context: LoweringContext) ->
     sizes = shape_from("shape", shape)
     require(sizes, "shape must not be empty")
     means, deviations, lows, highs = parameters
-    size, batches, count = math.prod(sizes), sizes[0], math.prod(sizes[1:])
-    if means.size == deviations.size == 1 and not lows.rank and not highs.rank:
+    size, batches, count = product(sizes), sizes[0], product(sizes[1:])
+    if not lows.rank and not highs.rank and means.size * deviations.size == 1:
         batches, count = ceil_divide(size, _SHARED_BATCH_SIZE), _SHARED_BATCH_SIZE
     stream = streams.reserve(context, batches * 2 * _MAX_REJECTIONS * (count + 3) // 4)
     samples = _sample(stream, count, [hlo.broadcast_to(x, [batches]) for x in parameters])
@@ -127,7 +127,7 @@ def parameterized(shape: Array, *parameters: Value, context: LoweringContext) ->
     inputs=["shape: S", "seed: Tseed", "means: dtype", "stddevs: dtype", "minvals: dtype", "maxvals: dtype"],
     outputs=["output: dtype"],
     attrs={"Tseed": I64},
-    constants=["shape"],
+    constants=["shape"], sizes=["shape"],
     dtype=FLOATS,
     S=INDICES,
     Tseed=INDICES,
@@ -137,5 +137,5 @@ def stateless_parameterized(shape: Array, seed: Value, *parameters: Value) -> Va
     split = max(len(sizes) - len(batches), 0)
     require(sizes[split:] == batches, f"shape is {list(sizes)}, but must end with the parameters' {list(batches)}")
     vectors = [hlo.reshape(x, [x.size]) for x in hlo.unify(*parameters)]
-    samples = _sample(streams.seeded_stream(seed), math.prod(sizes[:split]), vectors)
+    samples = _sample(streams.seeded_stream(seed), product(sizes[:split]), vectors)
     return hlo.reshape(hlo.transpose(samples, [1, 0]), sizes)

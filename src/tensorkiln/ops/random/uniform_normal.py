@@ -10,7 +10,7 @@ from tensorkiln.dtypes import F32, FLOATS, I32, I64, INDICES, INTEGERS, U32, U64
 from tensorkiln.hlo import TensorType, Value
 from tensorkiln.ops.attribute_kinds import Attrs
 from tensorkiln.ops.context import LoweringContext
-from tensorkiln.ops.operands import shape_from
+from tensorkiln.ops.operands import is_zero, shape_from
 from tensorkiln.ops.preconditions import require_rank
 from tensorkiln.ops.random import SEEDS, streams
 from tensorkiln.ops.random.samplers import Philox, Sampler
@@ -29,8 +29,7 @@ def _any_integers(sampler: Sampler, type: TensorType) -> Value:
 def _integers_between(sampler: Sampler, type: TensorType, low: Value, high: Value) -> Value:
     require_rank("minval", low, 0)
     require_rank("maxval", high, 0)
-    if type.size:
-        hlo.check(low < high, "minval must be below maxval, but ", low, " >= ", high)
+    hlo.check((low < high) | is_zero(type.size), "minval must be below maxval, but ", low, " >= ", high)
     span = hlo.bitcast(high - low, dtypes.unsigned(type.dtype))
     return low + hlo.bitcast(hlo.remainder(sampler.bits(TensorType(span.dtype, type.shape)), span), type.dtype)
 
@@ -66,7 +65,7 @@ def _from_node(name: str, distribution: _Distribution) -> None:
     @op(
         name,
         distribution.signature(["shape: T"], SEEDS, type_attr),
-        constants=["shape"],
+        constants=["shape"], sizes=["shape"],
         stateful=True,
         T=INDICES,
     )
@@ -78,7 +77,7 @@ def _from_node(name: str, distribution: _Distribution) -> None:
 def _from_seeds(name: str, distribution: _Distribution) -> None:
     signature = distribution.signature(["shape: T", "seed: Tseed"], {"T": I32, "Tseed": I64})
 
-    @op(name, signature, constants=["shape"], T=INDICES, Tseed=INDICES)
+    @op(name, signature, constants=["shape"], sizes=["shape"], T=INDICES, Tseed=INDICES)
     def lower(shape: Array, seed: Value, *bounds: Value, dtype: DType) -> Value:
         return distribution.sample(Philox(streams.seeded_stream(seed)), shape, dtype, bounds)
 
@@ -88,7 +87,7 @@ def _from_key(name: str, distribution: _Distribution) -> None:
         ["shape: Tshape", "key: uint64", "counter: uint64", "alg: int32"], {"Tshape": I32}
     )
 
-    @op(name, signature, constants=["shape", "alg"], Tshape=INDICES)
+    @op(name, signature, constants=["shape", "alg"], sizes=["shape"], Tshape=INDICES)
     def lower(shape: Array, key: Value, counter: Value, algorithm: Array, *bounds: Value, dtype: DType) -> Value:
         return distribution.sample(streams.keyed_sampler(key, counter, algorithm), shape, dtype, bounds)
 
@@ -97,7 +96,7 @@ def _from_variable(name: str, distribution: _Distribution) -> None:
     inputs = ["resource: resource", "algorithm: int64", "shape: shape_dtype"]
     signature = distribution.signature(inputs, {"shape_dtype": I64})
 
-    @op(name, signature, constants=["algorithm", "shape"], stateful=True, shape_dtype=INDICES)
+    @op(name, signature, constants=["algorithm", "shape"], sizes=["shape"], stateful=True, shape_dtype=INDICES)
     def lower(variable: VariableHandle, algorithm: Array, shape: Array, *bounds: Value, dtype: DType) -> Value:
         with streams.variable_sampler(variable, algorithm) as sampler:
             return distribution.sample(sampler, shape, dtype, bounds)
@@ -132,7 +131,7 @@ _from_variable("StatefulTruncatedNormal", _TRUNCATED_NORMAL)
     inputs=["algorithm: int32", "initial_state: uint64", "shape: Tshape"],
     outputs=["output_key: uint64", "output: dtype"],
     attrs={"dtype": U64, "Tshape": I32},
-    constants=["algorithm", "shape"],
+    constants=["algorithm", "shape"], sizes=["shape"],
     dtype=INTEGERS,
     Tshape=INDICES,
 )

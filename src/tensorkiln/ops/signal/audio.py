@@ -6,11 +6,11 @@ import math
 
 import numpy as np
 
-from tensorkiln import hlo
+from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import F32, F64, I32, Array
 from tensorkiln.errors import ResourceExhaustedError
 from tensorkiln.hlo import Value
-from tensorkiln.hlo.sizes import power_of_two
+from tensorkiln.hlo.sizes import identical, natural, power_of_two
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
 from tensorkiln.ops.registry import Lowerings
 from tensorkiln.ops.signal.fourier import along_axis, real_dft
@@ -19,6 +19,7 @@ op = Lowerings(__name__)
 
 _QUIETEST_BAND = 1e-12
 _MAX_BANDS = 1 << 12
+_LONG_WINDOW = 1 << 16
 
 
 @op("AudioSpectrogram", inputs=["input: float32"], outputs=["spectrogram: float32"], attrs={"magnitude_squared": False})
@@ -26,11 +27,12 @@ def audio_spectrogram(audio: Value, *, window_size: int, stride: int, magnitude_
     require_rank("the input", audio, 2)
     require(window_size > 1 and stride > 0, f"window_size must exceed 1 and stride 0, not {window_size} and {stride}")
     samples, channels = audio.shape
-    frames, length = len(range(0, samples - window_size + 1, stride)), power_of_two(window_size)
-    if not frames * channels:
+    frames, length = natural((samples - window_size) // stride + 1), power_of_two(window_size)
+    # The tables of a very long window are made only once there is a frame for them.
+    if identical(frames * channels, 0) or (window_size > _LONG_WINDOW and not frames * channels):
         return hlo.zeros((channels, frames, length // 2 + 1), F32)
     grid = (window_size, frames)
-    framed = hlo.gather(audio, [hlo.iota(I32, grid, 0) + hlo.iota(I32, grid, 1) * min(stride, samples)])
+    framed = hlo.gather(audio, [hlo.iota(I32, grid, 0) + hlo.iota(I32, grid, 1) * min(stride, dtypes.highest(I32))])
     windowed = hlo.convert(framed, F64) * np.hanning(window_size + 1)[:-1, None, None]
     padded = hlo.pad(windowed, 0, [0, 0, 0], [length - window_size, 0, 0])
     spectrum = along_axis(hlo.expand_dims(padded, 0), 1, real_dft)
@@ -80,7 +82,7 @@ def mfcc(
     require(0 < kept <= bands, f"dct_coefficient_count is {kept}, but must be from 1 to the {bands} channels")
     if bands > _MAX_BANDS:
         raise ResourceExhaustedError(f"filterbank_channel_count is {bands}, but may be {_MAX_BANDS} at most")
-    spacing = 0.5 * int(sample_rate) / (bins - 1)
+    spacing = 0.5 * int(sample_rate) / (int(bins) - 1)
     stop = int(high / spacing) + 1
     if stop > bins:  # TensorFlow only logs that the spectrogram ends below the upper limit
         return hlo.zeros((channels, frames, kept), F32)

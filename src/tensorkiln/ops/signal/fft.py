@@ -8,6 +8,7 @@ from functools import partial
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import C64, COMPLEX, F32, F64, Array, DType
 from tensorkiln.hlo import Shape, Value
+from tensorkiln.hlo.sizes import at_most, fixed_shape, identical
 from tensorkiln.ops.preconditions import require, require_min_rank, require_shape
 from tensorkiln.ops.registry import Lowerings, Signature
 from tensorkiln.ops.signal.fourier import BACKWARD, FORWARD, along_axis, dft, inverse_real_dft, real_dft
@@ -34,7 +35,7 @@ def _transform(planes: Value, axes: Iterable[int], sign: int) -> Value:
     for axis in axes:
         planes = along_axis(planes, planes.rank + axis, partial(dft, sign=sign))
         if sign == BACKWARD:
-            planes *= 1 / planes.shape[axis]
+            planes *= 1 / int(planes.shape[axis])
     return planes
 
 
@@ -49,15 +50,19 @@ def _shapes(x: Value, rank: int, lengths: Array, real: DType, complex: DType) ->
 
 
 def _cropped(x: Value, shape: Shape) -> Value:
-    fits = all(found == 0 or found >= needed for found, needed in zip(x.shape, shape))
+    """Crops `x` to `shape`. An empty axis is filled with zeros."""
+    fits = all(found * (found - needed) >= 0 for found, needed in zip(x.shape, shape))
     require(fits, f"fft_length needs an input of at least shape {list(shape)}, but it has shape {list(x.shape)}")
-    return hlo.slice(x, [0] * x.rank, map(min, x.shape, shape))
+    if all(map(at_most, shape, x.shape)):
+        return hlo.slice(x, [0] * x.rank, shape)
+    return hlo.pad(x, 0, [0] * x.rank, [needed - found for found, needed in zip(x.shape, shape)])
 
 
 def _register(suffix: str, rank: int) -> None:
     def complex_transform(x: Value, sign: int) -> Value:
         require_min_rank("the input", x, rank)
-        return _joined(_transform(_planes(x), range(-rank, 0), sign)) if x.size else x
+        x = hlo.reshape(x, x.shape[:-rank] + fixed_shape(x.shape[-rank:]))
+        return x if identical(x.size, 0) else _joined(_transform(_planes(x), range(-rank, 0), sign))
 
     op(f"FFT{suffix}", _COMPLEX)(lambda x: complex_transform(x, FORWARD))
     op(f"IFFT{suffix}", _COMPLEX)(lambda x: complex_transform(x, BACKWARD))
@@ -65,19 +70,19 @@ def _register(suffix: str, rank: int) -> None:
     @op(f"RFFT{suffix}", _REAL, inputs=["input: Treal", "fft_length: int32"], outputs=["output: Tcomplex"])
     def rfft(x: Value, lengths: Array, *, Tcomplex: DType) -> Value:
         signal, spectrum = _shapes(x, rank, lengths, x.dtype, Tcomplex)
-        x = _cropped(x, signal)
-        if not x.size:
+        cropped = _cropped(x, signal)
+        if identical(x.size * cropped.size, 0):
             return hlo.zeros(spectrum, Tcomplex)
-        return _joined(_transform(along_axis(_planes(x), x.rank, real_dft), range(-rank, -1), FORWARD))
+        return _joined(_transform(along_axis(_planes(cropped), x.rank, real_dft), range(-rank, -1), FORWARD))
 
     @op(f"IRFFT{suffix}", _REAL, inputs=["input: Tcomplex", "fft_length: int32"], outputs=["output: Treal"])
     def irfft(x: Value, lengths: Array, *, Treal: DType) -> Value:
         signal, spectrum = _shapes(x, rank, lengths, Treal, x.dtype)
-        x = _cropped(x, spectrum)
-        if not x.size:
+        cropped = _cropped(x, spectrum)
+        if identical(x.size * cropped.size, 0):
             return hlo.zeros(signal, Treal)
-        planes = _transform(_planes(x), range(-rank, -1), BACKWARD)
-        return _joined(along_axis(planes, x.rank, partial(inverse_real_dft, n=signal[-1])))
+        planes = _transform(_planes(cropped), range(-rank, -1), BACKWARD)
+        return _joined(along_axis(planes, x.rank, partial(inverse_real_dft, n=int(signal[-1]))))
 
 
 for _rank, _suffix in enumerate(["", "2D", "3D"], 1):

@@ -2,7 +2,7 @@
 
 A signal is a stack of planes, [parts, n, width]: one part if it is real, two if it is complex. Transforms run down
 the columns. Each stage then works on long contiguous rows, and the result comes out in order, as in Stockham's
-algorithm.
+algorithm. The length decides the stages and their tables, so it is fixed. The width may be open.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import numpy as np
 
 from tensorkiln import hlo
 from tensorkiln.dtypes import I32, Array
-from tensorkiln.hlo import Value
+from tensorkiln.hlo import Dim, Value
 from tensorkiln.hlo.sizes import power_of_two
 
 _BEST_RADIX = 16
@@ -48,6 +48,11 @@ def _radix(n: int) -> int:
     return max((d for d in divisors if d <= _BEST_RADIX), default=divisors[0])
 
 
+def _dimensions(z: Value) -> tuple[int, int, Dim]:
+    parts, n, width = z.shape
+    return int(parts), int(n), width
+
+
 def _resized(z: Value, rows: int) -> Value:
     return hlo.pad(z, 0, [0, 0, 0], [0, rows - z.shape[1], 0])
 
@@ -59,7 +64,7 @@ def _times(z: Value, factors: Array, conjugated: bool = False) -> Value:
 
 
 def _direct(z: Value, sign: int) -> Value:
-    parts, n, width = z.shape
+    parts, n, width = _dimensions(z)
     roots = _root_table(n, n, n, sign)
     matrix = np.block([[roots.real, -roots.imag], [roots.imag, roots.real]])[:, : parts * n]
     return hlo.reshape(hlo.dot(hlo.constant(matrix, z.dtype), hlo.reshape(z, (parts * n, width))), (2, n, width))
@@ -67,7 +72,7 @@ def _direct(z: Value, sign: int) -> Value:
 
 def _bluestein(z: Value, sign: int) -> Value:
     """Transforms by a convolution with a chirp, which any longer transform can compute."""
-    parts, n, _ = z.shape
+    parts, n, _ = _dimensions(z)
     length = power_of_two(2 * n - 1)
     chirp = _roots(np.arange(n) ** 2, 2 * n, sign)
     response = np.concatenate([chirp, np.zeros(length - 2 * n + 1), chirp[:0:-1]]).conj()
@@ -78,7 +83,7 @@ def _bluestein(z: Value, sign: int) -> Value:
 
 def dft(z: Value, sign: int) -> Value:
     """Transforms the columns, without dividing by the length in either direction."""
-    parts, n, width = z.shape
+    parts, n, width = _dimensions(z)
     radix = _radix(n)
     if radix == n:
         return _bluestein(z, sign) if n > _MAX_DIRECT_PRIME else _direct(z, sign)
@@ -97,7 +102,7 @@ def _untangle(z: Value, rows: Array, mirrored: Array, n: int, sign: int) -> Valu
 
 def real_dft(x: Value) -> Value:
     """Computes the first n // 2 + 1 frequencies of n real samples."""
-    _, n, width = x.shape
+    _, n, width = _dimensions(x)
     half = n // 2
     if n % 2 or n <= _MAX_UNSPLIT:
         return _resized(dft(x, FORWARD), half + 1)

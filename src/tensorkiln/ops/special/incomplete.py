@@ -135,5 +135,6 @@ def _incomplete_beta(a: Value, b: Value, x: Value) -> Value:
 @op("Betainc", inputs=["a: T", "b: T", "x: T"], outputs=["z: T"], T=WIDE_FLOATS)
 def betainc(a: Value, b: Value, x: Value) -> Value:
     shapes = [list(operand.shape) for operand in (a, b, x)]
-    require(len({a.shape, b.shape, x.shape} - {()}) <= 1, f"inputs must be scalars or of one shape, but are {shapes}")
+    tensors = [shape for shape in shapes if shape]
+    require(all(shape == tensors[0] for shape in tensors), f"inputs must be scalars or of one shape, but are {shapes}")
     return in_float64(_incomplete_beta, a, b, x)
