@@ -18,24 +18,17 @@ from tensorkiln.ops.resources import Resources
 from tensorkiln.runtime.evaluated import EvaluatedModule
 from tensorkiln.runtime.program import Program
 
-# The families whose lowerings are not yet checked.
-UNCHECKED_FAMILIES = {
-    "imaging",
-    "signal",
-    "linalg",
-    "special",
-    "quantization",
-    "random",
-}
-
 # The ops that may need several programs for inputs of one rank, by the reason.
 _STRUCTURAL = {
+    "square, tall and wide matrices take different algorithms": "Svd BatchSvd XlaSvd MatrixSolveLs BatchMatrixSolveLs",
     "the number of candidates goes by the tile": "ApproxTopK",
     "empty weights stand for none": "Bincount DenseBincount",
     "the length of the input says what it means": "DataFormatVecPermute",
 }
 # These may pin some sizes, but need no other guard.
 _PINNING = {
+    "the length of a transform decides its stages and their tables": "FFT FFT2D FFT3D IFFT IFFT2D IFFT3D",
+    "the number of bins decides the table of the mel filters": "Mfcc",
     "the channels decide the number of groups": """
         Conv Conv2D Conv2DBackpropInput Conv2DBackpropFilter DepthwiseConv2dNative
         DepthwiseConv2dNativeBackpropInput DepthwiseConv2dNativeBackpropFilter""",
@@ -73,9 +66,8 @@ def _without_fallback():
 
 
 def is_checked(node):
-    if node.op == "BroadcastGradientArgs":  # It may leave out axes of size 1, so only whole gradients can be compared.
-        return False
-    return ops.lookup(node.op).modules[0].partition(".")[0] not in UNCHECKED_FAMILIES
+    # It may leave out axes of size 1, so only whole gradients can be compared.
+    return node.op != "BroadcastGradientArgs"
 
 
 class Trace:

@@ -13,7 +13,6 @@ import numpy as np
 
 from tensorkiln.dtypes import F32, I32, INDICES, U8, U16, U32, Array, DType
 from tensorkiln.errors import InvalidArgumentError
-from tensorkiln.hlo import Shape
 from tensorkiln.hlo.sizes import ceil_divide
 from tensorkiln.ops.attribute_kinds import Attrs
 from tensorkiln.ops.context import HostContext

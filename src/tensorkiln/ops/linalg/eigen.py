@@ -39,7 +39,9 @@ def _tridiagonalize(a: Value, basis: Value) -> tuple[Value, Value, Value]:
     size = a.shape[ROWS]
     if a.dtype in dtypes.FLOATS and not at_most(size, 2) and not at_most(4, size):
         # TensorFlow has a closed form for 3 rows, whose first subdiagonal entry is positive.
-        flipped = is_zero(size - 3) & (line(below, COLUMNS, 0) < 0) & hlo.not_equal(line(line(a, ROWS, 2), COLUMNS, 0), 0)
+        flipped = (
+            is_zero(size - 3) & (line(below, COLUMNS, 0) < 0) & hlo.not_equal(line(line(a, ROWS, 2), COLUMNS, 0), 0)
+        )
         later = stacks.positions(a, COLUMNS) > 0
         below, basis = hlo.select(flipped & ~later, -below, below), hlo.select(flipped & later, -basis, basis)
     return main, below, basis

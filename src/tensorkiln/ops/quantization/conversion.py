@@ -19,7 +19,10 @@ op = Lowerings(__name__)
 
 _QUANTIZED = frozenset({dtypes.I8, dtypes.U8, dtypes.I16, dtypes.U16, dtypes.I32})
 _MODES = ("MIN_COMBINED", "MIN_FIRST", "SCALED")
-_ROUNDINGS: dict[str, Callable[[Value], Value]] = {"HALF_AWAY_FROM_ZERO": round_half_away, "HALF_TO_EVEN": hlo.round_even}
+_ROUNDINGS: dict[str, Callable[[Value], Value]] = {
+    "HALF_AWAY_FROM_ZERO": round_half_away,
+    "HALF_TO_EVEN": hlo.round_even,
+}
 _RANGE = ["min_range: float32", "max_range: float32"]
 _ATTRS = {"mode": "MIN_COMBINED", "narrow_range": False, "axis": WHOLE_TENSOR}
 

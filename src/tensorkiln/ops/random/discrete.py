@@ -9,8 +9,8 @@ import numpy as np
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import F64, FLOATS, I32, I64, INDICES, U32, Array, DType
 from tensorkiln.hlo import Dim, TensorType, Value
-from tensorkiln.hlo.sizes import at_most, minimum, round_up
 from tensorkiln.hlo.rng import Stream
+from tensorkiln.hlo.sizes import at_most, minimum, round_up
 from tensorkiln.ops.context import LoweringContext
 from tensorkiln.ops.preconditions import require, require_rank
 from tensorkiln.ops.random import SEEDS, streams
@@ -42,7 +42,9 @@ def _categorical(stream: Stream, logits: Value, count: Dim) -> Value:
     logits = hlo.select(hlo.is_finite(logits), logits, -np.inf)
     peaks = hlo.maximum(hlo.reduce_max(logits, [1]), dtypes.finfo(F64).min)
     totals = hlo.scan(hlo.exp(logits - hlo.expand_dims(peaks, 1)), 1, hlo.add)
-    targets = Philox(stream).uniform(TensorType(F64, (rows, count))) * hlo.gather(totals, [hlo.constant([classes - 1], I32)], 1)
+    targets = Philox(stream).uniform(TensorType(F64, (rows, count))) * hlo.gather(
+        totals, [hlo.constant([classes - 1], I32)], 1
+    )
 
     def narrow(left: Value, passed: Value) -> Value:
         further = passed + (left - (left >> 1))
@@ -52,7 +54,9 @@ def _categorical(stream: Stream, logits: Value, count: Dim) -> Value:
     return _while_halving(classes, narrow, hlo.zeros(targets.shape, I32))
 
 
-_CATEGORICAL = Signature(outputs=["output: output_dtype"], constants=["num_samples"], sizes=["num_samples"], T=FLOATS, output_dtype=INDICES)
+_CATEGORICAL = Signature(
+    outputs=["output: output_dtype"], constants=["num_samples"], sizes=["num_samples"], T=FLOATS, output_dtype=INDICES
+)
 
 
 @op(

@@ -69,7 +69,8 @@ def _gamma(stream: rng.Stream, alpha: Value) -> Value:
     inputs=["shape: S", "alpha: T"],
     outputs=["output: T"],
     attrs=SEEDS,
-    constants=["shape"], sizes=["shape"],
+    constants=["shape"],
+    sizes=["shape"],
     stateful=True,
     S=INDICES,
     T=FLOATS,
@@ -92,7 +93,8 @@ _STATELESS = Signature(outputs=["output: dtype"], dtype=FLOATS)
     _STATELESS,
     inputs=["shape: T", "seed: Tseed", "alpha: dtype"],
     attrs={"Tseed": I64},
-    constants=["shape"], sizes=["shape"],
+    constants=["shape"],
+    sizes=["shape"],
 )
 def seeded_gamma(shape: Array, seed: Value, alpha: Value) -> Value:
     return _samples(streams.seeded_stream(seed), streams.sample_shape(shape, alpha), alpha)
@@ -103,7 +105,8 @@ def seeded_gamma(shape: Array, seed: Value, alpha: Value) -> Value:
     _STATELESS,
     inputs=["shape: shape_dtype", "key: uint64", "counter: uint64", "alg: int32", "alpha: dtype"],
     attrs={"shape_dtype": I32},
-    constants=["shape", "alg"], sizes=["shape"],
+    constants=["shape", "alg"],
+    sizes=["shape"],
 )
 def keyed_gamma(shape: Array, key: Value, counter: Value, algorithm: Array, alpha: Value) -> Value:
     return _samples(streams.keyed_philox(key, counter, algorithm), streams.sample_shape(shape, alpha), alpha)

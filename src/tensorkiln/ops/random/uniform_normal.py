@@ -65,7 +65,8 @@ def _from_node(name: str, distribution: _Distribution) -> None:
     @op(
         name,
         distribution.signature(["shape: T"], SEEDS, type_attr),
-        constants=["shape"], sizes=["shape"],
+        constants=["shape"],
+        sizes=["shape"],
         stateful=True,
         T=INDICES,
     )
@@ -131,7 +132,8 @@ _from_variable("StatefulTruncatedNormal", _TRUNCATED_NORMAL)
     inputs=["algorithm: int32", "initial_state: uint64", "shape: Tshape"],
     outputs=["output_key: uint64", "output: dtype"],
     attrs={"dtype": U64, "Tshape": I32},
-    constants=["algorithm", "shape"], sizes=["shape"],
+    constants=["algorithm", "shape"],
+    sizes=["shape"],
     dtype=INTEGERS,
     Tshape=INDICES,
 )
