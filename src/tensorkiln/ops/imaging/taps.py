@@ -100,16 +100,16 @@ class Filter(NamedTuple):
     """Resamples one axis. `taps` takes the s32 numbers of some taps, as a row, and gives their tables."""
 
     inputs: Dim
-    count: Value  # of the taps of one output, as an s32 scalar
+    tap_count: Value  # of one output, as an s32 scalar
     taps: Callable[[Value], Taps]
 
     def _all_taps(self) -> Taps | None:
-        count = tabulated(self.count)
+        count = tabulated(self.tap_count)
         return Taps(*folded(*self.taps(hlo.iota(I32, (1, count[0].item()), 1)))) if count else None
 
     def _accumulate(self, add: Callable[[Taps, Value], Value], zeros: Value) -> Value:
         """Adds one tap at a time, since their number is known only at run time."""
-        return hlo.for_loop(self.count, lambda k, total: add(self.taps(hlo.reshape(k, (1, 1))), total), [zeros])[0]
+        return hlo.for_loop(self.tap_count, lambda k, total: add(self.taps(hlo.reshape(k, (1, 1))), total), [zeros])[0]
 
     def _zeros(self) -> Value:
         """Returns a zero weight for each output, as a column."""
