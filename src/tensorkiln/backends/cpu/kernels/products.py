@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 
 from tensorkiln.codegen import loops as k
 from tensorkiln.codegen.elements import Condition, both
-from tensorkiln.codegen.indexing import ZERO, Index, ravel, unravel
+from tensorkiln.codegen.indexing import ZERO, Index, unravel
 from tensorkiln.codegen.products import offset_in
 from tensorkiln.dtypes import U64
 from tensorkiln.hlo.contractions import Contraction
@@ -88,7 +88,7 @@ class _Convolution(Addressing):
 
         def at_tap(tap: Index) -> list[k.Pointer]:
             shifts = [at * gap for at, gap in zip(unravel(tap, self.taps), window.dilation)]
-            offset = (ravel(shifts, shape[1:-1]) * shape[-1]).emit()
+            offset = sum((shift * stride for shift, stride in zip(shifts, self.it.left.strides[1:])), ZERO).emit()
             distances, pointers = [shift.emit() for shift in shifts], []
             for corner_values, origin in zip(corners, origins):
                 valid: Condition = True
