@@ -28,6 +28,7 @@ BOUNDS = {
     "power": (0.51, 1.5),
     "atan2": (2.5, 2.5),
 }
+EMITTERS = {function.name: emit for function, emit in math.FUNCTIONS.items()}
 BINARY = ("power", "atan2")
 each_dtype = pytest.mark.parametrize("dtype", [F32, F64], ids=str)
 each_target = pytest.mark.parametrize("target", RUNNABLE.values(), ids=RUNNABLE)
@@ -57,7 +58,7 @@ def reference(name, arguments):
 
 
 def evaluate(name, arguments, target, lanes=8):
-    return apply_lanewise(getattr(math, name), arguments, arguments[0].dtype, target, lanes)
+    return apply_lanewise(EMITTERS[name], arguments, arguments[0].dtype, target, lanes)
 
 
 def special_values(dtype):
@@ -173,7 +174,7 @@ def test_sin_and_cos_of_one_value_share_their_reduction():
             line.split()[0].startswith(("vfm", "vfnm")) for line in jit.assembly(text, AVX2).splitlines() if line
         )
 
-    assert multiplications(lambda x: math.sin(x) / math.cos(x)) == multiplications(math.sin) > 0
+    assert multiplications(lambda x: EMITTERS["sin"](x) / EMITTERS["cos"](x)) == multiplications(EMITTERS["sin"]) > 0
 
 
 @each_dtype
@@ -181,7 +182,7 @@ def test_sin_and_cos_of_one_value_share_their_reduction():
 def test_everything_compiles_without_library_calls(dtype, target):
     def everything(x):
         for name in BOUNDS:
-            x = getattr(math, name)(*([x, x + 1] if name in BINARY else [x]))
+            x = EMITTERS[name](*([x, x + 1] if name in BINARY else [x]))
         return x
 
     code = object_code([lanewise_function(everything, [dtype], dtype, target.vector_bytes // dtype.itemsize)], target)

@@ -226,9 +226,7 @@ EXAMPLES = [
         v1 = f32[{n1+2}] parameter(1)
         ROOT v2 = f32[2] slice(v1), starts=[0], steps=[1], stops=[2]
         """,
-        {
-            "ROOT part = f32[2] slice(both), starts=[{n0}], stops=[{n0+2}], steps=[1]": "ROOT part = f32[2] slice(both), starts=[0], stops=[2], steps=[1]"
-        },
+        {"starts=[{n0}], stops=[{n0+2}]": "starts=[0], stops=[2]"},
     ),
     Example(
         "inline-and-drop-empty",
