@@ -94,7 +94,7 @@ def test_a_fork_during_an_endless_write_copies_whole_variables(tmp_path, engine)
     path = write_graph(tmp_path / "graph.pb", build)
     script = """
 import os, sys, threading, time, numpy, tensorkiln
-from tensorkiln import locks
+from tensorkiln.support import locks
 locks._FORK_WAIT_SECONDS = 0.02
 model = tensorkiln.load(sys.argv[1], engine=sys.argv[2], threads=1)
 model.variables["total"] = numpy.zeros(1 << 22)
