@@ -37,6 +37,9 @@ class Module(tf.Module):
     def table(self, x):
         return tf.reshape(x + tf.constant(np.arange(40, dtype=np.float32))[: tf.shape(x)[1]], [tf.shape(x)[0], -1, 1])
 
+    def framing(self, x):
+        return tf.nn.conv1d(x[..., None], tf.ones([1000, 1, 1]) / 1024, 500, "VALID") > 2
+
     def parsing(self, x):
         return self.dense(tf.strings.to_number(x) + 1)
 
@@ -54,12 +57,14 @@ SPECS = {
     "dense": [([None, 6], tf.float32)],
     "counting": [([None], tf.float32)],
     "table": [([None, None], tf.float32)],
+    "framing": [([None, None], tf.float32)],
     "parsing": [([None, 6], tf.string)],
     "looping": [([None], tf.float32)],
     "summing": [([None, 6], tf.float32), ([], tf.int32)],
     "any_rank": [(None, tf.float32)],
 }
 SHAPES = {name: [(3, 6), (1, 6)] for name in SPECS} | {"counting": [(3,), (1,)], "looping": [(3,), (1,)]}
+SHAPES["framing"] = [(2, 2200), (1, 4000)]
 
 
 @pytest.fixture(scope="module")
@@ -112,7 +117,7 @@ def assert_right(signature, name):
     ("name", "engine"),
     [
         *((name, engine) for name in ("dense", "counting", "table") for engine in ("compiled", "dataflow")),
-        *((name, "auto") for name in ("parsing", "looping")),
+        *((name, "auto") for name in ("framing", "parsing", "looping")),
         ("looping", "dataflow"),
     ],
 )

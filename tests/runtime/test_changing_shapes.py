@@ -226,6 +226,11 @@ def test_a_reshape_that_is_fed_its_shape(x):
     assert_compiles_only_at_first(Engines(native=True), y, calls)
 
 
+def test_a_slice_whose_bounds_come_from_another_program(x):
+    y = x + weights(20, DEPTH)[: length(x)]
+    assert_compiles_only_at_first(Engines(native=True), y, batches(x))
+
+
 def test_a_concat_that_grows_in_a_loop(x):
     def step(i, rows):
         return [tf.concat([rows, tf.tanh(x[0] + tf.reduce_mean(rows, 0))], 0)]

@@ -164,12 +164,16 @@ class Constants:
         )
 
     def _evaluate_at_present_sizes(self, value: Value) -> None:
-        operands = [fixed(x, self._values[x]) for x in value.operands]
+        """Fixes the sizes in an instruction's shapes, and only if that is not enough those that its operands hold."""
         for size in (size for x in (value, *value.operands) if isinstance(x.type, TensorType) for size in x.shape):
             int(size)
         changes = {name: map_sizes(attribute, int) for name, attribute in value.attributes.items()}
         pinned = replace(value, **changes)  # type: ignore[arg-type]
-        self._values[value] = evaluate_instruction(pinned, operands)
+        operands = [self._values[x] for x in value.operands]
+        contents = evaluate_open(pinned, operands) if any(map(holds_sizes, value.operands, operands)) else None
+        if contents is None:
+            contents = evaluate_instruction(pinned, list(map(fixed, value.operands, operands)))
+        self._values[value] = contents
 
 
 def _may_hold_sizes(x: Tensor) -> bool:

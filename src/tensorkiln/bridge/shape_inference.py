@@ -17,7 +17,7 @@ from tensorkiln.bridge.tracer import KnownFacts, Tracer
 from tensorkiln.bridge.variables import ModelVariable
 from tensorkiln.bridge.witnesses import TRIALS, Trial
 from tensorkiln.dtypes import DType
-from tensorkiln.errors import OpError, UnimplementedError
+from tensorkiln.errors import InvalidArgumentError, OpError, ResourceExhaustedError
 from tensorkiln.graph.frames import ENTERS, NEXT_ITERATIONS
 from tensorkiln.graph.nodes import Function, Node
 from tensorkiln.graph.places import ModelFunctions, Place
@@ -132,7 +132,7 @@ class _Observer(Tracer):
             if outputs and any(conditions.values[number] for number in conditions.pinned):
                 outputs = list(map(self._reopened, outputs))
         except (OpError, TypeError, AttributeError) as error:  # the latter two as in `lower_open`
-            self.has_misfit |= isinstance(error, OpError) and not isinstance(error, UnimplementedError)
+            self.has_misfit |= isinstance(error, InvalidArgumentError | ResourceExhaustedError)
             # A branch, a loop or a reducer is lowered whole, or not at all.
             if any(caller.op not in CALLS for caller in self._nodes):
                 raise

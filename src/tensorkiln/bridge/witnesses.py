@@ -29,8 +29,14 @@ class Trial(NamedTuple):
         return self.other if axis else self.first
 
 
-# Large enough for deep networks and divisible by their strides, and then ever smaller for the sake of tables.
-TRIALS = tuple(Trial(size, size) for size in (480, 96, 32, 8, 1))
+_LONG = 480 * 64
+TRIALS = (
+    # Large enough for deep networks and divisible by their strides, and then ever smaller for the sake of tables.
+    *(Trial(size, size) for size in (480, 96, 32, 8)),
+    # A sound has thousands of samples.
+    *(Trial(8, _LONG), Trial(_LONG, 8)),
+    Trial(1, 1),
+)
 
 
 class Declared(NamedTuple):
