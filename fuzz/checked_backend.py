@@ -6,6 +6,7 @@ one. Inputs and weights are read-only, and all else starts as different garbage.
 the product runs it. All must agree to the bit.
 """
 
+import math
 from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
@@ -33,7 +34,7 @@ from tensorkiln.backends.recycling import Recycler
 from tensorkiln.backends.weights import PreparedWeights
 from tensorkiln.dtypes import I64
 from tensorkiln.errors import OpError
-from tensorkiln.hlo import Computation, Instruction, RefType, TensorType
+from tensorkiln.hlo import Computation, Instruction, RefType
 from tensorkiln.hlo.contractions import Contraction, Product
 from tensorkiln.hlo.sizes import hint, value_of
 from tensorkiln.hlo.specialization import map_sizes
@@ -168,10 +169,10 @@ class _CheckedExecutable(Executable):
     def __call__(self, arguments, deadline, sizes: SizeValues = ()) -> list[np.ndarray]:
         module, image = self._module, self._module.image
         self._note(sizes)
-        given, types = [x.tobytes() for x in arguments], _at(tuple(image.results), sizes)
+        given = [x.tobytes() for x in arguments]
         with module.process.loaded(image.code) as start:
-            run = partial(self._run, start + image.code[2][abi.ENTRY], given, types, sizes)
-            (first, lengths), (second, _) = run(threads=1, at_end=True), run(threads=module.threads, at_end=False)
+            run = partial(self._run, start + image.code[2][abi.ENTRY], given, sizes)
+            (first, shapes), (second, _) = run(threads=1, at_end=True), run(threads=module.threads, at_end=False)
         assert first == second, f"the answer depends on the threads or on stale memory, at the sizes {sizes}"
         if self._usual:
             results = self._usual(arguments, deadline, sizes)
@@ -182,10 +183,7 @@ class _CheckedExecutable(Executable):
             arguments[number][...] = np.ndarray(arguments[number].shape, arguments[number].dtype, data)
         if first.status:
             raise self._failure(first)
-        return [
-            np.ndarray((*length, *type.shape), type.dtype, data).copy()
-            for type, length, data in zip(types, lengths, first.results)
-        ]
+        return [np.ndarray(shape, dtype, data).copy() for (shape, dtype), data in zip(shapes, first.results)]
 
     def _note(self, sizes: SizeValues) -> None:
         self._seen.add(sizes)
@@ -203,16 +201,15 @@ class _CheckedExecutable(Executable):
         self,
         code: int,
         arguments: list[bytes],
-        types: Sequence[TensorType],
         sizes: SizeValues,
         *,
         threads: int,
         at_end: bool,
     ):
-        """Also gives each result's leading size, if it is a list."""
+        """Also gives each result's shape and dtype."""
         module, image, process = self._module, self._module.image, self._module.process
         filler = 0xFF if at_end else 0x4B  # a NaN, and a large number
-        tensors = [type for number, type in enumerate(types) if number not in image.result_headers]
+        tensors = [_at(type, sizes) for number, type in enumerate(image.results) if number not in image.result_headers]
         buffers = [*map(len, arguments), *(type.nbytes for type in tensors), *map(len, self._weights)]
         spans = spread([*buffers, image.record_bytes, 8 * (Context.BUFFERS + len(buffers)), 8 * len(sizes)], at_end)
         records, context, size_table = range(len(buffers), len(spans))
@@ -248,11 +245,11 @@ class _CheckedExecutable(Executable):
             results = [] if status else [*map(guarded.read, range(len(arguments), first_weight))]
 
         headers = {at: np.frombuffer(left, I64, len(ListHeader), at).tolist() for at in image.list_headers}
-        lengths = [()] * len(types)
-        for number, at in [] if status else sorted(image.result_headers.items()):
-            data, length = headers[at][ListHeader.DATA], headers[at][ListHeader.LENGTH]
-            results.insert(number, process.read(data, length * types[number].nbytes))
-            lengths[number] = (length,)
+        shapes = [(type.shape, type.dtype) for type in tensors]
+        for number in [] if status else sorted(image.result_headers):
+            address, shape, dtype = image.grown_result(number, np.frombuffer(left, np.uint8), sizes)
+            results.insert(number, process.read(address, math.prod(shape) * dtype.itemsize))
+            shapes.insert(number, (shape, dtype))
         for header in headers.values():
             process.do("free", header[ListHeader.DATA])
-        return _Run(status, left[: min(headers, default=len(left))] if status else b"", refs, results), lengths
+        return _Run(status, left[: 8 * image.late_sizes.start] if status else b"", refs, results), shapes

@@ -114,7 +114,13 @@ class UnknownError(OpError):
     """A failure of no other kind, such as an exception in a custom op."""
 
 
-BY_NAME: dict[str, type[OpError]] = {kind.__name__: kind for kind in (OpError, *OpError.__subclasses__())}
+class UnmetAssumptionError(UnimplementedError):
+    """A size that came from data is not of the kind that the program was compiled for. Nothing has been written."""
+
+
+BY_NAME: dict[str, type[OpError]] = {
+    kind.__name__: kind for kind in (OpError, *OpError.__subclasses__(), UnmetAssumptionError)
+}
 
 
 def escaped(text: str, keep: str = "") -> str:

@@ -16,6 +16,8 @@ MAX_ARGUMENT_LENGTH = 1_000_000
 MAX_RANK = 64  # NumPy's limit
 # This also holds for a tensor that is fused away, since a kernel cannot be interrupted.
 MAX_TENSOR_BYTES = 256 << 30
+# Of an axis whose size comes from data, such as the number of rows that `Where` finds.
+MAX_LATE_SIZE = (1 << 31) - 1
 MAX_LIST_LENGTH = 1 << 27
 # A few bytes in a file can ask for the last of several values to be repeated any number of times.
 MAX_REPEATED_BYTES = 1 << 30

@@ -141,9 +141,9 @@ def test_a_loop_whose_length_comes_from_data_is_compiled_apart_from_what_takes_i
     assert While in engines.engines["auto"].compiled_primitives()
 
 
-def test_a_loop_whose_shapes_change_runs_on_the_executor(x):
-    shapes = [tf.TensorShape([]), tf.TensorShape([None])]
-    (grown,) = counted(tf.size(x), lambda i, h: [tf.concat([h, h * 2], 0)], [x], shape_invariants=shapes)
+def test_a_loop_whose_ranks_change_runs_on_the_executor(x):
+    shapes = [tf.TensorShape([]), tf.TensorShape(None)]
+    (grown,) = counted(tf.size(x), lambda i, h: [tf.stack([h, h * 2], 0)], [x], shape_invariants=shapes)
     out = counted(3, lambda i, h: [h + 1], [grown])
     engines = Engines(UNCOMPILED)
     engines.agree(out, {x: [1, 2]})

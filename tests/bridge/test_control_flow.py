@@ -86,15 +86,17 @@ def test_case_sends_a_bad_index_to_its_last_branch():
             both.agree(out, {index: value})
 
 
-def test_what_has_no_static_shape_is_refused():
+def test_what_has_no_static_rank_is_refused():
     with twins() as both:
         p, x, blank = tf1.placeholder("bool", []), tf1.placeholder("float32", [None]), handle("float32")
-        uneven = tf.cond(p, lambda: x, lambda: x[1:], name="uneven")
-        grown = counted(3, lambda i, rows: [tf.concat([rows, x], 0)], [x], name="grown")
+        uneven = tf.cond(p, lambda: x, lambda: x[None], name="uneven")
+        grown = counted(
+            3, lambda i, y: [y[None]], [x], name="grown", shape_invariants=[tf.TensorShape([]), tf.TensorShape(None)]
+        )
         lazy = tf.cond(p, lambda: read(blank, "float32", raw.AssignVariableOp(resource=blank, value=x)), lambda: x)
         for fetch, message in [
-            (uneven, r"'uneven' .* f32\[2\] or f32\[1\]"),
-            (grown, r"'grown' .* f32\[2\] or f32\[4\]"),
+            (uneven, r"'uneven' .* f32\[2\] or f32\[1,2\]"),
+            (grown, r"'grown' .* f32\[2\] or f32\[1,2\]"),
             (lazy, "initialises"),
         ]:
             with pytest.raises(NotCompilableError, match=message):

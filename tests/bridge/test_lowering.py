@@ -62,10 +62,10 @@ def test_a_variable_that_gives_a_shape_is_guarded(grows):
             both.agree(growth)
 
 
-def test_a_shape_that_depends_on_data_names_both_nodes():
+def test_an_axis_that_depends_on_data_names_both_nodes():
     with twins() as both:
         x = tf1.placeholder("float32", [100], "data")
-        numbers = tf.function(lambda x: tf.range(tf.argmax(x), name="numbers"), autograph=False)(x)
+        numbers = tf.function(lambda x: tf.reduce_sum(x, tf.argmax(x) // 100, name="numbers"), autograph=False)(x)
         with pytest.raises(DataDependentError, match=r"node 'numbers' .* 'data:0'") as caught:
             both.ours(numbers, {x: floats(100)})
         assert caught.value.path == (numbers.op.name, "numbers")

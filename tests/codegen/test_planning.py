@@ -51,4 +51,4 @@ def test_a_long_chain_reuses_two_buffers():
             x = hlo.scan(x, 0, hlo.add)
         return x
 
-    assert Entry(plan(fuse(traced(chain, TABLE))), 1, target.AVX2).arena_bytes == 2 * 32_000
+    assert Entry(plan(fuse(traced(chain, TABLE))), 1, target.AVX2).memory.arena_bytes == 2 * 32_000

@@ -8,13 +8,13 @@ from tensorkiln.codegen import loops as k
 from tensorkiln.dtypes import I32, I64, U64
 from tensorkiln.hlo.sizes import Dim, maximum
 
-_MAX_BYTES = 1 << 60  # more than any machine has, and far from wrapping
+MAX_BYTES = 1 << 60  # more than any machine has, and far from wrapping
 
 
 class ListHeader(IntEnum):
     """The 64-bit fields of a list. All zeros is an empty one."""
 
-    DATA = 0  # on the CPU an address from realloc, and on a GPU an offset in the heap
+    DATA = 0  # on a GPU an offset in the heap; on the CPU an address from realloc, to be rounded up to `ALIGNMENT`
     LENGTH = auto()
     CAPACITY = auto()  # in bytes
 
@@ -37,4 +37,4 @@ def has_index(header: k.Pointer, index: k.Number) -> k.Number:
 
 def bytes_needed(length: k.Number, element_bytes: Dim) -> k.Number:
     """Multiplies the two, or gives more than any memory holds where that would wrap."""
-    return k.select(length > _MAX_BYTES // maximum(element_bytes, 1), _MAX_BYTES, length * element_bytes)
+    return k.select(length > MAX_BYTES // maximum(element_bytes, 1), MAX_BYTES, length * element_bytes)

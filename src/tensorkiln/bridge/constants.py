@@ -8,17 +8,30 @@ from typing import NamedTuple
 
 from tensorkiln import dtypes, hlo
 from tensorkiln.backends.device_arrays import Tensor, on_host
+from tensorkiln.bridge.late_sizes import LateSizes
 from tensorkiln.bridge.symbols import SMALL, Symbols
 from tensorkiln.dtypes import Array
 from tensorkiln.hlo import ListType, TensorType, Value
 from tensorkiln.hlo.evaluator import evaluate_instruction
 from tensorkiln.hlo.evaluator.interpreter import Datum
 from tensorkiln.hlo.evaluator.open_sizes import as_integers, evaluate_open, fixed, holds_sizes
-from tensorkiln.hlo.ir import Computation, Constant, Effect, Load, Parameter, Sizes, post_order
+from tensorkiln.hlo.ir import (
+    Broadcast,
+    Computation,
+    Constant,
+    Convert,
+    Effect,
+    Load,
+    Parameter,
+    Reshape,
+    Sizes,
+    post_order,
+)
 from tensorkiln.hlo.passes.rewriting import Rebuilder
+from tensorkiln.hlo.primitives import Concatenate
 from tensorkiln.hlo.printer import to_text
-from tensorkiln.hlo.sizes import fixed_shape
-from tensorkiln.hlo.specialization import is_open, map_sizes
+from tensorkiln.hlo.sizes import at_most, fixed_shape, is_late
+from tensorkiln.hlo.specialization import is_open, map_sizes, open_sizes
 from tensorkiln.limits import MAX_FOLDED_BYTES
 from tensorkiln.ops.symbolic import DataDependentError
 
@@ -26,6 +39,8 @@ from tensorkiln.ops.symbolic import DataDependentError
 _CHEAP = 1 << 14
 
 _RUN_TIME = Effect | Parameter | Load
+# Through these, what is known of one entry of a shape stays known beside another that is not.
+_ASSEMBLING = Concatenate | Reshape | Broadcast | Convert
 
 
 def is_shape_like(x: Tensor | Value) -> bool:
@@ -47,9 +62,9 @@ class _Sample(NamedTuple):
 class Constants:
     """The values that one trace has worked out, and the inputs that it has assumed not to change."""
 
-    def __init__(self, symbols: Symbols, pins_only_weights: bool = False) -> None:
+    def __init__(self, symbols: Symbols, late: LateSizes, pins_only_weights: bool = False) -> None:
         self.pinned: set[Value] = set()
-        self._symbols, self._pins_only_weights = symbols, pins_only_weights
+        self._symbols, self._late, self._pins_only_weights = symbols, late, pins_only_weights
         self._values: dict[Value, Datum] = {}
         self._samples: dict[Value, _Sample] = {}
         self._unknown: set[Value] = set()
@@ -79,15 +94,16 @@ class Constants:
         return self._values.get(value)
 
     def follows_from_sizes(self, value: Value) -> bool:
-        return not any(
-            isinstance(x, _RUN_TIME) and x not in self._values for x in post_order([value], self._missing_operands)
-        )
+        steps = post_order([value], self._missing_operands)
+        return not any(self._is_late(x) or (isinstance(x, _RUN_TIME) and x not in self._values) for x in steps)
 
     def require(self, value: Value, may_be_open: bool = False) -> Array:
         """Finds what `value` holds.
 
         The inputs that it depends on are pinned, except that with `may_be_open` integers become symbols.
         """
+        if may_be_open and self._late.are_allowed and _may_hold_sizes(value):
+            value = self._with_late_sizes(value)
         steps = [step for step in post_order([value], self._missing_operands) if step not in self._values]
         for step in steps:
             if isinstance(step, _RUN_TIME) and not self._has_sample(step):
@@ -115,6 +131,32 @@ class Constants:
             return None
         key = repr(contents.tolist()) if holds_sizes(value, contents) else contents.tobytes()
         return self._shared.setdefault((value.type, key), hlo.constant(contents, value.dtype))
+
+    def _with_late_sizes(self, value: Value) -> Value:
+        """Puts late sizes in the place of those integers that only the program can compute."""
+        if self.known(value) is not None:
+            return value
+        if isinstance(value, _ASSEMBLING) and all(map(_may_hold_sizes, value.operands)):
+            return value.with_operands(map(self._with_late_sizes, value.operands))
+        steps = post_order([value], self._missing_operands)
+        inputs = [x for x in steps if isinstance(x, _RUN_TIME) and x not in self._values]
+        if any(map(self._is_late, steps)) or not all(map(self._may_be_sampled, inputs)):
+            return self._late.as_sizes(value)
+        is_steady = all(self._is_steady(x) for x in inputs)
+        return value if is_steady or not self._late.serve_for_specializing() else self._late.as_sizes(value)
+
+    def _is_late(self, value: Value) -> bool:
+        contents = self._values.get(value)
+        held = contents.flat if contents is not None and holds_sizes(value, contents) else ()
+        return is_late(*open_sizes(value), *held)
+
+    def _may_be_sampled(self, value: Value) -> bool:
+        return value in self._samples and (self._samples[value].may_be_large or not at_most(SMALL + 1, value.size))
+
+    def _is_steady(self, value: Value) -> bool:
+        """Tells whether one program can rely on this input: it is a weight, or its integers become symbols."""
+        is_weight = isinstance(value, Parameter) and value.weight
+        return is_weight or (self._samples[value].position is not None and _may_hold_sizes(value))
 
     def _missing_operands(self, value: Value) -> Sequence[Value]:
         return () if value in self._values or isinstance(value, _RUN_TIME) else value.operands
@@ -153,6 +195,8 @@ class Constants:
         steps, rebuilder = post_order([value], self._missing_operands), Rebuilder()
         if any(is_open(x) and not isinstance(x, Sizes) for x in steps if x not in self._values):
             return
+        if any(map(self._is_late, steps)):
+            raise _depends_on(value)
         for x in steps:
             if x in self._values:
                 rebuilder.set(x, hlo.constant(self._values[x], x.dtype))
@@ -176,8 +220,10 @@ class Constants:
         self._values[value] = contents
 
 
-def _may_hold_sizes(x: Tensor) -> bool:
-    return is_shape_like(x) and x.dtype in dtypes.INDICES
+def _may_hold_sizes(x: Tensor | Value) -> bool:
+    return (
+        (not isinstance(x, Value) or isinstance(x.type, TensorType)) and is_shape_like(x) and x.dtype in dtypes.INDICES
+    )
 
 
 def _is_costly(value: Value) -> bool:

@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Protocol
 
-from tensorkiln import dtypes, errors, hlo, ops
+from tensorkiln import dtypes, hlo, ops
 from tensorkiln.bridge.constants import Constants
-from tensorkiln.bridge.forms import Form, Forms, filled, flatten, parts_of, unflatten, varying
+from tensorkiln.bridge.forms import Form, Forms, filled, flatten, parts_of, varying
+from tensorkiln.bridge.late_sizes import LateSizes, check_unless
 from tensorkiln.bridge.plans import commonly_forwarded, plan
 from tensorkiln.bridge.variables import TracedVariable, Variables
 from tensorkiln.errors import DeadlineExceededError, InvalidArgumentError, OpError, UnimplementedError
 from tensorkiln.graph.nodes import Callee, Node
-from tensorkiln.hlo import Origin, Value
-from tensorkiln.hlo.sizes import split_sizes, symbol_count
+from tensorkiln.hlo import Value
 from tensorkiln.hlo.tracing import switch_traced
 from tensorkiln.ops.context import TracingContext
 from tensorkiln.ops.symbolic import UNSET, Choice, NotCompilableError, OptionalValue, Stacked, Traced
@@ -26,6 +26,7 @@ class RegionTracer(TracingContext, Protocol):
     """What branches and loops need of the tracer."""
 
     constants: Constants
+    late: LateSizes
     variables: Variables
     taken: dict[tuple[Value, int], int]  # the branch that is being lowered, by its selector and the number of branches
 
@@ -51,17 +52,14 @@ def failing_at_run_time(node: Node | None = None) -> Iterator[Outcome]:
         raise
     except OpError as error:
         outcome.error = error.blame(node)
-        kind = next(kind for kind in type(error).__mro__ if kind.__name__ in errors.__all__)
-        message = split_sizes("; ".join(filter(None, [error.message, error.hint])), symbol_count())
-        with hlo.origin(Origin(error.node_name, error.node_op or "") if error.node_name else None):
-            hlo.check(hlo.constant(False), *message, error=kind)
+        check_unless(hlo.constant(False), error)
 
 
 @contextmanager
 def _region(tracer: RegionTracer, stored: set[Value]) -> Iterator[Outcome]:
     """Surrounds the tracing of a nested computation, and adds to `stored` the variables' refs that it writes."""
     tracer.variables.enter_region()
-    with failing_at_run_time(tracer.node) as outcome:
+    with tracer.late.region(), failing_at_run_time(tracer.node) as outcome:
         try:
             yield outcome
         finally:
@@ -116,7 +114,7 @@ def branch(
     try:
         return _with_forwarded(_conditional(tracer, selector, count, lower, arguments), forwarded, arguments)
     except NotCompilableError:
-        # Branches whose shapes differ get a program each, if the sizes alone choose between them.
+        # Branches that cannot be joined get a program each, if the sizes alone choose between them.
         if tracer.follow(selector):
             tracer.trace_again()
         raise
@@ -134,7 +132,10 @@ def chosen(tracer: RegionTracer, x: Traced) -> Traced:
 def _conditional(
     tracer: RegionTracer, selector: Value, count: int, lower: Callable[[int], Form], arguments: Sequence[Traced]
 ) -> Form:
-    forms, stored = Forms(tracer.constants, arguments), set[Value]()
+    def may_grow() -> bool:
+        return not tracer.constants.follows_from_sizes(selector) or tracer.late.serve_for_specializing()
+
+    forms, stored = Forms(tracer.constants, tracer.late, arguments, may_grow), set[Value]()
     scopes, results = [], []
     for index in range(count):
         result = UNSET
@@ -154,7 +155,7 @@ def _conditional(
     tracer.variables.forget(stored)
     if form is UNSET and outcome.error:
         raise outcome.error
-    return unflatten(form, (parts[column] for column in columns))
+    return forms.unflatten(form, (parts[column] for column in columns))
 
 
 class _Widened(Exception):
@@ -171,11 +172,11 @@ def loop(
         return tuple(chosen(tracer, x) for x in _carried(tracer, values, forwarded))
 
     start, stored = carried(arguments), set[Value]()
-    forms = Forms(tracer.constants, arguments)
+    forms = Forms(tracer.constants, tracer.late, arguments)
     form: Form = tuple(varying(forms.of(x)) for x in start)
 
     def state(parts: Sequence[Value]) -> list[Traced]:
-        return _with_forwarded(unflatten(form, iter(parts)), forwarded, arguments)
+        return _with_forwarded(forms.unflatten(form, iter(parts)), forwarded, arguments)
 
     def goes_on(*parts: Value) -> Value:
         with _region(tracer, stored):

@@ -11,17 +11,18 @@ from tensorkiln import hlo
 from tensorkiln.backends.device_arrays import TENSORS
 from tensorkiln.bridge.control_flow import failing_at_run_time
 from tensorkiln.bridge.guards import ArgumentType, Guards, SymbolSource, VariableGuard, resource_key
+from tensorkiln.bridge.late_sizes import require_in_scope, require_restartable
 from tensorkiln.bridge.plans import plan
 from tensorkiln.bridge.survey import Survey
 from tensorkiln.bridge.symbols import FixedAxes, Symbols
 from tensorkiln.bridge.tracer import KnownFacts, Tracer
 from tensorkiln.bridge.variables import ModelVariable
 from tensorkiln.dtypes import Array
-from tensorkiln.errors import OpError
+from tensorkiln.errors import OpError, UnimplementedError
 from tensorkiln.graph.nodes import Function, Node
 from tensorkiln.hlo import Computation, Origin, RefType, TensorType, Value
 from tensorkiln.hlo.ir import Parameter, post_order
-from tensorkiln.hlo.sizes import recording, split_sizes, value_of
+from tensorkiln.hlo.sizes import Conditions, is_late, recording, split_sizes, value_of
 from tensorkiln.hlo.types import tensor_type
 from tensorkiln.limits import MAX_COMPILED_NODES
 from tensorkiln.ops.control.functional import BRANCHES, CALLS, LOOPS
@@ -120,9 +121,13 @@ def _lower(
         try:
             with recording(symbols.conditions if symbols.are_allowed else None):
                 lowered = _trace(tracer, function, arguments, inputs)
-        except NotCompilableError as refusal:
-            if not tracer.is_stale:
-                return Refusal(_with_values(refusal, symbols.conditions.values), _guards(tracer, arguments, inputs))
+        except UnimplementedError as error:
+            if tracer.late.could_specialize and not tracer.is_stale:
+                facts.specializes = True
+                facts.of_nodes.clear()
+            elif not tracer.is_stale:
+                refusal = _with_values(NotCompilableError.of(error), symbols.conditions)
+                return Refusal(refusal, _guards(tracer, arguments, inputs))
         else:
             if not tracer.is_stale:
                 if lowered.failure or rounds == _MAX_ROUNDS or not symbols.conditions.solve():
@@ -168,20 +173,27 @@ def _trace(tracer: Tracer, function: Function, arguments: Sequence[HostValue], i
     ]
     replaced = [(x.variable, cast(TensorType, x.ref.content)) for x in replacements]
     constants: dict[Hashable, Array] = {node: array for node, (_, array) in weights.items()}
+    computation = Computation(parameters, results, effects.token)
+    if tracer.late.are_used:
+        require_in_scope(computation)
+        if updated or replacements:
+            require_restartable(computation)
     return Lowered(
-        Computation(parameters, results, effects.token),
+        computation,
         _guards(tracer, arguments, inputs),
         Bindings(list(used), list(updated), replaced, list(read_each_call), list(read), constants, handles),
         tracer.has_xla_op,
-        outcome.error and _with_values(outcome.error, tracer.symbols.conditions.values),
+        outcome.error and _with_values(outcome.error, tracer.symbols.conditions),
         tracer.symbols.pinned,
     )
 
 
-def _with_values(error: Failure, values: Sequence[int]) -> Failure:
+def _with_values(error: Failure, conditions: Conditions) -> Failure:
     """Puts the sizes of the call at hand in the place of the open ones in a message."""
-    pieces = split_sizes(error.message, len(values))
-    error.message = "".join(x if isinstance(x, str) else str(value_of(x, values)) for x in pieces)
+    with recording(conditions):
+        pieces = split_sizes(error.message)
+    texts = (x if isinstance(x, str) else "?" if is_late(x) else str(value_of(x, conditions.values)) for x in pieces)
+    error.message = "".join(texts)
     return error
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import cast
 
 import numpy as np
@@ -12,16 +13,18 @@ import numpy as np
 from tensorkiln import dtypes, hlo, ops
 from tensorkiln.bridge import control_flow
 from tensorkiln.bridge.constants import Constants
+from tensorkiln.bridge.late_sizes import LateSizes
 from tensorkiln.bridge.plans import plan
 from tensorkiln.bridge.symbols import Symbols
 from tensorkiln.bridge.variables import ModelVariable, TemporaryVariable, TracedVariable, Variables
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import InvalidArgumentError, OpError, ResourceExhaustedError, UnimplementedError
 from tensorkiln.graph.nodes import Callee, Endpoint, Function, Node
+from tensorkiln.graph.structuring import callees_of
 from tensorkiln.hlo import Origin, TensorType, Value
 from tensorkiln.hlo.evaluator.open_sizes import as_integers, holds_sizes
 from tensorkiln.hlo.ir import Convert
-from tensorkiln.hlo.sizes import Dim, is_fixed, is_recording, maximum
+from tensorkiln.hlo.sizes import Dim, as_dim, hint, is_fixed, is_recording, maximum
 from tensorkiln.limits import MAX_COMPILED_DEPTH, MAX_COMPILED_NODES, MAX_RANK, MAX_TENSOR_BYTES
 from tensorkiln.ops.attribute_kinds import keyword_names
 from tensorkiln.ops.containers.lists import VARIANT_LOWERINGS
@@ -58,6 +61,9 @@ class KnownFacts:
     written: set[Variable] = field(default_factory=set)
     of_nodes: dict[Hashable, object] = field(default_factory=dict)
     followed: set[tuple[Node, ...]] = field(default_factory=set)  # conditionals, each after the calls that lead to it
+    late_numbers: dict[Hashable, int] = field(default_factory=dict)
+    # Set once late sizes have led to a refusal, in places where a program for each outcome would do too.
+    specializes: bool = False
     pins_only_weights: bool = False  # for a program that must serve whatever it is fed, and whatever it writes
 
 
@@ -65,12 +71,13 @@ class Tracer:
     def __init__(self, resources: Resources, op_filter: OpFilter, facts: KnownFacts, symbols: Symbols) -> None:
         self._resources, self._op_filter, self._facts = resources, op_filter, facts
         self.symbols = symbols
-        self.constants = Constants(symbols, facts.pins_only_weights)
+        self._nodes: list[Node] = []  # the node being lowered, after the calls that lead to it
+        self.late = symbols.conditions.late = LateSizes(facts.late_numbers, self._nodes, facts.specializes)
+        self.constants = Constants(symbols, self.late, facts.pins_only_weights)
         self.variables = Variables(self.constants, symbols, facts.written)
         self.weights: dict[Node, tuple[Value, Array]] = {}
         self.has_xla_op = False
         self.taken: dict[tuple[Value, int], int] = {}
-        self._nodes: list[Node] = []  # the node being lowered, after the calls that lead to it
         self._functions: list[Function] = []
         self._count = 0
         self._is_stale = False
@@ -91,7 +98,7 @@ class Tracer:
         def output(source: Endpoint, user: Node | None = None) -> Traced:
             if source.port >= len(outputs.get(source.node, ())):
                 raise InvalidArgumentError(f"there is no tensor {str(source)!r}", node=user)
-            return outputs[source.node][source.port]
+            return self.late.settled(outputs[source.node][source.port])
 
         self._functions.append(function)
         try:
@@ -106,7 +113,7 @@ class Tracer:
         self._nodes.append(node)
         try:
             with hlo.origin(Origin(node.name, node.op)):
-                outputs = self._invoke(node, inputs)
+                outputs = self._invoke_for_late_sizes(node, inputs) if is_recording() else self._invoke(node, inputs)
                 _require_within_limits(outputs)
                 # So that one entry of a shape does not seem to depend on the others.
                 return [self.constants.shared(x) or x for x in outputs] if is_recording() else outputs
@@ -118,6 +125,14 @@ class Tracer:
             raise error.blame(node) from None
         finally:
             self._nodes.pop()
+
+    def _invoke_for_late_sizes(self, node: Node, inputs: list[Traced]) -> list[Traced]:
+        definition = ops.lookup(node.op)
+        if definition is None or callees_of(node):
+            return self._invoke(node, inputs)
+        has_state = definition.stateful or any(isinstance(x, TracedVariable) for x in inputs)
+        undo = self.variables.checkpoint() if has_state else lambda: None
+        return self.late.lower(partial(self._invoke, node, inputs), undo, may_repeat=not has_state)
 
     def _invoke(self, node: Node, inputs: list[Traced]) -> list[Traced]:
         definition = ops.lookup(node.op)
@@ -222,6 +237,11 @@ class Tracer:
 
     def constant(self, value: Value, *, may_be_open: bool = False) -> Array:
         return self.constants.require(value, may_be_open)
+
+    def late_size(self, value: Value, likely: Dim) -> Dim:
+        if (known := self.known(value, may_be_open=True)) is not None:
+            return as_dim(known.item())
+        return self.late.define(value, max(hint(likely), 1))
 
     def shared_constant(self, value: Traced) -> Value | None:
         return self.constants.shared(value)

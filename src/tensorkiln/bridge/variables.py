@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from tensorkiln.bridge.constants import Constants
 from tensorkiln.bridge.symbols import Symbols
 from tensorkiln.dtypes import DType
 from tensorkiln.hlo import RefType, TensorType, Value
-from tensorkiln.hlo.sizes import identical, is_fixed
+from tensorkiln.hlo.sizes import identical, is_fixed, is_late
 from tensorkiln.ops.resources import Variable
 from tensorkiln.ops.state.variables import uninitialized
 from tensorkiln.ops.symbolic import NotCompilableError
@@ -54,6 +55,15 @@ class Variables:
 
     def leave_region(self) -> Region:
         return self.regions.pop()
+
+    def checkpoint(self) -> Callable[[], None]:
+        """Gives a function that forgets the loads and stores made after this point."""
+        region, contents = self.regions[-1], self.regions[-1].contents.copy()
+
+        def restore() -> None:
+            region.contents = contents.copy()
+
+        return restore
 
     def forget(self, refs: set[Value]) -> None:
         """Notes that a branch or a loop may have written to `refs`."""
@@ -143,6 +153,8 @@ class ModelVariable:
         if len(variables.regions) > 1:
             action = "initialises" if ref is None else "changes the shape of"
             raise NotCompilableError(f"cannot compile a branch or loop that {action} {self.variable.name!r}")
+        if is_late(*value.shape):
+            raise NotCompilableError(f"cannot compile a write to {self.variable.name!r} of a size that comes from data")
         self._ref, flag = hlo.parameter(RefType(value.tensor)), hlo.parameter(RefType(TensorType(dtypes.BOOL)))
         variables.replacements.append(Replacement(self.variable, self._ref, flag))
         variables.store(self._ref, value)

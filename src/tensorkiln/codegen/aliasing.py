@@ -9,7 +9,7 @@ from tensorkiln.hlo import Computation, Instruction, Value
 from tensorkiln.hlo.ir import Effect, Get, Load, Reshape, post_order
 from tensorkiln.hlo.passes.patterns import read_in_order, without_reshapes
 from tensorkiln.hlo.primitives import Update
-from tensorkiln.hlo.structure import Fusion, ListResize, ListSet, Store, While
+from tensorkiln.hlo.structure import Fusion, ListResize, ListSet, Store, While, stages
 
 # How many instructions may be moved ahead of an update to spare it a copy.
 _MAX_MOVED = 64
@@ -39,7 +39,7 @@ def running_order(computation: Computation, successors: Sequence[tuple[Value, Va
 
     `successors` pairs each result of a loop's body with the parameter whose buffer it should take.
     """
-    users, order = computation.users, []
+    users, stage, order = computation.users, stages(computation), []
     done: set[Value] = set()
     loads: defaultdict[Value, list[Value]] = defaultdict(list)  # by ref, since the last store to it
     replaced: defaultdict[Value, list[Value]] = defaultdict(list)
@@ -91,6 +91,7 @@ def running_order(computation: Computation, successors: Sequence[tuple[Value, Va
     for x in computation.instructions:
         if x not in done:
             for reader in [reader for value in overwritten(x) for reader in readers(value) if reader not in done]:
-                pull_ahead(reader, x)
+                if stage[reader] <= stage[x]:
+                    pull_ahead(reader, x)
             emit(x)
     return order

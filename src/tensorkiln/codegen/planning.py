@@ -11,10 +11,11 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 
 from tensorkiln.codegen.aliasing import is_update, overwritable_operands, running_order
-from tensorkiln.codegen.schedule import Assertion, Branch, Buffer, Copy, Launch, Loop, Schedule, Space, Step
-from tensorkiln.hlo import Computation, Instruction, ListType, RefType, Value
+from tensorkiln.codegen.schedule import Assertion, Branch, Buffer, Copy, Definition, Launch, Loop, Schedule, Space, Step
+from tensorkiln.hlo import Computation, Instruction, RefType, Value
 from tensorkiln.hlo.ir import Constant, Effect, Get, Load, Parameter, Reshape, Token
-from tensorkiln.hlo.structure import Check, ControlFlow, NewRef, Store, While
+from tensorkiln.hlo.specialization import is_late_type
+from tensorkiln.hlo.structure import Box, Check, ControlFlow, NewRef, SetSizes, Store, Unbox, While
 from tensorkiln.hlo.types import TupleType, Type
 
 
@@ -29,7 +30,7 @@ def plan(entry: Computation) -> Schedule:
     given = [numbered(x.type, Space.WEIGHT if x in weights else Space.ARGUMENT) for x in entry.parameters]
     schedule = Schedule()
     for x in entry.results:
-        schedule.results.append(Buffer(x.type) if isinstance(x.type, ListType) else numbered(x.type, Space.RESULT))
+        schedule.results.append(buffer if (buffer := Buffer(x.type)).grows else numbered(x.type, Space.RESULT))
     constants: dict[Value, Buffer] = {}
     for constant in dict.fromkeys(_constants(entry)):
         constants[constant] = numbered(constant.type, Space.WEIGHT)
@@ -97,7 +98,10 @@ class _Planner:
                     preferences.setdefault(x.operands[0], preferences[x])
                 elif isinstance(x, Get) and isinstance(x.operands[0], While) and isinstance(preferences[x], Buffer):
                     preferences.setdefault(x.operands[0].operands[x.index], preferences[x])
-        return preferences
+        # That a late size fits a fixed one is checked only after the value has been computed.
+        return {
+            x: to for x, to in preferences.items() if not is_late_type(x.type) or (isinstance(to, Buffer) and to.grows)
+        }
 
     def preferred_buffer(self, x: Value) -> Buffer | None:
         preferred = self.preferences.get(x)
@@ -203,6 +207,10 @@ class _Planner:
                 case Check():
                     holds, *shown = (self.buffer[x] for x in it.operands[1:])
                     self.steps.append(Assertion(it, holds, shown))
+                case SetSizes():
+                    self.steps.append(Definition(it.numbers, [self.buffer[x] for x in it.operands[1:]]))
+                case Box() | Unbox():
+                    self.convert(it)
                 case NewRef():
                     ref = Buffer(it.operands[1].type)
                     self.tuples[it] = (None, ref)
@@ -218,6 +226,11 @@ class _Planner:
                     self.launch(it)
         self.move_results()
         return self.steps
+
+    def convert(self, it: Box | Unbox) -> None:
+        preferred = self.preferred_buffer(it)
+        self.place(it, preferred if preferred and self.is_free(preferred, it) else self.new(it.type))
+        self.copy(it, 0, self.buffer[it])
 
     def launch(self, it: Instruction) -> None:
         inputs = [self.buffer[x] for x in it.operands]

@@ -9,7 +9,7 @@ from typing import TypeAlias, cast
 
 from tensorkiln.dtypes import Array
 from tensorkiln.hlo import Instruction
-from tensorkiln.hlo.sizes import Dim
+from tensorkiln.hlo.sizes import Dim, is_late
 from tensorkiln.hlo.structure import Check
 from tensorkiln.hlo.types import TensorType, Type
 
@@ -18,7 +18,7 @@ class Space(Enum):
     ARGUMENT = auto()  # `index` counts the parameters that are no weights
     RESULT = auto()
     WEIGHT = auto()  # `index` counts the weight parameters and then the constants
-    TEMPORARY = auto()  # a list's buffer is only its header; the elements lie outside the arena
+    TEMPORARY = auto()  # one that grows is only a header; its contents lie outside the arena
 
 
 @dataclass(eq=False)
@@ -32,6 +32,11 @@ class Buffer:
         """Counts the bytes of a tensor."""
         return cast(TensorType, self.type).nbytes
 
+    @property
+    def grows(self) -> bool:
+        """Tells whether its size is unknown when the program starts."""
+        return not isinstance(self.type, TensorType) or is_late(*self.type.shape)
+
 
 @dataclass(eq=False)
 class Launch:
@@ -44,6 +49,8 @@ class Launch:
 
 @dataclass(eq=False)
 class Copy:
+    """It may also put a tensor in a box, or take it out."""
+
     source: Buffer
     destination: Buffer
     may_spoil_source: bool = False
@@ -69,7 +76,15 @@ class Branch:
     branches: Sequence[Sequence[Step]]
 
 
-Step: TypeAlias = Launch | Copy | Assertion | Loop | Branch
+@dataclass(eq=False)
+class Definition:
+    """Gives the late symbols with these numbers their values."""
+
+    numbers: Sequence[int]
+    values: Sequence[Buffer]
+
+
+Step: TypeAlias = Launch | Copy | Assertion | Loop | Branch | Definition
 
 
 @dataclass
@@ -92,6 +107,8 @@ def buffers_of(step: Step) -> Sequence[Buffer]:
             return (step.source, step.destination)
         case Assertion():
             return (step.holds, *step.shown)
+        case Definition():
+            return step.values
     return (step.holds if isinstance(step, Loop) else step.index,)
 
 

@@ -30,9 +30,12 @@ class StepWork(NamedTuple):
     flops: Dim = 0
     bytes: Dim = 0
 
-    def at(self, sizes: Sequence[int] = ()) -> Work:
-        description = re.sub(r"\{(.*?)\}", lambda size: str(value_of(parse_size(size[1]), sizes)), self.description)
-        return Work(self.kind, description, self.nodes, value_of(self.flops, sizes), value_of(self.bytes, sizes))
+    def at(self, sizes: Sequence[int] = (), late_sizes: Sequence[int] = ()) -> Work:
+        def value(size: Dim) -> int:
+            return value_of(size, sizes, late_sizes)
+
+        description = re.sub(r"\{(.*?)\}", lambda size: str(value(parse_size(size[1]))), self.description)
+        return Work(self.kind, description, self.nodes, value(self.flops), value(self.bytes))
 
 
 def remaining_work(whole: Schedule | Loop, untimed: Iterable[Step]) -> StepWork:

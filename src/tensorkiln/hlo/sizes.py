@@ -2,7 +2,7 @@
 
 A `Size` is a polynomial in atoms. An atom is a symbol, which the caller gives a value, or a quotient, a minimum or
 the positive part of other sizes. No atom is ever negative, which is what lets much be proved from the signs of the
-coefficients.
+coefficients. A late symbol gets its value from the program itself, in a `SetSizes`: it is a size that comes from data.
 
 While a graph is traced (`recording`), a size acts as the int that it is in the call at hand. Each comparison whose
 outcome cannot be proved is noted as a condition, and the trace is right for all sizes that meet the conditions.
@@ -24,9 +24,12 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import lru_cache
-from typing import NamedTuple, SupportsIndex, TypeAlias, TypeGuard, overload
+from typing import NamedTuple, Protocol, SupportsIndex, TypeAlias, TypeGuard, overload
 
 import numpy as np
+
+from tensorkiln.errors import UnimplementedError
+from tensorkiln.limits import MAX_LATE_SIZE
 
 DEFAULT_HINT = 64
 # A positive part is seldom zero in real calls, whatever the hints of its symbols would make it.
@@ -48,7 +51,8 @@ class Atom(str):
 
     kind: Kind
     operands: tuple[Dim, ...]
-    number: int  # of a symbol
+    number: int  # of a symbol; the late ones are counted apart
+    is_late = False
     hint: int
     samples: tuple[int, ...]  # its values for a few choices of the symbols' values
 
@@ -132,6 +136,8 @@ class Size:
         conditions = _conditions.get()
         if conditions is None:
             raise TypeError(f"the size {self} has no value here")
+        if is_late(self):
+            raise UnimplementedError("needs at compile time a size that depends on the data")
         value = value_of(self, conditions.values)
         _is_zero(self - value)
         conditions.pinned.update(atom.number for atom in atoms_in(self) if atom.kind is Kind.SYMBOL)
@@ -201,17 +207,17 @@ def product(sizes: Iterable[Dim]) -> Dim:
     return math.prod(sizes)
 
 
-def _of_atom(atom: Atom) -> Dim:
+def of_atom(atom: Atom) -> Dim:
     conditions = _conditions.get()
     return conditions.solved[atom] if conditions and atom in conditions.solved else Size((((atom,), 1),))
 
 
-def symbol(number: int, hint: int = DEFAULT_HINT) -> Dim:
+def symbol(number: int, hint: int = DEFAULT_HINT, *, is_late: bool = False) -> Dim:
     """Makes the size that a program reads from its table at `number`. Heuristics take it to be `hint`."""
-    atom = Atom(f"n{number}" if hint == DEFAULT_HINT else f"n{number}_{hint}")
-    atom.kind, atom.operands, atom.number, atom.hint = Kind.SYMBOL, (), number, hint
+    atom = Atom(f"{'m' if is_late else 'n'}{number}" + ("" if hint == DEFAULT_HINT else f"_{hint}"))
+    atom.kind, atom.operands, atom.number, atom.hint, atom.is_late = Kind.SYMBOL, (), number, hint, is_late
     atom.samples = 0, 1, 1000 + number, *(6 + 995 * (number % 3 == turn) for turn in range(3))
-    return _of_atom(atom)
+    return of_atom(atom)
 
 
 _APPLY: dict[Kind, Callable[..., int]] = {
@@ -223,10 +229,10 @@ _APPLY: dict[Kind, Callable[..., int]] = {
 
 def _composite(kind: Kind, *operands: Dim) -> Dim:
     atom = Atom(f"{kind.value}({','.join(map(size_text, operands))})")
-    atom.kind, atom.operands = kind, operands
+    atom.kind, atom.operands, atom.is_late = kind, operands, is_late(*operands)
     atom.samples = tuple(map(_APPLY[kind], *(_samples(_terms(x)) for x in operands)))
     atom.hint = max(_APPLY[kind](*map(hint, operands)), _LEAST_EXCESS_HINT if kind is Kind.EXCESS else 1)
-    return _of_atom(atom)
+    return of_atom(atom)
 
 
 def _samples(terms: Terms) -> Iterator[int]:
@@ -241,7 +247,7 @@ def hint(size: Dim) -> int:
     return sum(coefficient * math.prod(atom.hint for atom in monomial) for monomial, coefficient in size.terms)
 
 
-def value_of(size: Dim, values: Sequence[int]) -> int:
+def value_of(size: Dim, values: Sequence[int], late_values: Sequence[int] = ()) -> int:
     """Evaluates a size, given the value of each symbol."""
     if not isinstance(size, Size):
         return size
@@ -249,9 +255,9 @@ def value_of(size: Dim, values: Sequence[int]) -> int:
     for monomial, term in size.terms:
         for atom in monomial:
             term *= (
-                _APPLY[atom.kind](*[value_of(x, values) for x in atom.operands])
+                _APPLY[atom.kind](*[value_of(x, values, late_values) for x in atom.operands])
                 if atom.operands
-                else values[atom.number]
+                else (late_values if atom.is_late else values)[atom.number]
             )
         total += term
     return total
@@ -261,6 +267,25 @@ def atoms_in(size: Dim) -> set[Atom]:
     """Finds the atoms at any depth."""
     outer = {atom for monomial, _ in _terms(size) for atom in monomial}
     return outer.union(*(atoms_in(x) for atom in outer for x in atom.operands))
+
+
+def symbols_in(*sizes: Dim) -> set[Atom]:
+    return {atom for size in sizes for atom in atoms_in(size) if not atom.operands}
+
+
+def is_late(*sizes: Dim) -> bool:
+    """Tells whether any holds a late symbol."""
+    return any(atom.is_late for size in sizes for monomial, _ in _terms(size) for atom in monomial)
+
+
+def sides(difference: Dim) -> tuple[Dim, Dim]:
+    """Finds a and b with no negative terms, such that a - b is the size."""
+    positive = _collected(term for term in _terms(difference) if term[1] > 0)
+    return positive, positive - difference
+
+
+def constant_term(size: Dim) -> int:
+    return dict(_terms(size)).get((), 0)
 
 
 def _has_no_negative_term(size: Dim) -> bool:
@@ -276,6 +301,8 @@ def _bounds(atom: Atom, is_upper: bool) -> list[tuple[Dim, int]]:
             return [(a, 1)]
         case Kind.MINIMUM, (a, b) if is_upper:
             return [(a, 1), (b, 1)]
+        case Kind.SYMBOL, () if is_upper and atom.is_late:
+            return [(MAX_LATE_SIZE, 1)]
         case Kind.EXCESS, (a,):
             return [(_collected(term for term in _terms(a) if term[1] > 0) if is_upper else a, 1)]
     return []
@@ -534,8 +561,9 @@ def size_text(size: Dim) -> str:
     return "".join(term(*x) for x in reversed(_terms(size))).removeprefix("+") or "0"
 
 
-def split_sizes(text: str, symbol_count: int) -> list[str | Dim]:
-    """Cuts a message into its text and the sizes that stand in it."""
+def split_sizes(text: str) -> list[str | Dim]:
+    """Cuts a message into its text and the sizes of the present trace that stand in it."""
+    conditions = _conditions.get() or Conditions([])
     pieces: list[str | Dim] = []
     for piece in re.split(r"(\{[\w(),*+-]{1,2000}\})", text):
         try:
@@ -543,7 +571,7 @@ def split_sizes(text: str, symbol_count: int) -> list[str | Dim]:
         except ValueError:
             size = 0
         # A name from the model may look like a size too.
-        is_size = repr(size) == piece and all(x.operands or x.number < symbol_count for x in atoms_in(size))
+        is_size = repr(size) == piece and all(map(conditions.is_defined, symbols_in(size)))
         pieces.append(size if is_size else piece)
     return pieces
 
@@ -555,8 +583,8 @@ def parse_size(text: str) -> Dim:
         match node:
             case ast.Constant(int(value)):
                 return value
-            case ast.Name(name):
-                return symbol(*map(int, name.removeprefix("n").split("_")))
+            case ast.Name(name) if name[0] in "nm":
+                return symbol(*map(int, name[1:].split("_")), is_late=name[0] == "m")
             case ast.UnaryOp(ast.USub(), x):
                 return -read(x)
             case ast.BinOp(a, ast.Add() | ast.Sub() | ast.Mult() as op, b):
@@ -590,6 +618,15 @@ class Condition(NamedTuple):
         return f"{size_text(self.size)} {(('>=', '<'), ('!=', '=='))[self.is_equality][self.outcome]} 0"
 
 
+class LateDecider(Protocol):
+    """Answers the comparisons that the call at hand cannot, and sees to it that the program checks them."""
+
+    def is_defined(self, symbol: Atom) -> bool: ...
+
+    def decide(self, size: Size, is_equality: bool) -> bool | None:
+        """Gives None to leave the answer to the call at hand."""
+
+
 @dataclass
 class Conditions:
     """What traces have learnt of the symbols, which stood for `values`."""
@@ -598,8 +635,14 @@ class Conditions:
     found: dict[tuple[Terms, bool], Condition] = field(default_factory=dict)
     solved: dict[Atom, Dim] = field(default_factory=dict)  # what the next trace has in the place of an atom
     pinned: set[int] = field(default_factory=set)  # the numbers of the symbols in sizes that were taken as ints
+    late: LateDecider | None = None
+
+    def is_defined(self, symbol: Atom) -> bool:
+        return bool(self.late and self.late.is_defined(symbol)) if symbol.is_late else symbol.number < len(self.values)
 
     def note(self, size: Size, is_equality: bool) -> bool:
+        if self.late and (decided := self.late.decide(size, is_equality)) is not None:
+            return decided
         value = value_of(size, self.values)
         outcome = value == 0 if is_equality else value < 0
         self.found[size.terms, is_equality] = Condition(size, is_equality, outcome)
@@ -613,19 +656,24 @@ class Conditions:
         count, kept = len(self.solved), {}
         for key, (size, is_equality, outcome) in self.found.items():
             rest = substituted(size, self.solved) if is_equality and outcome else None
-            if rest is not None and (solution := _solution(rest)):
-                self.solved = {atom: substituted(x, solution) for atom, x in self.solved.items()} | solution
-            if rest is not None and (solution or isinstance(rest, int)):
+            if rest is not None and (found := solution(rest)):
+                self.solved = {atom: substituted(x, found) for atom, x in self.solved.items()} | found
+            if rest is not None and (found or isinstance(rest, int)):
                 kept[key] = self.found[key]
         if len(self.solved) > count:
             self.found = kept
         return len(self.solved) > count
 
 
-def _solution(zero: Dim) -> dict[Atom, Dim]:
+def solution(zero: Dim) -> dict[Atom, Dim]:
+    """Solves `zero` = 0 for one atom, if it can. That is a late one if there is any."""
     candidates: list[tuple[Atom, Dim]] = []
     for monomial, coefficient in _terms(zero):
-        if len(monomial) == 1 and monomial[0].kind in (Kind.SYMBOL, Kind.MINIMUM):
+        if (
+            len(monomial) == 1
+            and monomial[0].kind in (Kind.SYMBOL, Kind.MINIMUM)
+            and monomial[0].is_late == is_late(zero)
+        ):
             value = exact_quotient(_collected([(monomial, coefficient)]) - zero, coefficient)
             if value is not None and _has_no_negative_term(value) and monomial[0] not in atoms_in(value):
                 candidates.append((monomial[0], value))
@@ -643,12 +691,6 @@ def recording(conditions: Conditions | None) -> Iterator[None]:
         yield
     finally:
         _conditions.reset(previous)
-
-
-def symbol_count() -> int:
-    """Counts the symbols of the trace that is being recorded."""
-    conditions = _conditions.get()
-    return len(conditions.values) if conditions else 0
 
 
 def is_recording() -> bool:

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import accumulate
 
 from tensorkiln import dtypes
 from tensorkiln.hlo.ir import Computation, Effect, Instruction, Value, need
 from tensorkiln.hlo.primitives import PREDICATE, need_signature, one_or_tuple
-from tensorkiln.hlo.sizes import Dim, agree, in_order, natural
+from tensorkiln.hlo.sizes import Dim, agree, atoms_in, in_order, natural
 from tensorkiln.hlo.types import TOKEN, ListType, RefType, TensorType, TupleType, Type, types_agree
 
 _LENGTH = TensorType(dtypes.I32)
+BOX = ListType(TensorType(dtypes.U8))
 
 
 class Group(Instruction):
@@ -146,6 +148,59 @@ class Check(Effect):
         need(holds.type == PREDICATE, "a check needs a boolean scalar, not {}", holds.type)
         need(len(self.message) == len(shown) + 1 and not any(x.shape for x in shown), "a check shows only scalars")
         return TOKEN
+
+
+class Gate(Effect):
+    """Makes true what later instructions assume of late sizes.
+
+    They need no edge to it. An instruction runs only once an effect or a result needs it, and no earlier effect can
+    need what was built after a gate. So a pass may delay an instruction, but must not move one ahead of a gate.
+    """
+
+
+class SetSizes(Gate):
+    """(token, *values). Gives late symbols these s64 values, until the end of the computation.
+
+    Each value must lie between 0 and `MAX_LATE_SIZE`.
+    """
+
+    symbols: tuple[Dim, ...]
+
+    @property
+    def numbers(self) -> list[int]:
+        return [atom.number for size in self.symbols for atom in atoms_in(size)]
+
+    def infer(self) -> Type:
+        valid = [x.type for x in self.operands[1:]] == [TensorType(dtypes.I64)] * len(self.symbols)
+        need(valid, "each size needs an s64 scalar")
+        return TOKEN
+
+
+class SizeCheck(Check, Gate):
+    """A check of late sizes."""
+
+
+def stages(computation: Computation) -> dict[Value, int]:
+    """Counts for each instruction the gates that run before it."""
+    instructions = computation.instructions
+    return dict(zip(instructions, accumulate(int(isinstance(x, Gate)) for x in instructions)))
+
+
+class Box(Instruction):
+    """Hides a tensor's type, so that it can leave the computation in which its late sizes are defined."""
+
+    def infer(self) -> Type:
+        return BOX
+
+
+class Unbox(Instruction):
+    """Undoes the `Box` of a tensor that has the declared type."""
+
+    declared: TensorType
+
+    def infer(self) -> Type:
+        need(self.operands[0].type == BOX, "cannot unbox {}", self.operands[0].type)
+        return self.declared
 
 
 class NewRef(Effect):

@@ -32,8 +32,8 @@ from tensorkiln.hlo.ir import (
     unify,
 )
 from tensorkiln.hlo.primitives import Iota
-from tensorkiln.hlo.sizes import Dim, split_sizes, symbol_count
-from tensorkiln.hlo.structure import Check, Conditional, NewRef, Store, While
+from tensorkiln.hlo.sizes import Dim, is_recording, split_sizes
+from tensorkiln.hlo.structure import Check, Conditional, NewRef, SetSizes, Store, While
 from tensorkiln.hlo.types import TensorType, Type
 
 Traceable = Callable[..., Value | Sequence[Value]]
@@ -166,18 +166,27 @@ def cond(predicate: Value, then: Traceable, otherwise: Traceable) -> list[Value]
     return switch(Convert((~predicate,), dtypes.I32), [then, otherwise])
 
 
-def check(holds: Value, *message: str | Value | Dim, error: type[OpError] = InvalidArgumentError) -> None:
+def check(
+    holds: Value, *message: str | Value | Dim, error: type[OpError] = InvalidArgumentError, kind: type[Check] = Check
+) -> None:
     """Fails at run time unless the scalar `holds` is true. The message is pieces of text, sizes and scalar values."""
     texts, shown = [""], []
     # A size may also stand in a text, as an f-string puts it there.
-    count = symbol_count()
-    for piece in (y for x in message for y in (split_sizes(x, count) if count and isinstance(x, str) else [x])):
+    for piece in (y for x in message for y in (split_sizes(x) if is_recording() and isinstance(x, str) else [x])):
         if isinstance(piece, str | int):
             texts[-1] += str(piece)
         else:
             shown.append(piece if isinstance(piece, Value) else constant(piece))
             texts.append("")
-    _commit(Check(_after_token(holds, *shown), error.__name__, tuple(texts)))
+    _commit(kind(_after_token(holds, *shown), error.__name__, tuple(texts)))
+
+
+def set_sizes(symbols: Sequence[Dim], values: Sequence[Value]) -> None:
+    _commit(SetSizes(_after_token(*values), tuple(symbols)))
+
+
+def current_scope() -> Scope:
+    return _scope.get()
 
 
 def new_ref(value: Value) -> Value:

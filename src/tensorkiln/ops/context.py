@@ -7,7 +7,7 @@ from typing import Protocol
 
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.graph.nodes import Callee, Node
-from tensorkiln.hlo import Value
+from tensorkiln.hlo import Dim, Value
 from tensorkiln.ops.resources import HostValue, Resources
 from tensorkiln.ops.symbolic import Facts, Traced, VariableHandle
 
@@ -21,6 +21,9 @@ class LoweringContext(Protocol):
 
         With `may_be_open`, it may be an object array that holds open sizes.
         """
+
+    def late_size(self, value: Value, likely: Dim) -> Dim:
+        """Makes a size of an integer scalar that comes from data and is never negative. `likely` guides heuristics."""
 
     def call(self, callee: Callee, arguments: Sequence[Traced]) -> list[Traced]:
         """Lowers a function's body in place, and returns its results."""

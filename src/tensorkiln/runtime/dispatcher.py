@@ -12,7 +12,13 @@ from tensorkiln.bridge.guards import Guards, resource_key
 from tensorkiln.bridge.lowering import Lowered, Refusal
 from tensorkiln.bridge.symbols import FixedAxes
 from tensorkiln.dtypes import Array
-from tensorkiln.errors import DeadlineExceededError, InternalError, OpError, ResourceExhaustedError
+from tensorkiln.errors import (
+    DeadlineExceededError,
+    InternalError,
+    OpError,
+    ResourceExhaustedError,
+    UnmetAssumptionError,
+)
 from tensorkiln.graph.nodes import Function
 from tensorkiln.hlo.structure import Check
 from tensorkiln.ops.resources import HostValue
@@ -91,9 +97,13 @@ class Dispatcher:
         """Takes aligned, C-contiguous arrays and live resources."""
         key = self._key(arguments)
         route = self._routes.get(key)
-        if route is None or (results := route[0].run(arguments, route[1], deadline)) is None:
-            return self._run_unrouted(arguments, deadline)
-        return results
+        try:
+            if route is None or (results := route[0].run(arguments, route[1], deadline)) is None:
+                return self._run_unrouted(arguments, deadline)
+            return results
+        except UnmetAssumptionError as error:
+            refusal = NotCompilableError.of(error)
+        return self._on_refusal(refusal)(arguments, deadline)
 
     def find(self, arguments: Sequence[HostValue]) -> Program | None:
         """Looks for a program in memory and on disk, without lowering anything."""

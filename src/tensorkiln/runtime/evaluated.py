@@ -12,7 +12,7 @@ from tensorkiln.backends.base import Executable, SizeValues
 from tensorkiln.backends.device_arrays import Tensor, on_host
 from tensorkiln.hlo import Computation, TensorType
 from tensorkiln.hlo.ir import Constant, Parameter
-from tensorkiln.hlo.sizes import covering, value_of
+from tensorkiln.hlo.sizes import covering, is_late, value_of
 from tensorkiln.hlo.specialization import specialize
 from tensorkiln.support import memory
 
@@ -28,8 +28,13 @@ class EvaluatedModule:
         made = [
             x for x in computation.walk() if isinstance(x.type, TensorType) and not isinstance(x, Parameter | Constant)
         ]
-        self._largest_bytes, self._memory_limit = covering(x.nbytes for x in made), memory_limit
-        self._result_bytes = sum(x.nbytes for x in computation.results if isinstance(x.type, TensorType))
+        self._largest_bytes, self._memory_limit = (
+            covering(x.nbytes for x in made if not is_late(x.nbytes)),
+            memory_limit,
+        )
+        self._result_bytes = sum(
+            x.nbytes for x in computation.results if isinstance(x.type, TensorType) and not is_late(x.nbytes)
+        )
 
     def bind(self, weights: Sequence[Tensor], identities: Sequence[Hashable]) -> Executable:
         """The weights must be the computation's last parameters."""

@@ -14,6 +14,7 @@ from tensorkiln.backends.cpu import abi
 from tensorkiln.backends.cpu.entry import Entry
 from tensorkiln.backends.cpu.image import Image
 from tensorkiln.backends.cpu.kernels.kernel import NativeKernel
+from tensorkiln.backends.cpu.launches import KernelCall
 from tensorkiln.backends.cpu.llvm import jit, linker
 from tensorkiln.backends.cpu.llvm.llvm_printer import print_module
 from tensorkiln.backends.cpu.passes import cpu_pipeline
@@ -26,7 +27,7 @@ from tensorkiln.flags import Flags
 from tensorkiln.hlo import Computation, ListType
 from tensorkiln.hlo.passes.invariants import split_weights
 from tensorkiln.hlo.passes.pipeline import SPLIT_WEIGHTS
-from tensorkiln.hlo.sizes import Dim, covering, fixed_factor
+from tensorkiln.hlo.sizes import Dim, covering, fixed_factor, is_late
 from tensorkiln.support import progress
 from tensorkiln.support.target import Target
 
@@ -41,16 +42,21 @@ class Translation(NamedTuple):
 
     outline: Image  # with no code yet, nor the memory that the kernels need
     entry: str  # LLVM IR
-    kernels: list[NativeKernel]
+    calls: list[KernelCall]
+
+    @property
+    def kernels(self) -> list[NativeKernel]:
+        return list({x.name: x for call in self.calls for x in call.natives}.values())
 
     def image(self, code: Linked | None = None) -> Image:
         """Completes the image. That emits each kernel that has not been emitted yet."""
-        thread_bytes = covering([self.outline.thread_bytes, *(kernel.thread_bytes for kernel in self.kernels)])
-        return replace(self.outline, thread_bytes=thread_bytes, code=code)
+        needs = [size for call in self.calls if not is_late(size := call.thread_bytes)]
+        return replace(self.outline, thread_bytes=covering([self.outline.thread_bytes, *needs]), code=code)
 
 
 def compile_image(entry: Computation, target: Target, flags: Flags, *, timed: bool = False, threads: int = 1) -> Image:
-    _, text, kernels = translation = translate(entry, target, flags, timed=timed)
+    translation = translate(entry, target, flags, timed=timed)
+    text, kernels = translation.entry, translation.kernels
     new = [kernel for kernel in kernels if not kernel.code]
     texts = map(NativeKernel.llvm, progress.counted(new, "kernels"))
     entry_code, *codes = jit.object_codes(itertools.chain([text], texts), target, threads)
@@ -78,20 +84,22 @@ def translate(entry: Computation, target: Target, flags: Flags, *, timed: bool =
     dumps.write("schedule.txt", lambda: schedules.to_text(schedule))
     function = Entry(schedule, len(entry.parameters) - len(weights.parameters), target, timed=timed)
     text = print_module(function.functions, target)
-    for name, llvm in (("entry", lambda: text), *((kernel.name, kernel.llvm) for kernel in function.kernels)):
-        _dump_code(dumps, name, llvm, target)
-
+    memory = function.memory
     image = Image(
         buffer_count=len(entry.parameters) + len(entry.results),
-        results=[x.element if isinstance(x.type, ListType) else x.tensor for x in entry.results],
+        results=[x.type if isinstance(x.type, ListType) else x.tensor for x in entry.results],
         weights=recipes_of(Computation(weights.parameters, [*weights.results, *map(hlo.constant, schedule.constants)])),
-        arena_bytes=function.arena_bytes,
+        arena_bytes=memory.arena_bytes,
         thread_bytes=function.thread_bytes,
-        record_bytes=function.record_bytes,
-        list_headers=list(function.headers.values()),
-        result_headers={i: function.headers[x] for i, x in enumerate(schedule.results) if x in function.headers},
+        record_bytes=memory.record_bytes,
+        list_headers=memory.all_headers,
+        late_sizes=range(memory.late_offset // 8, memory.late_offset // 8 + memory.late_count),
+        result_headers={i: memory.headers[x] for i, x in enumerate(schedule.results) if x.grows},
         checks=list(map(CheckMessage.of, function.checks)),
         timed=function.timers.works if function.timers else [],
         cost=function.cost and _collected(function.cost),
     )
-    return Translation(image, text, function.kernels)
+    translation = Translation(image, text, function.calls)
+    for name, llvm in (("entry", lambda: text), *((kernel.name, kernel.llvm) for kernel in translation.kernels)):
+        _dump_code(dumps, name, llvm, target)
+    return translation

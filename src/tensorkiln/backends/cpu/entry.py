@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import itertools
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from tensorkiln.backends.cpu import abi, lists
 from tensorkiln.backends.cpu.abi import Context, Status
 from tensorkiln.backends.cpu.kernels import costs
-from tensorkiln.backends.cpu.kernels.kernel import NativeKernel, Phase
-from tensorkiln.backends.cpu.kernels.selection import kernel_for
+from tensorkiln.backends.cpu.kernels.kernel import Phase
+from tensorkiln.backends.cpu.launches import KernelCall
+from tensorkiln.backends.cpu.memory_plan import Item, MemoryPlan
+from tensorkiln.backends.cpu.runtime.thread_pool import MAX_THREADS
 from tensorkiln.backends.cpu.sections import Section, cut
 from tensorkiln.backends.cpu.timers import Timers
-from tensorkiln.backends.lists import HEADER_BYTES
-from tensorkiln.codegen import arena
+from tensorkiln.backends.lists import MAX_BYTES
 from tensorkiln.codegen import loops as k
 from tensorkiln.codegen.indexing import Bound
 from tensorkiln.codegen.schedule import (
@@ -23,6 +23,7 @@ from tensorkiln.codegen.schedule import (
     Branch,
     Buffer,
     Copy,
+    Definition,
     Launch,
     Loop,
     Schedule,
@@ -34,9 +35,9 @@ from tensorkiln.codegen.schedule import (
 from tensorkiln.codegen.stopping import stopping_points
 from tensorkiln.codegen.work import kernel_work, remaining_work
 from tensorkiln.dtypes import F64, I32, I64, U8, U32
-from tensorkiln.hlo import Instruction, ListType
+from tensorkiln.hlo import Instruction, ListType, TensorType
 from tensorkiln.hlo.contractions import Product
-from tensorkiln.hlo.sizes import Dim, covering, hint, is_fixed, power_of_two
+from tensorkiln.hlo.sizes import Dim, covering, hint, is_fixed, is_late
 from tensorkiln.hlo.structure import Check, Fusion, ListOperation
 from tensorkiln.support.target import Target
 
@@ -45,9 +46,6 @@ _INLINE_CYCLES = 200
 _MAX_INLINED_SIZE = 2500  # in instructions of HLO
 _PRODUCT_SIZE = 100
 _MAX_COPIES_OUTSIDE_LOOPS = 16
-_REGISTER_BYTES = 128
-_MAX_IN_REGISTERS = 500
-_MAX_FRAME_BYTES = 24 << 10  # of the temporaries on the stack
 # Below this, handing work to other threads takes longer than doing it.
 _PARALLEL_CYCLES = 16_000
 _GRAIN_CYCLES = 2000
@@ -90,49 +88,44 @@ def _run_open_phase() -> k.Function:
 
 
 class Entry:
-    """The entry function, and the layout of the memory that it works in."""
+    """The entry function, and the plan of the memory that it works in."""
 
     def __init__(self, schedule: Schedule, argument_count: int, target: Target, *, timed: bool = False) -> None:
         self._argument_count, self._is_timed = argument_count, timed
         steps = list(walk(schedule.steps))
         launches = [step for step in steps if isinstance(step, Launch) and _needs_kernel(step.instruction)]
-        self._kernel: dict[Step, NativeKernel] = {step: kernel_for(step.instruction, target) for step in launches}
+        self._call: dict[Step, KernelCall] = {step: KernelCall(step.instruction, target) for step in launches}
         # A profile's clock is local to one function.
         sections = [] if timed else cut(schedule.steps)
         self._section_of = {step: section for section in sections for step in walk(section.steps)}
         self._inlined = self._choose_inlined(steps, launches)
         self._polls = set(stopping_points(schedule.steps, self._feared_cycles, _STRAIGHT_CYCLES_BETWEEN_POLLS))
         called = [step for step in launches if step not in self._inlined]
-        natives = [self._kernel[step] for step in called]
-        self.kernels = list({x.name: x for native in natives for x in (native, *native.kernel.callees)}.values())
+        self.calls = [self._call[step] for step in called]
         self.checks: list[Check] = []
         self.timers: Timers | None = None
         self.thread_bytes: Dim = 0  # that the inlined kernels need
 
-        temporaries = dict.fromkeys(b for step in steps for b in buffers_of(step) if b.space is Space.TEMPORARY)
-        headers = [buffer for buffer in temporaries if isinstance(buffer.type, ListType)]
-        self._on_stack = self._choose_on_stack(steps, {buffer for step in called for buffer in buffers_of(step)})
-
-        start = 8 * max((len(step.shown) for step in steps if isinstance(step, Assertion)), default=0)
-        self.headers = {buffer: start + HEADER_BYTES * i for i, buffer in enumerate(headers)}
-        self.record_bytes = start + HEADER_BYTES * len(headers)
-        is_bounded = not headers and not any(isinstance(step, Loop) for step in steps)
+        self.memory = memory = MemoryPlan(schedule, self._call, self._inlined, self._section_of)
+        needs_late_memory = any(x.symbols and is_late(x.thread_bytes) for x in self.calls)
+        self._late_thread_memory = memory.new_header() if needs_late_memory else None
+        is_bounded = not memory.all_headers and not any(isinstance(step, Loop | Definition) for step in steps)
         self.cost = [term for step in steps for term in self._cost(step)] if is_bounded else None
-        self._offsets, self.arena_bytes = arena.lay_out(schedule.steps, self._in_arena, self._size_of)
         self._table_length = max((len(buffers_of(step)) + 2 for step in called), default=0)
+        self._symbol_count = max((len(x.symbols) for x in self._call.values()), default=0)
         self.functions = [*map(self._section_function, sections), self._entry_function(schedule)]
-        if not all(phase.is_fixed for native in natives for phase in native.kernel.phases):
+        if not all(phase.is_fixed for call in self.calls for phase in call.phases):
             self.functions.append(_run_open_phase())
-        if headers:
+        if memory.all_headers:
             self.functions.append(lists.reserve_function())
 
     def _choose_inlined(self, steps: Sequence[Step], launches: Sequence[Launch]) -> set[Launch]:
         """Small kernels, those in loops first, up to a size of code that LLVM still compiles in linear time."""
         in_loops = {inner for step in steps if isinstance(step, Loop) for inner in walk([step])}
-        inlined, budget, uses = set(), _MAX_INLINED_SIZE, Counter(self._kernel.values())
+        inlined, budget, uses = set(), _MAX_INLINED_SIZE, Counter(x.native for x in self._call.values())
         for step in sorted(launches, key=lambda step: step not in in_loops):
             it = step.instruction
-            if step not in in_loops and uses[self._kernel[step]] > _MAX_COPIES_OUTSIDE_LOOPS:
+            if step not in in_loops and uses[self._call[step].native] > _MAX_COPIES_OUTSIDE_LOOPS:
                 continue
             if isinstance(it, Fusion) and self._is_quick(step):
                 size = sum(_PRODUCT_SIZE if isinstance(x, Product) else 1 for x in it.body.instructions)
@@ -140,31 +133,6 @@ class Entry:
                     inlined.add(step)
                     budget -= size
         return inlined
-
-    def _choose_on_stack(self, steps: Sequence[Step], passed: set[Buffer]) -> dict[Buffer, Section | None]:
-        """The small temporaries that only one function sees, each with that function's section."""
-        homes: defaultdict[Buffer, set[Section | None]] = defaultdict(set)
-        for step in steps:
-            for buffer in buffers_of(step):
-                if buffer.space is Space.TEMPORARY and buffer not in passed and not isinstance(buffer.type, ListType):
-                    homes[buffer].add(self._section_of.get(step))
-        small = [
-            buffer
-            for buffer in homes
-            if len(homes[buffer]) == 1 and is_fixed(buffer.nbytes) and buffer.nbytes <= _REGISTER_BYTES
-        ]
-        ends = itertools.accumulate(power_of_two(int(buffer.nbytes)) for buffer in small[:_MAX_IN_REGISTERS])
-        return {buffer: homes[buffer].pop() for buffer, end in zip(small, ends) if end <= _MAX_FRAME_BYTES}
-
-    def _in_arena(self, step: Step) -> Iterator[Buffer | Launch]:
-        for buffer in buffers_of(step):
-            if buffer.space is Space.TEMPORARY and buffer not in self._on_stack and buffer not in self.headers:
-                yield buffer
-        if isinstance(step, Launch) and step in self._kernel and self._size_of(step):
-            yield step  # stands for its scratch memory
-
-    def _size_of(self, item: Buffer | Launch) -> Dim:
-        return self._kernel[item].kernel.scratch_bytes if isinstance(item, Launch) else item.nbytes
 
     def _entry_function(self, schedule: Schedule) -> k.Function:
         with self._function(None) as function:
@@ -192,17 +160,24 @@ class Entry:
             self._records: k.Pointer = self._context.address(Context.RECORDS)
             self._weights: k.Pointer = self._context.address(Context.WEIGHTS)
             self._table = k.stack_array(k.ADDRESS, self._table_length)
+            self._symbol_table = k.stack_array(I64, self._symbol_count)
             self._stack = {
                 buffer: k.stack_array(U8, int(buffer.nbytes))
-                for buffer, home in self._on_stack.items()
+                for buffer, home in self.memory.on_stack.items()
                 if home is section
             }
             # A section does not know when the last poll was, so its first loop polls at once.
             self._until_poll = k.Variable(0 if section else _CYCLES_BETWEEN_POLLS)
             self._status = k.Variable(Status.OK)
-            with k.open_sizes(lambda: self._context.address(Context.SIZES, I64)):
+            with k.open_sizes(self._sizes):
                 yield function
             k.return_(self._status.value)
+
+    def _sizes(self) -> k.Pointer:
+        return self._context.address(Context.SIZES, I64)
+
+    def _late_sizes(self) -> k.Pointer:
+        return (self._records + self.memory.late_offset).cast(I64)
 
     def _pointer(self, buffer: Buffer) -> k.Pointer:
         match buffer.space:
@@ -212,15 +187,27 @@ class Entry:
                 return self._buffers.address(self._argument_count + buffer.index)
             case Space.WEIGHT:
                 return self._weights.address(buffer.index)
-        if buffer in self._stack:
-            return self._stack[buffer]
-        return self._records + self.headers[buffer] if buffer in self.headers else self._arena + self._offsets[buffer]
+        return self._stack[buffer] if buffer in self._stack else self._temporary(buffer)
+
+    def _temporary(self, item: Item) -> k.Pointer:
+        headers = self.memory.headers
+        return self._list(headers[item]).item(0) if item in headers else self._arena + self.memory.offsets.get(item, 0)
+
+    def _list(self, header: int, item_bytes: Dim = 1) -> lists.List:
+        return lists.List(self._records + header, item_bytes, self._context, self._stop_if, self._until_poll)
+
+    def _storage(self, buffer: Buffer) -> k.Pointer | lists.List:
+        if not buffer.grows:
+            return self._pointer(buffer)
+        item_bytes = buffer.type.element.nbytes if isinstance(buffer.type, ListType) else 1
+        return self._list(self.memory.headers[buffer], item_bytes)
 
     def _operand(self, buffer: Buffer) -> k.Pointer | lists.List:
-        pointer = self._pointer(buffer)
-        if not isinstance(buffer.type, ListType):
-            return pointer
-        return lists.List(pointer, buffer.type, self._context, self._stop_if, self._until_poll)
+        return self._storage(buffer) if isinstance(buffer.type, ListType) else self._pointer(buffer)
+
+    def _reserve(self, item: Item, size: Dim) -> None:
+        if item in self.memory.headers:
+            self._list(self.memory.headers[item]).set_length(k.saturated(size, MAX_BYTES))
 
     def _stop(self, status: k.Operand) -> None:
         self._status.value = status
@@ -231,7 +218,7 @@ class Entry:
             self._stop(status)
 
     def _timing(self, part: Schedule | Step) -> AbstractContextManager[None]:
-        if self.timers is None or isinstance(part, Assertion | Branch):
+        if self.timers is None or isinstance(part, Assertion | Branch | Definition):
             return nullcontext()
         if isinstance(part, Launch | Copy):
             return nullcontext() if self._is_quick(part) else self.timers.timing(kernel_work(part))
@@ -255,34 +242,59 @@ class Entry:
 
     def _step(self, step: Step) -> None:
         match step:
-            case Launch() if step in self._kernel:
-                self._launch(step)
-            case Launch(instruction=ListOperation()):
-                lists.emit(step.instruction, [self._operand(x) for x in step.inputs], self._operand(step.outputs[0]))
-            case Copy():
-                self._copy(step)
+            case Launch() | Copy():
+                with k.open_sizes(self._sizes, self._late_sizes()) if self.memory.late_count else nullcontext():
+                    self._copy(step) if isinstance(step, Copy) else self._launch(step)
             case Assertion():
                 self._check(step)
+            case Definition():
+                for number, buffer in zip(step.numbers, step.values):
+                    self._late_sizes()[number] = self._pointer(buffer).cast(I64)[0]
             case Loop():
                 self._loop(step)
             case Branch():
                 self._branch(self._pointer(step.index).cast(I32)[0], step.branches)
 
     def _launch(self, step: Launch) -> None:
-        native = self._kernel[step]
-        pointers = [self._pointer(buffer) for buffer in buffers_of(step)]
-        pointers.append(self._arena + self._offsets.get(step, 0))
+        for buffer, result in zip(step.outputs, step.instruction.result_types):
+            if isinstance(result, TensorType):
+                self._reserve(buffer, result.nbytes)
+        if isinstance(step.instruction, ListOperation):
+            lists.emit(step.instruction, [self._operand(x) for x in step.inputs], self._operand(step.outputs[0]))
+        elif step in self._call:
+            self._call_kernel(step, self._call[step])
+
+    def _call_kernel(self, step: Launch, call: KernelCall) -> None:
+        self._reserve(step, call.scratch_bytes)
+        pointers = [*map(self._pointer, buffers_of(step)), self._temporary(step)]
+        for number, size in enumerate(call.symbols):
+            self._symbol_table[number] = size
         if step in self._inlined:
-            with k.thread_memory(self._context.address(Context.THREAD_MEMORY)) as memory:
-                for phase in native.kernel.phases:
-                    phase.emit([pointer.cast(dtype) for pointer, dtype in zip(pointers, native.dtypes)], 0, phase.tasks)
-            self.thread_bytes = covering([self.thread_bytes, memory.size])
+            typed = [pointer.cast(dtype) for pointer, dtype in zip(pointers, call.native.dtypes)]
+            with (
+                k.open_sizes(lambda: self._symbol_table) if call.symbols else nullcontext(),
+                k.thread_memory(self._context.address(Context.THREAD_MEMORY)) as memory,
+            ):
+                for phase in call.phases:
+                    phase.emit(typed, 0, phase.tasks)
+            self.thread_bytes = covering([self.thread_bytes, call.size(memory.size)])
             return
-        pointers.append(self._context.address(Context.SIZES))
-        for i, pointer in enumerate(pointers):
+        for i, pointer in enumerate([*pointers, self._symbol_table if call.symbols else self._sizes()]):
             self._table[i] = pointer
-        for number, phase in enumerate(native.kernel.phases):
-            self._run_phase(native.phase_name(number), phase)
+        with self._thread_memory(call.thread_bytes) if call.symbols and is_late(call.thread_bytes) else nullcontext():
+            for number, phase in enumerate(call.phases):
+                self._run_phase(call.native.phase_name(number), phase)
+
+    @contextmanager
+    def _thread_memory(self, size: Dim) -> Iterator[None]:
+        """Gives each thread `size` bytes in the place of its part of the arena."""
+        assert self._late_thread_memory is not None
+        context, parts = self._context, self._list(self._late_thread_memory, size)
+        parts.set_length(k.minimum(context[Context.THREADS], MAX_THREADS))
+        usual = context[Context.THREAD_MEMORY], context[Context.THREAD_BYTES]
+        context[Context.THREAD_MEMORY], context[Context.THREAD_BYTES] = parts.item(0).as_integer(), size
+        yield
+        context[Context.THREAD_MEMORY], context[Context.THREAD_BYTES] = usual
 
     def _run_phase(self, name: str, phase: Phase) -> None:
         if not phase.is_fixed:
@@ -303,16 +315,18 @@ class Entry:
         _share_out(context, k.function_address(name), self._table, tasks, threads, threads * phase.grains, least)
 
     def _copy(self, step: Copy) -> None:
-        match self._operand(step.source), self._operand(step.destination):
+        match self._storage(step.source), self._storage(step.destination):
             case lists.List() as source, lists.List() as destination:
                 if step.may_spoil_source:
                     destination.swap(source)
                 else:
                     destination.fill(source.item(0), source.length)
-            case k.Pointer() as source, k.Pointer() as destination:
-                k.copy_bytes(destination, source, step.source.nbytes)
-                if not is_fixed(step.source.nbytes):
-                    self._until_poll.value = self._until_poll.value - step.source.nbytes // costs.BYTES_PER_CYCLE
+            case k.Pointer() as source, lists.List() as destination:
+                destination.fill(source, k.as_number(step.source.nbytes))
+            case _, k.Pointer() as destination:
+                k.copy_bytes(destination, self._pointer(step.source), step.destination.nbytes)
+                if not is_fixed(step.destination.nbytes):
+                    self._until_poll.value = self._until_poll.value - step.destination.nbytes // costs.BYTES_PER_CYCLE
 
     def _check(self, step: Assertion) -> None:
         self.checks.append(step.instruction)
@@ -338,8 +352,8 @@ class Entry:
 
     def _cost(self, step: Step) -> list[tuple[Dim, float]]:
         """Estimates a step's cycles, as a sum of sizes times factors."""
-        if step in self._kernel:
-            phases = self._kernel[step].kernel.phases
+        if step in self._call:
+            phases = self._call[step].phases
             return [(phase.work, phase.cycles / max(hint(phase.work), 1)) for phase in phases]
         moved = sum(buffer.nbytes for buffer in buffers_of(step) if not isinstance(buffer.type, ListType))
         return [(1, _STEP_CYCLES), (moved, 1 / costs.BYTES_PER_CYCLE)]
@@ -348,10 +362,8 @@ class Entry:
         return sum(hint(size) * factor for size, factor in self._cost(step))
 
     def _is_fixed(self, step: Step) -> bool:
-        if step in self._kernel:
-            return all(phase.is_fixed for phase in self._kernel[step].kernel.phases) and is_fixed(
-                self._kernel[step].result_size
-            )
+        if step in self._call:
+            return all(phase.is_fixed for phase in self._call[step].phases) and is_fixed(self._call[step].result_size)
         return is_fixed(*(size for size, _ in self._cost(step)))
 
     def _feared_cycles(self, step: Step) -> float:

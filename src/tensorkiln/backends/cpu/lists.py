@@ -9,11 +9,16 @@ from tensorkiln.backends.cpu.kernels.costs import BYTES_PER_CYCLE
 from tensorkiln.backends.lists import ListHeader, bytes_needed, has_index, read_index, read_length
 from tensorkiln.codegen import loops as k
 from tensorkiln.dtypes import I32, I64, U8
-from tensorkiln.hlo import Instruction, ListType
+from tensorkiln.hlo import Dim, Instruction
 from tensorkiln.hlo.structure import ListFromTensor, ListGet, ListLength, ListNew, ListResize, ListSet, ListToTensor
+from tensorkiln.support.buffers import ALIGNMENT
 
 _RESERVE = "reserve_list"
 _WORDS = k.pointer_to(I64)
+
+
+def _gap(data: k.Pointer) -> k.Number:
+    return -data.as_integer() & (ALIGNMENT - 1)
 
 
 def reserve_function() -> k.Function:
@@ -24,9 +29,12 @@ def reserve_function() -> k.Function:
         with k.when(needed - capacity > budget):
             k.return_(Status.OUT_OF_MEMORY)
         size = k.maximum(needed, k.minimum(2 * capacity, capacity + budget))
-        data = k.call("realloc", header.address(ListHeader.DATA), size, returns=k.pointer_to(U8))
+        old_gap = _gap(header.address(ListHeader.DATA))
+        data = k.call("realloc", header.address(ListHeader.DATA), size + ALIGNMENT, returns=k.pointer_to(U8))
         with k.when(data.is_null()):
             k.return_(Status.OUT_OF_MEMORY)
+        with k.when(old_gap.ne(_gap(data))):
+            k.call("memmove", data + _gap(data), data + old_gap, capacity)
         header.cast(k.ADDRESS)[ListHeader.DATA], header[ListHeader.CAPACITY] = data, size
         context[Context.LIST_BUDGET] = budget - (size - capacity)
         k.return_(Status.OK)
@@ -34,17 +42,20 @@ def reserve_function() -> k.Function:
 
 
 class List:
-    """`until_poll` counts cycles down, and pays for the work whose size is known only at run time."""
+    """Memory that grows, for items of `size` bytes. A tensor of a late size is a list of its bytes.
+
+    `until_poll` counts cycles down, and pays for the work whose size is known only at run time.
+    """
 
     def __init__(
         self,
         header: k.Pointer,
-        type: ListType,
+        size: Dim,
         context: k.Pointer,
         stop_if: Callable[[k.Number], None],
         until_poll: k.NumberVariable,
     ) -> None:
-        self.header, self.size, self.context, self.stop_if = header.cast(I64), type.element.nbytes, context, stop_if
+        self.header, self.size, self.context, self.stop_if = header.cast(I64), size, context, stop_if
         self.until_poll = until_poll
 
     def charge(self, items: k.Number) -> None:
@@ -55,7 +66,8 @@ class List:
         return self.header[ListHeader.LENGTH]
 
     def item(self, index: k.Operand) -> k.Pointer:
-        return self.header.address(ListHeader.DATA) + k.as_number(index) * self.size
+        data = self.header.address(ListHeader.DATA)
+        return data + _gap(data) + k.as_number(index) * self.size
 
     def set_length(self, length: k.Number) -> None:
         needed = bytes_needed(length, self.size)

@@ -25,7 +25,7 @@ from tensorkiln.codegen.loops.control import (
     when,
 )
 from tensorkiln.codegen.loops.ir import ADDRESS, VOID, Function, Kind, Op, Statement, pointer_to
-from tensorkiln.codegen.loops.sizes import divide_by_size, open_sizes, size_table
+from tensorkiln.codegen.loops.sizes import divide_by_size, open_sizes, saturated, size_table
 from tensorkiln.codegen.loops.system import cpuid, format_text, global_words, saved_registers, static_bytes, text
 from tensorkiln.codegen.loops.thread_memory import thread_array, thread_memory
 from tensorkiln.codegen.loops.values import (

@@ -10,14 +10,15 @@ from operator import add, mul
 
 from tensorkiln.codegen.loops.control import inside
 from tensorkiln.codegen.loops.ir import Block, current_block
-from tensorkiln.codegen.loops.values import Number, Pointer, as_number, convert, maximum, minimum, size_emitter
+from tensorkiln.codegen.loops.values import Number, Pointer, as_number, convert, maximum, minimum, select, size_emitter
 from tensorkiln.dtypes import F64, U64
-from tensorkiln.hlo.sizes import Atom, Kind, Size
+from tensorkiln.hlo.sizes import Atom, Dim, Kind, Size
 
 
 class _Prologue:
-    def __init__(self, load_table: Callable[[], Pointer]) -> None:
+    def __init__(self, load_table: Callable[[], Pointer], late_table: Pointer | None) -> None:
         self.block = Block()
+        self._late_table = late_table
         self._load_table = load_table
         self._table: Pointer | None = None
         self._known: dict[object, Number] = {}
@@ -37,11 +38,11 @@ class _Prologue:
         def term(monomial: tuple[Atom, ...], coefficient: int) -> Number:
             if not monomial:
                 return as_number(coefficient)
-            return self.once(monomial, lambda: reduce(mul, map(self._atom, monomial))) * coefficient
+            return self.once(monomial, lambda: reduce(mul, map(self.atom, monomial))) * coefficient
 
         return self.once(size.terms, lambda: reduce(add, (term(*x) for x in size.terms)))
 
-    def _atom(self, atom: Atom) -> Number:
+    def atom(self, atom: Atom) -> Number:
         def emit() -> Number:
             operands = [as_number(x) for x in atom.operands]
             match atom.kind:
@@ -52,7 +53,9 @@ class _Prologue:
                     return minimum(*operands)
                 case Kind.EXCESS:
                     return maximum(operands[0], 0)
-            return self.table()[atom.number]
+            table = self._late_table if atom.is_late else self.table()
+            assert table
+            return table[atom.number]
 
         return self.once(atom, emit)
 
@@ -61,9 +64,12 @@ _prologue: ContextVar[_Prologue] = ContextVar("prologue")
 
 
 @contextmanager
-def open_sizes(load_table: Callable[[], Pointer]) -> Iterator[None]:
-    """Lets the code inside use a Size as an operand. `load_table` gives the address of the symbols' values."""
-    prologue, block = _Prologue(load_table), current_block.get()
+def open_sizes(load_table: Callable[[], Pointer], late_table: Pointer | None = None) -> Iterator[None]:
+    """Lets the code inside use a Size as an operand. `load_table` gives the address of the symbols' values.
+
+    No symbol may change its value inside.
+    """
+    prologue, block = _Prologue(load_table, late_table), current_block.get()
     position, outer, outer_emitter = len(block), _prologue.set(prologue), size_emitter.set(prologue.size)
     try:
         yield
@@ -76,6 +82,17 @@ def open_sizes(load_table: Callable[[], Pointer]) -> Iterator[None]:
 def size_table() -> Pointer:
     """Gives the address of the symbols' values, to hand on to another function."""
     return _prologue.get().table()
+
+
+def saturated(size: Dim, most: int) -> Number:
+    """Computes a size that has no negative term, or gives `most` where that is less. It cannot wrap."""
+    if not isinstance(size, Size):
+        return as_number(min(size, most))
+    estimates = (
+        reduce(mul, (convert(_prologue.get().atom(atom), F64) for atom in monomial), as_number(float(factor), F64))
+        for monomial, factor in size.terms
+    )
+    return select(reduce(add, estimates) < float(most), size, most)
 
 
 def divide_by_size(dividend: Number, divisor: Size) -> Number:

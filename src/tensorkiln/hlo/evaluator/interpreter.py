@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -11,10 +12,12 @@ import numpy as np
 
 from tensorkiln import dtypes, errors
 from tensorkiln.dtypes import Array
-from tensorkiln.hlo.ir import Computation, Constant, Get, Instruction, Load, Origin, Sizes, Token
+from tensorkiln.hlo.ir import Computation, Constant, Effect, Get, Instruction, Load, Origin, Sizes, Token
 from tensorkiln.hlo.rules import Rules
 from tensorkiln.hlo.sizes import fixed_shape
+from tensorkiln.hlo.specialization import Substitution, all_open_sizes, map_sizes
 from tensorkiln.hlo.structure import (
+    Box,
     Check,
     Conditional,
     Group,
@@ -27,7 +30,9 @@ from tensorkiln.hlo.structure import (
     ListToTensor,
     Map,
     NewRef,
+    SetSizes,
     Store,
+    Unbox,
     While,
 )
 from tensorkiln.hlo.types import ListType, RefType, TensorType
@@ -42,6 +47,10 @@ RULES: Rules[type[Instruction], Datum] = Rules()
 rule = RULES.rule
 
 
+# The values of the late symbols, by their numbers.
+_late_sizes: ContextVar[dict[int, int]] = ContextVar("late_sizes")
+
+
 @dataclass
 class _Cell:
     value: Datum
@@ -54,21 +63,25 @@ def _arithmetic() -> Iterator[None]:
 
 
 def evaluate(computation: Computation, arguments: Sequence[Array], deadline: float | None = None) -> list[Array]:
-    """Runs `computation`, whose shapes are fixed, until `time.monotonic()` passes `deadline`.
+    """Runs `computation`, whose shapes are fixed or late, until `time.monotonic()` passes `deadline`.
 
     The array given for a ref is updated in place, even if a later check fails. A list is returned stacked.
     A result may be a view of an argument that is no ref, or of a constant.
     """
     refs = {i: arguments[i] for i, p in enumerate(computation.parameters) if isinstance(p.type, RefType)}
     values: list[Datum] = [_Cell(x) if i in refs else x for i, x in enumerate(arguments)]
+    outer = _late_sizes.set({})
     try:
         with deadlines.until(deadline), _arithmetic():
             results = run(computation, values)
         return [
-            _stack(value, result.type.element) if isinstance(result.type, ListType) else _apart(value, refs.values())
+            _stack(value, map_sizes(result.element, _present_sizes().size))
+            if isinstance(result.type, ListType)
+            else _apart(value, refs.values())
             for result, value in zip(computation.results, results)
         ]
     finally:
+        _late_sizes.reset(outer)
         written = {i: _apart(values[i].value, refs.values()) for i in refs if values[i].value is not refs[i]}
         for index, value in written.items():
             refs[index][...] = value
@@ -90,12 +103,24 @@ def _apply(instruction: Instruction, operands: Sequence[Datum]) -> Datum:
     return np.asarray(value, instruction.dtype) if type(instruction.type) is TensorType else value
 
 
+def _present_sizes() -> Substitution:
+    return Substitution(lambda symbol: _late_sizes.get()[symbol.number])
+
+
+def _apply_at_present_sizes(it: Instruction, operands: Sequence[Datum]) -> Datum:
+    if isinstance(it, Effect | Get | Load) or not all_open_sizes(it):  # The rules for these look at no size.
+        return _apply(it, operands)
+    fixed = _present_sizes().instruction(it)
+    return _apply(fixed, operands) if type(fixed) is type(it) else run(Computation([], [fixed]), [])[0]
+
+
 def run(computation: Computation, arguments: Sequence[Datum]) -> list[Datum]:
     values = dict(zip(computation.parameters, arguments, strict=True))
     users, results = computation.users, set(computation.results)
     for instruction in computation.instructions[len(arguments) :]:
         deadlines.check()
-        values[instruction] = _apply(instruction, [values[operand] for operand in instruction.operands])
+        apply = _apply_at_present_sizes if _late_sizes.get(None) else _apply
+        values[instruction] = apply(instruction, [values[operand] for operand in instruction.operands])
         for operand in instruction.operands:
             if users[operand][-1] is instruction and operand not in results:
                 values.pop(operand, None)
@@ -188,6 +213,21 @@ def check_failure(error: str, message: Sequence[str], origin: Origin | None, sho
 def check(it: Check, token: None, holds: Array, *shown: Array) -> None:
     if not holds:
         raise check_failure(it.error, it.message, it.origin, shown)
+
+
+@rule(SetSizes)
+def set_sizes(it: SetSizes, token: None, *values: Array) -> None:
+    _late_sizes.get().update(zip(it.numbers, map(int, values)))
+
+
+@rule(Box)
+def box(it: Box, x: Array) -> Datum:
+    return [x]
+
+
+@rule(Unbox)
+def unbox(it: Unbox, content: Sequence[Array]) -> Array:
+    return content[0].reshape(it.shape)
 
 
 @rule(NewRef)

@@ -54,7 +54,7 @@ from tensorkiln.hlo.primitives import (
 )
 from tensorkiln.hlo.rules import Rules
 from tensorkiln.hlo.sizes import product
-from tensorkiln.hlo.structure import Check, ListNew
+from tensorkiln.hlo.structure import Check, ListNew, Unbox
 from tensorkiln.hlo.types import ListType, RefType, TensorType, Type
 
 # What stands for an old value: a whole tensor, its two parts, or those of each of several results.
@@ -194,6 +194,8 @@ class _Expansion:
                 return _elementwise(self, old)
             if type(old) in _RULES:
                 return _RULES[type(old)](self, old)
+        if isinstance(old, Unbox):
+            return Unbox((self.whole(old.operands[0]),), real_tensor(old.declared))
         if isinstance(old, ListNew):
             return hlo.list_new(real_tensor(old.element), self.whole(old.operands[0]))
         # The operands and the computations must change together, since they have to fit.

@@ -10,8 +10,8 @@ from tensorkiln.hlo.ir import Broadcast, Constant, Effect, Elementwise, Load, Pa
 from tensorkiln.hlo.passes.control_flow import substituted
 from tensorkiln.hlo.passes.rewriting import Rebuilder, Replacement, inline
 from tensorkiln.hlo.primitives import Concatenate, Dot, Gather, Iota, Pad, Reduce
-from tensorkiln.hlo.sizes import hint
-from tensorkiln.hlo.specialization import is_open
+from tensorkiln.hlo.sizes import hint, is_late
+from tensorkiln.hlo.specialization import is_open, open_sizes
 from tensorkiln.hlo.structure import ControlFlow, While
 
 _VARYING = Effect | Parameter | Token | Load
@@ -32,7 +32,7 @@ def _invariants(
     for x in computation.instructions:
         if isinstance(x, _VARYING) or not isinstance(x.type, TensorType):
             continue
-        if all(operand in footprints for operand in x.operands) and may_move(x):
+        if all(operand in footprints for operand in x.operands) and may_move(x) and not is_late(*open_sizes(x)):
             inputs = x.value.size if isinstance(x, Constant) else sum(footprints[operand] for operand in x.operands)
             if isinstance(x, _FREE):
                 footprints[x] = inputs

@@ -18,7 +18,7 @@ from tensorkiln.hlo.passes.patterns import read_in_order, without_reshapes
 from tensorkiln.hlo.passes.rewriting import inline
 from tensorkiln.hlo.primitives import Reverse, Slice
 from tensorkiln.hlo.sizes import hint
-from tensorkiln.hlo.structure import Fusion
+from tensorkiln.hlo.structure import Fusion, stages
 
 _MERGEABLE = Elementwise | Broadcast | Reshape | Slice | Reverse | Parameter | Constant | Sizes
 _MAX_MEMBERS = 6
@@ -43,9 +43,12 @@ def _find_groups(computation: Computation) -> list[_Group]:
     last_reader: dict[Value, _Group] = {}
     # A group runs where its first member did. These positions always stay an order that could run.
     position: dict[Value, float] = {x: i for i, x in enumerate(computation.instructions)}
+    stage = stages(computation)
 
     def join(x: Fusion, group: _Group) -> bool:
         first = group.members[0]
+        if stage[x] != stage[first]:
+            return False
         inside = [i for i, y in enumerate(x.operands) if groups.get(without_reshapes(y)) is group]
         if x.size != first.size or len(group.members) == _MAX_MEMBERS or not read_in_order(x.body).issuperset(inside):
             return False

@@ -26,6 +26,7 @@ from tensorkiln.backends.recycling import MIN_RECYCLED_BYTES, Recycler
 from tensorkiln.backends.weights import PreparedWeights
 from tensorkiln.dtypes import I64, U8, Array
 from tensorkiln.errors import OpError, ResourceExhaustedError
+from tensorkiln.hlo import TensorType
 from tensorkiln.hlo.sizes import power_of_two, value_of
 from tensorkiln.support import libc, memory
 from tensorkiln.support.buffers import aligned_empty
@@ -61,8 +62,7 @@ class _Frame(NamedTuple):
     """All that follows from the sizes of a call."""
 
     sizes: Array
-    tensors: list[ArrayType]  # the results that are no lists
-    lists: list[tuple[int, ArrayType]]  # the position of each other result, and the type of its elements
+    tensors: list[ArrayType]  # the results that do not grow
     threads_offset: int  # in the arena
     thread_bytes: int
     arena_bytes: int
@@ -98,10 +98,10 @@ class _Workspace:
         start = arena.ctypes.data
         self.context[Context.ARENA], self.context[Context.THREAD_MEMORY] = start, start + frame.threads_offset
 
-    def stacked(self, offset: int, element: ArrayType) -> Array:
-        header = _header(self.records, offset)
-        result = np.empty((header[ListHeader.LENGTH], *element.shape), element.dtype)
-        ctypes.memmove(result.ctypes.data, int(header[ListHeader.DATA]), result.nbytes)
+    def copied_result(self, image: Image, index: int, sizes: SizeValues) -> Array:
+        address, shape, dtype = image.grown_result(index, self.records, sizes)
+        result = np.empty(shape, dtype)
+        ctypes.memmove(result.ctypes.data, address, result.nbytes)
         return result
 
 
@@ -118,9 +118,8 @@ class CpuModule:
     def new_frame(self, sizes: SizeValues) -> _Frame:
         """Python's ints cannot overflow, so a call that is too large is refused here, before any code sees it."""
         image, shared = self.image, self.shared
-        types = [ArrayType(tuple([value_of(size, sizes) for size in x.shape]), x.dtype) for x in image.results]
-        tensors = [type for i, type in enumerate(types) if i not in image.result_headers]
-        lists = [(i, type) for i, type in enumerate(types) if i in image.result_headers]
+        fixed = [cast(TensorType, x) for i, x in enumerate(image.results) if i not in image.result_headers]
+        tensors = [ArrayType(tuple([value_of(size, sizes) for size in x.shape]), x.dtype) for x in fixed]
         offset, thread_bytes = value_of(image.arena_bytes, sizes), value_of(image.thread_bytes, sizes)
         arena_bytes = offset + min(shared.threads, MAX_THREADS) * thread_bytes
         result_bytes = [math.prod(shape) * dtype.itemsize for shape, dtype in tensors]
@@ -131,7 +130,7 @@ class CpuModule:
         if len(self.frames) >= MAX_FRAMES:
             self.frames.clear()
         frame = self.frames[sizes] = _Frame(
-            np.array(sizes, I64), tensors, lists, offset, thread_bytes, arena_bytes, budget, allocate
+            np.array(sizes, I64), tensors, offset, thread_bytes, arena_bytes, budget, allocate
         )
         return frame
 
@@ -174,8 +173,9 @@ class _Bound(Executable):
             workspace.context[Context.DEADLINE] = 0
         if status:
             raise self._failure(status, workspace, frame)  # and the workspace goes, with lists that may be huge
-        for index, element in frame.lists:
-            results.insert(index, workspace.stacked(self._module.image.result_headers[index], element))
+        image = self._module.image
+        for index in image.result_headers:
+            results.insert(index, workspace.copied_result(image, index, sizes))
         self._idle.append(workspace)
         return results
 
@@ -202,7 +202,8 @@ class _Bound(Executable):
         if status == Status.TIMED_OUT:
             return timed_out()
         if status == Status.OUT_OF_MEMORY:
-            return ResourceExhaustedError(f"the request's lists need more than the {frame.list_budget:,} bytes left")
+            needs = "the request's lists and sizes that come from data need"
+            return ResourceExhaustedError(f"{needs} more than the {frame.list_budget:,} bytes left")
         check = self._module.image.checks[status - 1]
         return check.failure(
             [np.ndarray((), dtype, workspace.records.data, 8 * i) for i, dtype in enumerate(check.dtypes)]
@@ -215,7 +216,8 @@ class _Profiled(_Bound):
         results = super().__call__(arguments, deadline, sizes)
         profile, timed = self._module.shared.profile, zip(self._module.image.timed, self._timers.tolist())
         assert profile
-        profile.add((work.at(sizes), nanoseconds / 1e9, runs) for work, (nanoseconds, runs) in timed)
+        late = self._idle[-1].records.view(I64)[self._module.image.late_sizes].tolist()
+        profile.add((work.at(sizes, late), nanoseconds / 1e9, runs) for work, (nanoseconds, runs) in timed)
         return results
 
     def shortcut(self, form: CallForm) -> None:
