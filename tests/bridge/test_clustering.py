@@ -153,9 +153,9 @@ def test_a_loop_whose_ranks_change_runs_on_the_executor(x):
 
 
 def test_many_nodes_that_do_not_compile_are_all_found(x):
-    shapes, out = [tf.TensorShape([]), tf.TensorShape([None])], x
+    shapes, out = [tf.TensorShape([]), tf.TensorShape(None)], x
     for _ in range(9):
-        out = counted(1, lambda i, h: [tf.concat([h, h[:1]], 0)], [out + 1], shape_invariants=shapes)[0]
+        out = counted(1, lambda i, h: [h[None]], [out + 1], shape_invariants=shapes)[0]
     Engines(["auto"]).agree(out, {x: [1]})
 
 
