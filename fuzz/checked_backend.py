@@ -21,7 +21,7 @@ from fuzz.processes import HERE, Process, process_for
 from fuzz.recipes import Choices, Recipe
 from tensorkiln import flags
 from tensorkiln.backends.base import Backend, Executable, SizeValues
-from tensorkiln.backends.cpu import abi, entry
+from tensorkiln.backends.cpu import abi, entry, launches, memory_plan
 from tensorkiln.backends.cpu.abi import Context, Status
 from tensorkiln.backends.cpu.compiler import compile_image
 from tensorkiln.backends.cpu.image import Image
@@ -99,8 +99,8 @@ class CheckedBackend(Backend):
             machine = replace(machine, l1_bytes=machine.l1_bytes // 32, l2_bytes=machine.l2_bytes // 64)
         arena = SpreadArena(at_end=settings.arena == "end")
         with (
-            nullcontext() if settings.arena == "packed" else mock.patch.object(entry, "arena", arena),
-            mock.patch.object(entry, "kernel_for", partial(self._noting_kernel, entry.kernel_for)),
+            nullcontext() if settings.arena == "packed" else mock.patch.object(memory_plan, "arena", arena),
+            mock.patch.object(launches, "kernel_for", partial(self._noting_kernel, launches.kernel_for)),
             mock.patch.object(jit, "_optimized", partial(_verified, jit._optimized)),
         ):
             image = compile_image(computation, machine, options)

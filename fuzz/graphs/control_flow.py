@@ -56,7 +56,8 @@ def scan_rows(g, x):
         return None
     count, grows = tf.shape(x)[0], g.chance(0.2)
     rows = tf.TensorArray(x.dtype, count, clear_after_read=False).unstack(x)
-    start = g.like(x[0])
+    # There may be no first row. TensorFlow does not miss it if nothing uses the state: see docs/compatibility.md.
+    start = g.like(tf.pad(x, [[0, 1]] + [[0, 0]] * (x.shape.rank - 1))[0] if x.shape[0] is None else x[0])
 
     def body(i, written, state, token):
         row, state_now, token = g.block([rows.read(i), state], token)
