@@ -231,6 +231,15 @@ def test_a_slice_whose_bounds_come_from_another_program(x):
     assert_compiles_only_at_first(Engines(native=True), y, batches(x))
 
 
+def test_a_lone_op_of_many_inputs_has_one_program_for_equal_sizes_and_one_for_the_rest():
+    parts = [tf1.placeholder(tf.int32, [None, None]) for _ in range(40)]
+    y = tf.concat(parts, 1)
+    engines = Engines(["dataflow"])
+    for rows, widths in (2, [3] * 40), (1, range(40)), (4, [1] * 40), (3, [2] * 39 + [5]):
+        engines.agree(y, {x: np.full((rows, width), i) for i, (x, width) in enumerate(zip(parts, widths))})
+    assert compile_counts(engines) == {"dataflow": 2}
+
+
 def test_a_concat_that_grows_in_a_loop(x):
     def step(i, rows):
         return [tf.concat([rows, tf.tanh(x[0] + tf.reduce_mean(rows, 0))], 0)]

@@ -142,6 +142,8 @@ def _trace(tracer: Tracer, function: Function, arguments: Sequence[HostValue], i
     # A lone op has nowhere else to get its constants from.
     nodes = [node for node in plan(function).nodes if node.op != "Const"]
     is_lone = len(nodes) == 1 and nodes[0].op not in CALLS | BRANCHES | LOOPS
+    if is_lone:
+        tracer.symbols.share_among_many()
     inputs += (
         _input(tracer, function.nodes[name], at, x, is_lone)
         for at, (name, x) in enumerate(zip(function.arguments, arguments))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Container, Sequence
 from functools import partial
 from typing import TypeAlias
@@ -13,7 +14,7 @@ from tensorkiln.backends.device_arrays import TENSORS, Tensor, on_host
 from tensorkiln.bridge.guards import AxisSize, ComputedInteger, FedInteger, SymbolSource, VariableAxis, symbol_value
 from tensorkiln.dtypes import Array
 from tensorkiln.hlo import Dim, Shape
-from tensorkiln.hlo.sizes import DEFAULT_HINT, Conditions, symbol
+from tensorkiln.hlo.sizes import DEFAULT_HINT, Conditions, Size, symbol
 from tensorkiln.limits import MAX_RANK
 from tensorkiln.ops.resources import HostValue, Variable
 
@@ -23,6 +24,7 @@ ALL_AXES: FixedAxes = range(MAX_RANK)
 
 # The most elements of a tensor that is taken for a shape, a list of axes or the like, and not for data.
 SMALL = 16
+_MANY = 32
 _LIKELY_ELEMENTS = 1 << 15  # of an input whose batch size is open
 _LIKELY_IMAGE_SIDE = 128
 
@@ -79,6 +81,23 @@ class Symbols:
 
     def shape(self, position: int, shape: tuple[int, ...]) -> Shape:
         return self._opened(self.declared(position, shape), partial(AxisSize, position))
+
+    def share_among_many(self) -> None:
+        """Gives one symbol to an axis that very many arguments have with one size, as those of a wide concat may.
+
+        Sums of hundreds of symbols take long to compile. The price is a second program if the sizes come to differ.
+        """
+        if len(self._arguments) < _MANY or not self.are_allowed:
+            return
+        groups: defaultdict[tuple[int, int], list[Size]] = defaultdict(list)
+        for position, x in enumerate(self._arguments):
+            shape = self.shape(position, x.shape) if isinstance(x, TENSORS) else ()
+            for axis, size in enumerate(shape):
+                if isinstance(size, Size):
+                    groups[len(shape), axis].append(size)
+        for sizes in groups.values():
+            if len(sizes) >= _MANY:
+                self.conditions.equate(sizes)
 
     def _opened(self, declared: tuple[int | None, ...], source: Callable[[int], SymbolSource]) -> Shape:
         return tuple(

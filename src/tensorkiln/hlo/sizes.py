@@ -648,6 +648,19 @@ class Conditions:
         self.found[size.terms, is_equality] = Condition(size, is_equality, outcome)
         return outcome
 
+    def equate(self, sizes: Sequence[Size]) -> None:
+        """Makes these symbols one if all are equal now, and otherwise notes in one condition that they are not."""
+        first, *others = sizes
+        differences = [x for other in others if isinstance(x := other - first, Size)]
+        if any(value_of(x, self.values) for x in differences):
+            squares = _collected(term for x in differences for term in _terms(x * x))
+            assert isinstance(squares, Size)
+            self.note(squares, True)
+            return
+        for difference in differences:
+            self.note(difference, True)
+            self.solved |= solution(difference)
+
     def solve(self) -> bool:
         """Solves each equality for one atom, where it can. Tells whether another trace would have fewer symbols.
 
