@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from support.backend_testing import run_natively, traced
+from support.backend_testing import assert_arrays_near, run_natively, traced
 from support.differential import assert_same
 from support.export_testing import (
     ARM,
@@ -25,6 +25,7 @@ from tensorkiln.backends.cpu.llvm import jit
 from tensorkiln.backends.cpu.llvm.llvm_printer import print_module
 from tensorkiln.codegen import loops as k
 from tensorkiln.export import machines
+from tensorkiln.hlo.primitives import FftType
 from tensorkiln.support import target
 
 pytestmark = needs("cc")
@@ -93,6 +94,13 @@ def test_an_object_for_this_machine_gives_the_jit_s_bits():
     rng = np.random.default_rng(0)
     arguments = [rng.normal(size=x.shape).astype(np.float32) / 4 for x in computation.parameters]
     np.testing.assert_equal(run_exported(computation, arguments), list(run_natively(computation, arguments)))
+
+
+@pytest.mark.parametrize("machine", [HERE, pytest.param(ARM, marks=needs_arm)], ids=["this machine", "aarch64"])
+def test_an_object_holds_the_tables_of_a_fourier_transform(machine):
+    computation = traced(lambda x: hlo.fft([x], FftType.RFFT, 1, 400), "f32[11,400]")
+    arguments = [np.random.default_rng(0).standard_normal((11, 400), np.float32)]
+    assert_arrays_near(run_exported(computation, arguments, machine), hlo.evaluate(computation, arguments), 1e-6)
 
 
 @on_x86

@@ -13,6 +13,7 @@ from tensorkiln.backends.gpu.kernels.phases import Capabilities
 from tensorkiln.backends.gpu.launch_plan import Batch, HostBranch, HostLoop
 from tensorkiln.backends.gpu.opencl import OpenclDriver
 from tensorkiln.hlo.ir import FUNCTIONS, Cost
+from tensorkiln.hlo.primitives import FftType
 
 
 @cache
@@ -159,6 +160,7 @@ EXACT = {
     "integer product": (hlo.dot, "s32[65,70]", "s32[70,90]"),
 }
 ROUNDED = {
+    "fft": (lambda x: hlo.fft([x], FftType.RFFT, 1, 120), "f32[7,120]"),
     "f32 functions": (every_function, "f32[200]", "f32[200]"),
     "f64 functions": (every_function, "f64[200]", "f64[200]"),
     "softmax": (softmax, "f32[300,1001]"),

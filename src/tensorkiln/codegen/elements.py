@@ -149,13 +149,7 @@ class Elements:
 
 @k.once_per_block
 def _transposed_tile(buffer: k.Pointer, corner: Index, stride: Dim, size: int) -> list[k.Number]:
-    """Loads a square tile and transposes it, by swapping ever smaller blocks across the diagonal."""
-    rows = [(buffer + corner.emit()).load(i * stride, size) for i in range(size)]
-    for block in (1 << bit for bit in reversed(range(size.bit_length() - 1))):
-        upper = [size + lane - block if lane & block else lane for lane in range(size)]
-        lower = [size + lane if lane & block else lane + block for lane in range(size)]
-        rows = [k.shuffle(rows[i & ~block], rows[i | block], lower if i & block else upper) for i in range(size)]
-    return rows
+    return k.transpose([(buffer + corner.emit()).load(i * stride, size) for i in range(size)])
 
 
 def both(a: Condition, b: Condition) -> Condition:

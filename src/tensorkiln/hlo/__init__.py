@@ -16,6 +16,7 @@ from tensorkiln.hlo.builder import (
     dynamic_slice,
     dynamic_update_slice,
     equal,
+    fft,
     gather,
     iota,
     list_from_tensor,

@@ -185,6 +185,11 @@ def top_k(x: Value, k: SupportsIndex) -> list[Value]:
     return primitives.TopK((x,), as_dim(k)).unpack()
 
 
+def fft(parts: Sequence[Value], kind: primitives.FftType, axis: int, length: SupportsIndex) -> Value:
+    """Transforms real and imaginary parts along `axis`. A complex result has them in a further last axis."""
+    return primitives.Fft(tuple(parts), kind, int(axis), int(length))
+
+
 def rng_bit_generator(state: Value, algorithm: str, dtype: DType, shape: Ints) -> list[Value]:
     """Gives the next state and the bits. The state is the key, then the counter, as in XLA."""
     # Where ThreeFry puts its bits depends on which sizes are even.

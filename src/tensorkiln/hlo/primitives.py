@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from enum import StrEnum
 from typing import NamedTuple, TypeAlias
 
 from tensorkiln import dtypes
 from tensorkiln.dtypes import DType
 from tensorkiln.hlo.ir import Computation, Elementwise, Instruction, Value, View, checked_shape, need, need_axes
-from tensorkiln.hlo.sizes import Dim, agree, ceil_divide, in_order, natural
+from tensorkiln.hlo.sizes import Dim, agree, ceil_divide, in_order, is_fixed, natural
 from tensorkiln.hlo.types import Axes, Shape, TensorType, TupleType, Type, replaced, shapes_agree, types_agree
 
 Padding: TypeAlias = tuple[tuple[Dim, Dim], ...]  # before and after each axis; a negative edge crops
@@ -368,6 +369,46 @@ class TopK(Instruction):
         need(valid, "cannot take the top {} of {}", k, x.type)
         shape = (*x.shape[:-1], natural(k))
         return TupleType((TensorType(x.dtype, shape), TensorType(dtypes.I32, shape)))
+
+
+class FftType(StrEnum):
+    FFT = "fft"
+    IFFT = "ifft"
+    RFFT = "rfft"
+    IRFFT = "irfft"
+
+
+class Fft(Instruction):
+    """(real, imag), or (real) for RFFT. It is NumPy's transform of that name along one axis.
+
+    A complex result has its two parts in a further last axis. Only the axes before `axis` may be open.
+    """
+
+    kind: FftType
+    axis: int
+    length: int  # of the signal
+
+    @property
+    def is_paired(self) -> bool:
+        """Whether the signal is real, and can be taken as a complex one of half the length."""
+        return self.kind in (FftType.RFFT, FftType.IRFFT) and self.length % 2 == 0
+
+    @property
+    def points(self) -> int:
+        """The length of the complex transform that does the work."""
+        return self.length // 2 if self.is_paired else self.length
+
+    def infer(self) -> Type:
+        x, kind, axis, bins = self.operands[0], self.kind, self.axis, self.length // 2 + 1
+        _need_one_shape(self.operands)
+        need_axes([axis], x.rank)
+        parts, given = [y.dtype for y in self.operands], bins if kind is FftType.IRFFT else self.length
+        valid = parts == [x.dtype] * (1 if kind is FftType.RFFT else 2) and x.dtype in (dtypes.F32, dtypes.F64)
+        valid = valid and self.length > 0 and is_fixed(*x.shape[axis:]) and x.shape[axis] == given
+        types = [y.type for y in self.operands]
+        need(valid, "cannot take an {} of length {} along axis {} of {}", kind, self.length, axis, types)
+        shape = replaced(x.shape, axis, bins if kind is FftType.RFFT else self.length)
+        return TensorType(x.dtype, shape if kind is FftType.IRFFT else (*shape, 2))
 
 
 class RngBitGenerator(Instruction):

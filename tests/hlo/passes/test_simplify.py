@@ -16,6 +16,18 @@ REWRITES = {
         ROOT b = f32[3,4,2] transpose(x), permutation=[1,2,0]
         """,
     ),
+    "adjacent slices join again": (
+        """
+        x = f32[4,5] parameter(0)
+        a = f32[2,1] slice(x), starts=[0,1], steps=[2,1], stops=[4,2]
+        b = f32[2,2] slice(x), starts=[0,2], steps=[2,1], stops=[4,4]
+        ROOT c = f32[2,3] concatenate(a, b), axis=1
+        """,
+        """
+        x = f32[4,5] parameter(0)
+        ROOT c = f32[2,3] slice(x), starts=[0,1], steps=[2,1], stops=[4,4]
+        """,
+    ),
     "a transpose of unit axes is a reshape": (
         """
         x = f32[1,3,4] parameter(0)
@@ -85,6 +97,17 @@ def test_adding_zero_stays_because_it_changes_negative_zero():
         x = f32[] parameter(0)
         zero = f32[] constant(0.0)
         ROOT y = f32[] add(x, zero)
+    """
+    assert_unchanged(simplify, text)
+
+
+@pytest.mark.parametrize("second", ["starts=[0,2], stops=[2,3]", "starts=[1,1], stops=[3,2]"])
+def test_slices_that_are_not_adjacent_stay_apart(second):
+    text = f"""
+        x = f32[4,5] parameter(0)
+        a = f32[2,1] slice(x), starts=[0,0], steps=[1,1], stops=[2,1]
+        b = f32[2,1] slice(x), steps=[1,1], {second}
+        ROOT c = f32[2,2] concatenate(a, b), axis=1
     """
     assert_unchanged(simplify, text)
 

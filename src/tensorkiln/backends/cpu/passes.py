@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 from tensorkiln.backends.cpu.kernels.chains import chain_kernels
+from tensorkiln.backends.cpu.kernels.fft import FFT_LIMITS
 from tensorkiln.backends.cpu.lowering import lower_for_cpu
 from tensorkiln.hlo.passes import pipeline as shared
 from tensorkiln.hlo.passes.pipeline import Pass, Pipeline
@@ -15,6 +16,7 @@ def cpu_pipeline(target: Target, default_rng: str) -> Pipeline:
     lowering = shared.lowering(partial(lower_for_cpu, target=target))
     return Pipeline(
         shared.rng_expander(default_rng),
+        shared.fft_expander(FFT_LIMITS),
         shared.EXPAND_COMPLEX,
         shared.SIMPLIFY,
         shared.FORWARD_LOADS,

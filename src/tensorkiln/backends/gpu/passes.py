@@ -10,6 +10,7 @@ from tensorkiln.hlo.passes.pipeline import Pipeline
 def gpu_pipeline(default_rng: str) -> Pipeline:
     return Pipeline(
         shared.rng_expander(default_rng),
+        shared.fft_expander(None),
         shared.EXPAND_COMPLEX,
         shared.SIMPLIFY,
         shared.FORWARD_LOADS,

@@ -61,5 +61,6 @@ from tensorkiln.codegen.loops.values import (
     sqrt,
     stack_array,
     trailing_zeros,
+    transpose,
     zero_bytes,
 )

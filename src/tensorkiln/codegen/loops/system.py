@@ -1,4 +1,4 @@
-"""What a program needs that stands alone, and a kernel never does: static data, text, and the CPU's own word."""
+"""Static data, and what only a program that stands alone needs: text, and the CPU's own word."""
 
 from __future__ import annotations
 

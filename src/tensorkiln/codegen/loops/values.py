@@ -201,6 +201,16 @@ def concatenate(vectors: Sequence[Number]) -> Number:
     return shuffle(wide_a, wide_b, [*range(a.lanes), *range(width, width + b.lanes)])
 
 
+def transpose(rows: Sequence[Number]) -> list[Number]:
+    """Transposes a square whose side is a power of two, by swapping ever smaller blocks across the diagonal."""
+    size = len(rows)
+    for block in (1 << bit for bit in reversed(range(size.bit_length() - 1))):
+        upper = [size + lane - block if lane & block else lane for lane in range(size)]
+        lower = [size + lane if lane & block else lane + block for lane in range(size)]
+        rows = [shuffle(rows[i & ~block], rows[i | block], lower if i & block else upper) for i in range(size)]
+    return list(rows)
+
+
 def lane_bits(mask: Number) -> Number:
     """A u64 whose bit i is lane i of `mask`."""
     assert mask.lanes <= 64

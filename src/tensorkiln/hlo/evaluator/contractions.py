@@ -14,7 +14,19 @@ from tensorkiln.hlo.evaluator.elementwise import widen
 from tensorkiln.hlo.evaluator.interpreter import Datum, one_or_all, rule, vectorized
 from tensorkiln.hlo.evaluator.movement import padded, subarray
 from tensorkiln.hlo.ir import Apply, Computation
-from tensorkiln.hlo.primitives import SUM_BLOCK, Convolution, Dot, Reduce, ReduceWindow, Scan, Sort, TopK, Window
+from tensorkiln.hlo.primitives import (
+    SUM_BLOCK,
+    Convolution,
+    Dot,
+    Fft,
+    FftType,
+    Reduce,
+    ReduceWindow,
+    Scan,
+    Sort,
+    TopK,
+    Window,
+)
 from tensorkiln.hlo.sizes import fixed_shape
 from tensorkiln.hlo.types import Shape
 
@@ -162,6 +174,19 @@ def sort(it: Sort, *xs: Array) -> Datum:
             swap = precedes(b, a) | (~precedes(a, b) & (b < a))
             order[..., lower], order[..., lower ^ mask] = np.where(swap, b, a), np.where(swap, a, b)
     return one_or_all([np.take_along_axis(x, order, -1) for x in xs])
+
+
+@rule(Fft)
+def fft(it: Fft, real: Array, *imag: Array) -> Array:
+    if it.kind is FftType.RFFT:
+        result = np.fft.rfft(real.astype(dtypes.F64), it.length, it.axis)
+    else:
+        z = real.astype(dtypes.C128)
+        (z.imag,) = imag
+        if it.kind is FftType.IRFFT:
+            return np.fft.irfft(z, it.length, it.axis).astype(it.dtype)
+        result = (np.fft.fft if it.kind is FftType.FFT else np.fft.ifft)(z, it.length, it.axis)
+    return np.stack([result.real, result.imag], -1).astype(it.dtype)
 
 
 @rule(TopK)

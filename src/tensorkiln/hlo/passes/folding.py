@@ -18,6 +18,7 @@ from tensorkiln.hlo.primitives import (
     Dot,
     DynamicSlice,
     DynamicUpdateSlice,
+    Fft,
     Gather,
     Iota,
     Pad,
@@ -36,7 +37,7 @@ MAX_FOLDED_ELEMENTS = 1024
 
 _MOVES = (Concatenate, Pad, DynamicSlice, DynamicUpdateSlice, Gather)
 _COMBINES = (Dot, Convolution, Combining, Scatter)
-_ON_TENSORS: tuple[type[Instruction], ...] = (Elementwise, View, *_MOVES, *_COMBINES, Sort, TopK)
+_ON_TENSORS: tuple[type[Instruction], ...] = (Elementwise, View, *_MOVES, *_COMBINES, Sort, TopK, Fft)
 
 
 def _is_small(x: Value) -> bool:

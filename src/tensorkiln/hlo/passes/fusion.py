@@ -19,7 +19,18 @@ from tensorkiln.hlo.ir import Apply, Broadcast, Constant, Cost, Elementwise, Res
 from tensorkiln.hlo.passes.control_flow import in_every_region
 from tensorkiln.hlo.passes.patterns import has_cost, without_reshapes
 from tensorkiln.hlo.passes.rewriting import Rebuilder
-from tensorkiln.hlo.primitives import Concatenate, DynamicSlice, Gather, Iota, Pad, Reduce, ReduceWindow, Scan, Update
+from tensorkiln.hlo.primitives import (
+    Concatenate,
+    DynamicSlice,
+    Fft,
+    Gather,
+    Iota,
+    Pad,
+    Reduce,
+    ReduceWindow,
+    Scan,
+    Update,
+)
 from tensorkiln.hlo.sizes import at_most
 from tensorkiln.hlo.structure import Fusion
 
@@ -27,7 +38,7 @@ _FREE = View | Iota | Sizes | DynamicSlice
 _SINGLE_USE = Elementwise | Concatenate | Pad | Gather | ReduceWindow
 # An anchor decides its kernel's loops, so a fusion has one, and only elementwise work may follow it.
 _ANCHORS = Reduce | Product
-_FUSIBLE = _FREE | _SINGLE_USE | _ANCHORS | Update | Scan
+_FUSIBLE = _FREE | _SINGLE_USE | _ANCHORS | Update | Scan | Fft
 
 # These bound the time to compile one kernel, and the depth to which element functions recurse.
 _MAX_INSTRUCTIONS = 600
@@ -65,8 +76,8 @@ def _operand_uses(x: Instruction, use: _Use) -> Iterator[tuple[Value, _Use | Non
         elif isinstance(x, Elementwise | Reshape):
             yield operand, use
         else:
-            # The pieces of a stack are computed together, so they may share their producers.
-            step = x if is_stack(x) or isinstance(x, Reduce) else (x, i)
+            # A stack's pieces and a transform's parts are computed together, so they may share their producers.
+            step = x if is_stack(x) or isinstance(x, Reduce | Fft) else (x, i)
             yield operand, _Use(use.group, (*use.path, step), use.repeats or _repeats(x, i))
 
 

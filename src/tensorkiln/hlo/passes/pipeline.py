@@ -11,6 +11,7 @@ from tensorkiln.hlo.passes import control_flow, folding
 from tensorkiln.hlo.passes.blocking import block_rows
 from tensorkiln.hlo.passes.complex import expand_complex
 from tensorkiln.hlo.passes.cse import merge_common_subexpressions
+from tensorkiln.hlo.passes.fft import FftLimits, expand_fft
 from tensorkiln.hlo.passes.fusion import fuse
 from tensorkiln.hlo.passes.invariants import hoist_invariants
 from tensorkiln.hlo.passes.loads import forward_loads
@@ -61,6 +62,10 @@ class Pipeline:
 
 def rng_expander(default_algorithm: str) -> Pass:
     return Pass("rng-bit-generator-expander", partial(expand_rng, default_algorithm=default_algorithm), required=True)
+
+
+def fft_expander(limits: FftLimits | None) -> Pass:
+    return Pass("fft-expander", partial(expand_fft, limits=limits), required=True, before=("lower-for-target",))
 
 
 def lowering(run: Transformation) -> Pass:

@@ -161,6 +161,22 @@ def narrow_slice(it: Slice) -> Replacement:
     return None
 
 
+@rewrite(Concatenate)
+def rejoin_slices(it: Concatenate) -> Replacement:
+    """Adjacent slices of one tensor are one slice, as when the parts of a complex tensor are put together."""
+    first, axis = it.operands[0], it.axis
+    if not isinstance(first, Slice) or first.steps[axis] != 1 or not is_fixed(*(x.shape[axis] for x in it.operands)):
+        return None
+    stop = first.starts[axis]
+    for x in it.operands:
+        if not isinstance(x, Slice) or x.operands != first.operands:
+            return None
+        if (x.starts, x.steps) != (replaced(first.starts, axis, stop), first.steps):
+            return None
+        stop += x.shape[axis]
+    return hlo.slice(first.operands[0], first.starts, replaced(first.stops, axis, stop), first.steps)
+
+
 @rewrite(Pad)
 def pad_that_only_crops(it: Pad) -> Replacement:
     x = it.operands[0]
@@ -313,6 +329,7 @@ simplify = until_unchanged(
     decide_select,
     cancel_involution,
     narrow_slice,
+    rejoin_slices,
     pad_that_only_crops,
     fix_dynamic_slice,
     gather_of_a_range,

@@ -10,10 +10,10 @@ from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import F32, F64, I32, Array
 from tensorkiln.errors import ResourceExhaustedError
 from tensorkiln.hlo import Value
+from tensorkiln.hlo.primitives import FftType
 from tensorkiln.hlo.sizes import identical, natural, power_of_two
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
 from tensorkiln.ops.registry import Lowerings
-from tensorkiln.ops.signal.fourier import along_axis, real_dft
 
 op = Lowerings(__name__)
 
@@ -31,13 +31,13 @@ def audio_spectrogram(audio: Value, *, window_size: int, stride: int, magnitude_
     # The tables of a very long window are made only once there is a frame for them.
     if identical(frames * channels, 0) or (window_size > _LONG_WINDOW and not frames * channels):
         return hlo.zeros((channels, frames, length // 2 + 1), F32)
-    grid = (window_size, frames)
-    framed = hlo.gather(audio, [hlo.iota(I32, grid, 0) + hlo.iota(I32, grid, 1) * min(stride, dtypes.highest(I32))])
-    windowed = hlo.convert(framed, F64) * np.hanning(window_size + 1)[:-1, None, None]
-    padded = hlo.pad(windowed, 0, [0, 0, 0], [length - window_size, 0, 0])
-    spectrum = along_axis(hlo.expand_dims(padded, 0), 1, real_dft)
-    real, imag = hlo.unstack(spectrum)
-    power = hlo.transpose(hlo.convert(real * real + imag * imag, F32), (2, 1, 0))
+    grid = (frames, window_size)
+    positions = hlo.iota(I32, grid, 0) * min(stride, dtypes.highest(I32)) + hlo.iota(I32, grid, 1)
+    framed = hlo.gather(hlo.transpose(audio, (1, 0)), [positions], 1)
+    windowed = hlo.convert(framed, F64) * np.hanning(window_size + 1)[:-1]
+    padded = hlo.pad(windowed, 0, [0, 0, 0], [0, 0, length - window_size])
+    real, imag = hlo.unstack(hlo.fft([padded], FftType.RFFT, 2, length), 3)
+    power = hlo.convert(real * real + imag * imag, F32)
     return power if magnitude_squared else hlo.sqrt(power)
 
 

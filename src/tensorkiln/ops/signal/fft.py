@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from functools import partial
 
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import C64, COMPLEX, F32, F64, Array, DType
 from tensorkiln.hlo import Shape, Value
+from tensorkiln.hlo.primitives import FftType
 from tensorkiln.hlo.sizes import at_most, fixed_shape, identical
 from tensorkiln.ops.preconditions import require, require_min_rank, require_shape
 from tensorkiln.ops.registry import Lowerings, Signature
-from tensorkiln.ops.signal.fourier import BACKWARD, FORWARD, along_axis, dft, inverse_real_dft, real_dft
 
 op = Lowerings(__name__)
 
@@ -21,22 +20,15 @@ _COMPLEX = Signature(
 _REAL = Signature(attrs={"Treal": F32, "Tcomplex": C64}, constants=["fft_length"], Treal={F32, F64}, Tcomplex=COMPLEX)
 
 
-def _planes(x: Value) -> Value:
-    return hlo.stack([hlo.real(x), hlo.imag(x)] if x.dtype in COMPLEX else [x])
-
-
-def _joined(planes: Value) -> Value:
-    parts = hlo.unstack(planes)
-    return hlo.make_complex(*parts) if len(parts) == 2 else parts[0]
-
-
-def _transform(planes: Value, axes: Iterable[int], sign: int) -> Value:
-    """Transforms along `axes`, which count back from the end."""
+def _transform(z: Value, axes: Iterable[int], kind: FftType) -> Value:
+    """Transforms a complex tensor along `axes`, which count back from the end."""
     for axis in axes:
-        planes = along_axis(planes, planes.rank + axis, partial(dft, sign=sign))
-        if sign == BACKWARD:
-            planes *= 1 / int(planes.shape[axis])
-    return planes
+        z = _complex(hlo.fft([hlo.real(z), hlo.imag(z)], kind, z.rank + axis, z.shape[axis]))
+    return z
+
+
+def _complex(pairs: Value) -> Value:
+    return hlo.make_complex(*hlo.unstack(pairs, pairs.rank - 1))
 
 
 def _shapes(x: Value, rank: int, lengths: Array, real: DType, complex: DType) -> tuple[Shape, Shape]:
@@ -59,13 +51,13 @@ def _cropped(x: Value, shape: Shape) -> Value:
 
 
 def _register(suffix: str, rank: int) -> None:
-    def complex_transform(x: Value, sign: int) -> Value:
+    def complex_transform(x: Value, kind: FftType) -> Value:
         require_min_rank("the input", x, rank)
         x = hlo.reshape(x, x.shape[:-rank] + fixed_shape(x.shape[-rank:]))
-        return x if identical(x.size, 0) else _joined(_transform(_planes(x), range(-rank, 0), sign))
+        return x if identical(x.size, 0) else _transform(x, range(-rank, 0), kind)
 
-    op(f"FFT{suffix}", _COMPLEX)(lambda x: complex_transform(x, FORWARD))
-    op(f"IFFT{suffix}", _COMPLEX)(lambda x: complex_transform(x, BACKWARD))
+    op(f"FFT{suffix}", _COMPLEX)(lambda x: complex_transform(x, FftType.FFT))
+    op(f"IFFT{suffix}", _COMPLEX)(lambda x: complex_transform(x, FftType.IFFT))
 
     @op(f"RFFT{suffix}", _REAL, inputs=["input: Treal", "fft_length: int32"], outputs=["output: Tcomplex"])
     def rfft(x: Value, lengths: Array, *, Tcomplex: DType) -> Value:
@@ -73,7 +65,8 @@ def _register(suffix: str, rank: int) -> None:
         cropped = _cropped(x, signal)
         if identical(x.size * cropped.size, 0):
             return hlo.zeros(spectrum, Tcomplex)
-        return _joined(_transform(along_axis(_planes(cropped), x.rank, real_dft), range(-rank, -1), FORWARD))
+        rows = _complex(hlo.fft([cropped], FftType.RFFT, x.rank - 1, signal[-1]))
+        return _transform(rows, range(-rank, -1), FftType.FFT)
 
     @op(f"IRFFT{suffix}", _REAL, inputs=["input: Tcomplex", "fft_length: int32"], outputs=["output: Treal"])
     def irfft(x: Value, lengths: Array, *, Treal: DType) -> Value:
@@ -81,8 +74,8 @@ def _register(suffix: str, rank: int) -> None:
         cropped = _cropped(x, spectrum)
         if identical(x.size * cropped.size, 0):
             return hlo.zeros(signal, Treal)
-        planes = _transform(_planes(cropped), range(-rank, -1), BACKWARD)
-        return _joined(along_axis(planes, x.rank, partial(inverse_real_dft, n=int(signal[-1]))))
+        rows = _transform(cropped, range(-rank, -1), FftType.IFFT)
+        return hlo.fft([hlo.real(rows), hlo.imag(rows)], FftType.IRFFT, x.rank - 1, signal[-1])
 
 
 for _rank, _suffix in enumerate(["", "2D", "3D"], 1):

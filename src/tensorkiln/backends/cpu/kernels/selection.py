@@ -9,6 +9,7 @@ from tensorkiln import hlo
 from tensorkiln.backends.cpu.kernels import winograd
 from tensorkiln.backends.cpu.kernels.chains import Chain, chain_kernel
 from tensorkiln.backends.cpu.kernels.depthwise import depthwise_phase
+from tensorkiln.backends.cpu.kernels.fft import fft_kernel
 from tensorkiln.backends.cpu.kernels.kernel import Kernel, NativeKernel
 from tensorkiln.backends.cpu.kernels.loop_nest import loop_kernel
 from tensorkiln.backends.cpu.kernels.maps import map_kernel
@@ -19,7 +20,7 @@ from tensorkiln.codegen import storage
 from tensorkiln.dtypes import U8
 from tensorkiln.hlo import Computation, Instruction
 from tensorkiln.hlo.contractions import Algorithm, Contraction, product_in
-from tensorkiln.hlo.primitives import Scan, Scatter, Sort, TopK
+from tensorkiln.hlo.primitives import Fft, Scan, Scatter, Sort, TopK
 from tensorkiln.hlo.printer import to_text
 from tensorkiln.hlo.sizes import covering
 from tensorkiln.hlo.structure import Fusion, Map
@@ -52,6 +53,8 @@ def _choose(it: Instruction, target: Target) -> Kernel:
             return Kernel([winograd.output_phase(it.body, anchor, target)])
         case Scatter() as anchor:
             return scatter_kernel(it.body, anchor, target)
+        case Fft() as anchor:
+            return fft_kernel(it.body, anchor, target)
         case Scan() as anchor:
             return scan_kernel(it.body, anchor, target)
     return loop_kernel(it.body, target)
