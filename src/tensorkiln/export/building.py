@@ -23,7 +23,7 @@ from tensorkiln.support.target import Target, usable_cpus
 @collector.paused()
 def build(program: StaticProgram, name: str, machine: Target) -> dict[str, Sequence[bytes | memoryview]]:
     """Compiles a program, and gives the pieces of each file, by its name."""
-    _, entry, kernels = translation = translate(program.computation, machine, flags.current())
+    translation = translate(program.computation, machine, flags.current())
     image = translation.image()
     prepared = PreparedWeights(usable_cpus()).prepare(image.weights, program.weights, range(len(program.weights)))
     arrays = {id(array): array for array in (*prepared, *(state.value for state in program.states))}
@@ -34,8 +34,9 @@ def build(program: StaticProgram, name: str, machine: Target) -> dict[str, Seque
     places = [offsets[id(array)] for array in prepared], {x: offsets[id(x.value)] for x in program.states}
     public = runtime.Runtime(program, image, file, *places).public_functions(name, machine)
     baseline = machines.baseline(machine)
-    modules = [print_module([*public, *runtime.private_functions()], baseline), entry]
+    modules = [print_module([*public, *runtime.private_functions()], baseline), translation.entry]
     exports = {function.name for function in public}
-    code = jit.linked_object_code(itertools.chain(modules, map(NativeKernel.llvm, kernels)), exports, baseline)
+    kernels = map(NativeKernel.llvm, translation.kernels)
+    code = jit.linked_object_code(itertools.chain(modules, kernels), exports, baseline)
     # The object goes last, so that if a kill leaves old files among new ones, it is old and refuses the new weights.
     return {f"{name}.weights": file.pieces(), f"{name}.h": [declarations.encode()], f"{name}.o": [code]}
