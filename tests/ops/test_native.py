@@ -20,9 +20,9 @@ def test_every_lowering_has_a_native_case():
 
 
 def test_a_native_row_has_numbers_to_compute():
-    rows = rejected("Add", floats(2), floats(3)), Row("Add", "a", "b"), Row("Add", floats(0), 1.0), Row("Add", 1.0, 2.0)
+    rows = rejected("Add", floats(2), floats(3)), Row("Add", floats(0), 1.0), Row("Add", 1.0, 2.0)
     table(*rows)
-    assert [row.is_native for row in rows] == [False, False, False, True]
+    assert [row.is_native for row in rows] == [False, False, True]
 
 
 def test_a_mark_fails_for_an_op_that_was_not_compiled():

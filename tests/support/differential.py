@@ -7,7 +7,8 @@
 
 A row runs through the op's lowering and the evaluator, and through its host kernel if it has one. One row in
 `NATIVE_SHARE` also runs as native code, and at least one for each op of a table. All do when
-TENSORKILN_TEST_ALL_NATIVE is set. Each is also traced with open sizes, and the native ones are tried at other sizes.
+TENSORKILN_TEST_ALL_NATIVE is set, and so do those of a `cpu_only` op, whose kernels they share.
+Each is also traced with open sizes, and the native ones are tried at other sizes.
 """
 
 import importlib
@@ -227,6 +228,9 @@ class _Context:
     def constant(self, value, may_be_open=False):
         return hlo.evaluate(hlo.Computation(self.arguments, [value]), list(self.arguments.values()))[0]
 
+    def late_size(self, value, likely):
+        return int(self.constant(value))
+
     def known(self, value, may_be_open=False):
         return None if self.arguments.keys() & post_order([value]) else self.constant(value)
 
@@ -267,6 +271,10 @@ def _open(node, inputs):
     return open_shapes.Trace(node, inputs)(inputs)
 
 
+def _open_and_native(node, inputs):
+    return open_shapes.Trace(node, inputs, backend=_backend())(inputs)
+
+
 def _hosted(node, inputs):
     definition = ops.lookup(node.op)
     return definition.invoke(definition.host, node, inputs, SimpleNamespace(node=node, resources=Resources()))
@@ -276,15 +284,11 @@ def _is_drawn(node, inputs):
     return zlib.crc32(repr((node.op, node.attrs, [x.shape for x in inputs])).encode()) % NATIVE_SHARE == 0
 
 
-def _has_strings(node, inputs):
-    return dtypes.STRING in [*(x.dtype for x in inputs), *ops.lookup(node.op).output_dtypes(node.attrs)]
-
-
 def _has_work(node, inputs):
-    """Tells whether native code can run the node, and would have something to compute."""
+    """Tells whether native code would have something to compute."""
     constants = ops.lookup(node.op).constant_ports(node.attrs)
     sizes = [x.size for port, x in enumerate(inputs) if port not in constants]
-    return not _has_strings(node, inputs) and (not sizes or sizes[0] > 0)
+    return not sizes or sizes[0] > 0
 
 
 def _runners(node, inputs, is_native):
@@ -292,7 +296,9 @@ def _runners(node, inputs, is_native):
     runners = [_hosted] if definition.host else []
     if definition.lower:
         runners += [_evaluated, _open] if open_shapes.is_checked(node) else [_evaluated]
-        if is_native or (_is_drawn(node, inputs) and not _has_strings(node, inputs)):
+        if definition.cpu_only:
+            runners.append(_open_and_native)
+        elif is_native or _is_drawn(node, inputs):
             runners.append(_native)
     assert runners, f"{node.op} has neither a lowering nor a host kernel"
     return runners
@@ -340,5 +346,8 @@ def assert_matches(row):
             assert_same(found[port], expected[port], row.tolerance, label)
     if ops.lookup(node.op).lower and open_shapes.is_checked(node):
         is_thorough = row.is_native or _is_drawn(node, inputs)
-        for ours, theirs, label in open_shapes.other_shapes(open_shapes.Trace(node, inputs), is_thorough):
+        backend = _backend() if ops.lookup(node.op).cpu_only and is_thorough else None
+        for ours, theirs, label in open_shapes.other_shapes(
+            open_shapes.Trace(node, inputs, backend=backend), is_thorough
+        ):
             assert_same(ours, theirs, row.tolerance, label)

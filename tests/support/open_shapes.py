@@ -73,7 +73,7 @@ def is_checked(node):
 class Trace:
     """The node, lowered for these inputs. Constants and host inputs have fixed shapes, though their values may vary."""
 
-    def __init__(self, node, inputs, is_open=True):
+    def __init__(self, node, inputs, is_open=True, backend=None):
         definition, literals = ops.lookup(node.op), node.attrs.get("_literals", ())
         names = [argument.name for argument, _ in definition.typed_inputs(node.attrs)]
         self.node, self.inputs = node, inputs
@@ -93,14 +93,16 @@ class Trace:
             tuple(Endpoint(node.name, port) for port in range(len(definition.output_dtypes(node.attrs)))),
             (node.name,),
         )
-        fixed = [() if port in self._data else ALL_AXES for port in self._fed] if is_open else None
+        fixed = [() if is_open and port in self._data else ALL_AXES for port in self._fed]
+        fixed = fixed if is_open or definition.cpu_only else None
         resources = Resources()
         with _without_fallback():
             lowered = lower_open(function, self._arguments(inputs), resources, cpu_filter, fixed)
         if isinstance(lowered, Refusal) or lowered.failure:
             raise lowered.error if isinstance(lowered, Refusal) else lowered.failure
         verify(lowered.computation)
-        self._program = Program(lowered.guards, lowered.bindings, EvaluatedModule(lowered.computation, None), resources)
+        module = backend.compile(lowered.computation) if backend else EvaluatedModule(lowered.computation, None)
+        self._program = Program(lowered.guards, lowered.bindings, module, resources)
         self.guards = lowered.guards
 
     def _arguments(self, inputs):

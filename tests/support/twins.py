@@ -90,7 +90,9 @@ class Twins:
         found = self.ours(fetches, feeds)
         expected = [x for x in self._session.run(tf.nest.flatten(fetches), feeds) if x is not None]
         for position, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
-            assert_same(ours, np.asarray(theirs), tolerance, f"result {position}")
+            assert_same(
+                ours, np.asarray(theirs, object if isinstance(theirs, bytes) else None), tolerance, f"result {position}"
+            )
 
     def both_fail(self, fetches, feeds=None, *, at):
         """With errors of the same class, of which ours blames the node `at`."""

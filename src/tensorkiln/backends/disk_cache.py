@@ -33,7 +33,9 @@ def _version() -> str:
     """Hashes the source and the libraries that make code, so that not even an edited checkout meets a stale entry."""
     import llvmlite
 
-    root, digest = str(Path(__file__).parents[1]), hashlib.sha256(repr([llvmlite.__version__, np.__version__]).encode())
+    # Code that reads strings depends on how Python lays them out.
+    versions = [llvmlite.__version__, np.__version__, object.__basicsize__, bytes.__basicsize__]
+    root, digest = str(Path(__file__).parents[1]), hashlib.sha256(repr(versions).encode())
     for folder, subfolders, names in os.walk(root):
         subfolders[:] = sorted(name for name in subfolders if name not in _IRRELEVANT_FOLDERS)
         for name in sorted(name for name in names if name.endswith(".py")):

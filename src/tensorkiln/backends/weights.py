@@ -10,7 +10,7 @@ from functools import cache
 import numpy as np
 
 from tensorkiln.codegen.arena import aligned
-from tensorkiln.dtypes import COMPLEX, F32, U8, Array, real_part
+from tensorkiln.dtypes import COMPLEX, F32, STRING, U8, Array, real_part
 from tensorkiln.hlo import Computation, TensorType, evaluate
 from tensorkiln.hlo.ir import Parameter, Reshape, Value, post_order
 from tensorkiln.hlo.parser import parse
@@ -31,7 +31,10 @@ def _empty_together(types: Sequence[TensorType]) -> list[Array]:
     """Arrays in one allocation. NumPy asks for huge pages for a large one, which spares the TLB."""
     starts = [0, *itertools.accumulate(aligned(int(type.nbytes)) for type in types)]
     block = aligned_empty((starts[-1],), U8)
-    return [np.ndarray(type.shape, type.dtype, block, start) for type, start in zip(types, starts)]
+    return [
+        np.empty(type.shape, STRING) if type.dtype == STRING else np.ndarray(type.shape, type.dtype, block, start)
+        for type, start in zip(types, starts)
+    ]
 
 
 def recipes_of(computation: Computation) -> list[Recipe]:

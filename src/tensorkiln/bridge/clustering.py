@@ -27,7 +27,7 @@ CLUSTER = "_Cluster"
 SOURCES = VARIABLES | {"Const"}
 
 _READERS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"}
-# The resources of these ops, like lists and strings, cannot pass into or out of a program.
+# The resources of these ops, like lists, cannot pass into or out of a program.
 _LOCAL_RESOURCE_OPS = ("TensorArray", "Stack", "TemporaryVariable", "DestroyTemporaryVariable", "_AnonymousVarHandleOp")
 
 
@@ -68,6 +68,7 @@ class _Partition:
         self, function: Function, frame: Frame, types: TensorTypes, survey: Survey, options: ClusteringOptions
     ) -> None:
         self.types, self.options = types, options
+        self._local_dtypes = {dtypes.VARIANT} if survey.takes_strings else {dtypes.VARIANT, dtypes.STRING}
         self.nodes = {node.name: node for node in (x.as_node() if isinstance(x, Frame) else x for x in frame.steps)}
         plain = [step for step in frame.steps if isinstance(step, Node)]
         self.deadness = Deadness(plain, types)
@@ -113,14 +114,14 @@ class _Partition:
         return name not in self.reasons and not self._is_copied(name)
 
     def _find_ties(self, nodes: list[Node], results: tuple[Endpoint, ...]) -> dict[str, list[str]]:
-        """Maps each node to those that share a list, an optional or a string with it, and so its program too."""
+        """Maps each node to those that share with it what cannot leave a program, such as a list."""
         ties = defaultdict(list)
         has_local_resources: set[str] = set()
 
         def is_local(tensor: Endpoint, taken_as: dtypes.DType | None = None) -> bool:
             if self.types.is_handle(tensor):
                 return tensor.node in has_local_resources
-            return not {self.types[tensor], taken_as}.isdisjoint((dtypes.STRING, dtypes.VARIANT))
+            return not {self.types[tensor], taken_as}.isdisjoint(self._local_dtypes)
 
         for node in nodes:
             definition = ops.lookup(node.op)

@@ -17,13 +17,13 @@ from tensorkiln.bridge.survey import Survey
 from tensorkiln.bridge.symbols import FixedAxes, Symbols
 from tensorkiln.bridge.tracer import KnownFacts, Tracer
 from tensorkiln.bridge.variables import ModelVariable
-from tensorkiln.dtypes import Array
+from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import OpError, UnimplementedError
 from tensorkiln.graph.nodes import Function, Node
 from tensorkiln.hlo import Computation, Origin, RefType, TensorType, Value
 from tensorkiln.hlo.ir import Parameter, post_order
 from tensorkiln.hlo.sizes import Conditions, is_late, recording, split_sizes, value_of
-from tensorkiln.hlo.types import tensor_type
+from tensorkiln.hlo.types import holds
 from tensorkiln.limits import MAX_COMPILED_NODES
 from tensorkiln.ops.control.functional import BRANCHES, CALLS, LOOPS
 from tensorkiln.ops.filters import OpFilter
@@ -244,7 +244,7 @@ def _guard(traced: ModelVariable, symbols: Symbols, pinned: set[Value]) -> Varia
     return VariableGuard(traced.variable, shape, traced.initial.tobytes() if is_pinned else None)
 
 
-def string_user(computation: Computation) -> Value | None:
-    """Finds an instruction that holds strings or variants, which no backend does. It prefers one from an op."""
-    found = [x for x in computation.walk() if (tensor := tensor_type(x.type)) and tensor.dtype.hasobject]
+def first_holding(computation: Computation, *allowed: DType) -> Value | None:
+    """Finds an instruction with elements of one of these dtypes. It prefers one that comes from an op."""
+    found = [x for x in computation.walk() if holds(x.type, *allowed)]
     return min(found, key=lambda instruction: isinstance(instruction, Parameter), default=None)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from tensorkiln import dtypes, ops
+from tensorkiln import ops
 from tensorkiln.graph.frames import PRIMITIVES
 from tensorkiln.graph.nodes import ARGUMENT, Function, Node
 from tensorkiln.graph.structuring import callees_of
@@ -13,9 +13,6 @@ from tensorkiln.limits import MAX_COMPILED_DEPTH
 from tensorkiln.ops.filters import OpFilter, cpu_filter
 
 UNSTRUCTURED = "its control flow does not form branches and loops"
-
-# These compile with constant strings, which are only ever the text of an error.
-_STRING_CARRIERS = {"Assert", "Const", "Identity", "IdentityN"}
 
 
 class Obstacle(NamedTuple):
@@ -38,6 +35,7 @@ class Survey:
         self._custom_ops, self._op_filter = custom_ops, op_filter
         self._functions: dict[Function, Findings] = {}
         self._depth = 0
+        self.takes_strings = op_filter is cpu_filter
 
     def of_node(self, node: Node) -> Findings:
         if node.op == ARGUMENT:
@@ -69,12 +67,7 @@ def _own_obstacle(node: Node) -> str | None:
         return "its op is not supported"
     if node.op in PRIMITIVES:
         return UNSTRUCTURED
-    if definition.lower is None:
-        return "its op runs only on the host"
-    if node.op in _STRING_CARRIERS or callees_of(node):
-        return None
-    types = [x for a in (*definition.inputs, *definition.outputs) if not a.is_ref for x in a.dtypes(node.attrs)]
-    return "it works on strings" if dtypes.STRING in types else None
+    return "its op runs only on the host" if definition.lower is None else None
 
 
 def _sum(parts: Iterable[Findings]) -> Findings:

@@ -247,9 +247,9 @@ class Tracer:
         return self.constants.shared(value)
 
     def embed(self, array: Array) -> Value:
-        if array.size <= _LARGEST_LITERAL or array.dtype == dtypes.STRING:
+        if array.size <= _LARGEST_LITERAL:
             return hlo.constant(array)
-        if _is_splat(array):
+        if array.dtype != dtypes.STRING and _is_splat(array):
             return hlo.full(array.shape, array.flat[0], array.dtype)
         if self.node not in self.weights:
             weight = hlo.parameter(TensorType(array.dtype, array.shape), weight=True)

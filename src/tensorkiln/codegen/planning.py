@@ -14,6 +14,7 @@ from tensorkiln.codegen.aliasing import is_update, overwritable_operands, runnin
 from tensorkiln.codegen.schedule import Assertion, Branch, Buffer, Copy, Definition, Launch, Loop, Schedule, Space, Step
 from tensorkiln.hlo import Computation, Instruction, RefType, Value
 from tensorkiln.hlo.ir import Constant, Effect, Get, Load, Parameter, Reshape, Token
+from tensorkiln.hlo.routines import Routine
 from tensorkiln.hlo.specialization import is_late_type
 from tensorkiln.hlo.structure import Box, Check, ControlFlow, NewRef, SetSizes, Store, Unbox, While
 from tensorkiln.hlo.types import TupleType, Type
@@ -120,7 +121,7 @@ class _Planner:
                 earliest[x] = max(barrier, touched.get(x.operands[1], -1))
             if isinstance(x, Store | Load):
                 touched[x.operands[1]] = time
-            elif isinstance(x, Effect):
+            elif isinstance(x, Effect | Routine) or is_late_type(x.type):  # The last two may run out of memory.
                 barrier = time
         return earliest
 
@@ -264,7 +265,9 @@ class _Planner:
         given = [*state, *(self.buffer[x] for x in it.operands[1 + len(state) :])]
         holds = Buffer(it.condition.results[0].type)
         test = _Planner(it.condition, given, self.constants, [holds]).run()
-        self.steps.append(Loop(test, holds, _Planner(it.body, given, self.constants, state).run()))
+        carried = [(buffer, x.type) for buffer, x in zip(state, it.arguments)]
+        carried += [(self.buffer[x], x.content) for x in it.arguments if isinstance(x.type, RefType)]
+        self.steps.append(Loop(test, holds, _Planner(it.body, given, self.constants, state).run(), carried))
         return state
 
     def branch(self, it: ControlFlow, results: Sequence[Value], preferences: Sequence[Buffer | None]) -> list[Buffer]:

@@ -68,6 +68,8 @@ class Loop:
     test: Sequence[Step]
     holds: Buffer
     body: Sequence[Step]
+    # All that one iteration hands to the next: the state and the refs, each with the type of what it then holds.
+    carried: Sequence[tuple[Buffer, Type]] = ()
 
 
 @dataclass(eq=False)

@@ -2,6 +2,7 @@
 
 In memory a bool is a byte, and f16 and bf16 are 16 bits. In registers they are a bit, and an f32 that has been
 rounded to the narrow type. The conversions are integer arithmetic, since not every target has them built in.
+A string is a handle of 64 bits, and 0 stands for the empty one.
 """
 
 from __future__ import annotations
@@ -10,21 +11,24 @@ import numpy as np
 
 from tensorkiln import dtypes
 from tensorkiln.codegen import loops as k
-from tensorkiln.dtypes import BF16, BOOL, F16, F32, U8, U16, U32, DType
+from tensorkiln.dtypes import BF16, BOOL, F16, F32, STRING, U8, U16, U32, U64, DType
 
 _F32_INFINITY = 0x7F80_0000
 _F16_BIAS_GAP = (127 - 15) << 23
 
 
 def memory_dtype(dtype: DType) -> DType:
-    return U8 if dtype == BOOL else U16 if dtype in dtypes.NARROW_FLOATS else dtype
+    return U8 if dtype == BOOL else U16 if dtype in dtypes.NARROW_FLOATS else register_dtype(dtype)
 
 
 def register_dtype(dtype: DType) -> DType:
-    return F32 if dtype in dtypes.NARROW_FLOATS else dtype
+    return F32 if dtype in dtypes.NARROW_FLOATS else U64 if dtype == STRING else dtype
 
 
 def literal(value: float | np.generic, dtype: DType) -> k.Number:
+    if dtype == STRING:
+        assert not value
+        return k.constant(0, U64)
     return k.constant(dtype.type(value).astype(register_dtype(dtype)), register_dtype(dtype))
 
 
@@ -34,7 +38,7 @@ def decode(stored: k.Number, dtype: DType) -> k.Number:
         return k.bitcast(k.convert(stored, U32) << 16, F32)
     if dtype == F16:
         return _from_half(k.convert(stored, U32))
-    return k.convert(stored, dtype)
+    return k.convert(stored, register_dtype(dtype))
 
 
 def encode(value: k.Number, dtype: DType) -> k.Number:

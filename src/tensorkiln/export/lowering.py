@@ -7,8 +7,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from tensorkiln import dtypes
-from tensorkiln.bridge.lowering import Lowered, lower, string_user
+from tensorkiln.bridge.lowering import Lowered, first_holding, lower
 from tensorkiln.bridge.tracer import KnownFacts
+from tensorkiln.dtypes import STRING, VARIANT
 from tensorkiln.errors import InvalidArgumentError, UnimplementedError
 from tensorkiln.export.interface import Interface
 from tensorkiln.export.ports import input_types, require_promises
@@ -70,7 +71,7 @@ def _lower(request: Function, types: Sequence[TensorType], resources: Resources,
         request = fully_structured(without_unused_results(runnable(request)))
         with resources.lock:
             lowered = lower(request, arguments, resources, cpu_filter, KnownFacts(changing, pins_only_weights=True))
-        if strings := string_user(lowered.computation):
+        if strings := first_holding(lowered.computation, STRING, VARIANT):
             raise UnimplementedError("cannot compile strings", node=strings.origin)
     except UnimplementedError as error:
         error.hint = "an exported model is one compiled program, so feed or fetch tensors that leave this node out"

@@ -28,7 +28,7 @@ from tensorkiln.hlo.ir import (
 )
 from tensorkiln.hlo.printer import IMPLIED
 from tensorkiln.hlo.sizes import Dim, parse_size
-from tensorkiln.hlo.types import DTYPE_NAMES, TOKEN, ListType, RefType, TensorType, TupleType, Type
+from tensorkiln.hlo.types import DTYPE_NAMES, TOKEN, BoxType, ListType, RefType, TensorType, TupleType, Type
 
 Item = TypeVar("Item")
 
@@ -36,7 +36,7 @@ _WORD = re.compile(r'//.*|"(?:[^"\\]|\\.)*"|\{\S+?\}|[\w.+#-]+|\S')
 _INTEGER = re.compile(r"0|-?[1-9]\d*")  # "-0" is a float
 _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 _KEYWORDS = {"true": True, "false": False, "null": None}
-_WRAPPERS: dict[str, Callable[[Any], Type]] = {"list": ListType, "ref": RefType}
+_WRAPPERS: dict[str, Callable[[Any], Type]] = {"list": ListType, "box": BoxType, "ref": RefType}
 
 
 def parse(text: str) -> Computation:
@@ -132,6 +132,8 @@ class _Line:
             return _KEYWORDS[word]
         if word.startswith('"'):
             return json.loads(word)
+        if word.startswith("#"):
+            return bytes.fromhex(word[1:])
         return int(word) if _INTEGER.fullmatch(word) else float(word)
 
     def literal(self, type: Type) -> Array:

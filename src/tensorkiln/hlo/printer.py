@@ -86,6 +86,8 @@ class _Printer:
             return json.dumps(value)
         if isinstance(value, int | float | np.number | Size | Type):
             return str(value)
+        if isinstance(value, bytes):
+            return f"#{value.hex()}"
         if isinstance(value, Computation):
             return f"@{self.name(value)}"
         return DTYPE_NAMES[value] if isinstance(value, np.dtype) else json.dumps(value)

@@ -7,13 +7,13 @@ from dataclasses import replace
 from itertools import accumulate
 
 from tensorkiln import dtypes
+from tensorkiln.dtypes import DType
 from tensorkiln.hlo.ir import Computation, Effect, Instruction, Value, need
 from tensorkiln.hlo.primitives import PREDICATE, need_signature, one_or_tuple
 from tensorkiln.hlo.sizes import Dim, agree, atoms_in, in_order, natural
-from tensorkiln.hlo.types import TOKEN, ListType, RefType, TensorType, TupleType, Type, types_agree
+from tensorkiln.hlo.types import TOKEN, BoxType, ListType, RefType, TensorType, TupleType, Type, types_agree
 
 _LENGTH = TensorType(dtypes.I32)
-BOX = ListType(TensorType(dtypes.U8))
 
 
 class Group(Instruction):
@@ -186,11 +186,15 @@ def stages(computation: Computation) -> dict[Value, int]:
     return dict(zip(instructions, accumulate(int(isinstance(x, Gate)) for x in instructions)))
 
 
+def _box_for(dtype: DType) -> BoxType:
+    return BoxType(TensorType(dtype if dtype == dtypes.STRING else dtypes.U8))
+
+
 class Box(Instruction):
     """Hides a tensor's type, so that it can leave the computation in which its late sizes are defined."""
 
     def infer(self) -> Type:
-        return BOX
+        return _box_for(self.operands[0].dtype)
 
 
 class Unbox(Instruction):
@@ -199,7 +203,7 @@ class Unbox(Instruction):
     declared: TensorType
 
     def infer(self) -> Type:
-        need(self.operands[0].type == BOX, "cannot unbox {}", self.operands[0].type)
+        need(self.operands[0].type == _box_for(self.declared.dtype), "cannot unbox {}", self.operands[0].type)
         return self.declared
 
 

@@ -25,7 +25,7 @@ DTYPE_NAMES: dict[DType, str] = {
 
 @dataclass(frozen=True, slots=True)
 class TensorType:
-    """A dense, row-major array. Only the evaluator can hold Python objects, such as strings."""
+    """A dense, row-major array. A GPU holds no strings, and only the evaluator holds variants."""
 
     dtype: DType
     shape: Shape = ()
@@ -50,6 +50,14 @@ class ListType:
 
     def __str__(self) -> str:
         return f"list<{self.element}>"
+
+
+@dataclass(frozen=True, slots=True)
+class BoxType(ListType):
+    """Holds the bytes of a tensor of any shape. `element` is a string if the tensor's are, and else a byte."""
+
+    def __str__(self) -> str:
+        return f"box<{self.element}>"
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,6 +103,12 @@ def tensor_type(type: Type) -> TensorType | None:
     type = type.content if isinstance(type, RefType) else type
     type = type.element if isinstance(type, ListType) else type
     return type if isinstance(type, TensorType) else None
+
+
+def holds(type: Type, *allowed: DType) -> bool:
+    """Tells whether a tensor, a list or a ref has elements of one of these dtypes."""
+    tensor = tensor_type(type)
+    return tensor is not None and tensor.dtype in allowed
 
 
 def shapes_agree(a: Shape, b: Shape) -> bool:

@@ -5,14 +5,18 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 
-from tensorkiln import flags
+from tensorkiln import flags, ops
+from tensorkiln.dtypes import STRING
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.graph.nodes import Node
+from tensorkiln.graph.structuring import callees_of
 
 # Says why the device declines the node, or gives None if it takes it.
 OpFilter = Callable[[Node], str | None]
 
 _PRNG_OPS = frozenset({"RandomStandardNormal", "RandomUniform", "RandomUniformInt", "TruncatedNormal"})
+# These compile with constant strings, which are only ever the text of an error.
+_STRING_CARRIERS = frozenset({"Assert", "Const", "Identity", "IdentityN"})
 
 
 def filter_of(device: str) -> OpFilter:
@@ -29,4 +33,10 @@ def cpu_filter(node: Node) -> str | None:
 def gpu_filter(node: Node) -> str | None:
     if node.op in _PRNG_OPS and not flags.current().tf_enable_prng_ops_gpu:
         return "a GPU does not run this op while --tf_enable_prng_ops_gpu is off"
-    return None
+    definition = ops.lookup(node.op)
+    if definition is None or node.op in _STRING_CARRIERS or callees_of(node):
+        return None
+    if definition.cpu_only:
+        return "its op runs only on the host"
+    arguments = (x for x in (*definition.inputs, *definition.outputs) if not x.is_ref)
+    return "it works on strings" if any(STRING in x.dtypes(node.attrs) for x in arguments) else None

@@ -83,6 +83,7 @@ class OpDef:
     shape_only: frozenset[str] = frozenset()  # inputs of which only the shape matters
     sizes: frozenset[str] = frozenset()  # those of `constants` that may arrive as object arrays, which hold open sizes
     stateful: bool = False
+    cpu_only: bool = False  # its lowering needs routines or late sizes, which no GPU has
     lower: OpFunction | None = None
     host: OpFunction | None = None
     modules: list[str] = field(default_factory=list)  # those under `ops` that register its parts, its declarer first
@@ -286,8 +287,12 @@ class Lowerings(Registrar):
     and `context` a `LoweringContext`. It returns its one output, or a tuple with an item for each.
     """
 
+    def __init__(self, module: str, *, cpu_only: bool = False) -> None:
+        super().__init__(module)
+        self._cpu_only = cpu_only
+
     def _attach(self, definition: OpDef, function: OpFunction) -> None:
-        definition.lower = function
+        definition.lower, definition.cpu_only = function, self._cpu_only
 
 
 class HostKernels(Registrar):

@@ -8,11 +8,11 @@ from enum import Enum, auto
 
 from tensorkiln.backends.base import Backend, Module
 from tensorkiln.bridge.guards import Guards
-from tensorkiln.bridge.lowering import Bindings, Lowered, Refusal, lower_open, string_user
-from tensorkiln.bridge.symbols import FixedAxes
+from tensorkiln.bridge.lowering import Bindings, Lowered, Refusal, first_holding, lower_open
+from tensorkiln.bridge.symbols import ALL_AXES, FixedAxes
+from tensorkiln.dtypes import STRING, VARIANT
 from tensorkiln.errors import UnimplementedError
 from tensorkiln.graph.nodes import Function
-from tensorkiln.hlo.ir import Value
 from tensorkiln.ops.filters import OpFilter, cpu_filter
 from tensorkiln.ops.resources import HostValue, Resources
 from tensorkiln.ops.symbolic import NotCompilableError
@@ -63,15 +63,22 @@ class Compiler:
         self, function: Function, arguments: Sequence[HostValue], fixed_axes: Sequence[FixedAxes]
     ) -> Lowered | Refusal:
         backend = self._accelerator or self.backend
-        takes_open_sizes = backend is not None and backend.takes_open_sizes
+        if backend is None:  # The evaluator gains nothing from open sizes, but needs late ones.
+            fixed_axes = [ALL_AXES] * len(arguments)
+        takes_open_sizes = backend is None or backend.takes_open_sizes
         return lower_open(function, arguments, self.resources, self.op_filter, fixed_axes if takes_open_sizes else None)
 
     def build(
-        self, lowered: Lowered | Refusal, function: Function, arguments: Sequence[HostValue], role: Role
+        self,
+        lowered: Lowered | Refusal,
+        function: Function,
+        arguments: Sequence[HostValue],
+        fixed_axes: Sequence[FixedAxes],
+        role: Role,
     ) -> Program | Refusal:
         built = self._build(lowered, role, self._accelerator)
         if isinstance(built, Refusal) and role is Role.LONE_OP and self._accelerator:
-            return self._build(lower_open(function, arguments, self.resources, cpu_filter, None), role, None)
+            return self._build(lower_open(function, arguments, self.resources, cpu_filter, fixed_axes), role, None)
         return built
 
     def program(self, guards: Guards, bindings: Bindings, module: Module, is_on_device: bool = False) -> Program:
@@ -81,19 +88,21 @@ class Compiler:
         if isinstance(lowered, Refusal):
             return lowered
         computation, is_part = lowered.computation, role is not Role.REQUEST
-        strings = string_user(computation)
+        objects = first_holding(computation, STRING, VARIANT) if accelerator else None
         try:
-            if accelerator and not (strings or (is_part and only_steers(lowered))):
+            if objects and not is_part:
+                raise NotCompilableError("a GPU cannot hold strings", node=objects.origin)
+            if accelerator and not (objects or (is_part and only_steers(lowered))):
                 module = accelerator.compile(computation, kept_results(computation) if is_part else ())
                 return self.program(lowered.guards, lowered.bindings, module, is_on_device=True)
-            return self.program(lowered.guards, lowered.bindings, self._host_module(lowered, is_part, strings))
+            return self.program(lowered.guards, lowered.bindings, self._host_module(lowered, is_part))
         except UnimplementedError as error:
             return Refusal(NotCompilableError.of(error), lowered.guards)
 
-    def _host_module(self, lowered: Lowered, is_part: bool, strings: Value | None) -> Module:
+    def _host_module(self, lowered: Lowered, is_part: bool) -> Module:
         try:
-            if strings:
-                raise NotCompilableError("cannot compile strings", node=strings.origin)
+            if variants := first_holding(lowered.computation, VARIANT):
+                raise NotCompilableError("cannot compile a tensor of variants", node=variants.origin)
             if self.backend:
                 return self.backend.compile(lowered.computation)
         except UnimplementedError:

@@ -120,7 +120,7 @@ class Dispatcher:
             if known := next((x for x in self._programs if x.guards == lowered.guards), None):
                 return known
             try:
-                built = self._compiler.build(lowered, self._function(), arguments, self._role)
+                built = self._compiler.build(lowered, self._function(), arguments, self._fixed_axes, self._role)
             except OpError as error:
                 if not isinstance(error, DeadlineExceededError):
                     # A copy, since a traceback would keep the trace and the call's arrays alive.

@@ -1,4 +1,4 @@
-"""Runs in the evaluator what no backend takes, such as strings."""
+"""Runs in the evaluator what no backend takes, such as tensors of variants, and what runs only once."""
 
 from __future__ import annotations
 

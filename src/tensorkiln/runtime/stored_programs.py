@@ -44,7 +44,7 @@ class _Stored(NamedTuple):
     replaced: list[tuple[int, TensorType]]
     read_each_call: list[int]
     read: list[int]
-    constants: list[tuple[tuple[int, ...], DType, bytes | int]]  # with the contents, or their key in the file
+    constants: list[tuple[tuple[int, ...], DType, Array | int]]  # with the contents, or their key in the file
 
 
 class StoredPrograms:
@@ -92,7 +92,7 @@ class StoredPrograms:
 
     def _constants(self, entry: _Stored) -> Iterator[tuple[Hashable, Array]]:
         for shape, dtype, source in entry.constants:
-            array = np.ndarray(shape, dtype, self._file.contents[source] if isinstance(source, int) else source)
+            array = np.ndarray(shape, dtype, self._file.contents[source]) if isinstance(source, int) else source
             yield (source, shape, dtype) if isinstance(source, int) else object(), np.require(array, requirements=["A"])
 
     def _entry(self, program: Program) -> _Stored | None:
@@ -116,7 +116,7 @@ class StoredPrograms:
             [(positions[x], type) for x, type in bindings.replaced],
             [positions[x] for x in bindings.read_each_call],
             [positions[x] for x in bindings.read],
-            [(x.shape, x.dtype, x.tobytes() if key is None else key) for x, key in constants],
+            [(x.shape, x.dtype, x if key is None else key) for x, key in constants],
         )
 
 

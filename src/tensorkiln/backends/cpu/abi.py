@@ -27,11 +27,17 @@ class Context(IntEnum):
     POOL = auto()
     PARALLEL_FOR = auto()  # (context, kernel, buffers, tasks, grain, threads)
     POLL = auto()  # (context) -> status; called from loops every few milliseconds
-    LIST_BUDGET = auto()  # the bytes that lists may still take
+    LIST_BUDGET = auto()  # the bytes that lists, strings and tensors of late sizes may still take
+    KERNEL_STATUS = auto()  # set by a routine that has had to give up
+    DEADLINE = auto()  # nanoseconds on the monotonic clock, or 0
     TIMERS = auto()  # used only by code that is built for a profile
     # The rest is for the Python caller and its POLL.
     ENTRY = auto()
-    DEADLINE = auto()  # nanoseconds on the monotonic clock, or 0
+    ALLOCATE = auto()  # (context, bytes) -> memory for strings that lasts until the call ends, or null
+    HEAP_LOCK = auto()
+    HEAP_CHUNK = auto()  # the newest
+    HEAP_USED = auto()  # bytes of that chunk
+    HEAP_BYTES = auto()  # of all chunks
     NEXT_SIGNAL_CHECK = auto()
     THREAD_STATE = auto()
     PAUSE_FOR_FORK = auto()  # the Python function

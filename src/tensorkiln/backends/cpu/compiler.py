@@ -23,11 +23,13 @@ from tensorkiln.backends.dumps import Dumps
 from tensorkiln.backends.weights import recipes_of
 from tensorkiln.codegen import schedule as schedules
 from tensorkiln.codegen.planning import plan
+from tensorkiln.dtypes import STRING
 from tensorkiln.flags import Flags
-from tensorkiln.hlo import Computation, ListType
+from tensorkiln.hlo import Computation, ListType, RefType
 from tensorkiln.hlo.passes.invariants import split_weights
 from tensorkiln.hlo.passes.pipeline import SPLIT_WEIGHTS
 from tensorkiln.hlo.sizes import Dim, covering, fixed_factor, is_late
+from tensorkiln.hlo.types import holds
 from tensorkiln.support import progress
 from tensorkiln.support.target import Target
 
@@ -72,6 +74,14 @@ def _collected(cost: Iterable[tuple[Dim, float]]) -> list[tuple[Dim, float]]:
     return list(totals.items())
 
 
+def _string_arguments(entry: Computation) -> dict[int, bool] | None:
+    if not any(holds(x.type, STRING) for x in entry.walk()):
+        return None
+    weights = set(entry.weights)
+    arguments = enumerate(x for x in entry.parameters if x not in weights)
+    return {position: isinstance(x.type, RefType) for position, x in arguments if holds(x.type, STRING)}
+
+
 def translate(entry: Computation, target: Target, flags: Flags, *, timed: bool = False) -> Translation:
     dumps, disabled = Dumps(flags.xla_dump_to), flags.xla_disable_hlo_passes
     dumps.hlo("input", entry)
@@ -96,6 +106,7 @@ def translate(entry: Computation, target: Target, flags: Flags, *, timed: bool =
         late_sizes=range(memory.late_offset // 8, memory.late_offset // 8 + memory.late_count),
         result_headers={i: memory.headers[x] for i, x in enumerate(schedule.results) if x.grows},
         checks=list(map(CheckMessage.of, function.checks)),
+        string_arguments=_string_arguments(entry),
         timed=function.timers.works if function.timers else [],
         cost=function.cost and _collected(function.cost),
     )

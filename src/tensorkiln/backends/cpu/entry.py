@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 
 from tensorkiln.backends.cpu import abi, lists
 from tensorkiln.backends.cpu.abi import Context, Status
@@ -14,6 +15,7 @@ from tensorkiln.backends.cpu.launches import KernelCall
 from tensorkiln.backends.cpu.memory_plan import Item, MemoryPlan
 from tensorkiln.backends.cpu.runtime.thread_pool import MAX_THREADS
 from tensorkiln.backends.cpu.sections import Section, cut
+from tensorkiln.backends.cpu.string_collector import StringCollector, evacuate_function
 from tensorkiln.backends.cpu.timers import Timers
 from tensorkiln.backends.lists import MAX_BYTES
 from tensorkiln.codegen import loops as k
@@ -34,11 +36,13 @@ from tensorkiln.codegen.schedule import (
 )
 from tensorkiln.codegen.stopping import stopping_points
 from tensorkiln.codegen.work import kernel_work, remaining_work
-from tensorkiln.dtypes import F64, I32, I64, U8, U32
+from tensorkiln.dtypes import F64, I32, I64, STRING, U8, U32
 from tensorkiln.hlo import Instruction, ListType, TensorType
 from tensorkiln.hlo.contractions import Product
+from tensorkiln.hlo.routines import Routine
 from tensorkiln.hlo.sizes import Dim, covering, hint, is_fixed, is_late
 from tensorkiln.hlo.structure import Check, Fusion, ListOperation
+from tensorkiln.hlo.types import holds
 from tensorkiln.support.target import Target
 
 # Below this a kernel is part of the entry function, where its operands can stay in registers.
@@ -58,6 +62,11 @@ _RUN_OPEN_PHASE = "run_open_phase"
 
 def _needs_kernel(it: Instruction) -> bool:
     return not isinstance(it, ListOperation) and any(x.size for x in it.unpack())
+
+
+def _makes_strings(step: Step) -> bool:
+    launches = (x.instruction for x in walk([step]) if isinstance(x, Launch))
+    return any(holds(type, STRING) for it in launches if isinstance(it, Routine) for type in it.result_types)
 
 
 def _share_out(
@@ -111,11 +120,13 @@ class Entry:
         self._late_thread_memory = memory.new_header() if needs_late_memory else None
         is_bounded = not memory.all_headers and not any(isinstance(step, Loop | Definition) for step in steps)
         self.cost = [term for step in steps for term in self._cost(step)] if is_bounded else None
-        self._table_length = max((len(buffers_of(step)) + 2 for step in called), default=0)
+        self._table_length = max((len(buffers_of(step)) + 3 for step in called), default=0)
         self._symbol_count = max((len(x.symbols) for x in self._call.values()), default=0)
         self.functions = [*map(self._section_function, sections), self._entry_function(schedule)]
         if not all(phase.is_fixed for call in self.calls for phase in call.phases):
             self.functions.append(_run_open_phase())
+        if any(_makes_strings(step) for step in steps if isinstance(step, Loop)):
+            self.functions.append(evacuate_function())
         if memory.all_headers:
             self.functions.append(lists.reserve_function())
 
@@ -199,7 +210,7 @@ class Entry:
     def _storage(self, buffer: Buffer) -> k.Pointer | lists.List:
         if not buffer.grows:
             return self._pointer(buffer)
-        item_bytes = buffer.type.element.nbytes if isinstance(buffer.type, ListType) else 1
+        item_bytes = buffer.type.element.nbytes if type(buffer.type) is ListType else 1
         return self._list(self.memory.headers[buffer], item_bytes)
 
     def _operand(self, buffer: Buffer) -> k.Pointer | lists.List:
@@ -279,11 +290,15 @@ class Entry:
                     phase.emit(typed, 0, phase.tasks)
             self.thread_bytes = covering([self.thread_bytes, call.size(memory.size)])
             return
-        for i, pointer in enumerate([*pointers, self._symbol_table if call.symbols else self._sizes()]):
+        is_routine = isinstance(step.instruction, Routine)
+        pointers += [self._symbol_table if call.symbols else self._sizes(), *[self._context] * is_routine]
+        for i, pointer in enumerate(pointers):
             self._table[i] = pointer
         with self._thread_memory(call.thread_bytes) if call.symbols and is_late(call.thread_bytes) else nullcontext():
             for number, phase in enumerate(call.phases):
                 self._run_phase(call.native.phase_name(number), phase)
+                if is_routine:
+                    self._stop_if(self._context[Context.KERNEL_STATUS])
 
     @contextmanager
     def _thread_memory(self, size: Dim) -> Iterator[None]:
@@ -336,16 +351,28 @@ class Entry:
             self._stop(len(self.checks))
 
     def _loop(self, step: Loop) -> None:
+        collector = StringCollector(self._context) if _makes_strings(step) else None
         with k.forever():
             self._steps(step.test)
             k.leave_if(self._pointer(step.holds)[0].eq(0))
             self._steps(step.body)
+            if collector:
+                collector.collect(partial(self._carried_strings, step), self._stop_if)
             self._until_poll.value = self._until_poll.value - int(
                 sum(self._cycles(x) if self._is_fixed(x) else _STEP_CYCLES for x in walk([step]))
             )
             with k.when(self._until_poll.value < 0, likely=False):
                 self._until_poll.value = _CYCLES_BETWEEN_POLLS
                 self._poll()
+
+    def _carried_strings(self, loop: Loop) -> Iterator[tuple[k.Pointer, k.Number]]:
+        for buffer, type in loop.carried:
+            if holds(type, STRING):
+                with k.open_sizes(self._sizes, self._late_sizes()):
+                    storage = self._storage(buffer)
+                    size = storage.length * storage.size if isinstance(storage, lists.List) else buffer.nbytes
+                    count = k.as_number(size) // STRING.itemsize
+                yield self._pointer(buffer), count
 
     def _poll(self) -> None:
         self._stop_if(k.call(self._context.address(Context.POLL), self._context, returns=I64))

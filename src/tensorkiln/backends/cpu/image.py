@@ -28,6 +28,8 @@ class Image:
     late_sizes: range  # the words of the records that hold the late symbols' values
     result_headers: dict[int, int]  # for each result that is a list or has a late size
     checks: list[CheckMessage]
+    # For each argument that holds strings, whether it is a ref. It is None in a program that has no strings at all.
+    string_arguments: dict[int, bool] | None
     timed: list[StepWork]  # for each timer, in an image that is built for a profile
     cost: list[tuple[Dim, float]] | None  # a call's cycles as sizes times factors, unless it has loops or lists
     code: Linked | None = None

@@ -9,6 +9,7 @@ from tensorkiln.backends.cpu.kernels.fft import FFT_LIMITS
 from tensorkiln.backends.cpu.lowering import lower_for_cpu
 from tensorkiln.hlo.passes import pipeline as shared
 from tensorkiln.hlo.passes.pipeline import Pass, Pipeline
+from tensorkiln.hlo.passes.strings import expand_strings
 from tensorkiln.support.target import Target
 
 
@@ -24,6 +25,7 @@ def cpu_pipeline(target: Target, default_rng: str) -> Pipeline:
         shared.CSE,
         shared.SIMPLIFY,  # again for loops and branches, whose constants have only now moved inside
         shared.INLINE,
+        Pass("expand-strings", expand_strings, required=True, after=("inline-and-drop-empty",)),
         lowering,
         shared.HOIST,
         shared.CSE,

@@ -18,6 +18,7 @@ from tensorkiln.codegen.schedule import (
     Branch,
     Buffer,
     Copy,
+    Definition,
     Launch,
     Loop,
     Schedule,
@@ -105,6 +106,7 @@ def expand(request: Computation, schedule: Schedule, capabilities: Capabilities)
             return [Repeat(items(step.test), memory_map[step.holds], items(step.body))]
         if isinstance(step, Branch):
             return [Choice(memory_map[step.index], list(map(items, step.branches)))]
+        assert not isinstance(step, Definition)
         buffers = [*buffers_of(step), *scratch[step]]
         places, dtypes = [memory_map[x] for x in buffers], [*_dtypes(step), *(x.dtype for x in kernels[step].scratch)]
         if has_lists := any(isinstance(x.type, ListType) for x in buffers):

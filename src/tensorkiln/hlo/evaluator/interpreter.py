@@ -13,6 +13,7 @@ import numpy as np
 from tensorkiln import dtypes, errors
 from tensorkiln.dtypes import Array
 from tensorkiln.hlo.ir import Computation, Constant, Effect, Get, Instruction, Load, Origin, Sizes, Token
+from tensorkiln.hlo.routines import Routine
 from tensorkiln.hlo.rules import Rules
 from tensorkiln.hlo.sizes import fixed_shape
 from tensorkiln.hlo.specialization import Substitution, all_open_sizes, map_sizes
@@ -156,6 +157,11 @@ def constant(it: Constant) -> Array:
 @rule(Sizes)
 def sizes(it: Sizes) -> Array:
     return np.array(fixed_shape(it.values), dtypes.I64).reshape(it.shape)
+
+
+@rule(Routine)
+def routine(it: Routine, *operands: Array) -> Datum:
+    return it.evaluate(*operands)
 
 
 @rule(Get)

@@ -95,7 +95,7 @@ def real_type(type: Type) -> Type:
         case TensorType():
             return real_tensor(type)
         case ListType(element):
-            return ListType(real_tensor(element))
+            return replace(type, element=real_tensor(element))
         case RefType(content):
             return RefType(
                 ListType(real_tensor(content.element)) if isinstance(content, ListType) else real_tensor(content)

@@ -7,6 +7,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tensorkiln.backends.cpu.kernels import services
 from tensorkiln.backends.cpu.llvm.llvm_printer import print_module
 from tensorkiln.codegen import loops as k
 from tensorkiln.codegen.indexing import Bound
@@ -64,7 +65,7 @@ class Source(NamedTuple):
 class NativeKernel:
     """A kernel as functions `(buffers**, begin, end, thread_memory*)`, one for each phase.
 
-    After the kernel's own pointers, `buffers` has that of the symbols' values.
+    After the kernel's own pointers, `buffers` has that of the symbols' values, and for a routine the context.
     """
 
     name: str
@@ -103,6 +104,7 @@ class NativeKernel:
             with (
                 k.open_sizes(lambda: table.address(len(self.dtypes), I64)),
                 nullcontext() if is_fixed(self.result_size) else k.when(k.as_number(self.result_size) > 0),
+                services.provided(lambda: table.address(len(self.dtypes) + 1, I64)),
                 k.thread_memory(start) as memory,
             ):
                 phase.emit([table.address(i, dtype) for i, dtype in enumerate(self.dtypes)], begin, end)

@@ -14,6 +14,7 @@ from tensorkiln.backends.cpu.kernels.kernel import Kernel, NativeKernel
 from tensorkiln.backends.cpu.kernels.loop_nest import loop_kernel
 from tensorkiln.backends.cpu.kernels.maps import map_kernel
 from tensorkiln.backends.cpu.kernels.matmul import product_kernel
+from tensorkiln.backends.cpu.kernels.routines import routine_kernel
 from tensorkiln.backends.cpu.kernels.sequential import scan_kernel, scatter_kernel
 from tensorkiln.backends.cpu.kernels.sorting import sort_kernel, top_k_kernel
 from tensorkiln.codegen import storage
@@ -22,6 +23,7 @@ from tensorkiln.hlo import Computation, Instruction
 from tensorkiln.hlo.contractions import Algorithm, Contraction, product_in
 from tensorkiln.hlo.primitives import Fft, Scan, Scatter, Sort, TopK
 from tensorkiln.hlo.printer import to_text
+from tensorkiln.hlo.routines import Routine
 from tensorkiln.hlo.sizes import covering
 from tensorkiln.hlo.structure import Fusion, Map
 from tensorkiln.support import deadlines
@@ -33,6 +35,8 @@ _MAX_KEPT_KERNELS = 1024
 
 def _choose(it: Instruction, target: Target) -> Kernel:
     match it:
+        case Routine():
+            return routine_kernel(it, target)
         case Sort():
             return sort_kernel(it, target)
         case TopK():

@@ -6,15 +6,17 @@ import ctypes
 import marshal
 import os
 
+import numpy as np
+
 from tensorkiln.backends import disk_cache
 from tensorkiln.backends.cpu.abi import Context, Status, nanoseconds
 from tensorkiln.backends.cpu.runtime import python_api as api
-from tensorkiln.backends.cpu.runtime import shortcuts, thread_pool
+from tensorkiln.backends.cpu.runtime import shortcuts, string_heap, thread_pool
 from tensorkiln.backends.cpu.runtime.library import Library
 from tensorkiln.backends.cpu.runtime.python_api import ArrayField
 from tensorkiln.backends.disk_cache import DiskCache
 from tensorkiln.codegen import loops as k
-from tensorkiln.dtypes import I32, I64, U8
+from tensorkiln.dtypes import I32, I64, STRING, U8, Array
 from tensorkiln.support import target
 from tensorkiln.support.buffers import aligned_empty
 from tensorkiln.support.locks import Lock, forks_postponed, pause_for_fork
@@ -77,7 +79,7 @@ def _build() -> bytes:
     # Imported here, so that a warm start does not load LLVM.
     from tensorkiln.backends.cpu.llvm import jit, linker, llvm_printer
 
-    functions = [*thread_pool.functions(), _call(), _poll(), *shortcuts.functions()]
+    functions = [*thread_pool.functions(), _call(), _poll(), *shortcuts.functions(), *string_heap.functions()]
     machine = target.instruction_sets()[-1]
     code = jit.object_code(llvm_printer.print_module(functions, machine), machine)
     return marshal.dumps(linker.link([code], [function.name for function in functions]))
@@ -99,12 +101,23 @@ class Host:
             Context.PARALLEL_FOR: self._library.address(thread_pool.PARALLEL_FOR),
             Context.POLL: self._library.address(_POLL),
             Context.PAUSE_FOR_FORK: id(pause_for_fork),
+            Context.ALLOCATE: self._library.address(string_heap.ALLOCATE),
         }
         self._call = api.Method(b"call", self._library.address(_CALL), api.METH_FASTCALL)
         self.call = self._call.bound_to(None)
+        self._release = api.Method(b"release_strings", self._library.address(string_heap.RELEASE), api.METH_O)
+        self.release_strings = self._release.bound_to(None)
+        self._convert = api.Method(b"to_objects", self._library.address(string_heap.TO_OBJECTS), api.METH_FASTCALL)
+        self._to_objects = self._convert.bound_to(None)
         self.shortcut = api.Method(b"shortcut", self._library.address(shortcuts.SHORTCUT), api.METH_O)
         # Workers run this code until the process ends, so not even the interpreter's shutdown may free it.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+
+    def strings_of(self, handles: Array) -> Array:
+        """Makes an array of objects from a contiguous one of handles, while their call's strings are still there."""
+        strings = np.empty(handles.shape, STRING)
+        self._to_objects(handles.reshape(-1), strings.reshape(-1))
+        return strings
 
     def _forget_threads(self) -> None:
         self._pool[...] = 0

@@ -24,10 +24,11 @@ from tensorkiln.backends.device_arrays import Tensor, on_host
 from tensorkiln.backends.lists import HEADER_BYTES, ListHeader
 from tensorkiln.backends.recycling import MIN_RECYCLED_BYTES, Recycler
 from tensorkiln.backends.weights import PreparedWeights
-from tensorkiln.dtypes import I64, U8, Array
+from tensorkiln.dtypes import I64, STRING, U8, U64, Array, DType
 from tensorkiln.errors import OpError, ResourceExhaustedError
 from tensorkiln.hlo import TensorType
 from tensorkiln.hlo.sizes import power_of_two, value_of
+from tensorkiln.hlo.types import holds
 from tensorkiln.support import libc, memory
 from tensorkiln.support.buffers import aligned_empty
 from tensorkiln.support.deadlines import timed_out
@@ -45,6 +46,14 @@ def _header(records: Array, offset: int) -> Array:
 def _free_lists(records: Array, offsets: Sequence[int]) -> None:
     for offset in offsets:
         libc.free(int(_header(records, offset)[ListHeader.DATA]))
+
+
+def _free_heap(context: Array) -> None:
+    libc.free(int(context[Context.HEAP_CHUNK]))
+
+
+def _stored_dtype(dtype: DType) -> DType:
+    return U64 if dtype == STRING else dtype
 
 
 @dataclass(frozen=True)
@@ -80,6 +89,8 @@ class _Workspace:
         self.context = np.zeros(Context.BUFFERS + image.buffer_count, I64)
         for field, value in (fields | {Context.RECORDS: self.records.ctypes.data}).items():
             self.context[field] = value
+        if image.string_arguments is not None:
+            weakref.finalize(self, _free_heap, self.context).atexit = False
         if image.list_headers:
             weakref.finalize(self, _free_lists, self.records, image.list_headers).atexit = False
 
@@ -100,7 +111,7 @@ class _Workspace:
 
     def copied_result(self, image: Image, index: int, sizes: SizeValues) -> Array:
         address, shape, dtype = image.grown_result(index, self.records, sizes)
-        result = np.empty(shape, dtype)
+        result = np.empty(shape, _stored_dtype(dtype))
         ctypes.memmove(result.ctypes.data, address, result.nbytes)
         return result
 
@@ -119,7 +130,7 @@ class CpuModule:
         """Python's ints cannot overflow, so a call that is too large is refused here, before any code sees it."""
         image, shared = self.image, self.shared
         fixed = [cast(TensorType, x) for i, x in enumerate(image.results) if i not in image.result_headers]
-        tensors = [ArrayType(tuple([value_of(size, sizes) for size in x.shape]), x.dtype) for x in fixed]
+        tensors = [ArrayType(tuple([value_of(size, sizes) for size in x.shape]), _stored_dtype(x.dtype)) for x in fixed]
         offset, thread_bytes = value_of(image.arena_bytes, sizes), value_of(image.thread_bytes, sizes)
         arena_bytes = offset + min(shared.threads, MAX_THREADS) * thread_bytes
         result_bytes = [math.prod(shape) * dtype.itemsize for shape, dtype in tensors]
@@ -164,6 +175,20 @@ class _Bound(Executable):
         if frame.arena_bytes >= MIN_RECYCLED_BYTES:
             arena = self._recycled((frame.arena_bytes,), U8, False)
             workspace.use_arena(arena, frame)
+        run = self._run_numbers if self._module.image.string_arguments is None else self._run_with_strings
+        # If it fails, the workspace goes, with lists that may be huge.
+        results = run(workspace, frame, arguments, deadline, sizes)
+        self._idle.append(workspace)
+        return results
+
+    def _run_numbers(
+        self,
+        workspace: _Workspace,
+        frame: _Frame,
+        arguments: Sequence[Tensor],
+        deadline: float | None,
+        sizes: SizeValues,
+    ) -> list[Tensor]:
         results: list[Tensor] = [frame.allocate(shape, dtype) for shape, dtype in frame.tensors]
         if deadline is None:
             status = self._call(workspace.context, *arguments, *results)
@@ -172,17 +197,41 @@ class _Bound(Executable):
             status = self._call(workspace.context, *arguments, *results)
             workspace.context[Context.DEADLINE] = 0
         if status:
-            raise self._failure(status, workspace, frame)  # and the workspace goes, with lists that may be huge
+            raise self._failure(status, workspace, frame)
         image = self._module.image
         for index in image.result_headers:
             results.insert(index, workspace.copied_result(image, index, sizes))
-        self._idle.append(workspace)
         return results
+
+    def _run_with_strings(
+        self,
+        workspace: _Workspace,
+        frame: _Frame,
+        arguments: Sequence[Tensor],
+        deadline: float | None,
+        sizes: SizeValues,
+    ) -> list[Tensor]:
+        image, passed, written = self._module.image, list(arguments), []
+        assert image.string_arguments is not None
+        for position, is_ref in image.string_arguments.items():
+            # The copy keeps the strings alive, whatever another thread does to the array.
+            passed[position] = strings = cast(Array, arguments[position]).copy()
+            if is_ref:
+                passed[position] = handles = np.frombuffer(bytearray(strings.tobytes()), U64)
+                written.append((cast(Array, arguments[position]), strings, handles))
+        try:
+            results = zip(self._run_numbers(workspace, frame, passed, deadline, sizes), image.results)
+            return [host().strings_of(cast(Array, x)) if holds(type, STRING) else x for x, type in results]
+        finally:
+            for ref, _, handles in written:
+                ref[...] = host().strings_of(handles).reshape(ref.shape)
+            host().release_strings(workspace.context)
 
     def shortcut(self, form: CallForm) -> Shortcut | None:
         image, frame = self._module.image, self._module.new_frame(form.sizes)
         if (
             image.cost is None
+            or image.string_arguments is not None
             or sum(value_of(size, form.sizes) * factor for size, factor in image.cost) > _BRIEF_CYCLES
         ):
             return None
@@ -202,12 +251,11 @@ class _Bound(Executable):
         if status == Status.TIMED_OUT:
             return timed_out()
         if status == Status.OUT_OF_MEMORY:
-            needs = "the request's lists and sizes that come from data need"
+            needs = "the request's lists, strings and sizes that come from data need"
             return ResourceExhaustedError(f"{needs} more than the {frame.list_budget:,} bytes left")
         check = self._module.image.checks[status - 1]
-        return check.failure(
-            [np.ndarray((), dtype, workspace.records.data, 8 * i) for i, dtype in enumerate(check.dtypes)]
-        )
+        shown = [np.ndarray((), _stored_dtype(x), workspace.records.data, 8 * i) for i, x in enumerate(check.dtypes)]
+        return check.failure([host().strings_of(x) if dtype == STRING else x for x, dtype in zip(shown, check.dtypes)])
 
 
 class _Profiled(_Bound):

@@ -1,0 +1,52 @@
+"""What a routine's kernel may ask of the call that it runs in: memory for strings, and whether time is up.
+
+A kernel that gives up for either reason may leave its results unwritten, since the program stops right after it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from tensorkiln.backends.cpu.abi import Context, Status, nanoseconds
+from tensorkiln.codegen import loops as k
+from tensorkiln.dtypes import U8
+
+_STEPS_BETWEEN_CLOCKS = 1 << 18
+
+_context: ContextVar[Callable[[], k.Pointer]] = ContextVar("context")
+
+
+@contextmanager
+def provided(load_context: Callable[[], k.Pointer]) -> Iterator[None]:
+    previous = _context.set(load_context)
+    try:
+        yield
+    finally:
+        _context.reset(previous)
+
+
+def allocate(size: k.Operand) -> k.Pointer:
+    """Gives an even number of bytes that last until the call ends. Where there are none, the kernel returns."""
+    context = _context.get()()
+    memory = k.call(context.address(Context.ALLOCATE), context, size, returns=k.pointer_to(U8))
+    with k.when(memory.is_null(), likely=False):
+        k.return_()
+    return memory
+
+
+class Timeout:
+    """Lets a kernel whose time is not linear in its operands' sizes heed the deadline. Make it outside the loops."""
+
+    def __init__(self) -> None:
+        self._steps = k.Variable(0)
+
+    def spend(self, steps: k.Operand) -> None:
+        """Counts work of a few cycles a step. Once the deadline has passed, the kernel returns."""
+        self._steps.value = self._steps.value + steps
+        with k.when(self._steps.value > _STEPS_BETWEEN_CLOCKS, likely=False):
+            self._steps.value, context = 0, _context.get()()
+            with k.when(context[Context.DEADLINE].ne(0) & (nanoseconds() > context[Context.DEADLINE])):
+                context[Context.KERNEL_STATUS] = Status.TIMED_OUT
+                k.return_()

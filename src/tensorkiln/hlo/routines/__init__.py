@@ -1,0 +1,21 @@
+"""Primitives for irregular work, such as hashing, parsing and picking elements out. Only the CPU runs them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tensorkiln.dtypes import Array
+from tensorkiln.hlo.ir import Instruction
+
+
+class Routine(Instruction):
+    """A kernel of its own, whose operands and results lie in memory.
+
+    It is total like any primitive. It tells of bad data in a result, which the lowering then checks. Where the length
+    of a result comes from data, an earlier instruction counts, and the routine gets that late size as an attribute. It
+    must stay in bounds whatever the length is, and always write every element of every result.
+    """
+
+    def evaluate(self, *operands: Array) -> Array | Sequence[Array]:
+        """Defines the results. All sizes are fixed here."""
+        raise NotImplementedError
