@@ -2,8 +2,8 @@
 
 It calls `entry(context, buffers)` itself, so the product has no switch for it and pays nothing. Each call runs twice
 between guard pages: on one thread with every buffer against the end of a page, and on several against the start of
-one. Inputs and weights are read-only, and all else starts as different garbage. Where it can, the call also runs as
-the product runs it. All must agree to the bit.
+one. So is each string. Inputs and weights are read-only, and all else starts as different garbage. Where it can, the
+call also runs as the product runs it. All must agree to the bit.
 """
 
 import math
@@ -16,7 +16,7 @@ from unittest import mock
 
 import numpy as np
 
-from fuzz.guard_pages import GuardedMemory, Span, SpreadArena, spread
+from fuzz.guard_pages import GuardedMemory, GuardedStrings, Span, SpreadArena, read_strings, spread
 from fuzz.processes import HERE, Process, process_for
 from fuzz.recipes import Choices, Recipe
 from tensorkiln import flags
@@ -32,13 +32,14 @@ from tensorkiln.backends.cpu.runtime.module import CpuModule, Shared
 from tensorkiln.backends.lists import ListHeader
 from tensorkiln.backends.recycling import Recycler
 from tensorkiln.backends.weights import PreparedWeights
-from tensorkiln.dtypes import I64
+from tensorkiln.dtypes import I64, STRING, DType
 from tensorkiln.errors import OpError
 from tensorkiln.hlo import Computation, Instruction, RefType
 from tensorkiln.hlo.contractions import Contraction, Product
 from tensorkiln.hlo.sizes import hint, value_of
 from tensorkiln.hlo.specialization import map_sizes
 from tensorkiln.hlo.structure import Fusion
+from tensorkiln.hlo.types import holds
 from tensorkiln.hlo.verifier import verify
 from tensorkiln.support import memory, target
 
@@ -124,13 +125,29 @@ def _verified(optimized: Callable, *arguments):
     return module
 
 
+# A tensor's memory, or its strings.
+_Contents = bytes | list[bytes]
+
+
+def _contents(x: np.ndarray) -> _Contents:
+    return x.ravel().tolist() if x.dtype == STRING else x.tobytes()
+
+
+def _array(contents: _Contents, shape: tuple[int, ...], dtype: DType) -> np.ndarray:
+    return np.array(contents, STRING).reshape(shape) if dtype == STRING else np.ndarray(shape, dtype, contents).copy()
+
+
+def _byte_count(contents: _Contents) -> int:
+    return len(contents) * (STRING.itemsize if isinstance(contents, list) else 1)
+
+
 class _Run(NamedTuple):
     """What a call left behind."""
 
     status: int
-    shown: bytes  # the scalars of a failed check
-    refs: list[bytes]
-    results: list[bytes]
+    shown: list[_Contents]  # the scalars of a failed check
+    refs: list[_Contents]
+    results: list[_Contents]
 
 
 class _CheckedModule:
@@ -154,7 +171,7 @@ class _CheckedModule:
         prepared = shared.weights.prepare(self.image.weights, weights, identities)
         is_usual = self.process is HERE and not self.slots
         usual = CpuModule(self.image, shared).bind(weights, identities) if is_usual else None
-        return _CheckedExecutable(self, [x.tobytes() for x in prepared], usual)
+        return _CheckedExecutable(self, [*map(_contents, prepared)], usual)
 
 
 def _at(item, sizes: SizeValues):
@@ -162,28 +179,28 @@ def _at(item, sizes: SizeValues):
 
 
 class _CheckedExecutable(Executable):
-    def __init__(self, module: _CheckedModule, weights: list[bytes], usual: Executable | None) -> None:
+    def __init__(self, module: _CheckedModule, weights: list[_Contents], usual: Executable | None) -> None:
         self._module, self._weights, self._usual = module, weights, usual
         self._seen: set[SizeValues] = set()
 
     def __call__(self, arguments, deadline, sizes: SizeValues = ()) -> list[np.ndarray]:
         module, image = self._module, self._module.image
         self._note(sizes)
-        given = [x.tobytes() for x in arguments]
+        given = [*map(_contents, arguments)]
         with module.process.loaded(image.code) as start:
             run = partial(self._run, start + image.code[2][abi.ENTRY], given, sizes)
             (first, shapes), (second, _) = run(threads=1, at_end=True), run(threads=module.threads, at_end=False)
         assert first == second, f"the answer depends on the threads or on stale memory, at the sizes {sizes}"
         if self._usual:
             results = self._usual(arguments, deadline, sizes)
-            found = _Run(Status.OK, b"", [arguments[i].tobytes() for i in module.refs], [x.tobytes() for x in results])
+            found = _Run(Status.OK, [], [_contents(arguments[i]) for i in module.refs], [*map(_contents, results)])
             assert found == first, f"the answer is another without guard pages, at the sizes {sizes}"
             return results
         for number, data in zip(module.refs, first.refs):
-            arguments[number][...] = np.ndarray(arguments[number].shape, arguments[number].dtype, data)
+            arguments[number][...] = _array(data, arguments[number].shape, arguments[number].dtype)
         if first.status:
             raise self._failure(first)
-        return [np.ndarray(shape, dtype, data).copy() for (shape, dtype), data in zip(shapes, first.results)]
+        return [_array(data, shape, dtype) for (shape, dtype), data in zip(shapes, first.results)]
 
     def _note(self, sizes: SizeValues) -> None:
         self._seen.add(sizes)
@@ -195,12 +212,12 @@ class _CheckedExecutable(Executable):
     def _failure(self, run: _Run) -> OpError:
         assert run.status > 0, Status(run.status)
         check = self._module.image.checks[run.status - 1]
-        return check.failure([np.ndarray((), x, run.shown, 8 * i) for i, x in enumerate(check.dtypes)])
+        return check.failure([_array(data, (), dtype) for data, dtype in zip(run.shown, check.dtypes)])
 
     def _run(
         self,
         code: int,
-        arguments: list[bytes],
+        arguments: list[_Contents],
         sizes: SizeValues,
         *,
         threads: int,
@@ -210,12 +227,14 @@ class _CheckedExecutable(Executable):
         module, image, process = self._module, self._module.image, self._module.process
         filler = 0xFF if at_end else 0x4B  # a NaN, and a large number
         tensors = [_at(type, sizes) for number, type in enumerate(image.results) if number not in image.result_headers]
-        buffers = [*map(len, arguments), *(type.nbytes for type in tensors), *map(len, self._weights)]
+        buffers = [*map(_byte_count, arguments), *(type.nbytes for type in tensors), *map(_byte_count, self._weights)]
         spans = spread([*buffers, image.record_bytes, 8 * (Context.BUFFERS + len(buffers)), 8 * len(sizes)], at_end)
         records, context, size_table = range(len(buffers), len(spans))
         first_weight = len(buffers) - len(self._weights)
         slots, arena_bytes, thread_bytes = _at((module.slots, image.arena_bytes, image.thread_bytes), sizes)
+        given = [string for x in (*arguments, *self._weights) if isinstance(x, list) for string in x]
         with (
+            closing(GuardedStrings(process, given, at_end, filler)) as strings,
             closing(GuardedMemory(process, spans, filler)) as guarded,
             closing(GuardedMemory(process, slots or spread([arena_bytes], at_end), filler)) as arena,
             closing(GuardedMemory(process, spread([threads * thread_bytes], at_end), filler)) as thread_memory,
@@ -239,17 +258,36 @@ class _CheckedExecutable(Executable):
                 (size_table, np.array(sizes, I64).tobytes()),
             ]
             for number, data in [*inputs, *contents.items()]:
-                guarded.write(number, data, stays_writable=number in (*module.refs, *contents))
+                stored = strings.handles(data) if isinstance(data, list) else data
+                guarded.write(number, stored, stays_writable=number in (*module.refs, *contents))
             status = process.call(code, guarded.addresses[context], table)
-            refs, left = [*map(guarded.read, module.refs)], guarded.read(records)
+            left, words = guarded.read(records), np.frombuffer(guarded.read(context), I64)
             results = [] if status else [*map(guarded.read, range(len(arguments), first_weight))]
+            shapes = [(type.shape, type.dtype) for type in tensors]
+            for number in [] if status else sorted(image.result_headers):
+                address, shape, dtype = image.grown_result(number, np.frombuffer(left, np.uint8), sizes)
+                results.insert(number, process.read(address, math.prod(shape) * dtype.itemsize))
+                shapes.insert(number, (shape, dtype))
 
-        headers = {at: np.frombuffer(left, I64, len(ListHeader), at).tolist() for at in image.list_headers}
-        shapes = [(type.shape, type.dtype) for type in tensors]
-        for number in [] if status else sorted(image.result_headers):
-            address, shape, dtype = image.grown_result(number, np.frombuffer(left, np.uint8), sizes)
-            results.insert(number, process.read(address, math.prod(shape) * dtype.itemsize))
-            shapes.insert(number, (shape, dtype))
-        for header in headers.values():
-            process.do("free", header[ListHeader.DATA])
-        return _Run(status, left[: 8 * image.late_sizes.start] if status else b"", refs, results), shapes
+            def read(data: bytes, has_strings: bool) -> _Contents:
+                return read_strings(process, data) if has_strings else data
+
+            shown = enumerate(image.checks[status - 1].dtypes if status > 0 else ())
+            run = _Run(
+                status,
+                [read(left[8 * i : 8 * i + dtype.itemsize], dtype == STRING) for i, dtype in shown],
+                [read(guarded.read(i), isinstance(arguments[i], list)) for i in module.refs],
+                [read(data, holds(type, STRING)) for data, type in zip(results, image.results)],
+            )
+
+        for at in image.list_headers:
+            process.do("free", np.frombuffer(left, I64, len(ListHeader), at)[ListHeader.DATA])
+        _free_heap(process, int(words[Context.HEAP_CHUNK]))
+        return run, shapes
+
+
+def _free_heap(process: Process, chunk: int) -> None:
+    while chunk:
+        older = int(np.frombuffer(process.read(chunk, 8), I64)[0])
+        process.do("free", chunk)
+        chunk = older

@@ -1,14 +1,17 @@
 """Memory in which a step outside a buffer ends the process."""
 
 import mmap
+import struct
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 from fuzz.processes import Process
+from tensorkiln.backends.cpu.runtime.string_heap import BYTES_OFFSET, LENGTH_OFFSET
 from tensorkiln.codegen.schedule import Step, walk
 from tensorkiln.hlo.sizes import Dim, round_up
 
 _NO_ACCESS = 0
+_MAX_STRING_BUFFERS = 2048  # The system limits how many mappings a process has.
 
 # A start and a size in bytes.
 Span = tuple[Dim, Dim]
@@ -54,6 +57,38 @@ class GuardedMemory:
         start, size = self._spans[number]
         slack = start % mmap.PAGESIZE
         self._process.do("mprotect", self.address + start - slack, _whole_pages(size + slack), access)
+
+
+class GuardedStrings:
+    """Read-only strings, each against a guard page. Where there are very many, several share their pages."""
+
+    def __init__(self, process: Process, strings: Iterable[bytes], at_end: bool, filler: int) -> None:
+        distinct = list(dict.fromkeys(strings))
+        groups = [distinct[i::_MAX_STRING_BUFFERS] for i in range(min(len(distinct), _MAX_STRING_BUFFERS))]
+        records = [
+            [struct.pack("q", len(x)).ljust(BYTES_OFFSET - LENGTH_OFFSET) + x for x in group] for group in groups
+        ]
+        self._memory = GuardedMemory(process, spread([sum(map(len, x)) for x in records], at_end), filler)
+        self._handles: dict[bytes, int] = {}
+        for number, address in enumerate(self._memory.addresses):
+            self._memory.write(number, b"".join(records[number]), stays_writable=False)
+            for string, record in zip(groups[number], records[number]):
+                self._handles[string], address = address - LENGTH_OFFSET, address + len(record)
+
+    def handles(self, strings: Iterable[bytes]) -> bytes:
+        """The memory of a tensor of some of the strings."""
+        return b"".join(struct.pack("Q", self._handles[x]) for x in strings)
+
+    def close(self) -> None:
+        self._memory.close()
+
+
+def read_strings(process: Process, handles: bytes) -> list[bytes]:
+    def read(handle: int) -> bytes:
+        (length,) = struct.unpack("q", process.read(handle + LENGTH_OFFSET, 8))
+        return process.read(handle + BYTES_OFFSET, length)
+
+    return [read(handle) if handle else b"" for (handle,) in struct.iter_unpack("Q", handles)]
 
 
 class SpreadArena:

@@ -16,7 +16,7 @@ import numpy as np
 
 from tensorkiln.backends.cpu.abi import Context, Status
 from tensorkiln.backends.cpu.llvm import jit, linker, llvm_printer
-from tensorkiln.backends.cpu.runtime import thread_pool
+from tensorkiln.backends.cpu.runtime import string_heap, thread_pool
 from tensorkiln.backends.cpu.runtime.library import Linked
 from tensorkiln.codegen import loops as k
 from tensorkiln.dtypes import I64
@@ -25,11 +25,13 @@ from tensorkiln.support.target import Target
 
 _Function = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 7)
 _ARM_COMPILER, _ARM_EMULATOR = "aarch64-linux-gnu-gcc", "qemu-aarch64"
-_LIBC = """clock_gettime fmod fmodf free getpid memcpy memmove memset mmap mprotect munmap pthread_cond_broadcast
-pthread_cond_wait pthread_create pthread_mutex_lock pthread_mutex_unlock realloc sched_yield"""
+_LIBC = """bcmp clock_gettime fmod fmodf free getpid malloc memchr memcmp memcpy memmem memmove memset mmap
+mprotect munmap pthread_cond_broadcast pthread_cond_wait pthread_create pthread_mutex_lock pthread_mutex_unlock realloc
+sched_yield snprintf"""
 _SERVED = ["receive", "send", *_LIBC.split()]
 # Tells where its functions are, and then calls what it is asked to. A request is a flag, an address and six arguments.
 _SERVER = """
+#define _GNU_SOURCE
 #include <math.h>
 #include <pthread.h>
 #include <stdio.h>
@@ -90,15 +92,19 @@ class Process(ABC):
 
     @cached_property
     def fields(self) -> dict[Context, int]:
-        """What a context needs of its process: a thread pool, and a poll that never stops a program."""
+        """What a context needs of its process: a thread pool, a heap, and a poll that never stops a program."""
         with k.function("poll", [k.pointer_to(I64)], I64) as poll:
             k.return_(Status.OK)
-        text = llvm_printer.print_module([*thread_pool.functions(), poll], self.baseline)
-        linked = linker.link([jit.object_code(text, self.baseline)], [thread_pool.PARALLEL_FOR, poll.name])
+        text = llvm_printer.print_module(
+            [*thread_pool.functions(), string_heap.allocate_function(), poll], self.baseline
+        )
+        names = [thread_pool.PARALLEL_FOR, string_heap.ALLOCATE, poll.name]
+        linked = linker.link([jit.object_code(text, self.baseline)], names)
         start, offsets = self.load(linked), linked[2]
         return {
             Context.POOL: self.map(8 * thread_pool.POOL_WORDS),
             Context.PARALLEL_FOR: start + offsets[thread_pool.PARALLEL_FOR],
+            Context.ALLOCATE: start + offsets[string_heap.ALLOCATE],
             Context.POLL: start + offsets[poll.name],
         }
 

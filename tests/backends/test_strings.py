@@ -5,7 +5,9 @@ import sys
 
 import numpy as np
 import pytest
+from support.backend_testing import assert_compiles_right, run_natively, traced
 from support.differential import values
+from support.kernel_testing import guarded_backend
 from support.twins import counted, raw, read, tf, tf1, twins
 
 from tensorkiln import errors, hlo
@@ -119,3 +121,17 @@ def test_a_string_that_passes_through_is_neither_copied_nor_leaked():
     assert run([np.array([text, b""], object)], None)[0][1] is text
     gc.collect()
     assert sys.getrefcount(text) == before
+
+
+@pytest.mark.parametrize("target", ["this CPU", "NEON"])
+def test_strings_are_read_and_made_between_guard_pages(target):
+    def program(x, suffix, last):
+        hlo.check(hlo.not_equal(hlo.reshape(hlo.slice_axis(x, 0, 0, 1), []), hlo.load(last)), "twice ", hlo.load(last))
+        hlo.store(last, hlo.reshape(hlo.slice_axis(x + suffix, 0, 1, 2), []))
+        return [x + suffix, hlo.equal(x, suffix), x]
+
+    computation = traced(program, "string[7]", "weight string[7]", "ref string[]")
+    arguments = [ODD, ODD[::-1].copy(), np.array(b"first", object)]
+    assert_compiles_right(computation, arguments, backend=guarded_backend(target))
+    with pytest.raises(errors.InvalidArgumentError, match=r"twice b?.?first"):
+        run_natively(computation, [np.full(7, b"first", object), *arguments[1:]], backend=guarded_backend(target))

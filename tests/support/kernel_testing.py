@@ -1,14 +1,18 @@
-"""Compiles and calls loop-level code by itself, without a backend."""
+"""Compiles and calls loop-level code by itself, or as a program behind guard pages."""
 
 import ctypes
 import platform
+from contextlib import closing, contextmanager
 
 import numpy as np
 
+from fuzz.checked_backend import CheckedBackend, Settings
+from fuzz.guard_pages import GuardedStrings
+from fuzz.processes import HERE
 from tensorkiln.backends.cpu.llvm import jit, linker, llvm_printer
 from tensorkiln.backends.cpu.runtime.library import Library
 from tensorkiln.codegen import loops as k
-from tensorkiln.dtypes import I64
+from tensorkiln.dtypes import I64, U64
 from tensorkiln.support import target as targets
 
 # The targets whose code this machine can run, and all those that code must compile for.
@@ -33,6 +37,18 @@ def native(functions, target):
         return call
 
     return [caller(function) for function in functions]
+
+
+@contextmanager
+def guarded_strings(strings):
+    """The handles of a list of strings, each of which ends at a guard page."""
+    with closing(GuardedStrings(HERE, strings, at_end=True, filler=0xFF)) as guarded:
+        yield np.frombuffer(guarded.handles(strings), U64)
+
+
+def guarded_backend(target="this CPU"):
+    """A backend whose every buffer and input string ends at a guard page."""
+    return CheckedBackend(Settings(target, arena="end"))
 
 
 def lanewise_function(emit, operand_dtypes, result_dtype, lanes):

@@ -33,7 +33,7 @@ class _Chunk(IntEnum):
 _HEADER_BYTES = 8 * len(_Chunk)
 
 
-def _allocate() -> k.Function:
+def allocate_function() -> k.Function:
     with k.function(ALLOCATE, [_WORDS, I64], _BYTES) as function:
         context, needed = function.parameters
         lock, found = context + int(Context.HEAP_LOCK), k.Variable(k.null())
@@ -136,4 +136,4 @@ def _to_objects() -> k.Function:
 
 
 def functions() -> list[k.Function]:
-    return [_allocate(), _release(), _to_objects()]
+    return [allocate_function(), _release(), _to_objects()]
