@@ -228,7 +228,7 @@ class _Context:
     def constant(self, value, may_be_open=False):
         return hlo.evaluate(hlo.Computation(self.arguments, [value]), list(self.arguments.values()))[0]
 
-    def late_size(self, value, likely):
+    def late_size(self, value, likely, key=None):
         return int(self.constant(value))
 
     def known(self, value, may_be_open=False):

@@ -55,7 +55,7 @@ class _Facts:
     defined: frozenset[Atom] = frozenset()
     equal: dict[Atom, Dim] = field(default_factory=dict)
     outcomes: dict[tuple[Terms, bool], bool] = field(default_factory=dict)
-    sizes_of: dict[Value, Value] = field(default_factory=dict)  # integers from data, as the sizes that they give
+    by_key: dict[Hashable, Dim] = field(default_factory=dict)  # so that equal integers from data give one size
 
     def knowing(self, condition: Condition) -> _Facts:
         size, is_equality, outcome = condition
@@ -107,8 +107,10 @@ class LateSizes:
         self.could_specialize = not self._specializes
         return self.could_specialize
 
-    def define(self, value: Value, likely: int) -> Dim:
-        """Makes a size of an integer scalar that is never negative."""
+    def define(self, value: Value, likely: int, key: Hashable = None) -> Dim:
+        """Makes a size of an integer scalar that is never negative, unless `key` has one already."""
+        if key in self._facts.by_key:
+            return self.simplest(self._facts.by_key[key])
         if not self.are_allowed:
             raise DataDependentError("gives a size that depends on the data")
         if dtypes.highest(value.dtype) > MAX_LATE_SIZE:
@@ -124,22 +126,23 @@ class LateSizes:
             if self.defined.isdisjoint(atoms := sizes.symbols_in(size)):
                 break
         set_sizes([size], [hlo.convert(value, I64)])
-        self._facts = replace(self._facts, defined=self.defined | atoms)
+        by_key = self._facts.by_key | ({} if key is None else {key: size})
+        self._facts = replace(self._facts, defined=self.defined | atoms, by_key=by_key)
         return size
 
     def as_sizes(self, integers: Value) -> Value:
         """Makes sizes of a few integers from data, which most likely are sizes."""
 
-        def assumed(value: Value) -> Dim:
-            holds = (value >= 0) & (value <= MAX_LATE_SIZE)
-            hlo.check(holds, "was compiled for a size, but got ", value, error=UnmetAssumptionError, kind=SizeCheck)
-            return self.define(hlo.convert(value, I32), sizes.DEFAULT_HINT)
+        def assumed(position: int, value: Value) -> Dim:
+            key = (integers, position) if integers.rank else integers
+            if key not in self._facts.by_key:
+                holds = (value >= 0) & (value <= MAX_LATE_SIZE)
+                message = "was compiled for a size, but got ", value
+                hlo.check(holds, *message, error=UnmetAssumptionError, kind=SizeCheck)
+            return self.define(hlo.convert(value, I32), sizes.DEFAULT_HINT, key)
 
-        if integers not in self._facts.sizes_of:
-            entries = hlo.unstack(hlo.reshape(hlo.convert(integers, I64), [integers.size]), 0)
-            found = hlo.reshape(hlo.constant([*map(assumed, entries)], integers.dtype), integers.shape)
-            self._facts = replace(self._facts, sizes_of=self._facts.sizes_of | {integers: found})
-        return self._facts.sizes_of[integers]
+        entries = hlo.unstack(hlo.reshape(hlo.convert(integers, I64), [integers.size]), 0)
+        return hlo.reshape(hlo.constant([assumed(*x) for x in enumerate(entries)], integers.dtype), integers.shape)
 
     def simplest(self, size: Dim) -> Dim:
         return sizes.substituted(size, self._facts.equal) if self._facts.equal and is_late(size) else size

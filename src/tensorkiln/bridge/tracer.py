@@ -140,6 +140,8 @@ class Tracer:
             raise NotCompilableError("this op is not supported")
         if definition.lower is None:
             return self._folded(definition, node, inputs)
+        if definition.cpu_only and not is_recording() and (results := self._evaluated(definition, node, inputs)):
+            return results
         if reason := self._op_filter(node):
             raise NotCompilableError(reason)
         self._count += 1
@@ -177,6 +179,19 @@ class Tracer:
         if not (definition.host and stands_alone and is_pure and arrays and all(x is not None for x in arrays)):
             raise NotCompilableError("this op runs only in the executor")
         return [hlo.constant(x) for x in definition.invoke(definition.host, node, arrays, None)]
+
+    def _evaluated(self, definition: OpDef, node: Node, inputs: list[Traced]) -> list[Traced]:
+        """Folds an op that has only constants for inputs, for a program that can have no routines or late sizes."""
+        arrays = [self.known(x) if isinstance(x, Value) and x.dtype in dtypes.PLAIN else None for x in inputs]
+        constants = [hlo.constant(x) for x in arrays if x is not None]
+        is_pure = not definition.stateful and dtypes.PLAIN.issuperset(definition.carried_dtypes(node.attrs))
+        ports = definition.typed_inputs(node.attrs)
+        if not (definition.lower and is_pure and 0 < len(constants) == len(inputs) == len(ports)):
+            return []
+        with hlo.scope() as effects:
+            operands = [self._operand(definition, argument, dtype, x) for (argument, dtype), x in zip(ports, constants)]
+            results = definition.invoke(definition.lower, node, operands, self)
+        return [hlo.constant(x) for x in hlo.evaluate(hlo.Computation([], results, effects.token), [])]
 
     def _operand(self, definition: OpDef, argument: Argument, dtype: DType | None, x: Traced) -> Traced | Array:
         """Converts `x` to the form that the lowering takes for this input."""
@@ -238,10 +253,10 @@ class Tracer:
     def constant(self, value: Value, *, may_be_open: bool = False) -> Array:
         return self.constants.require(value, may_be_open)
 
-    def late_size(self, value: Value, likely: Dim) -> Dim:
+    def late_size(self, value: Value, likely: Dim, key: Hashable = None) -> Dim:
         if (known := self.known(value, may_be_open=True)) is not None:
             return as_dim(known.item())
-        return self.late.define(value, max(hint(likely), 1))
+        return self.late.define(value, max(hint(likely), 1), key)
 
     def shared_constant(self, value: Traced) -> Value | None:
         return self.constants.shared(value)

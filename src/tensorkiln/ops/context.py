@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Protocol
 
 from tensorkiln.dtypes import Array, DType
@@ -22,8 +22,11 @@ class LoweringContext(Protocol):
         With `may_be_open`, it may be an object array that holds open sizes.
         """
 
-    def late_size(self, value: Value, likely: Dim) -> Dim:
-        """Makes a size of an integer scalar that comes from data and is never negative. `likely` guides heuristics."""
+    def late_size(self, value: Value, likely: Dim, key: Hashable = None) -> Dim:
+        """Makes a size of an integer scalar that comes from data and is never negative. `likely` guides heuristics.
+
+        Scalars that are sure to be equal may be given one `key`, and then get one size.
+        """
 
     def call(self, callee: Callee, arguments: Sequence[Traced]) -> list[Traced]:
         """Lowers a function's body in place, and returns its results."""

@@ -8,6 +8,7 @@ ODD = [0.0, np.nan, -0.0, 1.0, np.nan, 1.0]
 test_selection = table(
     *(Row("Where", values(3, 4, 2, dtype=dtype)) for dtype in (BOOL, F32, BF16, I8, C64)),
     *(Row("Where", x) for x in (floats(2, 0), ODD)),
+    *(Row("Where", floats(*shape) > limit) for shape, limit in (((9000,), 0), ((3, 4100), 1.9), ((128,), -2))),
     rejected("Where", True),
     *(Row("UniqueWithCounts", values(30, dtype=dtype)) for dtype in (BOOL, F16, BF16, I64, STRING)),
     *(Row("Unique", x, out_idx=I64) for x in (ODD, floats(0))),

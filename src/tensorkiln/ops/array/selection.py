@@ -7,10 +7,10 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from tensorkiln.dtypes import ALL, BOOL, I32, I64, INDICES, PLAIN, REALS, STRING, Array, DType
+from tensorkiln.dtypes import ALL, BOOL, I32, I64, INDICES, REALS, STRING, Array, DType
 from tensorkiln.ops.host_arrays import ARRAY_OVERHEAD, require_below, vector
 from tensorkiln.ops.operands import normalize_axis
-from tensorkiln.ops.preconditions import require_min_rank, require_rank, require_shape
+from tensorkiln.ops.preconditions import require_rank, require_shape
 from tensorkiln.ops.registry import HostKernels, Signature
 from tensorkiln.support import memory
 
@@ -19,14 +19,6 @@ host_op = HostKernels(__name__)
 _UNIQUE_TYPES = Signature(T=REALS | {BOOL, STRING}, out_idx=INDICES)
 _WHOLE = Signature(_UNIQUE_TYPES, inputs=["x: T"], attrs={"out_idx": I32})
 _ALONG_AXIS = Signature(_UNIQUE_TYPES, inputs=["x: T", "axis: Taxis"], attrs={"Taxis": I64, "out_idx": I32})
-
-
-@host_op("Where", inputs=["input: T"], outputs=["index: int64"], attrs={"T": BOOL}, T=PLAIN)
-def where(condition: Array) -> Array:
-    require_min_rank("input", condition, 1)
-    is_set = condition != 0
-    memory.require_array((2, np.count_nonzero(is_set), is_set.ndim), I64)
-    return np.ascontiguousarray(np.argwhere(is_set), I64)
 
 
 @host_op("Unique", _WHOLE, outputs=["y: T", "idx: out_idx"])

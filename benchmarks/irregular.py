@@ -1,0 +1,108 @@
+"""Times irregular work beside TensorFlow: strings, tables, parsing, and sizes that come from data.
+
+    python benchmarks/irregular.py [--scale N] [--engine ENGINE] [ROW ...]
+
+Each row is a small SavedModel with open sizes, whose answer is checked first. Times are the least CPU time of several
+calls on one thread, with NumPy arrays in and out. A ratio below 1 means that tensorkiln is faster.
+"""
+
+import argparse
+import os
+import tempfile
+import time
+
+os.environ.update(TF_ENABLE_ONEDNN_OPTS="0", TF_CPP_MIN_LOG_LEVEL="3")
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+import tensorkiln
+
+ROWS = {}
+MIN_CALLS, SECONDS = 5, 0.2
+
+
+def row(build):
+    """Registers `build(random, scale)`, which adds to the default graph and returns a tensor or a list of them.
+
+    It makes its inputs with `fed`, and multiplies its batch, its strings' length or its vocabulary by `scale`.
+    """
+    ROWS[build.__name__] = build
+    return build
+
+
+def fed(array):
+    """Makes an input whose first size is open, and which is given `array`."""
+    array = np.asarray(array)
+    dtype = tf.string if array.dtype == object else array.dtype
+    tensor = tf.placeholder(dtype, [None, *array.shape[1:]][: array.ndim])
+    tf.add_to_collection("feeds", (tensor, array))
+    return tensor
+
+
+@row
+def where(random, scale):
+    return tf.where(fed(random.random((1000 * scale, 1000)) < 0.3))
+
+
+@row
+def boolean_mask(random, scale):
+    points = fed(random.standard_normal((200_000 * scale, 4), "f"))
+    return tf.boolean_mask(points, points[:, 0] > 0)
+
+
+def least_time(call):
+    times, deadline = [], time.process_time() + SECONDS
+    while len(times) < MIN_CALLS or time.process_time() < deadline:
+        start = time.process_time()
+        call()
+        times.append(time.process_time() - start)
+    return min(times)
+
+
+def assert_same(found, expected):
+    if np.asarray(expected).dtype.kind in "fc":
+        np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-4)
+    else:
+        np.testing.assert_array_equal(found, expected)
+
+
+def measure(build, scale, engine, folder):
+    """Returns tensorkiln's time and TensorFlow's."""
+    config = tf.ConfigProto(intra_op_parallelism_threads=1, inter_op_parallelism_threads=1)
+    with tf.Graph().as_default() as graph, tf.Session(config=config) as session:
+        results = tf.nest.flatten(build(np.random.default_rng(0), scale), expand_composites=True)
+        feeds = dict(graph.get_collection("feeds"))
+        graph.clear_collection("feeds")
+        inputs, outputs = ({f"t{i}": x for i, x in enumerate(side)} for side in (feeds, results))
+        set_up = tf.tables_initializer()
+        session.run([tf.global_variables_initializer(), set_up])
+        tf.saved_model.simple_save(session, folder, inputs, outputs, legacy_init_op=set_up)
+        theirs = session.make_callable(outputs, list(feeds))
+        with tensorkiln.load(folder, engine=engine, threads=1) as model:
+            ours, arguments = model.signatures["serving_default"], {key: feeds[x] for key, x in inputs.items()}
+            found = ours(**arguments)
+            for key, expected in theirs(*feeds.values()).items():
+                assert_same(found[key], expected)
+            return least_time(lambda: ours(**arguments)), least_time(lambda: theirs(*feeds.values()))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"some of {', '.join(ROWS)}")
+    parser.add_argument("--scale", type=int, action="append", help="multiplies the sizes; may be given several times")
+    parser.add_argument("--engine", default="auto")
+    options = parser.parse_args()
+    if unknown := set(options.rows) - set(ROWS):
+        parser.error(f"no such row: {', '.join(sorted(unknown))}")
+    tf.logging.set_verbosity(tf.logging.ERROR)
+    print("| work | scale | tensorkiln, ms | TensorFlow, ms | ratio |\n| --- | --- | --- | --- | --- |")
+    for name in options.rows or ROWS:
+        for scale in options.scale or [1]:
+            with tempfile.TemporaryDirectory() as folder:
+                ours, theirs = measure(ROWS[name], scale, options.engine, os.path.join(folder, "model"))
+            print(f"| `{name}` | {scale} | {ours * 1e3:.3f} | {theirs * 1e3:.3f} | {ours / theirs:.2f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
