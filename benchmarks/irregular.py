@@ -51,6 +51,11 @@ def boolean_mask(random, scale):
     return tf.boolean_mask(points, points[:, 0] > 0)
 
 
+@row
+def unique(random, scale):
+    return list(tf.unique(fed(random.integers(0, 100_000 * scale, 200_000 * scale))))
+
+
 def least_time(call):
     times, deadline = [], time.process_time() + SECONDS
     while len(times) < MIN_CALLS or time.process_time() < deadline:

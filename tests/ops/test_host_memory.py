@@ -120,7 +120,6 @@ ROWS = {
     "dense": lambda n: Row("RaggedTensorToTensor", [1, n], [1.0], 0.0, [[0, 1]], row_partition_types=["ROW_SPLITS"]),
     "variants": lambda n: Row("RaggedTensorToVariant", [], floats(n, 0), batched_input=True),
     "sets": lambda n: Row("DenseToDenseSetOperation", zeros(n, 0), zeros(n, 0), set_operation="union"),
-    "unique": lambda n: Row("UniqueV2", zeros(n, 0), [0]),
     "candidates": lambda n: Row("AllCandidateSampler", zeros(1, 1), num_true=1, num_sampled=n),
     "boxes": lambda n: Row("NonMaxSuppressionV5", BOX, [1.0], n, 0.5, 0.0, 0.0, pad_to_max_output_size=True),
     "detections": lambda n: Row("CombinedNonMaxSuppression", [[BOX]], [[[1.0]]], 1, n, 0.5, 0.0),

@@ -106,9 +106,10 @@ def host_chain(graph, nodes):
     """A chain in which every tenth op runs on the host, so that it makes many clusters."""
     y, expected, one = "x", X, graph.constant(1)
     while len(graph) < nodes:
-        for _ in range(9):
+        for _ in range(7):
             y, expected = graph.float_op("AddV2", y, one), expected + 1
-        y = graph.float_op("Unique", y)
+        # What decreases is its own regression.
+        y = graph.float_op("Neg", graph.float_op("IsotonicRegression", graph.float_op("Neg", y)))
     return y, expected
 
 

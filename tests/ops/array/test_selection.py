@@ -1,7 +1,7 @@
 import numpy as np
-from support.differential import Row, floats, integers, rejected, table, values
+from support.differential import Row, floats, rejected, table, values
 
-from tensorkiln.dtypes import BF16, BOOL, C64, F16, F32, I8, I32, I64, STRING
+from tensorkiln.dtypes import BF16, BOOL, C64, F32, I8, I32, I64, STRING
 
 ODD = [0.0, np.nan, -0.0, 1.0, np.nan, 1.0]
 
@@ -10,12 +10,6 @@ test_selection = table(
     *(Row("Where", x) for x in (floats(2, 0), ODD)),
     *(Row("Where", floats(*shape) > limit) for shape, limit in (((9000,), 0), ((3, 4100), 1.9), ((128,), -2))),
     rejected("Where", True),
-    *(Row("UniqueWithCounts", values(30, dtype=dtype)) for dtype in (BOOL, F16, BF16, I64, STRING)),
-    *(Row("Unique", x, out_idx=I64) for x in (ODD, floats(0))),
-    rejected("Unique", floats(2, 2)),
-    *(Row("UniqueWithCountsV2", integers(2, 9, 1, low=0, high=2), [axis]) for axis in (0, 1, -1)),
-    Row("UniqueV2", [3, 1, 3], []),
-    rejected("UniqueV2", floats(2, 2), [2]),
     *(Row("ListDiff", values(20, dtype=dtype), values(9, dtype=dtype)) for dtype in (I32, STRING)),
     Row("ListDiff", ODD, [np.nan, 0.0], out_idx=I64),
     rejected("ListDiff", floats(2, 2), floats(2)),

@@ -30,6 +30,8 @@ class Context(IntEnum):
     LIST_BUDGET = auto()  # the bytes that lists, strings and tensors of late sizes may still take
     KERNEL_STATUS = auto()  # set by a routine that has had to give up
     DEADLINE = auto()  # nanoseconds on the monotonic clock, or 0
+    HASH_SECRET = auto()  # and the next: random bits, on which no result depends
+    HASH_SECRET_2 = auto()
     TIMERS = auto()  # used only by code that is built for a profile
     # The rest is for the Python caller and its POLL.
     ENTRY = auto()

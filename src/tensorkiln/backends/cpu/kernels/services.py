@@ -11,7 +11,7 @@ from contextvars import ContextVar
 
 from tensorkiln.backends.cpu.abi import Context, Status, nanoseconds
 from tensorkiln.codegen import loops as k
-from tensorkiln.dtypes import U8
+from tensorkiln.dtypes import U8, U64
 
 _STEPS_BETWEEN_CLOCKS = 1 << 18
 
@@ -34,6 +34,12 @@ def allocate(size: k.Operand) -> k.Pointer:
     with k.when(memory.is_null(), likely=False):
         k.return_()
     return memory
+
+
+def hash_secret() -> tuple[k.Number, k.Number]:
+    """Gives two odd u64s that each process draws at random."""
+    context = _context.get()()
+    return k.convert(context[Context.HASH_SECRET] | 1, U64), k.convert(context[Context.HASH_SECRET_2] | 1, U64)
 
 
 class Timeout:

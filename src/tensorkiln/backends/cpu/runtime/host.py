@@ -102,6 +102,8 @@ class Host:
             Context.POLL: self._library.address(_POLL),
             Context.PAUSE_FOR_FORK: id(pause_for_fork),
             Context.ALLOCATE: self._library.address(string_heap.ALLOCATE),
+            Context.HASH_SECRET: int.from_bytes(os.urandom(8), signed=True),
+            Context.HASH_SECRET_2: int.from_bytes(os.urandom(8), signed=True),
         }
         self._call = api.Method(b"call", self._library.address(_CALL), api.METH_FASTCALL)
         self.call = self._call.bound_to(None)
