@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
@@ -10,7 +9,7 @@ import numpy as np
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import ALL, BOOL, I32, INDICES, NUMBERS, PLAIN, REALS, Array, DType
 from tensorkiln.hlo import Shape, Value
-from tensorkiln.hlo.sizes import at_most, fixed_shape, minimum, natural
+from tensorkiln.hlo.sizes import fixed_shape, minimum
 from tensorkiln.ops.array.gather import BAD_INDICES_POLICY, coordinates
 from tensorkiln.ops.operands import (
     INDEX_TYPES,
@@ -142,32 +141,3 @@ def invert_permutation(x: Value) -> Value:
     inverse = hlo.scatter(hlo.full_like(x, -1), [x], hlo.iota(x.dtype, x.shape))
     hlo.check(hlo.reduce_all(inverse >= 0), f"x must hold each number in [0, {x.size}) once")
     return inverse
-
-
-@op(
-    "SparseToDense",
-    inputs=["sparse_indices: Tindices", "output_shape: Tindices", "sparse_values: T", "default_value: T"],
-    outputs=["dense: T"],
-    attrs={"validate_indices": True},
-    constants=["output_shape"],
-    sizes=["output_shape"],
-    Tindices=INDICES,
-)
-def sparse_to_dense(
-    indices: Value, output_shape: Array, values: Value, default: Value, *, validate_indices: bool
-) -> Value:
-    require_rank("sparse_indices", indices, 0, 1, 2)
-    require_rank("default_value", default, 0)
-    count, depth = (*indices.shape, 1, 1)[:2]
-    require_shape("output_shape", output_shape, [depth])
-    if values.rank:
-        require_shape("sparse_values", values, [count])
-    shape = shape_from("output_shape", output_shape)
-    position = hlo.zeros([count], dtypes.I64)
-    for column, size in zip(coordinates(hlo.reshape(indices, [count, depth]), shape), shape):
-        position = position * size + hlo.convert(column, dtypes.I64)
-    if validate_indices and not at_most(count, 1):
-        increasing = hlo.slice_axis(position, 0, 0, natural(count - 1)) < hlo.slice_axis(position, 0, 1, count)
-        hlo.check(hlo.reduce_all(increasing), "an index is repeated or out of order")
-    flat = hlo.scatter(hlo.broadcast_to(default, [math.prod(shape)]), [position], hlo.broadcast_to(values, [count]))
-    return hlo.reshape(flat, shape)

@@ -20,7 +20,7 @@ from tensorkiln.ops.host_arrays import elements, variants
 from tensorkiln.ops.partial_shapes import merge_shapes
 from tensorkiln.ops.preconditions import require
 from tensorkiln.ops.resources import HostValue
-from tensorkiln.ops.sparse.ragged import Ragged
+from tensorkiln.ops.sparse.ragged_variants import Ragged
 from tensorkiln.support import memory
 
 # An element of an array of variants.

@@ -1,19 +1,18 @@
-"""Arithmetic on sparse tensors."""
+"""Arithmetic that merges or groups the entries of sparse tensors, on the host."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 import numpy as np
 
-from tensorkiln.dtypes import COMPLEX, FLOATS, I32, I64, INDICES, INEXACT, INTEGERS, NUMBERS, REALS, Array, DType
+from tensorkiln.dtypes import FLOATS, I64, NUMBERS, REALS, Array, DType
 from tensorkiln.ops.host_arrays import elements, scalar
-from tensorkiln.ops.math.sorted_segments import divide, reduce_segments, widen_array
+from tensorkiln.ops.math.sorted_segments import reduce_segments, widen_array
 from tensorkiln.ops.operands import normalize_axis
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
 from tensorkiln.ops.registry import HostKernels
 from tensorkiln.ops.sparse.tensors import Sparse, sparse_arguments
-from tensorkiln.support import memory
 
 host_op = HostKernels(__name__)
 
@@ -27,48 +26,6 @@ def _groups(indices: Array) -> tuple[Array, Array]:
 def _reduce_groups(combine: np.ufunc, values: Array, ids: Array, groups: int | None = None) -> Array:
     order = np.argsort(ids, kind="stable")
     return reduce_segments(combine, values[order], ids[order], groups)
-
-
-@host_op(
-    "SparseTensorDenseMatMul",
-    inputs=["a_indices: Tindices", "a_values: T", "a_shape: int64", "b: T"],
-    outputs=["product: T"],
-    attrs={"Tindices": I64, "adjoint_a": False, "adjoint_b": False},
-    T=INEXACT | {I32},
-    Tindices=INDICES,
-)
-def sparse_dense_matmul(
-    indices: Array, values: Array, shape: Array, b: Array, *, adjoint_a: bool, adjoint_b: bool
-) -> Array:
-    require_rank("b", b, 2)
-    require_shape("a_shape", shape, [2])
-    a = Sparse.bounded(indices, values, shape)
-    if adjoint_a:
-        a = Sparse(indices[:, ::-1], values.conj() if values.dtype in COMPLEX else values, shape[::-1])
-    if adjoint_b:
-        b = b.T.conj() if b.dtype in COMPLEX else b.T
-    require(a.shape[1] == len(b), f"cannot multiply shapes {a.shape.tolist()} and {list(b.shape)}")
-    wide = widen_array(a.values)
-    memory.require_array((2 * len(wide) + 2 * int(a.shape[0]), b.shape[1]), wide.dtype)
-    a = Sparse(a.indices, wide, a.shape).take(np.argsort(a.indices[:, 0], kind="stable"))
-    products = a.values[:, None] * b[a.indices[:, 1]]
-    return reduce_segments(np.add, products, a.indices[:, 0], a.shape[0]).astype(b.dtype, copy=False)
-
-
-@host_op(
-    "SparseTensorDenseAdd",
-    inputs=["a_indices: Tindices", "a_values: T", "a_shape: Tindices", "b: T"],
-    outputs=["output: T"],
-    T=NUMBERS,
-    Tindices=INDICES,
-)
-def sparse_dense_add(indices: Array, values: Array, shape: Array, b: Array) -> Array:
-    Sparse.bounded(indices, values, shape)
-    require(shape.size, "the operands must have at least one dimension")
-    require_shape("b", b, shape.tolist())
-    total = b.copy()
-    np.add.at(total, tuple(indices.T), values)
-    return total
 
 
 def _aligned(a: Sparse, b: Sparse) -> tuple[Array, Array, Array]:
@@ -121,30 +78,10 @@ _register_sparse_sparse("SparseSparseMaximum", np.maximum)
 _register_sparse_sparse("SparseSparseMinimum", np.minimum)
 
 
-def _register_sparse_dense(name: str, combine: Callable[[Array, Array], Array]) -> None:
-    @host_op(name, inputs=[*sparse_arguments("sp_"), "dense: T"], outputs=["output: T"], T=REALS)
-    def elementwise(indices: Array, values: Array, shape: Array, dense: Array) -> Array:
-        Sparse.bounded(indices, values, shape)
-        fits = dense.ndim <= shape.size and all(n in (1, m) for n, m in zip(dense.shape[::-1], shape[::-1]))
-        require(fits, f"cannot broadcast the dense shape {list(dense.shape)} to {shape.tolist()}")
-        places = indices[:, shape.size - dense.ndim :] * (np.array(dense.shape) != 1)
-        return combine(values, np.asarray(dense[tuple(places.T)]))
-
-
-def _checked_divide(dividend: Array, divisor: Array) -> Array:
-    require(divisor.dtype not in INTEGERS or divisor.all(), "integer division by zero")
-    return divide(dividend, divisor)
-
-
-_register_sparse_dense("SparseDenseCwiseAdd", np.add)
-_register_sparse_dense("SparseDenseCwiseMul", np.multiply)
-_register_sparse_dense("SparseDenseCwiseDiv", _checked_divide)
-
-
 def _register_reduction(name: str, combine: np.ufunc, types: Collection[DType]) -> None:
     inputs, attrs = [*sparse_arguments("input_"), "reduction_axes: int32"], {"keep_dims": False}
 
-    @host_op(f"{name}Sparse", inputs=inputs, outputs=sparse_arguments("output_"), attrs=attrs, T=types)
+    @host_op(name, inputs=inputs, outputs=sparse_arguments("output_"), attrs=attrs, T=types)
     def to_sparse(indices: Array, values: Array, shape: Array, axes: Array, *, keep_dims: bool) -> Sparse:
         Sparse.bounded(indices, values, shape)
         kept = ~np.isin(np.arange(shape.size), [normalize_axis(axis, shape.size) for axis in elements(axes)])
@@ -154,16 +91,9 @@ def _register_reduction(name: str, combine: np.ufunc, types: Collection[DType]) 
             return Sparse(places, totals, np.where(kept, shape, 1))
         return Sparse(places.compress(kept, axis=1), totals, shape[kept])
 
-    @host_op(name, inputs=inputs, outputs=["output: T"], attrs=attrs, T=types)
-    def to_dense(indices: Array, values: Array, shape: Array, axes: Array, *, keep_dims: bool) -> Array:
-        reduced = to_sparse(indices, values, shape, axes, keep_dims=keep_dims)
-        dense = memory.zeros(reduced.shape, values.dtype)
-        dense.reshape(-1)[reduced.indices @ (np.array(dense.strides, I64) // dense.itemsize)] = reduced.values
-        return dense
 
-
-_register_reduction("SparseReduceSum", np.add, NUMBERS)
-_register_reduction("SparseReduceMax", np.maximum, REALS)
+_register_reduction("SparseReduceSumSparse", np.add, NUMBERS)
+_register_reduction("SparseReduceMaxSparse", np.maximum, REALS)
 
 
 @host_op("SparseSoftmax", inputs=sparse_arguments("sp_"), outputs=["output: T"], T=FLOATS)

@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import numpy as np
 
+from tensorkiln import hlo
 from tensorkiln.dtypes import F32, F64, I32, I64, INDICES, NUMBERS, Array
-from tensorkiln.ops.context import HostContext
-from tensorkiln.ops.host_arrays import count, require_below, require_splits, row_ids
+from tensorkiln.hlo import Dim, Value
+from tensorkiln.ops.context import HostContext, LoweringContext
+from tensorkiln.ops.host_arrays import require_splits, row_ids
+from tensorkiln.ops.operands import is_zero, unless_empty
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
-from tensorkiln.ops.registry import HostKernels, Signature
+from tensorkiln.ops.registry import HostKernels, Lowerings, Signature
+from tensorkiln.ops.sparse.entries import Entries, all_of
+from tensorkiln.ops.sparse.rows import LIKELY_WIDTH, Partition, check_each, size_from
 from tensorkiln.ops.sparse.tensors import Sparse
-from tensorkiln.support import memory
 
+op = Lowerings(__name__, cpu_only=True)
 host_op = HostKernels(__name__)
 
 _WEIGHTS = "weights: output_type"
@@ -69,37 +74,50 @@ def count_ragged(splits: Array, values: Array, weights: Array, *, context: HostC
 _BINCOUNT = Signature(outputs=["output: T"], attrs={"binary_output": False}, T=NUMBERS, Tidx=INDICES)
 
 
-def _count_by_row(rows: Array, height: int, values: Array, size: Array, weights: Array, binary: bool) -> Array:
-    require((values >= 0).all(), "values must not be negative")
-    if weights.size:
-        require_shape("weights", weights, values.shape)
-    counts = memory.zeros((height, count("size", size)), weights.dtype)
-    kept = values.ravel() < size
-    places = rows[kept], values.ravel()[kept]
+def _count_by_row(
+    context: LoweringContext, rows: Value, height: Dim, values: Value, size: Value, weights: Value, binary: bool
+) -> Value:
+    flat, count, given = hlo.reshape(hlo.convert(values, I64), [values.size]), values.size, weights.size
+    check_each(flat >= 0, lambda i: ("values[", i, "] is ", hlo.gather(flat, [i]), ", but must not be negative"))
+    same = [hlo.equal(hlo.constant(n, I64), m) for n, m in zip(weights.shape, values.shape)]
+    fits = is_zero(given) | all_of([hlo.constant(weights.rank == values.rank), *same])
+    hlo.check(fits, f"weights must be empty or have shape {list(values.shape)}, but have shape {list(weights.shape)}")
+    zeros = hlo.zeros([height, size_from(context, "size", size, LIKELY_WIDTH)], weights.dtype)
     if binary:
-        counts[places] = 1
-    else:
-        np.add.at(counts, places, weights.ravel()[kept] if weights.size else counts.dtype.type(1))
-    return counts
+        return hlo.scatter(zeros, [rows, flat], hlo.full([count], 1, weights.dtype))
+    amounts = unless_empty(given, hlo.gather(hlo.reshape(weights, [given]), [hlo.iota(I64, [count])]), 1)
+    return hlo.scatter(zeros, [rows, flat], amounts, hlo.add)
 
 
-@host_op("RaggedBincount", _BINCOUNT, inputs=["splits: int64", "values: Tidx", "size: Tidx", "weights: T"])
-def ragged_bincount(splits: Array, values: Array, size: Array, weights: Array, *, binary_output: bool) -> Array:
-    require_splits("splits", splits, values.size)
-    return _count_by_row(row_ids(np.diff(splits)), len(splits) - 1, values, size, weights, binary_output)
+@op("RaggedBincount", _BINCOUNT, inputs=["splits: int64", "values: Tidx", "size: Tidx", "weights: T"])
+def ragged_bincount(
+    splits: Value, values: Value, size: Value, weights: Value, *, binary_output: bool, context: LoweringContext
+) -> Value:
+    rows = Partition.checked("splits", splits)
+    rows.check_total("splits", values.size)
+    return _count_by_row(context, rows.places(values.size)[0], rows.height, values, size, weights, binary_output)
 
 
-@host_op(
+@op(
     "SparseBincount",
     _BINCOUNT,
     inputs=["indices: int64", "values: Tidx", "dense_shape: int64", "size: Tidx", "weights: T"],
+    host_memory=["dense_shape"],
 )
 def sparse_bincount(
-    indices: Array, values: Array, dense_shape: Array, size: Array, weights: Array, *, binary_output: bool
-) -> Array:
-    require(dense_shape.shape in ((1,), (2,)), "the sparse tensor must have rank 1 or 2")
-    require_shape("indices", indices, [values.size, dense_shape.size])
-    require_below("indices", indices, dense_shape)
-    if dense_shape.size == 1:
-        return _count_by_row(np.zeros(values.size, I64), 1, values, size, weights, binary_output)[0]
-    return _count_by_row(indices[:, 0], dense_shape[0], values, size, weights, binary_output)
+    indices: Value,
+    values: Value,
+    shape: Value,
+    size: Value,
+    weights: Value,
+    *,
+    binary_output: bool,
+    context: LoweringContext,
+) -> Value:
+    entries = Entries.bounded(indices, hlo.reshape(values, [values.size]), shape)
+    require(len(entries.sizes) in (1, 2), "the sparse tensor must have rank 1 or 2")
+    if len(entries.sizes) == 1:
+        counts = _count_by_row(context, hlo.zeros([values.size], I64), 1, values, size, weights, binary_output)
+        return hlo.reshape(counts, counts.shape[1:])
+    height = entries.size(context, 0, entries.count)
+    return _count_by_row(context, entries.columns[0], height, values, size, weights, binary_output)
