@@ -10,9 +10,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from PIL import Image
-from support.differential import Row, _hosted, _node_and_inputs, assert_matches, floats, integers
+from support.differential import Row, _evaluated, _hosted, _node_and_inputs, assert_matches, floats, integers
 
-from tensorkiln import errors
+from tensorkiln import errors, ops
 from tensorkiln.dtypes import F32, I32, I64, STRING, U8, U16
 from tensorkiln.formats import messages, tensors
 from tensorkiln.ops.containers import host_lists, host_tensor_arrays
@@ -123,7 +123,8 @@ ROWS = {
 def hosted(make_row):
     def prepare(n):
         node, inputs = _node_and_inputs(make_row(n))
-        return lambda: _hosted(node, inputs)
+        # The evaluator runs the lowerings of set-up ops.
+        return lambda: (_hosted if ops.definition(node.op).host else _evaluated)(node, inputs)
 
     return prepare
 

@@ -21,6 +21,7 @@ from tensorkiln.support import cgroups
 # Watching an array costs time, so one that is a smaller part of the limit than this is not counted.
 _LEAST_COUNTED_SHARE = 2**-24
 _ARRAY_OVERHEAD = 128
+_STRING_OVERHEAD = 80  # what Python and NumPy take for one object, with its places in a list and an array
 
 
 @cache
@@ -109,6 +110,11 @@ def require(size: int) -> None:
 
 def require_array(shape: Iterable[SupportsInt], dtype: DType) -> None:
     require(math.prod(map(int, shape)) * dtype.itemsize)
+
+
+def require_strings(number: int, size: int) -> None:
+    """Asks for the memory of `number` strings of `size` bytes in all. Call it if they may far exceed the inputs."""
+    require(number * _STRING_OVERHEAD + size)
 
 
 def zeros(shape: Iterable[SupportsInt], dtype: DType) -> Array:

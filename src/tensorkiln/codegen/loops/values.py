@@ -78,7 +78,7 @@ class Number(Statement):
     __or__, __ror__ = _operator(Op.OR), _operator(Op.OR, True)
     __xor__, __rxor__ = _operator(Op.XOR), _operator(Op.XOR, True)
     __lshift__, __rlshift__ = _operator(Op.SHIFT_LEFT), _operator(Op.SHIFT_LEFT, True)
-    __rshift__ = _operator(Op.SHIFT_RIGHT)
+    __rshift__, __rrshift__ = _operator(Op.SHIFT_RIGHT), _operator(Op.SHIFT_RIGHT, True)
     __lt__, __le__, __gt__, __ge__ = _comparison("lt"), _comparison("le"), _comparison("gt"), _comparison("ge")
     eq, ne = _comparison("eq"), _comparison("ne")
 

@@ -1,8 +1,7 @@
-"""Numbers and bytes out of strings: raw memory, numerals, CSV, base64 and compressed data."""
+"""Numbers and bytes out of strings: raw memory, numerals, CSV and compressed data."""
 
 from __future__ import annotations
 
-import base64
 import io
 import re
 import zlib
@@ -22,7 +21,6 @@ from tensorkiln.support import memory
 
 host_op = HostKernels(__name__)
 
-_BASE64 = re.compile(rb"(?:[\w-]{4})*(?:[\w-]{2}(?:==)?|[\w-]{3}=?)?")
 _PIECE_BYTES = 2**16
 _WINDOW_BITS = {"ZLIB": zlib.MAX_WBITS, "GZIP": zlib.MAX_WBITS + 16}
 
@@ -67,21 +65,6 @@ def decode_padded_raw(strings: Array, fixed_length: Array, *, out_type: DType, l
 )
 def string_to_number(strings: Array, *, out_type: DType) -> Array:
     return parse_numbers(elements(strings), out_type).reshape(strings.shape)
-
-
-@host_op("DecodeBase64", inputs=["input: string"], outputs=["output: string"])
-def decode_base64(strings: Array) -> Array:
-    def decode(text: bytes) -> bytes:
-        if not _BASE64.fullmatch(text):
-            raise InvalidArgumentError(f"{text[:100]!r} is not web-safe base64")
-        return base64.urlsafe_b64decode(text + b"==")
-
-    return map_elements(decode, strings)
-
-
-@host_op("EncodeBase64", inputs=["input: string"], outputs=["output: string"], attrs={"pad": False})
-def encode_base64(strings: Array, *, pad: bool) -> Array:
-    return map_elements(lambda text: base64.urlsafe_b64encode(text).rstrip(b"" if pad else b"="), strings)
 
 
 def _inflated(text: bytes, compression_type: str) -> Iterator[bytes]:

@@ -25,6 +25,16 @@ def check_each(holds: Value, message: Callable[[Value], Message]) -> None:
     hlo.check(hlo.equal(first, none), *message(first))
 
 
+def check_elements(holds: Value, *message: str | Value) -> None:
+    """As `check_each`, for any rank. The message shows that element of each of its tensors, and then the flat index."""
+
+    def complaint(i: Value) -> Message:
+        shown = (x if isinstance(x, str) else hlo.gather(hlo.reshape(x, [holds.size]), [i]) for x in message)
+        return *shown, " at index ", i
+
+    check_each(hlo.reshape(holds, [holds.size]), complaint)
+
+
 def listed(numbers: Sequence[Value]) -> Message:
     """Shows scalars as a list in a message."""
     return ["[", *[piece for x in numbers for piece in (", ", x)][1:], "]"]

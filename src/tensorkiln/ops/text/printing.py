@@ -8,10 +8,10 @@ import math
 import sys
 
 from tensorkiln import dtypes
-from tensorkiln.dtypes import ALL, BOOL, COMPLEX, F64, FLOATS, I32, INEXACT, STRING, Array, DType
+from tensorkiln.dtypes import BOOL, COMPLEX, F64, FLOATS, STRING, Array, DType
 from tensorkiln.errors import PermissionDeniedError, escaped
 from tensorkiln.ops.context import HostContext
-from tensorkiln.ops.host_arrays import Scalar, attribute_bytes, elements, map_elements, require_strings, scalar, string
+from tensorkiln.ops.host_arrays import Scalar, attribute_bytes, elements, require_strings, scalar, string
 from tensorkiln.ops.preconditions import require, require_choice
 from tensorkiln.ops.registry import HostKernels
 
@@ -23,48 +23,9 @@ _ESCAPES = {code: f"\\{code:03o}" for code in [*range(32), 127]} | str.maketrans
 )
 
 
-def _not_finite(number: float, plus: str = "") -> str:
+def _not_finite(number: float) -> str:
     """Formats infinity or NaN as C does. Python drops a NaN's sign."""
-    return f"{'-' if math.copysign(1, number) < 0 else plus}{abs(number)}"
-
-
-@host_op(
-    "AsString",
-    inputs=["input: T"],
-    outputs=["output: string"],
-    attrs={"precision": -1, "scientific": False, "shortest": False, "width": -1, "fill": ""},
-    T=ALL,
-)
-def as_string(x: Array, *, precision: int, scientific: bool, shortest: bool, width: int, fill: str) -> Array:
-    if x.dtype not in INEXACT:
-        is_plain = not scientific and not shortest and precision < 0
-        require(is_plain, f"{dtypes.name(x.dtype)} has no precision or exponent")
-    require(not (scientific and shortest), "scientific and shortest exclude each other")
-    require(fill in ("", *" +-0#"), f"fill is {fill!r}, but must be empty or one of ' +-0#'")
-    require(max(width, precision) <= dtypes.highest(I32), "width and precision must fit in an int32")
-    longest = max(width, precision, 0) * (2 if x.dtype in COMPLEX else 1)
-    require_strings(x.size, (x.size + 2) * longest if x.size else 0)  # Formatting one takes two more copies.
-    if x.dtype == BOOL:
-        return map_elements(lambda flag: b"true" if flag else b"false", x)
-    if x.dtype == STRING:
-        return map_elements(lambda text: text.ljust(width) if fill == "-" else text.rjust(width), x)
-    if x.dtype in dtypes.UNSIGNED and fill in "+ ":
-        fill = ""  # C gives an unsigned number no sign
-    field = f"%{fill}{width if width > 0 else ''}"
-    if x.dtype not in INEXACT:
-        return map_elements(f"{field}d".encode().__mod__, x)
-    digits = f".{precision}" if precision >= 0 else ""
-    notation = "g" if shortest else "e" if scientific else "f"
-    layout = f"{field}{digits}{notation}".encode()
-
-    def real(number: float) -> bytes:
-        if math.isfinite(number):
-            return layout % number
-        # C does not pad infinities and NaN with zeros.
-        text = _not_finite(number, fill if fill in "+ " else "").encode()
-        return text.ljust(width) if fill == "-" else text.rjust(width)
-
-    return map_elements((lambda z: b"(%s,%s)" % (real(z.real), real(z.imag))) if x.dtype in COMPLEX else real, x)
+    return f"{'-' if math.copysign(1, number) < 0 else ''}{abs(number)}"
 
 
 def _element(value: Scalar, dtype: DType, quote: str) -> str:
