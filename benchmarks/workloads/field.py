@@ -158,7 +158,7 @@ def detector(b: Builder) -> Workload:
     steps = [{"image": next(clear)[None]} for _ in range(2)]
     _serve(b, model, lambda image: suppress(model(image)), tf.TensorSpec([1, *shape, 3], tf.float32, "image"))
     about = f"SSDLite-like detector with NMS: {len(anchors)} anchors, {classes} classes, {shape[0]} x {shape[1]} image"
-    return Workload(about, steps, tolerance=1e-3, compiles=False)
+    return Workload(about, steps, tolerance=1e-3)
 
 
 def _vision(b: Builder, model: keras.Model, batch: int, about: str) -> Workload:

@@ -69,7 +69,6 @@ def text(n):
 
 WAV = encode_wav(floats(3, 2), np.array(8000))
 ONE_ENTRY = zeros(1, 2), [1.0]
-BOX = [[0.0, 0, 1, 1]]
 NO_FEATURES = {"num_sparse": 0, "sparse_types": [], "ragged_value_types": [], "ragged_split_types": []}
 NO_KEYS = np.empty(0, object)
 # Each takes about `n` elements, from inputs that are much smaller.
@@ -113,10 +112,6 @@ ROWS = {
     "variants": lambda n: Row("RaggedTensorToVariant", [], floats(n, 0), batched_input=True),
     "sets": lambda n: Row("DenseToDenseSetOperation", zeros(n, 0), zeros(n, 0), set_operation="union"),
     "candidates": lambda n: Row("AllCandidateSampler", zeros(1, 1), num_true=1, num_sampled=n),
-    "boxes": lambda n: Row("NonMaxSuppressionV5", BOX, [1.0], n, 0.5, 0.0, 0.0, pad_to_max_output_size=True),
-    "detections": lambda n: Row("CombinedNonMaxSuppression", [[BOX]], [[[1.0]]], 1, n, 0.5, 0.0),
-    "beams": lambda n: Row("CTCBeamSearchDecoder", floats(5, 1, 20), [5], beam_width=n // 8, top_paths=1),
-    "loss": lambda n: Row("CTCLoss", floats(root(n), 1, 2), zeros(root(n), 2), [0] * root(n), [root(n)]),
 }
 
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tensorkiln.dtypes import Array
-from tensorkiln.hlo.ir import Instruction
+from tensorkiln.dtypes import Array, DType
+from tensorkiln.hlo.ir import Instruction, need
+from tensorkiln.hlo.types import Shape, shapes_agree
 
 
 class Routine(Instruction):
@@ -19,3 +20,10 @@ class Routine(Instruction):
     def evaluate(self, *operands: Array) -> Array | Sequence[Array]:
         """Defines the results. All sizes are fixed here."""
         raise NotImplementedError
+
+    def need_operands(self, *types: tuple[DType, Shape]) -> None:
+        """Checks the dtype and the shape of each operand."""
+        valid = len(types) == len(self.operands) and all(
+            x.dtype == dtype and shapes_agree(x.shape, shape) for x, (dtype, shape) in zip(self.operands, types)
+        )
+        need(valid, "{} cannot take {}", self.opcode, [x.type for x in self.operands])

@@ -2,24 +2,19 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Iterator
-from itertools import islice
-
-import numpy as np
-
-from tensorkiln.dtypes import F16, F32, I32, Array
-from tensorkiln.ops.host_arrays import count, scalar, vector
+from tensorkiln import hlo
+from tensorkiln.dtypes import F16, F32, I32, I64
+from tensorkiln.hlo import Value
+from tensorkiln.hlo.routines.suppression import Suppress, SuppressByClass
+from tensorkiln.hlo.sizes import minimum
+from tensorkiln.ops.context import LoweringContext
+from tensorkiln.ops.operands import lowest_finite
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
-from tensorkiln.ops.registry import HostKernels
-from tensorkiln.support import memory
+from tensorkiln.ops.registry import Lowerings
 
-host_op = HostKernels(__name__)
+op = Lowerings(__name__, cpu_only=True)
 
-# A matrix that says whether each of some candidates is too like each of some others.
-Conflicts = Callable[[Array, Array], Array]
-
-_BLOCK = 128  # candidates compared at once
+_LIKELY_KEPT = 100
 _TYPES = {F16, F32}
 _INPUTS = ["boxes: T", "scores: T", "max_output_size: int32"]
 _THRESHOLDS = ["iou_threshold: T_threshold", "score_threshold: T_threshold"]
@@ -27,102 +22,26 @@ _SELECTED = ["selected_indices: int32"]
 _DEFAULTS = {"T": F32, "T_threshold": F32}
 
 
-def _overlaps(a: Array, b: Array) -> Array:
-    """Computes the intersection over union of each box of `a` with each of `b`. A box is any two opposite corners."""
-
-    def bounds(boxes: Array) -> tuple[Array, Array, Array]:
-        corners = boxes.T.astype(F32)
-        low, high = np.minimum(corners[:2], corners[2:]), np.maximum(corners[:2], corners[2:])
-        return low, high, (high - low).prod(axis=0)
-
-    (a_low, a_high, a_area), (b_low, b_high, b_area) = bounds(a), bounds(b)
-    sides = np.minimum(a_high[:, :, None], b_high[:, None]) - np.maximum(a_low[:, :, None], b_low[:, None])
-    shared = np.maximum(sides, 0).prod(axis=0)
-    return np.divide(shared, a_area[:, None] + b_area - shared, out=np.zeros_like(shared), where=shared > 0)
+def _require_scalars(**inputs: Value) -> None:
+    for name, x in inputs.items():
+        require_rank(name, x, 0)
 
 
-def _greedy_suppress(scores: Array, threshold: float, conflicts: Conflicts) -> Iterator[int]:
-    """Yields the candidates, best first, that conflict with no better survivor. The work is done lazily."""
-    candidates = np.flatnonzero(scores > threshold)
-    candidates = candidates[np.argsort(-scores[candidates], kind="stable")]
-    kept: list[int] = []
-    for start in range(0, len(candidates), _BLOCK):
-        block = candidates[start : start + _BLOCK]
-        block = block[~conflicts(block, np.array(kept, int)).any(axis=1)]
-        is_suppressed = np.zeros(len(block), bool)
-        for place, (candidate, rivals) in enumerate(zip(block.tolist(), conflicts(block, block).T)):
-            if not is_suppressed[place]:
-                is_suppressed |= rivals
-                kept.append(candidate)
-                yield candidate
+def _check_iou(iou: Value) -> None:
+    hlo.check((iou >= 0) & (iou <= 1), "iou_threshold is ", iou, ", but must be in [0, 1]")
 
 
-def _soft_suppress(boxes: Array, scores: Array, threshold: float, sigma: float) -> Iterator[tuple[int, float]]:
-    """Yields boxes and scores by soft suppression: each chosen box lowers the scores of those that overlap it."""
-    candidates, scale = np.arange(len(scores)), scores.dtype.type(-0.5 / sigma)
-    while (alive := scores > threshold).any():
-        candidates, scores = candidates[alive], scores[alive]
-        best = scores.argmax()
-        yield candidates[best], scores[best]
-        overlap = _overlaps(boxes[candidates[best], None], boxes[candidates])[0].astype(scores.dtype)
-        scores = scores * np.exp(scale * overlap * overlap)
-        scores[best] = np.nan
+def _selection(it: Suppress, is_padded: bool, context: LoweringContext) -> tuple[Value, Value, Value]:
+    """Gives the indices and the scores at their length, and their number."""
+    (indices, scores, count), limit = it.unpack(), it.operands[2]
+    hlo.check(limit >= 0, "max_output_size is ", limit, ", but must not be negative")
+    size = context.late_size(hlo.maximum(limit, 0) if is_padded else count, minimum(indices.size, _LIKELY_KEPT))
+    places = hlo.iota(I32, [size])
+    indices, scores = (hlo.select(places < count, hlo.gather(x, [places]), 0) for x in (indices, scores))
+    return indices, scores, count
 
 
-def _iou_threshold(threshold: Array) -> float:
-    value = scalar("iou_threshold", threshold)
-    require(0 <= value <= 1, f"iou_threshold is {value}, but must be in [0, 1]")
-    return value
-
-
-def _require_boxes(boxes: Array, scores: Array) -> None:
-    require_rank("scores", scores, 1)
-    require_shape("boxes", boxes, [len(scores), 4])
-
-
-def _padded(values: Array, size: int) -> Array:
-    return np.pad(values, (0, size - len(values)))
-
-
-@host_op("NonMaxSuppressionV2", inputs=[*_INPUTS, _THRESHOLDS[0]], outputs=_SELECTED, attrs=_DEFAULTS, T=_TYPES)
-@host_op("NonMaxSuppressionV3", inputs=[*_INPUTS, *_THRESHOLDS], outputs=_SELECTED, attrs=_DEFAULTS, T=_TYPES)
-def suppress(boxes: Array, scores: Array, limit: Array, iou: Array, min_score: Array | None = None) -> Array:
-    _require_boxes(boxes, scores)
-    most = scores.dtype.type(_iou_threshold(iou))
-    threshold = np.finfo(scores.dtype).min if min_score is None else scalar("score_threshold", min_score)
-    survivors = _greedy_suppress(
-        scores, threshold, lambda a, b: _overlaps(boxes[a], boxes[b]).astype(scores.dtype) > most
-    )
-    return vector(islice(survivors, count("max_output_size", limit)), I32)
-
-
-@host_op(
-    "NonMaxSuppression",
-    inputs=["boxes: float32", "scores: float32", "max_output_size: int32"],
-    outputs=_SELECTED,
-    attrs={"iou_threshold": 0.5},
-)
-def suppress_v1(boxes: Array, scores: Array, limit: Array, *, iou_threshold: float) -> Array:
-    return suppress(boxes, scores, limit, np.array(iou_threshold))
-
-
-@host_op(
-    "NonMaxSuppressionV4",
-    inputs=[*_INPUTS, *_THRESHOLDS],
-    outputs=[*_SELECTED, "valid_outputs: int32"],
-    attrs={**_DEFAULTS, "pad_to_max_output_size": False},
-    T=_TYPES,
-)
-def suppress_v4(
-    boxes: Array, scores: Array, limit: Array, iou: Array, min_score: Array, *, pad_to_max_output_size: bool
-) -> tuple[Array, Array]:
-    selected = suppress(boxes, scores, limit, iou, min_score)
-    size = limit.item() if pad_to_max_output_size else len(selected)
-    memory.require_array([size], I32)
-    return _padded(selected, size), np.array(len(selected), I32)
-
-
-@host_op(
+@op(
     "NonMaxSuppressionV5",
     inputs=[*_INPUTS, "iou_threshold: T", "score_threshold: T", "soft_nms_sigma: T"],
     outputs=[*_SELECTED, "selected_scores: T", "valid_outputs: int32"],
@@ -130,31 +49,71 @@ def suppress_v4(
     T=_TYPES,
 )
 def suppress_v5(
-    boxes: Array,
-    scores: Array,
-    limit: Array,
-    iou: Array,
-    min_score: Array,
-    sigma: Array,
+    boxes: Value,
+    scores: Value,
+    limit: Value,
+    iou: Value,
+    min_score: Value,
+    sigma: Value,
     *,
     pad_to_max_output_size: bool,
-) -> tuple[Array, Array, Array]:
-    require(scalar("soft_nms_sigma", sigma) >= 0, "soft_nms_sigma must not be negative")
-    if sigma > 0:
-        _require_boxes(boxes, scores)
-        _iou_threshold(iou)
-        softened = _soft_suppress(boxes, scores, scalar("score_threshold", min_score), sigma.item())
-        chosen = list(islice(softened, count("max_output_size", limit)))
-        selected, scores = vector((index for index, _ in chosen), I32), vector((s for _, s in chosen), scores.dtype)
-    else:
-        selected = suppress(boxes, scores, limit, iou, min_score)
-        scores = scores[selected]
-    size = limit.item() if pad_to_max_output_size else len(selected)
-    memory.require(size * (I32.itemsize + scores.itemsize))
-    return _padded(selected, size), _padded(scores, size), np.array(len(selected), I32)
+    context: LoweringContext,
+) -> tuple[Value, Value, Value]:
+    require_rank("scores", scores, 1)
+    require_shape("boxes", boxes, [scores.size, 4])
+    _require_scalars(max_output_size=limit, iou_threshold=iou, score_threshold=min_score, soft_nms_sigma=sigma)
+    iou, min_score = hlo.convert(iou, scores.dtype), hlo.convert(min_score, scores.dtype)
+    _check_iou(iou)
+    hlo.check(sigma >= 0, "soft_nms_sigma is ", sigma, ", but must not be negative")
+    return _selection(Suppress((boxes, scores, limit, iou, min_score, sigma)), pad_to_max_output_size, context)
 
 
-@host_op(
+@op(
+    "NonMaxSuppressionV4",
+    inputs=[*_INPUTS, *_THRESHOLDS],
+    outputs=[*_SELECTED, "valid_outputs: int32"],
+    attrs={**_DEFAULTS, "pad_to_max_output_size": False},
+    T=_TYPES,
+)
+def suppress_v4(
+    boxes: Value,
+    scores: Value,
+    limit: Value,
+    iou: Value,
+    min_score: Value,
+    *,
+    pad_to_max_output_size: bool,
+    context: LoweringContext,
+) -> tuple[Value, Value]:
+    inputs = boxes, scores, limit, iou, min_score, hlo.zeros((), scores.dtype)
+    indices, _, count = suppress_v5(*inputs, pad_to_max_output_size=pad_to_max_output_size, context=context)
+    return indices, count
+
+
+@op("NonMaxSuppressionV3", inputs=[*_INPUTS, *_THRESHOLDS], outputs=_SELECTED, attrs=_DEFAULTS, T=_TYPES)
+def suppress_v3(
+    boxes: Value, scores: Value, limit: Value, iou: Value, min_score: Value, *, context: LoweringContext
+) -> Value:
+    return suppress_v4(boxes, scores, limit, iou, min_score, pad_to_max_output_size=False, context=context)[0]
+
+
+@op("NonMaxSuppressionV2", inputs=[*_INPUTS, _THRESHOLDS[0]], outputs=_SELECTED, attrs=_DEFAULTS, T=_TYPES)
+def suppress_v2(boxes: Value, scores: Value, limit: Value, iou: Value, *, context: LoweringContext) -> Value:
+    lowest = hlo.constant(lowest_finite(scores.dtype), scores.dtype)
+    return suppress_v3(boxes, scores, limit, iou, lowest, context=context)
+
+
+@op(
+    "NonMaxSuppression",
+    inputs=["boxes: float32", "scores: float32", "max_output_size: int32"],
+    outputs=_SELECTED,
+    attrs={"iou_threshold": 0.5},
+)
+def suppress_v1(boxes: Value, scores: Value, limit: Value, *, iou_threshold: float, context: LoweringContext) -> Value:
+    return suppress_v2(boxes, scores, limit, hlo.constant(iou_threshold, F32), context=context)
+
+
+@op(
     "NonMaxSuppressionWithOverlaps",
     inputs=[
         "overlaps: float32",
@@ -165,34 +124,17 @@ def suppress_v5(
     ],
     outputs=_SELECTED,
 )
-def suppress_with_overlaps(overlaps: Array, scores: Array, limit: Array, max_overlap: Array, min_score: Array) -> Array:
+def suppress_with_overlaps(
+    overlaps: Value, scores: Value, limit: Value, max_overlap: Value, min_score: Value, *, context: LoweringContext
+) -> Value:
     require_rank("scores", scores, 1)
-    require_shape("overlaps", overlaps, [len(scores)] * 2)
-    most = scalar("overlap_threshold", max_overlap)
-    survivors = _greedy_suppress(
-        scores, scalar("score_threshold", min_score), lambda a, b: overlaps[np.ix_(a, b)] > most
-    )
-    return vector(islice(survivors, count("max_output_size", limit)), I32)
+    require_shape("overlaps", overlaps, [scores.size] * 2)
+    _require_scalars(max_output_size=limit, overlap_threshold=max_overlap, score_threshold=min_score)
+    it = Suppress((overlaps, scores, limit, max_overlap, min_score, hlo.zeros((), F32)), has_overlaps=True)
+    return _selection(it, False, context)[0]
 
 
-def _detections(boxes: Array, scores: Array, per_class: int, iou: float, min_score: float) -> Iterator[int]:
-    """Yields one image's detections, best first, as indices into its flattened scores.
-
-    All classes go through one pass, so that the work stops as soon as enough detections are found.
-    """
-    classes, found = scores.shape[1], Counter[int]()
-
-    def conflicts(a: Array, b: Array) -> Array:
-        (a_box, a_class), (b_box, b_class) = np.divmod(a, classes), np.divmod(b, classes)
-        return (a_class[:, None] == b_class) & (_overlaps(boxes[a_box, a_class], boxes[b_box, b_class]) > iou)
-
-    for detection in _greedy_suppress(scores.ravel(), min_score, conflicts):
-        found[detection % classes] += 1
-        if found[detection % classes] <= per_class:
-            yield detection
-
-
-@host_op(
+@op(
     "CombinedNonMaxSuppression",
     inputs=[
         "boxes: float32",
@@ -206,31 +148,31 @@ def _detections(boxes: Array, scores: Array, per_class: int, iou: float, min_sco
     attrs={"pad_per_class": False, "clip_boxes": True},
 )
 def combined_suppress(
-    boxes: Array,
-    scores: Array,
-    max_per_class: Array,
-    max_total: Array,
-    iou: Array,
-    min_score: Array,
+    boxes: Value,
+    scores: Value,
+    per_class: Value,
+    total: Value,
+    iou: Value,
+    min_score: Value,
     *,
     pad_per_class: bool,
     clip_boxes: bool,
-) -> tuple[Array, Array, Array, Array]:
+    context: LoweringContext,
+) -> tuple[Value, ...]:
+    require_rank("boxes", boxes, 4)
     require_rank("scores", scores, 3)
-    batch, anchors, classes = scores.shape
-    require_shape("boxes", boxes, [batch, anchors, 1 if boxes.shape[2:3] == (1,) else classes, 4])
-    per_class, total = scalar("max_output_size_per_class", max_per_class), scalar("max_total_size", max_total)
-    require(per_class > 0 and total > 0, "max_output_size_per_class and max_total_size must be positive")
-    thresholds = _iou_threshold(iou), scalar("score_threshold", min_score)
-    size = min(total, per_class * classes) if pad_per_class else total
-    boxes = np.broadcast_to(boxes, (*scores.shape, 4))
-    memory.require_array((batch, 6 * size + 1), F32)
-    out_boxes, valid = np.zeros((batch, size, 4), F32), np.zeros(batch, I32)
-    out_scores, out_classes = np.zeros((batch, size), F32), np.zeros((batch, size), F32)
-    for image in range(batch if scores.size else 0):
-        detections = _detections(boxes[image], scores[image], per_class, *thresholds)
-        box, label = np.divmod(vector(islice(detections, min(size, per_class * classes)), I32), classes)
-        valid[image] = found = len(box)
-        out_boxes[image, :found], out_scores[image, :found] = boxes[image, box, label], scores[image, box, label]
-        out_classes[image, :found] = label
-    return out_boxes.clip(0, 1, out=out_boxes) if clip_boxes else out_boxes, out_scores, out_classes, valid
+    (batch, anchors, classes), variants = scores.shape, boxes.shape[2]
+    require_shape("boxes", boxes, [batch, anchors, variants, 4])
+    # As a product, so that one program serves both cases.
+    require((variants - 1) * (variants - classes) == 0, f"axis 2 of boxes is {variants}, but must be 1 or {classes}")
+    _require_scalars(
+        max_output_size_per_class=per_class, max_total_size=total, iou_threshold=iou, score_threshold=min_score
+    )
+    hlo.check(per_class > 0, "max_output_size_per_class is ", per_class, ", but must be positive")
+    hlo.check(total > 0, "max_total_size is ", total, ", but must be positive")
+    _check_iou(iou)
+    if pad_per_class:
+        total = hlo.convert(hlo.minimum(hlo.convert(total, I64), hlo.convert(per_class, I64) * classes), I32)
+    most = context.late_size(hlo.maximum(total, 0), _LIKELY_KEPT)
+    kept, *others = SuppressByClass((boxes, scores, per_class, iou, min_score), most).unpack()
+    return hlo.clamp(kept, 0, 1) if clip_boxes else kept, *others

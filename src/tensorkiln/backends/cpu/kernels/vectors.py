@@ -34,3 +34,10 @@ def strips(length: Dim, lanes: int) -> Iterator[Strip]:
         yield Strip(step * lanes, lanes)
     if rest:
         yield Strip(indexing.fixed(length - rest), rest)
+
+
+def largest_lane(x: k.Number) -> k.Number:
+    """Reduces a power of two of lanes."""
+    while half := x.lanes // 2:
+        x = k.maximum(x[half:], x[:half])
+    return x
