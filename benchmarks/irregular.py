@@ -56,6 +56,57 @@ def unique(random, scale):
     return list(tf.unique(fed(random.integers(0, 100_000 * scale, 200_000 * scale))))
 
 
+def boxes_of(random, *shape):
+    centres, halves = random.random((*shape, 2), "f"), 0.02 + 0.2 * random.random((*shape, 2), "f")
+    return fed(np.concatenate([centres - halves, centres + halves], -1))
+
+
+@row
+def non_max_suppression(random, scale):
+    return tf.image.non_max_suppression(boxes_of(random, 10_000 * scale), fed(random.random(10_000 * scale, "f")), 200)
+
+
+@row
+def soft_non_max_suppression(random, scale):
+    boxes, scores = boxes_of(random, 10_000 * scale), fed(random.random(10_000 * scale, "f"))
+    return list(tf.image.non_max_suppression_with_scores(boxes, scores, 200, 1.0, 0.05, 0.5))
+
+
+@row
+def combined_non_max_suppression(random, scale):
+    # TensorFlow's order among equal scores is arbitrary, so there are none.
+    scores = np.stack([random.permutation(2000 * 80).reshape(2000, 80) / 160_000 for _ in range(2 * scale)])
+    boxes = boxes_of(random, 2 * scale, 2000, 1)
+    return list(tf.image.combined_non_max_suppression(boxes, fed(scores.astype("f")), 100, 100, 0.5, 0.9))
+
+
+def speech(random, scale):
+    """Gives logits by step, example and class, and the lengths."""
+    logits = tf.transpose(fed(3 * random.standard_normal((8 * scale, 100, 30), "f")), [1, 0, 2])
+    return logits, fed(random.integers(70, 101, 8 * scale, np.int32))
+
+
+@row
+def ctc_loss(random, scale):
+    logits, lengths = speech(random, scale)
+    indices = np.argwhere(np.arange(30) < random.integers(10, 30, (8 * scale, 1)))
+    values = random.integers(0, 29, len(indices), np.int32)
+    loss, gradient = tf.raw_ops.CTCLoss(
+        inputs=logits, labels_indices=fed(indices), labels_values=fed(values), sequence_length=lengths
+    )
+    return [loss, tf.reduce_mean(gradient, 0)]
+
+
+@row
+def ctc_greedy_decoder(random, scale):
+    return tf.nn.ctc_greedy_decoder(*speech(random, 10 * scale))
+
+
+@row
+def ctc_beam_search(random, scale):
+    return tf.nn.ctc_beam_search_decoder(*speech(random, scale), beam_width=16)
+
+
 def least_time(call):
     times, deadline = [], time.process_time() + SECONDS
     while len(times) < MIN_CALLS or time.process_time() < deadline:

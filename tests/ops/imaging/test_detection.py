@@ -53,7 +53,15 @@ test_ties_and_special_values = table(
     ),
     Row("CombinedNonMaxSuppression", spoiled(floats(2, 90, 1, 4), *ODD), floats(2, 90, 3), 20, 50, 0.3, 0.0),
     # Most classes fill up long before the image does.
-    Row("CombinedNonMaxSuppression", floats(2, 90, 1, 4), floats(2, 90, 5) + np.float32([0, 3, 3, 6, 9]), 2, 25, 0.3, 0.0),
+    Row(
+        "CombinedNonMaxSuppression",
+        floats(2, 90, 1, 4),
+        floats(2, 90, 5) + np.float32([0, 3, 3, 6, 9]),
+        2,
+        25,
+        0.3,
+        0.0,
+    ),
     Row("CombinedNonMaxSuppression", floats(2, 0, 1, 4), floats(2, 0, 3), 2, 5, 0.3, 0.0),
     rejected("NonMaxSuppressionV2", BOXES, SCORES, -1, 0.5),
     rejected("NonMaxSuppressionV2", BOXES, SCORES, 3, np.nan),

@@ -62,7 +62,13 @@ test_long_and_special_inputs = table(
         for c in (0, 2)
     ),
     Row("CTCBeamSearchDecoder", 4 * floats(70, 3, 19), [70, 9, 1], beam_width=8, top_paths=8),
-    Row("CTCBeamSearchDecoder", with_value(floats(9, 2, 4), np.s_[::2, :, 1:], -np.inf), [9, 0], beam_width=1, top_paths=1),
+    Row(
+        "CTCBeamSearchDecoder",
+        with_value(floats(9, 2, 4), np.s_[::2, :, 1:], -np.inf),
+        [9, 0],
+        beam_width=1,
+        top_paths=1,
+    ),
     rejected("CTCBeamSearchDecoder", floats(2, 2, 4), [2, 0], beam_width=3, top_paths=3),
     *(Row("CTCLoss", floats(25, 3, 9) / 4, *LONG_LABELS, [25, 12, 9], ctc_merge_repeated=m) for m in (True, False)),
     # A probability that underflows leaves no path.

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 import sys
+from collections.abc import Iterator, Sequence
 from functools import reduce
 from operator import add
-from collections.abc import Iterator, Sequence
 
 from tensorkiln.backends.cpu.kernels.kernel import Kernel, Phase
 from tensorkiln.backends.cpu.kernels.routines import kernel

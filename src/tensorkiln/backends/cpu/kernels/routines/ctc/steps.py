@@ -2,14 +2,8 @@
 
 from __future__ import annotations
 
-import sys
-from functools import reduce
-from operator import add
-
 from tensorkiln.codegen import loops as k
-from tensorkiln.codegen.math.exponential import exp
-from tensorkiln.codegen.math.logarithm import log
-from tensorkiln.dtypes import F64, I64, DType
+from tensorkiln.dtypes import I64
 from tensorkiln.hlo.routines import Routine
 
 
