@@ -65,6 +65,9 @@ COMPILABLE = {
     "one element": lambda n: pushing(n, lambda i: tf.ones([1 << 16])),
     "array": writing,
     "reserved": lambda n: tf.TensorArray(tf.float32, n, element_shape=[8]).write(0, tf.ones(8)).stack(),
+    "rows": lambda n: tf.sparse.fill_empty_rows(sparse(n), 0)[1],
+    "ragged": lambda n: tf.ragged.constant([[1], []]).to_tensor(shape=[2, n]),
+    "ranges": lambda n: tf.ragged.range([n]).values,
 }
 ON_THE_HOST = {
     "strings": lambda n: tf.strings.length(tf.tile(["a"], [n]))[0],
@@ -72,9 +75,6 @@ ON_THE_HOST = {
     "joined": lambda n: tf.strings.reduce_join(tf.tile(["a" * 100_000], [tf.minimum(n, 10_000)])),
     "bincount": lambda n: tf.raw_ops.DenseBincount(input=[1], size=n, weights=tf.zeros([0]))[0],
     "segments": lambda n: tf.math.segment_sum([1.0], [n])[0],
-    "rows": lambda n: tf.sparse.fill_empty_rows(sparse(n), 0)[1],
-    "ragged": lambda n: tf.ragged.constant([[1], []]).to_tensor(shape=[2, n]),
-    "ranges": lambda n: tf.ragged.range([n]).values,
     "padded": lambda n: tf.io.decode_raw("a", tf.uint8, fixed_length=n),
 }
 
@@ -143,6 +143,13 @@ def test_a_constant_of_one_repeated_value(tmp_path, engine, size, match):
 def test_a_tensor_that_would_be_fused_away(tmp_path, engine):
     model = loaded(tmp_path, engine, lambda n: tf.reduce_sum(tf.fill([n, n], 1.0)))
     assert_refused(model, {"n": MANY}, "Fill.*256 GiB")
+
+
+def test_a_large_one_among_several_results_is_not_folded(tmp_path, engine):
+    model = loaded(
+        tmp_path, engine, lambda n: tf.sparse.fill_empty_rows(sparse(MANY), 0)[0].values + n, memory_limit=LIMIT
+    )
+    assert_refused(model, {"n": 1}, "limit|bytes left")
 
 
 def test_too_many_axes(tmp_path, engine):

@@ -226,14 +226,17 @@ def _may_hold_sizes(x: Tensor | Value) -> bool:
     )
 
 
+def _computed_tensors(value: Value) -> list[TensorType]:
+    return [] if isinstance(value, Constant) else [x for x in value.result_types if isinstance(x, TensorType)]
+
+
 def _is_costly(value: Value) -> bool:
-    if isinstance(value.type, TensorType):
-        return isinstance(value.size, int) and value.size > _CHEAP and not isinstance(value, Constant)
-    return isinstance(value.type, ListType)
+    is_large = any(isinstance(x.size, int) and x.size > _CHEAP for x in _computed_tensors(value))
+    return is_large or isinstance(value.type, ListType)
 
 
 def _require_foldable(value: Value) -> None:
-    if isinstance(value.type, TensorType) and not isinstance(value, Constant) and value.nbytes > MAX_FOLDED_BYTES:
+    if any(x.nbytes > MAX_FOLDED_BYTES for x in _computed_tensors(value)):
         raise _depends_on(value, f" (over {MAX_FOLDED_BYTES >> 20} MiB, the limit of constant folding)")
 
 
