@@ -107,6 +107,70 @@ def ctc_beam_search(random, scale):
     return tf.nn.ctc_beam_search_decoder(*speech(random, scale), beam_width=16)
 
 
+def row_lengths(random, scale):
+    """Returns the lengths of many rows, of which some are empty."""
+    return random.integers(0, 40, 4096 * scale)
+
+
+def fed_ragged(random, scale):
+    lengths = row_lengths(random, scale)
+    values, splits = random.integers(0, 1000, lengths.sum()), np.cumsum([0, *lengths])
+    return tf.RaggedTensor.from_row_splits(fed(values), fed(splits), validate=False)
+
+
+def fed_sparse(random, scale, width=10_000):
+    lengths = row_lengths(random, scale)
+    rows = np.repeat(np.arange(len(lengths)), lengths)
+    indices = np.unique(np.stack([rows, random.integers(0, width * scale, len(rows))], 1), axis=0)
+    shape = tf.stack([fed(np.int64(len(lengths))), width * scale])
+    return tf.SparseTensor(fed(indices), fed(random.standard_normal(len(indices), "f")), shape)
+
+
+@row
+def sparse_times_dense(random, scale):
+    return tf.sparse.sparse_dense_matmul(fed_sparse(random, scale), random.standard_normal((10_000 * scale, 64), "f"))
+
+
+@row
+def sparse_times_vector(random, scale):
+    return tf.sparse.sparse_dense_matmul(fed_sparse(random, scale), random.standard_normal((10_000 * scale, 1), "f"))
+
+
+@row
+def sparse_fill_empty_rows(random, scale):
+    return tf.sparse.fill_empty_rows(fed_sparse(random, scale), 0.0)
+
+
+@row
+def sparse_reshape(random, scale):
+    return tf.sparse.reshape(fed_sparse(random, scale), [-1, 100]).indices
+
+
+@row
+def sparse_transpose(random, scale):
+    return tf.sparse.transpose(fed_sparse(random, scale))
+
+
+@row
+def ragged_to_tensor(random, scale):
+    return fed_ragged(random, scale).to_tensor()
+
+
+@row
+def ragged_to_sparse(random, scale):
+    return fed_ragged(random, scale).to_sparse()
+
+
+@row
+def ragged_gather(random, scale):
+    return tf.gather(fed_ragged(random, scale), fed(random.permutation(4096 * scale)))
+
+
+@row
+def ragged_range(random, scale):
+    return tf.ragged.range(fed(row_lengths(random, scale)))
+
+
 def least_time(call):
     times, deadline = [], time.process_time() + SECONDS
     while len(times) < MIN_CALLS or time.process_time() < deadline:

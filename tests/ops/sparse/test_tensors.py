@@ -24,6 +24,11 @@ test_moving = table(
     *(Row("SparseReshape", sparse(3, 4, 2)[0], [3, 4, 2], new) for new in ([-1], [2, -1, 3], [3, 4, 2])),
     Row("SparseReshape", EMPTY[0], [0, 4], [-1, 2, 2]),
     *(rejected("SparseReshape", EMPTY[0], [3, 4], new) for new in ([5, -1], [-1, -1], [13], [-2, -6])),
+    Row("SparseReshape", [[2**30, 5]], [2**31, 2**31], [4, -1]),
+    Row("SparseReshape", [[0, 0]], [1, 1], []),
+    Row("SparseReshape", np.empty((1, 0), I64), [], [1, -1]),
+    rejected("SparseReshape", EMPTY[0], [0, 4], [0, -1]),
+    rejected("SparseReshape", EMPTY[0], [2**32, 2**32], [0]),
     *(Row("SparseConcat", *zip(sparse(3, 4), EMPTY, sparse(3, 4, seed=1)), concat_dim=axis) for axis in (0, -1)),
     rejected("SparseConcat", *zip(sparse(3, 4), sparse(2, 4)), concat_dim=1),
     *(Row("SparseSlice", *sparse(5, 6), start, [3, 9]) for start in ([1, 2], [4, 0], [7, 7])),
@@ -31,8 +36,11 @@ test_moving = table(
     rejected("SparseSplit", 0, *sparse(2, 7), num_split=3),
     *(Row("SparseFillEmptyRows", *x, 9.0) for x in (sparse(9, 2), sparse(9, 2, shuffled=True), sparse(4, 9), EMPTY)),
     Row("SparseFillEmptyRows", *sparse(9, 2, dtype=STRING), ""),
+    Row("SparseFillEmptyRows", *sparse(9, dtype=C64), 1j),
+    Row("SparseFillEmptyRows", *EMPTY[:2], [0, 0], 9.0),
     rejected("SparseFillEmptyRows", [[3, 0]], [1.0], [3, 1], 0.0),
-    Row("SparseFillEmptyRowsGrad", [0, 3], floats(5)),
+    *(Row(f"{kind}FillEmptyRowsGrad", [0, 3], floats(5)) for kind in ("Sparse", "Ragged")),
+    rejected("SparseFillEmptyRowsGrad", [0, 5], floats(5)),
 )
 
 OUTSIDE = [
@@ -124,6 +132,8 @@ test_ragged = table(
     Row("RaggedRange", [0, 5, 8, -3], [3, 0, 8, 9], [1, -2, 1, -1]),
     Row("RaggedRange", 0.5, [2.0, -1.0], 0.3, Tsplits=I32),
     Row("RaggedRange", -(2**31), 2**31 - 1, 2**30),
+    Row("RaggedRange", np.array([2**62, 5]), np.array([-(2**62) + 1, 5]), np.array(-(2**61))),
+    rejected("RaggedRange", 0.0, np.inf, 1.0),
     rejected("RaggedRange", 0, 5, 0),
     rejected("RaggedRange", [0, 1], [5], 1),
     *(Row("RaggedTensorToSparse", NESTED, floats(7, *inner)) for inner in ((), (2, 3))),

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from tensorkiln import hlo
 from tensorkiln.dtypes import ALL, F64, I64, INDICES, NUMBERS, Array
 from tensorkiln.hlo import Dim, Value
+from tensorkiln.hlo.routines.selection import FindTrue
 from tensorkiln.hlo.sizes import at_most, exact_quotient, identical, natural
 from tensorkiln.ops.context import LoweringContext
 from tensorkiln.ops.operands import normalize_axis, shape_from, widened
@@ -156,8 +157,9 @@ def sparse_slice(
     entries, starts, sizes = Entries.checked(indices, values, shape), scalars("start", start), scalars("size", size)
     hlo.check(all_of([x >= 0 for x in sizes]), "size is ", *listed(sizes), ", but must not be negative")
     inside = all_of([(x >= low) & (x - low < most) for x, low, most in zip(entries.columns, starts, sizes)])
-    kept = Partition.of_lengths(hlo.convert(hlo.broadcast_to(inside, [entries.count]), I64))
-    found = entries.take(kept.places(kept.count(context, entries.count))[0])
+    inside = hlo.broadcast_to(inside, [entries.count])
+    count = context.late_size(hlo.reduce_sum(hlo.convert(inside, I64)), entries.count)
+    found = entries.take(hlo.reshape(FindTrue((inside,), count), [count]))
     sizes = [hlo.maximum(hlo.minimum(most, old - low), 0) for most, old, low in zip(sizes, entries.sizes, starts)]
     return found.indices - joined(starts), found.values, joined(sizes)
 
