@@ -5,7 +5,8 @@
         rejected("Sum", floats(2, 3), [2]),
     )
 
-A row runs through the op's lowering and the evaluator, and through its host kernel if it has one. One row in
+A row runs through the op's lowering and the evaluator, and through its host kernel if it has one, alone and
+as a host call. One row in
 `NATIVE_SHARE` also runs as native code, and at least one for each op of a table. All do when
 TENSORKILN_TEST_ALL_NATIVE is set, and so do those of a `cpu_only` op, whose kernels they share.
 Each is also traced with open sizes, and the native ones are tried at other sizes.
@@ -25,14 +26,17 @@ import pytest
 from support import open_shapes
 from tensorkiln import dtypes, errors, hlo, ops
 from tensorkiln.backends.cpu import CpuBackend
+from tensorkiln.bridge.host_calls import can_call
 from tensorkiln.graph.nodes import Node
 from tensorkiln.hlo.ir import post_order
 from tensorkiln.ops.resources import Resources
+from tensorkiln.ops.symbolic import NotCompilableError
 
 os.environ["TF_ENABLE_ONEDNN_OPTS"] = "0"
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 NATIVE_SHARE = 1 if os.environ.get("TENSORKILN_TEST_ALL_NATIVE") else 12
+RANK_FROM_DATA = {"DecodeImage", "ParseTensor", "DeserializeSparse"}
 TOLERANCES = {dtypes.F16: 4e-3, dtypes.BF16: 3e-2, dtypes.F32: 1e-5, dtypes.F64: 1e-12}
 
 
@@ -280,6 +284,15 @@ def _hosted(node, inputs):
     return definition.invoke(definition.host, node, inputs, SimpleNamespace(node=node, resources=Resources()))
 
 
+def _called(node, inputs):
+    """Runs the host kernel from a program, which checks its results against its shape rule."""
+    try:
+        return _open(node, inputs)
+    except (NotCompilableError, errors.UnmetAssumptionError):
+        assert node.op in RANK_FROM_DATA
+        return _hosted(node, inputs)
+
+
 def _is_drawn(node, inputs):
     return zlib.crc32(repr((node.op, node.attrs, [x.shape for x in inputs])).encode()) % NATIVE_SHARE == 0
 
@@ -294,7 +307,9 @@ def _has_work(node, inputs):
 def _runners(node, inputs, is_native):
     definition = ops.lookup(node.op)
     runners = [_hosted] if definition.host else []
-    if definition.lower:
+    if can_call(node) and not definition.lowers(node.attrs):
+        runners.append(_called)
+    if definition.lowers(node.attrs):
         runners += [_evaluated, _open] if open_shapes.is_checked(node) else [_evaluated]
         if definition.cpu_only:
             runners.append(_open_and_native)
@@ -344,7 +359,7 @@ def assert_matches(row):
             label = f"output {port} of {described}, {runner.__name__[1:]}"
             assert isinstance(found[port], np.ndarray), label
             assert_same(found[port], expected[port], row.tolerance, label)
-    if ops.lookup(node.op).lower and open_shapes.is_checked(node):
+    if ops.lookup(node.op).lowers(node.attrs) and open_shapes.is_checked(node):
         is_thorough = row.is_native or _is_drawn(node, inputs)
         backend = _backend() if ops.lookup(node.op).cpu_only and is_thorough else None
         for ours, theirs, label in open_shapes.other_shapes(

@@ -10,12 +10,14 @@ from tensorkiln import errors, ops
 from tensorkiln.bridge.guards import AxisSize, FedInteger
 from tensorkiln.bridge.lowering import Refusal, lower_open
 from tensorkiln.bridge.symbols import ALL_AXES
+from tensorkiln.formats.assets import Assets
 from tensorkiln.graph.nodes import ARGUMENT, Endpoint, Function, Node
 from tensorkiln.hlo.sizes import atoms_in
 from tensorkiln.hlo.verifier import verify
 from tensorkiln.ops.filters import cpu_filter
 from tensorkiln.ops.resources import Resources
 from tensorkiln.runtime.evaluated import EvaluatedModule
+from tensorkiln.runtime.host_ops import ModelHostOps
 from tensorkiln.runtime.program import Program
 
 # The ops that may need several programs for inputs of one rank, by the reason.
@@ -97,7 +99,9 @@ class Trace:
         fixed = fixed if is_open or definition.cpu_only else None
         resources = Resources()
         with _without_fallback():
-            lowered = lower_open(function, self._arguments(inputs), resources, cpu_filter, fixed)
+            lowered = lower_open(
+                function, self._arguments(inputs), resources, cpu_filter, fixed, ModelHostOps(resources, Assets(), {})
+            )
         if isinstance(lowered, Refusal) or lowered.failure:
             raise lowered.error if isinstance(lowered, Refusal) else lowered.failure
         verify(lowered.computation)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 from tensorkiln.backends.device_arrays import Tensor
 from tensorkiln.dtypes import Array
 from tensorkiln.hlo import Computation
+from tensorkiln.hlo.host_calls import HostFunctions
 
 # The value of each of a computation's symbols.
 SizeValues: TypeAlias = tuple[int, ...]
@@ -62,8 +63,8 @@ class Backend(Protocol):
         Raises UnimplementedError for what the device cannot do.
         """
 
-    def load(self, cache_key: str) -> Module | None:
-        """Finds a module that was compiled before."""
+    def load(self, cache_key: str, functions: HostFunctions) -> Module | None:
+        """Finds a module that was compiled before, and gives it the functions of its host calls."""
         return None
 
     def hold(self, array: Array) -> Tensor:

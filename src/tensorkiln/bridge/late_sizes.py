@@ -26,6 +26,7 @@ from tensorkiln.errors import (
     UnmetAssumptionError,
 )
 from tensorkiln.hlo import Dim, Origin, TensorType, Value, sizes
+from tensorkiln.hlo.host_calls import HostCall
 from tensorkiln.hlo.ir import Computation, Reshape, current_origin
 from tensorkiln.hlo.sizes import Atom, Condition, Size, Terms, hint, identical, is_late
 from tensorkiln.hlo.specialization import open_sizes
@@ -303,14 +304,20 @@ def require_in_scope(computation: Computation, defined: frozenset[Atom] = frozen
             require_in_scope(nested, defined)
 
 
+def _assumes(x: Value) -> bool:
+    if isinstance(x, HostCall):
+        return x.guesses_ranks
+    return isinstance(x, SizeCheck) and x.error == UnmetAssumptionError.__name__
+
+
 def require_restartable(computation: Computation, has_written: bool = False) -> bool:
     """Refuses a program that could find an assumption unmet after a write. Tells whether it may have written."""
     for x in computation.instructions:
-        if has_written and isinstance(x, SizeCheck) and x.error == UnmetAssumptionError.__name__:
+        if has_written and _assumes(x):
             raise UnimplementedError(
                 "cannot compile this use of a size that comes from data after a write", node=x.origin
             )
-        has_written |= isinstance(x, Store)
+        has_written |= isinstance(x, Store) or (isinstance(x, HostCall) and x.has_side_effects)
         for _ in range(2 if isinstance(x, While) else 1):
             outcomes = [require_restartable(nested, has_written) for nested in x.computations]
             has_written |= any(outcomes)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar, cast
 
 from tensorkiln import hlo
 from tensorkiln.backends.device_arrays import TENSORS
 from tensorkiln.bridge.control_flow import failing_at_run_time
 from tensorkiln.bridge.guards import ArgumentType, Guards, SymbolSource, VariableGuard, resource_key
+from tensorkiln.bridge.host_calls import Called, HostOps
 from tensorkiln.bridge.late_sizes import require_in_scope, require_restartable
 from tensorkiln.bridge.plans import plan
 from tensorkiln.bridge.survey import Survey
@@ -48,6 +49,7 @@ class Bindings:
     read: list[Variable]  # weights
     constants: dict[Hashable, Array]  # weights, by their identities
     handles: list[tuple[int, Variable]]  # results that are variables, not tensors, and their positions
+    called: dict[str, Called] = field(default_factory=dict)  # what the host calls run, by their targets
 
     @property
     def writes(self) -> bool:
@@ -91,19 +93,21 @@ def lower_open(
     resources: Resources,
     op_filter: OpFilter,
     fixed_axes: Sequence[FixedAxes] | None,
+    host_ops: HostOps | None = None,
 ) -> Lowered | Refusal:
     """Lowers for all arguments that differ from these only in the sizes outside `fixed_axes`, as far as it can.
 
     Without `fixed_axes` all sizes are fixed. An error that a node is sure to raise is raised by the computation.
+    Without `host_ops` it makes no host calls.
     """
     try:
-        return _lower(function, arguments, resources, op_filter, Symbols(arguments, fixed_axes), KnownFacts())
+        return _lower(function, arguments, resources, op_filter, Symbols(arguments, fixed_axes), KnownFacts(), host_ops)
     except (TypeError, AttributeError):
         # A lowering may hand a size to a library function that takes only an int.
         if fixed_axes is None:
             raise
         _log.debug("%r is lowered for one shape at a time", function.name, exc_info=True)
-        return lower_open(function, arguments, resources, op_filter, None)
+        return lower_open(function, arguments, resources, op_filter, None, host_ops)
 
 
 def _lower(
@@ -113,10 +117,11 @@ def _lower(
     op_filter: OpFilter,
     symbols: Symbols,
     facts: KnownFacts,
+    host_ops: HostOps | None = None,
 ) -> Lowered | Refusal:
     rounds = 1
     while True:
-        tracer = Tracer(resources, op_filter, facts, symbols)
+        tracer = Tracer(resources, op_filter, facts, symbols, host_ops)
         inputs: list[Traced] = []
         try:
             with recording(symbols.conditions if symbols.are_allowed else None):
@@ -176,14 +181,20 @@ def _trace(tracer: Tracer, function: Function, arguments: Sequence[HostValue], i
     replaced = [(x.variable, cast(TensorType, x.ref.content)) for x in replacements]
     constants: dict[Hashable, Array] = {node: array for node, (_, array) in weights.items()}
     computation = Computation(parameters, results, effects.token)
+    called = tracer.host_calls.called if tracer.host_calls else {}
+    bindings = Bindings(
+        list(used), list(updated), replaced, list(read_each_call), list(read), constants, handles, called
+    )
     if tracer.late.are_used:
         require_in_scope(computation)
-        if updated or replacements:
-            require_restartable(computation)
+    if called or (tracer.late.are_used and bindings.writes):
+        require_restartable(computation)
+    if tracer.host_calls and bindings.writes:
+        tracer.host_calls.require_no_custom_op()
     return Lowered(
         computation,
         _guards(tracer, arguments, inputs),
-        Bindings(list(used), list(updated), replaced, list(read_each_call), list(read), constants, handles),
+        bindings,
         tracer.has_xla_op,
         outcome.error and _with_values(outcome.error, tracer.symbols.conditions),
         tracer.symbols.pinned,

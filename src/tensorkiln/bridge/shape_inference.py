@@ -23,12 +23,14 @@ from tensorkiln.graph.nodes import Function, Node
 from tensorkiln.graph.places import ModelFunctions, Place
 from tensorkiln.graph.structuring import Structurer
 from tensorkiln.hlo import ListType, Shape, TensorType, Value
+from tensorkiln.hlo.host_calls import HostCall
 from tensorkiln.hlo.sizes import recording, value_of
 from tensorkiln.hlo.types import PartialShape
 from tensorkiln.ops.control.functional import CALLS
 from tensorkiln.ops.filters import cpu_filter
+from tensorkiln.ops.registry import OpDef
 from tensorkiln.ops.resources import HostValue, Resources
-from tensorkiln.ops.symbolic import RequestResource, Stacked, Traced
+from tensorkiln.ops.symbolic import NotCompilableError, RequestResource, Stacked, Traced
 
 _MAX_TRACED_NODES = 200_000
 _UNKNOWN = RequestResource()  # stands for what could not be lowered
@@ -80,6 +82,13 @@ def _trace(request: Function, feeds: Sequence[_Feed], trial: Trial, model: Model
             return observer
 
 
+class _NeverCalled:
+    custom_ops = ()
+
+    def function(self, node: Node, ports: Sequence[int]) -> None:
+        return None
+
+
 class _Observer(Tracer):
     """Notes what each node gives, and goes on past the nodes that cannot be lowered."""
 
@@ -87,7 +96,7 @@ class _Observer(Tracer):
         # Each open size is the length of an imagined argument of its own.
         self._lengths: list[HostValue] = []
         self._fixed_axes: list[FixedAxes] = []
-        super().__init__(resources, cpu_filter, facts, Symbols(self._lengths, self._fixed_axes))
+        super().__init__(resources, cpu_filter, facts, Symbols(self._lengths, self._fixed_axes), _NeverCalled())
         self.shapes: _Shapes = {}
         self.has_misfit = False
         self._trial, self._model = trial, model
@@ -117,6 +126,13 @@ class _Observer(Tracer):
 
     def follow(self, selector: Value) -> bool:
         return False  # Other sizes may take the other branch.
+
+    def _host_call(self, definition: OpDef, node: Node, inputs: list[Traced]) -> list[Traced]:
+        outputs = super()._host_call(definition, node, inputs)
+        boxes = (x.operands[0] for x in outputs if isinstance(x, Value))
+        if any(isinstance(call := box.operands[0], HostCall) and call.guesses_ranks for box in boxes):
+            raise NotCompilableError("its rank comes from data")
+        return outputs
 
     def inline(self, function: Function, arguments: Sequence[Traced]) -> list[Traced]:
         for name, value in zip(function.arguments, arguments):

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from tensorkiln import ops
+from tensorkiln.bridge.host_calls import can_call
 from tensorkiln.graph.frames import PRIMITIVES
 from tensorkiln.graph.nodes import ARGUMENT, Function, Node
 from tensorkiln.graph.structuring import callees_of
@@ -29,10 +30,12 @@ class Findings(NamedTuple):
 
 
 class Survey:
-    """Examines nodes and functions, each function once."""
+    """Examines nodes and functions, each function once. If it `calls_host`, what a program can call is no obstacle."""
 
-    def __init__(self, custom_ops: Collection[str], op_filter: OpFilter = cpu_filter) -> None:
-        self._custom_ops, self._op_filter = custom_ops, op_filter
+    def __init__(
+        self, custom_ops: Collection[str], op_filter: OpFilter = cpu_filter, *, calls_host: bool = False
+    ) -> None:
+        self._custom_ops, self._op_filter, self._calls_host = custom_ops, op_filter, calls_host
         self._functions: dict[Function, Findings] = {}
         self._depth = 0
         self.takes_strings = op_filter is cpu_filter
@@ -40,11 +43,18 @@ class Survey:
     def of_node(self, node: Node) -> Findings:
         if node.op == ARGUMENT:
             return Findings()
+        if self.is_host_call(node):
+            return Findings(1)
         if node.op in self._custom_ops:
             return Findings(1, Obstacle(node, "it is a custom op"), node)
         reason = _own_obstacle(node) or self._op_filter(node)
         own = Findings(1, Obstacle(node, reason) if reason else None)
         return _sum([own, *(self._of_callee(node, callee.function) for callee in callees_of(node))])
+
+    def is_host_call(self, node: Node) -> bool:
+        if not (self._calls_host and can_call(node, self._custom_ops)):
+            return False
+        return node.op in self._custom_ops or not ops.definition(node.op).lowers(node.attrs)
 
     def of_function(self, function: Function) -> Findings:
         return _sum(map(self.of_node, function.nodes.values()))
@@ -67,7 +77,7 @@ def _own_obstacle(node: Node) -> str | None:
         return "its op is not supported"
     if node.op in PRIMITIVES:
         return UNSTRUCTURED
-    return "its op runs only on the host" if definition.lower is None else None
+    return None if definition.lowers(node.attrs) else "its op runs only on the host"
 
 
 def _sum(parts: Iterable[Findings]) -> Findings:

@@ -13,6 +13,7 @@ import numpy as np
 from tensorkiln import dtypes, hlo, ops
 from tensorkiln.bridge import control_flow
 from tensorkiln.bridge.constants import Constants
+from tensorkiln.bridge.host_calls import HostCalls, HostOps, can_call
 from tensorkiln.bridge.late_sizes import LateSizes
 from tensorkiln.bridge.plans import plan
 from tensorkiln.bridge.symbols import Symbols
@@ -68,7 +69,14 @@ class KnownFacts:
 
 
 class Tracer:
-    def __init__(self, resources: Resources, op_filter: OpFilter, facts: KnownFacts, symbols: Symbols) -> None:
+    def __init__(
+        self,
+        resources: Resources,
+        op_filter: OpFilter,
+        facts: KnownFacts,
+        symbols: Symbols,
+        host_ops: HostOps | None = None,
+    ) -> None:
         self._resources, self._op_filter, self._facts = resources, op_filter, facts
         self.symbols = symbols
         self._nodes: list[Node] = []  # the node being lowered, after the calls that lead to it
@@ -76,6 +84,7 @@ class Tracer:
         self.constants = Constants(symbols, self.late, facts.pins_only_weights)
         self.variables = Variables(self.constants, symbols, facts.written)
         self.weights: dict[Node, tuple[Value, Array]] = {}
+        self.host_calls = HostCalls(host_ops, self.late) if host_ops else None
         self.has_xla_op = False
         self.taken: dict[tuple[Value, int], int] = {}
         self._functions: list[Function] = []
@@ -135,11 +144,13 @@ class Tracer:
         return self.late.lower(partial(self._invoke, node, inputs), undo, may_repeat=not has_state)
 
     def _invoke(self, node: Node, inputs: list[Traced]) -> list[Traced]:
+        if self.host_calls and node.op in self.host_calls.custom_ops:
+            return self._custom_call(node, inputs)
         definition = ops.lookup(node.op)
         if definition is None:
             raise NotCompilableError("this op is not supported")
-        if definition.lower is None:
-            return self._folded(definition, node, inputs)
+        if definition.lower is None or not definition.lowers(node.attrs):
+            return self._folded(definition, node, inputs) or self._host_call(definition, node, inputs)
         if definition.cpu_only and not is_recording() and (results := self._evaluated(definition, node, inputs)):
             return results
         if reason := self._op_filter(node):
@@ -170,15 +181,37 @@ class Tracer:
         result = as_integers(np.asarray(np.frompyfunc(_ON_SIZES[node.op], 2, 1)(a, b), object), x.dtype)
         return None if result is None else hlo.constant(result, x.dtype)
 
-    def _folded(self, definition: OpDef, node: Node, inputs: list[Traced]) -> list[Traced]:
+    def _folded(self, definition: OpDef, node: Node, inputs: list[Traced]) -> list[Traced] | None:
         """Runs a host op now, if it has only constants for inputs, as the ListDiff of a tensordot does."""
         arrays = [self.known(x) if isinstance(x, Value) and x.dtype in dtypes.PLAIN else None for x in inputs]
         is_pure = not definition.stateful and dtypes.PLAIN.issuperset(definition.carried_dtypes(node.attrs))
         # One that takes a context may call functions or read files, and only the executor can give it that.
         stands_alone = definition.host and "context" not in keyword_names(definition.host)
         if not (definition.host and stands_alone and is_pure and arrays and all(x is not None for x in arrays)):
-            raise NotCompilableError("this op runs only in the executor")
+            return None
         return [hlo.constant(x) for x in definition.invoke(definition.host, node, arrays, None)]
+
+    def _host_call(self, definition: OpDef, node: Node, inputs: list[Traced]) -> list[Traced]:
+        if not can_call(node):
+            raise NotCompilableError("this op runs only in the executor")
+        host_calls, ports = self._callable(), definition.typed_inputs(node.attrs)
+        operands = [self._host_operand(self._operand(definition, *port, x)) for port, x in zip(ports, inputs)]
+        return host_calls.builtin(definition, node, operands, self)
+
+    def _custom_call(self, node: Node, inputs: list[Traced]) -> list[Traced]:
+        return self._callable().custom(node, list(map(self._host_operand, inputs)), self._functions[-1])
+
+    def _callable(self) -> HostCalls:
+        # A reducer or a comparator can have no effects.
+        if self.host_calls is None or not all(caller.op in _FORWARDING for caller in self._nodes[:-1]):
+            raise NotCompilableError("this op runs in Python, and has no native code")
+        return self.host_calls
+
+    def _host_operand(self, x: Traced | Array) -> Value:
+        value = hlo.constant(x) if isinstance(x, np.ndarray) else self.tensor(x)
+        if value.dtype not in dtypes.ALL:
+            raise NotCompilableError("a program cannot hand a list or a resource to Python")
+        return value
 
     def _evaluated(self, definition: OpDef, node: Node, inputs: list[Traced]) -> list[Traced]:
         """Folds an op that has only constants for inputs, for a program that can have no routines or late sizes."""

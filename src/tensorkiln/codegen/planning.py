@@ -13,6 +13,7 @@ from collections.abc import Collection, Sequence
 from tensorkiln.codegen.aliasing import is_update, overwritable_operands, running_order
 from tensorkiln.codegen.schedule import Assertion, Branch, Buffer, Copy, Definition, Launch, Loop, Schedule, Space, Step
 from tensorkiln.hlo import Computation, Instruction, RefType, Value
+from tensorkiln.hlo.host_calls import HostCall
 from tensorkiln.hlo.ir import Constant, Effect, Get, Load, Parameter, Reshape, Token
 from tensorkiln.hlo.routines import Routine
 from tensorkiln.hlo.specialization import is_late_type
@@ -212,6 +213,10 @@ class _Planner:
                     self.steps.append(Definition(it.numbers, [self.buffer[x] for x in it.operands[1:]]))
                 case Box() | Unbox():
                     self.convert(it)
+                case HostCall():
+                    outputs = [self.new(type) for type in it.result_types[1:]]
+                    self.steps.append(Launch(it, [self.buffer[x] for x in it.operands[1:]], outputs))
+                    self.tuples[it] = (None, *outputs)
                 case NewRef():
                     ref = Buffer(it.operands[1].type)
                     self.tuples[it] = (None, ref)

@@ -40,7 +40,7 @@ class Buffer:
 
 @dataclass(eq=False)
 class Launch:
-    """One kernel or list operation. An instruction that updates in place finds the old value in its output."""
+    """One kernel, list operation or host call. What updates in place finds the old value in its output."""
 
     instruction: Instruction
     inputs: Sequence[Buffer]

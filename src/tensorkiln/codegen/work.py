@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 from tensorkiln.codegen.schedule import Copy, Launch, Loop, Schedule, Step, buffers_of
 from tensorkiln.hlo import Instruction, TensorType
 from tensorkiln.hlo.contractions import Contraction, Product
+from tensorkiln.hlo.host_calls import HostCall
 from tensorkiln.hlo.ir import Broadcast, Constant, Get, Parameter, Reshape, Sizes
 from tensorkiln.hlo.primitives import DynamicSlice, Gather, Slice, Update
 from tensorkiln.hlo.sizes import Dim, parse_size, product, value_of
@@ -24,7 +25,7 @@ _MAX_OPCODES = 5
 class StepWork(NamedTuple):
     """A `Work` whose sizes may be open."""
 
-    kind: Literal["kernel", "loop", "program"]
+    kind: Literal["kernel", "loop", "program", "host"]
     description: str
     nodes: tuple[str, ...] = ()
     flops: Dim = 0
@@ -48,6 +49,8 @@ def kernel_work(step: Launch | Copy) -> StepWork:
     if isinstance(step, Copy):
         return StepWork("kernel", f"copy {step.source.type}", bytes=_bytes(step))
     it = step.instruction
+    if isinstance(it, HostCall):
+        return StepWork("host", it.origin.op if it.origin else it.target, _names([it]))
     working = [x for x in _contents(it) if not isinstance(x, _IDLE)]
     products = [_product_text(x) for x in working if isinstance(x, Product)]
     opcodes = [*dict.fromkeys(x.opcode for x in working if not isinstance(x, Product))]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from weakref import WeakValueDictionary
@@ -16,6 +17,7 @@ from tensorkiln.formats import messages, tensors
 from tensorkiln.formats.messages import Message
 from tensorkiln.graph.nodes import (
     ARGUMENT,
+    OUTPUT_DTYPES,
     OUTPUT_SHAPES,
     VARIABLES,
     Attributes,
@@ -152,6 +154,9 @@ class _Importer:
                 signature.check_attrs(attrs)
             if (signature is None or signature.host) and (shapes := _output_shapes(node_def)):
                 attrs[OUTPUT_SHAPES] = shapes
+            if signature is None and op in self._op_defs:
+                with suppress(OpError):  # They are only hints, too.
+                    attrs[OUTPUT_DTYPES] = [dtype for x in self._op_def(op).output_arg for dtype in _dtypes(x, attrs)]
         except OpError as error:
             raise error.blame(node_def) from None
         return Node(node_def.name, op, inputs, _control_inputs(node_def), Attributes(attrs))

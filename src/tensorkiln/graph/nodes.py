@@ -19,6 +19,8 @@ REFERENCE_VARIABLES = frozenset({"Variable", "VariableV2"})
 VARIABLES = REFERENCE_VARIABLES | {"VarHandleOp"}
 # The attribute with a PartialShape for each output. Only feeds and nodes that may run on the host have it.
 OUTPUT_SHAPES = "_output_shapes"
+# The attribute with a dtype for each output. Only a node has it whose op the file describes, and the registry lacks.
+OUTPUT_DTYPES = "_output_dtypes"
 
 # An attribute's value. Its type depends on the op and on the attribute's name; `Node` lists the possible ones.
 AttrValue: TypeAlias = Any

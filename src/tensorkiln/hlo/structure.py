@@ -138,7 +138,7 @@ class Conditional(ControlFlow):
 
 
 class Check(Effect):
-    """(token, holds, *scalars). Errors come from nothing else."""
+    """(token, holds, *scalars). Errors come only from this and from host calls."""
 
     error: str  # the name of its class
     message: tuple[str, ...]  # the text around the scalars
@@ -186,7 +186,7 @@ def stages(computation: Computation) -> dict[Value, int]:
     return dict(zip(instructions, accumulate(int(isinstance(x, Gate)) for x in instructions)))
 
 
-def _box_for(dtype: DType) -> BoxType:
+def box_for(dtype: DType) -> BoxType:
     return BoxType(TensorType(dtype if dtype == dtypes.STRING else dtypes.U8))
 
 
@@ -194,7 +194,7 @@ class Box(Instruction):
     """Hides a tensor's type, so that it can leave the computation in which its late sizes are defined."""
 
     def infer(self) -> Type:
-        return _box_for(self.operands[0].dtype)
+        return box_for(self.operands[0].dtype)
 
 
 class Unbox(Instruction):
@@ -203,7 +203,7 @@ class Unbox(Instruction):
     declared: TensorType
 
     def infer(self) -> Type:
-        need(self.operands[0].type == _box_for(self.declared.dtype), "cannot unbox {}", self.operands[0].type)
+        need(self.operands[0].type == box_for(self.declared.dtype), "cannot unbox {}", self.operands[0].type)
         return self.declared
 
 

@@ -185,6 +185,11 @@ def set_sizes(symbols: Sequence[Dim], values: Sequence[Value]) -> None:
     _commit(SetSizes(_after_token(*values), tuple(symbols)))
 
 
+def commit(effect: Callable[[tuple[Value, ...]], Effect], *operands: Value) -> list[Value]:
+    """Adds the effect that `effect` makes of the token and the operands, and gives its other results."""
+    return _commit(effect(_after_token(*operands)))
+
+
 def current_scope() -> Scope:
     return _scope.get()
 

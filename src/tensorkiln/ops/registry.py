@@ -86,6 +86,9 @@ class OpDef:
     cpu_only: bool = False  # its lowering needs routines or late sizes, which no GPU has
     lower: OpFunction | None = None
     host: OpFunction | None = None
+    result_shapes: OpFunction | None = None  # with this rule, a program can call `host`
+    needs_host: Callable[[Attrs], bool] | None = None  # tells for which attributes `lower` will not do
+    is_repeatable: bool = False  # though it is stateful, running `host` again changes nothing
     modules: list[str] = field(default_factory=list)  # those under `ops` that register its parts, its declarer first
 
     @cached_property
@@ -99,6 +102,14 @@ class OpDef:
     def attr_kinds(self) -> dict[str, AttrKind]:
         constrained = dict.fromkeys(self.constraints, AttrKind("type"))
         return constrained | attribute_kinds.infer(self.defaults, self.lower, self.host) | self.argument_attrs
+
+    def lowers(self, attrs: Attrs) -> bool:
+        """Tells whether there is a lowering for these attributes."""
+        return self.lower is not None and not (self.needs_host and self.needs_host(attrs))
+
+    def prefers_host(self, attrs: Attrs) -> bool:
+        """Tells whether the executor runs the host kernel."""
+        return self.host is not None and not (self.needs_host and self.lowers(attrs))
 
     def check_attrs(self, attrs: Attrs) -> None:
         """Refuses an attribute of the wrong kind. Newer writers add attributes, so unknown ones pass."""
@@ -298,8 +309,24 @@ class Lowerings(Registrar):
 class HostKernels(Registrar):
     """Registers host kernels, which are like lowerings but work on `HostValue`s and take a `HostContext`.
 
-    A kernel must not write to its inputs. Where an op has both, the executor uses it and the compiler the lowering.
+    A kernel must not write to its inputs. Where an op has both, the executor uses it and the compiler the lowering,
+    unless `shapes` says when it is needed.
     """
+
+    def shapes(
+        self, *names: str, when: Callable[[Attrs], bool] | None = None, is_repeatable: bool = False
+    ) -> Callable[[Implementation], Implementation]:
+        """Returns a decorator that registers a rule as `shape_rules` describes, which makes these ops host calls.
+
+        An op that has a lowering too needs `when`, which tells the attributes for which only the host kernel will do.
+        """
+
+        def register(rule: Implementation) -> Implementation:
+            for definition in map(OPS.__getitem__, names):
+                definition.result_shapes, definition.needs_host, definition.is_repeatable = rule, when, is_repeatable
+            return rule
+
+        return register
 
     def _attach(self, definition: OpDef, function: OpFunction) -> None:
         definition.host = function

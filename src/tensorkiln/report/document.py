@@ -10,7 +10,7 @@ from tensorkiln import dtypes
 from tensorkiln.frontends.source import NamedTensor
 from tensorkiln.frontends.specs import TensorSpec, shape_text
 from tensorkiln.frontends.tensorflow import tags_of
-from tensorkiln.graph.nodes import ARGUMENT, OUTPUT_SHAPES, Callee, Function, Node, partial_shape
+from tensorkiln.graph.nodes import ARGUMENT, OUTPUT_DTYPES, OUTPUT_SHAPES, Callee, Function, Node, partial_shape
 from tensorkiln.model.summary import RequestSummary, Summary
 from tensorkiln.report import schema
 from tensorkiln.report.contents import Contents
@@ -82,7 +82,9 @@ def _nodes(nodes: Iterable[Node]) -> list[schema.NodeJson]:
             "controls": node.controls,
             "calls": _calls(node),
             "attributes": {
-                name: _format_attribute(value) for name, value in sorted(node.attrs.items()) if name != OUTPUT_SHAPES
+                name: _format_attribute(value)
+                for name, value in sorted(node.attrs.items())
+                if name not in (OUTPUT_SHAPES, OUTPUT_DTYPES)
             },
         }
         for node in nodes
@@ -129,6 +131,7 @@ def _request(request: RequestSummary) -> schema.RequestJson:
             "cluster": placement.cluster,
             "device": placement.device,
             "reason": placement.reason,
+            "host_call": placement.is_host_call,
             "outputs": list(map(_spec, outputs)),
         }
     return {"signature": request.signature, "nodes": nodes, "functions": functions}

@@ -17,6 +17,7 @@ from tensorkiln.ops.filters import OpFilter, cpu_filter
 from tensorkiln.ops.resources import HostValue, Resources
 from tensorkiln.ops.symbolic import NotCompilableError
 from tensorkiln.runtime.evaluated import EvaluatedModule
+from tensorkiln.runtime.host_ops import ModelHostOps
 from tensorkiln.runtime.placement import kept_results, only_steers
 from tensorkiln.runtime.program import Program
 from tensorkiln.support import collector, progress
@@ -35,7 +36,7 @@ class Role(Enum):
 class Compiler:
     """What a model's dispatchers share. With an `accelerator`, the host's backend serves only what is placed there.
 
-    Without `open_backend`, all runs in the evaluator.
+    Without `open_backend`, all runs in the evaluator. Without `host_ops`, no program calls Python.
     """
 
     def __init__(
@@ -46,7 +47,9 @@ class Compiler:
         accelerator: Backend | None = None,
         op_filter: OpFilter = cpu_filter,
         memory_limit: int | None = None,
+        host_ops: ModelHostOps | None = None,
     ) -> None:
+        self.host_ops = host_ops
         self.resources, self.op_filter, self.memory_limit = resources, op_filter, memory_limit
         self._open_backend, self._accelerator, self._grace = open_backend, accelerator, GracePeriod()
 
@@ -65,8 +68,8 @@ class Compiler:
         backend = self._accelerator or self.backend
         if backend is None:  # The evaluator gains nothing from open sizes, but needs late ones.
             fixed_axes = [ALL_AXES] * len(arguments)
-        takes_open_sizes = backend is None or backend.takes_open_sizes
-        return lower_open(function, arguments, self.resources, self.op_filter, fixed_axes if takes_open_sizes else None)
+        axes = fixed_axes if backend is None or backend.takes_open_sizes else None
+        return lower_open(function, arguments, self.resources, self.op_filter, axes, self.host_ops)
 
     def build(
         self,

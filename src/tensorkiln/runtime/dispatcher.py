@@ -204,7 +204,8 @@ def _serves(guards: Guards, arguments: Sequence[HostValue]) -> bool:
 
 
 def _has_earlier_effects(failing: Lowered) -> bool:
-    """Tells whether writes or other checks must run before the failure. A call past a limit is refused whole."""
+    """Tells whether writes, host calls or checks must run before the failure. A call past a limit is refused whole."""
     if isinstance(failing.failure, ResourceExhaustedError):
         return False
-    return failing.bindings.writes or sum(isinstance(x, Check) for x in failing.computation.walk()) > 1
+    checks = sum(isinstance(x, Check) for x in failing.computation.walk())
+    return failing.bindings.writes or bool(failing.bindings.called) or checks > 1

@@ -17,7 +17,7 @@ from tensorkiln.ops.symbolic import NotCompilableError
 from tensorkiln.runtime.compiler import Compiler
 from tensorkiln.runtime.dispatcher import Run, refusing
 from tensorkiln.runtime.executor.dataflow import Executor
-from tensorkiln.runtime.executor.node_kernels import CustomOp
+from tensorkiln.runtime.host_ops import CustomOp
 
 _HINT = 'load with engine="auto" to run this node uncompiled'
 
@@ -38,13 +38,16 @@ def plan(
     options = clustering_options() if engine == "auto" else None
     executor = Executor(compiler, custom_ops, assets, options)
     function = Structurer(ops.lookup, lambda error: None).structure(request) if options else request
+    survey = Survey(custom_ops, compiler.op_filter, calls_host=compiler.host_ops is not None)
     runs: dict[tuple[str, ...] | None, Run] = {}
 
     def node_by_node(refusal: NotCompilableError | None) -> Run:
+        if refusal and any(map(survey.is_host_call, function.nodes.values())):
+            refusal = None  # It may be due to the sizes that a host call gives, which a cluster knows when it starts.
         key = refusal.path if refusal else None
         return runs.get(key) or runs.setdefault(key, executor.runner(function, refusal))
 
-    return Plan(function, options is not None and may_be_one_program(function, executor.survey, options), node_by_node)
+    return Plan(function, options is not None and may_be_one_program(function, survey, options), node_by_node)
 
 
 def clustering_options() -> ClusteringOptions | None:
@@ -82,7 +85,7 @@ def may_be_one_program(request: Function, survey: Survey, options: ClusteringOpt
 
     def has_lowering(node: Node) -> bool:
         definition = ops.lookup(node.op)
-        return node.op == ARGUMENT or (definition is not None and definition.lower is not None)
+        return node.op == ARGUMENT or survey.is_host_call(node) or bool(definition and definition.lowers(node.attrs))
 
     size, _, custom_op = survey.of_function(request)
     if custom_op or size > options.max_size or size + len(request.arguments) < options.min_size:

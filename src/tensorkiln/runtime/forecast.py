@@ -18,6 +18,7 @@ from tensorkiln.runtime.engines import clustering_options, may_be_one_program
 
 # A function, and the name of the model's function that its nodes come from.
 _Body = tuple[Function, str | None]
+_HOST_CALL = "the program calls Python for it"
 
 
 class Placement(NamedTuple):
@@ -27,6 +28,7 @@ class Placement(NamedTuple):
     cluster: int | None = None  # numbered from 1
     reason: str | None = None  # why it is not compiled
     device: str = "cpu"
+    is_host_call: bool = False  # the request's one program calls Python for it
 
 
 def forecast(request: Function, device: str = "cpu") -> dict[Place, Placement]:
@@ -43,6 +45,7 @@ class _Forecast:
             Survey((), filter_of(device)),
             clustering_options(),
         )
+        self._whole = Survey((), filter_of(device), calls_host=device == "cpu")
         self._failures: list[UnstructuredError] = []
         request = Structurer(ops.lookup, self._failures.append).structure(request)
         clusters: list[_Body] = [(request, None)] if self._is_one_program(request) else self._execute(request)
@@ -52,9 +55,9 @@ class _Forecast:
             self._add_dissolved(owner, function)
 
     def _is_one_program(self, request: Function) -> bool:
-        if self._options is None or self._survey.of_function(request).obstacle:
+        if self._options is None or self._whole.of_function(request).obstacle:
             return False
-        return may_be_one_program(request, self._survey, self._options)
+        return may_be_one_program(request, self._whole, self._options)
 
     def _execute(self, request: Function) -> list[_Body]:
         """Notes what is left to the executor, and returns the clusters."""
@@ -78,9 +81,9 @@ class _Forecast:
     def _device_of(self, node: Node) -> str:
         """Places a node that is in no cluster. It gets a program of its own, unless it has a host kernel."""
         definition = ops.lookup(node.op)
-        if definition is None or definition.host or node.op in SOURCES or self._survey.of_node(node).obstacle:
+        if definition is None or definition.prefers_host(node.attrs) or node.op in SOURCES:
             return "cpu"
-        return self._device
+        return "cpu" if self._survey.of_node(node).obstacle else self._device
 
     def _clustering(self, function: Function) -> Clustering:
         if self._options:
@@ -92,7 +95,13 @@ class _Forecast:
         bodies, seen = [body], {body[0]}
         for function, owner in bodies:
             for name, node in function.nodes.items():
-                self.placements.setdefault((owner, name), Placement(node, number, None, self._device))
+                is_called = self._whole.is_host_call(node)
+                placed = (
+                    Placement(node, None, _HOST_CALL, is_host_call=True)
+                    if is_called
+                    else Placement(node, number, None, self._device)
+                )
+                self.placements.setdefault((owner, name), placed)
                 bodies += self._called(node, owner, seen)
 
     def _called(self, node: Node, owner: str | None, seen: set[Function]) -> Iterator[_Body]:
@@ -109,6 +118,6 @@ class _Forecast:
             for source in predecessors(nodes[name]):
                 if (owner, source) not in self.placements:
                     self.placements[owner, source] = self.placements[owner, name]._replace(
-                        node=nodes[source], reason=None
+                        node=nodes[source], reason=None, is_host_call=False
                     )
                     placed.append(source)

@@ -27,7 +27,7 @@ from tensorkiln.runtime import engines
 from tensorkiln.runtime.compiler import Compiler
 from tensorkiln.runtime.declared_shapes import axes_fixed_in
 from tensorkiln.runtime.dispatcher import Dispatcher, Run
-from tensorkiln.runtime.executor.node_kernels import CustomOp
+from tensorkiln.runtime.host_ops import CustomOp, ModelHostOps
 from tensorkiln.runtime.placement import open_device
 from tensorkiln.runtime.stored_programs import StoredPrograms
 from tensorkiln.runtime.validation import validate
@@ -64,8 +64,14 @@ class Session:
         self.resources.hold = accelerator.hold if accelerator else None
         self._fingerprint = fingerprint if device == "cpu" and engine != "dataflow" else None
         backend = partial(_cpu_backend, threads, memory_limit, target, self._cache)
+        calls_host = engine == "auto" and accelerator is None
         self.compiler = Compiler(
-            self.resources, backend, accelerator=accelerator, op_filter=op_filter, memory_limit=memory_limit
+            self.resources,
+            backend,
+            accelerator=accelerator,
+            op_filter=op_filter,
+            memory_limit=memory_limit,
+            host_ops=ModelHostOps(self.resources, self.assets, self.custom_ops) if calls_host else None,
         )
 
     def prepare(

@@ -11,6 +11,7 @@ import numpy as np
 
 from tensorkiln.backends.disk_cache import DiskCache
 from tensorkiln.bridge.guards import Guards, VariableGuard
+from tensorkiln.bridge.host_calls import Called
 from tensorkiln.bridge.lowering import Bindings
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.formats.model_files import Fingerprint
@@ -45,6 +46,7 @@ class _Stored(NamedTuple):
     read_each_call: list[int]
     read: list[int]
     constants: list[tuple[tuple[int, ...], DType, Array | int]]  # with the contents, or their key in the file
+    called: dict[str, Called]
 
 
 class StoredPrograms:
@@ -59,11 +61,12 @@ class StoredPrograms:
         return bool(self._entries)
 
     def find(self, arguments: Sequence[HostValue]) -> Program | None:
-        backend = self._compiler.backend
+        backend, host_ops = self._compiler.backend, self._compiler.host_ops
         for entry in self._entries:
             if (guards := self._guards(entry)) is None or guards.sizes_for(arguments) is None:
                 continue
-            if backend and guards.variables_fit() and (module := backend.load(entry.module_key)):
+            functions = {target: host_ops.function(*x) for target, x in entry.called.items() if host_ops}
+            if backend and guards.variables_fit() and (module := backend.load(entry.module_key, functions)):
                 return self._compiler.program(guards, self._bindings(entry, guards), module)
         return None
 
@@ -88,7 +91,9 @@ class StoredPrograms:
             [variables[i] for i in part] for part in (entry.updated, entry.read_each_call, entry.read)
         )
         replaced = [(variables[i], type) for i, type in entry.replaced]
-        return Bindings(entry.arguments, updated, replaced, read_each_call, read, dict(self._constants(entry)), [])
+        return Bindings(
+            entry.arguments, updated, replaced, read_each_call, read, dict(self._constants(entry)), [], entry.called
+        )
 
     def _constants(self, entry: _Stored) -> Iterator[tuple[Hashable, Array]]:
         for shape, dtype, source in entry.constants:
@@ -117,6 +122,7 @@ class StoredPrograms:
             [positions[x] for x in bindings.read_each_call],
             [positions[x] for x in bindings.read],
             [(x.shape, x.dtype, x if key is None else key) for x, key in constants],
+            bindings.called,
         )
 
 

@@ -50,10 +50,10 @@ class _Watch(weakref.ref[Array]):
 class Budget:
     """Tracks one request's live arrays against its memory limit. The `given` inputs do not count."""
 
-    def __init__(self, limit: int | None, given: Iterable[object] = ()) -> None:
+    def __init__(self, limit: int | None, given: Iterable[object] = (), used: int = 0) -> None:
         self.limit = limit or machine_bytes()
         self.least_counted = self.limit * _LEAST_COUNTED_SHARE
-        self._used = 0
+        self._used = used
         self._watched: dict[int, object] = {id(_owner(x)): None for x in given if isinstance(x, np.ndarray)}
         # Filled by a built-in, since Python drops a Ctrl-C that comes while a weak reference's callback runs.
         self._freed: list[_Watch] = []

@@ -15,6 +15,7 @@ from tensorkiln.backends.disk_cache import DiskCache
 from tensorkiln.backends.recycling import Recycler
 from tensorkiln.backends.weights import PreparedWeights
 from tensorkiln.hlo import Computation
+from tensorkiln.hlo.host_calls import HostFunctions, host_functions
 from tensorkiln.hlo.printer import to_text
 from tensorkiln.support import memory, profiling
 from tensorkiln.support import target as targets
@@ -41,7 +42,7 @@ class CpuBackend(Backend):
         host(self._cache)
 
     def compile(self, computation: Computation, kept: Collection[int] = ()) -> CpuModule:
-        timed = self._shared.profile is not None
+        timed, functions = self._shared.profile is not None, host_functions(computation)
 
         def build() -> bytes:
             # Imported here, so that a warm start does not load the compiler.
@@ -51,16 +52,17 @@ class CpuBackend(Backend):
             return pickle.dumps(compile_image(computation, target, self._flags, timed=timed, threads=threads))
 
         if self._flags.xla_dump_to:
-            return self._module(build(), None)
+            return self._module(build(), None, functions)
         options = self._flags.rng_algorithm, sorted(self._flags.xla_disable_hlo_passes), timed
         key = disk_cache.key(to_text(computation, origins=True), repr(options))
         last = next((x.origin.name for x in computation.roots if x.origin), "")
-        return self._module(self._cache.fetch(key, self._instruction_sets, f"the program for {last!r}", build), key)
+        stored = self._cache.fetch(key, self._instruction_sets, f"the program for {last!r}", build)
+        return self._module(stored, key, functions)
 
-    def load(self, cache_key: str) -> CpuModule | None:
+    def load(self, cache_key: str, functions: HostFunctions) -> CpuModule | None:
         stored = self._cache.read(cache_key, self._instruction_sets)
-        return None if stored is None else self._module(stored, cache_key)
+        return None if stored is None else self._module(stored, cache_key, functions)
 
-    def _module(self, stored: bytes, cache_key: str | None) -> CpuModule:
+    def _module(self, stored: bytes, cache_key: str | None, functions: HostFunctions) -> CpuModule:
         image: Image = pickle.loads(stored)  # The cache holds machine code, so it is trusted as code is.
-        return CpuModule(image, self._shared, cache_key)
+        return CpuModule(image, self._shared, cache_key, functions)

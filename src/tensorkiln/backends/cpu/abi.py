@@ -43,6 +43,8 @@ class Context(IntEnum):
     NEXT_SIGNAL_CHECK = auto()
     THREAD_STATE = auto()
     PAUSE_FOR_FORK = auto()  # the Python function
+    HOST_CALL = auto()  # (context, table) -> status; see runtime/host_calls.py
+    HOST_CALLER = auto()  # the Python function to which that hands the table
     BUFFERS = auto()  # the table itself starts here
 
 

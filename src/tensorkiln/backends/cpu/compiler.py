@@ -26,6 +26,7 @@ from tensorkiln.codegen.planning import plan
 from tensorkiln.dtypes import STRING
 from tensorkiln.flags import Flags
 from tensorkiln.hlo import Computation, ListType, RefType
+from tensorkiln.hlo.host_calls import CallSite, HostCall
 from tensorkiln.hlo.passes.invariants import split_weights
 from tensorkiln.hlo.passes.pipeline import SPLIT_WEIGHTS
 from tensorkiln.hlo.sizes import Dim, covering, fixed_factor, is_late
@@ -75,7 +76,7 @@ def _collected(cost: Iterable[tuple[Dim, float]]) -> list[tuple[Dim, float]]:
 
 
 def _string_arguments(entry: Computation) -> dict[int, bool] | None:
-    if not any(holds(x.type, STRING) for x in entry.walk()):
+    if not any(holds(x.type, STRING) or isinstance(x, HostCall) for x in entry.walk()):
         return None
     weights = set(entry.weights)
     arguments = enumerate(x for x in entry.parameters if x not in weights)
@@ -106,6 +107,7 @@ def translate(entry: Computation, target: Target, flags: Flags, *, timed: bool =
         late_sizes=range(memory.late_offset // 8, memory.late_offset // 8 + memory.late_count),
         result_headers={i: memory.headers[x] for i, x in enumerate(schedule.results) if x.grows},
         checks=list(map(CheckMessage.of, function.checks)),
+        host_calls=list(map(CallSite.of, function.host_calls)),
         string_arguments=_string_arguments(entry),
         timed=function.timers.works if function.timers else [],
         cost=function.cost and _collected(function.cost),

@@ -39,6 +39,7 @@ from tensorkiln.codegen.work import kernel_work, remaining_work
 from tensorkiln.dtypes import F64, I32, I64, STRING, U8, U32
 from tensorkiln.hlo import Instruction, ListType, TensorType
 from tensorkiln.hlo.contractions import Product
+from tensorkiln.hlo.host_calls import HostCall
 from tensorkiln.hlo.routines import Routine
 from tensorkiln.hlo.sizes import Dim, covering, hint, is_fixed, is_late
 from tensorkiln.hlo.structure import Check, Fusion, ListOperation
@@ -61,12 +62,19 @@ _RUN_OPEN_PHASE = "run_open_phase"
 
 
 def _needs_kernel(it: Instruction) -> bool:
-    return not isinstance(it, ListOperation) and any(x.size for x in it.unpack())
+    return not isinstance(it, ListOperation | HostCall) and any(x.size for x in it.unpack())
 
 
 def _makes_strings(step: Step) -> bool:
     launches = (x.instruction for x in walk([step]) if isinstance(x, Launch))
-    return any(holds(type, STRING) for it in launches if isinstance(it, Routine) for type in it.result_types)
+    makers = (it for it in launches if isinstance(it, Routine | HostCall))
+    return any(holds(type, STRING) for it in makers for type in it.result_types)
+
+
+def _host_table_length(step: Step) -> int:
+    if not (isinstance(step, Launch) and isinstance(it := step.instruction, HostCall)):
+        return 0
+    return 1 + len(buffers_of(step)) + sum(len(x.shape) for x in (*it.takes, *it.gives))
 
 
 def _share_out(
@@ -112,6 +120,7 @@ class Entry:
         called = [step for step in launches if step not in self._inlined]
         self.calls = [self._call[step] for step in called]
         self.checks: list[Check] = []
+        self.host_calls: list[HostCall] = []
         self.timers: Timers | None = None
         self.thread_bytes: Dim = 0  # that the inlined kernels need
 
@@ -120,7 +129,7 @@ class Entry:
         self._late_thread_memory = memory.new_header() if needs_late_memory else None
         is_bounded = not memory.all_headers and not any(isinstance(step, Loop | Definition) for step in steps)
         self.cost = [term for step in steps for term in self._cost(step)] if is_bounded else None
-        self._table_length = max((len(buffers_of(step)) + 3 for step in called), default=0)
+        self._table_length = max([0, *(len(buffers_of(x)) + 3 for x in called), *map(_host_table_length, steps)])
         self._symbol_count = max((len(x.symbols) for x in self._call.values()), default=0)
         self.functions = [*map(self._section_function, sections), self._entry_function(schedule)]
         if not all(phase.is_fixed for call in self.calls for phase in call.phases):
@@ -266,7 +275,25 @@ class Entry:
             case Branch():
                 self._branch(self._pointer(step.index).cast(I32)[0], step.branches)
 
+    def _call_host(self, step: Launch, it: HostCall) -> None:
+        """Fills the table that `runtime/host_calls.py` reads."""
+        addresses = [
+            (self._records + self.memory.headers[x] if isinstance(x.type, ListType) else self._pointer(x)).as_integer()
+            for x in buffers_of(step)
+        ]
+        sizes = [size for x in (*it.takes, *it.gives) for size in x.shape]
+        words, tensors = self._table.cast(I64), len(it.takes) + len(it.gives)
+        contents: list[k.Operand] = [len(self.host_calls), *addresses[:tensors], *sizes, *addresses[tensors:]]
+        for i, word in enumerate(contents):
+            words[i] = word
+        self.host_calls.append(it)
+        self._stop_if(k.call(self._context.address(Context.HOST_CALL), self._context, words, returns=I64))
+        k.flush_denormals()  # Python's code may have changed the mode.
+
     def _launch(self, step: Launch) -> None:
+        if isinstance(step.instruction, HostCall):
+            self._call_host(step, step.instruction)
+            return
         for buffer, result in zip(step.outputs, step.instruction.result_types):
             if isinstance(result, TensorType):
                 self._reserve(buffer, result.nbytes)
@@ -389,6 +416,8 @@ class Entry:
         return sum(hint(size) * factor for size, factor in self._cost(step))
 
     def _is_fixed(self, step: Step) -> bool:
+        if isinstance(step, Launch) and isinstance(step.instruction, HostCall):
+            return False
         if step in self._call:
             return all(phase.is_fixed for phase in self._call[step].phases) and is_fixed(self._call[step].result_size)
         return is_fixed(*(size for size, _ in self._cost(step)))

@@ -12,6 +12,7 @@ from tensorkiln.backends.weights import Recipe
 from tensorkiln.codegen.work import StepWork
 from tensorkiln.dtypes import I64, Array, DType
 from tensorkiln.hlo import Dim, ListType, TensorType
+from tensorkiln.hlo.host_calls import CallSite
 from tensorkiln.hlo.sizes import round_up, value_of
 from tensorkiln.support.buffers import ALIGNMENT
 
@@ -28,7 +29,8 @@ class Image:
     late_sizes: range  # the words of the records that hold the late symbols' values
     result_headers: dict[int, int]  # for each result that is a list or has a late size
     checks: list[CheckMessage]
-    # For each argument that holds strings, whether it is a ref. It is None in a program that has no strings at all.
+    host_calls: list[CallSite]
+    # For each argument that holds strings, whether it is a ref. None without any strings or host calls.
     string_arguments: dict[int, bool] | None
     timed: list[StepWork]  # for each timer, in an image that is built for a profile
     cost: list[tuple[Dim, float]] | None  # a call's cycles as sizes times factors, unless it has loops or lists

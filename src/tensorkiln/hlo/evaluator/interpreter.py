@@ -12,6 +12,7 @@ import numpy as np
 
 from tensorkiln import dtypes, errors
 from tensorkiln.dtypes import Array
+from tensorkiln.hlo.host_calls import CallSite, HostCall
 from tensorkiln.hlo.ir import Computation, Constant, Effect, Get, Instruction, Load, Origin, Sizes, Token
 from tensorkiln.hlo.routines import Routine
 from tensorkiln.hlo.rules import Rules
@@ -109,7 +110,8 @@ def _present_sizes() -> Substitution:
 
 
 def _apply_at_present_sizes(it: Instruction, operands: Sequence[Datum]) -> Datum:
-    if isinstance(it, Effect | Get | Load) or not all_open_sizes(it):  # The rules for these look at no size.
+    looks_at_no_size = isinstance(it, Effect | Get | Load) and not isinstance(it, HostCall)
+    if looks_at_no_size or not all_open_sizes(it):
         return _apply(it, operands)
     fixed = _present_sizes().instruction(it)
     return _apply(fixed, operands) if type(fixed) is type(it) else run(Computation([], [fixed]), [])[0]
@@ -224,6 +226,13 @@ def check(it: Check, token: None, holds: Array, *shown: Array) -> None:
 @rule(SetSizes)
 def set_sizes(it: SetSizes, token: None, *values: Array) -> None:
     _late_sizes.get().update(zip(it.numbers, map(int, values)))
+
+
+@rule(HostCall)
+def host_call(it: HostCall, token: None, *operands: Array) -> Datum:
+    assert it.function
+    results, sizes = CallSite.of(it).run(it.function, list(operands), [fixed_shape(x.shape) for x in it.gives])
+    return [None, *([x] for x in results), *(np.array(size, dtypes.I64) for size in sizes)]
 
 
 @rule(Box)

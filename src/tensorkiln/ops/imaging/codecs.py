@@ -13,6 +13,7 @@ import numpy as np
 
 from tensorkiln.dtypes import F32, I32, INDICES, U8, U16, U32, Array, DType
 from tensorkiln.errors import InvalidArgumentError
+from tensorkiln.hlo import Value
 from tensorkiln.hlo.sizes import ceil_divide
 from tensorkiln.ops.attribute_kinds import Attrs
 from tensorkiln.ops.context import HostContext
@@ -20,6 +21,7 @@ from tensorkiln.ops.host_arrays import attribute_bytes, scalar, string
 from tensorkiln.ops.libraries import library
 from tensorkiln.ops.preconditions import require, require_choice, require_shape
 from tensorkiln.ops.registry import HostKernels
+from tensorkiln.ops.shape_rules import LikelyRank, ResultShape, Unknown, a_scalar
 from tensorkiln.support import memory
 
 if TYPE_CHECKING:
@@ -32,6 +34,7 @@ Box = tuple[int, int, int, int]  # left, top, right, bottom
 _JPEG, _PNG, _GIF, _BMP = b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n", b"GIF8", b"BM"
 _MAX_SAMPLES = 2**29  # TensorFlow's limit on the size of a decoded image
 _BAND_PIXELS = 2**14
+_LIKELY_SIDE = 256
 _MAX_JPEG_SIDE = 65500
 _JPEG_PROGRESSIVE, _JPEG_SCAN = b"\xff\xc2", b"\xff\xda"
 _GIF_FRAME, _GIF_EXTENSION, _GIF_END = b",!;"
@@ -388,3 +391,31 @@ def encode_jpeg(
 @host_op("EncodeJpegVariableQuality", inputs=["images: uint8", "quality: int32"], outputs=_CONTENTS)
 def encode_jpeg_variable_quality(image: Array, quality: Array) -> Array:
     return string(_encode_jpeg(image, scalar("quality", quality), dpi=(300, 300)))
+
+
+def _image_shape(channels: int) -> ResultShape:
+    return Unknown(_LIKELY_SIDE), Unknown(_LIKELY_SIDE), channels if channels in (1, 3, 4) else Unknown(3)
+
+
+@host_op.shapes("DecodeJpeg", "DecodePng", "DecodeBmp", "DecodeAndCropJpeg")
+def still_shape(*inputs: Value, channels: int) -> ResultShape:
+    return _image_shape(channels)
+
+
+@host_op.shapes("DecodeImage")
+def image_shape(contents: Value, *, channels: int, expand_animations: bool) -> ResultShape:
+    return LikelyRank(_image_shape(channels)) if expand_animations else _image_shape(channels)
+
+
+@host_op.shapes("DecodeGif")
+def animation_shape(contents: Value) -> ResultShape:
+    # A JPEG or PNG image keeps its own channels.
+    return Unknown(1), *_image_shape(0)
+
+
+@host_op.shapes("ExtractJpegShape")
+def header_shape(contents: Value) -> ResultShape:
+    return (3,)
+
+
+host_op.shapes("EncodeJpeg", "EncodeJpegVariableQuality")(a_scalar)

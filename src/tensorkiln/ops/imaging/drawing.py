@@ -9,6 +9,7 @@ import numpy as np
 from tensorkiln.dtypes import F16, F32, Array
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
 from tensorkiln.ops.registry import HostKernels, Signature
+from tensorkiln.ops.shape_rules import like_first
 
 host_op = HostKernels(__name__)
 
@@ -59,3 +60,6 @@ def draw_in_colors(images: Array, boxes: Array, colors: Array) -> Array:
 @host_op("DrawBoundingBoxes", _DRAW, inputs=["images: T", "boxes: float32"])
 def draw(images: Array, boxes: Array) -> Array:
     return draw_in_colors(images, boxes, _PALETTE)
+
+
+host_op.shapes("DrawBoundingBoxes", "DrawBoundingBoxesV2")(like_first)

@@ -8,9 +8,11 @@ import zlib
 import numpy as np
 
 from tensorkiln.dtypes import I8, I16, U8, U16, Array
+from tensorkiln.hlo import Value
 from tensorkiln.ops.host_arrays import vector
 from tensorkiln.ops.preconditions import require
 from tensorkiln.ops.registry import HostKernels
+from tensorkiln.ops.shape_rules import ResultShape
 
 host_op = HostKernels(__name__)
 
@@ -74,3 +76,8 @@ def encode_png(images: Array, *, compression: int) -> Array:
         return b"".join([_SIGNATURE, _chunk(b"IHDR", header), *chunks, _chunk(b"IEND", b"")])
 
     return vector(map(encode, samples)).reshape(images.shape[:-3])
+
+
+@host_op.shapes("EncodePng")
+def batch_shape(images: Value) -> ResultShape:
+    return images.shape[:-3]

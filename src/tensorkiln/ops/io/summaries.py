@@ -16,6 +16,7 @@ from tensorkiln.ops.io.parsing import parse_records
 from tensorkiln.ops.preconditions import require, require_shape
 from tensorkiln.ops.registry import HostKernels
 from tensorkiln.ops.resources import Resource
+from tensorkiln.ops.shape_rules import a_scalar
 
 host_op = HostKernels(__name__)
 
@@ -104,3 +105,6 @@ _WRITER_OPS: dict[str, tuple[list[str], Attrs]] = {
 }
 for _name, (_inputs, _attrs) in _WRITER_OPS.items():
     host_op(_name, inputs=["writer: resource", *_inputs], attrs=_attrs, stateful=True)(_drop)
+
+
+host_op.shapes("ScalarSummary", "HistogramSummary", "TensorSummaryV2", "MergeSummary")(a_scalar)

@@ -6,9 +6,11 @@ import numpy as np
 
 from tensorkiln import dtypes
 from tensorkiln.dtypes import Array, DType
+from tensorkiln.hlo import Value
 from tensorkiln.ops.linalg.stacks import TYPES
 from tensorkiln.ops.preconditions import require
 from tensorkiln.ops.registry import HostKernels
+from tensorkiln.ops.shape_rules import ResultShape
 
 host_op = HostKernels(__name__)
 
@@ -29,3 +31,8 @@ def eig(matrices: Array, *, compute_v: bool, Tout: DType) -> list[Array]:
         order = np.argsort(np.abs(values), axis=-1, kind="stable")
         values, vectors = np.take_along_axis(values, order, -1), np.take_along_axis(vectors, order[..., None, :], -1)
     return [values.astype(Tout), vectors.astype(Tout) if compute_v else np.zeros((), Tout)]
+
+
+@host_op.shapes("Eig")
+def eig_shapes(matrices: Value, *, compute_v: bool) -> tuple[ResultShape, ResultShape]:
+    return matrices.shape[:-1], matrices.shape if compute_v else ()

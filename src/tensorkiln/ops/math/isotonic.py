@@ -5,8 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from tensorkiln.dtypes import F32, FLOATS, I32, REALS, Array, DType
+from tensorkiln.hlo import Value
 from tensorkiln.ops.preconditions import require_min_rank
 from tensorkiln.ops.registry import HostKernels
+from tensorkiln.ops.shape_rules import ResultShape
 
 host_op = HostKernels(__name__)
 
@@ -39,3 +41,8 @@ def isotonic_regression(x: Array, *, output_dtype: DType) -> tuple[Array, Array]
         means, lengths = _pools(x[row].tolist())
         fitted[row], segments[row] = np.repeat(means, lengths), np.repeat(range(len(lengths)), lengths)
     return fitted, segments
+
+
+@host_op.shapes("IsotonicRegression")
+def regression_shapes(x: Value) -> tuple[ResultShape, ResultShape]:
+    return x.shape, x.shape

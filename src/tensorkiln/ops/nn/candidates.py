@@ -6,9 +6,11 @@ import numpy as np
 
 from tensorkiln import dtypes
 from tensorkiln.dtypes import F32, I32, I64, Array
+from tensorkiln.hlo import Value
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
 from tensorkiln.ops.random import SEEDS
 from tensorkiln.ops.registry import HostKernels
+from tensorkiln.ops.shape_rules import ResultShape, Unknown
 from tensorkiln.support import memory
 
 host_op = HostKernels(__name__)
@@ -46,3 +48,13 @@ def accidental_hits(true_classes: Array, sampled: Array, *, num_true: int) -> tu
     rows, columns = np.nonzero(np.isin(true_classes, sampled))
     ids = np.array([places[hit] for hit in true_classes[rows, columns].tolist()], I64)
     return rows.astype(I32), ids, np.full(len(ids), dtypes.finfo(F32).min, F32)
+
+
+@host_op.shapes("AllCandidateSampler", is_repeatable=True)
+def candidate_shapes(true_classes: Value, *, num_sampled: int) -> tuple[ResultShape, ...]:
+    return [max(num_sampled, 0)], true_classes.shape, [max(num_sampled, 0)]
+
+
+@host_op.shapes("ComputeAccidentalHits")
+def hit_shapes(true_classes: Value, sampled: Value) -> list[ResultShape]:
+    return [[Unknown(true_classes.size)]] * 3

@@ -9,14 +9,17 @@ import numpy as np
 
 from tensorkiln.dtypes import F32, I16, I32, Array
 from tensorkiln.errors import InvalidArgumentError
+from tensorkiln.hlo import Value
 from tensorkiln.ops.host_arrays import scalar, string
 from tensorkiln.ops.preconditions import require, require_rank
 from tensorkiln.ops.registry import HostKernels
+from tensorkiln.ops.shape_rules import ResultShape, Unknown, a_scalar
 from tensorkiln.support import memory
 
 host_op = HostKernels(__name__)
 
 _FULL_SCALE = 2**15
+_LIKELY_SAMPLES = 16_000
 
 
 @host_op(
@@ -56,3 +59,12 @@ def encode_wav(audio: Array, sample_rate: Array) -> Array:
         file.setparams((channels, I16.itemsize, rate, len(samples), "NONE", ""))
         file.writeframes(samples.tobytes())
     return string(buffer.getvalue())
+
+
+@host_op.shapes("DecodeWav")
+def audio_shapes(contents: Value, *, desired_channels: int, desired_samples: int) -> tuple[ResultShape, ResultShape]:
+    samples = Unknown(_LIKELY_SAMPLES) if desired_samples < 0 else desired_samples
+    return (samples, Unknown(1) if desired_channels < 0 else desired_channels), ()
+
+
+host_op.shapes("EncodeWav")(a_scalar)

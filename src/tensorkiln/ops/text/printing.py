@@ -14,6 +14,7 @@ from tensorkiln.ops.context import HostContext
 from tensorkiln.ops.host_arrays import Scalar, attribute_bytes, elements, require_strings, scalar, string
 from tensorkiln.ops.preconditions import require, require_choice
 from tensorkiln.ops.registry import HostKernels
+from tensorkiln.ops.shape_rules import a_scalar, like_first, no_results
 
 host_op = HostKernels(__name__)
 
@@ -132,3 +133,8 @@ def print_string(message: Array, *, output_stream: str, end: str) -> None:
         file=sys.stdout if output_stream == "stdout" else sys.stderr,
         flush=True,
     )
+
+
+host_op.shapes("StringFormat")(a_scalar)
+host_op.shapes("Print")(like_first)
+host_op.shapes("PrintV2")(no_results)

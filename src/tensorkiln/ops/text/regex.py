@@ -13,6 +13,7 @@ from tensorkiln.dtypes import BOOL, Array
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.ops.host_arrays import attribute_bytes, map_elements, scalar
 from tensorkiln.ops.registry import HostKernels
+from tensorkiln.ops.shape_rules import like_first
 from tensorkiln.support import memory
 
 host_op = HostKernels(__name__)
@@ -138,3 +139,6 @@ def regex_replace(strings: Array, pattern: Array, rewrite: Array, *, replace_glo
 @host_op("StaticRegexReplace", inputs=["input: string"], outputs=["output: string"], attrs={"replace_global": True})
 def static_regex_replace(strings: Array, *, pattern: str, rewrite: str, replace_global: bool) -> Array:
     return _replace(strings, attribute_bytes(pattern), attribute_bytes(rewrite), replace_global)
+
+
+host_op.shapes("RegexFullMatch", "StaticRegexFullMatch", "RegexReplace", "StaticRegexReplace")(like_first)

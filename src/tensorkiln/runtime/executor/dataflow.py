@@ -21,8 +21,9 @@ from tensorkiln.runtime.compiler import Compiler, Role
 from tensorkiln.runtime.declared_shapes import fixed_axes
 from tensorkiln.runtime.dispatcher import Dispatcher, Run
 from tensorkiln.runtime.executor.lone_ops import LoneOps, contiguous
-from tensorkiln.runtime.executor.node_kernels import CustomOp, builtin_kernel, custom_kernel
+from tensorkiln.runtime.executor.node_kernels import builtin_kernel, custom_kernel
 from tensorkiln.runtime.executor.steps import Call, Kernel, Slot, Steps
+from tensorkiln.runtime.host_ops import CustomOp
 from tensorkiln.support import collector, profiling
 from tensorkiln.support.locks import Lock
 from tensorkiln.support.memory import Budget

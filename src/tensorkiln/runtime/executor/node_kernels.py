@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Protocol
@@ -13,10 +13,9 @@ from tensorkiln import dtypes, ops
 from tensorkiln.backends.device_arrays import DeviceArray, belongs_on_device, on_host
 from tensorkiln.bridge.symbols import FixedAxes
 from tensorkiln.dtypes import Array, DType
-from tensorkiln.errors import InvalidArgumentError, OpError, UnimplementedError, UnknownError
+from tensorkiln.errors import InvalidArgumentError, UnimplementedError
 from tensorkiln.formats.assets import Assets
 from tensorkiln.graph.frames import MERGES, PRIMITIVES, SWITCHES
-from tensorkiln.graph.importer import ASSUMED_OUTPUT
 from tensorkiln.graph.nodes import Callee, Function, Node
 from tensorkiln.graph.structuring import callees_of
 from tensorkiln.ops.containers.variant_math import VARIANT_KERNELS
@@ -28,8 +27,7 @@ from tensorkiln.ops.state.variables import dereferenced
 from tensorkiln.runtime.compiler import Compiler
 from tensorkiln.runtime.executor.lone_ops import LoneOps
 from tensorkiln.runtime.executor.steps import DEAD, Call, Kernel, Slot
-
-CustomOp = Callable[..., object]
+from tensorkiln.runtime.host_ops import CustomOp, custom_function
 
 _OPAQUE = (dtypes.RESOURCE, dtypes.VARIANT)
 
@@ -57,7 +55,7 @@ def builtin_kernel(node: Node, fixed: Sequence[FixedAxes], host: Host) -> Kernel
         return _constant(node.attrs["value"], resources)
     if node.op in VARIANT_KERNELS and node.attrs.get("T") == dtypes.VARIANT:
         return lambda inputs, call: [VARIANT_KERNELS[node.op](*inputs)]
-    if definition.host:
+    if definition.prefers_host(node.attrs):
         return _host_kernel(node, definition, host)
     opaque = {x.type for x in definition.inputs if not x.is_type_list and node.attrs.get(x.type) in _OPAQUE}
     if opaque:
@@ -190,56 +188,10 @@ def _boxing_program(
 
 
 def custom_kernel(node: Node, function: CustomOp, resources: Resources) -> Kernel:
-    attrs = {name: _plain(value) for name, value in node.attrs.items() if not name.startswith("_")}
-    # An attribute gives the length of any list of outputs, as a number or as a list of dtypes.
-    list_lengths = {1, *(len(x) if isinstance(x, list) else x for x in attrs.values() if type(x) in (int, list))}
+    run = custom_function(node, function)
 
-    def run(inputs: list[Slot], call: Call) -> list[Slot]:
-        arrays = [_read_only(on_host(dereferenced(x, resources))) for x in inputs]
-        try:
-            results = function(*arrays, **attrs)
-        except OpError:
-            raise
-        except Exception as error:
-            raise UnknownError(f"the custom op raised {type(error).__name__}: {error}") from error
-        if not isinstance(results, tuple | list):
-            raise InvalidArgumentError(f"the custom op must return a tuple, but returned {type(results).__name__}")
-        if ASSUMED_OUTPUT in node.attrs and len(results) not in list_lengths:
-            raise UnimplementedError(
-                f"the file does not say which of the {len(results)} results is {node.attrs[ASSUMED_OUTPUT]!r}",
-                hint="load a SavedModel or a .meta file, which describes its ops",
-            )
-        return list(map(_custom_result, results))
+    def kernel(inputs: list[Slot], call: Call) -> Sequence[Slot]:
+        arrays: list[Slot] = [on_host(dereferenced(x, resources)) for x in inputs]
+        return run(arrays)
 
-    return run
-
-
-def _plain(attribute: object) -> object:
-    if isinstance(attribute, list):
-        return list(map(_plain, attribute))
-    if isinstance(attribute, Callee):
-        attribute = attribute.name
-    return attribute.encode(errors="surrogateescape") if isinstance(attribute, str) else attribute
-
-
-def _read_only(x: Slot) -> Array:
-    if not isinstance(x, np.ndarray):
-        raise InvalidArgumentError("a custom op cannot take a resource, a list or an optional")
-    view = x.view()
-    view.flags.writeable = False
-    return view
-
-
-def _custom_result(result: object) -> Array:
-    """Checks a result and copies it, since the function may use its buffer again."""
-    try:
-        array = np.asarray(result)
-    except ValueError as error:
-        raise InvalidArgumentError(f"the custom op returned something that is no array: {error}") from None
-    if array.dtype.kind in "OSU":
-        items = [x.encode() if isinstance(x, str) else x for x in np.array(result, object).flat]
-        if all(isinstance(x, bytes) for x in items):
-            return np.array(items, object).reshape(array.shape)
-    elif (dtype := array.dtype.newbyteorder("=") if not array.dtype.isnative else array.dtype) in dtypes.PLAIN:
-        return np.array(array, dtype, order="C")
-    raise InvalidArgumentError(f"the custom op returned {array.dtype} values, which are neither numbers nor strings")
+    return kernel

@@ -10,8 +10,8 @@ import numpy as np
 
 from tensorkiln.backends import disk_cache
 from tensorkiln.backends.cpu.abi import Context, Status, nanoseconds
+from tensorkiln.backends.cpu.runtime import host_calls, shortcuts, string_heap, thread_pool
 from tensorkiln.backends.cpu.runtime import python_api as api
-from tensorkiln.backends.cpu.runtime import shortcuts, string_heap, thread_pool
 from tensorkiln.backends.cpu.runtime.library import Library
 from tensorkiln.backends.cpu.runtime.python_api import ArrayField
 from tensorkiln.backends.disk_cache import DiskCache
@@ -21,7 +21,7 @@ from tensorkiln.support import target
 from tensorkiln.support.buffers import aligned_empty
 from tensorkiln.support.locks import Lock, forks_postponed, pause_for_fork
 
-_CALL, _POLL = "tensorkiln_call", "tensorkiln_poll"
+_CALL, _POLL, _HOST_CALL = "tensorkiln_call", "tensorkiln_poll", "tensorkiln_host_call"
 _BYTES, _WORDS = k.pointer_to(U8), k.pointer_to(I64)
 _NANOSECONDS_BETWEEN_SIGNAL_CHECKS = 50_000_000
 
@@ -47,7 +47,7 @@ def _call() -> k.Function:
         status = k.call(context.address(Context.ENTRY), context, buffers, returns=I64)
         _take_gil(context)
         with k.when(status.eq(Status.INTERRUPTED)):
-            k.return_(k.null())  # the signal handler's exception is already set
+            k.return_(k.null())  # The exception of the signal handler or the host call is already set.
         k.return_(k.call("PyLong_FromLongLong", status, returns=_BYTES))
     return function
 
@@ -75,11 +75,27 @@ def _poll() -> k.Function:
     return function
 
 
+def _host_call() -> k.Function:
+    with k.function(_HOST_CALL, [_WORDS, _WORDS], I64) as function:
+        context, table = function.parameters
+        _take_gil(context)
+        address, failed = k.call("PyLong_FromVoidPtr", table, returns=_WORDS), k.Variable(k.constant(1))
+        with k.when(~address.is_null()):
+            result = k.call("PyObject_CallOneArg", context.address(Context.HOST_CALLER), address, returns=_WORDS)
+            failed.value = k.convert(result.is_null(), I64)
+            api.release(result)
+            api.release(address)
+        _release_gil(context)
+        k.return_(failed.value * int(Status.INTERRUPTED))
+    return function
+
+
 def _build() -> bytes:
     # Imported here, so that a warm start does not load LLVM.
     from tensorkiln.backends.cpu.llvm import jit, linker, llvm_printer
 
     functions = [*thread_pool.functions(), _call(), _poll(), *shortcuts.functions(), *string_heap.functions()]
+    functions += [_host_call(), *host_calls.functions()]
     machine = target.instruction_sets()[-1]
     code = jit.object_code(llvm_printer.print_module(functions, machine), machine)
     return marshal.dumps(linker.link([code], [function.name for function in functions]))
@@ -104,7 +120,9 @@ class Host:
             Context.ALLOCATE: self._library.address(string_heap.ALLOCATE),
             Context.HASH_SECRET: int.from_bytes(os.urandom(8), signed=True),
             Context.HASH_SECRET_2: int.from_bytes(os.urandom(8), signed=True),
+            Context.HOST_CALL: self._library.address(_HOST_CALL),
         }
+        self.fill_box = host_calls.FillBox(self._library.address(host_calls.FILL_BOX))
         self._call = api.Method(b"call", self._library.address(_CALL), api.METH_FASTCALL)
         self.call = self._call.bound_to(None)
         self._release = api.Method(b"release_strings", self._library.address(string_heap.RELEASE), api.METH_O)

@@ -17,6 +17,7 @@ from tensorkiln.backends.cpu.abi import Context, Status
 from tensorkiln.backends.cpu.image import Image
 from tensorkiln.backends.cpu.runtime import shortcuts
 from tensorkiln.backends.cpu.runtime.host import host
+from tensorkiln.backends.cpu.runtime.host_calls import Caller
 from tensorkiln.backends.cpu.runtime.library import Library
 from tensorkiln.backends.cpu.runtime.shortcuts import ArrayType
 from tensorkiln.backends.cpu.runtime.thread_pool import MAX_THREADS
@@ -27,6 +28,7 @@ from tensorkiln.backends.weights import PreparedWeights
 from tensorkiln.dtypes import I64, STRING, U8, U64, Array, DType
 from tensorkiln.errors import OpError, ResourceExhaustedError
 from tensorkiln.hlo import TensorType
+from tensorkiln.hlo.host_calls import HostFunctions
 from tensorkiln.hlo.sizes import power_of_two, value_of
 from tensorkiln.hlo.types import holds
 from tensorkiln.support import libc, memory
@@ -117,8 +119,10 @@ class _Workspace:
 
 
 class CpuModule:
-    def __init__(self, image: Image, shared: Shared, cache_key: str | None = None) -> None:
-        self.image, self.shared, self.cache_key = image, shared, cache_key
+    def __init__(
+        self, image: Image, shared: Shared, cache_key: str | None = None, functions: HostFunctions | None = None
+    ) -> None:
+        self.image, self.shared, self.cache_key, self.functions = image, shared, cache_key, functions or {}
         self.frames: dict[SizeValues, _Frame] = {}
 
     @cached_property
@@ -219,6 +223,10 @@ class _Bound(Executable):
             if is_ref:
                 passed[position] = handles = np.frombuffer(bytearray(strings.tobytes()), U64)
                 written.append((cast(Array, arguments[position]), strings, handles))
+        if image.host_calls:
+            limits = deadline, self._module.shared.memory_limit, frame.list_budget
+            caller = Caller(host(), image.host_calls, self._module.functions, workspace.context, *limits)
+            workspace.context[Context.HOST_CALLER] = id(caller)
         try:
             results = zip(self._run_numbers(workspace, frame, passed, deadline, sizes), image.results)
             return [host().strings_of(cast(Array, x)) if holds(type, STRING) else x for x, type in results]
