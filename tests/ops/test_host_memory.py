@@ -13,7 +13,7 @@ from PIL import Image
 from support.differential import Row, _evaluated, _hosted, _node_and_inputs, assert_matches, floats, integers
 
 from tensorkiln import errors, ops
-from tensorkiln.dtypes import F32, I32, I64, STRING, U8, U16
+from tensorkiln.dtypes import F32, I64, STRING, U8, U16
 from tensorkiln.formats import messages, tensors
 from tensorkiln.ops.containers import host_lists, host_tensor_arrays
 from tensorkiln.ops.signal.wav import encode_wav
@@ -69,8 +69,6 @@ def text(n):
 
 WAV = encode_wav(floats(3, 2), np.array(8000))
 ONE_ENTRY = zeros(1, 2), [1.0]
-NO_FEATURES = {"num_sparse": 0, "sparse_types": [], "ragged_value_types": [], "ragged_split_types": []}
-NO_KEYS = np.empty(0, object)
 # Each takes about `n` elements, from inputs that are much smaller.
 ROWS = {
     "width": lambda n: Row("AsString", [1, 2], width=n),
@@ -84,7 +82,6 @@ ROWS = {
     "substrings": lambda n: Row("Substr", text(n), [1] * root(n), [-1] * root(n)),
     "rewrite": lambda n: Row("RegexReplace", text(n), "a", text(n)),
     "rewritten class": lambda n: Row("RegexReplace", text(n), "[ab]", text(n)),
-    "padded raw": lambda n: Row("DecodePaddedRaw", "ab", n // 4 * 4, out_type=I32, little_endian=False),
     "compressed": lambda n: Row("DecodeCompressed", np.array(zlib.compress(bytes(n)), object), compression_type="ZLIB"),
     "samples": lambda n: Row("DecodeWav", WAV, desired_samples=n),
     "channels": lambda n: Row("DecodeWav", WAV, desired_channels=n),
@@ -97,12 +94,6 @@ ROWS = {
     "movie": lambda n: Row("DecodeGif", movie(n)),
     "bmp": lambda n: Row("DecodeImage", picture(n, "L", "BMP"), channels=4, dtype=F32),
     "tensor": lambda n: Row("ParseTensor", repeated_tensor(n), out_type=F32),
-    "defaults": lambda n: Row(
-        "ParseExampleV2",
-        *([""] * root(n), NO_KEYS, NO_KEYS, ["a", "b", "c"], NO_KEYS, [floats(root(n))] * 3),
-        dense_shapes=[(root(n),)] * 3,
-        **NO_FEATURES,
-    ),
     "serialize": lambda n: Row("SerializeManySparse", *ONE_ENTRY, [n, 1]),
     "selection": lambda n: Row("SparseSegmentSum", floats(1, root(n)), zeros(root(n)), zeros(root(n))),
     "gradient": lambda n: Row("SparseSegmentMeanGrad", floats(1, root(n)), zeros(root(n)), zeros(root(n)), 1),

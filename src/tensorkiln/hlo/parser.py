@@ -154,8 +154,13 @@ def _readers(opcode: str) -> dict[str, Callable[[Any], object]]:
     for name, annotation in get_type_hints(PRIMITIVES[opcode]).items():
         for kind in (annotation, *get_args(annotation)):
             if isinstance(kind, type) and issubclass(kind, tuple | Enum):
-                readers[name] = kind if issubclass(kind, Enum) else partial(_record, kind)
+                read = kind if issubclass(kind, Enum) else partial(_record, kind)
+                readers[name] = partial(_each, read) if ... in get_args(annotation) else read
     return readers
+
+
+def _each(read: Callable[..., object], items: tuple[object, ...]) -> tuple[object, ...]:
+    return tuple(map(read, items))
 
 
 def _record(kind: Callable[..., object], fields: tuple[object, ...]) -> object:

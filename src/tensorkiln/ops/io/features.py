@@ -1,126 +1,235 @@
-"""The features of a batch of tf.Example or tf.SequenceExample records, as dense, sparse and ragged tensors."""
+"""The features of tf.Example or tf.SequenceExample records, as dense, sparse and ragged tensors."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from itertools import chain
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from tensorkiln import dtypes
-from tensorkiln.dtypes import F32, I64, STRING, Array, DType
-from tensorkiln.errors import InvalidArgumentError
-from tensorkiln.formats.messages import Message
-from tensorkiln.ops.host_arrays import Scalar, as_sparse, column_ids, flatten_rows, row_ids, splits_of, vector
+from tensorkiln import dtypes, hlo
+from tensorkiln.dtypes import I64, STRING, DType
+from tensorkiln.errors import ResourceExhaustedError
+from tensorkiln.hlo import Dim, Value
+from tensorkiln.hlo.routines.examples import (
+    LIST_TAGS,
+    MAX_COUNT,
+    CountValues,
+    Fault,
+    Feature,
+    FindFeatures,
+    FindSteps,
+    ReadRows,
+    ReadValues,
+)
+from tensorkiln.hlo.sizes import product
+from tensorkiln.ops.context import LoweringContext
 from tensorkiln.ops.preconditions import require
-from tensorkiln.support import memory
 
-_LIST_OF_DTYPE = {F32: "float_list", I64: "int64_list", STRING: "bytes_list"}
-
-
-def _value_lists(features: Sequence[Message | None], key: str, dtype: DType) -> list[Sequence[Scalar] | None]:
-    """Returns what each feature holds; None if it is missing or has no kind."""
-    require(dtype in _LIST_OF_DTYPE, f"the feature {key!r} must be float32, int64 or string")
-    kinds = [None if feature is None else feature.WhichOneof("kind") for feature in features]
-    if wrong := set(kinds) - {None, _LIST_OF_DTYPE[dtype]}:
-        raise InvalidArgumentError(f"the feature {key!r} holds a {wrong.pop()}, but must be {dtypes.name(dtype)}")
-    return [None if kind is None else getattr(feature, kind).value for feature, kind in zip(features, kinds)]
+DeclaredShape = tuple[int, ...] | None
+_LIKELY_LENGTH = 4  # of a list whose length varies
 
 
-def _flat_values(features: Sequence[Message | None], key: str, dtype: DType) -> tuple[Array, Array]:
-    return flatten_rows([values or () for values in _value_lists(features, key, dtype)], dtype)
+class _Column(NamedTuple):
+    """Where the lists of one feature lie: one for each record, or for each step."""
+
+    records: Value
+    places: Value
+    number: Value
+    dtype: DType
+    context: LoweringContext
+
+    @property
+    def rows(self) -> Dim:
+        return self.places.shape[0]
+
+    @property
+    def source(self) -> tuple[Value, Value, Value]:
+        return self.records, self.places, self.number
+
+    def counts(self) -> list[Value]:
+        """Gives the splits, the number of all values, and the length of the longest list."""
+        return CountValues((self.places, self.number)).unpack()
+
+    def longest(self, count: Value) -> Dim:
+        return self.context.late_size(count, _LIKELY_LENGTH)
+
+    def _total(self, count: Value) -> Dim:
+        hlo.check(count < MAX_COUNT, "a feature has too many values", error=ResourceExhaustedError)
+        return self.context.late_size(count, _LIKELY_LENGTH * self.rows)
+
+    def padded(self, width: Dim, default: Value) -> Value:
+        return ReadRows((*self.source, default), width)
+
+    def values(self, splits: Value, total: Value) -> list[Value]:
+        """Gives the values and their positions."""
+        return ReadValues((*self.source, splits), self.dtype, self._total(total)).unpack()
+
+    def steps(self, splits: Value, total: Value) -> tuple[_Column, Value]:
+        """Gives a feature list's steps and their positions."""
+        places, positions = FindSteps((*self.source, splits), self.dtype, self._total(total)).unpack()
+        return self._replace(places=places, number=hlo.constant(0, I64)), positions
 
 
-def _require_size(lengths: Array, shape: tuple[int, ...], key: str) -> None:
-    if (wrong := lengths[lengths != math.prod(shape)]).size:
-        raise InvalidArgumentError(f"the feature {key!r} has {wrong[0]} values, but must have shape {list(shape)}")
+class Request(ABC):
+    """One feature that an op asks for."""
+
+    is_required = False
+
+    def __init__(self, feature: Feature, shape: DeclaredShape = None) -> None:
+        self.feature, self.shape = feature, shape
+        valid = feature.dtype in LIST_TAGS
+        require(valid, f"a feature is {dtypes.name(feature.dtype)}, but must be float32, int64 or string")
+
+    @abstractmethod
+    def read(self, column: _Column, is_batch: bool) -> Sequence[Value]:
+        """Gives the op's results. Those of a lone record have no axis for the batch."""
+
+    def complaint(self, fault: Fault) -> str:
+        match fault:
+            case Fault.MALFORMED_FEATURE:
+                return "is malformed"
+            case Fault.WRONG_KIND:
+                return f"holds values of another type than {dtypes.name(self.feature.dtype)}"
+            case Fault.MISSING:
+                return "is required but could not be found"
+        return f"must have shape {list(self.shape or ())}"
 
 
-def _known(shape: tuple[int, ...] | None, key: str) -> tuple[int, ...]:
-    if shape is None or -1 in shape:
-        raise InvalidArgumentError(f"the feature {key!r} has the shape {shape}, of which too little is known")
-    return shape
+class Group(NamedTuple):
+    """Requests of one kind."""
+
+    requests: Sequence[Request]
+    keys: Value
+    are_required: Value
 
 
-def _padded(items: Array, lengths: Array, padding: Array) -> Array:
-    """Cuts `items` into rows of the given lengths, and pads each to the longest."""
-    shape = len(lengths), lengths.max(initial=0), *items.shape[1:]
-    memory.require_array(shape, items.dtype)
-    dense = np.full(shape, padding, items.dtype)
-    dense[row_ids(lengths), column_ids(lengths)] = items
-    return dense
+def _known(shape: DeclaredShape) -> tuple[int, ...]:
+    is_known = shape is not None and min(shape, default=0) >= 0
+    require(is_known, f"a dense feature has the shape {shape}, of which too little is known")
+    require(math.prod(shape or ()) <= MAX_COUNT, f"a dense feature has the shape {shape}, which no record can fill")
+    return shape or ()
 
 
-class _Batch:
-    """One map from keys for each record. A lone record is a batch of one whose results lose their first axis."""
-
-    def __init__(self, maps: Sequence[Mapping[str, Message]], is_batch: bool) -> None:
-        self.maps, self.is_batch = maps, is_batch
-
-    def _entries(self, key: str) -> list[Message | None]:
-        try:
-            return [entries.get(key) for entries in self.maps]
-        except UnicodeEncodeError:
-            raise InvalidArgumentError(f"the key {key!r} is not UTF-8, so no record can have it") from None
-
-    def _dense(self, dense: Array) -> Array:
-        return dense if self.is_batch else dense[0, ...]
-
-    def _sparse(self, indices: Array, values: Array, shape: Array) -> tuple[Array, Array, Array]:
-        return (indices, values, shape) if self.is_batch else (indices[:, 1:].copy(), values, shape[1:])
+def _sparse(indices: Value, values: Value, shape: Sequence[Dim], is_batch: bool) -> Sequence[Value]:
+    first = 0 if is_batch else 1
+    return hlo.slice_axis(indices, 1, first, len(shape)), values, hlo.constant(list(shape[first:]), I64)
 
 
-class Features(_Batch):
-    def dense(self, key: str, shape: tuple[int, ...] | None, default: Array) -> Array:
-        if shape and shape[0] == -1:
-            return self._dense(self._padded_sequence(key, _known(shape[1:], key), default))
-        shape = _known(shape, key)
-        require(not default.size or default.shape == shape, f"the default of {key!r} must have shape {list(shape)}")
-        rows, fallback = _value_lists(self._entries(key), key, default.dtype), default.ravel().tolist()
-        if not default.size and None in rows:
-            raise InvalidArgumentError(f"the feature {key!r} is required, but record {rows.index(None)} lacks it")
-        memory.require((len(rows) * default.nbytes * 3) // 2)  # The array grows by halves.
-        values, lengths = flatten_rows([fallback if row is None else row for row in rows], default.dtype)
-        _require_size(lengths, shape, key)
-        return self._dense(values.reshape(len(rows), *shape))
+class Dense(Request):
+    def __init__(self, shape: DeclaredShape, default: Value, is_context: bool) -> None:
+        self._varies = bool(shape) and shape is not None and shape[0] == -1
+        self._item = _known(shape and shape[self._varies :])
+        unit, self.is_required = math.prod(self._item), not self._varies and default.size == 0
+        if self._varies:
+            require(default.size == 1, "the default of a feature whose length varies must be one value")
+            self._default = hlo.reshape(default, [])
+        elif self.is_required:
+            self._default = hlo.zeros([], default.dtype)
+        else:
+            require(default.shape == shape, f"a default has shape {list(default.shape)}, not {list(self._item)}")
+            self._default = hlo.reshape(default, [unit])
+        super().__init__(Feature(default.dtype, False, unit, not self._varies, not is_context), shape)
 
-    def _padded_sequence(self, key: str, shape: tuple[int, ...], padding: Array) -> Array:
-        require(padding.size == 1, f"the feature {key!r} varies in length, so its default must be one value")
-        values, lengths = _flat_values(self._entries(key), key, padding.dtype)
-        steps, extra = np.divmod(lengths, max(math.prod(shape), 1))
-        fits = not extra.any() and steps.sum() * math.prod(shape) == len(values)
-        require(fits, f"the values of the feature {key!r} do not make whole items of shape {list(shape)}")
-        return _padded(values.reshape(steps.sum(), *shape), steps, padding.reshape(()))
-
-    def sparse(self, key: str, dtype: DType) -> tuple[Array, Array, Array]:
-        return self._sparse(*as_sparse(*_flat_values(self._entries(key), key, dtype)))
-
-    def ragged(self, key: str, dtype: DType, split_dtype: DType) -> tuple[Array, Array]:
-        values, lengths = _flat_values(self._entries(key), key, dtype)
-        return values, splits_of(lengths, split_dtype)
+    def read(self, column: _Column, is_batch: bool) -> Sequence[Value]:
+        shape: list[Dim] = [*self._item]
+        if self._varies:
+            shape.insert(0, column.longest(column.counts()[2] / max(self.feature.unit, 1)))
+        rows = column.padded(product(shape), self._default)
+        return [hlo.reshape(rows, [column.rows] * is_batch + shape)]
 
 
-class FeatureLists(_Batch):
-    def _steps(self, key: str, dtype: DType) -> tuple[Array, Array, Array]:
-        """Returns all the values, how many each step has, and how many steps each record has."""
-        steps = [() if entry is None else entry.feature for entry in self._entries(key)]
-        return *_flat_values(list(chain.from_iterable(steps)), key, dtype), vector(map(len, steps), I64)
+class Sparse(Request):
+    def __init__(self, dtype: DType) -> None:
+        super().__init__(Feature(dtype))
 
-    def dense(self, key: str, dtype: DType, shape: tuple[int, ...] | None, may_be_missing: bool) -> tuple[Array, Array]:
-        shape = _known(shape, key)
-        require(may_be_missing or None not in self._entries(key), f"the feature list {key!r} is missing")
-        values, lengths, steps = self._steps(key, dtype)
-        _require_size(lengths, shape, key)
-        dense = _padded(values.reshape(len(lengths), *shape), steps, dtypes.zeros((), dtype))
-        return self._dense(dense), self._dense(steps)
+    def read(self, column: _Column, is_batch: bool) -> Sequence[Value]:
+        splits, total, longest = column.counts()
+        values, positions = column.values(splits, total)
+        return _sparse(positions, values, [column.rows, column.longest(longest)], is_batch)
 
-    def sparse(self, key: str, dtype: DType) -> tuple[Array, Array, Array]:
-        values, lengths, steps = self._steps(key, dtype)
-        step = row_ids(lengths)
-        indices = np.stack([row_ids(steps)[step], column_ids(steps)[step], column_ids(lengths)], axis=1)
-        return self._sparse(indices, values, np.array([len(steps), steps.max(initial=0), lengths.max(initial=0)], I64))
 
-    def ragged(self, key: str, dtype: DType, split_dtype: DType) -> tuple[Array, Array, Array]:
-        values, lengths, steps = self._steps(key, dtype)
-        return values, splits_of(steps, split_dtype), splits_of(lengths, split_dtype)
+class Ragged(Request):
+    def __init__(self, dtype: DType, split_dtype: DType) -> None:
+        super().__init__(Feature(dtype))
+        self._split_dtype = split_dtype
+
+    def read(self, column: _Column, is_batch: bool) -> Sequence[Value]:
+        splits, total, _ = column.counts()
+        return column.values(splits, total)[0], hlo.convert(splits, self._split_dtype)
+
+
+class DenseList(Request):
+    def __init__(self, dtype: DType, shape: DeclaredShape) -> None:
+        self._item = _known(shape)
+        super().__init__(Feature(dtype, True, math.prod(self._item), True), shape)
+
+    def read(self, column: _Column, is_batch: bool) -> Sequence[Value]:
+        splits, total, longest = column.counts()
+        steps, zero = column.steps(splits, total)[0], hlo.zeros([], column.dtype)
+        shape, batch = [column.rows, column.longest(longest)], [column.rows] * is_batch
+        starts, stops = (hlo.slice_axis(splits, 0, first, first + column.rows) for first in (0, 1))
+        picked = hlo.broadcast(starts, shape, [0]) + hlo.iota(I64, shape, 1)
+        items = hlo.gather(steps.padded(self.feature.unit, zero), [picked])
+        is_step = hlo.broadcast(picked < hlo.broadcast(stops, shape, [0]), items.shape, [0, 1])
+        dense = hlo.reshape(hlo.select(is_step, items, zero), [*batch, shape[1], *self._item])
+        return dense, hlo.reshape(stops - starts, batch)
+
+
+class SparseList(Request):
+    def __init__(self, dtype: DType) -> None:
+        super().__init__(Feature(dtype, True))
+
+    def read(self, column: _Column, is_batch: bool) -> Sequence[Value]:
+        splits, total, most_steps = column.counts()
+        steps, step_positions = column.steps(splits, total)
+        splits, total, longest = steps.counts()
+        values, positions = steps.values(splits, total)
+        of_steps = hlo.gather(step_positions, [hlo.index_axis(positions, 1, 0)])
+        indices = hlo.concatenate([of_steps, hlo.slice_axis(positions, 1, 1, 2)], 1)
+        return _sparse(indices, values, [column.rows, column.longest(most_steps), steps.longest(longest)], is_batch)
+
+
+class RaggedList(Request):
+    def __init__(self, dtype: DType, split_dtype: DType) -> None:
+        super().__init__(Feature(dtype, True))
+        self._split_dtype = split_dtype
+
+    def read(self, column: _Column, is_batch: bool) -> Sequence[Value]:
+        outer, total, _ = column.counts()
+        steps = column.steps(outer, total)[0]
+        inner, total, _ = steps.counts()
+        return steps.values(inner, total)[0], *(hlo.convert(x, self._split_dtype) for x in (outer, inner))
+
+
+def _check(requests: Sequence[Request], keys: Value, kind: str, findings: Sequence[Value]) -> None:
+    fault, record, column, count = findings
+    hlo.check(hlo.not_equal(fault, int(Fault.MALFORMED_RECORD)), "could not parse record ", record, f" as {kind}")
+    faults = [x for x in Fault if x > Fault.MALFORMED_RECORD]
+    complaints = hlo.constant(np.array([x.complaint(fault).encode() for x in requests for fault in faults], STRING))
+    complaint = hlo.gather(complaints, [column * len(faults) + fault - int(faults[0])])
+    message = "in record ", record, ", the feature '", hlo.gather(keys, [column]), "' ", complaint
+    hlo.check(hlo.not_equal(fault, int(Fault.WRONG_COUNT)), *message, ", but the number of its values is ", count)
+    hlo.check(hlo.equal(fault, int(Fault.NONE)), *message)
+
+
+def read_features(
+    serialized: Value, groups: Sequence[Group], context: LoweringContext, *, is_sequence: bool
+) -> list[list[Sequence[Value]]]:
+    """Gives the results of each request of each group, for a record or a vector of them."""
+    require(serialized.rank <= 1, f"serialized has shape {list(serialized.shape)}, but must be a scalar or a vector")
+    requests, records = [x for group in groups for x in group.requests], hlo.reshape(serialized, [serialized.size])
+    keys, are_required = (
+        hlo.concatenate([x.keys for x in groups], 0),
+        hlo.concatenate([x.are_required for x in groups], 0),
+    )
+    found = FindFeatures((records, keys, are_required), tuple(x.feature for x in requests), is_sequence)
+    places, *findings = found.unpack()
+    _check(requests, keys, "a SequenceExample" if is_sequence else "an Example", findings)
+    results = {
+        x: x.read(_Column(records, places, hlo.constant(number, I64), x.feature.dtype, context), serialized.rank == 1)
+        for number, x in enumerate(requests)
+    }
+    return [[results[x] for x in group.requests] for group in groups]
