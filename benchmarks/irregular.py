@@ -171,6 +171,43 @@ def ragged_range(random, scale):
     return tf.ragged.range(fed(row_lengths(random, scale)))
 
 
+def sentences(random, count, words):
+    vocabulary = np.array([b"Word%d" % n for n in random.integers(0, 10 ** random.integers(1, 6, 5000))], object)
+    return np.array(
+        [b" ".join(random.choice(vocabulary, random.integers(words, 2 * words))) for _ in range(count)], object
+    )
+
+
+@row
+def ngrams(random, scale):
+    tokens = [sentence.split() for sentence in sentences(random, 256 * scale, 40)]
+    values, splits = np.concatenate(tokens, dtype=object), np.cumsum([0, *map(len, tokens)])
+    rows = tf.RaggedTensor.from_row_splits(fed(values), fed(splits), validate=False)
+    return tf.strings.ngrams(rows, [2, 3], pad_values=("<", ">"))
+
+
+@row
+def split_long_texts(random, scale):
+    return tf.strings.split(tf.strings.lower(fed(sentences(random, 64, 150 * scale)), "utf-8"))
+
+
+@row
+def as_string(random, scale):
+    return [
+        tf.as_string(fed(x)) for x in (random.integers(0, 10**6, 10_000 * scale), random.random(10_000 * scale, "f"))
+    ]
+
+
+@row
+def base64(random, scale):
+    return tf.io.decode_base64(tf.io.encode_base64(fed(sentences(random, 64, 1000 * scale))))
+
+
+@row
+def unicode_decode(random, scale):
+    return tf.strings.unicode_decode(fed(sentences(random, 64, 150 * scale)), "UTF-8")
+
+
 def least_time(call):
     times, deadline = [], time.process_time() + SECONDS
     while len(times) < MIN_CALLS or time.process_time() < deadline:

@@ -38,6 +38,48 @@ def test_strings_are_moved_in_one_program_for_every_size():
         assert len(both.backend.computations) == 1
 
 
+def test_every_op_that_only_moves_elements_takes_strings():
+    with twins(native=True) as both:
+        x, ids = tf1.placeholder("string", [None, 4]), tf1.placeholder("int32", [None])
+        cube, rows = tf.reshape(x, [-1, 2, 2]), ids[:, None]
+        image = tf.reshape(x, [-1, 2, 2, 1])
+        results = [
+            tf.one_hot(ids, 3, "on", "off"),
+            tf.gather_nd(x, rows),
+            tf.gather(x, rows, batch_dims=1),
+            tf.reverse_sequence(x, ids, 1),
+            tf.roll(x, ids[0], 1),
+            tf.pad(x, [[0, 0], [2, 1]], "REFLECT"),
+            tf.stack([*tf.unstack(x, axis=1)[::2], x[:, ids[0]]]),
+            *tf.split(x, [1, 3], 1),
+            tf.broadcast_to(x[0], tf.shape(x)),
+            raw.Select(condition=ids > 0, x=x, y=x[::-1]),
+            tf.linalg.diag_part(cube, padding_value=""),
+            tf.linalg.set_diag(cube, x[:, :2]),
+            tf.linalg.diag(x, padding_value="-"),
+            tf.nn.depth_to_space(tf.nn.space_to_depth(image, 2), 2),
+            tf.tensor_scatter_nd_update(x, rows[:1], x[-1:]),
+            raw.TensorStridedSliceUpdate(input=x, begin=[0], end=[1], strides=[1], value=x[-1:]),
+            tf.boolean_mask(x, ids > 0),
+            tf.sparse.to_dense(tf.sparse.from_dense(x), "none"),
+            tf.map_fn(lambda row: row[::-1], x),
+        ]
+        for count in (3, 40):
+            both.agree(results, {x: strings(count, 4), ids: np.arange(count, dtype=I32) % 3})
+
+
+def test_a_failed_assert_shows_strings_of_the_call():
+    with twins(native=True) as both:
+        x = tf1.placeholder("string", [None])
+        with tf.control_dependencies(
+            [raw.Assert(condition=tf.size(x) > 2, data=["too few:", tf.strings.upper(x), x[0]])]
+        ):
+            result = tf.identity(x)
+        both.agree(result, {x: strings(3)})
+        with pytest.raises(errors.InvalidArgumentError, match=r"too few:.*ONE.*TWO.*one"):
+            both.ours(result, {x: np.array([b"one", b"two"], object)})
+
+
 def test_strings_are_compared_and_joined_by_all_their_bytes():
     with twins(native=True) as both:
         x = tf1.placeholder("string", [None])

@@ -25,6 +25,7 @@ test_each_string = table(
 test_joining = table(
     Row("StringJoin", [WORDS, "-", WORDS], separator="é"),
     Row("StringJoin", ["a", "b"]),
+    Row("StringJoin", [WORDS, "-", "+"] * 4, separator=","),
     rejected("StringJoin", [["a"], ["a", "b"]]),
     *(Row("ReduceJoin", WORDS, axes, separator=",") for axes in (0, [-1], [0, 2], [2, 0, 1], [])),
     Row("ReduceJoin", WORDS, [2, 0], keep_dims=True),

@@ -49,6 +49,7 @@ RULES: Rules[type[Instruction], Datum] = Rules()
 rule = RULES.rule
 
 
+_MAX_SHOWN_BYTES = 1000  # of a string in an error, which may be a whole request
 # The values of the late symbols, by their numbers.
 _late_sizes: ContextVar[dict[int, int]] = ContextVar("late_sizes")
 
@@ -210,10 +211,15 @@ def token(it: Token) -> None:
     return None
 
 
+def _shown(item: object) -> str:
+    if not isinstance(item, bytes):
+        return str(item)
+    return item[:_MAX_SHOWN_BYTES].decode(errors="replace") + "..." * (len(item) > _MAX_SHOWN_BYTES)
+
+
 def check_failure(error: str, message: Sequence[str], origin: Origin | None, shown: Sequence[Array]) -> errors.OpError:
     """The error of a failed check with these attributes and scalars."""
-    items = [x[()] for x in shown]
-    texts = [item.decode(errors="replace") if isinstance(item, bytes) else str(item) for item in items]
+    texts = [_shown(x[()]) for x in shown]
     return errors.BY_NAME[error]("".join(a + b for a, b in zip(message, [*texts, ""])), node=origin)
 
 

@@ -40,6 +40,8 @@ def _spread(x: Array, shape: Shape, axes: Sequence[int]) -> Array:
 
 @rule(Iota)
 def iota(it: Iota) -> Array:
+    if not it.size:  # Its axis may still be long.
+        return np.empty(fixed_shape(it.shape), it.dtype)
     counts = np.arange(int(it.shape[it.axis])).astype(it.dtype)
     return _spread(counts, it.shape, [it.axis])
 

@@ -42,7 +42,7 @@ class FormatValues(Routine):
     def evaluate(self, *operands: Array) -> Array:
         (x,) = operands
         longest = max(self.width, self.precision)
-        memory.require_strings(x.size, (x.size + 2) * longest if x.size else 0)  # Formatting one takes two copies.
+        memory.require_strings(x.size, (x.size + 3) * longest if x.size else 0)  # Formatting one takes three copies.
         is_signless = self.flag in "+ " and not self.plus
         template = (self.template.replace(self.flag, "", 1) if is_signless else self.template).encode()
 

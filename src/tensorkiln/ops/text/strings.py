@@ -66,7 +66,7 @@ def _join_along(strings: Value, axes: list[int], separator: bytes) -> Value:
     shape = [strings.shape[axis] for axis in kept]
     rows, length = math.prod(shape), math.prod(strings.shape[axis] for axis in axes)
     pieces = hlo.reshape(hlo.transpose(strings, kept + axes), [rows * length, 1])
-    ids = hlo.reshape(hlo.broadcast(hlo.iota(I64, [rows]), [rows, length], [0]), [rows * length])
+    ids = hlo.reshape(hlo.iota(I64, [rows, length]), [rows * length])
     return hlo.reshape(JoinSegments((pieces, ids), rows, separator, True), shape)
 
 

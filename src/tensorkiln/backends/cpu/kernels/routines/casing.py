@@ -13,15 +13,15 @@ from tensorkiln.codegen import loops as k
 from tensorkiln.codegen.indexing import Bound
 from tensorkiln.dtypes import BOOL
 from tensorkiln.hlo.routines.casing import ChangeCase
+from tensorkiln.hlo.routines.unicode import REPLACEMENT_CHARACTER
 from tensorkiln.support.target import Target
 
-_REPLACEMENT = 0xFFFD
 _MAX_GROWTH = 3  # of a string's bytes, as where a malformed one is replaced
 
 
 def _character(string: Text, at: k.Number) -> tuple[k.Number, k.Number]:
     point, size = utf8.read(string, at)
-    return k.select(point < 0, _REPLACEMENT, point), size
+    return k.select(point < 0, REPLACEMENT_CHARACTER, point), size
 
 
 def _next_role(string: Text, start: k.Number) -> k.Number:
