@@ -91,3 +91,12 @@ def test_a_reshape_of_open_sizes_leaves_no_division():
     shape = (symbol(0), symbol(1) + 1, 3, symbol(2))
     position = tuple(map(counter, shape))
     assert unravel(ravel(position, shape), shape) == position
+
+
+def test_a_vector_stays_in_its_row_where_the_sizes_are_sums():
+    with k.function("test", []):
+        images, height, width = symbol(0), symbol(1) + 2, 3 * symbol(2) + 6
+        column = indexing.vector_start(k.constant(0), width, 8) + indexing.lanes(8)
+        position = unravel(counter(images * height) * width + column, (images, height, width))
+    assert [index.lanes for index in position] == [1, 1, 8]
+    assert position[2] == column

@@ -182,7 +182,10 @@ class Index:
 
     def _coarse(self, multiple_of: Dim) -> tuple[Index, Dim] | None:
         """Divides by the largest unit that divides `multiple_of` and leaves only a rest too small to matter."""
-        units = dict.fromkeys(common_factor(factor, multiple_of) for factor in self.terms.values())
+        factors = self.terms.values()
+        # A sum, such as a padded length, has no single term as its common factor.
+        sums = (x for x in factors if not is_fixed(x) and at_most(0, x) and exact_quotient(multiple_of, x) is not None)
+        units = dict.fromkeys([*sums, *(common_factor(factor, multiple_of) for factor in factors)])
         for unit in sorted((unit for unit in units if unit != 1), key=hint, reverse=True):
             whole, rest = self._split(unit)
             if at_most(0, rest.low) and at_most(rest.high + 1, unit):
