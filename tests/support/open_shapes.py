@@ -115,9 +115,9 @@ class Trace:
     def admits(self, inputs):
         return self.guards.sizes_for(self._arguments(inputs)) is not None
 
-    def __call__(self, inputs):
+    def __call__(self, inputs, deadline=None):
         arguments = self._arguments(inputs)
-        return self._program.run(arguments, self.guards.sizes_for(arguments), None)
+        return self._program.run(arguments, self.guards.sizes_for(arguments), deadline)
 
     def sizes(self):
         """Those of the axes and the size inputs, but for 1, which may set the pattern of a broadcast."""

@@ -1,5 +1,6 @@
 import numpy as np
-from support.differential import Row, floats, rejected, table
+from support.differential import Row, _node_and_inputs, assert_same, floats, lower, reference, rejected, table
+from support.export_testing import run_exported
 
 from tensorkiln.dtypes import F16
 
@@ -71,3 +72,9 @@ test_ties_and_special_values = table(
         for sizes in ((0, 5), (5, 0))
     ),
 )
+
+
+def test_padded_detections_export():
+    row = Row("CombinedNonMaxSuppression", floats(2, 90, 1, 4), floats(2, 90, 3), 4, 9, 0.3, 0.5)
+    for found, expected in zip(run_exported(*lower(*_node_and_inputs(row))), reference(row), strict=True):
+        assert_same(found, expected)
