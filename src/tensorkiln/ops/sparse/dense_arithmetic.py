@@ -6,8 +6,9 @@ import math
 from collections.abc import Callable
 
 from tensorkiln import hlo
-from tensorkiln.dtypes import I32, I64, INDICES, INEXACT, INTEGERS, NUMBERS, REALS, Array
+from tensorkiln.dtypes import COMPLEX, I32, I64, INDICES, INEXACT, INTEGERS, NUMBERS, REALS, Array
 from tensorkiln.hlo import Value
+from tensorkiln.hlo.routines.sparse_dot import SparseDot
 from tensorkiln.ops.context import LoweringContext
 from tensorkiln.ops.operands import adjoint_of, conjugate, normalize_axis, valid_shape, widen
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
@@ -37,10 +38,16 @@ def sparse_dense_matmul(
     outer, inner = (1, 0) if adjoint_a else (0, 1)
     shown = listed([a.sizes[outer], a.sizes[inner]])
     hlo.check(hlo.equal(a.sizes[inner], b.shape[0]), "cannot multiply shapes ", *shown, f" and {list(b.shape)}")
-    rows = widen(hlo.gather(b, [a.columns[inner]]))
-    products = hlo.broadcast(widen(conjugate(values) if adjoint_a else values), rows.shape, [0]) * rows
-    zeros = hlo.zeros([a.size(context, outer, a.count // LIKELY_WIDTH), b.shape[1]], products.dtype)
-    return hlo.convert(hlo.scatter(zeros, [a.columns[outer]], products, hlo.add), b.dtype)
+    height = a.size(context, outer, a.count // LIKELY_WIDTH)
+
+    def product(values: Value, dense: Value) -> Value:
+        return hlo.convert(SparseDot((a.indices, values, dense), height, outer), dense.dtype)
+
+    if b.dtype not in COMPLEX:
+        return product(values, b)
+    values = conjugate(values) if adjoint_a else values
+    (p, q), (x, y) = ((hlo.real(z), hlo.imag(z)) for z in (values, b))
+    return hlo.make_complex(product(p, x) - product(q, y), product(p, y) + product(q, x))
 
 
 @op(

@@ -54,8 +54,8 @@ def ragged_gather(
     for level in levels:
         starts, ends = level.bounds(picks)
         taken = Partition.of_lengths(ends - starts)
-        rows, columns = taken.places(taken.count(context, picks.size * LIKELY_WIDTH))
-        picks = hlo.gather(starts, [rows]) + columns
+        count = taken.count(context, picks.size * LIKELY_WIDTH)
+        picks = hlo.gather(starts - taken.starts, [taken.places(count)[0]]) + hlo.iota(I64, [count])
         found.append(taken.splits)
     return [hlo.convert(x, Tsplits) for x in found[0 if shape else 1 :]], hlo.gather(values, [picks])
 

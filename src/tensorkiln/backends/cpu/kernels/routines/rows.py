@@ -23,13 +23,22 @@ def count_rows(it: CountRows, target: Target) -> Kernel:
     def emit(buffers: Sequence[k.Pointer], begin: Bound, end: Bound) -> None:
         rows, lengths, columns = buffers[:3]
         k.zero_bytes(lengths, it.height * I64.itemsize)
-        for i in k.loop(count):
-            row = rows[i]
+        i = k.Variable(0)
+        with k.forever():
+            k.leave_if(i.value >= count)
+            row = rows[i.value]
             with k.when(k.convert(row, U64) < it.height, likely=True):
-                column = lengths[row]
-                columns[i], lengths[row] = column, column + 1
+                # Through a run of one row its length stays in a register, so no step waits for the last one's store.
+                length = k.Variable(lengths[row])
+                with k.forever():
+                    columns[i.value] = length.value
+                    i.value, length.value = i.value + 1, length.value + 1
+                    k.leave_if(i.value >= count)
+                    k.leave_if(rows[i.value].ne(row))
+                lengths[row] = length.value
             with k.otherwise():
-                columns[i] = 0
+                columns[i.value] = 0
+                i.value = i.value + 1
 
     return Kernel([Phase(1, 3 * hint(count), emit, count)])
 
