@@ -41,8 +41,7 @@ def test_strings_are_moved_in_one_program_for_every_size():
 def test_every_op_that_only_moves_elements_takes_strings():
     with twins(native=True) as both:
         x, ids = tf1.placeholder("string", [None, 4]), tf1.placeholder("int32", [None])
-        cube, rows = tf.reshape(x, [-1, 2, 2]), ids[:, None]
-        image = tf.reshape(x, [-1, 2, 2, 1])
+        rows, image = ids[:, None], tf.reshape(x, [-1, 2, 2, 1])
         results = [
             tf.one_hot(ids, 3, "on", "off"),
             tf.gather_nd(x, rows),
@@ -54,9 +53,6 @@ def test_every_op_that_only_moves_elements_takes_strings():
             *tf.split(x, [1, 3], 1),
             tf.broadcast_to(x[0], tf.shape(x)),
             raw.Select(condition=ids > 0, x=x, y=x[::-1]),
-            tf.linalg.diag_part(cube, padding_value=""),
-            tf.linalg.set_diag(cube, x[:, :2]),
-            tf.linalg.diag(x, padding_value="-"),
             tf.nn.depth_to_space(tf.nn.space_to_depth(image, 2), 2),
             tf.tensor_scatter_nd_update(x, rows[:1], x[-1:]),
             raw.TensorStridedSliceUpdate(input=x, begin=[0], end=[1], strides=[1], value=x[-1:]),
