@@ -2,8 +2,8 @@
 
     python benchmarks/public_cases.py [--seconds S] FOLDER [NAME ...]
 
-Without names it takes every case in FOLDER that is marked `compiles`.
-The exit code is 1 if tensorkiln is slower on one.
+Without names it takes every case in FOLDER that TensorFlow can run. The smallest lead comes first, and the exit code
+is 1 if tensorkiln is slower on one.
 """
 
 import argparse
@@ -58,16 +58,18 @@ def main():
     parser.add_argument("--seconds", type=float, default=0.5, help="for each runtime on each case")
     options = parser.parse_args()
 
-    print("| case | tensorkiln, ms | TensorFlow, ms | lead |\n| --- | --- | --- | --- |")
-    leads = []
+    rows = []
     for folder in sorted(file.parent for file in options.folder.glob("*/case.json")):
-        if folder.name in options.names if options.names else read_case(folder)[0].get("compiles"):
+        if folder.name in options.names if options.names else "tensorflow_refuses" not in read_case(folder)[0]:
             calls = [first_step(runtime, folder) for runtime in (sessions.Tensorkiln, sessions.TensorFlow)]
             ours, theirs = compare(calls, options.seconds)
-            leads.append(theirs / ours)
-            print(f"| `{folder.name}` | {1e3 * ours:.3g} | {1e3 * theirs:.3g} | {leads[-1]:.1f} |", flush=True)
-    if not leads:
+            rows.append((theirs / ours, folder.name, ours, theirs))
+    if not rows:
         parser.error(f"no such cases in {options.folder}")
+    print("| case | tensorkiln, ms | TensorFlow, ms | lead |\n| --- | --- | --- | --- |")
+    for lead, name, ours, theirs in sorted(rows):
+        print(f"| `{name}` | {1e3 * ours:.3g} | {1e3 * theirs:.3g} | {lead:.1f} |")
+    leads = [lead for lead, *_ in rows]
     print(f"\nThe geometric mean of the leads is {statistics.geometric_mean(leads):.1f}.")
     return min(leads) < 1
 

@@ -51,8 +51,9 @@ tensorkiln supports these {count} TensorFlow ops. `scripts/generate_ops_doc.py` 
 - A **compiled** op becomes native code. An input in parentheses after its name must not depend on the data of other
   tensors. One in *italics* holds sizes, which may change from call to call without a compilation: they may be fed as
   integers, or follow from shapes. For any other, each new value is compiled.
-- A **host** op runs in NumPy, so `engine="compiled"` refuses a request that needs it. `engine="auto"` compiles the rest
-  of that request.
+- A **host call** runs in Python, so `engine="compiled"` refuses a request that needs it. With `engine="auto"` that
+  request is still [one program](engines.md#host-calls).
+- A **host** op runs in Python too, but needs the executor. `engine="auto"` compiles the rest of that request.
 - An op marked **both** is compiled where it can be, and otherwise runs on the host.
 - A **structural** op, such as `Switch`, shapes the flow of the graph and has no kernel.
 
@@ -84,7 +85,9 @@ def main_dtypes(op: OpDef) -> str:
 
 
 def how_it_runs(op: OpDef) -> str:
-    return ("both" if op.host else "compiled") if op.lower else "host" if op.host else "structural"
+    if op.lower:
+        return "both" if op.host else "compiled"
+    return "host call" if op.result_shapes else "host" if op.host else "structural"
 
 
 def family(op: OpDef) -> str:

@@ -36,7 +36,7 @@ os.environ["TF_ENABLE_ONEDNN_OPTS"] = "0"
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 NATIVE_SHARE = 1 if os.environ.get("TENSORKILN_TEST_ALL_NATIVE") else 12
-RANK_FROM_DATA = {"DecodeImage", "ParseTensor", "DeserializeSparse"}
+RANK_FROM_DATA = {"DecodeImage", "ParseTensor"}
 TOLERANCES = {dtypes.F16: 4e-3, dtypes.BF16: 3e-2, dtypes.F32: 1e-5, dtypes.F64: 1e-12}
 
 

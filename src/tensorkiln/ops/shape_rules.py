@@ -22,6 +22,7 @@ class Unknown:
 
 
 ResultShape: TypeAlias = Sequence[Dim | Unknown]
+SparseShapes: TypeAlias = tuple[ResultShape, ResultShape, ResultShape]
 
 
 class LikelyRank(tuple[Dim | Unknown, ...]):
@@ -42,7 +43,7 @@ def no_results(*inputs: object) -> None:
     pass
 
 
-def sparse_shapes(rank: Dim, likely_count: Dim = DEFAULT_HINT) -> tuple[ResultShape, ResultShape, ResultShape]:
+def sparse_shapes(rank: Dim | Unknown, likely_count: Dim = DEFAULT_HINT) -> SparseShapes:
     """Gives the shapes of a sparse tensor's indices, values and dense shape."""
     count = Unknown(likely_count)
     return (count, rank), (count,), (rank,)

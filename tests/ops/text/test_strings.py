@@ -63,6 +63,10 @@ test_ngrams = table(
     ngrams([2], -1, False, NOTHING, (0, 0)),
 )
 
+SHUFFLED = [
+    bytes(np.random.default_rng(n).choice([*b"ab ,1\x80\xa0\xbf\xc1\xc2\xe0\xed\xf0\xf4\xf5"], n).tolist())
+    for n in range(99)
+]
 PATTERNS = [r"", r"\b", r"a*", r"\s+", r"(\w)(,)?", r"^.", r"\p{Han}", r"[[:punct:]]", r"(?i)straße|$"]
 test_regular_expressions = table(
     *(Row("RegexReplace", TEXTS, pattern, r"<\0>") for pattern in PATTERNS),
@@ -77,6 +81,20 @@ test_regular_expressions = table(
         for pattern in (r"[!,-\./:;\[\\\]^]", r"[a-c ]", r"[^a]", r"[é\s]")
         for everywhere in (True, False)
     ),
+    *(
+        Row("StaticRegexReplace", TEXTS + MALFORMED + SHUFFLED, pattern=pattern, rewrite=rewrite, replace_global=every)
+        for pattern, rewrite, every in [
+            (r"[!\"#$%&()\*\+,-\./:;<=>?@\[\\\]^_`{|}~\']", "", True),
+            (r"\s+", " ", True),
+            (r"[^a-c[:space:]]", "<é>", True),
+            (r"\W+", "_", False),
+            (r"[^\d,]+", "--", True),
+            (r"a", "", False),
+            (r"[^]a]", "_", True),
+            (r"[\x80-\xff]", "_", True),
+        ]
+    ),
+    rejected("StaticRegexReplace", TEXTS, pattern="[z-a]", rewrite=""),
     Row("StaticRegexFullMatch", "ab", pattern="a|ab"),
     rejected("RegexFullMatch", TEXTS, "(a"),
     rejected("RegexReplace", TEXTS, "(?=a)", ""),

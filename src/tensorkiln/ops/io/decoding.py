@@ -16,6 +16,7 @@ from tensorkiln.limits import MAX_DECOMPRESSED_BYTES
 from tensorkiln.ops.host_arrays import attribute_bytes, elements, map_elements, scalar
 from tensorkiln.ops.preconditions import require, require_choice
 from tensorkiln.ops.registry import HostKernels
+from tensorkiln.ops.shape_rules import like_first
 from tensorkiln.ops.text.numerals import parse_numbers
 from tensorkiln.support import memory
 
@@ -99,6 +100,9 @@ def decode_compressed(strings: Array, *, compression_type: str) -> Array:
         return plain.getvalue()
 
     return map_elements(decompress, strings)
+
+
+host_op.shapes("DecodeCompressed")(like_first)
 
 
 @cache

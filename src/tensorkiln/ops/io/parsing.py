@@ -8,9 +8,20 @@ from tensorkiln import dtypes
 from tensorkiln.dtypes import ALL, Array, DType
 from tensorkiln.errors import DataLossError, InvalidArgumentError
 from tensorkiln.formats import messages, tensors
+from tensorkiln.graph.nodes import OUTPUT_SHAPES
+from tensorkiln.hlo import Value
+from tensorkiln.hlo.sizes import DEFAULT_HINT
+from tensorkiln.ops.context import LoweringContext
 from tensorkiln.ops.host_arrays import elements, string
 from tensorkiln.ops.preconditions import require, require_rank
 from tensorkiln.ops.registry import HostKernels
+from tensorkiln.ops.shape_rules import (
+    LikelyRank,
+    ResultShape,
+    Unknown,
+    a_scalar,
+)
+from tensorkiln.ops.symbolic import NotCompilableError
 from tensorkiln.support import memory
 
 host_op = HostKernels(__name__)
@@ -37,3 +48,14 @@ def parse_tensor(serialized: Array, *, out_type: DType) -> Array:
 @host_op("SerializeTensor", inputs=["tensor: T"], outputs=["serialized: string"], T=ALL)
 def serialize_tensor(tensor: Array) -> Array:
     return string(tensors.from_array(tensor).SerializeToString())
+
+
+@host_op.shapes("ParseTensor")
+def parsed_shape(serialized: Value, *, context: LoweringContext) -> ResultShape:
+    declared = next(iter(context.node.attrs.get(OUTPUT_SHAPES, [])), None)
+    if declared is None:
+        raise NotCompilableError("the rank of its result comes from data")
+    return LikelyRank(Unknown(size or DEFAULT_HINT) for size in declared)
+
+
+host_op.shapes("SerializeTensor")(a_scalar)

@@ -7,11 +7,19 @@ from collections.abc import Collection
 import numpy as np
 
 from tensorkiln.dtypes import FLOATS, I64, NUMBERS, REALS, Array, DType
+from tensorkiln.hlo import Value
+from tensorkiln.hlo.sizes import natural
 from tensorkiln.ops.host_arrays import elements, scalar
 from tensorkiln.ops.math.sorted_segments import reduce_segments, widen_array
 from tensorkiln.ops.operands import normalize_axis
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
 from tensorkiln.ops.registry import HostKernels
+from tensorkiln.ops.shape_rules import (
+    ResultShape,
+    SparseShapes,
+    Unknown,
+    sparse_shapes,
+)
 from tensorkiln.ops.sparse.tensors import Sparse, sparse_arguments
 
 host_op = HostKernels(__name__)
@@ -134,3 +142,37 @@ def sparse_add_grad(grad: Array, a_indices: Array, b_indices: Array, sum_indices
 def sparse_slice_grad(grad: Array, input_indices: Array, start: Array, output_indices: Array) -> Array:
     require_shape("input_start", start, input_indices.shape[1:])
     return _values_at(input_indices - start, output_indices, grad)
+
+
+@host_op.shapes("SparseAdd")
+def sum_shapes(indices: Value, values: Value, shape: Value, *others: Value) -> SparseShapes:
+    return sparse_shapes(shape.size, values.size)
+
+
+@host_op.shapes("SparseSparseMaximum", "SparseSparseMinimum")
+def union_shapes(*inputs: Value) -> tuple[ResultShape, ResultShape]:
+    return sum_shapes(*inputs)[:2]
+
+
+@host_op.shapes("SparseReduceSumSparse", "SparseReduceMaxSparse")
+def reduced_shapes(indices: Value, values: Value, shape: Value, axes: Value, *, keep_dims: bool) -> SparseShapes:
+    # An axis may be listed twice.
+    is_plain = isinstance(axes.size, int) and axes.size <= 1
+    return sparse_shapes(
+        shape.size if keep_dims else natural(shape.size - axes.size) if is_plain else Unknown(1), values.size
+    )
+
+
+@host_op.shapes("SparseSoftmax")
+def softmax_shape(indices: Value, values: Value, shape: Value) -> ResultShape:
+    return values.shape
+
+
+@host_op.shapes("SparseAddGrad")
+def add_grad_shapes(grad: Value, a: Value, b: Value, total: Value) -> tuple[ResultShape, ResultShape]:
+    return a.shape[:1], b.shape[:1]
+
+
+@host_op.shapes("SparseSliceGrad")
+def slice_grad_shape(grad: Value, indices: Value, *others: Value) -> ResultShape:
+    return indices.shape[:1]

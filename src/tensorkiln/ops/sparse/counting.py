@@ -7,11 +7,16 @@ import numpy as np
 from tensorkiln import hlo
 from tensorkiln.dtypes import F32, F64, I32, I64, INDICES, NUMBERS, Array
 from tensorkiln.hlo import Dim, Value
+from tensorkiln.hlo.sizes import minimum
 from tensorkiln.ops.context import HostContext, LoweringContext
 from tensorkiln.ops.host_arrays import require_splits, row_ids
 from tensorkiln.ops.operands import is_zero, unless_empty
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
 from tensorkiln.ops.registry import HostKernels, Lowerings, Signature
+from tensorkiln.ops.shape_rules import (
+    SparseShapes,
+    sparse_shapes,
+)
 from tensorkiln.ops.sparse.entries import Entries, all_of
 from tensorkiln.ops.sparse.rows import LIKELY_WIDTH, Partition, check_each, size_from
 from tensorkiln.ops.sparse.tensors import Sparse
@@ -121,3 +126,18 @@ def sparse_bincount(
         return hlo.reshape(counts, counts.shape[1:])
     height = entries.size(context, 0, entries.count)
     return _count_by_row(context, entries.columns[0], height, values, size, weights, binary_output)
+
+
+@host_op.shapes("DenseCountSparseOutput")
+def dense_count_shapes(values: Value, weights: Value) -> SparseShapes:
+    return sparse_shapes(values.rank, values.size)
+
+
+@host_op.shapes("SparseCountSparseOutput")
+def sparse_count_shapes(indices: Value, values: Value, shape: Value, weights: Value) -> SparseShapes:
+    return sparse_shapes(minimum(shape.size, 2), values.size)
+
+
+@host_op.shapes("RaggedCountSparseOutput")
+def ragged_count_shapes(splits: Value, values: Value, weights: Value) -> SparseShapes:
+    return sparse_shapes(2, values.size)

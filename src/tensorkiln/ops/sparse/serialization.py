@@ -7,10 +7,17 @@ import numpy as np
 from tensorkiln.dtypes import ALL, I64, STRING, VARIANT, Array, DType
 from tensorkiln.formats import tensors
 from tensorkiln.formats.encoding import varints
+from tensorkiln.hlo import Value
 from tensorkiln.ops.host_arrays import ARRAY_OVERHEAD, variants, vector
 from tensorkiln.ops.io.parsing import parse_tensor
 from tensorkiln.ops.preconditions import require, require_rank
 from tensorkiln.ops.registry import HostKernels, Signature
+from tensorkiln.ops.shape_rules import (
+    ResultShape,
+    SparseShapes,
+    Unknown,
+    sparse_shapes,
+)
 from tensorkiln.ops.sparse.tensors import Sparse, sparse_arguments
 from tensorkiln.support import memory
 
@@ -88,3 +95,18 @@ def deserialize_sparse(serialized: Array, *, dtype: DType) -> Sparse:
 def deserialize_many_sparse(serialized: Array, *, dtype: DType) -> Sparse:
     require_rank("serialized_sparse", serialized, 2)
     return deserialize_sparse(serialized, dtype=dtype)
+
+
+@host_op.shapes("SerializeSparse")
+def triple_shape(*parts: Value) -> ResultShape:
+    return (3,)
+
+
+@host_op.shapes("SerializeManySparse")
+def triples_shape(*parts: Value) -> ResultShape:
+    return Unknown(), 3
+
+
+@host_op.shapes("DeserializeSparse", "DeserializeManySparse")
+def deserialized_shapes(serialized: Value) -> SparseShapes:
+    return sparse_shapes(Unknown(2))

@@ -11,10 +11,20 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorkiln.dtypes import ALL, F32, I32, I64, INTEGERS, STRING, Array, DType
+from tensorkiln.hlo import Value
+from tensorkiln.hlo.sizes import is_late
+from tensorkiln.limits import MAX_RANK
 from tensorkiln.ops.host_arrays import ARRAY_OVERHEAD, Scalar, column_ids, flatten_rows
 from tensorkiln.ops.preconditions import require, require_choice, require_min_rank
 from tensorkiln.ops.registry import HostKernels, Signature
+from tensorkiln.ops.shape_rules import (
+    ResultShape,
+    SparseShapes,
+    Unknown,
+    sparse_shapes,
+)
 from tensorkiln.ops.sparse.tensors import Sparse, sparse_arguments
+from tensorkiln.ops.symbolic import NotCompilableError
 from tensorkiln.support import memory
 
 host_op = HostKernels(__name__)
@@ -114,3 +124,20 @@ def edit_distance(*parts: Array, normalize: bool) -> Array:
         distance = _levenshtein(guesses.values.get(place, []), truth)
         distances[place] = distance if not normalize else distance / len(truth) if truth else np.inf
     return distances
+
+
+@host_op.shapes("DenseToDenseSetOperation", "DenseToSparseSetOperation")
+def shapes_by_dense(a: Value, *b: Value) -> SparseShapes:
+    return sparse_shapes(a.rank, a.size)
+
+
+@host_op.shapes("SparseToSparseSetOperation")
+def shapes_by_sparse(indices: Value, values: Value, shape: Value, *b: Value) -> SparseShapes:
+    return sparse_shapes(shape.size, values.size)
+
+
+@host_op.shapes("SetSize", "EditDistance")
+def groups_shape(indices: Value, values: Value, shape: Value, *others: Value) -> ResultShape:
+    if is_late(shape.size) or shape.size > MAX_RANK:
+        raise NotCompilableError("cannot tell the rank of its result")
+    return [Unknown() for _ in range(int(shape.size) - 1)]

@@ -7,10 +7,15 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorkiln.dtypes import ALL, Array
+from tensorkiln.hlo import Value
 from tensorkiln.ops.host_arrays import ARRAY_OVERHEAD, require_below, scalar
 from tensorkiln.ops.operands import normalize_axis
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
 from tensorkiln.ops.registry import HostKernels
+from tensorkiln.ops.shape_rules import (
+    ResultShape,
+    sparse_shapes,
+)
 from tensorkiln.support import memory
 
 host_op = HostKernels(__name__)
@@ -73,3 +78,9 @@ def sparse_split(
         for part in range(num_split)
     ]
     return tuple(zip(*parts))
+
+
+@host_op.shapes("SparseSplit")
+def part_shapes(axis: Value, indices: Value, values: Value, shape: Value, *, num_split: int) -> list[list[ResultShape]]:
+    parts = [sparse_shapes(shape.size, values.size) for _ in range(num_split)]
+    return [[part[output] for part in parts] for output in range(3)]

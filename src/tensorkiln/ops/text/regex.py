@@ -1,4 +1,7 @@
-"""Regular expressions. They run on RE2, as in TensorFlow, so that matching takes linear time."""
+"""Regular expressions. They run on RE2, as in TensorFlow, so that matching takes linear time.
+
+Replacing one class of characters by a fixed text is compiled.
+"""
 
 from __future__ import annotations
 
@@ -11,16 +14,27 @@ from typing import Protocol
 
 from tensorkiln.dtypes import BOOL, Array
 from tensorkiln.errors import InvalidArgumentError
+from tensorkiln.hlo import Value
+from tensorkiln.hlo.routines.replacing import WIDE_CHARACTER, CharacterClass, ReplaceCharacters
+from tensorkiln.ops.attribute_kinds import Attrs
 from tensorkiln.ops.host_arrays import attribute_bytes, map_elements, scalar
-from tensorkiln.ops.registry import HostKernels
+from tensorkiln.ops.registry import HostKernels, Lowerings
 from tensorkiln.ops.shape_rules import like_first
 from tensorkiln.support import memory
 
+op = Lowerings(__name__, cpu_only=True)
 host_op = HostKernels(__name__)
 
 _REWRITE_PIECE = re.compile(rb"\\(\d)|\\(\\)|([^\\]+)|\\")
-_PLAIN_CLASS = re.compile(rb"\[(?!\^)(?:\\\W|[^\\\]])+\]")
-_CHARACTER = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3}")
+_CHARACTER = re.compile(WIDE_CHARACTER)
+# One character or class, perhaps repeated, that makes no difference among the characters beyond ASCII.
+_SIMPLE_PATTERN = re.compile(
+    rb"""(?: \[ \^?+ (?: \[:\^?[a-z]+:\] | \\[dswDSWafnrtv\W] | \[(?!:) | [^\\\[\]] )++ \]
+           | \\[dswDSWafnrtv\W]
+           | [^\\\[\](){}.^$|?*+]
+         ) (?P<repeats> \+ )?""",
+    re.VERBOSE,
+)
 
 
 class _Regex(Protocol):
@@ -66,15 +80,16 @@ def _matches(regex: _Regex, text: bytes) -> Iterator[re.Match[bytes]]:
 
 
 @lru_cache(maxsize=256)
-def _as_byte_class(pattern: bytes) -> re.Pattern[bytes] | None:
-    """Translates a class of ASCII characters for Python's engine, which replaces without calling back for each match.
-
-    Text models strip punctuation with such a class. RE2 still decides what is in it.
-    """
-    if not (pattern.isascii() and _PLAIN_CLASS.fullmatch(pattern)):
+def _as_class(pattern: bytes) -> CharacterClass | None:
+    """Recognises what text models strip punctuation and white space with. RE2 still decides what is in the class."""
+    if not (pattern.isascii() and (simple := _SIMPLE_PATTERN.fullmatch(pattern))):
         return None
-    members = bytes(code for code in range(128) if _compile(pattern).fullmatch(bytes([code])))
-    return re.compile(b"[%s]" % re.escape(members))
+    try:
+        matches = _compile(pattern).fullmatch
+    except InvalidArgumentError:
+        return None
+    members = bytes(code for code in range(128) if matches(bytes([code])))
+    return CharacterClass(members, bool(matches("é".encode())), bool(simple["repeats"]))
 
 
 def _parse_rewrite(rewrite: bytes) -> tuple[list[bytes | int], bool]:
@@ -92,11 +107,12 @@ def _replace(strings: Array, pattern: bytes, rewrite: bytes, everywhere: bool) -
     pieces, is_valid = _parse_rewrite(rewrite)
     if any(isinstance(piece, int) and piece > regex.groups for piece in pieces) or not (is_valid or everywhere):
         return strings  # TensorFlow ignores RE2's refusal.
-    if b"\\" not in rewrite and (byte_class := _as_byte_class(pattern)):
+    if b"\\" not in rewrite and (characters := _as_class(pattern)):
+        # Python's engine replaces without calling back for each match.
+        simple, count = characters.regex(), 0 if everywhere else 1
         if len(rewrite) > 1:
-            added = (len(text) - len(byte_class.sub(b"", text, count=0 if everywhere else 1)) for text in strings.flat)
-            memory.require(sum(added) * len(rewrite))
-        return map_elements(partial(byte_class.sub, rewrite, count=0 if everywhere else 1), strings)
+            memory.require(sum(simple.subn(b"", text, count)[1] for text in strings.flat) * len(rewrite))
+        return map_elements(partial(simple.sub, rewrite, count=count), strings)
 
     budget, written = memory.budget(), 0
 
@@ -141,4 +157,16 @@ def static_regex_replace(strings: Array, *, pattern: str, rewrite: str, replace_
     return _replace(strings, attribute_bytes(pattern), attribute_bytes(rewrite), replace_global)
 
 
-host_op.shapes("RegexFullMatch", "StaticRegexFullMatch", "RegexReplace", "StaticRegexReplace")(like_first)
+@op("StaticRegexReplace")
+def replace_characters(strings: Value, *, pattern: str, rewrite: str, replace_global: bool) -> Value:
+    characters = _as_class(attribute_bytes(pattern))
+    assert characters
+    return ReplaceCharacters((strings,), characters, attribute_bytes(rewrite), replace_global)
+
+
+def _needs_re2(attrs: Attrs) -> bool:
+    return "\\" in attrs.get("rewrite", "") or _as_class(attribute_bytes(attrs.get("pattern", ""))) is None
+
+
+host_op.shapes("StaticRegexReplace", when=_needs_re2)(like_first)
+host_op.shapes("RegexFullMatch", "StaticRegexFullMatch", "RegexReplace")(like_first)
