@@ -43,9 +43,9 @@ def scatter_kernel(body: Computation, root: Scatter, target: Target) -> Kernel:
 
     def emit(buffers: Sequence[k.Pointer], begin: Bound, end: Bound) -> None:
         read, output = Elements(dict(zip(body.parameters, buffers))), buffers[len(body.parameters)]
-        sources, rows = (k.thread_array(I64, count if at_most(count, _BATCH) else _BATCH) for _ in range(2))
 
-        def choose(update: Index, chosen: k.NumberVariable) -> None:
+        def locate(update: Index) -> tuple[k.Number, k.Number]:
+            """Gives the row of an update, and whether it is this task's to apply."""
             row, mine = k.constant(0), k.constant(True, BOOL)
             with read.scope(None):
                 for index, size in zip(indices, table.shape):
@@ -54,8 +54,7 @@ def scatter_kernel(body: Computation, root: Scatter, target: Target) -> Kernel:
             if owners > 1:
                 owner = (row * 0x9E37_79B1 >> 16) & (owners - 1)
                 mine = mine & (owner >= begin) & (owner < end)
-            sources[chosen.value], rows[chosen.value] = update.emit(), row
-            chosen.value = chosen.value + k.convert(mine, I64)
+            return row, mine
 
         def combine(update: Index, row: k.Pointer) -> None:
             for column, mask in _columns(read, width, lanes):
@@ -65,10 +64,19 @@ def scatter_kernel(body: Computation, root: Scatter, target: Target) -> Kernel:
                 (new,) = elementwise.apply_function(root.combiner, [old, new])
                 place.store(0, k.splat(storage.encode(new, root.dtype), column.lanes), mask)
 
+        if owners == 1 and not is_large:
+            for update in counting(count):
+                row, mine = locate(update)
+                with k.when(mine, likely=True), read.scope(None):
+                    combine(update, output + row * width)
+            return
+        sources, rows = (k.thread_array(I64, count if at_most(count, _BATCH) else _BATCH) for _ in range(2))
         for first in k.loop(0, count, _BATCH):
             chosen = k.Variable(0)
             for update in counting(count, first, k.minimum(first + _BATCH, count)):
-                choose(update, chosen)
+                row, mine = locate(update)
+                sources[chosen.value], rows[chosen.value] = update.emit(), row
+                chosen.value = chosen.value + k.convert(mine, I64)
             for i in k.loop(chosen.value):
                 if is_large:
                     ahead = output + rows[k.minimum(i + _ROWS_AHEAD, chosen.value - 1)] * width
