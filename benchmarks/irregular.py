@@ -208,6 +208,40 @@ def unicode_decode(random, scale):
     return tf.strings.unicode_decode(fed(sentences(random, 64, 150 * scale)), "UTF-8")
 
 
+@row
+def segment_sum(random, scale):
+    ids = np.sort(random.integers(0, 10_000 * scale, 100_000 * scale, "i"))
+    return tf.math.segment_sum(fed(random.standard_normal((len(ids), 32), "f")), fed(ids))
+
+
+@row
+def sparse_segment_mean(random, scale):
+    table = tf.Variable(random.standard_normal((50_000 * scale, 32), "f"))
+    ids = np.sort(random.integers(0, 5000 * scale, 100_000 * scale, "i"))
+    return tf.sparse.segment_mean(table, fed(random.integers(0, table.shape[0], len(ids), "i")), fed(ids))
+
+
+@row
+def partition_and_stitch(random, scale):
+    rows, groups = (
+        fed(random.standard_normal((100_000 * scale, 8), "f")),
+        fed(random.integers(0, 4, 100_000 * scale, "i")),
+    )
+    parts, places = (tf.dynamic_partition(x, groups, 4) for x in (rows, tf.range(tf.size(groups))))
+    return tf.dynamic_stitch(places, [part * (number + 2.0) for number, part in enumerate(parts)])
+
+
+@row
+def repeat(random, scale):
+    counts = fed(random.integers(0, 20, 20_000 * scale, "i"))
+    return tf.repeat(tf.range(tf.size(counts)), counts)
+
+
+@row
+def bincount(random, scale):
+    return tf.math.bincount(fed(random.integers(0, 5000, 500_000 * scale, "i")))
+
+
 def least_time(call):
     times, deadline = [], time.process_time() + SECONDS
     while len(times) < MIN_CALLS or time.process_time() < deadline:

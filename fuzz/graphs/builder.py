@@ -77,7 +77,7 @@ class RandomGraph(Choices):
         self.share_not_finite = self.choice([0, 0, 0, 0.002, 0.05])
         self.element_limit = self.choice(_ELEMENT_LIMITS)
         self.symbols = self.choice([[]] * 4 + [["batch"], ["length"], *[["batch", "length"]] * 2])
-        self.is_functional = self.chance(0.5)
+        self.is_functional, self.has_late_sizes = self.chance(0.5), False
         usual = [tf.float32] * 30 + [tf.float64] * 3
         usual += sorted(FLOATS, key=str) if self.numbers is Numbers.ROUNDED else [tf.int32] * 3 + DTYPES
         self.dtype = self.choice(usual[28:] if self.numbers is Numbers.EXTREME else usual)

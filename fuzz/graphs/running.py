@@ -24,7 +24,8 @@ Feeds = dict[str, np.ndarray]
 
 
 class Evaluator(Backend):
-    takes_open_sizes = False
+    def __init__(self, takes_open_sizes: bool = False) -> None:
+        self.takes_open_sizes = takes_open_sizes
 
     def compile(self, computation, kept=()):
         return EvaluatedModule(computation, None)

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from fuzz.checked_backend import CheckedBackend, Settings
-from fuzz.graphs import arithmetic, control_flow, movement, networks, products, state  # noqa: F401
+from fuzz.graphs import arithmetic, control_flow, late_sizes, movement, networks, products, state  # noqa: F401
 from fuzz.graphs.builder import ULPS, RandomGraph, tf
 from fuzz.graphs.inputs import Numbers, epsilon
 from fuzz.graphs.running import (
@@ -70,8 +70,9 @@ def trial(recipe: Recipe) -> Outcome:
         return Outcome(None, ["not run by TensorFlow"])
     twin = cache(lambda: RandomGraph(recipe, disturbed=True))
     disturbed = cache(lambda runs: from_tensorflow(twin(), calls, runs))
-    native = CheckedBackend(settings)
-    for name, backend, count in (("the evaluator", Evaluator(), 1), ("native code", native, None)):
+    # Sizes from data need open ones. Other graphs try the lowering for fixed shapes too.
+    native, evaluator = CheckedBackend(settings), Evaluator(graph.has_late_sizes)
+    for name, backend, count in (("the evaluator", evaluator, 1), ("native code", native, None)):
         found = from_tensorkiln(graph, calls[:count], backend)
         if text := _first_difference(found, expected, disturbed if graph.numbers is Numbers.ROUNDED else None):
             return Outcome(f"{name}: {text} ({graph.numbers.name.lower()} numbers, {graph.names}, {settings})")

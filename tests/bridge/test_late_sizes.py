@@ -129,6 +129,14 @@ def test_what_a_branch_needs_of_a_size_is_checked_only_there(native):
         assert_one_program(both, result, [{x: with_positives(count)} for count in (0, 5, 2, 3)])
 
 
+def test_a_node_checks_a_size_that_it_has_made_itself():
+    with twins() as both:
+        x = tf1.placeholder("float32", [None])
+        largest = tf.math.top_k(x[:3], count_above(x), name="largest").values
+        both.agree(largest, {x: with_positives(2)})
+        both.both_fail(largest, {x: with_positives(4)}, at="largest")
+
+
 def test_an_unmet_assumption_is_a_refusal_and_never_a_wrong_answer():
     with twins(native=True) as both:
         x = tf1.placeholder("float32", [None])

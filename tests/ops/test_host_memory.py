@@ -95,8 +95,6 @@ ROWS = {
     "bmp": lambda n: Row("DecodeImage", picture(n, "L", "BMP"), channels=4, dtype=F32),
     "tensor": lambda n: Row("ParseTensor", repeated_tensor(n), out_type=F32),
     "serialize": lambda n: Row("SerializeManySparse", *ONE_ENTRY, [n, 1]),
-    "selection": lambda n: Row("SparseSegmentSum", floats(1, root(n)), zeros(root(n)), zeros(root(n))),
-    "gradient": lambda n: Row("SparseSegmentMeanGrad", floats(1, root(n)), zeros(root(n)), zeros(root(n)), 1),
     "hashed cross": lambda n: crossed(n, I64),
     "text cross": lambda n: crossed(n, STRING),
     "cross batch": lambda n: Row("SparseCrossV2", [zeros(1, 2)], [["a"]], [[n, 1]], [], "x"),

@@ -235,6 +235,9 @@ class _Context:
     def late_size(self, value, likely, key=None):
         return int(self.constant(value))
 
+    def comes_from_data(self, value):
+        return False
+
     def known(self, value, may_be_open=False):
         return None if self.arguments.keys() & post_order([value]) else self.constant(value)
 

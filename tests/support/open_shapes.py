@@ -24,7 +24,6 @@ from tensorkiln.runtime.program import Program
 _STRUCTURAL = {
     "square, tall and wide matrices take different algorithms": "Svd BatchSvd XlaSvd MatrixSolveLs BatchMatrixSolveLs",
     "the number of candidates goes by the tile": "ApproxTopK",
-    "empty weights stand for none": "Bincount DenseBincount",
     "the length of the input says what it means": "DataFormatVecPermute",
 }
 # These may pin some sizes, but need no other guard.

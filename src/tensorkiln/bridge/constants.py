@@ -11,7 +11,7 @@ from tensorkiln.backends.device_arrays import Tensor, on_host
 from tensorkiln.bridge.late_sizes import LateSizes
 from tensorkiln.bridge.symbols import SMALL, Symbols
 from tensorkiln.dtypes import Array
-from tensorkiln.hlo import ListType, TensorType, Value
+from tensorkiln.hlo import Dim, ListType, TensorType, Value
 from tensorkiln.hlo.evaluator import evaluate_instruction
 from tensorkiln.hlo.evaluator.interpreter import Datum
 from tensorkiln.hlo.evaluator.open_sizes import as_integers, evaluate_open, fixed, holds_sizes
@@ -80,7 +80,7 @@ class Constants:
         """
         if contents.dtype.hasobject or not (is_any or _is_exact(contents) or not contents.ndim):
             return
-        if not self._pins_only_weights or (isinstance(value, Parameter) and value.weight):
+        if not self._pins_only_weights or _is_weight(value):
             self._samples[value] = _Sample(contents, position, is_any)
 
     def known(self, value: Value) -> Array | None:
@@ -97,13 +97,14 @@ class Constants:
         steps = post_order([value], self._missing_operands)
         return not any(self._is_late(x) or (isinstance(x, _RUN_TIME) and x not in self._values) for x in steps)
 
-    def require(self, value: Value, may_be_open: bool = False) -> Array:
+    def require(self, value: Value, may_be_open: bool = False, *, is_natural: bool = False) -> Array:
         """Finds what `value` holds.
 
-        The inputs that it depends on are pinned, except that with `may_be_open` integers become symbols.
+        The inputs that it depends on are pinned, except that with `may_be_open` integers become symbols. Where those
+        come from data, a negative one is an error if `is_natural`, and otherwise an unmet assumption.
         """
         if may_be_open and self._late.are_allowed and _may_hold_sizes(value):
-            value = self._with_late_sizes(value)
+            value = self._with_late_sizes(value, is_natural)
         steps = [step for step in post_order([value], self._missing_operands) if step not in self._values]
         for step in steps:
             if isinstance(step, _RUN_TIME) and not self._has_sample(step):
@@ -132,31 +133,42 @@ class Constants:
         key = repr(contents.tolist()) if holds_sizes(value, contents) else contents.tobytes()
         return self._shared.setdefault((value.type, key), hlo.constant(contents, value.dtype))
 
-    def _with_late_sizes(self, value: Value) -> Value:
+    def is_left_to_program(self, value: Value, may_be_open: bool) -> bool:
+        """Tells whether no one program can take `value` for a constant, so that it had better compute it."""
+        contents = self.known(value)
+        if not self._late.are_allowed or (contents is not None and (may_be_open or not holds_sizes(value, contents))):
+            return False
+        steps = post_order([value], self._missing_operands)
+        inputs = [x for x in steps if isinstance(x, _RUN_TIME) and x not in self._values]
+        if any(map(self._is_late, steps)) or not all(map(self._may_be_sampled, inputs)):
+            return True
+        if may_be_open and _may_hold_sizes(value):
+            is_steady = all(map(self._is_steady, inputs))
+        else:
+            is_steady = all(map(_is_weight, inputs)) and not any(self._open_sizes(x) for x in steps)
+        return not is_steady and self._late.serve_for_specializing()
+
+    def _with_late_sizes(self, value: Value, is_natural: bool) -> Value:
         """Puts late sizes in the place of those integers that only the program can compute."""
         if self.known(value) is not None:
             return value
         if isinstance(value, _ASSEMBLING) and all(map(_may_hold_sizes, value.operands)):
-            return value.with_operands(map(self._with_late_sizes, value.operands))
-        steps = post_order([value], self._missing_operands)
-        inputs = [x for x in steps if isinstance(x, _RUN_TIME) and x not in self._values]
-        if any(map(self._is_late, steps)) or not all(map(self._may_be_sampled, inputs)):
-            return self._late.as_sizes(value)
-        is_steady = all(self._is_steady(x) for x in inputs)
-        return value if is_steady or not self._late.serve_for_specializing() else self._late.as_sizes(value)
+            return value.with_operands(self._with_late_sizes(x, is_natural) for x in value.operands)
+        return self._late.as_sizes(value, is_natural) if self.is_left_to_program(value, may_be_open=True) else value
+
+    def _open_sizes(self, value: Value) -> list[Dim]:
+        contents = self._values.get(value)
+        return [*open_sizes(value), *(contents.flat if contents is not None and holds_sizes(value, contents) else ())]
 
     def _is_late(self, value: Value) -> bool:
-        contents = self._values.get(value)
-        held = contents.flat if contents is not None and holds_sizes(value, contents) else ()
-        return is_late(*open_sizes(value), *held)
+        return is_late(*self._open_sizes(value))
 
     def _may_be_sampled(self, value: Value) -> bool:
         return value in self._samples and (self._samples[value].may_be_large or not at_most(SMALL + 1, value.size))
 
     def _is_steady(self, value: Value) -> bool:
         """Tells whether one program can rely on this input: it is a weight, or its integers become symbols."""
-        is_weight = isinstance(value, Parameter) and value.weight
-        return is_weight or (self._samples[value].position is not None and _may_hold_sizes(value))
+        return _is_weight(value) or (self._samples[value].position is not None and _may_hold_sizes(value))
 
     def _missing_operands(self, value: Value) -> Sequence[Value]:
         return () if value in self._values or isinstance(value, _RUN_TIME) else value.operands
@@ -218,6 +230,10 @@ class Constants:
         if contents is None:
             contents = evaluate_instruction(pinned, list(map(fixed, value.operands, operands)))
         self._values[value] = contents
+
+
+def _is_weight(value: Value) -> bool:
+    return isinstance(value, Parameter) and value.weight
 
 
 def _may_hold_sizes(x: Tensor | Value) -> bool:

@@ -12,9 +12,9 @@ import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import reduce
+from functools import partial, reduce
 from operator import add, and_
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from tensorkiln import dtypes, errors, hlo
 from tensorkiln.dtypes import F64, I32, I64
@@ -66,6 +66,13 @@ class _Facts:
         return replace(self, equal=equal, outcomes=self.outcomes | {(size.terms, is_equality): outcome})
 
 
+class _Waiting(NamedTuple):
+    """A check that a node needs, once it has defined the sizes in these conditions."""
+
+    conditions: _Path
+    run: Callable[[_Path], None]
+
+
 class _Undecided(BaseException):
     """Cuts a lowering short. It holds the comparison, with its likelier outcome."""
 
@@ -78,6 +85,7 @@ class LateSizes:
         self.could_specialize = False
         self._facts = _Facts()
         self._path: _Path | None = None  # the outcomes for which a node is being lowered
+        self._waiting: list[_Waiting] = []
 
     @property
     def defined(self) -> frozenset[Atom]:
@@ -129,18 +137,32 @@ class LateSizes:
         set_sizes([size], [hlo.convert(value, I64)])
         by_key = self._facts.by_key | ({} if key is None else {key: size})
         self._facts = replace(self._facts, defined=self.defined | atoms, by_key=by_key)
+        self._run_waiting()
         return size
 
-    def as_sizes(self, integers: Value) -> Value:
-        """Makes sizes of a few integers from data, which most likely are sizes."""
+    def _can_check(self, condition: Condition) -> bool:
+        return all(self.is_defined(atom) for atom in sizes.symbols_in(condition.size) if atom.is_late)
+
+    def _run_waiting(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        for step in waiting:
+            if all(map(self._can_check, step.conditions)):
+                step.run(step.conditions)
+            else:
+                self._waiting.append(step)
+
+    def as_sizes(self, integers: Value, is_natural: bool) -> Value:
+        """Makes sizes of a few integers from data. A negative one is an error if `is_natural`, and else unlikely."""
 
         def assumed(position: int, value: Value) -> Dim:
             key = (integers, position) if integers.rank else integers
-            if key not in self._facts.by_key:
+            if key not in self._facts.by_key and is_natural:
+                hlo.check(value >= 0, "a size must not be negative, but is ", value, kind=SizeCheck)
+            elif key not in self._facts.by_key:
                 holds = (value >= 0) & (value <= MAX_LATE_SIZE)
                 message = "was compiled for a size, but got ", value
                 hlo.check(holds, *message, error=UnmetAssumptionError, kind=SizeCheck)
-            return self.define(hlo.convert(value, I32), sizes.DEFAULT_HINT, key)
+            return self.define(value if is_natural else hlo.convert(value, I32), sizes.DEFAULT_HINT, key)
 
         entries = hlo.unstack(hlo.reshape(hlo.convert(integers, I64), [integers.size]), 0)
         return hlo.reshape(hlo.constant([assumed(*x) for x in enumerate(entries)], integers.dtype), integers.shape)
@@ -203,22 +225,31 @@ class LateSizes:
         scope, facts, search = current_scope(), self._facts, _Search()
         token = scope.token
 
+        def exclude(error: OpError, failing: _Path) -> None:
+            check_unless(~reduce(and_, map(_holds, failing)), error, SizeCheck)
+
+        def settle(start: _Path) -> None:
+            if search.may_hold((*start[:-1], _opposite(start[-1]))):
+                self._assume(start[-1])
+            else:
+                self._facts = self._facts.knowing(start[-1])
+
         def attempt(path: _Path) -> Result:
             if path:
                 undo()
                 scope.token, self._facts = token, facts
-            for failing, error in search.failures:
-                check_unless(~reduce(and_, map(_holds, failing)), error, SizeCheck)
-            for position, condition in enumerate(path):
-                if search.may_hold((*path[:position], _opposite(condition))):
-                    self._assume(condition)
-                else:
-                    self._facts = self._facts.knowing(condition)
-            self._path = path
+            self._waiting = [_Waiting(failing, partial(exclude, error)) for failing, error in search.failures]
+            self._waiting += (_Waiting(path[: position + 1], settle) for position in range(len(path)))
             try:
-                return lower()
+                self._run_waiting()
+                self._path = path
+                result = lower()
+                # These need a size that only other outcomes define, so it is enough to exclude those outcomes.
+                for step in self._waiting:
+                    step.run(tuple(itertools.takewhile(self._can_check, step.conditions)))
+                return result
             finally:
-                self._path = None
+                self._path, self._waiting = None, []
 
         for path in itertools.islice(search, _MAX_ATTEMPTS):
             try:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import cast
 
@@ -52,6 +52,17 @@ _LARGEST_LITERAL = 64
 _FORWARDING = {"Identity", "IdentityN", "OptionalFromValue", *CALLS, *BRANCHES, *LOOPS}
 # What these give for sizes is a size. That cannot be read off their lowerings, which go by truncating.
 _ON_SIZES: dict[str, Callable[[Dim, Dim], Dim]] = {"FloorDiv": operator.floordiv, "FloorMod": operator.mod}
+# To these a negative size is an error. To others it may mean something, as -1 does to Reshape.
+_OF_NATURAL_SIZES = {
+    *("Fill", "Empty", "Range", "LinSpace", "Tile", "BroadcastTo", "OneHot", "Pad", "PadV2", "MirrorPad", "TopKV2"),
+    *("ScatterNd", "SparseToDense", "Bincount", "DenseBincount", "RandomUniform", "RandomStandardNormal"),
+    *(f"UnsortedSegment{kind}" for kind in ("Sum", "Prod", "Max", "Min")),
+    *(
+        f"SparseSegment{kind}{form}"
+        for kind in ("Sum", "Mean", "SqrtN")
+        for form in ("WithNumSegments", "Grad", "GradV2")
+    ),
+}
 _LIST_RESOURCE_OPS = ("TensorArray", "_TensorArray", "Stack")
 
 
@@ -164,10 +175,23 @@ class Tracer:
             raise InvalidArgumentError(f"has {len(inputs)} inputs, but needs {len(ports)}")
         if node.op in VARIANT_LOWERINGS and node.attrs.get("T") == dtypes.VARIANT:
             return [VARIANT_LOWERINGS[node.op](self, *inputs)]
+        if (lower_late := definition.lower_late) and is_recording():
+            as_tensors = replace(definition, constants=frozenset(), sizes=frozenset())
+            tensors = [self._operand(as_tensors, argument, dtype, x) for (argument, dtype), x in zip(ports, inputs)]
+            if any(self._comes_late(definition, argument, x) for (argument, _), x in zip(ports, tensors)):
+                return definition.invoke(lower_late, node, tensors, self)
         operands = [self._operand(definition, argument, dtype, x) for (argument, dtype), x in zip(ports, inputs)]
         if node.op in _ON_SIZES and is_recording() and (result := self._divided_sizes(node, operands)):
             return [result]
         return definition.invoke(definition.lower, node, operands, self)
+
+    def _comes_late(self, definition: OpDef, argument: Argument, x: object) -> bool:
+        if argument.name not in definition.constants or not isinstance(x, Value):
+            return False
+        may_be_open = argument.name in definition.sizes
+        return not (may_be_open and self._cast_sizes(x) is not None) and self.constants.is_left_to_program(
+            x, may_be_open
+        )
 
     def _divided_sizes(self, node: Node, operands: Sequence[object]) -> Value | None:
         x, y = (self.constants.shared(operand) for operand in operands)
@@ -182,7 +206,7 @@ class Tracer:
         return None if result is None else hlo.constant(result, x.dtype)
 
     def _folded(self, definition: OpDef, node: Node, inputs: list[Traced]) -> list[Traced] | None:
-        """Runs a host op now, if it has only constants for inputs, as the ListDiff of a tensordot does."""
+        """Runs a host op now, if it has only constants for inputs."""
         arrays = [self.known(x) if isinstance(x, Value) and x.dtype in dtypes.PLAIN else None for x in inputs]
         is_pure = not definition.stateful and dtypes.PLAIN.issuperset(definition.carried_dtypes(node.attrs))
         # One that takes a context may call functions or read files, and only the executor can give it that.
@@ -214,7 +238,7 @@ class Tracer:
         return value
 
     def _evaluated(self, definition: OpDef, node: Node, inputs: list[Traced]) -> list[Traced]:
-        """Folds an op that has only constants for inputs, for a program that can have no routines or late sizes."""
+        """Folds an op on constants, such as the ListDiff of a tensordot, for a program that can have no late sizes."""
         arrays = [self.known(x) if isinstance(x, Value) and x.dtype in dtypes.PLAIN else None for x in inputs]
         constants = [hlo.constant(x) for x in arrays if x is not None]
         is_pure = not definition.stateful and dtypes.PLAIN.issuperset(definition.carried_dtypes(node.attrs))
@@ -254,13 +278,18 @@ class Tracer:
         return self.constant(value) if argument.name in definition.constants else value
 
     def _sizes(self, value: Value) -> Array:
-        """Finds what a size input holds. Open sizes stay open through a cast to floats, if that is exact."""
+        """Finds what a size input holds."""
+        whole = self._cast_sizes(value)
+        return self.constant(value, may_be_open=True) if whole is None else whole
+
+    def _cast_sizes(self, value: Value) -> Array | None:
+        """Keeps sizes open through a cast to floats, if that is exact."""
         if isinstance(value, Convert) and value.dtype in dtypes.FLOATS:
             (source,), limit = value.operands, 2 ** int(dtypes.finfo(value.dtype).nmant)
             whole = self.known(source, may_be_open=True)
             if whole is not None and holds_sizes(source, whole) and all(-limit <= x <= limit for x in whole.flat):
                 return whole
-        return self.constant(value, may_be_open=True)
+        return None
 
     def tensor(self, x: Traced) -> Value:
         if isinstance(x, TracedVariable):
@@ -284,11 +313,16 @@ class Tracer:
         return None if contents is None or (holds_sizes(value, contents) and not may_be_open) else contents
 
     def constant(self, value: Value, *, may_be_open: bool = False) -> Array:
-        return self.constants.require(value, may_be_open)
+        return self.constants.require(value, may_be_open, is_natural=self.node.op in _OF_NATURAL_SIZES)
+
+    def comes_from_data(self, value: Value) -> bool:
+        return self.constants.is_left_to_program(value, may_be_open=True)
 
     def late_size(self, value: Value, likely: Dim, key: Hashable = None) -> Dim:
         if (known := self.known(value, may_be_open=True)) is not None:
             return as_dim(known.item())
+        if not self.late.are_allowed and self.constants.follows_from_sizes(value):
+            return int(self.constant(value))
         return self.late.define(value, max(hint(likely), 1), key)
 
     def shared_constant(self, value: Traced) -> Value | None:

@@ -51,6 +51,9 @@ class TracingContext(LoweringContext, Protocol):
     def constant(self, value: Value, *, may_be_open: bool = False) -> Array:
         """Returns what `value` holds, even if the program must be specialised on it. May raise DataDependentError."""
 
+    def comes_from_data(self, value: Value) -> bool:
+        """Tells whether `constant` would have to make late sizes of these integers."""
+
     def shared_constant(self, value: Traced) -> Value | None:
         """Interns `value` if it is a known shape or index, so that equal contents give the same object."""
 

@@ -85,6 +85,7 @@ class OpDef:
     stateful: bool = False
     cpu_only: bool = False  # its lowering needs routines or late sizes, which no GPU has
     lower: OpFunction | None = None
+    lower_late: OpFunction | None = None  # for when some of `constants` come from data
     host: OpFunction | None = None
     result_shapes: OpFunction | None = None  # with this rule, a program can call `host`
     needs_host: Callable[[Attrs], bool] | None = None  # tells for which attributes `lower` will not do
@@ -304,6 +305,13 @@ class Lowerings(Registrar):
 
     def _attach(self, definition: OpDef, function: OpFunction) -> None:
         definition.lower, definition.cpu_only = function, self._cpu_only
+
+
+class LateLowerings(Registrar):
+    """Registers an op's second lowering, for when its `constants` come from data. It takes all inputs as HLO values."""
+
+    def _attach(self, definition: OpDef, function: OpFunction) -> None:
+        definition.lower_late = function
 
 
 class HostKernels(Registrar):

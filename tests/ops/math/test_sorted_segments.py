@@ -13,7 +13,8 @@ KINDS = ["Sum", "Mean", "SqrtN"]
 test_segments = table(
     *(Row(op, values(6, 2, dtype=dtype), IDS) for op in SEGMENTS for dtype in (F32, F16, BF16, I32, U8)),
     *(Row(op, x, ids) for op in SEGMENTS for x, ids in ((floats(0, 2), []), (floats(6, 0), IDS), (ODD, IDS))),
-    Row("SegmentMean", values(6, dtype=C64), IDS),
+    *(Row(op, values(6, dtype=C64), IDS) for op in SEGMENTS[:3]),
+    Row("SegmentSum", floats(1000, 75), np.arange(1000) // 450 * 2, tolerance=1e-4),
     *(rejected("SegmentSum", floats(3), ids) for ids in ([0, 2, 1], [-1, 0, 0], [0, 0])),
     *(Row(f"SparseSegment{kind}", floats(4, 3, dtype=t), ROWS, IDS) for kind in KINDS for t in ordered(dtypes.FLOATS)),
     *(Row(f"SparseSegment{kind}WithNumSegments", floats(4), ROWS, IDS, 7) for kind in KINDS),

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from tensorkiln.dtypes import BOOL, I64, Array
+from tensorkiln.dtypes import BOOL, I32, I64, Array
 from tensorkiln.hlo.ir import need
 from tensorkiln.hlo.routines import Routine
 from tensorkiln.hlo.sizes import Dim, fixed_shape
-from tensorkiln.hlo.types import TensorType, Type
+from tensorkiln.hlo.types import TensorType, TupleType, Type
 
 
 class FindTrue(Routine):
@@ -26,3 +26,22 @@ class FindTrue(Routine):
         found = np.argwhere(operands[0])[: len(result)]
         result[: len(found)] = found
         return result
+
+
+class GroupPositions(Routine):
+    """Sorts the positions of a vector stably by its s32 elements, which are clamped to be below `groups`.
+
+    It also gives where each group ends among them.
+    """
+
+    groups: int
+
+    def infer(self) -> Type:
+        (keys,) = self.operands
+        valid = keys.dtype == I32 and keys.rank == 1 and self.groups > 0
+        need(valid, "{} needs an s32 vector and a group, not {} and {}", self.opcode, keys.type, self.groups)
+        return TupleType((TensorType(I64, keys.shape), TensorType(I64, (self.groups,))))
+
+    def evaluate(self, *operands: Array) -> list[Array]:
+        keys = operands[0].clip(0, self.groups - 1)
+        return [np.argsort(keys, kind="stable"), np.cumsum(np.bincount(keys, minlength=self.groups))]

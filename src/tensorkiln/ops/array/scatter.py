@@ -8,21 +8,17 @@ import numpy as np
 
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import ALL, BOOL, I32, INDICES, NUMBERS, PLAIN, REALS, Array, DType
-from tensorkiln.hlo import Shape, Value
-from tensorkiln.hlo.sizes import fixed_shape, minimum
+from tensorkiln.hlo import Value
+from tensorkiln.hlo.sizes import minimum
 from tensorkiln.ops.array.gather import BAD_INDICES_POLICY, coordinates
-from tensorkiln.ops.operands import (
-    INDEX_TYPES,
-    check_indices,
-    keep_larger,
-    keep_smaller,
-    shape_from,
-)
+from tensorkiln.ops.context import LoweringContext
+from tensorkiln.ops.element_checks import check_values
+from tensorkiln.ops.operands import INDEX_TYPES, check_indices, keep_larger, keep_smaller, shape_from
 from tensorkiln.ops.preconditions import require, require_min_rank, require_rank, require_shape
-from tensorkiln.ops.registry import HostKernels, Lowerings, Signature
+from tensorkiln.ops.registry import LateLowerings, Lowerings, Signature
 
 op = Lowerings(__name__)
-host_op = HostKernels(__name__)
+late_op = LateLowerings(__name__)
 
 # Takes the old element and the update. None overwrites.
 Combiner = Callable[[Value, Value], Value] | None
@@ -98,15 +94,13 @@ _inplace("InplaceAdd", _accumulate)
 _inplace("InplaceSub", hlo.subtract)
 
 
-def _stitching(indices: list[Array], data: Sequence[Value | Array]) -> tuple[Array, Shape]:
-    """Returns where each row of all the data goes, and the shape of the result."""
+def _stitched_rows(indices: Sequence[Value | Array], data: Sequence[Value]) -> list[Value]:
+    """Gives each piece of the data one axis in the place of those of its indices."""
     require(data, "needs at least one tensor")
-    row = data[0].shape[indices[0].ndim :]
+    row = data[0].shape[len(indices[0].shape) :]
     for positions, piece in zip(indices, data):
-        require_shape("data", piece, positions.shape + row)
-    targets = np.concatenate([positions.ravel() for positions in indices])
-    require(targets.min(initial=0) >= 0, f"index {targets.min(initial=0)} is negative")
-    return targets, (int(targets.max(initial=-1)) + 1, *row)
+        require_shape("data", piece, (*positions.shape, *row))
+    return [hlo.reshape(piece, (positions.size, *row)) for positions, piece in zip(indices, data)]
 
 
 _STITCH = Signature(inputs=["indices: N * int32", "data: N * T"], outputs=["merged: T"], constants=["indices"])
@@ -115,8 +109,10 @@ _STITCH = Signature(inputs=["indices: N * int32", "data: N * T"], outputs=["merg
 @op("DynamicStitch", _STITCH)
 @op("ParallelDynamicStitch", _STITCH)
 def dynamic_stitch(indices: list[Array], data: list[Value]) -> Value:
-    targets, shape = _stitching(indices, data)
-    rows = [hlo.reshape(piece, (at.size, *shape[1:])) for at, piece in zip(indices, data)]
+    rows = _stitched_rows(indices, data)
+    targets = np.concatenate([positions.ravel() for positions in indices])
+    require(targets.min(initial=0) >= 0, f"index {targets.min(initial=0)} is negative")
+    shape = int(targets.max(initial=-1)) + 1, *rows[0].shape[1:]
     # Gradients compute shapes with this op, and a gather keeps their sizes open. The last row for a place wins.
     places, from_end = np.unique(targets[::-1], return_index=True)
     sources = hlo.constant(len(targets) - 1 - from_end, I32)
@@ -126,12 +122,17 @@ def dynamic_stitch(indices: list[Array], data: list[Value]) -> Value:
     return hlo.scatter(hlo.zeros(shape, merged.dtype), [hlo.constant(places)], merged)
 
 
-@host_op("DynamicStitch")
-@host_op("ParallelDynamicStitch")
-def dynamic_stitch_on_host(indices: list[Array], data: list[Array]) -> Array:
-    merged = dtypes.zeros(fixed_shape(_stitching(indices, data)[1]), data[0].dtype)
-    for positions, piece in zip(indices, data):
-        merged[positions.ravel()] = piece.reshape((positions.size, *merged.shape[1:]))
+@late_op("DynamicStitch")
+@late_op("ParallelDynamicStitch")
+def dynamic_stitch_from_data(indices: list[Value], data: list[Value], *, context: LoweringContext) -> Value:
+    rows, last = _stitched_rows(indices, data), hlo.constant(-1, I32)
+    for number, positions in enumerate(indices):
+        check_values(positions >= 0, f"indices[{number}]", positions, "which is negative")
+        last = hlo.maximum(last, hlo.reduce_max(positions))
+    count = context.late_size(hlo.convert(last, dtypes.I64) + 1, sum(x.size for x in indices))
+    merged = hlo.zeros((count, *rows[0].shape[1:]), rows[0].dtype)
+    for positions, piece in zip(indices, rows):
+        merged = hlo.scatter(merged, [hlo.reshape(positions, [positions.size])], piece)
     return merged
 
 

@@ -7,17 +7,18 @@ import math
 import numpy as np
 
 from tensorkiln import dtypes, hlo
-from tensorkiln.dtypes import ALL, F32, F64, I32, I64, INDICES, INTEGERS, PLAIN, VARIANT, Array, DType
+from tensorkiln.dtypes import ALL, I32, I64, INDICES, PLAIN, VARIANT, Array, DType
 from tensorkiln.hlo import Dim, Shape, Value
-from tensorkiln.hlo.sizes import Size, as_dim, ceil_divide, identical, is_fixed
+from tensorkiln.hlo.sizes import hint, identical, is_late, substituted, symbols_in
 from tensorkiln.hlo.types import replaced
+from tensorkiln.ops.context import LoweringContext
 from tensorkiln.ops.operands import (
     conjugate,
     int_scalar,
     int_vector,
+    is_zero,
     normalize_axis,
     shape_from,
-    size_scalar,
     size_vector,
     valid_shape,
 )
@@ -71,17 +72,17 @@ def ensure_shape(x: Value, *, shape: Shape | None) -> Value:
     sizes=["shape"],
     Tshape=INDICES,
 )
-def reshape(x: Value, shape: Array) -> Value:
+def reshape(x: Value, shape: Array, *, context: LoweringContext) -> Value:
     require_rank("shape", shape, 0, 1)
     sizes = size_vector("shape", shape.ravel())
     missing = [axis for axis, size in enumerate(sizes) if size == -1]
     require(len(missing) <= 1, f"only one size may be -1, but the shape is {sizes}")
     for axis in missing:
-        sizes[axis] = _missing_size(x.shape, sizes, valid_shape("shape", replaced(sizes, axis)))
+        sizes[axis] = _missing_size(x.shape, sizes, valid_shape("shape", replaced(sizes, axis)), context)
     return hlo.reshape(x, valid_shape("shape", sizes))
 
 
-def _missing_size(shape: Shape, wanted: list[Dim], given: Shape) -> Dim:
+def _missing_size(shape: Shape, wanted: list[Dim], given: Shape, context: LoweringContext) -> Dim:
     """Finds the size that -1 stands for in `wanted`, whose other sizes are `given`."""
     # The axes that both shapes have cancel, whether they are empty or not.
     rest: list[Dim] = list(shape)
@@ -93,12 +94,26 @@ def _missing_size(shape: Shape, wanted: list[Dim], given: Shape) -> Dim:
         else:
             kept *= rest.pop(at)
     available = math.prod(rest)
+    if _data_may_zero(divisor) or _data_may_zero(kept + available):
+        return _missing_late_size(shape, given, context)
     if divisor == 0 or kept + available == 0:
         # If the other sizes already make the tensor empty, the axes that are not empty decide.
         return math.prod(size for size in shape if size) // math.prod(size for size in given if size)
     missing, left_over = divmod(available, divisor)
     require(left_over * kept == 0, f"cannot reshape {math.prod(shape)} values of shape {list(shape)} to {wanted}")
     return missing
+
+
+def _data_may_zero(size: Dim) -> bool:
+    """Tells whether a size is 0 once all that come from data are."""
+    return is_late(size) and identical(substituted(size, {x: 0 for x in symbols_in(size) if x.is_late}), 0)
+
+
+def _missing_late_size(shape: Shape, given: Shape, context: LoweringContext) -> Dim:
+    """As `_missing_size`, where only the program can tell whether the other sizes make the tensor empty."""
+    full, others = (hlo.reduce_product(hlo.maximum(hlo.constant(sizes, I64), 1)) for sizes in (shape, given))
+    count = hlo.select(is_zero(math.prod(given)), full, hlo.constant(math.prod(shape), I64))
+    return context.late_size(hlo.maximum(count / others, 0), hint(math.prod(shape)) // max(hint(math.prod(given)), 1))
 
 
 @op(
@@ -216,56 +231,6 @@ def zeros_like(x: Value) -> Value:
 @op("OnesLike", inputs=["x: T"], outputs=["y: T"], shape_only=["x"], T=PLAIN)
 def ones_like(x: Value) -> Value:
     return hlo.full_like(x, 1)
-
-
-@op(
-    "Range",
-    inputs=["start: Tidx", "limit: Tidx", "delta: Tidx"],
-    outputs=["output: Tidx"],
-    attrs={"Tidx": I32},
-    constants=["start", "limit", "delta"],
-    sizes=["start", "limit", "delta"],
-    Tidx=dtypes.REALS,
-)
-def range_(start: Array, limit: Array, delta: Array, *, Tidx: DType) -> Value:
-    for name, x in (("start", start), ("limit", limit), ("delta", delta)):
-        require_one_element(name, x)
-    first, last, step = bounds = [x.ravel()[0] for x in (start, limit, delta)]
-    if Tidx in INTEGERS or (not is_fixed(*bounds) and all(isinstance(x, Size) or x % 1 == 0 for x in bounds)):
-        first, last, step = map(as_dim, bounds)
-    else:
-        first, last, step = (Tidx.type(int(x)) if isinstance(x, Size) else x for x in bounds)
-    require(first <= last if step > 0 else step < 0 and first >= last, f"cannot count from {first} to {last} by {step}")
-    if isinstance(step, int | Size):
-        count = ceil_divide(last - first, step) if step > 0 else ceil_divide(first - last, -step)
-    else:
-        with np.errstate(all="ignore"):
-            quotient = float(np.ceil(abs((last - first) / step)))
-        count = int(quotient) if math.isfinite(quotient) else 2**63
-    require(count < 2**63, f"there are too many numbers from {first} to {last} by {step}")
-    positions = hlo.iota(Tidx, [count])
-    return positions if identical((first, step), (0, 1)) else positions * step + first
-
-
-@op(
-    "LinSpace",
-    inputs=["start: T", "stop: T", "num: Tidx"],
-    outputs=["output: T"],
-    attrs={"Tidx": I32},
-    constants=["num"],
-    sizes=["num"],
-    T={F32, F64},
-    Tidx=INDICES,
-)
-def lin_space(start: Value, stop: Value, num: Array) -> Value:
-    require_rank("start", start, 0)
-    require_rank("stop", stop, 0)
-    require_rank("num", num, 0)
-    count = size_scalar("num", num)
-    require(count > 0, f"num must be positive, but is {count}")
-    positions = hlo.iota(I64, [count])
-    inner = start + (stop - start) / (count - 1) * hlo.convert(positions, start.dtype)
-    return hlo.select(positions > 0, hlo.select(positions < count - 1, inner, stop), start)
 
 
 @op(

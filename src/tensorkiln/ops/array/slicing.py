@@ -10,7 +10,7 @@ from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import I64, INDICES, Array
 from tensorkiln.hlo import Dim, Operand, Shape, Value
 from tensorkiln.hlo.primitives import Concatenate, spread
-from tensorkiln.hlo.sizes import as_dim, at_most, ceil_divide, identical, is_fixed, minimum, natural
+from tensorkiln.hlo.sizes import as_dim, at_most, ceil_divide, identical, is_fixed, is_late, minimum, natural
 from tensorkiln.ops.context import TracingContext
 from tensorkiln.ops.operands import int_vector, shape_from, size_vector
 from tensorkiln.ops.preconditions import require, require_shape
@@ -43,6 +43,20 @@ def _constant_entry(entry: Dim | Value, context: TracingContext) -> Dim:
     return as_dim(context.constant(entry, may_be_open=True).item()) if isinstance(entry, Value) else entry
 
 
+def _constant_start(start: Dim | Value, context: TracingContext) -> Dim:
+    if isinstance(start, Value) and context.comes_from_data(start):
+        hlo.check(start >= 0, "begin must not be negative, but holds ", start)
+        return context.late_size(hlo.maximum(start, 0), 1)
+    return _constant_entry(start, context)
+
+
+def _has_late_sign(bound: Bound, context: TracingContext) -> bool:
+    """Tells whether only the data can say from which end a bound counts."""
+    if isinstance(bound, Value):
+        return context.comes_from_data(bound)
+    return bound is not None and is_late(bound) and not (at_most(0, bound) or at_most(bound, -1))
+
+
 def _require_within(offset: Dim | Value, low: Dim, high: Dim, what: str, complaint: str) -> None:
     if not isinstance(offset, Value):
         require(low <= offset <= high, f"{what} {offset} {complaint}")
@@ -65,7 +79,7 @@ def slice_(x: Value, begin: Value, size: Array, *, context: TracingContext) -> V
     given = zip(_entries(begin, context), size_vector("size", size, x.rank), x.shape)
     for axis, (start, length, whole) in enumerate(given):
         if length == -1:
-            start = _constant_entry(start, context)
+            start = _constant_start(start, context)
             _require_within(start, 0, whole, f"begin[{axis}] is", f"but must be in [0, {whole}]")
             length = whole - start
         require(0 <= length <= whole, f"size[{axis}] is {length}, but must be in [0, {whole}]")
@@ -121,8 +135,10 @@ class _AxisRange(NamedTuple):
         return cls.starting(hlo.select(index < 0, index + size, index), 1)
 
     @classmethod
-    def counted(cls, begin: Bound, end: Bound, step: int, size: Dim, length: Dim) -> _AxisRange:
-        """Returns a range whose bounds come at run time, and which must have `length` positions."""
+    def counted(
+        cls, begin: Bound, end: Bound, step: int, size: Dim, length: Dim | None, context: TracingContext
+    ) -> _AxisRange:
+        """Returns a range whose bounds come at run time, and which must have `length` positions if that is given."""
 
         def position(bound: Bound, default: Dim) -> Value:
             if bound is None:
@@ -132,7 +148,10 @@ class _AxisRange(NamedTuple):
 
         first, stop = position(begin, 0), position(end, size)
         count = hlo.select(stop > first, (stop - first - 1) / step + 1, 0)
-        hlo.check(hlo.equal(count, length), "a range has ", count, f" elements, but must have {length}")
+        if length is None:
+            length = context.late_size(count, size)
+        else:
+            hlo.check(hlo.equal(count, length), "a range has ", count, f" elements, but must have {length}")
         span = spread(length, step - 1)
         require(span <= size, f"{length} elements, {step} apart, do not fit in {size}")
         return cls.starting(first, span, step)
@@ -200,15 +219,19 @@ class StridedSlice:
                 sizes.append(1)
             elif entry in indexed:
                 require(step > 0, f"strides[{entry}] is {step}, but must be positive for a single index")
-                runs.append(_AxisRange.at(starts[entry], shape[axis], axis))
+                index = starts[entry]
+                index = hlo.as_value(index, I64) if _has_late_sign(index, context) else index
+                runs.append(_AxisRange.at(index, shape[axis], axis))
             else:
                 require(step, f"strides[{entry}] must not be zero")
                 bounds = [None if entry in open_begin else starts[entry], None if entry in open_end else stops[entry]]
                 if step < 0:  # x[i:j:-1] is x[::-1][-1 - i : -1 - j]
                     reversed_axes.append(axis)
                     bounds, step = [None if bound is None else -1 - bound for bound in bounds], -step
-                if len(sizes) < len(expected) and any(isinstance(bound, Value) for bound in bounds):
-                    runs.append(_AxisRange.counted(bounds[0], bounds[1], step, shape[axis], expected[len(sizes)]))
+                length = expected[len(sizes)] if len(sizes) < len(expected) else None
+                is_counted = length is not None and any(isinstance(bound, Value) for bound in bounds)
+                if is_counted or any(_has_late_sign(bound, context) for bound in bounds):
+                    runs.append(_AxisRange.counted(bounds[0], bounds[1], step, shape[axis], length, context))
                 else:
                     start, stop = (None if bound is None else _constant_entry(bound, context) for bound in bounds)
                     runs.append(_AxisRange.between(start, stop, step, shape[axis]))

@@ -3,27 +3,41 @@
 from __future__ import annotations
 
 from tensorkiln import dtypes, hlo
-from tensorkiln.dtypes import I32, INDICES, NUMBERS, REALS, Array, DType
+from tensorkiln.dtypes import I32, I64, INDICES, NUMBERS, REALS, Array, DType
 from tensorkiln.hlo import Shape, Value
 from tensorkiln.hlo.sizes import identical
-from tensorkiln.ops.operands import size_scalar, valid_shape
+from tensorkiln.ops.element_checks import check_values
+from tensorkiln.ops.operands import check_unless_empty, flat_positions, size_scalar, unless_empty, valid_shape
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
 from tensorkiln.ops.registry import Lowerings
 
 op = Lowerings(__name__)
 
 
+def _weights(given: Value, ones: Value) -> Value:
+    """Returns a weight for each number. Weights with no elements stand for `ones`."""
+    if identical(given.shape, ones.shape):
+        return given
+    if identical(given.size, 0):
+        return ones
+    fits = hlo.constant(False)
+    if given.rank == ones.rank:
+        fits = hlo.reduce_all(hlo.equal(hlo.constant(given.shape, I64), hlo.constant(ones.shape, I64)))
+    check_unless_empty(
+        given.size, fits, f"weights must have shape {list(ones.shape)}, but has shape {list(given.shape)}"
+    )
+    return unless_empty(given.size, hlo.gather(hlo.reshape(given, [given.size]), [flat_positions(ones.shape)]), ones)
+
+
 def _bincount(numbers: Value, size: Array, weights: Value, rows: Shape, binary: bool) -> Value:
     """Counts each number, in the whole of `numbers` or in each of its `rows`. Numbers from `size` up are dropped."""
     require_rank("size", size, 0)
     bins = hlo.zeros(valid_shape("size", [*rows, size.item()]), weights.dtype)
-    is_weighted = identical(weights.shape, numbers.shape) or weights.size != 0
-    if is_weighted:
-        require_shape("weights", weights, numbers.shape)
-    hlo.check(hlo.reduce_all(numbers >= 0), "the input must not be negative")
-    updates = weights if is_weighted and not binary else hlo.full(numbers.shape, 1, weights.dtype)
+    ones = hlo.full(numbers.shape, 1, weights.dtype)
+    weights = _weights(weights, ones)
+    check_values(numbers >= 0, "input", numbers, "but must not be negative")
     indices = [hlo.iota(I32, numbers.shape), numbers] if rows else [numbers]
-    return hlo.scatter(bins, indices, updates, None if binary else hlo.add)
+    return hlo.scatter(bins, indices, ones if binary else weights, None if binary else hlo.add)
 
 
 @op(

@@ -7,14 +7,8 @@ from collections.abc import Callable, Collection
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import I32, NUMBERS, REALS, Array, DType
 from tensorkiln.hlo import Operand, Value
-from tensorkiln.ops.operands import (
-    INDEX_TYPES,
-    check_unless_empty,
-    highest_finite,
-    lowest_finite,
-    size_scalar,
-    valid_shape,
-)
+from tensorkiln.ops.element_checks import check_values
+from tensorkiln.ops.operands import INDEX_TYPES, highest_finite, lowest_finite, size_scalar, unless_empty, valid_shape
 from tensorkiln.ops.preconditions import require
 from tensorkiln.ops.registry import Lowerings, Signature
 
@@ -44,8 +38,9 @@ def _segment_reduction(
     @op(f"UnsortedSegment{kind}", signature)
     def checking(data: Value, ids: Value, num_segments: Array) -> Value:
         result = dropping(data, ids, num_segments)
-        largest, count = hlo.convert(hlo.reduce_max(ids), dtypes.I64), result.shape[0]  # negative ids are dropped
-        check_unless_empty(data.size, largest < count, "segment id ", largest, f" is out of range [0, {count})")
+        count = result.shape[0]
+        holds = unless_empty(data.size, hlo.convert(ids, dtypes.I64) < count, True)  # negative ids are dropped
+        check_values(holds, "segment_ids", ids, f"which is not in [0, {count})")
         return result
 
 

@@ -243,8 +243,8 @@ _pooling("QuantizedAvgPool", Pooling.average)
     sizes=["shape"],
     T={U8, I32},
 )
-def reshape_levels(x: Value, shape: Array, low: Value, high: Value) -> Quantized:
-    return _Range(low, high, x.dtype).with_levels(reshape(x, shape))
+def reshape_levels(x: Value, shape: Array, low: Value, high: Value, *, context: LoweringContext) -> Quantized:
+    return _Range(low, high, x.dtype).with_levels(reshape(x, shape, context=context))
 
 
 @op(

@@ -10,8 +10,7 @@ from tensorkiln.dtypes import FLOATS, I64, NUMBERS, REALS, Array, DType
 from tensorkiln.hlo import Value
 from tensorkiln.hlo.sizes import natural
 from tensorkiln.ops.host_arrays import elements, scalar
-from tensorkiln.ops.math.sorted_segments import reduce_segments, widen_array
-from tensorkiln.ops.operands import normalize_axis
+from tensorkiln.ops.operands import accumulator, normalize_axis
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
 from tensorkiln.ops.registry import HostKernels
 from tensorkiln.ops.shape_rules import (
@@ -31,9 +30,15 @@ def _groups(indices: Array) -> tuple[Array, Array]:
     return distinct, ids.ravel()
 
 
-def _reduce_groups(combine: np.ufunc, values: Array, ids: Array, groups: int | None = None) -> Array:
-    order = np.argsort(ids, kind="stable")
-    return reduce_segments(combine, values[order], ids[order], groups)
+def _widened(values: Array) -> Array:
+    return values.astype(accumulator(values.dtype), copy=False)
+
+
+def _reduce_groups(combine: np.ufunc, values: Array, ids: Array) -> Array:
+    """Reduces the values of each id that `_groups` has given."""
+    order, wide = np.argsort(ids, kind="stable"), _widened(values)
+    starts = np.flatnonzero(np.diff(ids[order], prepend=-1))
+    return combine.reduceat(wide[order], starts, dtype=wide.dtype).astype(values.dtype)
 
 
 def _aligned(a: Sparse, b: Sparse) -> tuple[Array, Array, Array]:
@@ -106,11 +111,11 @@ _register_reduction("SparseReduceMaxSparse", np.maximum, REALS)
 
 @host_op("SparseSoftmax", inputs=sparse_arguments("sp_"), outputs=["output: T"], T=FLOATS)
 def sparse_softmax(indices: Array, values: Array, shape: Array) -> Array:
-    logits = Sparse.checked(indices, widen_array(values), shape).ordered()
+    logits = Sparse.checked(indices, _widened(values), shape).ordered()
     require(shape.size >= 2, f"the input has rank {shape.size}, but needs at least 2")
     _, rows = _groups(logits.indices[:, :-1])
-    weights = np.exp(logits.values - reduce_segments(np.maximum, logits.values, rows)[rows])
-    return (weights / reduce_segments(np.add, weights, rows)[rows]).astype(values.dtype)
+    weights = np.exp(logits.values - _reduce_groups(np.maximum, logits.values, rows)[rows])
+    return (weights / _reduce_groups(np.add, weights, rows)[rows]).astype(values.dtype)
 
 
 def _values_at(places: Array, indices: Array, values: Array) -> Array:

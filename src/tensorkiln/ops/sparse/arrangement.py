@@ -11,11 +11,12 @@ from tensorkiln.hlo import Dim, Value
 from tensorkiln.hlo.routines.selection import FindTrue
 from tensorkiln.hlo.sizes import at_most, exact_quotient, identical, natural
 from tensorkiln.ops.context import LoweringContext
+from tensorkiln.ops.element_checks import check_below, check_each, listed
 from tensorkiln.ops.operands import normalize_axis, shape_from, widened
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
 from tensorkiln.ops.registry import Lowerings, Signature
 from tensorkiln.ops.sparse.entries import Entries, all_of, flat_positions_of, joined, scalars
-from tensorkiln.ops.sparse.rows import Partition, check_below, check_each, count_rows, listed, size_from
+from tensorkiln.ops.sparse.rows import Partition, count_rows, size_from
 from tensorkiln.ops.sparse.tensors import sparse_arguments
 
 op = Lowerings(__name__, cpu_only=True)

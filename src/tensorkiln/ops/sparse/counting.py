@@ -9,6 +9,7 @@ from tensorkiln.dtypes import F32, F64, I32, I64, INDICES, NUMBERS, Array
 from tensorkiln.hlo import Dim, Value
 from tensorkiln.hlo.sizes import minimum
 from tensorkiln.ops.context import HostContext, LoweringContext
+from tensorkiln.ops.element_checks import check_each
 from tensorkiln.ops.host_arrays import require_splits, row_ids
 from tensorkiln.ops.operands import is_zero, unless_empty
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
@@ -18,7 +19,7 @@ from tensorkiln.ops.shape_rules import (
     sparse_shapes,
 )
 from tensorkiln.ops.sparse.entries import Entries, all_of
-from tensorkiln.ops.sparse.rows import LIKELY_WIDTH, Partition, check_each, size_from
+from tensorkiln.ops.sparse.rows import LIKELY_WIDTH, Partition, size_from
 from tensorkiln.ops.sparse.tensors import Sparse
 
 op = Lowerings(__name__, cpu_only=True)

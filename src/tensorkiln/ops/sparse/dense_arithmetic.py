@@ -10,11 +10,12 @@ from tensorkiln.dtypes import COMPLEX, I32, I64, INDICES, INEXACT, INTEGERS, NUM
 from tensorkiln.hlo import Value
 from tensorkiln.hlo.routines.sparse_dot import SparseDot
 from tensorkiln.ops.context import LoweringContext
+from tensorkiln.ops.element_checks import check_each, listed
 from tensorkiln.ops.operands import adjoint_of, conjugate, normalize_axis, valid_shape, widen
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
 from tensorkiln.ops.registry import Lowerings, Signature
 from tensorkiln.ops.sparse.entries import Entries, all_of, flat_positions_of
-from tensorkiln.ops.sparse.rows import LIKELY_WIDTH, check_each, listed
+from tensorkiln.ops.sparse.rows import LIKELY_WIDTH
 from tensorkiln.ops.sparse.tensors import sparse_arguments
 
 op = Lowerings(__name__, cpu_only=True)

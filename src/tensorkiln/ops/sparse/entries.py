@@ -11,8 +11,8 @@ from tensorkiln.dtypes import I64, DType
 from tensorkiln.hlo import Dim, Value
 from tensorkiln.hlo.sizes import natural
 from tensorkiln.ops.context import LoweringContext
+from tensorkiln.ops.element_checks import Message, check_each, is_below, listed
 from tensorkiln.ops.preconditions import require_rank, require_shape
-from tensorkiln.ops.sparse.rows import Message, check_each, is_below, listed
 
 
 def all_of(conditions: Sequence[Value]) -> Value:

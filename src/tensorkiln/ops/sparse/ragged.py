@@ -10,20 +10,12 @@ from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.hlo import Dim, Value
 from tensorkiln.limits import MAX_LATE_SIZE
 from tensorkiln.ops.context import LoweringContext
+from tensorkiln.ops.element_checks import Message, check_below, check_each
 from tensorkiln.ops.operands import size_vector, valid_shape
 from tensorkiln.ops.preconditions import require, require_min_rank, require_rank
 from tensorkiln.ops.registry import Lowerings
 from tensorkiln.ops.sparse.entries import joined
-from tensorkiln.ops.sparse.rows import (
-    LIKELY_WIDTH,
-    Message,
-    Partition,
-    check_below,
-    check_each,
-    count_rows,
-    nested_partitions,
-    size_from,
-)
+from tensorkiln.ops.sparse.rows import LIKELY_WIDTH, Partition, count_rows, nested_partitions, size_from
 
 op = Lowerings(__name__, cpu_only=True)
 

@@ -2,54 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tensorkiln import dtypes, hlo
-from tensorkiln.dtypes import I64, U64
-from tensorkiln.hlo import Dim, Operand, Value
+from tensorkiln import hlo
+from tensorkiln.dtypes import I64
+from tensorkiln.hlo import Dim, Value
 from tensorkiln.hlo.routines.rows import CountRows, ExpandRows
 from tensorkiln.hlo.sizes import natural
 from tensorkiln.ops.context import LoweringContext
+from tensorkiln.ops.element_checks import Message, check_each
 from tensorkiln.ops.preconditions import require, require_rank
 
-Message = Sequence[str | Value]
-
 LIKELY_WIDTH = 16  # of a row, for heuristics
-
-
-def check_each(holds: Value, message: Callable[[Value], Message]) -> None:
-    """Fails at run time unless a whole vector is true. `message` gets the first position where it is not."""
-    none = dtypes.highest(I64)
-    first = hlo.reduce_min(hlo.select(holds, none, hlo.iota(I64, holds.shape)))
-    hlo.check(hlo.equal(first, none), *message(first))
-
-
-def check_elements(holds: Value, *message: str | Value) -> None:
-    """As `check_each`, for any rank. The message shows that element of each of its tensors, and then the flat index."""
-
-    def complaint(i: Value) -> Message:
-        shown = (x if isinstance(x, str) else hlo.gather(hlo.reshape(x, [holds.size]), [i]) for x in message)
-        return *shown, " at index ", i
-
-    check_each(hlo.reshape(holds, [holds.size]), complaint)
-
-
-def listed(numbers: Sequence[Value]) -> Message:
-    """Shows scalars as a list in a message."""
-    return ["[", *[piece for x in numbers for piece in (", ", x)][1:], "]"]
-
-
-def is_below(x: Value, limit: Operand) -> Value:
-    """Tells where `x` is in [0, limit), for a limit that is not negative."""
-    return hlo.bitcast(hlo.convert(x, I64), U64) < hlo.convert(hlo.as_value(limit, I64), U64)
-
-
-def check_below(name: str, x: Value, limit: Dim) -> None:
-    """Checks that each element of a vector is in [0, limit)."""
-    check_each(
-        is_below(x, limit), lambda i: (f"{name}[", i, "] is ", hlo.gather(x, [i]), f", which is not in [0, {limit})")
-    )
 
 
 def size_from(context: LoweringContext, name: str, size: Value, likely: Dim) -> Dim:

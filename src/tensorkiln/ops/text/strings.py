@@ -10,11 +10,11 @@ from tensorkiln.hlo import Value
 from tensorkiln.hlo.routines.base64 import DecodeBase64, EncodeBase64
 from tensorkiln.hlo.routines.casing import ChangeCase
 from tensorkiln.hlo.routines.strings import JoinSegments, JoinStrings, MeasureStrings, StripStrings, Substrings
+from tensorkiln.ops.element_checks import check_elements
 from tensorkiln.ops.host_arrays import attribute_bytes, elements
 from tensorkiln.ops.operands import check_indices, distinct_axes, size_scalar, valid_shape
 from tensorkiln.ops.preconditions import require, require_choice, require_rank, require_shape
 from tensorkiln.ops.registry import Lowerings, Signature
-from tensorkiln.ops.sparse.rows import check_elements
 
 op = Lowerings(__name__, cpu_only=True)
 

@@ -15,11 +15,12 @@ from tensorkiln.hlo.routines import unicode
 from tensorkiln.hlo.routines.unicode import DROP, LAST_CODE_POINT, REPLACEMENT_CHARACTER, SURROGATES
 from tensorkiln.ops.attribute_kinds import Attrs
 from tensorkiln.ops.context import LoweringContext
+from tensorkiln.ops.element_checks import check_elements
 from tensorkiln.ops.host_arrays import elements
 from tensorkiln.ops.preconditions import require, require_choice, require_rank
 from tensorkiln.ops.registry import HostKernels, Lowerings, Signature
 from tensorkiln.ops.shape_rules import ResultShape, Unknown
-from tensorkiln.ops.sparse.rows import Partition, check_elements
+from tensorkiln.ops.sparse.rows import Partition
 
 op, host_op = Lowerings(__name__, cpu_only=True), HostKernels(__name__)
 

@@ -9,7 +9,7 @@ from tensorkiln.backends.cpu.kernels.routines import kernel
 from tensorkiln.codegen import loops as k
 from tensorkiln.codegen.indexing import Bound
 from tensorkiln.dtypes import I64, U64
-from tensorkiln.hlo.routines.selection import FindTrue
+from tensorkiln.hlo.routines.selection import FindTrue, GroupPositions
 from tensorkiln.hlo.sizes import Dim, Size, ceil_divide, hint
 from tensorkiln.support.target import Target
 
@@ -75,3 +75,27 @@ def find_true(it: FindTrue, target: Target) -> Kernel:
         Phase(blocks, hint(mask.size) * rank, write, mask.size),
     ]
     return Kernel(phases, (blocks + 1) * I64.itemsize)
+
+
+@kernel(GroupPositions)
+def group_positions(it: GroupPositions, target: Target) -> Kernel:
+    size = it.operands[0].size
+
+    def emit(buffers: Sequence[k.Pointer], begin: Bound, end: Bound) -> None:
+        keys, positions, cursors = buffers[:3]
+
+        def advance(i: k.Number) -> k.Number:
+            cursor = cursors + k.minimum(k.maximum(keys[i], 0), it.groups - 1)
+            cursor[0] = (old := cursor[0]) + 1
+            return old
+
+        k.zero_bytes(cursors, it.groups * I64.itemsize)
+        for i in k.loop(size):
+            advance(i)
+        total = k.Variable(0)
+        for group in k.loop(it.groups):
+            cursors[group], total.value = total.value, total.value + cursors[group]
+        for i in k.loop(size):
+            positions[advance(i)] = i
+
+    return Kernel([Phase(1, 8 * hint(size), emit, size)])
