@@ -242,6 +242,78 @@ def bincount(random, scale):
     return tf.math.bincount(fed(random.integers(0, 5000, 500_000 * scale, "i")))
 
 
+def words(random, count):
+    return [b"word%d" % n for n in random.integers(0, 5000, count)]
+
+
+@row
+def decode_csv(random, scale):
+    def line():
+        reals = (b"%.*g" % (random.integers(3, 18), x) for x in random.lognormal(0, 3, 10))
+        return b",".join([*reals, *(b"%d" % n for n in random.integers(0, 10**6, 6)), *words(random, 3), b'"a, b"'])
+
+    lines = np.array([line() for _ in range(2000 * scale)], object)
+    return tf.io.decode_csv(fed(lines), [0.0] * 10 + [0] * 6 + [""] * 4)
+
+
+@row
+def string_to_number(random, scale):
+    numerals = np.array([repr(x).encode() for x in random.lognormal(0, 3, 50_000 * scale).tolist()], object)
+    return tf.strings.to_number(fed(numerals), tf.float64)
+
+
+@row
+def decode_raw(random, scale):
+    return tf.io.decode_raw(fed(np.array([random.bytes(4096) for _ in range(256 * scale)], object)), tf.float32)
+
+
+def examples(random, count, features):
+    """Feeds records with a tenth of their features missing."""
+
+    def example():
+        message = tf.train.Example()
+        for key, kind in features.items():
+            if random.random() < 0.9:
+                length = np.prod(kind.shape, dtype=int) if hasattr(kind, "shape") else random.integers(0, 12)
+                feature = message.features.feature[key]
+                if kind.dtype == tf.string:
+                    feature.bytes_list.value.extend(words(random, length))
+                elif kind.dtype == tf.int64:
+                    feature.int64_list.value.extend(random.integers(0, 1000, length))
+                else:
+                    feature.float_list.value.extend(random.standard_normal(length))
+        return message.SerializeToString()
+
+    return fed(np.array([example() for _ in range(count)], object))
+
+
+@row
+def parse_example(random, scale):
+    features = {f"number_{i}": tf.io.FixedLenFeature([], tf.float32, 0.0) for i in range(60)}
+    features |= {f"count_{i}": tf.io.FixedLenFeature([], tf.int64, 0) for i in range(30)}
+    features |= {f"list_{i}": tf.io.VarLenFeature(tf.string if i % 2 else tf.int64) for i in range(10)}
+    return tf.io.parse_example(examples(random, 256 * scale, features), features)
+
+
+@row
+def feature_columns(random, scale):
+    make, vocabulary = tf.feature_column, [b"word%d" % n for n in range(4000)]
+    numbers = [make.numeric_column(f"number_{i}", default_value=0.0) for i in range(8)]
+    buckets = [make.bucketized_column(x, [-1.0, 0.0, 1.0]) for x in numbers[:2]]
+    categories = [
+        make.categorical_column_with_vocabulary_list("listed", vocabulary, num_oov_buckets=10),
+        make.categorical_column_with_hash_bucket("hashed", 10_000),
+        make.categorical_column_with_identity("numbered", 1000),
+        make.crossed_column(["hashed", buckets[0]], 10_000),
+    ]
+    columns = [*numbers, *buckets, *(make.embedding_column(x, 16) for x in categories)]
+    features = make.make_parse_example_spec(columns)
+    x = make.input_layer(tf.io.parse_example(examples(random, 100 * scale, features), features), columns)
+    for width in 64, 1:
+        x = tf.tanh(x @ random.normal(0, 0.1, (x.shape[1], width)).astype("f"))
+    return x
+
+
 def least_time(call):
     times, deadline = [], time.process_time() + SECONDS
     while len(times) < MIN_CALLS or time.process_time() < deadline:

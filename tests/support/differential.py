@@ -332,6 +332,11 @@ def evaluated(row):
     return _evaluated(*_node_and_inputs(row))
 
 
+def run_natively(row):
+    """Our outputs from native code with open sizes."""
+    return _open_and_native(*_node_and_inputs(row))
+
+
 def assert_same(found, expected, tolerance=None, label=""):
     """Equal dtypes and shapes, and values that are equal or, for floats, equal to rounding."""
     assert (found.dtype, found.shape) == (expected.dtype, expected.shape), label

@@ -2,8 +2,10 @@ import gzip
 import zlib
 
 import numpy as np
-from support.differential import Row, rejected, table
+import pytest
+from support.differential import Row, evaluated, reference, rejected, run_natively, table
 
+from tensorkiln import errors
 from tensorkiln.dtypes import BF16, BOOL, C64, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64
 
 TEXTS = [x.encode() for x in ("", " a  b ", "Straße ΟΔΟΣ İ", "a,b,,c;d,", "\t\n\v\f\rx\0", "日本語😀", "a ", "^a]-\\b")]
@@ -58,3 +60,28 @@ test_csv = table(
     rejected("DecodeCSV", "1,a\n", [0, ""]),
     rejected("DecodeCSV", "1,2", [0], select_cols=[2]),
 )
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        (Row("StringToNumber", ["1", "2x", "y"]), "string 1 is not a valid float32: '2x'"),
+        (Row("DecodeCSV", ["1,2", "3,4.0", ""], [0, REQUIRED]), "field 1 of record 1 is not a valid int64: '4.0'"),
+        (Row("DecodeCSV", ["1,2", "3,"], [0, REQUIRED]), "field 1 of record 1 is required but missing"),
+        (Row("DecodeCSV", ["1,2", "3,4,5,6"], [0, REQUIRED]), "record 1 has 4 fields, but needs 2"),
+        (Row("DecodeCSV", ["1,2", '3,"4'], [0, REQUIRED]), "field 1 of record 1 has a stray quote"),
+        (Row("DecodeRaw", ["ab", "cd", "e"], out_type=U8), "string 0 has 2 bytes and string 2 has 1"),
+    ],
+)
+def test_an_error_names_the_node_and_the_first_faulty_row(row, message):
+    with pytest.raises(errors.InvalidArgumentError, match=f"'tested'.*{message}"):
+        run_natively(row)
+
+
+@pytest.mark.parametrize("dtype", [F32, F64])
+def test_floats_are_rounded_once(dtype):
+    ties = ["16777217", "9007199254740993", "1.000000059604644775390625", "0x1.000001p0", "0x1.00000000000008p0"]
+    limits = ["3.4028235677973366e38", "1.7976931348623158e308", "7.1e-46", "2.4703282292062328e-324", "1e-40"]
+    beyond = [x + "0" * 900 + "1" for x in ("16777217.", "9007199254740993.", ties[2])]
+    row = Row("StringToNumber", [*ties, *limits, *beyond, "-0", "-nan", "-1e-999"], out_type=dtype)
+    assert run_natively(row)[0].tobytes() == evaluated(row)[0].tobytes() == reference(row)[0].tobytes()

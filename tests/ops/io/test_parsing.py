@@ -1,11 +1,15 @@
 from functools import partial
 
 import numpy as np
-from support.differential import Row, assert_matches, floats, ordered, reference, rejected, table, values
+import pytest
+from support.differential import Row, assert_matches, floats, ordered, reference, rejected, run_natively, table, values
+from support.twins import tf, tf1, twins
 
-from tensorkiln import dtypes
+from tensorkiln import dtypes, errors, flags
+from tensorkiln.backends.cpu.compiler import translate
 from tensorkiln.dtypes import F32, I32, I64, STRING
 from tensorkiln.formats.messages import Example, SequenceExample
+from tensorkiln.support import target
 
 NO_NAMES = np.empty(0, object)
 TYPES = [F32, I64, STRING]
@@ -130,3 +134,35 @@ def test_tensors_that_tensorflow_serialized_parse():
     for dtype in ordered(dtypes.ALL):
         (serialized,) = reference(Row("SerializeTensor", values(2, 3, dtype=dtype)))
         assert_matches(Row("ParseTensor", serialized, out_type=dtype))
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        (FULL[:-2], "could not parse record 700 as an Example"),
+        (FULL.replace(b"\x80\x80\x20\x03\x04", b"\x80\x80\x20\x03\x84"), "in record 700, the feature 'i' is malformed"),
+        (example(i=[1, 2]), "in record 700, the feature 'f' is required but could not be found"),
+        (example(f=[1.0] * 3), r"'f' must have shape \[2\], but the number of its values is 3"),
+        (example(f=[1.0] * 2, i=[1]), r"'i' must have shape \[-1, 2\], but the number of its values is 1"),
+        (example(s=[b"a"]).replace(b"\x01s", b"\x01f"), "'f' holds values of another type than float32"),
+    ],
+)
+def test_an_error_names_the_node_the_key_and_the_first_faulty_record(record, message):
+    records = [*[FULL] * 700, record, *[FULL] * 700, b"\x07"]
+    with pytest.raises(errors.InvalidArgumentError, match=f"'tested'.*{message}"):
+        run_natively(parse(records, f=((2,), floats(0)), i=((-1, 2), np.array(0))))
+
+
+def test_features_of_one_kind_share_their_kernels():
+    def kernels(count):
+        with twins(native=True) as both:
+            x = tf1.placeholder("string", [None])
+            wanted = {f"f{i}": tf.io.FixedLenFeature([], "float32", i) for i in range(count)}
+            wanted |= {f"s{i}": tf.io.VarLenFeature("string") for i in range(count)}
+            results = tf.nest.flatten(tf.io.parse_example(x, wanted), expand_composites=True)
+            record = Example(features={"feature": {"f1": feature("f", [5.0]), "s1": feature("s", [b"a"])}})
+            both.agree(results, {x: [record.SerializeToString(), b""]})
+            (computation,) = both.backend.computations
+        return len(translate(computation, target.host(), flags.current()).kernels)
+
+    assert kernels(20) == kernels(40)

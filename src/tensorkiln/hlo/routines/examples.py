@@ -5,7 +5,8 @@ The others then each work on one column, whose number is an operand, so that fea
 
 An Example is read as TensorFlow's own parser reads it, which is not quite as protobuf does. Unknown fields may stand
 only at the top and after a list, only the first packed run of a list counts, and a message that claims to be longer
-than its parent ends with that. A SequenceExample with a second run or such a length is malformed.
+than its parent ends with that. A SequenceExample is malformed with a second run, such a length, a value before its key,
+or anything after a step's list.
 """
 
 from __future__ import annotations
@@ -146,14 +147,16 @@ def _values(body: _Wire, dtype: DType) -> Array:
     return np.array(items, {STRING: STRING, I64: U64, F32: "V4"}[dtype]).view(dtype)
 
 
-def _list_place(wire: _Wire, dtype: DType) -> tuple[int, int, int]:
+def _list_place(wire: _Wire, dtype: DType, is_step: bool = False) -> tuple[int, int, int]:
     """Gives the start, the stop and the count of the list in a Feature message."""
     if not wire:
         return 0, 0, 0
     if not wire.accept(LIST_TAGS[dtype]):
         raise _FaultError(Fault.WRONG_KIND if wire.peek() in LIST_TAGS.values() else wire.fault, 0)
     body = wire.message()
-    return body.at, body.stop, len(_values(body, dtype))
+    place = body.at, body.stop, len(_values(body, dtype))
+    wire.need(not (is_step and (wire or body)))
+    return place
 
 
 def _steps(wire: _Wire) -> Iterator[_Wire]:
@@ -165,7 +168,8 @@ def _steps(wire: _Wire) -> Iterator[_Wire]:
 def _entries(wire: _Wire) -> Iterator[tuple[bytes, _Wire]]:
     for entry in _steps(wire):
         key, value = b"", entry.part(0)
-        for _ in range(2):
+        for usual in FIRST_FIELD, SECOND_FIELD:
+            entry.need(not wire.is_strict or entry.peek() == usual)
             tag = entry.varint()
             entry.need(tag in (FIRST_FIELD, SECOND_FIELD))
             if tag == FIRST_FIELD:
@@ -228,7 +232,7 @@ class FindFeatures(Routine):
         unit = feature.unit
         wire, steps = _Wire(record, last.start, last.stop, self.is_sequence, Fault.MALFORMED_FEATURE), 0
         for step in _steps(wire) if feature.is_list else [wire]:
-            start, stop, count = _list_place(step, feature.dtype)
+            start, stop, count = _list_place(step, feature.dtype, feature.is_list)
             if count != unit and (feature.is_one_unit or not unit or count % unit):
                 raise _FaultError(Fault.WRONG_COUNT, count)
             steps += 1

@@ -105,6 +105,7 @@ class NativeKernel:
                 k.open_sizes(lambda: table.address(len(self.dtypes), I64)),
                 nullcontext() if is_fixed(self.result_size) else k.when(k.as_number(self.result_size) > 0),
                 services.provided(lambda: table.address(len(self.dtypes) + 1, I64)),
+                services.buffer_table(table),
                 k.thread_memory(start) as memory,
             ):
                 phase.emit([table.address(i, dtype) for i, dtype in enumerate(self.dtypes)], begin, end)

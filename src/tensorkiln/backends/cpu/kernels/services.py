@@ -16,6 +16,7 @@ from tensorkiln.dtypes import U8, U64
 _STEPS_BETWEEN_CLOCKS = 1 << 18
 
 _context: ContextVar[Callable[[], k.Pointer]] = ContextVar("context")
+_buffers: ContextVar[k.Pointer] = ContextVar("buffers")
 
 
 @contextmanager
@@ -25,6 +26,20 @@ def provided(load_context: Callable[[], k.Pointer]) -> Iterator[None]:
         yield
     finally:
         _context.reset(previous)
+
+
+@contextmanager
+def buffer_table(table: k.Pointer) -> Iterator[None]:
+    previous = _buffers.set(table)
+    try:
+        yield
+    finally:
+        _buffers.reset(previous)
+
+
+def buffer(position: k.Operand) -> k.Pointer:
+    """Gives the bytes of one of the kernel's operands or results, which is chosen at run time."""
+    return _buffers.get().address(position)
 
 
 def allocate(size: k.Operand) -> k.Pointer:

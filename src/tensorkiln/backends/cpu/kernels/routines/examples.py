@@ -133,7 +133,7 @@ def _is_list_tag(byte: k.Number) -> k.Number:
     return byte.eq(LIST_TAGS[STRING]) | byte.eq(LIST_TAGS[F32]) | byte.eq(LIST_TAGS[I64])
 
 
-def _list_place(wire: Wire, list_tag: k.Number, fail: _Fail) -> list[k.Number]:
+def _list_place(wire: Wire, list_tag: k.Number, fail: _Fail, is_step: bool = False) -> list[k.Number]:
     """Checks the list in a Feature message, and gives its start, its stop and its count."""
     start, stop, count = k.Variable(0), k.Variable(0), k.Variable(0)
     with k.when(wire.left > 0, likely=True):
@@ -152,6 +152,8 @@ def _list_place(wire: Wire, list_tag: k.Number, fail: _Fail) -> list[k.Number]:
             with k.otherwise():
                 body.take(k.select(is_string, body.varint32(), 0))
             count.value = count.value + 1
+        if is_step:
+            wire.need((wire.left + body.left).eq(0))
     return [start.value, stop.value, count.value]
 
 
@@ -187,7 +189,9 @@ def _rule(it: FindFeatures, feature: k.Number) -> k.Pointer:
 
 def _note_entry(entry: Wire, is_list: k.Number, is_sequence: bool, keys: _Keys, entries: k.Pointer) -> None:
     key, value = ([k.Variable(0), k.Variable(0)] for _ in range(2))
-    for _ in k.loop(2):
+    for turn in k.loop(2):
+        if is_sequence:
+            entry.need(entry.peek().eq(k.select(turn.eq(0), FIRST_FIELD, SECOND_FIELD)))
         tag = entry.varint32()
         entry.need(tag.eq(FIRST_FIELD) | tag.eq(SECOND_FIELD))
         field = entry.part(entry.varint32(), must_fit=True)
@@ -218,8 +222,8 @@ def _note_entries(wire: Wire, is_sequence: bool, keys: _Keys, entries: k.Pointer
 
 
 def _feature_place(wire: Wire, rule: k.Pointer, has_lists: bool, fail: _Fail) -> list[k.Number]:
-    def checked_place(feature: Wire) -> list[k.Number]:
-        place, unit = _list_place(feature, rule[_Rule.LIST_TAG], fail), rule[_Rule.UNIT]
+    def checked_place(feature: Wire, is_step: bool = False) -> list[k.Number]:
+        place, unit = _list_place(feature, rule[_Rule.LIST_TAG], fail, is_step), rule[_Rule.UNIT]
         count = place[-1]
         is_one_unit = rule[_Rule.IS_ONE_UNIT].ne(0)
         with k.when(count.ne(unit) & (is_one_unit | unit.ne(1)), likely=False):
@@ -232,7 +236,7 @@ def _feature_place(wire: Wire, rule: k.Pointer, has_lists: bool, fail: _Fail) ->
         return checked_place(wire)
     start, stop, count = k.Variable(wire.at), k.Variable(wire.stop), k.Variable(0)
     with k.when(rule[_Rule.IS_LIST].ne(0)), _each_message(wire) as step:
-        checked_place(step)
+        checked_place(step, is_step=True)
         count.value = count.value + 1
     with k.otherwise():
         start.value, stop.value, count.value = checked_place(wire)
