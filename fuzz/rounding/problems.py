@@ -93,6 +93,16 @@ def three_by_three(g):
 
 
 @problem
+def long_line(g):
+    """Of the sizes that Winograd's algorithm serves."""
+    taps, stride = g.choice([(3, 1), (4, 1), (5, 1), (5, 2), (7, 1), (7, 3), (11, 2)])
+    channels, outputs, padding = g.choice([48, 67]), g.choice([96, 131]), g.choice(["SAME", "VALID"])
+    mark = numbers.marked(normal(), g.choice([-9999, 1e6, 1e20]))
+    x = g.data([2, taps + g.length(100, 400), channels], mark if g.chance(0.4) else None)
+    return Problem(lambda a, b: _convolve(a, b, stride, padding), [x, g.parameter([taps, channels, outputs])])
+
+
+@problem
 def filter_gradient(g):
     is_depthwise, taps, stride = g.chance(0.4), g.choice([2, 3]), g.choice([1, 1, 2])
     batch, channels, outputs = g.choice([1, 4, 64]), g.choice([4, 9]), g.choice([1, 2] if is_depthwise else [1, 4, 17])

@@ -247,6 +247,12 @@ CASES = {
         IMAGES,
         "Winograd product",
     ),
+    "Winograd along a line": case(
+        lambda x, w: hlo.convolution(x, w, [1, 2], [(0, 0), (3, 3)]),
+        "f32[n0,n1,n2,64] weight:f32[1,6,64,96]",
+        IMAGES,
+        "chain kernel",
+    ),
     "Winograd in blocks": case(
         lambda x, w: hlo.convolution(x, w, padding=SAME),
         "f32[n0,n1,n2,32] weight:f32[3,3,32,32]",

@@ -75,6 +75,8 @@ CONVOLUTIONS = {
     "depthwise dilated": ("1,9,9,8", "3,3,1,8", {"padding": [(12, 12)] * 2, "dilation": [12, 12], "groups": 8}),
     "depthwise multiplier": ("2,17,5", "3,1,15", {"padding": [(1, 1)], "groups": 5}),
     "winograd": ("2,9,30,67", "3,3,67,61", {"padding": [(0, 2), (-1, 1)]}),
+    "winograd along rows": ("3,2,131,67", "1,7,67,125", {"padding": [(1, 0), (2, 4)], "strides": [2, 3]}),
+    "winograd down columns": ("1,61,9,40", "5,1,40,93", {"padding": [(-1, 2), (0, 0)]}),
     "winograd with small tiles": ("1,7,7,256", "3,3,256,256", {"padding": SAME}),
     "deep": ("1,9,9,700", "3,3,700,70", {"padding": SAME, "strides": [2, 2]}),
     "large": ("1,29,26,64", "3,3,64,72", {"padding": SAME}),

@@ -1,5 +1,7 @@
 """An output's error stays in proportion to the terms that make it, however many or uneven they are."""
 
+import itertools
+
 import numpy as np
 import pytest
 from support.backend_testing import run_natively, traced
@@ -60,9 +62,9 @@ def convolve(x, w):
     return hlo.convolution(x, w, padding=SAME)
 
 
-def exactly(x, w):
+def exactly(x, w, function=convolve):
     types = [hlo.TensorType(np.dtype(float), y.shape) for y in (x, w)]
-    return evaluated(hlo.trace(convolve, *types), [x.astype(float), w.astype(float)])
+    return evaluated(hlo.trace(function, *types), [x.astype(float), w.astype(float)])
 
 
 MARKS = {
@@ -95,6 +97,28 @@ def test_an_outlier_does_not_disturb_the_outputs_that_it_is_no_term_of(side, inp
                 error = abs(natively(computation, [x, w]) - exactly(x, w))
                 # A factor may be small by chance, and Winograd's error follows its usual size, which is 1.
                 assert (error <= 200 * EPSILON * exactly(abs(x) + 1, w != 0)).all(), (kind, place, mark)
+
+
+@pytest.mark.parametrize(("taps", "strides", "tile"), [((1, 7), (1, 3), 4), ((4, 1), (1, 2), 4), ((1, 3), (1, 1), 2)])
+def test_an_outlier_does_not_disturb_its_neighbours_along_a_line(taps, strides, tile, monkeypatch):
+    def along(x, w):
+        return hlo.convolution(x, w, strides, SAME)
+
+    monkeypatch.setattr(winograd, "tile_size", lambda convolution, target: tile)
+    computation = traced(along, "f32[1,14,40,35]", f"weight f32[{taps[0]},{taps[1]},35,27]")
+    random = np.random.default_rng(0)
+    clean, dense = (random.standard_normal(x.shape, np.float32) for x in computation.parameters)
+    # An outlier in the first input channel then reaches only one output channel.
+    narrow = dense.copy()
+    narrow[:, :, 0, 1:] = 0
+    for w, index, mark in itertools.product([dense, narrow], MARKS.values(), (-9999, 1e6, 1e20)):
+        x = clean.copy()
+        x[index] = mark
+        error = abs(natively(computation, [x, w]) - exactly(x, w, along))
+        assert (error <= 200 * EPSILON * exactly(abs(x) + 1, w != 0, along)).all(), (index, mark)
+    clean[0, 5, 6, 7], clean[0, 9, 20, 0] = np.inf, np.nan
+    found, expected = (run(computation, [clean, dense]) for run in (natively, evaluated))
+    np.testing.assert_allclose(found, expected, atol=1e-3)
 
 
 def test_a_filter_that_only_picks_channels_is_exact(monkeypatch):

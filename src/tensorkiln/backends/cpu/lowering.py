@@ -83,10 +83,11 @@ def _winograd(it: Convolution, size: int, target: Target) -> Value:
     (x, kernel), block = it.operands, winograd.block_tiles(it, size, target)
     tiles = winograd.WinogradInput((x,), it.window, size, block)
     # Packed first, while the filter is still small.
-    taps, layout = _packed(hlo.reshape(kernel, (9, *kernel.shape[2:])), target)
-    layout = layout._replace(shape=(*tiles.shape[:2], *kernel.shape[2:]), strides=(0, *layout.strides))
-    products = contract(Algorithm.TILED, dense(tiles), Side(winograd.transformed_filter(taps, size), layout))
-    return winograd.WinogradOutput((x, kernel, products, winograd.term_counts(kernel)), it.window, size, block)
+    taps, layout = _packed(winograd.grouped_filter(kernel, it.window, size), target)
+    layout = layout._replace(shape=(*tiles.shape[:2], *layout.shape[1:]), strides=(0, *layout.strides))
+    products = contract(Algorithm.TILED, dense(tiles), Side(winograd.transformed_filter(taps, it.window, size), layout))
+    direct = hlo.move_axis(kernel, 3, 0) if winograd.is_line(it.window) else kernel
+    return winograd.WinogradOutput((x, direct, products, winograd.term_counts(kernel)), it.window, size, block)
 
 
 def _depthwise(x: Value, kernel: Value, window: Window) -> Value:
