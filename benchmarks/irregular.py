@@ -314,6 +314,36 @@ def feature_columns(random, scale):
     return x
 
 
+def identifiers(random, count):
+    return np.array([b"id%x" % number for number in random.choice(2**40, count, replace=False)], object)
+
+
+@row
+def hash_buckets(random, scale):
+    return tf.strings.to_hash_bucket_fast(fed(identifiers(random, 100_000 * scale)), 10_007)
+
+
+@row
+def hashed_crosses(random, scale):
+    words = random.choice(identifiers(random, 1000), (4096 * scale, 2))
+    return tf.ragged.cross_hashed([fed_ragged(random, scale), fed(words)], 10_007)
+
+
+@row
+def vocabulary(random, scale):
+    words = identifiers(random, 120_000 * scale)
+    entries = tf.lookup.KeyValueTensorInitializer(words[: 100_000 * scale], np.arange(100_000 * scale))
+    return tf.lookup.StaticHashTable(entries, -1).lookup(fed(random.choice(words, 50_000 * scale)))
+
+
+@row
+def mutable_table(random, scale):
+    table = tf.raw_ops.MutableHashTableV2(key_dtype=tf.int64, value_dtype=tf.int64, shared_name="table")
+    keys, queries = (fed(random.integers(0, 100_000 * scale, 50_000 * scale)) for _ in range(2))
+    with tf.control_dependencies([tf.raw_ops.LookupTableInsertV2(table_handle=table, keys=keys, values=-keys)]):
+        return tf.raw_ops.LookupTableFindV2(table_handle=table, keys=queries, default_value=np.int64(1))
+
+
 def least_time(call):
     times, deadline = [], time.process_time() + SECONDS
     while len(times) < MIN_CALLS or time.process_time() < deadline:

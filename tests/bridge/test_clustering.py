@@ -53,10 +53,10 @@ def test_constants_that_wait_for_a_cluster_are_part_of_it(x):
     assert clusters(out, x) == [["TensorListFromTensor", "TensorListGetItem"]]
 
 
-def test_a_table_is_handed_on_outside_clusters(x):
+def test_a_table_is_part_of_a_cluster(x):
     table = tf.identity(raw.MutableHashTableV2(key_dtype=tf.int64, value_dtype=tf.float32))
     out = raw.LookupTableFindV2(table_handle=table, keys=tf.cast(x, tf.int64), default_value=1.0)
-    assert clusters(out, x) == [["Cast"]]
+    assert clusters(out, x) == [["Cast", "Identity", "LookupTableFindV2", "MutableHashTableV2"]]
 
 
 def test_weights_are_prepared_in_the_cluster_that_uses_them(x):

@@ -15,9 +15,9 @@ from support.differential import Row, _evaluated, _hosted, _node_and_inputs, ass
 from tensorkiln import errors, ops
 from tensorkiln.dtypes import F32, I64, STRING, U8, U16
 from tensorkiln.formats import messages, tensors
+from tensorkiln.hlo import table_layout
 from tensorkiln.ops.containers import host_lists, host_tensor_arrays
 from tensorkiln.ops.signal.wav import encode_wav
-from tensorkiln.ops.state import tables
 from tensorkiln.support import memory
 
 LIMIT = 2 << 20
@@ -127,9 +127,8 @@ CALLS = {
     **{name: hosted(make_row) for name, make_row in ROWS.items()},
     "array": unwritten_array,
     "list": unwritten_list,
+    "buckets": lambda n: lambda: table_layout.empty_buckets(n, *[table_layout.Column(I64, 1)] * 2),
     "slots": lambda n: lambda: host_lists.reserve(np.array(-1), np.array(n), element_dtype=F32),
-    "buckets": lambda n: tables.DenseTable(np.array(0), np.array(1), F32, (), 1 << n.bit_length(), 0.5).export,
-    "lookup": lambda n: lambda: tables.Table(I64, F32, (root(n),)).find(zeros(root(n)), floats(root(n))),
 }
 
 

@@ -86,7 +86,7 @@ class _Partition:
                 self.reasons[node.name] = "it has more ops than --tf_xla_max_cluster_size"
         for node in reversed(self.nodes.values()):
             for source in node.inputs if node.name in self.reasons else ():
-                # It may be a table, which no program can return.
+                # It may be a queue, which no program can return.
                 if source.node in self.nodes and types.is_handle(source) and types.forwards(self.nodes[source.node]):
                     self.reasons.setdefault(source.node, "it hands a resource to a node that is not compiled")
         self.ties = self._find_ties(plain, function.results)

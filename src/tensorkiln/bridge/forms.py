@@ -21,7 +21,16 @@ from tensorkiln.hlo.sizes import DEFAULT_HINT, at_most, identical, is_late, symb
 from tensorkiln.hlo.specialization import open_sizes
 from tensorkiln.hlo.structure import Box, Unbox
 from tensorkiln.ops.partial_shapes import PartialShape
-from tensorkiln.ops.symbolic import UNSET, Choice, NotCompilableError, OptionalValue, TensorList, Traced, common_element
+from tensorkiln.ops.symbolic import (
+    UNSET,
+    Choice,
+    NotCompilableError,
+    OptionalValue,
+    TableHandle,
+    TensorList,
+    Traced,
+    common_element,
+)
 
 # A `Traced` or a tuple of them, in which a type may stand for any HLO value, even in a field of a list or an optional.
 # No static type can say that. A value is a form too: the one in which nothing varies.
@@ -62,7 +71,11 @@ class Forms:
             return type(x)(*self.of(_fields(x)))
         if isinstance(x, tuple):
             return tuple(map(self.of, x))
-        if x is UNSET or isinstance(x, ModelVariable) or any(x is argument for argument in self._arguments):
+        if (
+            x is UNSET
+            or isinstance(x, ModelVariable | TableHandle)
+            or any(x is argument for argument in self._arguments)
+        ):
             return x
         raise NotCompilableError("cannot compile a resource that leaves the branch or loop which made it")
 

@@ -14,7 +14,7 @@ from tensorkiln.dtypes import DType
 from tensorkiln.hlo.parser import parse
 from tensorkiln.hlo.sizes import Condition
 from tensorkiln.hlo.specialization import specialize
-from tensorkiln.ops.resources import HostValue, Variable
+from tensorkiln.ops.resources import HostValue, Table, Variable
 
 
 class AxisSize(NamedTuple):
@@ -75,8 +75,8 @@ def _fits(shape: tuple[int, ...], pattern: tuple[int | None, ...]) -> bool:
 
 
 def resource_key(argument: HostValue) -> object:
-    """Gives what a guard compares: a variable itself, and only the type of a resource that no program can use."""
-    return argument if isinstance(argument, Variable) else type(argument)
+    """Gives what a guard compares: a variable or a table itself, and only the type of any other resource."""
+    return argument if isinstance(argument, Variable | Table) else type(argument)
 
 
 class VariableGuard(NamedTuple):

@@ -28,6 +28,7 @@ from tensorkiln.errors import (
 from tensorkiln.hlo import Dim, Origin, TensorType, Value, sizes
 from tensorkiln.hlo.host_calls import HostCall
 from tensorkiln.hlo.ir import Computation, Reshape, current_origin
+from tensorkiln.hlo.routines import StatefulRoutine
 from tensorkiln.hlo.sizes import Atom, Condition, Size, Terms, hint, identical, is_late
 from tensorkiln.hlo.specialization import open_sizes
 from tensorkiln.hlo.structure import Check, SetSizes, SizeCheck, Store, While
@@ -349,6 +350,7 @@ def require_restartable(computation: Computation, has_written: bool = False) -> 
                 "cannot compile this use of a size that comes from data after a write", node=x.origin
             )
         has_written |= isinstance(x, Store) or (isinstance(x, HostCall) and x.has_side_effects)
+        has_written |= isinstance(x, StatefulRoutine) and x.writes
         for _ in range(2 if isinstance(x, While) else 1):
             outcomes = [require_restartable(nested, has_written) for nested in x.computations]
             has_written |= any(outcomes)

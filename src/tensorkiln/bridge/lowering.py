@@ -28,8 +28,8 @@ from tensorkiln.hlo.types import holds
 from tensorkiln.limits import MAX_COMPILED_NODES
 from tensorkiln.ops.control.functional import BRANCHES, CALLS, LOOPS
 from tensorkiln.ops.filters import OpFilter
-from tensorkiln.ops.resources import HostValue, Resources, Variable
-from tensorkiln.ops.symbolic import NotCompilableError, Stacked, Traced
+from tensorkiln.ops.resources import HostValue, Resource, Resources, Table, Variable
+from tensorkiln.ops.symbolic import NotCompilableError, Stacked, TableHandle, Traced
 
 Failure = TypeVar("Failure", bound=OpError)
 
@@ -48,7 +48,7 @@ class Bindings:
     read_each_call: list[Variable]  # those of an open shape, which cannot be weights
     read: list[Variable]  # weights
     constants: dict[Hashable, Array]  # weights, by their identities
-    handles: list[tuple[int, Variable]]  # results that are variables, not tensors, and their positions
+    handles: list[tuple[int, Resource]]  # results that are variables or tables, and their positions
     called: dict[str, Called] = field(default_factory=dict)  # what the host calls run, by their targets
 
     @property
@@ -154,11 +154,13 @@ def _trace(tracer: Tracer, function: Function, arguments: Sequence[HostValue], i
         for at, (name, x) in enumerate(zip(function.arguments, arguments))
     )
     results: list[Value] = []
-    handles = []
+    handles: list[tuple[int, Resource]] = []
     with hlo.scope() as effects, failing_at_run_time() as outcome:
         for position, result in enumerate(tracer.inline(function, inputs)):
             if isinstance(result, ModelVariable):
                 handles.append((position, result.variable))
+            elif isinstance(result, TableHandle):
+                handles.append((position, result.table))
             else:
                 results.append(_output(tracer, result, function.nodes[function.results[position].node]))
 
@@ -231,6 +233,8 @@ def _guards(tracer: Tracer, arguments: Sequence[HostValue], inputs: Sequence[Tra
 def _input(tracer: Tracer, node: Node, position: int, argument: HostValue, is_lone: bool) -> Traced:
     if isinstance(argument, Variable):
         return tracer.variables.handle(argument)
+    if isinstance(argument, Table):
+        return tracer.variables.table(argument)
     if not isinstance(argument, TENSORS):
         return cast(Traced, argument)  # which only a node that hands it on can take
     with hlo.origin(Origin(node.name, node.op)):

@@ -33,7 +33,7 @@ from tensorkiln.ops.control.basic import identity
 from tensorkiln.ops.control.functional import BRANCHES, CALLS, LOOPS
 from tensorkiln.ops.filters import OpFilter
 from tensorkiln.ops.registry import Argument, OpDef
-from tensorkiln.ops.resources import Resources, Variable
+from tensorkiln.ops.resources import Resource, Resources, Table, Variable
 from tensorkiln.ops.symbolic import (
     UNSET,
     Facts,
@@ -41,6 +41,7 @@ from tensorkiln.ops.symbolic import (
     OptionalValue,
     RequestResource,
     Stacked,
+    TableHandle,
     TensorList,
     Traced,
 )
@@ -259,6 +260,12 @@ class Tracer:
             raise NotCompilableError(f"{argument.name} stands in for a tensor of a branch that did not run")
         if dtype == dtypes.RESOURCE and argument.type != "resource" and definition.lower is not identity:
             raise NotCompilableError("cannot compile this op for resources")
+        if argument.name == "table_handle":
+            if isinstance(x, TracedVariable | Resource):
+                raise InvalidArgumentError("the handle refers to another kind of resource")
+            if not isinstance(x, TableHandle):
+                raise NotCompilableError("cannot tell at compile time which table this is")
+            return x
         if argument.is_ref or dtype == dtypes.RESOURCE:
             if not isinstance(x, RequestResource if definition.name.startswith(_LIST_RESOURCE_OPS) else TracedVariable):
                 raise NotCompilableError(f"cannot tell at compile time what {argument.name} refers to")
@@ -341,6 +348,9 @@ class Tracer:
 
     def variable(self) -> ModelVariable:
         return self.variables.handle(self._resources.variable(self.node))
+
+    def table(self, create: Callable[[], Table]) -> TableHandle:
+        return self.variables.table(self._resources.table(self.node, create))
 
     def temporary(self, dtype: DType) -> TemporaryVariable:
         return TemporaryVariable(self.variables, self.node.name, dtype)

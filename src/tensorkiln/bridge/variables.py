@@ -13,9 +13,9 @@ from tensorkiln.bridge.symbols import Symbols
 from tensorkiln.dtypes import DType
 from tensorkiln.hlo import RefType, TensorType, Value
 from tensorkiln.hlo.sizes import identical, is_fixed, is_late
-from tensorkiln.ops.resources import Variable
+from tensorkiln.ops.resources import Table, Variable
 from tensorkiln.ops.state.variables import uninitialized
-from tensorkiln.ops.symbolic import NotCompilableError
+from tensorkiln.ops.symbolic import NotCompilableError, TableHandle
 
 
 class Replacement(NamedTuple):
@@ -40,6 +40,7 @@ class Variables:
     def __init__(self, constants: Constants, symbols: Symbols, written: set[Variable]) -> None:
         self.constants, self.symbols, self.written = constants, symbols, written
         self.traced: dict[Variable, ModelVariable] = {}
+        self._tables: dict[Table, TableHandle] = {}
         self.replacements: list[Replacement] = []
         self.regions = [Region()]
         self.is_stale = False
@@ -49,6 +50,11 @@ class Variables:
             # A cycle would keep the variable's array after its model is closed.
             self.traced[variable] = ModelVariable(weakref.proxy(self), variable)
         return self.traced[variable]
+
+    def table(self, table: Table) -> TableHandle:
+        if table not in self._tables:
+            self._tables[table] = TableHandle(table, self.handle(table.contents).in_place)
+        return self._tables[table]
 
     def enter_region(self) -> None:
         self.regions.append(Region())
@@ -141,11 +147,7 @@ class ModelVariable:
 
     def write(self, value: Value) -> None:
         variables = self._variables
-        if self.variable not in variables.written:
-            variables.written.add(self.variable)
-            variables.is_stale |= self.parameter is not None
-            self.parameter = None
-        self._is_changed = True
+        self._note_write()
         ref = self._storage()
         if ref is not None and self._fits(ref, value):
             variables.store(ref, value)
@@ -159,6 +161,20 @@ class ModelVariable:
         variables.replacements.append(Replacement(self.variable, self._ref, flag))
         variables.store(self._ref, value)
         hlo.store(flag, hlo.constant(True))
+
+    def in_place(self, is_written: bool) -> Value | None:
+        """Gives the tensor or the ref itself, for a stateful routine."""
+        if is_written:
+            self._note_write()
+        return self._storage()
+
+    def _note_write(self) -> None:
+        variables = self._variables
+        if self.variable not in variables.written:
+            variables.written.add(self.variable)
+            variables.is_stale |= self.parameter is not None
+            self.parameter = None
+        self._is_changed = True
 
     def _fits(self, ref: Value, value: Value) -> bool:
         """Tells whether to write in place. New storage serves any shape, so an open one need not be compared."""

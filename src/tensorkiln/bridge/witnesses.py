@@ -14,7 +14,7 @@ from tensorkiln.dtypes import STRING, Array, DType
 from tensorkiln.errors import ResourceExhaustedError
 from tensorkiln.hlo.sizes import Kind, atoms_in, value_of
 from tensorkiln.limits import MAX_RANK, MAX_TENSOR_BYTES
-from tensorkiln.ops.resources import HostValue, Variable
+from tensorkiln.ops.resources import HostValue, Resource
 
 _MAX_CORRECTIONS = 8
 
@@ -53,7 +53,7 @@ class Declared(NamedTuple):
 
 
 def lower_declared(
-    declared: Sequence[Declared | Variable], trial: Trial, lower: Callable[[Sequence[HostValue]], Lowered | Refusal]
+    declared: Sequence[Declared | Resource], trial: Trial, lower: Callable[[Sequence[HostValue]], Lowered | Refusal]
 ) -> tuple[Lowered | Refusal, Sequence[HostValue]]:
     """Lowers for a trial's sizes, except where the function needs others. It gives the arguments' stand-ins too.
 
@@ -71,13 +71,13 @@ def lower_declared(
         chosen |= correction
 
 
-def open_axes(declared: Sequence[Declared | Variable]) -> set[AxisSize]:
+def open_axes(declared: Sequence[Declared | Resource]) -> set[AxisSize]:
     tensors = ((position, x) for position, x in enumerate(declared) if isinstance(x, Declared))
     return {AxisSize(position, axis) for position, x in tensors for axis in range(len(x.shape)) if x.is_open(axis)}
 
 
 def stand_ins(
-    declared: Sequence[Declared | Variable], trial: Trial, chosen: Mapping[AxisSize, int] | None = None
+    declared: Sequence[Declared | Resource], trial: Trial, chosen: Mapping[AxisSize, int] | None = None
 ) -> list[HostValue]:
     """Makes arguments that take no memory. Raises ResourceExhaustedError for one that no call could bring."""
 
@@ -86,7 +86,7 @@ def stand_ins(
         shape = tuple((chosen or {}).get(AxisSize(position, axis), size) for axis, size in enumerate(sizes))
         return x.contents if x.contents is not None and x.contents.shape == shape else stand_in(x.dtype, shape)
 
-    return [x if isinstance(x, Variable) else made(position, x) for position, x in enumerate(declared)]
+    return [x if isinstance(x, Resource) else made(position, x) for position, x in enumerate(declared)]
 
 
 def stand_in(dtype: DType, shape: tuple[int, ...]) -> Array:

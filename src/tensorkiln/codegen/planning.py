@@ -239,17 +239,18 @@ class _Planner:
         self.copy(it, 0, self.buffer[it])
 
     def launch(self, it: Instruction) -> None:
-        inputs = [self.buffer[x] for x in it.operands]
+        tokens = int(isinstance(it, Effect))
+        inputs = [self.buffer[x] for x in it.operands[tokens:]]
         outputs: list[Buffer] = []
         if is_update(it):
             outputs.append(self.take_over(it, 0, self.preferred_buffer(it)))
             inputs[0] = outputs[0]
         else:
-            for x in self.results_of(it):
+            for x in self.results_of(it)[tokens:]:
                 outputs.append(self.output(it, x, outputs))
         self.steps.append(Launch(it, inputs, outputs))
         if isinstance(it.type, TupleType):
-            self.tuples[it] = outputs
+            self.tuples[it] = [*[None] * tokens, *outputs]
         else:
             self.place(it, outputs[0])
 

@@ -21,6 +21,7 @@ from tensorkiln.graph.pruning import prune
 from tensorkiln.hlo import Computation, TensorType
 from tensorkiln.hlo.evaluator import check_failure
 from tensorkiln.hlo.ir import Constant
+from tensorkiln.hlo.routines import StatefulRoutine
 from tensorkiln.hlo.sizes import fixed_shape
 from tensorkiln.hlo.structure import Check
 from tensorkiln.ops.filters import cpu_filter
@@ -73,6 +74,8 @@ def _lower(request: Function, types: Sequence[TensorType], resources: Resources,
             lowered = lower(request, arguments, resources, cpu_filter, KnownFacts(changing, pins_only_weights=True))
         if strings := first_holding(lowered.computation, STRING, VARIANT):
             raise UnimplementedError("cannot compile strings", node=strings.origin)
+        if lookup := next((x for x in lowered.computation.walk() if isinstance(x, StatefulRoutine)), None):
+            raise UnimplementedError("cannot export a table", node=lookup.origin)
     except UnimplementedError as error:
         error.hint = "an exported model is one compiled program, so feed or fetch tensors that leave this node out"
         raise
@@ -105,9 +108,9 @@ def _outputs(
     for position, (key, tensor) in enumerate(fetches.items()):
         node = source.nodes[tensor.node]
         if position in handles:
-            if source.output_dtype(tensor) == dtypes.RESOURCE:
+            if source.output_dtype(tensor) == dtypes.RESOURCE or not isinstance(handle := handles[position], Variable):
                 raise InvalidArgumentError("a resource cannot be fetched", node=node)
-            referred[key] = handles[position]
+            referred[key] = handle
         elif isinstance(type := next(results).type, TensorType):
             computed[key] = type
         else:

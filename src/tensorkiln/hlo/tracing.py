@@ -131,6 +131,11 @@ def _commit(effect: Effect) -> list[Value]:
     return results
 
 
+def perform(effect: Callable[[tuple[Value, ...]], Effect], *operands: Value) -> list[Value]:
+    """Adds an effect, given its operands and giving its results without their tokens."""
+    return _commit(effect(_after_token(*operands)))
+
+
 def while_loop(condition: Traceable, body: Traceable, state: Sequence[Value]) -> list[Value]:
     """Runs `state = body(*state)` while `condition(*state)`, and returns the last state."""
     types = [value.type for value in state]

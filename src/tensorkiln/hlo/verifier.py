@@ -2,7 +2,8 @@
 
 - A computation lists each of its parameters once, and uses no others.
 - Its effects form one chain of tokens, from `token` to its last effect, and every other token is on that chain.
-- A ref is loaded only once it exists. It goes only to loads, stores and control flow, and never twice to one of them.
+- A ref is loaded only once it exists. It goes only to loads, stores, control flow and stateful routines, and never
+  twice to one of them.
 - A tuple goes only to `get`, and a token only to the first operand of an effect or a load.
 - Results are tensors or lists.
 """
@@ -11,6 +12,7 @@ from __future__ import annotations
 
 from tensorkiln.errors import InternalError
 from tensorkiln.hlo.ir import Computation, Effect, Get, Instruction, Load, Parameter, Token, Value
+from tensorkiln.hlo.routines import StatefulRoutine
 from tensorkiln.hlo.structure import ControlFlow, Store
 from tensorkiln.hlo.types import TOKEN, ListType, RefType, TensorType, TupleType
 
@@ -54,7 +56,7 @@ def _verify_operands(instruction: Instruction) -> None:
         _need((operand.type == TOKEN) == needs_token, instruction, "lacks a token, or has one out of place")
         _need(isinstance(operand.type, TupleType) == isinstance(instruction, Get), instruction, "uses a whole tuple")
     if refs := [operand for operand in operands if isinstance(operand.type, RefType)]:
-        _need(isinstance(instruction, ControlFlow | Load | Store), instruction, "cannot take a ref")
+        _need(isinstance(instruction, ControlFlow | Load | Store | StatefulRoutine), instruction, "cannot take a ref")
         _need(len(set(map(_source, refs))) == len(refs), instruction, "takes one ref twice")
 
 

@@ -8,13 +8,20 @@ from collections.abc import Hashable, Iterable, Iterator
 import numpy as np
 
 from tensorkiln.backends.device_arrays import on_host
-from tensorkiln.ops.resources import Resources, Variable
+from tensorkiln.dtypes import Array
+from tensorkiln.hlo.table_layout import Block, BucketState
+from tensorkiln.ops.resources import Resources, Table, TableContents, Variable
 
 
 def _stateful(resources: Resources) -> Iterator[tuple[Hashable, object]]:
-    """Yields the resources whose state matters: all but unseeded random streams and variables with no value."""
+    """Yields the resources whose state matters: all but unseeded random streams and variables with no value.
+
+    A table stands for its contents.
+    """
     for key, item in resources.items.copy().items():
-        if not (isinstance(item, Variable) and (item.starts_at_random or item.value is None)):
+        state = item.contents if isinstance(item, Table) else item
+        is_idle = isinstance(state, Variable) and (state.starts_at_random or state.value is None)
+        if not (is_idle or isinstance(item, TableContents)):
             yield key, item
 
 
@@ -26,8 +33,8 @@ def versions(resources: Resources) -> dict[Hashable, object]:
 def _version(resource: object) -> object:
     if isinstance(resource, Variable):
         return resource.version
-    # A static table is filled once. Other resources do not count their writes, so their versions never match.
-    return getattr(resource, "is_initialized", object())
+    # Queues do not count their writes, so their versions never match.
+    return resource.contents.version if isinstance(resource, Table) else object()
 
 
 def differences(first: Resources, second: Resources) -> list[str]:
@@ -39,7 +46,6 @@ def _contents(resources: Resources) -> set[tuple[str, bytes]]:
     # Not at the top, since only the families of ops that a model uses are imported.
     from tensorkiln.ops.random.streams import has_advanced
     from tensorkiln.ops.state.queues import Queue
-    from tensorkiln.ops.state.tables import Table
 
     contents = set()
     with resources.lock:
@@ -50,13 +56,22 @@ def _contents(resources: Resources) -> set[tuple[str, bytes]]:
                 is_stream = len(key) > 2
                 if not is_stream or has_advanced(on_host(item.value)):
                     contents.add((item.name if is_stream else name, _digest([on_host(item.value)])))
-            elif isinstance(item, Table) and item.entries:
-                with item.lock:
-                    contents.add((name, _digest(x for entry in sorted(item.entries.items()) for x in entry)))
+            elif isinstance(item, Table) and (entries := _sorted_entries(item)):
+                contents.add((name, _digest(entries)))
             elif isinstance(item, Queue) and (item.elements or item.is_closed):
                 with item.lock:
                     contents.add((name, _digest([item.is_closed, *(x for row in item.elements for x in row)])))
     return contents
+
+
+def _sorted_entries(table: Table) -> list[Array]:
+    cell = table.contents.value
+    if cell is None or not len(block := Block(on_host(cell))):
+        return []
+    keys, values, states, _ = block.entries(table.key, table.value)
+    order = np.lexsort(keys.T)
+    order = order if states is None else order[states[order] == BucketState.LIVE]
+    return [keys[order], values[order]]
 
 
 def _digest(values: Iterable[object]) -> bytes:

@@ -8,8 +8,8 @@ from typing import Protocol
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.graph.nodes import Callee, Node
 from tensorkiln.hlo import Dim, Value
-from tensorkiln.ops.resources import HostValue, Resources
-from tensorkiln.ops.symbolic import Facts, Traced, VariableHandle
+from tensorkiln.ops.resources import HostValue, Resources, Table
+from tensorkiln.ops.symbolic import Facts, TableHandle, Traced, VariableHandle
 
 
 class LoweringContext(Protocol):
@@ -59,6 +59,9 @@ class TracingContext(LoweringContext, Protocol):
 
     def variable(self) -> VariableHandle:
         """Returns the model's variable that the node names."""
+
+    def table(self, create: Callable[[], Table]) -> TableHandle:
+        """Returns the model's table that the node names."""
 
     def temporary(self, dtype: DType) -> VariableHandle:
         """Makes a variable with no value yet, which lasts for this request."""

@@ -8,7 +8,6 @@ from types import ModuleType
 from tensorkiln.errors import UnavailableError
 
 _PROVIDERS = {
-    "farmhash": "cityhash",
     "simplejpeg": "tensorkiln[image]",
     "PIL.Image": "tensorkiln[image]",
     "ray.data": "tensorkiln[ray]",

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import math
 import os
 import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeAlias, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
+from tensorkiln import dtypes
 from tensorkiln.backends.device_arrays import Tensor
-from tensorkiln.dtypes import VARIANT, Array, DType
+from tensorkiln.dtypes import I64, VARIANT, Array, DType
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.graph.nodes import Node, partial_shape
+from tensorkiln.hlo.table_layout import Block, Column, build
 from tensorkiln.hlo.types import PartialShape
+from tensorkiln.support.buffers import aligned_copy
 from tensorkiln.support.locks import StateLock
 
 _Kind = TypeVar("_Kind")
@@ -52,6 +56,58 @@ class Variable(Resource):
         self.value = value
         self.version += 1
 
+    def duplicate(self, value: Array) -> Array:
+        """Copies a value of this variable, so that a program can write to one and leave the other alone."""
+        return aligned_copy(value)
+
+
+class TableContents(Variable):
+    """Holds the cell of a hash table. No op gets it as a handle, since it holds an address."""
+
+    def duplicate(self, value: Array) -> Array:
+        return Block(value).copy()
+
+
+class DenseOptions(NamedTuple):
+    """Of a table that checkpoints hold as the buckets of TensorFlow's open-addressed table, unused ones included."""
+
+    empty_key: Array
+    deleted_key: Array
+    initial_buckets: int
+    max_load: float
+
+
+@dataclass(eq=False)
+class Table(Resource):
+    """A lookup table. Programs read and write its contents as they do a variable."""
+
+    name: str
+    key_dtype: DType
+    value_dtype: DType
+    key_shape: tuple[int, ...] = ()
+    value_shape: tuple[int, ...] = ()
+    is_static: bool = False  # It is filled once, and its contents have no value before that.
+    dense: DenseOptions | None = None
+
+    def __post_init__(self) -> None:
+        self.key = Column(self.key_dtype, math.prod(self.key_shape))
+        self.value = Column(self.value_dtype, math.prod(self.value_shape))
+        # What has an open shape is no weight, so a write to it does not have the other weights prepared again.
+        self.contents = TableContents(self.name, I64, declared_shape=() if self.is_static else None)
+        self.clear()
+
+    def clear(self) -> None:
+        self.contents.assign(
+            None if self.is_static else build([], self.dense.initial_buckets if self.dense else 0).cell
+        )
+
+    def require_dtypes(self, key_dtype: DType, value_dtype: DType) -> None:
+        if (key_dtype, value_dtype) != (self.key_dtype, self.value_dtype):
+            raise InvalidArgumentError(
+                f"the table maps {dtypes.name(self.key_dtype)} to {dtypes.name(self.value_dtype)}, "
+                f"not {dtypes.name(key_dtype)} to {dtypes.name(value_dtype)}"
+            )
+
 
 class Resources:
     """A model's variables, tables and per-node state."""
@@ -71,7 +127,7 @@ class Resources:
 
     def named_by(self, node: Node, kind: type[_Kind], create: Callable[[], _Kind]) -> _Kind:
         """Returns the resource that the container and shared_name of a node such as VarHandleOp identify."""
-        resource = self.get((node.attrs.get("container", ""), resource_name(node)), create)
+        resource = self.get(shared_key(node), create)
         if not isinstance(resource, kind):
             raise InvalidArgumentError(f"{resource_name(node)!r} is already another kind of resource", node=node)
         return resource
@@ -82,6 +138,13 @@ class Resources:
         return self.named_by(
             node, Variable, lambda: Variable(resource_name(node), node.attrs["dtype"], declared_shape=shape)
         )
+
+    def table(self, node: Node, create: Callable[[], Table]) -> Table:
+        table = self.named_by(node, Table, create)
+        # Stored programs find the contents by this key, so it says all that their code assumes of the layout.
+        layout = repr((table.key, table.value, table.is_static, table.dense))
+        self.get((*shared_key(node), layout), lambda: table.contents)
+        return table
 
     def unseeded_streams(self) -> list[Variable]:
         return [item for item in self.items.copy().values() if isinstance(item, Variable) and item.starts_at_random]
@@ -95,6 +158,10 @@ def resource_as(kind: type[_Kind], handle: object) -> _Kind:
 
 def resource_name(node: Node) -> str:
     return node.attrs.get("shared_name") or node.name
+
+
+def shared_key(node: Node) -> tuple[str, str]:
+    return node.attrs.get("container", ""), resource_name(node)
 
 
 def _after_fork() -> None:

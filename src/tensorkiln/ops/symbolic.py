@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Protocol, TypeAlias, TypeVar
@@ -10,6 +11,7 @@ from tensorkiln.dtypes import DType
 from tensorkiln.errors import UnimplementedError
 from tensorkiln.hlo import Value
 from tensorkiln.ops.partial_shapes import PartialShape
+from tensorkiln.ops.resources import Table
 
 Facts = TypeVar("Facts")
 
@@ -99,6 +101,15 @@ class VariableHandle(Protocol):
 
 
 @dataclass(frozen=True, eq=False)
+class TableHandle:
+    """A table as a lowering sees it."""
+
+    table: Table
+    # Gives the state for a routine, which says whether it writes. It is None if the table is not initialised.
+    cell: Callable[[bool], Value | None]
+
+
+@dataclass(frozen=True, eq=False)
 class Choice:
     """The optional that a conditional gave, kept apart for each branch.
 
@@ -111,4 +122,6 @@ class Choice:
 
 
 # What an edge carries while a graph is lowered.
-Traced: TypeAlias = Value | Unset | Stacked | TensorList | OptionalValue | Choice | VariableHandle | RequestResource
+Traced: TypeAlias = (
+    Value | Unset | Stacked | TensorList | OptionalValue | Choice | VariableHandle | TableHandle | RequestResource
+)

@@ -20,7 +20,7 @@ from tensorkiln.hlo.ir import Effect, Load, Parameter, Sizes, post_order
 from tensorkiln.hlo.sizes import Kind, atoms_in, value_of
 from tensorkiln.hlo.specialization import specialize
 from tensorkiln.hlo.types import tensor_type
-from tensorkiln.ops.resources import HostValue, Variable
+from tensorkiln.ops.resources import HostValue, Resource
 from tensorkiln.runtime.dispatcher import Dispatcher, Fallback
 from tensorkiln.runtime.program import Program
 
@@ -41,8 +41,8 @@ class PartCompiler:
         self._lowered: defaultdict[Dispatcher, list[Lowered | Refusal]] = defaultdict(list)
 
     def compile(
-        self, dispatcher: Dispatcher, declared: Sequence[Declared | Variable], names: Sequence[str], trial: Trial
-    ) -> list[Declared | Variable] | Fallback | Skipped:
+        self, dispatcher: Dispatcher, declared: Sequence[Declared | Resource], names: Sequence[str], trial: Trial
+    ) -> list[Declared | Resource] | Fallback | Skipped:
         """Gives what is known of the results if there is a program now. `names` are those of the arguments."""
         lowered, arguments = lower_declared(declared, trial, partial(self._lower, dispatcher))
         call = _TrialCall(declared, arguments, trial)
@@ -73,7 +73,7 @@ class PartCompiler:
 class _TrialCall:
     """Tells what was made up in a call's arguments from what real calls will bring too."""
 
-    def __init__(self, declared: Sequence[Declared | Variable], arguments: Sequence[HostValue], trial: Trial) -> None:
+    def __init__(self, declared: Sequence[Declared | Resource], arguments: Sequence[HostValue], trial: Trial) -> None:
         self._tensors = {position: x for position, x in enumerate(declared) if isinstance(x, Declared)}
         self._arrays = {position: cast(Array, arguments[position]) for position in self._tensors}
         self._arguments = arguments
@@ -102,10 +102,10 @@ class _TrialCall:
                 return Skipped(f"it needs a program for each size of axis {x.axis} of {names[x.position]!r}")
         return None
 
-    def results(self, lowered: Lowered) -> list[Declared | Variable]:
+    def results(self, lowered: Lowered) -> list[Declared | Resource]:
         if (sizes := lowered.guards.sizes_for(self._arguments)) is None:  # Another thread has written a variable.
             return []
-        results: list[Declared | Variable] = [self._result(x, lowered, sizes) for x in lowered.computation.results]
+        results: list[Declared | Resource] = [self._result(x, lowered, sizes) for x in lowered.computation.results]
         for position, variable in lowered.bindings.handles:
             results.insert(position, variable)
         return results

@@ -19,7 +19,7 @@ from tensorkiln.graph.nodes import VARIABLES, Function, Node
 from tensorkiln.graph.structuring import callees_of
 from tensorkiln.limits import MAX_COMPILED_DEPTH
 from tensorkiln.ops.control.functional import BRANCHES, CALLS, LOOPS
-from tensorkiln.ops.resources import Variable
+from tensorkiln.ops.resources import Resource, Table, Variable, shared_key
 from tensorkiln.runtime.declared_shapes import declared_shape
 from tensorkiln.runtime.dispatcher import Dispatcher, Fallback, Run
 from tensorkiln.runtime.executor.dataflow import Cluster, ExecutedRequest, Executor
@@ -30,7 +30,7 @@ from tensorkiln.runtime.precompiled_parts import PartCompiler, Skipped
 from tensorkiln.runtime.session import ReadingReferences
 
 # None where nothing is known, not even a rank.
-_Described: TypeAlias = Declared | Variable | None
+_Described: TypeAlias = Declared | Resource | None
 
 
 class Deferred(NamedTuple):
@@ -102,8 +102,8 @@ class _Walk:
         return False
 
     def _compile(
-        self, target: Dispatcher | LoneOp, declared: Sequence[Declared | Variable], names: Sequence[str]
-    ) -> list[Declared | Variable] | Fallback | Skipped:
+        self, target: Dispatcher | LoneOp, declared: Sequence[Declared | Resource], names: Sequence[str]
+    ) -> list[Declared | Resource] | Fallback | Skipped:
         self.has_guessed |= bool(open_axes(declared))
         try:
             arguments = stand_ins(declared, self.trial)
@@ -120,6 +120,9 @@ class _Walk:
             return []  # The graph does not say what dtypes it gives.
         if node.op in VARIABLES:
             return [executor.compiler.resources.variable(node)]
+        shared = executor.compiler.resources.items.get(shared_key(node)) if "shared_name" in node.attrs else None
+        if isinstance(shared, Table):
+            return [shared]
         if node.op == "Const":
             value = node.attrs["value"]
             return [Declared(value.dtype, value.shape, contents=value, is_exact=True)]

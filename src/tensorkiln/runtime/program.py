@@ -16,7 +16,7 @@ from tensorkiln.dtypes import Array
 from tensorkiln.hlo.sizes import value_of
 from tensorkiln.ops.resources import HostValue, Resources, Variable
 from tensorkiln.support import memory
-from tensorkiln.support.buffers import aligned_copy, aligned_empty
+from tensorkiln.support.buffers import aligned_empty
 from tensorkiln.support.deadlines import lock_timeout, timed_out
 from tensorkiln.support.locks import Lock, pause_for_fork
 
@@ -188,7 +188,7 @@ class Program:
         is_shared = any(variable in variables for variables in tuple(self._being_read))
         if self._hold:
             return value.copy() if is_shared else value
-        return aligned_copy(on_host(value)) if is_shared or isinstance(value, DeviceArray) else value
+        return variable.duplicate(on_host(value)) if is_shared or isinstance(value, DeviceArray) else value
 
     def _replace(
         self, executable: Executable, arrays: list[Tensor], sizes: SizeValues, deadline: float | None

@@ -18,6 +18,12 @@ process_holding_gil = ctypes.PyDLL(None)
 
 # Frees what `malloc` gave to generated code or to LLVM.
 free: Callable[[int | None], None] = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(("free", process))
+calloc: Callable[[int, int], int | None] = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)(
+    ("calloc", process)
+)
+realloc: Callable[[int, int], int | None] = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
+    ("realloc", process)
+)
 
 
 @cache

@@ -2,13 +2,16 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from support.differential import assert_same, floats, tensorflow, values
+from support.differential import _backend, assert_same, floats, tensorflow, values
 
 from tensorkiln import errors, ops
 from tensorkiln.dtypes import BOOL, F32, I32, I64, STRING
 from tensorkiln.formats.assets import Assets
 from tensorkiln.graph.nodes import Node
 from tensorkiln.ops.resources import Resources
+from tensorkiln.runtime.compiler import Compiler
+from tensorkiln.runtime.dispatcher import Dispatcher
+from tensorkiln.runtime.executor.lone_ops import _function_of, contiguous
 
 
 def text(*items):
@@ -18,8 +21,11 @@ def text(*items):
 class Twins:
     """One table in TensorFlow and one here, on which each op must give the same answer or the same kind of error."""
 
+    is_native = False
+
     def __init__(self, kind, key_dtype, value_dtype, folder=None, **arguments):
         self.folder, self.resources = folder, Resources()
+        self.compiler, self.programs = Compiler(self.resources, _backend if self.is_native else None), {}
         self.types = {"Tkeys": key_dtype, "Tvalues": value_dtype}
         arguments |= {"key_dtype": key_dtype, "value_dtype": value_dtype}
         (self.ours,), self.theirs = (
@@ -31,7 +37,15 @@ class Twins:
         definition = ops.lookup(op)
         node = Node("table", op, attrs={**definition.defaults, **arguments})
         context = SimpleNamespace(node=node, resources=self.resources, asset=Assets(self.folder).read)
-        return definition.invoke(definition.host, node, [arguments[x.name] for x in definition.inputs], context)
+        inputs = [arguments[x.name] for x in definition.inputs]
+        is_compiled = self.is_native and op == "LookupTableImportV2" and not self.ours.is_static
+        if definition.host and not is_compiled:
+            return definition.invoke(definition.host, node, inputs, context)
+        if op not in self.programs:
+            attrs = {name: value for name, value in arguments.items() if name.startswith("T")}
+            function = _function_of(Node("table", op, (None,) * len(inputs), attrs=attrs), definition)
+            self.programs[op] = Dispatcher(self.compiler, lambda: function, [()] * len(inputs))
+        return self.programs[op](contiguous(inputs))
 
     def run_theirs(self, op, arguments):
         tf = tensorflow()
@@ -65,6 +79,12 @@ class Twins:
         self.run_ours("LookupTableImportV2", {"table_handle": self.ours, "keys": keys, "values": contents})
 
 
+@pytest.fixture(params=["evaluated", "native"])
+def either_way(request, monkeypatch):
+    monkeypatch.setattr(Twins, "is_native", request.param == "native")
+
+
+@pytest.mark.usefixtures("either_way")
 @pytest.mark.parametrize("initializer", ["InitializeTableV2", "LookupTableImportV2"])
 def test_a_static_table_is_filled_once(initializer):
     twins, queries = Twins("HashTable", STRING, I64), text("a", "b", "z", "").reshape(2, 2)
@@ -103,6 +123,7 @@ def dense(empty, deleted, **attrs):
         ("MutableDenseHashTable", STRING, F32, dense(text("").reshape(()), text("$").reshape(()), value_shape=(2,))),
     ],
 )
+@pytest.mark.usefixtures("either_way")
 def test_mutable_tables(kind, key_dtype, value_dtype, arguments):
     twins, inner = Twins(kind, key_dtype, value_dtype, **arguments), arguments.get("value_shape", ())
     keys = values(30, *np.shape(arguments.get("empty_key", 0)), dtype=key_dtype)
@@ -163,6 +184,7 @@ def test_nodes_with_one_shared_name_share_a_table():
         (STRING, dense(text("").reshape(()), text("$").reshape(()))),
     ],
 )
+@pytest.mark.usefixtures("either_way")
 def test_a_dense_table_exports_tensorflows_buckets(key_dtype, arguments):
     twins, inner = Twins("MutableDenseHashTable", key_dtype, F32, **arguments), arguments.get("value_shape", ())
     numbers = np.arange(60) ** 2 + 100

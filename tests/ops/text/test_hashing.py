@@ -1,9 +1,9 @@
 import numpy as np
 from support.differential import Row, floats, rejected, table, values
 
-from tensorkiln.dtypes import I32, I64, STRING
+from tensorkiln.dtypes import C64, I32, I64, STRING
 
-TEXTS = [bytes(range(200 - size, 200)) for size in (*range(20), 32, 33, 64, 65, 129, 200)]
+TEXTS = [bytes(range(200 - size, 200)) for size in (*range(70), 127, 128, 129, 192, 200)]
 
 test_buckets = table(
     *(
@@ -14,6 +14,7 @@ test_buckets = table(
     Row("StringToHashBucketStrong", TEXTS, num_buckets=1000003, key=[-5, 2**40]),
     rejected("StringToHashBucketStrong", TEXTS, num_buckets=3, key=[1]),
     *(Row("Fingerprint", x, "farmhash64") for x in (floats(3, 2, 2), TEXTS, values(2, 3, dtype=STRING), floats(0, 2))),
+    *(Row("Fingerprint", x, "farmhash64") for x in (floats(2, 9, dtype=C64), values(2, 1, dtype=STRING))),
     rejected("Fingerprint", TEXTS, "md5"),
 )
 
@@ -41,6 +42,7 @@ test_crosses = table(
         for n in (0, 9)
     ),
     Row("SparseCross", [], [], [], DENSE, **cross(True, internal_type=I64)),
+    Row("SparseCross", INDICES, VALUES, SHAPES, [], **cross(True, internal_type=I64, hash_key=-1)),
     rejected("SparseCross", INDICES, VALUES, SHAPES, [DENSE[0][:2]], **cross(True, internal_type=I64)),
     Row("SparseCrossV2", INDICES, VALUES, SHAPES, DENSE, "+"),
     Row("SparseCrossHashed", INDICES, VALUES, SHAPES, DENSE, 0, False, [1, 2]),

@@ -43,7 +43,7 @@ from tensorkiln.hlo.host_calls import HostCall
 from tensorkiln.hlo.routines import Routine
 from tensorkiln.hlo.sizes import Dim, covering, hint, is_fixed, is_late
 from tensorkiln.hlo.structure import Check, Fusion, ListOperation
-from tensorkiln.hlo.types import holds
+from tensorkiln.hlo.types import TOKEN, holds
 from tensorkiln.support.target import Target
 
 # Below this a kernel is part of the entry function, where its operands can stay in registers.
@@ -62,7 +62,7 @@ _RUN_OPEN_PHASE = "run_open_phase"
 
 
 def _needs_kernel(it: Instruction) -> bool:
-    return not isinstance(it, ListOperation | HostCall) and any(x.size for x in it.unpack())
+    return not isinstance(it, ListOperation | HostCall) and any(x.type != TOKEN and x.size for x in it.unpack())
 
 
 def _makes_strings(step: Step) -> bool:
@@ -294,7 +294,7 @@ class Entry:
         if isinstance(step.instruction, HostCall):
             self._call_host(step, step.instruction)
             return
-        for buffer, result in zip(step.outputs, step.instruction.result_types):
+        for buffer, result in zip(step.outputs, (x for x in step.instruction.result_types if x != TOKEN)):
             if isinstance(result, TensorType):
                 self._reserve(buffer, result.nbytes)
         if isinstance(step.instruction, ListOperation):

@@ -14,7 +14,7 @@ from tensorkiln import dtypes, errors
 from tensorkiln.dtypes import Array
 from tensorkiln.hlo.host_calls import CallSite, HostCall
 from tensorkiln.hlo.ir import Computation, Constant, Effect, Get, Instruction, Load, Origin, Sizes, Token
-from tensorkiln.hlo.routines import Routine
+from tensorkiln.hlo.routines import Routine, StatefulRoutine
 from tensorkiln.hlo.rules import Rules
 from tensorkiln.hlo.sizes import fixed_shape
 from tensorkiln.hlo.specialization import Substitution, all_open_sizes, map_sizes
@@ -165,6 +165,11 @@ def sizes(it: Sizes) -> Array:
 @rule(Routine)
 def routine(it: Routine, *operands: Array) -> Datum:
     return it.evaluate(*operands)
+
+
+@rule(StatefulRoutine)
+def stateful_routine(it: StatefulRoutine, token: None, state: _Cell | Array, *operands: Array) -> Datum:
+    return None, *it.evaluate(state.value if isinstance(state, _Cell) else state, *operands)
 
 
 @rule(Get)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 from tensorkiln.dtypes import Array, DType
-from tensorkiln.hlo.ir import Instruction, need
+from tensorkiln.hlo.ir import Effect, Instruction, need
 from tensorkiln.hlo.types import Shape, shapes_agree
 
 
@@ -27,3 +28,13 @@ class Routine(Instruction):
             x.dtype == dtype and shapes_agree(x.shape, shape) for x, (dtype, shape) in zip(self.operands, types)
         )
         need(valid, "{} cannot take {}", self.opcode, [x.type for x in self.operands])
+
+
+class StatefulRoutine(Routine, Effect):
+    """(token, state, ...). Reads or changes what `state` points to, which is why it has a place among the effects.
+
+    The state is a ref if the program changes it anywhere. `evaluate` and the kernel get its contents, and may write to
+    them. They neither get nor give a token.
+    """
+
+    writes: ClassVar[bool] = False

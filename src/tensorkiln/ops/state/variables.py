@@ -16,7 +16,7 @@ from tensorkiln.ops.context import HostContext, TracingContext
 from tensorkiln.ops.partial_shapes import PartialShape, is_complete
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
 from tensorkiln.ops.registry import HostKernels, Lowerings, Signature
-from tensorkiln.ops.resources import HostValue, Resources, Variable
+from tensorkiln.ops.resources import HostValue, Resources, Table, Variable
 from tensorkiln.ops.symbolic import VariableHandle
 from tensorkiln.support.buffers import aligned_copy
 
@@ -196,6 +196,9 @@ def destroy_resource(resource: HostValue, *, ignore_lookup_error: bool, context:
             # Programs and handles refer to this object, so it stays, with no value.
             exists = resource.value is not None
             resource.assign(None)
+        elif isinstance(resource, Table):
+            exists = True
+            resource.clear()
         else:
             keys = [key for key, item in resources.items.items() if item is resource]
             exists = bool([resources.items.pop(key) for key in keys])

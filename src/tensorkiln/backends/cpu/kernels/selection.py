@@ -26,6 +26,7 @@ from tensorkiln.hlo.printer import to_text
 from tensorkiln.hlo.routines import Routine
 from tensorkiln.hlo.sizes import covering
 from tensorkiln.hlo.structure import Fusion, Map
+from tensorkiln.hlo.types import TOKEN, tensor_type
 from tensorkiln.support import deadlines
 from tensorkiln.support.locks import Lock
 from tensorkiln.support.target import Target
@@ -76,8 +77,9 @@ def kernel_for(instruction: Instruction, target: Target) -> NativeKernel:
     digest = hashlib.sha256(to_text(Computation(it.operands, results)).encode()).hexdigest()
     kernel = _kernels.get((digest, target))
     if kernel is None:
-        dtypes = [*(storage.memory_dtype(x.dtype) for x in (*it.operands, *results)), U8]
-        size = covering(x.size for x in results)
+        tensors = [tensor for x in (*it.operands, *results) if (tensor := tensor_type(x.type))]
+        dtypes = [*(storage.memory_dtype(x.dtype) for x in tensors), U8]
+        size = covering(x.size for x in results if x.type != TOKEN)
         kernel = NativeKernel(f"kernel_{digest[:24]}", _choose(it, target), dtypes, size, target)
     with _lock:
         kernel = _kernels[digest, target] = _kernels.pop((digest, target), kernel)

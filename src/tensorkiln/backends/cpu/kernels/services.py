@@ -51,6 +51,20 @@ def allocate(size: k.Operand) -> k.Pointer:
     return memory
 
 
+def run_out_of_memory_if(condition: k.Number) -> None:
+    with k.when(condition, likely=False):
+        _context.get()()[Context.KERNEL_STATUS] = Status.OUT_OF_MEMORY
+        k.return_()
+
+
+def allocate_lasting(size: k.Number) -> k.Pointer:
+    """Gives zeros from `calloc`, which outlast the call but must fit its budget. Otherwise the kernel returns."""
+    run_out_of_memory_if(size > _context.get()()[Context.LIST_BUDGET])
+    memory = k.call("calloc", size, 1, returns=k.pointer_to(U8))
+    run_out_of_memory_if(memory.is_null())
+    return memory
+
+
 def hash_secret() -> tuple[k.Number, k.Number]:
     """Gives two odd u64s that each process draws at random."""
     context = _context.get()()
