@@ -41,9 +41,11 @@ def _natural_dtype(value: object) -> DType:
 
 
 def _strings(value: object) -> Array:
+    from tensorkiln.backends.cpu.runtime.host import holds_only_bytes  # A model that is only inspected needs none.
+
     # Not by way of NumPy's own strings, which drop trailing zero bytes.
     array = np.asarray(value, object)
-    if set(map(type, array.flat)) <= {bytes}:
+    if holds_only_bytes(array):
         return array
     return np.fromiter(map(_to_bytes, array.flat), object, array.size).reshape(array.shape)
 

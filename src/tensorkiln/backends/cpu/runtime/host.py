@@ -129,6 +129,8 @@ class Host:
         self.release_strings = self._release.bound_to(None)
         self._convert = api.Method(b"to_objects", self._library.address(string_heap.TO_OBJECTS), api.METH_FASTCALL)
         self._to_objects = self._convert.bound_to(None)
+        self._count = api.Method(b"count_bytes", self._library.address(string_heap.COUNT_OF_TYPE), api.METH_O)
+        self.count_bytes = self._count.bound_to(bytes)
         self.shortcut = api.Method(b"shortcut", self._library.address(shortcuts.SHORTCUT), api.METH_O)
         # Workers run this code until the process ends, so not even the interpreter's shutdown may free it.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
@@ -146,6 +148,14 @@ class Host:
 
 _hosts: list[Host] = []
 _lock = Lock()
+
+
+def holds_only_bytes(objects: Array) -> bool:
+    """Tells whether an array of objects is a tensor of strings as it is."""
+    # Without the GIL, another thread could free an object while native code looks at it.
+    if _hosts and not api.IS_FREE_THREADED:
+        return bool(_hosts[0].count_bytes(objects.ravel()) == objects.size)
+    return set(map(type, objects.flat)) <= {bytes}
 
 
 def host(cache: DiskCache | None = None) -> Host:

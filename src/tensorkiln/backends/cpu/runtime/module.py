@@ -73,6 +73,7 @@ class _Frame(NamedTuple):
     """All that follows from the sizes of a call."""
 
     sizes: Array
+    sizes_address: int
     tensors: list[ArrayType]  # the results that do not grow
     threads_offset: int  # in the arena
     thread_bytes: int
@@ -100,7 +101,7 @@ class _Workspace:
         context = self.context
         # The lists keep what they took in earlier calls.
         context[Context.LIST_BUDGET] += frame.list_budget - (self.frame.list_budget if self.frame else 0)
-        context[Context.SIZES], context[Context.THREAD_BYTES] = frame.sizes.ctypes.data, frame.thread_bytes
+        context[Context.SIZES], context[Context.THREAD_BYTES] = frame.sizes_address, frame.thread_bytes
         if frame.arena_bytes < MIN_RECYCLED_BYTES:
             if frame.arena_bytes > len(self.arena):
                 self.arena = aligned_empty((power_of_two(frame.arena_bytes),), U8)
@@ -144,8 +145,9 @@ class CpuModule:
         budget = min(shared.memory_limit - needed, 1 << 61)
         if len(self.frames) >= MAX_FRAMES:
             self.frames.clear()
+        table = np.array(sizes, I64)
         frame = self.frames[sizes] = _Frame(
-            np.array(sizes, I64), tensors, offset, thread_bytes, arena_bytes, budget, allocate
+            table, table.ctypes.data, tensors, offset, thread_bytes, arena_bytes, budget, allocate
         )
         return frame
 

@@ -16,6 +16,7 @@ from tensorkiln.codegen import loops as k
 from tensorkiln.dtypes import I64, U8, U64
 
 ALLOCATE, RELEASE, TO_OBJECTS = "tensorkiln_allocate", "tensorkiln_release_strings", "tensorkiln_to_objects"
+COUNT_OF_TYPE = "tensorkiln_count_of_type"
 LENGTH_OFFSET, BYTES_OFFSET = object.__basicsize__, bytes.__basicsize__ - 1
 
 _BYTES, _WORDS = k.pointer_to(U8), k.pointer_to(I64)
@@ -135,5 +136,17 @@ def _to_objects() -> k.Function:
     return function
 
 
+def _count_of_type() -> k.Function:
+    """The Python function `count(objects)` for a contiguous vector, which is bound to the very type that it counts."""
+    with k.function(COUNT_OF_TYPE, [OBJECT, OBJECT], OBJECT) as function:
+        wanted, array = function.parameters
+        objects, count = array.address(ArrayField.DATA, k.ADDRESS), k.Variable(0)
+        for i in k.loop(array.address(ArrayField.SHAPE, I64)[0]):
+            with k.when(~(item := objects.address(i, I64)).is_null()):
+                count.value = count.value + k.convert(item[api.TYPE].eq(wanted.as_integer()), I64)
+        k.return_(k.call("PyLong_FromLongLong", count.value, returns=OBJECT))
+    return function
+
+
 def functions() -> list[k.Function]:
-    return [allocate_function(), _release(), _to_objects()]
+    return [allocate_function(), _release(), _to_objects(), _count_of_type()]
