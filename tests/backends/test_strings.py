@@ -57,6 +57,9 @@ def test_every_op_that_only_moves_elements_takes_strings():
             tf.tensor_scatter_nd_update(x, rows[:1], x[-1:]),
             raw.TensorStridedSliceUpdate(input=x, begin=[0], end=[1], strides=[1], value=x[-1:]),
             tf.boolean_mask(x, ids > 0),
+            *tf.dynamic_partition(x, ids, 3),
+            tf.dynamic_stitch([tf.range(tf.size(ids))[::-1]], [x]),
+            tf.repeat(x, ids, 0),
             tf.sparse.to_dense(tf.sparse.from_dense(x), "none"),
             tf.map_fn(lambda row: row[::-1], x),
         ]

@@ -11,10 +11,11 @@ from tensorkiln import dtypes
 from tensorkiln.dtypes import BOOL, COMPLEX, F64, FLOATS, STRING, Array, DType
 from tensorkiln.errors import PermissionDeniedError, escaped
 from tensorkiln.ops.context import HostContext
-from tensorkiln.ops.host_arrays import Scalar, attribute_bytes, elements, require_strings, scalar, string
+from tensorkiln.ops.host_arrays import Scalar, attribute_bytes, elements, scalar, string
 from tensorkiln.ops.preconditions import require, require_choice
 from tensorkiln.ops.registry import HostKernels
 from tensorkiln.ops.shape_rules import a_scalar, like_first, no_results
+from tensorkiln.support import memory
 
 host_op = HostKernels(__name__)
 
@@ -74,9 +75,9 @@ def _summary(x: Array, summarize: int, *, like_numpy: bool) -> str:
         return ""
     is_flat = x.dtype in COMPLEX or not (x.ndim or (like_numpy and limit))
     if like_numpy and not is_flat:
-        require_strings(math.prod(min(size, 2 * limit) for size in x.shape), 0)
+        memory.require_strings(math.prod(min(size, 2 * limit) for size in x.shape), 0)
         return _edges(x, limit)
-    require_strings(limit, 0)
+    memory.require_strings(limit, 0)
     text = _first_elements(x.reshape(-1) if is_flat else x, limit) + ("..." if limit < x.size else "")
     return f"[{text}]" if like_numpy and x.ndim else text
 
