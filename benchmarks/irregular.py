@@ -344,6 +344,12 @@ def mutable_table(random, scale):
         return tf.raw_ops.LookupTableFindV2(table_handle=table, keys=queries, default_value=np.int64(1))
 
 
+@row
+def strip_punctuation(random, scale):
+    reviews = [b", ".join(text.split(b"1 ")) + b"!" for text in sentences(random, 64 * scale, 200)]
+    return tf.strings.regex_replace(fed(np.array(reviews, object)), r"[!-/:-@\[-`{-~]", "")
+
+
 def least_time(call):
     times, deadline = [], time.process_time() + SECONDS
     while len(times) < MIN_CALLS or time.process_time() < deadline:

@@ -28,7 +28,7 @@ def clusters(fetches, *feeds, min_size=1, max_size=1000):
 
 
 def on_host(x):
-    return tf.unique(x)[0]
+    return raw.IsotonicRegression(input=x).output
 
 
 def test_a_host_op_splits_only_what_would_make_a_cycle(x):
@@ -39,7 +39,7 @@ def test_a_host_op_splits_only_what_would_make_a_cycle(x):
 
 
 def test_a_host_op_on_inputs_and_constants_splits_nothing(x):
-    out = tf.exp(x) + tf.strings.to_number(tf.strings.strip(" 1"))
+    out = tf.exp(x) + on_host(on_host([1.0]))
     assert clusters(out, x) == [["AddV2", "Exp"]]
 
 
@@ -164,11 +164,17 @@ def uncompiled(pruned):
 
 
 def test_what_is_not_compiled_is_listed_with_reasons(x):
-    out = tf.function(lambda y: tf.as_string(tf.exp(y) + 1, name="text"))(tf.sin(tf.cos(x)))
+    def stopping(y):
+        with after(tf.exp(y), raw.Abort(name="stop")):
+            return y + 1
+
+    out = tf.function(stopping)(tf.sin(tf.cos(x)))
     reasons = {node.op: reason for node, reason in uncompiled(request(out, x))}
-    assert reasons["AsString"] == "its op runs only on the host"
-    assert "'text' (AsString)" in reasons["PartitionedCall"]
+    assert reasons["Abort"] == "its op runs only on the host"
+    assert "'stop' (Abort)" in reasons["PartitionedCall"]
     assert not {"Sin", "Cos", "Exp"} & reasons.keys()
     assert uncompiled(request(tf.sin(tf.cos(x)), x)) == []
+    ((called, reason),) = uncompiled(request(tf.sin(on_host(tf.cos(x))), x))
+    assert (called.op, reason) == ("IsotonicRegression", "it is a host call of the one program")
     with flags.overridden(flags.Flags(tf_xla_auto_jit=-1)):
         assert {reason for _, reason in uncompiled(request(out, x))} == {"clustering is turned off"}

@@ -71,13 +71,11 @@ def test_an_axis_that_depends_on_data_names_both_nodes():
         assert caught.value.path == (numbers.op.name, "numbers")
 
 
-def test_strings_and_host_ops_are_refused_by_name():
+def test_a_host_op_is_refused_by_name():
     with twins() as both:
-        text, x = tf1.placeholder("string", [2]), tf1.placeholder("float32", [2])
-        with pytest.raises(NotCompilableError, match=r"node 'joined' .* strings"):
-            both.ours(tf.add(text, text, "joined"), {text: [b"a", b"b"]})
-        with pytest.raises(NotCompilableError, match="node 'found'"):
-            both.ours(tf.where(x > 0, name="found"), {x: [1, 2]})
+        text = tf1.placeholder("string", [2])
+        with pytest.raises(NotCompilableError, match=r"node 'found' .* runs in Python"):
+            both.ours(tf.strings.regex_full_match(text, "a+", name="found"), {text: [b"a", b"b"]})
 
 
 def test_a_host_op_on_shapes_runs_at_compile_time():
@@ -93,7 +91,7 @@ def test_a_host_op_that_needs_the_executor_is_not_run_at_compile_time():
         body.add_to_graph()
         loop = raw.For(start=0, limit=3, delta=1, input=[tf.constant(0)], body=body)
         for fetch in loop, raw.DenseCountSparseOutput(values=[1], weights=[2.0], binary_output=False):
-            with pytest.raises(NotCompilableError, match="runs only in the executor"):
+            with pytest.raises(NotCompilableError, match=r"runs (only in the executor|in Python)"):
                 both.ours(fetch)
 
 

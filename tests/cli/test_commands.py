@@ -182,7 +182,7 @@ def test_inspect_lists_every_obstacle_and_keeps_names_as_text(command):
     assert code == 0
     assert "\x1b" not in printed
     assert unsupported.split() == ["Exotic\\x1b[0m", "[red]\\x1b[2J", "Stranger", "second"]
-    assert "StringUpper  its op runs only on the host  file" in uncompiled
+    assert "StringUpper  it is in fewer ops than --tf_xla_min_cluster_size  file" in uncompiled
 
 
 @pytest.mark.parametrize("words", [["--tf_xla_auto_jit=-1"], ["--tf_xla_auto_jit", "-1"]])

@@ -98,12 +98,26 @@ def test_given_shapes(inspect):
 
 def test_clusters_lie_around_a_host_op(inspect):
     def build():
-        x = tf1.placeholder(tf.float32, [3], "x")
-        tf.cos(tf.exp(tf.strings.to_number(tf.as_string(tf.sin(tf.tanh(x))))))
+        queue = tf.queue.FIFOQueue(1, tf.float32)
+        with tf.control_dependencies([queue.enqueue(tf.sin(tf.tanh(tf1.placeholder(tf.float32, [3], "x"))))]):
+            tf.cos(tf.exp(queue.dequeue(name="next")))
 
     nodes = plans(inspect(build))
     assert nodes["Tanh"]["cluster"] == nodes["Sin"]["cluster"] != nodes["Exp"]["cluster"] == nodes["Cos"]["cluster"]
-    assert (nodes["AsString"]["cluster"], nodes["AsString"]["reason"]) == (None, "its op runs only on the host")
+    assert (nodes["next"]["cluster"], nodes["next"]["reason"]) == (None, "its op runs only on the host")
+
+
+@pytest.mark.parametrize(("expands", "shape"), [(False, [None, None, 3]), (True, None)])
+def test_a_host_call_splits_nothing(inspect, expands, shape):
+    def build():
+        contents = tf.strings.strip(tf1.placeholder(tf.string, []))
+        tf.negative(tf.cast(tf.raw_ops.DecodeImage(contents=contents, channels=3, expand_animations=expands), "int32"))
+
+    document = inspect(build)
+    nodes = plans(document)
+    assert [nodes[name]["cluster"] for name in ("StringStrip", "DecodeImage", "Neg")] == [1, None, 1]
+    assert [x["reason"] for x in document["uncompiled"]] == ["it is a host call of the one program"]
+    assert output_shapes(document)["Neg:0"] == shape
 
 
 def noisy():

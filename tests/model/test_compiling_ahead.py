@@ -41,7 +41,7 @@ class Module(tf.Module):
         return tf.nn.conv1d(x[..., None], tf.ones([1000, 1, 1]) / 1024, 500, "VALID") > 2
 
     def parsing(self, x):
-        return self.dense(tf.strings.to_number(x) + 1)
+        return self.dense(tf.strings.to_number(tf.strings.regex_replace(x, r"^\+", "")) + 1)
 
     def looping(self, x):
         def step(i, h):
@@ -170,7 +170,7 @@ def test_bad_shapes(folder, name, shapes, match):
 
 
 def test_the_compiled_engine_says_what_it_cannot_compile(folder):
-    with pytest.raises(errors.UnimplementedError, match="StringToNumber"):
+    with pytest.raises(errors.UnimplementedError, match="StaticRegexReplace"):
         tensorkiln.load(folder, engine="compiled").signatures["parsing"].compile()
 
 
@@ -224,8 +224,8 @@ def test_the_command_says_what_is_left_to_the_first_call(folder, tmp_path, comma
 
     with tf.Graph().as_default(), tf1.Session() as session:
         x = tf1.placeholder(tf.float32, [None])
-        text = tf1.placeholder_with_default(tf.as_string(tf.tanh(x + 1)), None)
-        y = tf.exp(tf.multiply(tf.strings.to_number(text), 2.0, "doubled"))
+        parsed = tf.io.parse_tensor(tf.io.serialize_tensor(tf.tanh(x + 1)), tf.float32)
+        y = tf.exp(tf.multiply(parsed, 2.0, "doubled"))
         tf1.saved_model.simple_save(session, str(tmp_path / "model"), {"x": x}, {"y": y})
     printed = command("compile", tmp_path / "model", "--cache", tmp_path / "cache")
     assert "serving_default: partly compiled" in printed

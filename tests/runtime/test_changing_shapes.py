@@ -213,9 +213,8 @@ def test_a_request_that_writes_variables(x):
     assert_compiles_only_at_first(engines, y, batches(x))
 
 
-def test_clusters_around_a_host_op(x):
-    positive = tf.where(tf.tanh(x + 1) > 0)
-    y = tf.reduce_sum(tf.cast(positive, tf.float32) * 2, 0)
+def test_programs_around_a_host_op(x):
+    y = tf.reduce_sum(raw.IsotonicRegression(input=tf.tanh(x + 1)).output * 2, 0)
     assert_compiles_only_at_first(Engines(["auto", "clustered", "dataflow"], native=True), y, batches(x))
 
 

@@ -81,7 +81,8 @@ class Program:
         return n + step, x
 
     def spell(self, n, x, k):
-        return tf.strings.to_number(tf.as_string(n) + str(k), tf.int32) % 101, x
+        digits = tf.strings.regex_replace(tf.as_string(n), r"\d$", rf"\0{k}")
+        return tf.strings.to_number(digits, tf.int32) % 101, x
 
     def select(self, n, x, k):
         return n, x + tf.reduce_sum(tf.boolean_mask(x, tf.range(3) < n % k))

@@ -131,7 +131,6 @@ def _request(request: RequestSummary) -> schema.RequestJson:
             "cluster": placement.cluster,
             "device": placement.device,
             "reason": placement.reason,
-            "host_call": placement.is_host_call,
             "outputs": list(map(_spec, outputs)),
         }
     return {"signature": request.signature, "nodes": nodes, "functions": functions}

@@ -47,7 +47,6 @@ class PlanJson(TypedDict):
     cluster: int | None
     device: str
     reason: str | None
-    host_call: bool
     outputs: list[SpecJson]
 
 

@@ -18,7 +18,7 @@ from tensorkiln.runtime.engines import clustering_options, may_be_one_program
 
 # A function, and the name of the model's function that its nodes come from.
 _Body = tuple[Function, str | None]
-_HOST_CALL = "the program calls Python for it"
+_HOST_CALL = "it is a host call of the one program"
 
 
 class Placement(NamedTuple):
@@ -28,7 +28,6 @@ class Placement(NamedTuple):
     cluster: int | None = None  # numbered from 1
     reason: str | None = None  # why it is not compiled
     device: str = "cpu"
-    is_host_call: bool = False  # the request's one program calls Python for it
 
 
 def forecast(request: Function, device: str = "cpu") -> dict[Place, Placement]:
@@ -95,13 +94,8 @@ class _Forecast:
         bodies, seen = [body], {body[0]}
         for function, owner in bodies:
             for name, node in function.nodes.items():
-                is_called = self._whole.is_host_call(node)
-                placed = (
-                    Placement(node, None, _HOST_CALL, is_host_call=True)
-                    if is_called
-                    else Placement(node, number, None, self._device)
-                )
-                self.placements.setdefault((owner, name), placed)
+                called = Placement(node, None, _HOST_CALL) if self._whole.is_host_call(node) else None
+                self.placements.setdefault((owner, name), called or Placement(node, number, None, self._device))
                 bodies += self._called(node, owner, seen)
 
     def _called(self, node: Node, owner: str | None, seen: set[Function]) -> Iterator[_Body]:
@@ -118,6 +112,6 @@ class _Forecast:
             for source in predecessors(nodes[name]):
                 if (owner, source) not in self.placements:
                     self.placements[owner, source] = self.placements[owner, name]._replace(
-                        node=nodes[source], reason=None, is_host_call=False
+                        node=nodes[source], reason=None
                     )
                     placed.append(source)
