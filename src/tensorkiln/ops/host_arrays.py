@@ -16,8 +16,7 @@ from tensorkiln.support import memory
 # One element of an array as a Python object: a bool, a number, bytes or what a variant holds, as the dtype decides.
 Scalar: TypeAlias = Any
 
-# What Python and NumPy take for one object, with its places in a list and an array.
-_STRING_OVERHEAD = 80
+# What Python and NumPy take for one small array, with its places in a list and an array.
 ARRAY_OVERHEAD = 160
 
 
@@ -65,15 +64,6 @@ def vector(items: Iterable[object], dtype: DType = STRING) -> Array:
 def variants(items: Iterable[object]) -> Array:
     """Makes a vector of objects, such as encoded ragged or sparse tensors."""
     return vector(((item,) for item in items), VARIANT)
-
-
-def require_strings(number: int, size: int) -> None:
-    """Asks for the memory of `number` strings of `size` bytes in all. Call it if they may far exceed the inputs."""
-    memory.require(number * _STRING_OVERHEAD + size)
-
-
-def total_length(strings: Array) -> int:
-    return sum(map(len, strings.flat))
 
 
 def string(text: bytes) -> Array:
