@@ -55,7 +55,7 @@ def _calls(path: Path, engine: str) -> Iterator[None]:
 
 
 def _different_shapes() -> list[tuple[int, int]]:
-    shapes = list(itertools.product(range(1, 26), range(1, 41)))
+    shapes = list(itertools.product(range(1, 101), range(1, 101)))
     random.Random(0).shuffle(shapes)
     return shapes
 
@@ -81,7 +81,7 @@ class Run(NamedTuple):
     steps: Callable[[Path, str], Iterator[None]]
 
 
-RUNS = {"calls": Run(100_000, _calls), "shapes": Run(1000, _shapes), "loads and closes": Run(200, _loads)}
+RUNS = {"calls": Run(100_000, _calls), "shapes": Run(10_000, _shapes), "loads and closes": Run(200, _loads)}
 
 
 def quarters(case: tuple[str, str, Path, Path]) -> list[tuple[Usage, int]]:

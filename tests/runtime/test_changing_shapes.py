@@ -281,12 +281,11 @@ def test_readers_see_whole_values_of_a_growing_variable():
     assert len(engine.backend.computations) == 3
 
 
-def test_a_large_input_that_gives_a_size_does_not_keep_small_ones_from_compiling():
+def test_an_input_of_any_length_may_give_a_size():
     counts = tf1.placeholder(tf.int32, [None])
     y = tf.fill([tf.reduce_sum(counts)], 1.0)
     engine = Engine("compiled")
-    with pytest.raises(errors.UnimplementedError, match="depends on the data"):
-        engine.run(y, {counts: [1] * 40})
+    assert engine.run(y, {counts: [1] * 40})[0].shape == (40,)
     assert engine.run(y, {counts: [2, 3]})[0].shape == (5,)
 
 

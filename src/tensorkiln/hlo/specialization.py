@@ -9,7 +9,7 @@ from typing import TypeVar, cast
 from tensorkiln.hlo.composites import zeros
 from tensorkiln.hlo.ir import Computation, Instruction, Value, parameter
 from tensorkiln.hlo.primitives import Convolution, Slice
-from tensorkiln.hlo.sizes import Atom, Dim, Size, identical, is_late, substituted, symbols_in
+from tensorkiln.hlo.sizes import Atom, Dim, Size, Terms, identical, is_late, substituted, symbols_in
 from tensorkiln.hlo.types import ListType, RefType, TensorType, TupleType, Type
 
 Item = TypeVar("Item")
@@ -70,14 +70,14 @@ class Substitution:
 
     def __init__(self, replacement: Callable[[Atom], Dim | None]) -> None:
         self._replacement = replacement
-        self._sizes: dict[Size, Dim] = {}
+        self._sizes: dict[Terms, Dim] = {}  # not by the size, which a trace would fix to hash it
         self._computations: dict[Computation, Computation] = {}
 
     def size(self, size: Size) -> Dim:
-        if size not in self._sizes:
+        if size.terms not in self._sizes:
             changes = {x: new for x in symbols_in(size) if (new := self._replacement(x)) is not None}
-            self._sizes[size] = substituted(size, changes)
-        return self._sizes[size]
+            self._sizes[size.terms] = substituted(size, changes)
+        return self._sizes[size.terms]
 
     def computation(self, computation: Computation) -> Computation:
         if computation not in self._computations:

@@ -32,6 +32,32 @@ def low_thresholds(monkeypatch):
 
 EXAMPLES = [
     Example(
+        "expand-strings",
+        "strings are compared and added by routines, and only the empty one stays a literal",
+        """
+        x = string[4] parameter(0)
+        a = string[] constant("a")
+        b = string[4] broadcast(a), axes=[]
+        c = string[4] add(x, b)
+        ROOT d = pred[4] compare(c, x), direction="eq"
+        """,
+        """
+        x = string[4] parameter(0)
+        a = string[1] constant(["a"])
+        b = string[] reshape(a)
+        c = string[4] join-strings(x, b), separator=#
+        order = s8[4] compare-strings(c, x)
+        zero = s8[] constant(0)
+        zeros = s8[4] broadcast(zero), axes=[]
+        ROOT d = pred[4] compare(order, zeros), direction="eq"
+        """,
+        """
+        x = string[4] parameter(0)
+        empty = string[] constant("")
+        ROOT y = string[1] broadcast(empty), axes=[]
+        """,
+    ),
+    Example(
         "forward-loads",
         "a load gets what was stored, but not in another ref",
         """

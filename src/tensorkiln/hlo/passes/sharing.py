@@ -16,13 +16,19 @@ from tensorkiln.hlo.passes.control_flow import in_every_region
 from tensorkiln.hlo.passes.cse import attribute_key
 from tensorkiln.hlo.passes.rewriting import Rebuilder, Replacement, rebuild
 from tensorkiln.hlo.primitives import Concatenate, Slice
-from tensorkiln.hlo.sizes import Dim, is_fixed
+from tensorkiln.hlo.sizes import Dim, fixed_factor, is_fixed
 from tensorkiln.hlo.structure import Fusion
 
 # A concatenate's kernel has a loop for each piece.
 _MAX_PIECES = 48
 # Fewer fusions than this are each compiled for their own constants.
 _MIN_VARIANTS = 16
+
+
+def _offset(start: Dim) -> Value:
+    """Keeps an open offset's fixed factor apart, so that `share_fusions` sees a scalar constant."""
+    factor = fixed_factor(start)
+    return hlo.constant(start, I64) if is_fixed(start) or factor == 1 else hlo.constant(start // factor, I64) * factor
 
 
 @in_every_region
@@ -35,7 +41,7 @@ def split_wide_concatenates(computation: Computation) -> Computation:
         whole, zero = hlo.zeros(it.shape, it.dtype), hlo.constant(0, I64)
         start: Dim = 0
         for piece in it.operands:
-            starts = [hlo.constant(start, I64) if axis == it.axis else zero for axis in range(it.rank)]
+            starts = [_offset(start) if axis == it.axis else zero for axis in range(it.rank)]
             whole = hlo.dynamic_update_slice(whole, piece, starts)
             start += piece.shape[it.axis]
         return whole
