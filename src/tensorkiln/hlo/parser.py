@@ -32,7 +32,7 @@ from tensorkiln.hlo.types import DTYPE_NAMES, TOKEN, BoxType, ListType, RefType,
 
 Item = TypeVar("Item")
 
-_WORD = re.compile(r'//.*|"(?:[^"\\]|\\.)*"|\{\S+?\}|[\w.+#-]+|\S')
+_WORD = re.compile(r'//.*|"(?:[^"\\]|\\.)*+"|\{\S+?\}|[\w.+#-]+|\S')
 _INTEGER = re.compile(r"0|-?[1-9]\d*")  # "-0" is a float
 _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 _KEYWORDS = {"true": True, "false": False, "null": None}
