@@ -75,8 +75,8 @@ def recurrence():
         (lambda: tf.exp(tf1.placeholder(tf.float32)), None),
         (lambda: tf.reshape(tf1.placeholder(tf.float32), [-1, 6]) @ WEIGHTS, [None, 2]),
         (lambda: tf.reshape(tf.strings.to_number(tf1.placeholder(tf.string, [12])), [2, 6]) @ WEIGHTS, [2, 2]),
-        (lambda: tf.range(tf1.placeholder(tf.int32, [])), None),
-        (lambda: tf.range(tf1.Variable(3).read_value()), None),
+        (lambda: tf.range(tf1.placeholder(tf.int32, [])), [None]),
+        (lambda: tf.range(tf1.Variable(3).read_value()), [None]),
     ],
 )
 def test_shapes_of_a_bare_graph(inspect, build, shape):

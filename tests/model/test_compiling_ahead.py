@@ -139,6 +139,18 @@ def test_a_given_shape_makes_the_program_that_a_call_would(folder, tmp_path, new
     assert_right(tensorkiln.load(folder, engine=engine, cache=tmp_path / "cache").signatures["any_rank"], "any_rank")
 
 
+def test_results_whose_sizes_come_from_data(tmp_path, monkeypatch):
+    with tf.Graph().as_default(), tf1.Session() as session:
+        x = tf1.placeholder(tf.string, [])
+        image = tf.io.decode_png(x)
+        tf1.saved_model.simple_save(session, str(tmp_path / "model"), {"x": x}, {"y": image, "n": tf.size(image)})
+    signature = tensorkiln.load(tmp_path / "model").signatures["serving_default"]
+    signature.compile()
+    forbid(monkeypatch, Compiler, "lower")
+    found = signature(x=tf.io.encode_png(np.ones((2, 5, 3), np.uint8)).numpy())
+    assert (found["y"].shape, found["n"]) == ((2, 5, 3), 30)
+
+
 def test_an_input_that_may_be_left_out(tmp_path, monkeypatch):
     with tf.Graph().as_default(), tf1.Session() as session:
         x, scale = tf1.placeholder(tf.float32, [None]), tf1.placeholder_with_default(2.0, [])

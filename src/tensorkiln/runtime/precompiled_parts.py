@@ -17,8 +17,8 @@ from tensorkiln.dtypes import Array
 from tensorkiln.errors import OpError
 from tensorkiln.hlo import Computation, Dim, TensorType, Value
 from tensorkiln.hlo.ir import Effect, Load, Parameter, Sizes, post_order
-from tensorkiln.hlo.sizes import Kind, atoms_in, value_of
-from tensorkiln.hlo.specialization import specialize
+from tensorkiln.hlo.sizes import Kind, atoms_in, is_late, value_of
+from tensorkiln.hlo.specialization import open_sizes, specialize
 from tensorkiln.hlo.types import tensor_type
 from tensorkiln.ops.resources import HostValue, Resource
 from tensorkiln.runtime.dispatcher import Dispatcher, Fallback
@@ -113,10 +113,10 @@ class _TrialCall:
     def _result(self, value: Value, lowered: Lowered, sizes: SizeValues) -> Declared:
         def is_guess(size: Dim) -> bool:
             sources = (lowered.guards.symbols[x.number] for x in atoms_in(size) if x.kind is Kind.SYMBOL)
-            return any(map(self._is_guess, sources))
+            return not is_late(size) and any(map(self._is_guess, sources))
 
         type = cast(TensorType, tensor_type(value.type))
-        shape = tuple(value_of(size, sizes) for size in type.shape)
+        shape = tuple(None if is_late(size) else value_of(size, sizes) for size in type.shape)
         if not isinstance(value.type, TensorType):  # a list, which is stacked
             guessed = frozenset(axis + 1 for axis, size in enumerate(type.shape) if is_guess(size))
             return Declared(type.dtype, (None, *shape), guessed)
@@ -134,7 +134,9 @@ class _TrialCall:
         """Evaluates a result such as a shape, which a later program may need, and tells whether it is exact."""
 
         def is_small(x: Value) -> bool:
-            is_pure = isinstance(x.type, TensorType) and not isinstance(x, Effect | Load)
+            is_pure = (
+                isinstance(x.type, TensorType) and not isinstance(x, Effect | Load) and not is_late(*open_sizes(x))
+            )
             return is_pure and not x.dtype.hasobject and value_of(x.size, sizes) <= SMALL
 
         steps = post_order([value], lambda x: x.operands if is_small(x) else ())
