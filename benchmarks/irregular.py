@@ -249,7 +249,7 @@ def words(random, count):
 @row
 def decode_csv(random, scale):
     def line():
-        reals = (b"%.*g" % (random.integers(3, 18), x) for x in random.lognormal(0, 3, 10))
+        reals = (b"%.*g" % (int(random.integers(3, 18)), x) for x in random.lognormal(0, 3, 10))
         return b",".join([*reals, *(b"%d" % n for n in random.integers(0, 10**6, 6)), *words(random, 3), b'"a, b"'])
 
     lines = np.array([line() for _ in range(2000 * scale)], object)

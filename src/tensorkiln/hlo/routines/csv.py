@@ -66,8 +66,8 @@ class ParseCsv(Routine):
                     column[row : row + 1] = value
             except _FaultError as error:
                 faults.append((error.args[0], row, *error.args[1:]))
-        *numbers, text = faults[0] if faults else (0, 0, 0, b"")
-        findings = *(np.array(x, I64) for x in numbers), np.array(text[:MAX_SHOWN_BYTES], STRING)
+        fault, row, field, text = faults[0] if faults else (0, 0, 0, b"")
+        findings = *(np.array(x, I64) for x in (fault, row, field)), np.array(text[:MAX_SHOWN_BYTES], STRING)
         return [*(x.reshape(lines.shape) for x in columns), *findings]
 
     def _fields(self, line: bytes) -> Iterator[bytes]:

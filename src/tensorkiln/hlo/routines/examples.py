@@ -23,7 +23,7 @@ from tensorkiln.hlo.routines import Routine
 from tensorkiln.hlo.sizes import Dim
 from tensorkiln.hlo.types import TensorType, TupleType, Type
 
-MAX_COUNT = 2**31 - 1  # of a record's bytes, and of a feature's values in all records
+MAX_COUNT = 2**31 - 1  # of a record's bytes, and so of its values
 MAX_VARINT_BYTES = 10
 
 FIRST_FIELD, SECOND_FIELD = 0x0A, 0x12  # the tags of such fields that have a length
@@ -104,7 +104,7 @@ class _Wire:
             if byte < 0x80:
                 break
         self.need(byte < 0x80)
-        return value % 2**bits
+        return value % (1 << bits)
 
     def part(self, length: int, must_fit: bool = False) -> _Wire:
         self.need(length <= self.stop - self.at or not (must_fit or self.is_strict))
@@ -144,7 +144,8 @@ def _values(body: _Wire, dtype: DType) -> Array:
                 items.append(body.varint(64))
             else:
                 items.append(body.take(4 if dtype == F32 else body.varint()))
-    return np.array(items, {STRING: STRING, I64: U64, F32: "V4"}[dtype]).view(dtype)
+    spelt: dict[DType, DType] = {STRING: STRING, I64: U64, F32: np.dtype("V4")}
+    return np.array(items, spelt[dtype]).view(dtype)
 
 
 def _list_place(wire: _Wire, dtype: DType, is_step: bool = False) -> tuple[int, int, int]:
@@ -242,19 +243,16 @@ class FindFeatures(Routine):
 
 
 class CountValues(Routine):
-    """(places, column): the splits of the column's counts, and as s32 their sum and the largest.
-
-    The splits stop growing at `MAX_COUNT`.
-    """
+    """(places, column): the splits of the column's counts, their sum, and as an s32 the largest."""
 
     def infer(self) -> Type:
-        return TupleType((TensorType(I64, (self.operands[0].shape[0] + 1,)), *[TensorType(I32, ())] * 2))
+        return TupleType((TensorType(I64, (self.operands[0].shape[0] + 1,)), TensorType(I64), TensorType(I32)))
 
     def evaluate(self, *operands: Array) -> Sequence[Array]:
         places, column = operands
         counts = places[:, column, Place.COUNT]
-        splits = np.minimum(np.cumsum([0, *counts], dtype=I64), MAX_COUNT)
-        return splits, np.array(splits[-1], I32), np.array(counts.max(initial=0), I32)
+        splits = np.cumsum([0, *counts], dtype=I64)
+        return splits, np.array(splits[-1]), np.array(counts.max(initial=0), I32)
 
 
 def _bodies(records: Array, places: Array, column: Array) -> Iterator[_Wire]:

@@ -11,7 +11,6 @@ import numpy as np
 
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import I64, STRING, DType
-from tensorkiln.errors import ResourceExhaustedError
 from tensorkiln.hlo import Dim, Value
 from tensorkiln.hlo.routines.examples import (
     LIST_TAGS,
@@ -57,7 +56,6 @@ class _Column(NamedTuple):
         return self.context.late_size(count, _LIKELY_LENGTH)
 
     def _total(self, count: Value) -> Dim:
-        hlo.check(count < MAX_COUNT, "a feature has too many values", error=ResourceExhaustedError)
         return self.context.late_size(count, _LIKELY_LENGTH * self.rows)
 
     def padded(self, width: Dim, default: Value) -> Value:

@@ -189,6 +189,20 @@ def _exponent(cursor: _Cursor, marker: k.Number) -> k.Number:
     return value.value
 
 
+def _take_long_fraction(cursor: _Cursor, digits: k.NumberVariable) -> k.Number:
+    """Adds the digits after the cursor eight at a time, while there is room. Stops at the last, and counts them."""
+    start, ones = cursor.at.value, 0x0101010101010101
+    with k.forever():
+        k.leave_if((cursor.at.value + 9 > cursor.stop) | (digits.value >= 10**11))
+        word = (cursor.data + (cursor.at.value + 1)).cast(U64)[0] ^ ord("0") * ones
+        k.leave_if(((word | word + 6 * ones) & 0xF0 * ones).ne(0))
+        for width, mask in (1, 0x00FF00FF00FF00FF), (2, 0x0000FFFF0000FFFF), (4, 0xFFFFFFFF):
+            word = (word * 10**width + (word >> 8 * width)) & mask
+        digits.value = digits.value * 10**8 + word
+        cursor.advance(8)
+    return cursor.at.value - start
+
+
 def _numeral_bits(cursor: _Cursor, format: _Format, is_double: k.Number) -> k.Number:
     is_hexadecimal = cursor.accept(b"0x")
     start, digits = cursor.at.value, k.Variable(_unsigned(0))
@@ -201,6 +215,7 @@ def _numeral_bits(cursor: _Cursor, format: _Format, is_double: k.Number) -> k.Nu
         with k.otherwise():
             with k.when(byte.eq(ord(".")) & is_fraction.value.eq(0)):
                 is_fraction.value = 1
+                scale.value = scale.value - _take_long_fraction(cursor, digits)
             with k.otherwise():
                 k.leave_if(~(is_between(byte, *b"09") | is_hexadecimal & is_between(byte | 0x20, *b"af")))
                 scale.value, is_cut.value = scale.value + 1 - is_fraction.value, 1

@@ -40,7 +40,7 @@ _CYCLES_PER_ENTRY, _CYCLES_PER_ROW = 100, 15
 _CYCLES_PER_VALUE = {STRING: 25, I64: 10, F32: 1}
 _MULTIPLIER = 0x9E3779B97F4A7C15
 
-_Fail = Callable[[k.Operand, k.Operand], None]  # takes a fault and a count, and jumps away
+_Fail = Callable[[k.Operand, k.Operand], object]  # takes a fault and a count, and jumps away
 
 
 def _word(data: k.Pointer, dtype: DType) -> k.Number:
@@ -322,8 +322,8 @@ def count_values(it: CountValues, target: Target) -> Kernel:
         for row in k.loop(rows):
             count = _place_at(it, 0, buffers, row)[Place.COUNT]
             total.value, largest.value = total.value + count, k.maximum(largest.value, count)
-            splits[row + 1] = k.minimum(total.value, MAX_COUNT)
-        buffers[3][0], buffers[4][0] = k.convert(splits[rows], I32), k.convert(largest.value, I32)
+            splits[row + 1] = total.value
+        buffers[3][0], buffers[4][0] = total.value, k.convert(largest.value, I32)
 
     return Kernel([Phase(1, 2 * hint(rows), emit, rows)])
 
