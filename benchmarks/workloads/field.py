@@ -92,7 +92,7 @@ def recommender(b: Builder) -> Workload:
     steps = [{"examples": np.array([example() for _ in range(batch)], object)} for _ in range(2)]
     b.save(rank, steps[0], (table, list(embeddings.values()), [v.value for v in tower.variables]))
     about = f"click model on {batch} serialized Examples: vocabulary, hashing, crosses, sparse embeddings, MLP"
-    return Workload(about, steps, compiles=False)
+    return Workload(about, steps)
 
 
 def text_cnn(b: Builder) -> Workload:

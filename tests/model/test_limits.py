@@ -59,6 +59,7 @@ def sparse(n):
 
 
 COMPILABLE = {
+    "padded": lambda n: tf.io.decode_raw("a", tf.uint8, fixed_length=n),
     "fill": lambda n: tf.fill([n], 1.0),
     "temporary": lambda n: tf.sort(tf.cast(tf.range(n), tf.float32) % 7)[:2],
     "new elements": lambda n: pushing(n, lambda i: tf.fill([1 << 16], i)),
@@ -75,7 +76,6 @@ ON_THE_HOST = {
     "joined": lambda n: tf.strings.reduce_join(tf.tile(["a" * 100_000], [tf.minimum(n, 10_000)])),
     "bincount": lambda n: tf.raw_ops.DenseBincount(input=[1], size=n, weights=tf.zeros([0]))[0],
     "segments": lambda n: tf.math.segment_sum([1.0], [n])[0],
-    "padded": lambda n: tf.io.decode_raw("a", tf.uint8, fixed_length=n),
 }
 
 
