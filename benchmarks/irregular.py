@@ -40,6 +40,12 @@ def fed(array):
     return tensor
 
 
+def in_batches(sizes):
+    """Has the row called once for each size, with that many rows of each input. Its time is then the mean."""
+    for size in sizes:
+        tf.add_to_collection("batches", slice(size))
+
+
 @row
 def where(random, scale):
     return tf.where(fed(random.random((1000 * scale, 1000)) < 0.3))
@@ -297,6 +303,7 @@ def parse_example(random, scale):
 
 @row
 def feature_columns(random, scale):
+    in_batches(scale * random.integers(1, 101, 20))
     make, vocabulary = tf.feature_column, [b"word%d" % n for n in range(4000)]
     numbers = [make.numeric_column(f"number_{i}", default_value=0.0) for i in range(8)]
     buckets = [make.bucketized_column(x, [-1.0, 0.0, 1.0]) for x in numbers[:2]]
@@ -372,18 +379,26 @@ def measure(build, scale, engine, folder):
     with tf.Graph().as_default() as graph, tf.Session(config=config) as session:
         results = tf.nest.flatten(build(np.random.default_rng(0), scale), expand_composites=True)
         feeds = dict(graph.get_collection("feeds"))
+        batches = graph.get_collection("batches") or [...]
         graph.clear_collection("feeds")
+        graph.clear_collection("batches")
         inputs, outputs = ({f"t{i}": x for i, x in enumerate(side)} for side in (feeds, results))
         set_up = tf.tables_initializer()
         session.run([tf.global_variables_initializer(), set_up])
         tf.saved_model.simple_save(session, folder, inputs, outputs, legacy_init_op=set_up)
         theirs = session.make_callable(outputs, list(feeds))
         with tensorkiln.load(folder, engine=engine, threads=1) as model:
-            ours, arguments = model.signatures["serving_default"], {key: feeds[x] for key, x in inputs.items()}
-            found = ours(**arguments)
-            for key, expected in theirs(*feeds.values()).items():
-                assert_same(found[key], expected)
-            return least_time(lambda: ours(**arguments)), least_time(lambda: theirs(*feeds.values()))
+            ours = model.signatures["serving_default"]
+            calls = [{key: feeds[x][rows] for key, x in inputs.items()} for rows in batches]
+            for arguments in calls:
+                found = ours(**arguments)
+                for key, expected in theirs(*arguments.values()).items():
+                    assert_same(found[key], expected)
+            times = (
+                least_time(lambda: [ours(**x) for x in calls]),
+                least_time(lambda: [theirs(*x.values()) for x in calls]),
+            )
+            return [seconds / len(calls) for seconds in times]
 
 
 def main():

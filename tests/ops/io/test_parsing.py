@@ -2,13 +2,26 @@ from functools import partial
 
 import numpy as np
 import pytest
-from support.differential import Row, assert_matches, floats, ordered, reference, rejected, run_natively, table, values
+from support.differential import (
+    Row,
+    _node_and_inputs,
+    assert_matches,
+    floats,
+    lower,
+    ordered,
+    reference,
+    rejected,
+    run_natively,
+    table,
+    values,
+)
 from support.twins import tf, tf1, twins
 
-from tensorkiln import dtypes, errors, flags
+from tensorkiln import dtypes, errors, flags, hlo
 from tensorkiln.backends.cpu.compiler import translate
 from tensorkiln.dtypes import F32, I32, I64, STRING
 from tensorkiln.formats.messages import Example, SequenceExample
+from tensorkiln.hlo import parser, printer
 from tensorkiln.support import target
 
 NO_NAMES = np.empty(0, object)
@@ -165,4 +178,11 @@ def test_features_of_one_kind_share_their_kernels():
             (computation,) = both.backend.computations
         return len(translate(computation, target.host(), flags.current()).kernels)
 
-    assert kernels(20) == kernels(40)
+    assert kernels(18) == kernels(30)
+
+
+def test_the_features_survive_hlo_text():
+    computation, arguments = lower(*_node_and_inputs(parse(BATCH, f=((2,), floats(2)), s=((), "none"))))
+    parsed = parser.parse(printer.to_text(computation))
+    for found, expected in zip(hlo.evaluate(parsed, arguments), hlo.evaluate(computation, arguments), strict=True):
+        np.testing.assert_array_equal(found, expected)

@@ -59,7 +59,8 @@ class ParseCsv(Routine):
 
     def evaluate(self, *operands: Array) -> Sequence[Array]:
         lines, *defaults = operands
-        columns, faults = [dtypes.zeros((lines.size,), x.dtype) for x in defaults], []
+        columns = [dtypes.zeros((lines.size,), x.dtype) for x in defaults]
+        faults: list[tuple[int, int, int, bytes]] = []
         for row, line in enumerate(lines.flat):
             try:
                 for column, value in zip(columns, self._values(line, defaults)):
