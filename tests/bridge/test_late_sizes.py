@@ -44,6 +44,17 @@ def test_a_concat_in_a_loop(native, functional, dtype):
         assert_one_program(both, [y, tf.shape(y)], calls)
 
 
+def test_a_shape_from_data_in_a_body_that_is_lowered_twice():
+    with twins() as both:
+        x = tf1.placeholder("float32", [None, 6])
+
+        def padded(row):
+            kept = tf.boolean_mask(row, row > 0)
+            return tf.pad(kept, [[0, 6 - tf.size(kept)]]) + tf.cast(tf.shape(kept), "float32")
+
+        assert_one_program(both, tf.map_fn(padded, x), [{x: floats(rows, 6)} for rows in (3, 5)])
+
+
 @both_ways
 def test_attention_over_a_cache_that_grows(native):
     with twins(native=native) as both:

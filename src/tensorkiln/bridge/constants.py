@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -68,7 +68,7 @@ class Constants:
         self._values: dict[Value, Datum] = {}
         self._samples: dict[Value, _Sample] = {}
         self._unknown: set[Value] = set()
-        self._shared: dict[tuple[TensorType, bytes | str], Value] = {}
+        self._shared: dict[tuple[TensorType, Hashable], Value] = {}
 
     def define(self, parameter: Value, contents: Array) -> None:
         self._values[parameter] = contents
@@ -130,7 +130,10 @@ class Constants:
         contents = self.known(value)
         if contents is None:
             return None
-        key = repr(contents.tolist()) if holds_sizes(value, contents) else contents.tobytes()
+        key: Hashable = contents.tobytes()
+        if holds_sizes(value, contents):
+            # One that is older than its late symbols would seem to come from outside their loop.
+            key = repr(contents.tolist()), self._late.last_definition(contents.flat)
         return self._shared.setdefault((value.type, key), hlo.constant(contents, value.dtype))
 
     def is_left_to_program(self, value: Value, may_be_open: bool) -> bool:

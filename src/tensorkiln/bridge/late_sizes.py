@@ -9,7 +9,7 @@ from __future__ import annotations
 import heapq
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
@@ -27,7 +27,7 @@ from tensorkiln.errors import (
 )
 from tensorkiln.hlo import Dim, Origin, TensorType, Value, sizes
 from tensorkiln.hlo.host_calls import HostCall
-from tensorkiln.hlo.ir import Computation, Reshape, current_origin
+from tensorkiln.hlo.ir import Computation, Reshape, current_origin, next_serial
 from tensorkiln.hlo.routines import StatefulRoutine
 from tensorkiln.hlo.sizes import Atom, Condition, Size, Terms, hint, identical, is_late
 from tensorkiln.hlo.specialization import open_sizes
@@ -85,6 +85,7 @@ class LateSizes:
         self._numbers, self._place, self._specializes = numbers, place, specializes
         self.could_specialize = False
         self._facts = _Facts()
+        self._defined_at: dict[Atom, int] = {}  # a serial, which changes when a loop's body is lowered again
         self._path: _Path | None = None  # the outcomes for which a node is being lowered
         self._waiting: list[_Waiting] = []
 
@@ -136,10 +137,15 @@ class LateSizes:
             if self.defined.isdisjoint(atoms := sizes.symbols_in(size)):
                 break
         set_sizes([size], [hlo.convert(value, I64)])
+        self._defined_at |= dict.fromkeys(atoms, next_serial())
         by_key = self._facts.by_key | ({} if key is None else {key: size})
         self._facts = replace(self._facts, defined=self.defined | atoms, by_key=by_key)
         self._run_waiting()
         return size
+
+    def last_definition(self, values: Iterable[Dim]) -> int:
+        """Tells when the newest late symbol in these sizes was defined."""
+        return max((self._defined_at.get(x, 0) for x in sizes.symbols_in(*values)), default=0)
 
     def _can_check(self, condition: Condition) -> bool:
         return all(self.is_defined(atom) for atom in sizes.symbols_in(condition.size) if atom.is_late)
