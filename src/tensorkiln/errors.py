@@ -119,7 +119,7 @@ class UnmetAssumptionError(UnimplementedError):
 
 
 BY_NAME: dict[str, type[OpError]] = {
-    kind.__name__: kind for kind in (OpError, *OpError.__subclasses__(), UnmetAssumptionError)
+    kind.__name__: kind for kind in list[type[OpError]]([OpError, *OpError.__subclasses__(), UnmetAssumptionError])
 }
 
 
