@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from support.hlo_testing import assert_equivalent, assert_rewrites
@@ -121,3 +124,8 @@ def test_damaged_text_raises_nothing_but_op_errors():
         except OpError:
             refused += 1
     assert refused > 100
+
+
+def test_a_fresh_process_can_read_a_routine():
+    text = "x = string[2] parameter(0)\nROOT y = u8[2,3] read-raw(x), count=3, is_big_endian=false, number_dtype=u8"
+    subprocess.run([sys.executable, "-c", f"from tensorkiln.hlo.parser import parse; parse({text!r})"], check=True)

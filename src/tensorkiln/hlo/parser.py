@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import importlib
 import json
+import pkgutil
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -15,7 +17,10 @@ import numpy as np
 from tensorkiln import dtypes
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InvalidArgumentError, OpError
-from tensorkiln.hlo import contractions  # noqa: F401  (which enters its primitives)
+from tensorkiln.hlo import (
+    contractions,  # noqa: F401  (which enters its primitives)
+    routines,
+)
 from tensorkiln.hlo.ir import (
     FUNCTIONS,
     PRIMITIVES,
@@ -62,6 +67,13 @@ def parse(text: str) -> Computation:
     ) as error:
         # The shape rules trust their callers to pass the right kinds of operands and attributes.
         raise InvalidArgumentError(f"line {number}: malformed instruction ({error})") from None
+
+
+def _primitive(opcode: str) -> type[Instruction]:
+    if opcode not in PRIMITIVES:  # A process that starts from the disk cache has built no routine.
+        for module in pkgutil.iter_modules(routines.__path__):
+            importlib.import_module(f"{routines.__name__}.{module.name}")
+    return _look_up(PRIMITIVES, opcode, "opcode")
 
 
 def _look_up(table: dict[str, Item], name: str, kind: str) -> Item:
@@ -193,7 +205,7 @@ class _Body:
             raise InvalidArgumentError(f"{name!r} is defined twice")
         line.expect("=")
         type, opcode = line.type(), line.take()
-        primitive = Apply if opcode in FUNCTIONS else _look_up(PRIMITIVES, opcode, "opcode")
+        primitive = Apply if opcode in FUNCTIONS else _primitive(opcode)
         attributes = {key: imply(type) for key, imply in IMPLIED.items() if key in primitive.attribute_names}
         operands: tuple[Value, ...] = ()
         if primitive is Constant:
