@@ -4,6 +4,7 @@ Native code and the evaluator must give the same bits or the same message, and T
 Only a SequenceExample that the protobuf library refuses, or reads otherwise than TensorFlow, may be refused too.
 """
 
+import re
 from collections.abc import Callable
 from functools import cache, partial
 from random import Random
@@ -21,6 +22,7 @@ from tensorkiln.dtypes import F32, F64, I32, I64, STRING, U32, U64
 
 _RECORDS_PER_TRIAL = 24
 _WIRE_BYTES, _TEXT_BYTES = b"\x00\x01\x08\x0a\x0d\x12\x1a\x7f\x80\xff", b'019.+-eEpxn(), |"\r\n\0'
+_LONG_FIELD = re.compile(rb"\n[\x80-\xff]{3}")
 _NONE = np.empty(0, object)
 
 _Answer = list[tuple] | None  # None for a refusal
@@ -127,11 +129,23 @@ def _check_plainly(op: _Op, records: np.ndarray) -> _Answer:
     return ours
 
 
+def _is_unfit_for_tensorflow(record: np.ndarray) -> bool:
+    """Tells whether one Example is plainly bad, in a way that could crash TensorFlow."""
+    # It trusts the length of a packed run of floats.
+    if (
+        _LONG_FIELD.search(record.item())
+        and _rewritten("Example", record.item()) is None
+        and not _ours(_examples, record)
+    ):
+        return True
+    # It writes past its result where there are too many unpacked floats, so it first has to count them.
+    padded = _tensorflows(_examples(record, (-1,)))
+    return padded is None or padded[9][1][-1] > 2
+
+
 def _check_examples(records: np.ndarray) -> _Answer:
-    # TensorFlow writes past its result where there are too many unpacked floats, so it first has to count them.
     for record in records.flat:
-        padded = _tensorflows(_examples(np.array([record], object), (-1,)))
-        if padded is None or padded[9][1][1] > 2:
+        if _is_unfit_for_tensorflow(np.array(record, object).reshape([1] * records.ndim)):
             assert _ours(_examples, records) is None, f"{record!r} should be refused"
             return None
     return _check_plainly(_examples, records)

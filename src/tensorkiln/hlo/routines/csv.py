@@ -66,7 +66,8 @@ class ParseCsv(Routine):
                 for column, value in zip(columns, self._values(line, defaults)):
                     column[row : row + 1] = value
             except _FaultError as error:
-                faults.append((error.args[0], row, *error.args[1:]))
+                fault, field, text = error.args
+                faults.append((fault, row, field, text))
         fault, row, field, text = faults[0] if faults else (0, 0, 0, b"")
         findings = *(np.array(x, I64) for x in (fault, row, field)), np.array(text[:MAX_SHOWN_BYTES], STRING)
         return [*(x.reshape(lines.shape) for x in columns), *findings]
