@@ -68,8 +68,8 @@ class ParseCsv(Routine):
             except _FaultError as error:
                 fault, field, text = error.args
                 faults.append((fault, row, field, text))
-        fault, row, field, text = faults[0] if faults else (0, 0, 0, b"")
-        findings = *(np.array(x, I64) for x in (fault, row, field)), np.array(text[:MAX_SHOWN_BYTES], STRING)
+        *numbers, shown = faults[0] if faults else (0, 0, 0, b"")
+        findings = *(np.array(x, I64) for x in numbers), np.array(shown[:MAX_SHOWN_BYTES], STRING)
         return [*(x.reshape(lines.shape) for x in columns), *findings]
 
     def _fields(self, line: bytes) -> Iterator[bytes]:
