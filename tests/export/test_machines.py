@@ -26,6 +26,7 @@ from tensorkiln.backends.cpu.llvm.llvm_printer import print_module
 from tensorkiln.codegen import loops as k
 from tensorkiln.export import machines
 from tensorkiln.hlo.primitives import FftType
+from tensorkiln.hlo.routines.linalg import Cholesky
 from tensorkiln.support import target
 
 pytestmark = needs("cc")
@@ -101,6 +102,13 @@ def test_an_object_holds_the_tables_of_a_fourier_transform(machine):
     computation = traced(lambda x: hlo.fft([x], FftType.RFFT, 1, 400), "f32[11,400]")
     arguments = [np.random.default_rng(0).standard_normal((11, 400), np.float32)]
     assert_arrays_near(run_exported(computation, arguments, machine), hlo.evaluate(computation, arguments), 1e-6)
+
+
+@pytest.mark.parametrize("machine", [HERE, pytest.param(ARM, marks=needs_arm)], ids=["this machine", "aarch64"])
+def test_an_object_holds_the_subroutines_of_linear_algebra(machine):
+    computation = traced(lambda a: Cholesky((a,)).results()[0], "f64[1,150,150]")
+    a = np.random.default_rng(0).standard_normal((1, 150, 150)) + 50 * np.eye(150)
+    assert_arrays_near(run_exported(computation, [a], machine), [np.linalg.cholesky(a)], 1e-14)
 
 
 @on_x86

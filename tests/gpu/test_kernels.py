@@ -11,6 +11,7 @@ from fuzz.recipes import Recipe
 from tensorkiln import dtypes, hlo
 from tensorkiln.backends.gpu import dialects
 from tensorkiln.backends.gpu.printer import print_module
+from tensorkiln.hlo.routines.linalg import Cholesky, solve_triangular
 
 
 def ptx_of(computation, **abilities):
@@ -55,6 +56,16 @@ def test_denormals_are_flushed(dtype, small):
     assert not any(
         np.frombuffer(y, np.uint8).any() for y in run_natively(computation, [x, x * 1e-10], backend=opencl())
     )
+
+
+def test_linear_algebra_becomes_loops():
+    def solve(a):
+        factor, failed = Cholesky((a,)).results()
+        hlo.check(~hlo.reduce_any(failed), "not positive definite")
+        return solve_triangular(factor, a, lower=True)
+
+    a = np.random.default_rng(0).standard_normal((2, 6, 6), dtypes.F32) + 9 * np.eye(6, dtype=dtypes.F32)
+    assert_compiles_right(traced(solve, "f32[2,6,6]"), [a], 1e-5, backend=opencl())
 
 
 def test_f32_functions_need_no_f64():

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from tensorkiln import flags
 from tensorkiln.backends.cpu.compiler import translate
-from tensorkiln.backends.cpu.kernels.kernel import NativeKernel
+from tensorkiln.backends.cpu.kernels.units import Unit
 from tensorkiln.backends.cpu.llvm import jit
 from tensorkiln.backends.cpu.llvm.llvm_printer import print_module
 from tensorkiln.backends.weights import PreparedWeights
@@ -36,7 +36,7 @@ def build(program: StaticProgram, name: str, machine: Target) -> dict[str, Seque
     baseline = machines.baseline(machine)
     modules = [print_module([*public, *runtime.private_functions()], baseline), translation.entry]
     exports = {function.name for function in public}
-    kernels = map(NativeKernel.llvm, translation.kernels)
+    kernels = map(Unit.llvm, translation.kernels)
     code = jit.linked_object_code(itertools.chain(modules, kernels), exports, baseline)
     # The object goes last, so that if a kill leaves old files among new ones, it is old and refuses the new weights.
     return {f"{name}.weights": file.pieces(), f"{name}.h": [declarations.encode()], f"{name}.o": [code]}

@@ -42,7 +42,9 @@ from tensorkiln.hlo.builder import (
     transpose,
 )
 from tensorkiln.hlo.composites import (
+    adjoint,
     clamp,
+    conjugate,
     expand_dims,
     full,
     full_like,

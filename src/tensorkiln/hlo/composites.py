@@ -110,3 +110,11 @@ def reduce_all(x: Value, axes: ReducedAxes = None) -> Value:
 
 def reduce_any(x: Value, axes: ReducedAxes = None) -> Value:
     return _reduce(x, axes, False, e.logical_or)
+
+
+def conjugate(x: Value) -> Value:
+    return e.make_complex(e.real(x), -e.imag(x)) if x.dtype in dtypes.COMPLEX else x
+
+
+def adjoint(matrices: Value) -> Value:
+    return conjugate(swap_last_axes(matrices))

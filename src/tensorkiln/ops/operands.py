@@ -87,14 +87,6 @@ def widened(function: Callable[..., Value]) -> Callable[..., Value]:
     return apply
 
 
-def conjugate(x: Value) -> Value:
-    return hlo.make_complex(hlo.real(x), -hlo.imag(x)) if x.dtype in dtypes.COMPLEX else x
-
-
-def adjoint_of(matrices: Value) -> Value:
-    return conjugate(hlo.swap_last_axes(matrices))
-
-
 def keep_larger(best: Value, other: Value) -> Value:
     """Picks the larger as C++'s `std::max` does: unlike `hlo.maximum`, it ignores an `other` that is NaN."""
     return hlo.select(best < other, other, best)

@@ -8,7 +8,7 @@ from tensorkiln.graph.nodes import Node
 
 TOLERANCES = {F32: 2e-4, F64: 1e-10, C64: 2e-4, C128: 1e-10}
 SQUARES = [((2, 3, 4, 4), dtype) for dtype in TOLERANCES]
-SQUARES += [(shape, F64) for shape in [(1, 1), (2, 2), (70, 70), (0, 3, 3), (2, 0, 0)]]
+SQUARES += [(shape, F64) for shape in [(1, 1), (2, 2), (70, 70), (0, 3, 3), (2, 0, 0), (33, 2, 2)]]
 SINGULAR = np.array([[1, 2, 3], [2, 4, 6], [1, 0, 1]], F32)
 FLAGS = [False, True]
 PERTURBED = {"perturb_singular": True}
@@ -90,6 +90,8 @@ test_spectra = table(
     *(row("SelfAdjointEigV2", positive_definite((9, 9), t), compute_v=False, compare=[0]) for t in TOLERANCES),
     row("SelfAdjointEigV2", np.diag([3.0, 1, 2])),
     rejected("SelfAdjointEigV2", floats(2, 3)),
+    rejected("SelfAdjointEigV2", np.diag([1, np.nan, 2, 3])),
+    Row("SelfAdjointEigV2", [[np.nan]]),
     *(row("Eig", floats(*shape, dtype=C128), Tout=C128, compare=[0]) for shape in [(2, 5, 5), (0, 0)]),
     row("Eig", np.triu(floats(3, 3)), Tout=C64, compute_v=False, compare=[0]),
     rejected("Eig", floats(2, 3), Tout=C64),

@@ -3,7 +3,7 @@ import pytest
 from support.differential import floats, tensorflow
 from support.one_program import assert_one_program
 
-from tensorkiln.dtypes import F64
+from tensorkiln.dtypes import C128, F64
 
 tf = tensorflow()
 
@@ -16,8 +16,8 @@ FUNCTIONS = {
 }
 
 
-@pytest.mark.parametrize("name", FUNCTIONS)
-def test_any_number_of_matrices_of_any_size(name):
+@pytest.mark.parametrize(("name", "dtype"), [*((name, F64) for name in FUNCTIONS), ("cholesky_solve", C128)], ids=str)
+def test_any_number_of_matrices_of_any_size(name, dtype):
     sizes = [(2, 5), (1, 1), (2, 0), (0, 4), (4, 3), (1, 64), (1, 131)]
-    roots = [floats(count, size, size, dtype=F64) for count, size in sizes]
-    assert_one_program(FUNCTIONS[name], *(x @ x.mT + np.eye(x.shape[1]) for x in roots), tolerance=1e-8)
+    roots = [floats(count, size, size, dtype=dtype) for count, size in sizes]
+    assert_one_program(FUNCTIONS[name], *(x @ x.mT.conj() + np.eye(x.shape[1]) for x in roots), tolerance=1e-8)

@@ -13,7 +13,7 @@ from tensorkiln.backends.checks import CheckMessage
 from tensorkiln.backends.cpu import abi
 from tensorkiln.backends.cpu.entry import Entry
 from tensorkiln.backends.cpu.image import Image
-from tensorkiln.backends.cpu.kernels.kernel import NativeKernel
+from tensorkiln.backends.cpu.kernels.units import Unit
 from tensorkiln.backends.cpu.launches import KernelCall
 from tensorkiln.backends.cpu.llvm import jit, linker
 from tensorkiln.backends.cpu.llvm.llvm_printer import print_module
@@ -48,7 +48,7 @@ class Translation(NamedTuple):
     calls: list[KernelCall]
 
     @property
-    def kernels(self) -> list[NativeKernel]:
+    def kernels(self) -> list[Unit]:
         return list({x.name: x for call in self.calls for x in call.natives}.values())
 
     def image(self, code: Linked | None = None) -> Image:
@@ -61,7 +61,7 @@ def compile_image(entry: Computation, target: Target, flags: Flags, *, timed: bo
     translation = translate(entry, target, flags, timed=timed)
     text, kernels = translation.entry, translation.kernels
     new = [kernel for kernel in kernels if not kernel.code]
-    texts = map(NativeKernel.llvm, progress.counted(new, "kernels"))
+    texts = map(Unit.llvm, progress.counted(new, "kernels"))
     entry_code, *codes = jit.object_codes(itertools.chain([text], texts), target, threads)
     for kernel, code in zip(new, codes):
         kernel.keep_code(code)

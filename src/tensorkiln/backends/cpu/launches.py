@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from tensorkiln.backends.cpu.kernels.kernel import NativeKernel
 from tensorkiln.backends.cpu.kernels.selection import kernel_for
+from tensorkiln.backends.cpu.kernels.units import Unit
 from tensorkiln.hlo import Dim, Instruction
 from tensorkiln.hlo.sizes import covering, is_late, symbol, symbols_in
 from tensorkiln.hlo.specialization import Substitution, all_open_sizes, map_sizes
@@ -32,8 +33,9 @@ class KernelCall:
         self.scratch_bytes, self.result_size = self.size(kernel.scratch_bytes), self.size(self.native.result_size)
 
     @property
-    def natives(self) -> Sequence[NativeKernel]:
-        return (self.native, *self.native.kernel.callees)
+    def natives(self) -> Sequence[Unit]:
+        kernel = self.native.kernel
+        return self.native.with_all_called() if kernel.has_subroutines else (self.native, *kernel.callees)
 
     @property
     def thread_bytes(self) -> Dim:

@@ -13,7 +13,6 @@ from tensorkiln.hlo.sizes import hint, identical, is_late, substituted, symbols_
 from tensorkiln.hlo.types import replaced
 from tensorkiln.ops.context import LoweringContext
 from tensorkiln.ops.operands import (
-    conjugate,
     int_scalar,
     int_vector,
     is_zero,
@@ -147,7 +146,7 @@ def transpose(x: Value, perm: Array) -> Value:
 
 @op("ConjugateTranspose", _TRANSPOSE, Tperm=INDICES)
 def conjugate_transpose(x: Value, perm: Array) -> Value:
-    return conjugate(transpose(x, perm))
+    return hlo.conjugate(transpose(x, perm))
 
 
 @op(

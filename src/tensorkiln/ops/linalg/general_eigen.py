@@ -7,7 +7,7 @@ import numpy as np
 from tensorkiln import dtypes
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.hlo import Value
-from tensorkiln.ops.linalg.stacks import TYPES
+from tensorkiln.ops.linalg.batches import TYPES
 from tensorkiln.ops.preconditions import require
 from tensorkiln.ops.registry import HostKernels
 from tensorkiln.ops.shape_rules import ResultShape

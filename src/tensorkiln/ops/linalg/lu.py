@@ -1,15 +1,16 @@
-"""Gaussian elimination with partial pivoting, and the ops that rest on it."""
+"""The ops that rest on the LU factorisation."""
 
 from __future__ import annotations
 
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import I32, DType
 from tensorkiln.hlo import Dim, Value
-from tensorkiln.ops.array.diagonals import diagonal_numbers, matrix_diag_part
-from tensorkiln.ops.linalg import stacks
-from tensorkiln.ops.linalg.stacks import COLUMNS, ROWS, TYPES, line, on_stacks
-from tensorkiln.ops.linalg.triangular import solve_lower, solve_upper
-from tensorkiln.ops.operands import adjoint_of, is_zero
+from tensorkiln.hlo.linalg import stacks
+from tensorkiln.hlo.linalg.stacks import COLUMNS, ROWS
+from tensorkiln.hlo.routines.linalg import Lu, solve_triangular
+from tensorkiln.ops.array.diagonals import matrix_diag_part
+from tensorkiln.ops.linalg.batches import TYPES, on_stacks, require_same_rows, require_square
+from tensorkiln.ops.operands import is_zero
 from tensorkiln.ops.registry import Lowerings, Signature
 
 op = Lowerings(__name__)
@@ -22,30 +23,17 @@ class LuFactorization:
     """`factors` holds L below its diagonal and U in the rest. L times U is the rows of the matrix in `order`."""
 
     def __init__(self, a: Value) -> None:
-        stacks.require_square(a)
-        count, size, _ = a.shape
-        row, column = stacks.positions(a, ROWS), stacks.positions(a, COLUMNS)
-
-        def eliminate(k: Value, a: Value, order: Value, sign: Value) -> list[Value]:
-            chosen = stacks.first_largest(abs(line(a, COLUMNS, k)), ROWS, k)
-            a, order = stacks.swap(a, ROWS, k, chosen), stacks.swap(order, ROWS, k, chosen)
-            pivot_row = line(a, ROWS, k)
-            pivot = line(pivot_row, COLUMNS, k)
-            multipliers = line(a, COLUMNS, k) / hlo.select(hlo.equal(pivot, 0), 1, pivot)
-            # An FMA would leave a residue where TensorFlow finds the zero that marks a singular matrix.
-            reduced = hlo.select(column > k, a - multipliers * pivot_row, multipliers)
-            return [hlo.select((row > k) & (column >= k), reduced, a), order, hlo.select(chosen > k, -sign, sign)]
-
-        start = [a, hlo.iota(I32, (count, size, 1), ROWS), hlo.full((count, 1, 1), 1, a.dtype)]
-        self.factors, self.order, sign = stacks.repeat(size - 1, eliminate, start)
-        self.sign, self.pivots = hlo.reshape(sign, [count]), matrix_diag_part(self.factors)
+        require_square(a)
+        self.factors, self.order, self.sign = Lu((a,)).results()
+        self.pivots = matrix_diag_part(self.factors)
 
     def check_invertible(self, right_sides: Dim = 1) -> None:
         hlo.check(hlo.reduce_all(hlo.not_equal(self.pivots, 0)) | is_zero(right_sides), "the matrix is not invertible")
 
     def solve(self, rhs: Value) -> Value:
-        lower = hlo.select(diagonal_numbers(*self.factors.shape[1:]) < 0, self.factors, 1)
-        return solve_upper(self.factors, solve_lower(lower, stacks.pick(rhs, ROWS, self.order)))
+        rhs = stacks.pick(rhs, ROWS, hlo.expand_dims(self.order, COLUMNS))
+        halfway = solve_triangular(self.factors, rhs, lower=True, unit_diagonal=True)
+        return solve_triangular(self.factors, halfway, lower=False)
 
     def inverse(self) -> Value:
         return self.solve(stacks.identity(self.factors.shape, self.factors.dtype))
@@ -63,7 +51,7 @@ def lu(matrices: Value, *, output_idx_type: DType) -> list[Value]:
     def factorize(a: Value) -> list[Value]:
         factorization = LuFactorization(a)
         factorization.check_invertible()
-        return [factorization.factors, hlo.convert(hlo.reshape(factorization.order, a.shape[:2]), output_idx_type)]
+        return [factorization.factors, hlo.convert(factorization.order, output_idx_type)]
 
     return on_stacks(factorize, matrices)
 
@@ -72,8 +60,8 @@ def lu(matrices: Value, *, output_idx_type: DType) -> list[Value]:
 @op("MatrixSolve", _SOLVE, T=TYPES)
 def matrix_solve(matrix: Value, rhs: Value, *, adjoint: bool) -> Value:
     def solve(a: Value, b: Value) -> Value:
-        stacks.require_same_rows(a, b)
-        factorization = LuFactorization(adjoint_of(a) if adjoint else a)
+        require_same_rows(a, b)
+        factorization = LuFactorization(hlo.adjoint(a) if adjoint else a)
         factorization.check_invertible(b.shape[COLUMNS])
         return factorization.solve(b)
 
@@ -84,7 +72,7 @@ def matrix_solve(matrix: Value, rhs: Value, *, adjoint: bool) -> Value:
 @op("MatrixInverse", _UNARY, attrs={"adjoint": False}, T=TYPES | {dtypes.F16})
 def matrix_inverse(matrices: Value, *, adjoint: bool) -> Value:
     def invert(a: Value) -> Value:
-        factorization = LuFactorization(adjoint_of(a) if adjoint else a)
+        factorization = LuFactorization(hlo.adjoint(a) if adjoint else a)
         factorization.check_invertible()
         return factorization.inverse()
 

@@ -7,9 +7,10 @@ import numpy as np
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import I32
 from tensorkiln.hlo import Value
-from tensorkiln.ops.linalg import stacks
+from tensorkiln.hlo.linalg import stacks
+from tensorkiln.hlo.linalg.stacks import COLUMNS, largest
+from tensorkiln.ops.linalg.batches import TYPES, on_stacks
 from tensorkiln.ops.linalg.lu import LuFactorization
-from tensorkiln.ops.linalg.stacks import COLUMNS, TYPES, largest, on_stacks
 from tensorkiln.ops.registry import Lowerings
 
 op = Lowerings(__name__)

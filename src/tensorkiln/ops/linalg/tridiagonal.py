@@ -6,9 +6,10 @@ import numpy as np
 
 from tensorkiln import dtypes, hlo
 from tensorkiln.hlo import Value
+from tensorkiln.hlo.linalg import stacks
+from tensorkiln.hlo.linalg.stacks import COLUMNS, ROWS, line, with_line
 from tensorkiln.hlo.sizes import identical
-from tensorkiln.ops.linalg import stacks
-from tensorkiln.ops.linalg.stacks import COLUMNS, ROWS, TYPES, line, on_stacks, with_line
+from tensorkiln.ops.linalg.batches import TYPES, on_stacks
 from tensorkiln.ops.preconditions import require, require_shape
 from tensorkiln.ops.registry import Lowerings
 

@@ -8,7 +8,6 @@ from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import C64, COMPLEX, F32, F64, INEXACT, NUMBERS, DType
 from tensorkiln.errors import UnimplementedError
 from tensorkiln.hlo import Value
-from tensorkiln.ops.operands import conjugate
 from tensorkiln.ops.preconditions import require
 from tensorkiln.ops.registry import Lowerings
 
@@ -97,4 +96,4 @@ _real_valued("Real", hlo.real)
 _real_valued("Imag", hlo.imag)
 _real_valued("Angle", lambda z: hlo.atan2(hlo.imag(z), hlo.real(z)))
 _real_valued("ComplexAbs", hlo.absolute, "x", "y")
-op("Conj", inputs=["input: T"], outputs=["output: T"], attrs={"T": C64}, T=COMPLEX)(conjugate)
+op("Conj", inputs=["input: T"], outputs=["output: T"], attrs={"T": C64}, T=COMPLEX)(hlo.conjugate)

@@ -12,7 +12,7 @@ from tensorkiln.errors import FailedPreconditionError, InvalidArgumentError
 from tensorkiln.hlo import Value
 from tensorkiln.hlo.sizes import identical
 from tensorkiln.ops.context import LoweringContext
-from tensorkiln.ops.operands import check_unless_empty, conjugate, keep_larger, keep_smaller, widened
+from tensorkiln.ops.operands import check_unless_empty, keep_larger, keep_smaller, widened
 from tensorkiln.ops.preconditions import require_min_rank, require_one_shape, require_shape
 from tensorkiln.ops.registry import Lowerings, Signature
 
@@ -142,7 +142,7 @@ def _zero_where_zero(test: Value, result: Value) -> Value:
 def div_no_nan(x: Value, y: Value) -> Value:
     quotient = _zero_where_zero(y, x / y)
     # TensorFlow also gives zero where the numerator of x * conj(y) / |y|^2 underflows.
-    return _zero_where_zero(x * conjugate(y), quotient) if x.dtype in COMPLEX else quotient
+    return _zero_where_zero(x * hlo.conjugate(y), quotient) if x.dtype in COMPLEX else quotient
 
 
 op("MulNoNan", binary(INEXACT))(lambda x, y: _zero_where_zero(y, x * y))
@@ -154,7 +154,7 @@ op("Xlog1py", binary(INEXACT))(lambda x, y: _zero_where_zero(x, x * hlo.log1p(y)
 @op("SquaredDifference", binary(NUMBERS))
 def squared_difference(x: Value, y: Value) -> Value:
     difference = x - y
-    return conjugate(difference) * difference
+    return hlo.conjugate(difference) * difference
 
 
 def _repeated_product(x: Value, count: int) -> Value:
@@ -305,7 +305,7 @@ def _gradient(name: str, formula: Lowering) -> None:
 
 _gradient("TanhGrad", lambda y, dy: dy * (1 - y * y))
 _gradient("SigmoidGrad", lambda y, dy: dy * y * (1 - y))
-_gradient("SqrtGrad", lambda y, dy: _zero_where_zero(dy, 0.5 * dy / conjugate(y)))
-_gradient("RsqrtGrad", lambda y, dy: _zero_where_zero(dy, -0.5 * dy * conjugate(y) * conjugate(y * y)))
+_gradient("SqrtGrad", lambda y, dy: _zero_where_zero(dy, 0.5 * dy / hlo.conjugate(y)))
+_gradient("RsqrtGrad", lambda y, dy: _zero_where_zero(dy, -0.5 * dy * hlo.conjugate(y) * hlo.conjugate(y * y)))
 for _name in ("ReciprocalGrad", "InvGrad"):
-    _gradient(_name, lambda y, dy: _zero_where_zero(dy, -dy * conjugate(y * y)))
+    _gradient(_name, lambda y, dy: _zero_where_zero(dy, -dy * hlo.conjugate(y * y)))

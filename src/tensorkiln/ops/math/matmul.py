@@ -11,7 +11,7 @@ from tensorkiln.dtypes import BF16, F32, NUMBERS, DType
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.hlo import Dim, Value
 from tensorkiln.hlo.sizes import identical
-from tensorkiln.ops.operands import adjoint_of, widen
+from tensorkiln.ops.operands import widen
 from tensorkiln.ops.preconditions import require, require_min_rank, require_rank
 from tensorkiln.ops.registry import Lowerings
 
@@ -70,7 +70,7 @@ _ADJOINTS = {"adj_x": False, "adj_y": False, "grad_x": False, "grad_y": False}
 def batch_matmul_v2(x: Value, y: Value, *, adj_x: bool, adj_y: bool) -> Value:
     require_min_rank("x", x, 2)
     require_min_rank("y", y, 2)
-    return batch_matmul(adjoint_of(x) if adj_x else x, adjoint_of(y) if adj_y else y)
+    return batch_matmul(hlo.adjoint(x) if adj_x else x, hlo.adjoint(y) if adj_y else y)
 
 
 @op("BatchMatMul", inputs=["x: T", "y: T"], outputs=["output: T"], attrs=_ADJOINTS, T=NUMBERS)

@@ -10,7 +10,7 @@ from tensorkiln.dtypes import BOOL, FLOATS, I32, I64, INDICES, INTEGERS, NUMBERS
 from tensorkiln.hlo import Operand, Value
 from tensorkiln.hlo.sizes import maximum
 from tensorkiln.hlo.types import replaced
-from tensorkiln.ops.operands import conjugate, distinct_axes, highest_finite, lowest_finite, scalar_axis, widen, widened
+from tensorkiln.ops.operands import distinct_axes, highest_finite, lowest_finite, scalar_axis, widen, widened
 from tensorkiln.ops.preconditions import require
 from tensorkiln.ops.registry import Lowerings, Signature
 
@@ -47,7 +47,7 @@ def _mean(x: Value, axes: Sequence[int]) -> Value:
 
 
 def _euclidean_norm(x: Value, axes: Sequence[int]) -> Value:
-    total = hlo.reduce_sum(x * conjugate(x), axes)
+    total = hlo.reduce_sum(x * hlo.conjugate(x), axes)
     return hlo.sqrt(hlo.convert(total, dtypes.F64) if x.dtype in INTEGERS else total)
 
 

@@ -8,7 +8,7 @@ from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import COMPLEX, FLOATS, INEXACT
 from tensorkiln.hlo import Value
 from tensorkiln.ops.math.elementwise import unary
-from tensorkiln.ops.operands import conjugate, widened
+from tensorkiln.ops.operands import widened
 from tensorkiln.ops.registry import Lowerings
 
 op = Lowerings(__name__)
@@ -74,7 +74,7 @@ def asin(x: Value) -> Value:
     if x.dtype in COMPLEX:
         below, above = hlo.sqrt(_plus(-x, 1)), hlo.sqrt(_plus(x, 1))
         angle = hlo.atan2(hlo.real(x), hlo.real(below * above))
-        return hlo.make_complex(angle, asinh(hlo.imag(conjugate(below) * above)))
+        return hlo.make_complex(angle, asinh(hlo.imag(hlo.conjugate(below) * above)))
     return hlo.atan2(x, hlo.sqrt((1 - x) * (1 + x)))
 
 
@@ -84,7 +84,7 @@ def acos(x: Value) -> Value:
     if x.dtype in COMPLEX:
         below, above = hlo.sqrt(_plus(-x, 1)), hlo.sqrt(_plus(x, 1))
         angle = 2 * hlo.atan2(hlo.real(below), hlo.real(above))
-        return hlo.make_complex(angle, asinh(hlo.imag(conjugate(above) * below)))
+        return hlo.make_complex(angle, asinh(hlo.imag(hlo.conjugate(above) * below)))
     return hlo.atan2(hlo.sqrt((1 - x) * (1 + x)), x)
 
 
@@ -115,7 +115,7 @@ def acosh(x: Value) -> Value:
     if x.dtype in COMPLEX:
         below, above = hlo.sqrt(_plus(x, -1)), hlo.sqrt(_plus(x, 1))
         angle = 2 * hlo.atan2(hlo.imag(below), hlo.real(above))
-        return hlo.make_complex(asinh(hlo.real(conjugate(below) * above)), angle)
+        return hlo.make_complex(asinh(hlo.real(hlo.conjugate(below) * above)), angle)
     excess = x - 1
     return _log1p_or_log_of_twice(x, excess + hlo.sqrt(excess) * hlo.sqrt(x + 1))
 

@@ -11,7 +11,7 @@ from tensorkiln.hlo import Value
 from tensorkiln.hlo.routines.sparse_dot import SparseDot
 from tensorkiln.ops.context import LoweringContext
 from tensorkiln.ops.element_checks import check_each, listed
-from tensorkiln.ops.operands import adjoint_of, conjugate, normalize_axis, valid_shape, widen
+from tensorkiln.ops.operands import normalize_axis, valid_shape, widen
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
 from tensorkiln.ops.registry import Lowerings, Signature
 from tensorkiln.ops.sparse.entries import Entries, all_of, flat_positions_of
@@ -35,7 +35,7 @@ def sparse_dense_matmul(
 ) -> Value:
     require_rank("b", b, 2)
     require_shape("a_shape", shape, [2])
-    a, b = Entries.bounded(indices, values, shape), adjoint_of(b) if adjoint_b else b
+    a, b = Entries.bounded(indices, values, shape), hlo.adjoint(b) if adjoint_b else b
     outer, inner = (1, 0) if adjoint_a else (0, 1)
     shown = listed([a.sizes[outer], a.sizes[inner]])
     hlo.check(hlo.equal(a.sizes[inner], b.shape[0]), "cannot multiply shapes ", *shown, f" and {list(b.shape)}")
@@ -46,7 +46,7 @@ def sparse_dense_matmul(
 
     if b.dtype not in COMPLEX:
         return product(values, b)
-    values = conjugate(values) if adjoint_a else values
+    values = hlo.conjugate(values) if adjoint_a else values
     (p, q), (x, y) = ((hlo.real(z), hlo.imag(z)) for z in (values, b))
     return hlo.make_complex(product(p, x) - product(q, y), product(p, y) + product(q, x))
 

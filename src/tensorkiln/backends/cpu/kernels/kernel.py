@@ -5,16 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from tensorkiln.backends.cpu.kernels import services
-from tensorkiln.backends.cpu.llvm.llvm_printer import print_module
+from tensorkiln.backends.cpu.kernels.units import Unit
 from tensorkiln.codegen import loops as k
 from tensorkiln.codegen.indexing import Bound
 from tensorkiln.dtypes import I64, U8, DType
 from tensorkiln.hlo.sizes import Dim, covering, is_fixed, minimum, natural
-from tensorkiln.support.locks import cached_property
-from tensorkiln.support.target import Target
 
 # Given pointers to the operands, the results and then the scratch memory, emits the tasks from `begin` up to `end`.
 # Tensors' pointers have their storage dtype, and the scratch pointer is to bytes.
@@ -49,6 +46,7 @@ class Kernel:
     phases: Sequence[Phase]
     scratch_bytes: Dim = 0  # shared by all tasks and phases, aligned to 64, uninitialised
     callees: Sequence[NativeKernel] = ()  # which call no others
+    has_subroutines: bool = False
 
 
 def one_of(*kernels: Kernel) -> Kernel:
@@ -56,47 +54,23 @@ def one_of(*kernels: Kernel) -> Kernel:
     return Kernel([phase for x in kernels for phase in x.phases], covering(x.scratch_bytes for x in kernels))
 
 
-class Source(NamedTuple):
-    llvm: str
-    thread_bytes: Dim  # what its `k.thread_array`s take
-
-
 @dataclass(eq=False)
-class NativeKernel:
+class NativeKernel(Unit):
     """A kernel as functions `(buffers**, begin, end, thread_memory*)`, one for each phase.
 
     After the kernel's own pointers, `buffers` has that of the symbols' values, and for a routine the context.
     """
 
-    name: str
     kernel: Kernel
     dtypes: Sequence[DType]  # of what each buffer points to
     result_size: Dim  # Where this is zero, it does nothing.
-    target: Target
-    code: bytes = b""  # once it has been compiled
-    _source: Source | None = None
 
     def phase_name(self, number: int) -> str:
         return f"{self.name}_{number}"
 
-    def llvm(self) -> str:
-        return self._emitted().llvm
-
-    @cached_property
-    def thread_bytes(self) -> Dim:
-        return self._emitted().thread_bytes
-
-    def keep_code(self, code: bytes) -> None:
-        """Stores the object code, and drops the much longer text that it was made from."""
-        self.code, self.thread_bytes, self._source = code, self.thread_bytes, None
-
-    def _emitted(self) -> Source:
-        if source := self._source:
-            return source
+    def functions(self) -> tuple[Sequence[k.Function], Dim]:
         functions, needs = zip(*(self._function(*x) for x in enumerate(self.kernel.phases)))
-        source = Source(print_module(functions, self.target), covering(needs))
-        self._source = None if self.code else source
-        return source
+        return functions, covering(needs)
 
     def _function(self, number: int, phase: Phase) -> tuple[k.Function, Dim]:
         with k.function(self.phase_name(number), [k.pointer_to(k.ADDRESS), I64, I64, k.pointer_to(U8)]) as function:

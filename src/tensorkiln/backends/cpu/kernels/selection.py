@@ -80,7 +80,7 @@ def kernel_for(instruction: Instruction, target: Target) -> NativeKernel:
         tensors = [tensor for x in (*it.operands, *results) if (tensor := tensor_type(x.type))]
         dtypes = [*(storage.memory_dtype(x.dtype) for x in tensors), U8]
         size = covering(x.size for x in results if x.type != TOKEN)
-        kernel = NativeKernel(f"kernel_{digest[:24]}", _choose(it, target), dtypes, size, target)
+        kernel = NativeKernel(f"kernel_{digest[:24]}", target, _choose(it, target), dtypes, size)
     with _lock:
         kernel = _kernels[digest, target] = _kernels.pop((digest, target), kernel)
         if len(_kernels) > _MAX_KEPT_KERNELS:

@@ -44,7 +44,7 @@ def buffer(position: k.Operand) -> k.Pointer:
 
 def allocate(size: k.Operand) -> k.Pointer:
     """Gives an even number of bytes that last until the call ends. Where there are none, the kernel returns."""
-    context = _context.get()()
+    context = call_context()
     memory = k.call(context.address(Context.ALLOCATE), context, size, returns=k.pointer_to(U8))
     with k.when(memory.is_null(), likely=False):
         k.return_()
@@ -67,8 +67,20 @@ def allocate_lasting(size: k.Number) -> k.Pointer:
 
 def hash_secret() -> tuple[k.Number, k.Number]:
     """Gives two odd u64s that each process draws at random."""
-    context = _context.get()()
+    context = call_context()
     return k.convert(context[Context.HASH_SECRET] | 1, U64), k.convert(context[Context.HASH_SECRET_2] | 1, U64)
+
+
+def call_context() -> k.Pointer:
+    return _context.get()()
+
+
+def return_if_late() -> None:
+    """Leaves the function once the deadline has passed."""
+    context = call_context()
+    with k.when(context[Context.DEADLINE].ne(0)), k.when(nanoseconds() > context[Context.DEADLINE], likely=False):
+        context[Context.KERNEL_STATUS] = Status.TIMED_OUT
+        k.return_()
 
 
 class Timeout:
@@ -81,7 +93,5 @@ class Timeout:
         """Counts work of a few cycles a step. Once the deadline has passed, the kernel returns."""
         self._steps.value = self._steps.value + steps
         with k.when(self._steps.value > _STEPS_BETWEEN_CLOCKS, likely=False):
-            self._steps.value, context = 0, _context.get()()
-            with k.when(context[Context.DEADLINE].ne(0) & (nanoseconds() > context[Context.DEADLINE])):
-                context[Context.KERNEL_STATUS] = Status.TIMED_OUT
-                k.return_()
+            self._steps.value = 0
+            return_if_late()

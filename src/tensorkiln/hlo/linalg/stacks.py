@@ -2,40 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 
 from tensorkiln import dtypes, hlo
-from tensorkiln.dtypes import F32, F64, I32, DType
+from tensorkiln.dtypes import I32, DType
 from tensorkiln.hlo import Dim, Operand, Shape, Value
 from tensorkiln.hlo.sizes import at_most, minimum
 from tensorkiln.hlo.types import replaced
-from tensorkiln.ops.array.diagonals import diagonal_numbers, matrix_diag_part
-from tensorkiln.ops.operands import conjugate, widen
-from tensorkiln.ops.preconditions import require, require_min_rank
 
-TYPES = dtypes.COMPLEX | {F32, F64}
 ROWS, COLUMNS = 1, 2
-
-
-def on_stacks(function: Callable[..., Value | Sequence[Value]], *operands: Value) -> list[Value]:
-    """Runs `function` with the operands' common batch axes flattened into one, and f16 widened."""
-    for x in operands:
-        require_min_rank("each input", x, 2)
-    batch, shapes = operands[0].shape[:-2], [list(x.shape) for x in operands]
-    require(all(x.shape[:-2] == batch for x in operands), f"the inputs must have one batch shape, but are {shapes}")
-    returned = function(*(hlo.reshape(widen(x), (math.prod(batch), *x.shape[-2:])) for x in operands))
-    results = [returned] if isinstance(returned, Value) else returned
-    restored = [hlo.reshape(x, batch + x.shape[1:]) for x in results]
-    return [x if x.dtype in dtypes.INTEGERS else hlo.convert(x, operands[0].dtype) for x in restored]
-
-
-def require_square(a: Value) -> None:
-    require(a.shape[ROWS] == a.shape[COLUMNS], f"the matrix must be square, but is {a.shape[1]} by {a.shape[2]}")
-
-
-def require_same_rows(a: Value, rhs: Value) -> None:
-    require(a.shape[ROWS] == rhs.shape[ROWS], f"the matrix has {a.shape[ROWS]} rows, but rhs has {rhs.shape[ROWS]}")
 
 
 def repeat(count: Dim, step: Callable[..., Value | Sequence[Value]], state: Sequence[Value]) -> list[Value]:
@@ -96,20 +71,22 @@ def sorting_order(keys: Value) -> Value:
 
 
 def identity(shape: Shape, dtype: DType) -> Value:
-    return hlo.broadcast_to(hlo.convert(hlo.equal(diagonal_numbers(*shape[1:]), 0), dtype), shape)
+    rows, columns = (hlo.iota(I32, shape, axis) for axis in (ROWS, COLUMNS))
+    return hlo.convert(hlo.equal(rows, columns), dtype)
 
 
 def diagonal(x: Value) -> Value:
-    """Returns the diagonal as a row vector."""
-    return hlo.expand_dims(matrix_diag_part(x), ROWS)
+    """Returns the diagonal of square matrices as a row vector."""
+    own = hlo.iota(I32, [x.shape[ROWS]])
+    return hlo.expand_dims(hlo.gather(x, [own, own], ROWS), ROWS)
 
 
-def lower_triangle(x: Value) -> Value:
-    return hlo.select(diagonal_numbers(*x.shape[1:]) <= 0, x, 0)
+def lower_triangle(x: Value, above: Operand = 0) -> Value:
+    return hlo.select(positions(x, COLUMNS) <= positions(x, ROWS), x, above)
 
 
-def upper_triangle(x: Value) -> Value:
-    return hlo.select(diagonal_numbers(*x.shape[1:]) >= 0, x, 0)
+def upper_triangle(x: Value, below: Operand = 0) -> Value:
+    return hlo.select(positions(x, COLUMNS) >= positions(x, ROWS), x, below)
 
 
 def real_part(x: Value) -> Value:
@@ -118,7 +95,7 @@ def real_part(x: Value) -> Value:
 
 def squared(x: Value) -> Value:
     """Returns the square of the magnitude."""
-    return real_part(x * conjugate(x))
+    return real_part(x * hlo.conjugate(x))
 
 
 def divide_by_real(x: Value, real: Value) -> Value:

@@ -7,13 +7,9 @@ from dataclasses import dataclass
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import I32
 from tensorkiln.hlo import Operand, Value
+from tensorkiln.hlo.linalg import stacks
+from tensorkiln.hlo.linalg.stacks import COLUMNS, ROWS, line, squared, total, with_line
 from tensorkiln.hlo.sizes import minimum
-from tensorkiln.ops.linalg import stacks
-from tensorkiln.ops.linalg.stacks import COLUMNS, ROWS, TYPES, line, squared, total, with_line
-from tensorkiln.ops.operands import adjoint_of, conjugate
-from tensorkiln.ops.registry import Lowerings
-
-op = Lowerings(__name__)
 
 
 @dataclass(frozen=True)
@@ -33,14 +29,14 @@ class Reflection:
         image = hlo.convert(hlo.select(stacks.real_part(head) >= 0, -length, length), head.dtype)
         is_clear = unwanted <= dtypes.finfo(unwanted.dtype).tiny
         vector = hlo.select(hlo.equal(row, k), 1, hlo.select(is_clear, 0, tail / (head - image)))
-        return cls(vector, hlo.select(is_clear, 0, conjugate((image - head) / image)))
+        return cls(vector, hlo.select(is_clear, 0, hlo.conjugate((image - head) / image)))
 
     def times(self, a: Value) -> Value:
-        return a - self.vector * (self.factor * hlo.dot(adjoint_of(self.vector), a))
+        return a - self.vector * (self.factor * hlo.dot(hlo.adjoint(self.vector), a))
 
     def adjoint_on_right(self, a: Value) -> Value:
         """Multiplies `a` on the right by the adjoint."""
-        return a - total(a * hlo.swap_last_axes(self.vector), COLUMNS) * adjoint_of(self.vector * self.factor)
+        return a - total(a * hlo.swap_last_axes(self.vector), COLUMNS) * hlo.adjoint(self.vector * self.factor)
 
 
 def qr_factors(a: Value, full: bool, pivoting: bool = False) -> tuple[Value, Value, Value]:
@@ -69,13 +65,8 @@ def qr_factors(a: Value, full: bool, pivoting: bool = False) -> tuple[Value, Val
 
     def accumulate(done: Value, q: Value) -> Value:
         k = steps - 1 - done
-        return Reflection(line(vectors, COLUMNS, k), conjugate(line(factors, COLUMNS, k))).times(q)
+        return Reflection(line(vectors, COLUMNS, k), hlo.conjugate(line(factors, COLUMNS, k))).times(q)
 
     inner = rows if full else steps
     (q,) = stacks.repeat(steps, accumulate, [stacks.identity((count, rows, inner), a.dtype)])
     return q, stacks.upper_triangle(hlo.slice_axis(r, ROWS, 0, inner)), order
-
-
-@op("Qr", inputs=["input: T"], outputs=["q: T", "r: T"], attrs={"full_matrices": False}, T=TYPES | {dtypes.F16})
-def qr(matrices: Value, *, full_matrices: bool) -> list[Value]:
-    return stacks.on_stacks(lambda a: qr_factors(a, full_matrices)[:2], matrices)

@@ -7,18 +7,12 @@ from __future__ import annotations
 
 from tensorkiln import dtypes, hlo
 from tensorkiln.hlo import Value
+from tensorkiln.hlo.linalg import stacks
+from tensorkiln.hlo.linalg.householder import Reflection
+from tensorkiln.hlo.linalg.stacks import COLUMNS, ROWS, largest, line, pick
 from tensorkiln.hlo.sizes import at_most
-from tensorkiln.ops.array.diagonals import diagonal_numbers
-from tensorkiln.ops.linalg import stacks
-from tensorkiln.ops.linalg.householder import Reflection
-from tensorkiln.ops.linalg.stacks import COLUMNS, ROWS, TYPES, largest, line, on_stacks, pick
-from tensorkiln.ops.operands import adjoint_of, is_zero
-from tensorkiln.ops.registry import Lowerings, Signature
 
-op = Lowerings(__name__)
-
-_MAX_STEPS_A_ROW = 30
-_SIGNATURE = Signature(inputs=["input: T"], outputs=["e: T", "v: T"], attrs={"compute_v": True})
+MAX_STEPS_A_ROW = 30
 
 
 def _next(vector: Value) -> Value:
@@ -39,9 +33,8 @@ def _tridiagonalize(a: Value, basis: Value) -> tuple[Value, Value, Value]:
     size = a.shape[ROWS]
     if a.dtype in dtypes.FLOATS and not at_most(size, 2) and not at_most(4, size):
         # TensorFlow has a closed form for 3 rows, whose first subdiagonal entry is positive.
-        flipped = (
-            is_zero(size - 3) & (line(below, COLUMNS, 0) < 0) & hlo.not_equal(line(line(a, ROWS, 2), COLUMNS, 0), 0)
-        )
+        is_closed = hlo.equal(hlo.constant(size), 3)
+        flipped = is_closed & (line(below, COLUMNS, 0) < 0) & hlo.not_equal(line(line(a, ROWS, 2), COLUMNS, 0), 0)
         later = stacks.positions(a, COLUMNS) > 0
         below, basis = hlo.select(flipped & ~later, -below, below), hlo.select(flipped & later, -basis, basis)
     return main, below, basis
@@ -96,38 +89,24 @@ def _qr_step(main: Value, below: Value, vectors: Value) -> list[Value]:
     return [main, _deflated(main, below), vectors]
 
 
-def _decompose(a: Value, with_vectors: bool) -> list[Value]:
-    """Computes ascending eigenvalues and their vectors, from the lower triangle of `a`."""
-    stacks.require_square(a)
+def eigenpairs(a: Value, with_vectors: bool) -> list[Value]:
+    """Computes ascending eigenvalues and their vectors, from the lower triangle of `a`, and which converged."""
     count, size, _ = a.shape
     basis = stacks.identity((count, size if with_vectors else 0, size), a.dtype)
     if at_most(size, 1):
-        return [hlo.reshape(stacks.real_part(a), (count, size)), basis]
-    a, scale = stacks.normalized(hlo.select(diagonal_numbers(size, size) <= 0, a, adjoint_of(a)))
+        return [hlo.reshape(stacks.real_part(a), (count, size)), basis, hlo.full([count], True, dtypes.BOOL)]
+    a, scale = stacks.normalized(stacks.lower_triangle(a, hlo.adjoint(a)))
     main, below, basis = _tridiagonalize(a, basis)
 
     def unfinished(steps: Value, main: Value, below: Value, vectors: Value) -> Value:
-        return hlo.reduce_any(hlo.not_equal(below, 0))
+        return hlo.reduce_any(hlo.not_equal(below, 0)) & (steps < MAX_STEPS_A_ROW * size)
 
     def step(steps: Value, *state: Value) -> list[Value]:
-        hlo.check(steps < _MAX_STEPS_A_ROW * size, "the eigenvalues did not converge")
         return [steps + 1, *_qr_step(*state)]
 
     start = [hlo.constant(0, dtypes.I32), main, _deflated(main, below), hlo.swap_last_axes(basis)]
-    _, main, _, vectors = hlo.while_loop(unfinished, step, start)
+    _, main, below, vectors = hlo.while_loop(unfinished, step, start)
     order = stacks.sorting_order(main)
     values = hlo.reshape(pick(main, COLUMNS, order) * scale, (count, size))
-    return [values, pick(hlo.swap_last_axes(vectors), COLUMNS, order)]
-
-
-@op("BatchSelfAdjointEigV2", _SIGNATURE, T=TYPES)
-@op("SelfAdjointEigV2", _SIGNATURE, T=TYPES)
-def self_adjoint_eig(matrices: Value, *, compute_v: bool) -> list[Value]:
-    values, vectors = on_stacks(lambda a: _decompose(a, compute_v), matrices)
-    return [values, vectors if compute_v else hlo.zeros((), matrices.dtype)]
-
-
-@op("XlaSelfAdjointEig", inputs=["a: T"], outputs=["w: T", "v: T"], T=dtypes.INEXACT)
-def xla_self_adjoint_eig(matrices: Value, *, lower: bool) -> list[Value]:
-    """Decomposes to full precision, whatever `max_iter` and `epsilon` allow."""
-    return on_stacks(lambda a: _decompose(a if lower else adjoint_of(a), with_vectors=True), matrices)
+    converged = hlo.reduce_all(hlo.equal(below, 0), [ROWS, COLUMNS])
+    return [values, pick(hlo.swap_last_axes(vectors), COLUMNS, order), converged]

@@ -9,33 +9,26 @@ import numpy as np
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import I32
 from tensorkiln.hlo import Dim, Value
-from tensorkiln.ops.linalg import stacks
-from tensorkiln.ops.linalg.householder import qr_factors
-from tensorkiln.ops.linalg.stacks import COLUMNS, ROWS, TYPES, divide_by_real, on_stacks, pick, squared
-from tensorkiln.ops.operands import adjoint_of, conjugate
-from tensorkiln.ops.registry import Lowerings, Signature
+from tensorkiln.hlo.linalg import stacks
+from tensorkiln.hlo.linalg.householder import qr_factors
+from tensorkiln.hlo.linalg.stacks import COLUMNS, ROWS, divide_by_real, pick, squared
 
-op = Lowerings(__name__)
-
-_MAX_SWEEPS = 60
+MAX_SWEEPS = 60
 # Up to this size, rotating the pairs in TensorFlow's order gives its signs. Beyond, it has another algorithm.
-_MAX_SEQUENTIAL = 15
-_SIGNATURE = Signature(
-    inputs=["input: T"], outputs=["s: T", "u: T", "v: T"], attrs={"compute_uv": True, "full_matrices": False}
-)
+MAX_SEQUENTIAL = 15
 
 
 def _round_count(size: Dim) -> Value:
     side = hlo.constant(size, I32)
-    return hlo.select(side > _MAX_SEQUENTIAL, side, side * (side - 1) >> 1)
+    return hlo.select(side > MAX_SEQUENTIAL, side, side * (side - 1) >> 1)
 
 
 def _partners(size: Dim, turn: Value) -> Value:
     """Returns the index that each index is rotated with in one round of a sweep: itself, if it rests."""
     own, side = hlo.iota(I32, [size]), hlo.constant(size, I32)
-    later, earlier = (hlo.gather(hlo.constant(x, I32), [turn]) for x in np.tril_indices(_MAX_SEQUENTIAL, -1))
+    later, earlier = (hlo.gather(hlo.constant(x, I32), [turn]) for x in np.tril_indices(MAX_SEQUENTIAL, -1))
     sequential = hlo.select(hlo.equal(own, later), earlier, hlo.select(hlo.equal(own, earlier), later, own))
-    return hlo.select(side > _MAX_SEQUENTIAL, hlo.remainder(turn + side - own, side), sequential)
+    return hlo.select(side > MAX_SEQUENTIAL, hlo.remainder(turn + side - own, side), sequential)
 
 
 class _Rotations(NamedTuple):
@@ -63,19 +56,22 @@ def _diagonalizing(a: Value, partners: Value, threshold: Value) -> tuple[_Rotati
 
     def rotations(cos: Value, sin: Value, turning: Value) -> _Rotations:
         """Makes the rotations whose column p is (cos, sin)."""
-        diagonal, off_diagonal = hlo.select(is_later, cos, conjugate(cos)), hlo.select(is_later, sin, -conjugate(sin))
+        diagonal, off_diagonal = (
+            hlo.select(is_later, cos, hlo.conjugate(cos)),
+            hlo.select(is_later, sin, -hlo.conjugate(sin)),
+        )
         return _Rotations(hlo.select(turning, diagonal, 1), hlo.select(turning, off_diagonal, 0))
 
     # The smaller of the two right rotations that make the block's columns orthogonal.
-    overlap = conjugate(pq) * pp + conjugate(qq) * qp
+    overlap = hlo.conjugate(pq) * pp + hlo.conjugate(qq) * qp
     half_gap = (squared(pp) + squared(qp) - squared(pq) - squared(qq)) * 0.5
     spread = abs(half_gap) + hlo.sqrt(half_gap * half_gap + squared(overlap))
     tan = hlo.select(spread > 0, divide_by_real(overlap, hlo.select(half_gap > 0, spread, -spread)), 0)
     cos = hlo.convert(1 / hlo.sqrt(1 + squared(tan)), a.dtype)
     sin = tan * cos
     # The left one then follows from the longer column.
-    top = hlo.select(half_gap > 0, pp * cos + pq * sin, conjugate(qq) * cos - conjugate(qp) * sin)
-    bottom = hlo.select(half_gap > 0, qp * cos + qq * sin, conjugate(pp) * sin - conjugate(pq) * cos)
+    top = hlo.select(half_gap > 0, pp * cos + pq * sin, hlo.conjugate(qq) * cos - hlo.conjugate(qp) * sin)
+    bottom = hlo.select(half_gap > 0, qp * cos + qq * sin, hlo.conjugate(pp) * sin - hlo.conjugate(pq) * cos)
     length = hlo.sqrt(squared(top) + squared(bottom))
     return (
         rotations(divide_by_real(top, length), divide_by_real(bottom, length), needed),
@@ -95,7 +91,7 @@ def _jacobi(a: Value, with_vectors: bool) -> list[Value]:
         def rotate(turn: Value, changed: Value, a: Value, *bases: Value) -> list[Value]:
             partners = _partners(size, turn)
             left, right, needed = _diagonalizing(a, partners, threshold)
-            a = _Rotations(*map(conjugate, left)).transposed_on_left(right.on_right(a, partners), partners)
+            a = _Rotations(*map(hlo.conjugate, left)).transposed_on_left(right.on_right(a, partners), partners)
             cleared = hlo.expand_dims(needed, ROWS) & hlo.equal(stacks.positions(a, ROWS), partners)
             bases = tuple(side.transposed_on_left(basis, partners) for side, basis in zip((left, right), bases))
             return [changed | hlo.reduce_any(needed), hlo.select(cleared, 0, a), *bases]
@@ -105,7 +101,7 @@ def _jacobi(a: Value, with_vectors: bool) -> list[Value]:
     # The bases are kept transposed, so that a rotation mixes whole rows.
     basis = stacks.identity((count, size, size if with_vectors else 0), a.dtype)
     start = [hlo.constant(0, I32), hlo.constant(True), a, basis, basis]
-    *_, a, u, v = hlo.while_loop(lambda sweeps, changed, *_: changed & (sweeps < _MAX_SWEEPS), sweep, start)
+    *_, a, u, v = hlo.while_loop(lambda sweeps, changed, *_: changed & (sweeps < MAX_SWEEPS), sweep, start)
     values = stacks.diagonal(a)
     order = stacks.sorting_order(-abs(values))
     return [
@@ -119,7 +115,7 @@ def _of_tall(a: Value, with_vectors: bool, full: bool, was_wide: bool) -> list[V
     columns = a.shape[COLUMNS]
     q, r, order = qr_factors(a, full, pivoting=True)
     r = hlo.slice_axis(r, ROWS, 0, columns)
-    values, u, v = _jacobi(adjoint_of(r) if was_wide else r, with_vectors)
+    values, u, v = _jacobi(hlo.adjoint(r) if was_wide else r, with_vectors)
     if not with_vectors:
         return [values, u, v]
     u, v = (v, u) if was_wide else (u, v)
@@ -129,7 +125,7 @@ def _of_tall(a: Value, with_vectors: bool, full: bool, was_wide: bool) -> list[V
     return [values, v, u] if was_wide else [values, u, v]
 
 
-def decompose(a: Value, with_vectors: bool = True, full: bool = False) -> list[Value]:
+def singular_triplets(a: Value, with_vectors: bool, full: bool) -> list[Value]:
     """Computes the singular values, [count, the smaller size], then U and V.
 
     A matrix that is not finite gives only NaN.
@@ -139,19 +135,6 @@ def decompose(a: Value, with_vectors: bool = True, full: bool = False) -> list[V
     if rows == columns:
         values, u, v = _jacobi(a, with_vectors)
     else:
-        values, u, v = _of_tall(a if rows > columns else adjoint_of(a), with_vectors, full, was_wide=rows < columns)
+        values, u, v = _of_tall(a if rows > columns else hlo.adjoint(a), with_vectors, full, was_wide=rows < columns)
     values, u, v = (hlo.select(hlo.is_finite(scale), x, np.nan) for x in (values * scale, u, v))
-    return [hlo.reshape(values, (count, values.shape[COLUMNS])), u, v]
-
-
-@op("BatchSvd", _SIGNATURE, T=TYPES)
-@op("Svd", _SIGNATURE, T=TYPES)
-def svd(matrices: Value, *, compute_uv: bool, full_matrices: bool) -> list[Value]:
-    values, *vectors = on_stacks(lambda a: decompose(a, compute_uv, full_matrices and compute_uv), matrices)
-    return [values, *(x if compute_uv else hlo.zeros((), x.dtype) for x in vectors)]
-
-
-@op("XlaSvd", inputs=["a: T"], outputs=["s: T", "u: T", "v: T"], T=dtypes.INEXACT)
-def xla_svd(matrices: Value) -> list[Value]:
-    """Decomposes to full precision, whatever `max_iter` and `epsilon` allow."""
-    return svd(matrices, compute_uv=True, full_matrices=True)
+    return [hlo.reshape(values, (count, values.shape[COLUMNS])), *((u, v) if with_vectors else ())]
