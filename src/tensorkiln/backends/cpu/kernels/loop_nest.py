@@ -30,6 +30,8 @@ _MakeWriter = Callable[[Sequence[k.Pointer]], "_Writer"]
 
 _MAX_GROUP = 6
 _MAX_TILE = 8
+_MAX_SHORT_ROW = 4  # in registers
+_BAND = 8
 _MAX_TILED_INSTRUCTIONS = 24  # since each row of a tile has its own copy of the code
 _TASK_CYCLES = 1500
 _SHORT_BODY = 64
@@ -64,6 +66,7 @@ class _Rows:
     group: int = 1
     crossing: int | None = None  # an axis along which an operand is contiguous, though it is strided along a row
     is_split: bool = False  # a reshape splits the row, so it matters that vectors start at multiples of their length
+    onward: int | None = None  # an axis along which an operand's memory goes on where a row ends
 
 
 def _find_rows(body: Computation, shape: Shape, produce: Producer) -> _Rows:
@@ -101,7 +104,14 @@ def _find_rows(body: Computation, shape: Shape, produce: Producer) -> _Rows:
         for axis, counter in enumerate(position)
         if not _is_short(index.terms.get(first, 0)) and [index.terms.get(x) for x in counter.terms] == [1]
     ]
-    return _Rows(length, group, crossing[0] if crossing and group == 1 else None, bool(divisors))
+    onward = [
+        axis
+        for index in probe.indices
+        for axis, counter in enumerate(position)
+        if index.terms.get(first) == 1 and [index.terms.get(x) for x in counter.terms] == [length]
+    ]
+    crossed, continued = (found[0] if found and group == 1 else None for found in (crossing, onward))
+    return _Rows(length, group, crossed, bool(divisors), continued)
 
 
 def _is_short(stride: Dim) -> bool:
@@ -147,6 +157,9 @@ def _phase(body: Computation, shape: Shape, produce: Producer, cycles: float, ta
     is_simple = len(body.instructions) <= _MAX_TILED_INSTRUCTIONS and not has_reduction
     if rows.crossing is not None and is_simple and min(hint(shape[rows.crossing]), hint(rows.length)) >= side > 1:
         tasks, emit = _by_tiles(writer, shape, rows.crossing, rows.length, side)
+        return Phase(tasks, cycles, emit, product(shape))
+    if rows.onward is not None and is_simple and _is_scattered(shape, rows.onward, rows.length, register):
+        tasks, emit = _by_bands(writer, shape, rows.onward, rows.length, register)
         return Phase(tasks, cycles, emit, product(shape))
     registers = _registers_per_value(body, cycles)
     if rows.group > 1:
@@ -231,6 +244,31 @@ def _by_open_rows(
                 write(start, register, group, indexing.first_lanes(last - at, register))
 
     return row_count * chunks, emit
+
+
+def _is_scattered(shape: Shape, axis: int, length: Dim, register: int) -> bool:
+    """Tells whether rows in their own order would be many short pieces far apart, as when panels are packed."""
+    is_short = isinstance(length, int) and register <= length <= _MAX_SHORT_ROW * register
+    return is_short and hint(product(shape[axis + 1 :]) // length) >= 4 * _BAND
+
+
+def _by_bands(writer: _MakeWriter, shape: Shape, axis: int, length: Dim, lanes: int) -> tuple[Dim, Emitter]:
+    """For short rows. A band of them goes all along `axis`, so that it reads a few streams which can be prefetched."""
+    size, stride = shape[axis], product(shape[axis + 1 :])
+    count = stride // length
+    tasks = (product(shape[:axis]), ceil_divide(count, _BAND))
+
+    def emit(buffers: Sequence[k.Pointer], begin: Bound, end: Bound) -> None:
+        write = writer(buffers)
+        for task in counting(product(tasks), begin, end):
+            before, band = unravel(task, tasks)
+            first = (band * _BAND).emit()
+            for along in counting(size):
+                for row in counting(count, first, k.minimum(first + _BAND, count)):
+                    for column, width, _ in strips(length, lanes):
+                        write((before * size + along) * stride + row * length + column, width)
+
+    return product(tasks), emit
 
 
 def _by_tiles(writer: _MakeWriter, shape: Shape, axis: int, length: Dim, side: int) -> tuple[Dim, Emitter]:
