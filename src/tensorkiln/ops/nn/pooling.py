@@ -93,12 +93,30 @@ class Pooling:
         (total,) = self.reduce([widen(x)], [0], hlo.add)
         return hlo.convert(total / self._counts(total.dtype), x.dtype)
 
+    def _sum_over_windows(
+        self, share: Callable[..., Value], pixels: Sequence[Value], windows: Sequence[Value]
+    ) -> Value:
+        """Sums `share(*pixels, *windows)` for each element of the input, over the windows that hold it."""
+        window = self.window
+        pooled = [axis for axis, pair in enumerate(zip(window.sizes, window.strides)) if not identical(pair, (1, 1))]
+        first, last = min(pooled, default=0), max(pooled, default=0) + 1
+        numbers = window.covering(range(first, last))
+        shape = (*window.input[:first], *numbers.shape, *window.input[last:])
+        summed, flat = (
+            range(first, last),
+            (*window.output[:first], math.prod(window.output[first:last]), *window.output[last:]),
+        )
+        shares = share(
+            *(hlo.broadcast(x, shape, [axis for axis in range(len(shape)) if axis not in summed]) for x in pixels),
+            *(hlo.gather(hlo.reshape(x, flat), [numbers], first) for x in windows),
+        )
+        exists = hlo.broadcast(numbers, shape, range(first, first + numbers.rank)) >= 0
+        return hlo.reduce_sum(hlo.select(exists, shares, 0), summed)
+
     def average_gradient(self, gradient: Value) -> Value:
-        window, wide = self.window, widen(gradient)
-        require_shape("grad", gradient, window.output)
-        low, high = zip(*window.transposed_padding())
-        spread = hlo.pad(wide / self._counts(wide.dtype), 0, low, high, [stride - 1 for stride in window.strides])
-        return hlo.convert(hlo.reduce_window([spread], [0], hlo.add, window.sizes)[0], gradient.dtype)
+        require_shape("grad", gradient, self.window.output)
+        wide = widen(gradient)
+        return hlo.convert(self._sum_over_windows(lambda x: x, [], [wide / self._counts(wide.dtype)]), gradient.dtype)
 
     def argmax(self, x: Value) -> list[Value]:
         """Finds the first largest element of each window, and its position in the flattened input."""
@@ -112,7 +130,11 @@ class Pooling:
     def maximum_gradient(self, x: Value, output: Value, gradient: Value) -> Value:
         require_shape("orig_output", output, self.window.output)
         require_shape("grad", gradient, self.window.output)
-        return add_at(self.argmax(x)[1], gradient, x.shape)
+        return self._sum_over_windows(
+            lambda at, best_at, passed: hlo.select(hlo.equal(at, best_at), passed, 0),
+            [flat_positions(x.shape)],
+            [self.argmax(x)[1], gradient],
+        )
 
     def _positions(self) -> list[Value]:
         """Returns, for each axis, where each element [*output, *sizes] of the windows lies.
@@ -127,10 +149,13 @@ class Pooling:
 
     def shared_maximum_gradient(self, x: Value, output: Value, gradient: Value) -> Value:
         """Gives the gradient to every element that is close to the largest, as TensorFlow does in three dimensions."""
-        positions = self._positions()
-        is_close = abs(hlo.gather(x, positions) - self._over_windows("orig_output", output)) < 1e-5
-        updates = self._over_windows("grad", gradient) * hlo.convert(is_close, gradient.dtype)
-        return hlo.scatter(hlo.zeros(x.shape, gradient.dtype), positions, updates, hlo.add)
+        require_shape("orig_output", output, self.window.output)
+        require_shape("grad", gradient, self.window.output)
+        return self._sum_over_windows(
+            lambda own, largest, passed: passed * hlo.convert(abs(own - largest) < 1e-5, passed.dtype),
+            [x],
+            [output, gradient],
+        )
 
     def maximum_second_gradient(self, x: Value, output: Value, gradient: Value) -> Value:
         """Computes the gradient at the first element of each window that equals its output, or 0 if none does."""

@@ -10,7 +10,7 @@ from tensorkiln import dtypes, hlo
 from tensorkiln.errors import UnimplementedError
 from tensorkiln.hlo import Axes, Dim, Operand, Shape, Value
 from tensorkiln.hlo.primitives import Padding, spread
-from tensorkiln.hlo.sizes import at_most, ceil_divide, identical, maximum, natural
+from tensorkiln.hlo.sizes import at_most, ceil_divide, identical, maximum, minimum, natural
 from tensorkiln.ops.preconditions import require, require_choice, require_rank
 
 Item = TypeVar("Item")
@@ -141,6 +141,21 @@ class Window:
             hlo.iota(dtypes.I32, shape, axis) * stride + hlo.iota(dtypes.I32, shape, count + axis) * gap
             for axis, (stride, gap) in enumerate(zip(self.strides, self.dilation))
         ]
+
+    def covering(self, axes: Sequence[int]) -> Value:
+        """Numbers, in row-major order along `axes`, the windows that hold each element: [*windows, *input].
+
+        An element that fewer windows hold has -1 for the others. There must be no dilation.
+        """
+        counts = [minimum(ceil_divide(self.sizes[axis], self.strides[axis]), self.output[axis]) for axis in axes]
+        shape = (*counts, *(self.input[axis] for axis in axes))
+        number, holds = hlo.zeros(shape, dtypes.I64), hlo.full(shape, True, dtypes.BOOL)
+        for place, (axis, count) in enumerate(zip(axes, counts)):
+            stride, output = self.strides[axis], self.output[axis]
+            at = hlo.iota(dtypes.I64, shape, len(counts) + place) + self.padding[axis][0]
+            window = hlo.minimum(at / stride, output - 1) - (count - 1) + hlo.iota(dtypes.I64, shape, place)
+            number, holds = number * output + window, holds & (window >= 0) & (at - window * stride < self.sizes[axis])
+        return hlo.select(holds, number, -1)
 
     def taps(self, x: Value, fill: Operand) -> Value:
         """Gathers every window of x [batch, *input, channels], as [batch, *output, *sizes, channels]."""
