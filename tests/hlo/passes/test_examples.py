@@ -561,6 +561,42 @@ EXAMPLES = [
         """,
     ),
     Example(
+        "merge-sums",
+        "sums down the columns of one tensor share a pass, but sums of rows do not",
+        """
+        f0 {
+          v0 = s32[] parameter(0)
+          v1 = s32[] parameter(1)
+          ROOT v2 = s32[] add(v0, v1)
+        }
+        x = s32[256,256] parameter(0)
+        zero = s32[] constant(0)
+        squares = s32[256,256] multiply(x, x)
+        a = s32[256] reduce(x, zero), axes=[0], reducer=@f0
+        b = s32[256] reduce(squares, zero), axes=[0], reducer=@f0
+        ROOT a, b
+        """,
+        """
+        f0 {
+          v0 = s32[] parameter(0)
+          v1 = s32[] parameter(1)
+          v2 = s32[] parameter(2)
+          v3 = s32[] parameter(3)
+          v4 = s32[] add(v0, v2)
+          v5 = s32[] add(v1, v3)
+          ROOT v4, v5
+        }
+        x = s32[256,256] parameter(0)
+        zero = s32[] constant(0)
+        squares = s32[256,256] multiply(x, x)
+        both = (s32[256], s32[256]) reduce(x, squares, zero, zero), axes=[0], reducer=@f0
+        a = s32[256] get(both), index=0
+        b = s32[256] get(both), index=1
+        ROOT a, b
+        """,
+        {"axes=[0]": "axes=[1]"},
+    ),
+    Example(
         "chain-kernels",
         "products take turns if L2 cannot hold what lies between them",
         """

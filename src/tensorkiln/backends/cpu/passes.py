@@ -10,6 +10,7 @@ from tensorkiln.backends.cpu.lowering import lower_for_cpu
 from tensorkiln.hlo.passes import pipeline as shared
 from tensorkiln.hlo.passes.pipeline import Pass, Pipeline
 from tensorkiln.hlo.passes.strings import expand_strings
+from tensorkiln.hlo.passes.sums import merge_sums
 from tensorkiln.support.target import Target
 
 
@@ -26,6 +27,7 @@ def cpu_pipeline(target: Target, default_rng: str) -> Pipeline:
         shared.SIMPLIFY,  # again for loops and branches, whose constants have only now moved inside
         shared.INLINE,
         Pass("expand-strings", expand_strings, required=True, after=("inline-and-drop-empty",)),
+        Pass("merge-sums", merge_sums, before=("lower-for-target",)),
         lowering,
         shared.HOIST,
         shared.CSE,

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from tensorkiln import hlo
 from tensorkiln.hlo import Computation, Instruction, TensorType, Value
 from tensorkiln.hlo.contractions import Product
-from tensorkiln.hlo.ir import Apply, Broadcast, Constant, Cost, Elementwise, Reshape, Sizes, View, post_order
+from tensorkiln.hlo.ir import Apply, Broadcast, Constant, Cost, Elementwise, Parameter, Reshape, Sizes, View, post_order
 from tensorkiln.hlo.passes.control_flow import in_every_region
 from tensorkiln.hlo.passes.patterns import has_cost, without_reshapes
 from tensorkiln.hlo.passes.rewriting import Rebuilder
@@ -31,7 +31,7 @@ from tensorkiln.hlo.primitives import (
     Scan,
     Update,
 )
-from tensorkiln.hlo.sizes import at_most
+from tensorkiln.hlo.sizes import at_most, hint
 from tensorkiln.hlo.structure import Fusion
 
 _FREE = View | Iota | Sizes | DynamicSlice
@@ -45,6 +45,7 @@ _MAX_INSTRUCTIONS = 600
 _MAX_PATH = 24
 _MAX_PIECES = 6
 _MAX_REPEATED_OPERATIONS = 8
+_LARGE_BYTES = 256 << 10
 
 
 @dataclass(eq=False)
@@ -114,6 +115,21 @@ def _cheap_to_repeat(computation: Computation) -> set[Value]:
     return {x for x, cost in costs.items() if cost <= _MAX_REPEATED_OPERATIONS}
 
 
+def _is_shift_of_shared(x: Value, computation: Computation) -> bool:
+    """Whether `x` shifts or scales, as a normalisation does, a large tensor that lies in memory anyway.
+
+    Its users may as well read that tensor, which saves a pass over memory.
+    """
+    if not (isinstance(x, Apply) and _is_simple(x) and len(x.operands) == 2 and hint(x.nbytes) >= _LARGE_BYTES):
+        return False
+    whole, vector = x.operands
+    return (
+        isinstance(vector, Broadcast)
+        and bool(vector.axes)
+        and (isinstance(whole, Parameter) or len(computation.users[whole]) > 1)
+    )
+
+
 def _may_join(x: Instruction, uses: Collection[_Use], is_cheap: bool) -> bool:
     for group, path, _ in uses:
         if len(path) > _MAX_PATH or (len(group.members) > _MAX_INSTRUCTIONS and not _is_free(x)):
@@ -139,6 +155,8 @@ def _find_groups(computation: Computation, roots: Collection[Value]) -> dict[Ins
     groups: dict[Instruction, _Group] = {}
     uses: defaultdict[Value, dict[_Use, None]] = defaultdict(dict)
     stored, cheap = {*computation.results, *roots}, _cheap_to_repeat(computation)
+    shifts = {x for x in computation.instructions if _is_shift_of_shared(x, computation)}
+    cheap |= {x for x in shifts if x.operands[0] not in shifts}
 
     def add(x: Instruction, use: _Use) -> None:
         use.group.members.add(x)
