@@ -112,7 +112,8 @@ class CheckedBackend(Backend):
         if not isinstance(it, Fusion):
             self.labels.add(f"with a {it.opcode} kernel")
         for x in (x for nested in it.computations for x in nested.walk() if isinstance(x, Product)):
-            self.labels.add(f"with a {x.algorithm if isinstance(x, Contraction) else 'Winograd'} product")
+            kind = x.algorithm if isinstance(x, Contraction) else x.opcode
+            self.labels.add(f"with a {'Winograd' if kind.startswith('winograd') else kind} product")
         if any(hint(phase.tasks) > 1 and phase.cycles > entry._PARALLEL_CYCLES for phase in native.kernel.phases):
             self.labels.add("with a kernel on several threads")
         return native

@@ -94,6 +94,20 @@ def filter_gradient(x, dy):
     return hlo.convolution(hlo.transpose(x, [3, 1, 2, 0]), hlo.transpose(dy, [1, 2, 0, 3]), padding=SAME)
 
 
+def depthwise_gradient(x, dy, taps, stride=1, gap=1):
+    """Takes the gradient of the filter as the op does, with padding that gives the filter `taps`."""
+    channels, spans = x.shape[-1], [(n - 1) * stride + (count - 1) * gap + 1 for n, count in zip(dy.shape[1:], taps)]
+    images = hlo.reshape(hlo.move_axis(x, 0, x.rank - 1), [1, *x.shape[1:-1], channels * x.shape[0]])
+    padding = [(2, span - size - 2) for span, size in zip(spans, x.shape[1:])]
+    steps, gaps = [gap] * len(taps), [stride] * len(taps)
+    return hlo.convolution(images, hlo.move_axis(dy, 0, len(taps)), steps, padding, gaps, groups=channels)
+
+
+def column_sums(x, y):
+    centred = x - hlo.broadcast(hlo.reduce_max(x, [0]), x.shape, [1])
+    return centred * y, hlo.reduce_sum(y, [0]), hlo.reduce_sum(y * x, [0]), hlo.reduce_sum(abs(y), [0]), -centred
+
+
 def separable(x, expanding, filter, projecting):
     wide = hlo.maximum(hlo.convolution(x, expanding), -1)
     return x + hlo.convolution(hlo.convolution(wide, filter, padding=SAME, groups=20), projecting)
@@ -141,6 +155,7 @@ CASES = {
     "transpose beside a shift": case(
         lambda x, y: hlo.transpose(x, [1, 0]) + shifted(y, 0, -1), "f32[n0,n1] f32[n1,n0]", PAIRS
     ),
+    "short rows moved apart": case(lambda x: hlo.transpose(x, [1, 0, 2]) + 1, "f32[n0_100,n1,19]", PAIRS),
     "pad": case(lambda x: hlo.pad(x, 5, [1, 2], [0, -x.shape[1] % 8]), "f32[n0,n1]", PAIRS),
     "interior pad": case(lambda x: hlo.pad(x, 5, [0, 1], [0, 1], [1, 2]), "f32[n0,n1]", PAIRS),
     "concatenate": case(lambda x, y: hlo.concatenate([x, y, x], 1), "f32[n0,n1] f32[n0,n2]", TRIPLES),
@@ -160,6 +175,7 @@ CASES = {
     "sums around an axis": case(lambda x: hlo.reduce_sum(x, [0, 2]), "s32[n0,n1,n2]", TRIPLES),
     "long sum": case(lambda x: hlo.reduce_sum(x, [0]), "s32[n0_100000]", [*LENGTHS, (4096,), (4097,), (200_001,)]),
     "long sum with a short hint": case(lambda x: hlo.reduce_sum(abs(x), [0]), "f32[n0]", [*DEPTHS, (2_400_001,)]),
+    "several sums of columns": case(column_sums, "f32[n0_5000,21] f32[n0_5000,21]", DEPTHS),
     "argmax": case(argmax, "f32[n0,n1]", PAIRS),
     "pool": case(
         lambda x: hlo.reduce_window(
@@ -202,6 +218,9 @@ CASES = {
         lambda x, w, y: hlo.dot(x, w) + shifted(y, 1, -1), "f32[7,11] f32[11,n0] f32[7,n0]", LENGTHS
     ),
     "dot with an open depth": case(lambda x, y: hlo.dot(hlo.transpose(x, [1, 0]), y), "f32[n0,13] f32[n0,19]", DEPTHS),
+    "deep dot of a transpose": case(
+        lambda x, y: hlo.dot(hlo.transpose(x, [1, 0]), y), "f32[n0_4000,27] f32[n0_4000,99]", DEPTHS
+    ),
     "dot with all open": case(hlo.dot, "f64[n0,n1] f64[n1,n2]", [*TRIPLES, (200, 800, 20)], has_tiny_caches=True),
     "dot of integers": case(hlo.dot, "s32[n0,n1] s32[n1,n2]", TRIPLES),
     "dot with a vector": case(hlo.dot, "f32[n0,n1] f32[n1,1]", PAIRS),
@@ -232,6 +251,18 @@ CASES = {
         lambda x, w: hlo.convolution(x, w, padding=[(1, 1)]), "f32[2,n0,n1] f32[3,n1,n2]", [*TRIPLES, (4, 400, 3)]
     ),
     "filter gradient": case(filter_gradient, "f32[n0,n1+1,n2+1,5] f32[n0,n1+1,n2+1,9]", IMAGES),
+    "depthwise gradient": case(
+        lambda x, dy: depthwise_gradient(x, dy, (3, 3)),
+        "f32[n0,n1+1,n2+1,37] f32[n0,n1+1,n2+1,37]",
+        IMAGES,
+        "depthwise-gradient product",
+    ),
+    "long, strided and dilated depthwise gradient": case(
+        lambda x, dy: depthwise_gradient(x, dy, (13,), 2, 3),
+        "f64[n0,2*n1+5,3] f64[n0,n1+1,6]",
+        PAIRS,
+        "depthwise-gradient product",
+    ),
     "depthwise": case(
         lambda x, w, y: hlo.convolution(x, w, padding=SAME, groups=11) + shifted(y, 2, -1),
         "f32[n0,n1,n2,11] weight:f32[3,3,1,11] f32[n0,n1,n2,11]",
@@ -258,6 +289,24 @@ CASES = {
         "f32[n0,n1,n2,32] weight:f32[3,3,32,32]",
         IMAGES,
         "chain kernel",
+    ),
+    "Winograd with a changing filter": case(
+        lambda x, w: hlo.convolution(x, w, padding=SAME),
+        "f32[n0,n1,n2,16] f32[3,3,16,17]",
+        IMAGES,
+        "Winograd product",
+    ),
+    "dilated Winograd": case(
+        lambda x, w: hlo.convolution(x, w, padding=[(2, 2), (-1, 4)], dilation=[2, 3]),
+        "f32[n0,n1,n2,48] weight:f32[3,3,48,48]",
+        IMAGES,
+        "Winograd product",
+    ),
+    "Winograd in three dimensions": case(
+        lambda x, w: hlo.convolution(x, w, [2, 1, 1], [(1, 0), *SAME]),
+        "f32[2,n0,n1,n2,24] weight:f32[2,3,3,24,40]",
+        [*TRIPLES[:-1], (7, 6, 9)],
+        "Winograd product",
     ),
     "softmax": case(softmax, "f32[n0,n1_200]", [*PAIRS, (3, 5000)], "map kernel"),
     "softmax of fixed rows": case(softmax, "f32[n0,300]", LENGTHS, "map kernel"),

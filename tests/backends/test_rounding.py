@@ -84,7 +84,7 @@ FILTERS = {
 
 @pytest.mark.parametrize(("side", "inputs", "outputs", "tile"), [(29, 64, 65, 4), (11, 40, 32, 2)])
 def test_an_outlier_does_not_disturb_the_outputs_that_it_is_no_term_of(side, inputs, outputs, tile, monkeypatch):
-    monkeypatch.setattr(winograd, "tile_size", lambda convolution, target: tile)
+    monkeypatch.setattr(winograd, "tile_size", lambda *_: tile)
     computation = traced(convolve, f"f32[1,{side},{side},{inputs}]", f"weight f32[3,3,{inputs},{outputs}]")
     random = np.random.default_rng(0)
     clean, dense = (random.standard_normal(x.shape, np.float32) for x in computation.parameters)
@@ -104,7 +104,7 @@ def test_an_outlier_does_not_disturb_its_neighbours_along_a_line(taps, strides, 
     def along(x, w):
         return hlo.convolution(x, w, strides, SAME)
 
-    monkeypatch.setattr(winograd, "tile_size", lambda convolution, target: tile)
+    monkeypatch.setattr(winograd, "tile_size", lambda *_: tile)
     computation = traced(along, "f32[1,14,40,35]", f"weight f32[{taps[0]},{taps[1]},35,27]")
     random = np.random.default_rng(0)
     clean, dense = (random.standard_normal(x.shape, np.float32) for x in computation.parameters)
@@ -122,7 +122,7 @@ def test_an_outlier_does_not_disturb_its_neighbours_along_a_line(taps, strides, 
 
 
 def test_a_filter_that_only_picks_channels_is_exact(monkeypatch):
-    monkeypatch.setattr(winograd, "tile_size", lambda convolution, target: 4)
+    monkeypatch.setattr(winograd, "tile_size", lambda *_: 4)
     x, w = np.random.default_rng(0).normal(1e4, 1, (1, 12, 12, 32)).astype("f"), np.zeros((3, 3, 32, 32), "f")
     w[1, 1] = np.eye(32)
     np.testing.assert_array_equal(natively(traced(convolve, "f32[1,12,12,32]", "weight f32[3,3,32,32]"), [x, w]), x)

@@ -10,18 +10,23 @@ from collections.abc import Callable, Sequence
 
 from tensorkiln import hlo
 from tensorkiln.backends.cpu.kernels import tiling, winograd
+from tensorkiln.backends.cpu.kernels.costs import CACHE_LINE
 from tensorkiln.backends.cpu.kernels.depthwise import MAX_SIDE_PADDING
+from tensorkiln.backends.cpu.kernels.depthwise_gradient import DepthwiseGradient
 from tensorkiln.backends.cpu.kernels.products import joins_lines
+from tensorkiln.backends.cpu.plain_convolutions import restated
 from tensorkiln.codegen.products import Side, by_group, contract, dense, strided, widened
+from tensorkiln.dtypes import DType
 from tensorkiln.hlo import Computation, Instruction, Value
 from tensorkiln.hlo.contractions import Algorithm, Layout
 from tensorkiln.hlo.passes.invariants import rewrite_knowing_invariants
 from tensorkiln.hlo.primitives import SUM_BLOCK, Convolution, Dot, Padding, Reduce, Window
-from tensorkiln.hlo.sizes import at_most, ceil_divide, fixed_factor, hint, is_fixed, product
+from tensorkiln.hlo.sizes import Dim, at_most, ceil_divide, fixed_factor, hint, is_fixed, product
 from tensorkiln.support.target import Target
 
 _FEW_ROWS = 16
 _FEW_CHANNELS = 16
+_MANY_COLUMNS = 96
 _MAX_ZERO_RUN = 4096  # of the zeros that stand for padding, which each task fills
 _REDUCTION_CHUNK = 4096
 
@@ -51,6 +56,17 @@ def _by_column(matrices: Value) -> Side:
     return Side(stored, Layout(matrices.shape, (*strides, down, along)))
 
 
+def _is_worth_transposing(left: Layout, columns: Dim, dtype: DType, target: Target) -> bool:
+    """Read across its lines, a left side gives a tile a new cache line at each step, and a deep one misses L2 too."""
+    step = hint(left.strides[-1]) * dtype.itemsize
+    return (
+        step > CACHE_LINE
+        and step * hint(left.shape[-1]) > target.l2_bytes // 2
+        and hint(columns) >= _MANY_COLUMNS
+        and hint(left.shape[-1]) > SUM_BLOCK // 2
+    )
+
+
 def _dot(left: Value, right: Value, is_invariant: bool, target: Target) -> Value:
     *batch, rows, depth = left.shape
     columns, rank = right.shape[-1], left.rank
@@ -63,6 +79,8 @@ def _dot(left: Value, right: Value, is_invariant: bool, target: Target) -> Value
         return hlo.reduce_sum(hlo.broadcast(left, shape, [*axes, rank - 2, rank]) * factors, [rank])
     if left_side.layout.strides[-1] == 1 and tiling.is_narrow(columns, depth, right.dtype, target):
         return contract(Algorithm.NARROW, left_side, _by_column(right))
+    if _is_worth_transposing(left_side.layout, columns, left.dtype, target):
+        left_side = dense(left)
     is_small = hint(depth * down) * right.dtype.itemsize <= target.l1_bytes
     is_read_in_place = along == 1 and is_fixed(columns) and not is_invariant and (hint(rows) <= _FEW_ROWS or is_small)
     return contract(Algorithm.TILED, left_side, right_side if is_read_in_place else _packed(right, target))
@@ -84,30 +102,66 @@ def _winograd(it: Convolution, size: int, target: Target) -> Value:
     tiles = winograd.WinogradInput((x,), it.window, size, block)
     # Packed first, while the filter is still small.
     taps, layout = _packed(winograd.grouped_filter(kernel, it.window, size), target)
-    layout = layout._replace(shape=(*tiles.shape[:2], *layout.shape[1:]), strides=(0, *layout.strides))
-    products = contract(Algorithm.TILED, dense(tiles), Side(winograd.transformed_filter(taps, it.window, size), layout))
+    by_point = strided(hlo.transpose(tiles, (0, 2, 1, 3)))
+    layout = layout._replace(shape=(*by_point.layout.shape[:2], *layout.shape[1:]), strides=(0, *layout.strides))
+    products = contract(Algorithm.TILED, by_point, Side(winograd.transformed_filter(taps, it.window, size), layout))
     direct = hlo.move_axis(kernel, 3, 0) if winograd.is_line(it.window) else kernel
     return winograd.WinogradOutput((x, direct, products, winograd.term_counts(kernel)), it.window, size, block)
 
 
-def _depthwise(x: Value, kernel: Value, window: Window) -> Value:
-    outputs, missing = kernel.shape[-1], 2 - len(window.sizes)
-    if outputs != x.shape[-1]:
-        x = hlo.broadcast(x, (*x.shape, outputs // x.shape[-1]), range(x.rank))
-    ones = (1,) * missing
-    x = hlo.reshape(x, (x.shape[0], *ones, *x.shape[1 : 3 - missing], outputs))
-    window = Window(
-        ones + window.sizes, ones + window.strides, ((0, 0),) * missing + window.padding, ones + window.dilation
+def _as_plane(x: Value, channels: Dim) -> Value:
+    """Gives an image two axes of space, and repeats each channel until there are so many."""
+    batch, *space, given = x.shape
+    if channels != given:
+        x = hlo.broadcast(x, (*x.shape, channels // given), range(x.rank))
+    return hlo.reshape(x, (batch, *[1] * (2 - len(space)), *space, channels))
+
+
+def _plane_window(window: Window) -> Window:
+    ones = (1,) * (2 - len(window.sizes))
+    return Window(
+        ones + window.sizes, ones + window.strides, ((0, 0),) * len(ones) + window.padding, ones + window.dilation
     )
+
+
+def _depthwise(x: Value, kernel: Value, window: Window) -> Value:
+    outputs = kernel.shape[-1]
     filters = Side(kernel, Layout((outputs, product(window.sizes), 1), (1, outputs, 0)))
-    return contract(Algorithm.DEPTHWISE, dense(x), filters, window)
+    return contract(Algorithm.DEPTHWISE, dense(_as_plane(x, outputs)), filters, _plane_window(window))
+
+
+def _without_copy(x: Value) -> Value:
+    """Reads through views that undo each other."""
+    stored, layout = strided(x)
+    return hlo.reshape(stored, x.shape) if layout.is_dense and stored.size == x.size else x
+
+
+def _is_depthwise_gradient(it: Convolution) -> bool:
+    """A filter's gradient is a convolution whose window is the image, and whose batch is a group's channels."""
+    batch, *taps, outputs = it.shape
+    if batch != 1 or it.groups == 1 or len(taps) > 2 or max(it.input_dilation) > 1 or not is_fixed(*it.shape):
+        return False
+    window = it.window.sizes
+    is_larger = not is_fixed(*window) or hint(product(window)) >= product(taps) or it.operands[1].shape[-2] != 1
+    return is_larger and outputs // it.groups < _FEW_CHANNELS
+
+
+def _depthwise_gradient(it: Convolution, x: Value, gradient: Value) -> Value:
+    (_, *taps, outputs), images, count = it.shape, gradient.shape[-2], it.rank - 2
+    x = hlo.move_axis(hlo.reshape(x, (*x.shape[1:-1], it.groups, images)), count + 1, 0)
+    operands = tuple(_as_plane(_without_copy(y), outputs) for y in (x, hlo.move_axis(gradient, count, 0)))
+    parts = DepthwiseGradient(operands, _plane_window(Window(tuple(taps), it.dilation, it.padding, it.strides)))
+    return hlo.reshape(hlo.reduce_sum(parts, [0]), it.shape)
 
 
 def _convolution(it: Convolution, x: Value, kernel: Value, is_invariant: bool, target: Target) -> Value:
     (*taps, depth, outputs), window, groups = kernel.shape, it.window, it.groups
     unpadded = window._replace(padding=((0, 0),) * len(taps))
-    if is_invariant and (size := winograd.tile_size(it, target)):
-        return _winograd(it, size, target)
+    plain, restore = restated(it)
+    if size := winograd.tile_size(plain, target, is_invariant, it):
+        return restore(_winograd(plain, size, target))
+    if _is_depthwise_gradient(it):
+        return _depthwise_gradient(it, x, kernel)
     is_depthwise = depth == 1 and groups > 1 and len(taps) <= 2 and is_fixed(*kernel.shape) and max(taps) <= SUM_BLOCK
     is_pointwise = all(size == 1 for size in taps)
     if max(it.input_dilation) > 1:

@@ -82,6 +82,11 @@ class Convolution:
         x, gradient = self.layout.to_channels_last("the input", x), self._output_gradient(gradient)
         if identical(gradient.size, 0):
             return hlo.zeros((*window.sizes, self.depth, self.features), x.dtype)
+        if self.groups == 1 and identical(window.sizes, (1,) * count) and identical(window.padding, ((0, 0),) * count):
+            x = hlo.slice(x, [0] * x.rank, x.shape, (1, *window.strides, 1))
+            pixels = self.batch * math.prod(window.output)
+            inputs, outputs = hlo.reshape(x, (pixels, self.depth)), hlo.reshape(gradient, (pixels, self.features))
+            return hlo.reshape(hlo.dot(hlo.swap_last_axes(inputs), outputs), (*window.sizes, self.depth, self.features))
         x = hlo.reshape(x, (self.batch, *window.input, self.groups, self.depth))
         x = hlo.transpose(x, [count + 2, *range(1, count + 2), 0])
         result = hlo.convolution(

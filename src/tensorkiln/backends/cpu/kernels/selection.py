@@ -9,6 +9,7 @@ from tensorkiln import hlo
 from tensorkiln.backends.cpu.kernels import winograd
 from tensorkiln.backends.cpu.kernels.chains import Chain, chain_kernel
 from tensorkiln.backends.cpu.kernels.depthwise import depthwise_phase
+from tensorkiln.backends.cpu.kernels.depthwise_gradient import DepthwiseGradient, depthwise_gradient_phase
 from tensorkiln.backends.cpu.kernels.fft import fft_kernel
 from tensorkiln.backends.cpu.kernels.kernel import Kernel, NativeKernel
 from tensorkiln.backends.cpu.kernels.loop_nest import loop_kernel
@@ -52,6 +53,8 @@ def _choose(it: Instruction, target: Target) -> Kernel:
             return Kernel([depthwise_phase(it.body, anchor, target)])
         case Contraction() as anchor:
             return product_kernel(it.body, anchor, target)
+        case DepthwiseGradient() as anchor:
+            return Kernel([depthwise_gradient_phase(it.body, anchor, target)])
         case winograd.WinogradInput() as anchor:
             return Kernel([winograd.input_phase(it.body, anchor, target)])
         case winograd.WinogradOutput() as anchor:

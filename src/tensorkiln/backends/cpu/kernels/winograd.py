@@ -56,10 +56,12 @@ _POINTS = {2: (0, 1, -1), 4: (0, 0.75, -0.75, 1.5, -1.5)}
 _MAX_PIXEL_RANGE, _MAX_LINE_RANGE = 64, 1024
 _MIN_SMALL_CHANNELS = 6  # fewer would often be small by chance
 _FEW_TERMS = 9  # a direct sum of so few is nearly exact, as where a filter only picks or shifts a channel
-_MIN_CHANNELS = 24
+_MIN_CHANNELS = 16
 _MAX_TAPS = 256
 _LINE_SURCHARGE = 1.1  # since the tiles of a line are more often computed again
 _MIN_BLOCK_TILES, _MIN_BLOCKS = 18, 8
+_CYCLES_TO_TRANSFORM = 3  # for each element of a transformed filter, where that changes from call to call
+_CYCLES_TO_COPY = 1
 _MEMORY_BYTES_PER_CYCLE = 3.5  # for one core among others
 
 
@@ -93,15 +95,34 @@ def transforms(size: int) -> Transforms:
     )
 
 
-def _apply(matrix: Matrix, values: Sequence[k.Number]) -> list[k.Number]:
-    results = []
-    for row in matrix:
-        (factor, total), *rest = sorted(((f, x) for f, x in zip(row, values) if f), key=lambda term: term[0] != 1)
-        total = total if factor == 1 else total * factor
-        for factor, x in rest:
-            total = total + x if factor == 1 else total - x if factor == -1 else k.fma(x, factor, total)
-        results.append(total)
-    return results
+def _weighted_sum(factors: Sequence[float], values: Sequence[k.Number]) -> k.Number:
+    (factor, total), *rest = sorted(((f, x) for f, x in zip(factors, values) if f), key=lambda term: term[0] != 1)
+    total = total if factor == 1 else total * factor
+    for factor, x in rest:
+        total = total + x if factor == 1 else total - x if factor == -1 else k.fma(x, factor, total)
+    return total
+
+
+def _to_points(size: int, pixels: Sequence[k.Number]) -> list[k.Number]:
+    """Applies the input's transform. The rows for two opposite points differ only in the signs of their odd terms."""
+    if size == 1:
+        return list(pixels)
+    first, *paired, last = transforms(size).input
+    results = [_weighted_sum(first, pixels)]
+    for row in paired[::2]:
+        scale = row[size - 1]
+        halves = _weighted_sum(row[::2], pixels[::2]), _weighted_sum([f / scale for f in row[1::2]], pixels[1::2])
+        results += [_weighted_sum((1, sign * scale), halves) for sign in (1, -1)]
+    return [*results, _weighted_sum(last, pixels)]
+
+
+def _from_points(size: int, points: Sequence[k.Number]) -> list[k.Number]:
+    """Applies the output's transform, whose rows take two opposite points as their sum or as their difference."""
+    if size == 1:
+        return list(points)
+    first, *paired, last = points
+    joined = [[first, *map(join, paired[::2], paired[1::2]), last] for join in (operator.add, operator.sub)]
+    return [_weighted_sum([row[0], *row[1::2]], joined[n % 2]) for n, row in enumerate(transforms(size).output)]
 
 
 class _Axis(NamedTuple):
@@ -152,7 +173,7 @@ def _groups(axes: Sequence[_Axis]) -> int:
 
 
 class WinogradInput(Product):
-    """(x) -> [blocks, points, tiles, groups * channels]. The last block is filled up with the last tile."""
+    """(x) -> [blocks, tiles, points, groups * channels]. The last block is filled up with the last tile."""
 
     window: Window
     tile: int  # the side of an output tile
@@ -165,7 +186,7 @@ class WinogradInput(Product):
 
     def infer(self) -> Type:
         blocks, axes = ceil_divide(product(self.tiles), self.block or 1), _axes(self.window, self.tile)
-        return TensorType(F32, (blocks, _points(axes), self.block, _groups(axes) * self.operands[0].shape[3]))
+        return TensorType(F32, (blocks, self.block, _points(axes), _groups(axes) * self.operands[0].shape[3]))
 
 
 class WinogradOutput(Product):
@@ -192,11 +213,11 @@ def _evaluate_input(it: WinogradInput, x: Array) -> Array:
         patches = x.take(np.where((pixels >= 0) & (pixels < x.shape[place]), pixels, -1), place)
         matrix = np.array(transforms(axis.tile).input, F32)
         x = np.moveaxis(np.tensordot(matrix, patches, (1, place + 1)), 0, place + 1)
-    blocks, points, block, depth = fixed_shape(it.shape)
+    blocks, block, points, depth = fixed_shape(it.shape)
     # Each of the two axes has become three: the tile, the point and the group.
     tiles = x.transpose(0, 1, 4, 2, 5, 3, 6, 7).reshape(-1, points, depth)
     filled = tiles[np.minimum(np.arange(blocks * block), len(tiles) - 1)]
-    return np.asarray(filled.reshape(blocks, block, points, depth).transpose(0, 2, 1, 3))
+    return np.asarray(filled.reshape(blocks, block, points, depth))
 
 
 @rule(WinogradOutput)
@@ -205,8 +226,14 @@ def _evaluate_output(it: WinogradOutput, x: Array, kernel: Array, products: Arra
     return convolve(x, kernel.reshape(1, -1, kernel.shape[3]), it.window, it.shape)
 
 
-def tile_size(it: Convolution, target: Target) -> int | None:
-    """Chooses the side of the output tile that makes this convolution fastest, or None if the direct way is."""
+def tile_size(
+    it: Convolution, target: Target, is_invariant: bool = True, original: Convolution | None = None
+) -> int | None:
+    """Chooses the side of the output tile that makes this convolution fastest, or None if the direct way is.
+
+    If `it` restates an `original`, at the cost of copies, the direct way is that one's.
+    """
+    original = original or it
     shape = it.operands[1].shape
     if not are_fixed(shape) or len(shape) != 4 or it.dtype != F32 or min(shape[-2:]) < _MIN_CHANNELS:
         return None
@@ -217,7 +244,7 @@ def tile_size(it: Convolution, target: Target) -> int | None:
         return None
 
     def cycles(size: int | None) -> float:
-        rows, points, depth = product(it.shape[:3]), height * width, inputs
+        rows, points, depth = product(original.shape[:-1]), height * width, inputs
         if size:
             axes = _axes(it.window, size)
             rows, points, depth = product(_tile_counts(it.shape, axes)), _points(axes), _groups(axes) * inputs
@@ -225,6 +252,8 @@ def tile_size(it: Convolution, target: Target) -> int | None:
         products *= _LINE_SURCHARGE if size and is_line(it.window) else 1
         fetching = points * depth * outputs * 4 / _MEMORY_BYTES_PER_CYCLE
         moving = hint(rows) * points * (depth + outputs) * (4 / lanes + 8 / costs.BYTES_PER_CYCLE) if size else 0
+        moving += points * depth * outputs * _CYCLES_TO_TRANSFORM if size and not is_invariant else 0
+        moving += hint(it.operands[0].size + it.size) * _CYCLES_TO_COPY if size and original is not it else 0
         return max(products, fetching) + min(products, fetching) / 4 + moving
 
     return min((None, 2, 4), key=cycles)
@@ -280,7 +309,7 @@ def _first_tap(axis: _Axis, group: Index) -> k.Operand:
 
 
 def input_phase(body: Computation, it: WinogradInput, target: Target) -> Phase:
-    (x,), (blocks, _, block, depth), lanes = it.operands, it.shape, target.vector_bytes // 4
+    (x,), (blocks, block, _, depth), lanes = it.operands, it.shape, target.vector_bytes // 4
     down, across = axes = _axes(it.window, it.tile)
     channels, count, points = x.shape[3], product(it.tiles), across.points
 
@@ -305,12 +334,12 @@ def input_phase(body: Computation, it: WinogradInput, target: Target) -> Phase:
                 for j in range(points):
                     starts = [pixels.address(n * points + j, F32) for n in range(down.points)]
                     column = [start.load(channel.emit(), width) for start in starts]
-                    for n, value in enumerate(_apply(transforms(down.tile).input, column)):
+                    for n, value in enumerate(_to_points(down.tile, column)):
                         half_done.store((n * points + j) * lanes, value)
                 for row in counting(down.points):
                     line = [half_done.load((row.emit() * points + j) * lanes, width) for j in range(points)]
-                    first = ravel((task // block, row * points, task % block, group * channels + channel), it.shape)
-                    out.finish(first, block * depth, _apply(transforms(across.tile).input, line))
+                    first = (task * _points(axes) + row * points) * depth + group * channels + channel
+                    out.finish(first, depth, _to_points(across.tile, line))
 
         for task in counting(blocks * block, begin, end):
             for group in counting(_groups(axes)):
@@ -441,12 +470,10 @@ def output_phase(body: Computation, it: WinogradOutput, target: Target) -> Phase
 
             for j in k.loop(points):
                 column = [point(i, j) for i in range(down.points)]
-                for n, value in enumerate(_apply(transforms(down.tile).output, column)):
+                for n, value in enumerate(_from_points(down.tile, column)):
                     half_done.store((n * points + j) * lanes, value)
             outputs = [
-                _apply(
-                    transforms(size).output, [half_done.load((i * points + j) * lanes, lanes) for j in range(points)]
-                )
+                _from_points(size, [half_done.load((i * points + j) * lanes, lanes) for j in range(points)])
                 for i in range(down.tile)
             ]
             for n, value in enumerate(itertools.chain(*outputs)):
