@@ -33,6 +33,7 @@ DOTS = {
     "blocks": (hlo.dot, "f32[700,300]", "weight f32[300,301]"),
     "deep": (lambda a, b, c: hlo.tanh(hlo.dot(a, b) / 99 + c), "f32[260,5003]", "weight f32[5003,71]", "f32[71]"),
     "deep and unpacked": (hlo.dot, "f64[2,15,6001]", "f64[2,6001,35]"),
+    "transposed by a vector": (lambda a, b: hlo.dot(swapped(a), b), "f32[2,400,25]", "f32[2,400,1]"),
     "transposed": (lambda a, b: hlo.dot(swapped(a), swapped(b)), "f32[19,25]", "f32[23,19]"),
     "attention": (
         lambda q, k: hlo.dot(hlo.dot(heads(q), swapped(heads(k))) * 0.5, heads(k)),

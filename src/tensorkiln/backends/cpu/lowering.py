@@ -72,6 +72,9 @@ def _dot(left: Value, right: Value, is_invariant: bool, target: Target) -> Value
     columns, rank = right.shape[-1], left.rank
     left_side, right_side = strided(left), strided(right)
     *_, down, along = right_side.layout.strides
+    if columns == 1 and left_side.layout.strides[-2] == 1 and left_side.layout.strides[-1] != 1 and hint(rows) > 1:
+        # The left side lies by columns, so the result is a weighted sum of those.
+        return hlo.reshape(hlo.reduce_sum(hlo.swap_last_axes(left) * right, [rank - 2]), (*batch, rows, columns))
     if columns == 1 or (rows == 1 and down == 1 and not is_invariant):
         # Both sides run along the depth, so each result is a sum of adjacent products.
         shape, axes = [*batch, rows, columns, depth], range(rank - 2)
