@@ -144,9 +144,9 @@ def _is_depthwise_gradient(it: Convolution) -> bool:
     batch, *taps, outputs = it.shape
     if batch != 1 or it.groups == 1 or len(taps) > 2 or max(it.input_dilation) > 1 or not is_fixed(*it.shape):
         return False
-    window = it.window.sizes
-    is_larger = not is_fixed(*window) or hint(product(window)) >= product(taps) or it.operands[1].shape[-2] != 1
-    return is_larger and outputs // it.groups < _FEW_CHANNELS
+    # A filter with one channel has a kernel of its own, which is the better one unless the result is tiny.
+    window, least = product(it.window.sizes), product(taps) * (4 if it.operands[1].shape[-2] == 1 else 1)
+    return (not is_fixed(window) or window >= least) and outputs // it.groups < _FEW_CHANNELS
 
 
 def _depthwise_gradient(it: Convolution, x: Value, gradient: Value) -> Value:
