@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from fuzz.damage import edits, files
+from fuzz.damage import edits, files, keras_files
 from fuzz.damage.trials import Copy, Model, attempt
 from fuzz.isolation import Crash, isolated
 
@@ -26,7 +26,8 @@ def damaged(seed: int, models: Sequence[Model], single_ops: Sequence[Sequence[Mo
     if original.entry.endswith(".pbtxt") or chance.random() < 0.25:
         model, name, damage = files.damaged(original, chance)
         return Copy(seed, use, model, damage, original if files.has_checksums(name) else None)
-    return Copy(seed, use, *edits.edited(original, chance))
+    editor = keras_files if original.entry.endswith(keras_files.SUFFIXES) else edits
+    return Copy(seed, use, *editor.edited(original, chance))
 
 
 def run(seeds: range) -> Iterator[str]:

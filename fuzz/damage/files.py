@@ -7,7 +7,7 @@ from fuzz.damage.trials import Model
 
 
 def has_checksums(name: str) -> bool:
-    return name.endswith((".index", ".ckpt")) or ".data-" in name
+    return name.endswith((".index", ".ckpt", ".keras")) or ".data-" in name
 
 
 def damaged(model: Model, chance: Random) -> tuple[Model, str, str]:

@@ -1,4 +1,4 @@
-"""The sound models that are damaged. TensorFlow writes them, in each of its formats."""
+"""The sound models that are damaged. TensorFlow and Keras write them, in each of their formats."""
 
 import tempfile
 from collections import defaultdict
@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
-from support import differential
+from support import differential, keras_testing
 from support.graph_comparison import scalar_function
 from support.twins import counted, raw, tf, tf1, twins
 
@@ -36,6 +36,8 @@ def models() -> list[Model]:
         _meta(sharded=True),
         _saved_model(_trainer),
         _saved_model(_vocabulary),
+        _keras(2, "model.h5"),
+        _keras(3, "model.keras"),
     ]
 
 
@@ -168,3 +170,18 @@ def _vocabulary(module, scratch: Path) -> Callable:
     module.names.insert(tf.constant([7, 8], tf.int64), ["seven", "eight"])
     module.suffix = tf.Variable("th")
     return lambda x: {"y": module.names.lookup(module.numbers.lookup(tf.as_string(x, precision=0))) + module.suffix}
+
+
+def _keras(line: int, name: str) -> Model:
+    keras = keras_testing.keras_of(line)
+    layers, x = keras.layers, keras.Input([4], name="x")
+    words = layers.Embedding(3, 4, mask_zero=True)(layers.Discretization([-0.5, 0.5])(x))
+    states = layers.Bidirectional(layers.GRU(2, return_sequences=True))(words)
+    mixed = layers.MultiHeadAttention(2, 2)(states, states) * 2
+    chain = [layers.Reshape([2, 2, 4]), layers.Conv2D(2, 2, padding="same"), layers.BatchNormalization()]
+    features = keras.Sequential([*chain, layers.MaxPooling2D(), layers.Flatten()])(mixed)
+    model = keras.Model(x, layers.Dense(2, "softmax")(layers.Concatenate()([features, x[:, 1:]])))
+    keras_testing.randomize(model)
+    with tempfile.TemporaryDirectory() as folder:
+        keras_testing.save(model, Path(folder, name))
+        return Model(f"Keras {line} ({name})", _files(folder), name, ["serving_default"], {"x": X})

@@ -24,3 +24,8 @@ MAX_REPEATED_BYTES = 1 << 30
 MAX_DECOMPRESSED_BYTES = 2 << 30
 # Of a value that is computed at compile time, because a shape depends on it.
 MAX_FOLDED_BYTES = 16 << 20
+
+# Of a Keras model's layers, with a nested model's counted each time that it is called.
+MAX_LAYER_CALLS = 100_000
+# Of a table that follows from a Keras layer's options, such as a bank of mel filters.
+MAX_DERIVED_BYTES = 256 << 20

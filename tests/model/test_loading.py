@@ -185,8 +185,8 @@ LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("m.keras", b"PK\3\4" + bytes(40), "Keras model.*export"),
-        ("m.h5", b"\x89HDF\r\n\x1a\n" + bytes(40), "Keras HDF5.*export"),
+        ("m.keras", b"PK\3\4" + bytes(40), "archive cannot be read"),
+        ("m.h5", b"\x89HDF\r\n\x1a\n" + bytes(40), "HDF5 data cannot be read"),
         ("m.pb", b"\x1c\0\0\0TFL3" + bytes(40), "TensorFlow Lite"),
         ("m.onnx", b"\x08\x07\x12\x07tf2onnx", "ONNX"),
         ("m.pb", b"\x08\x07\x12\x07tf2onnx", "ONNX"),

@@ -9,7 +9,7 @@ from tensorkiln.bench import agreement, reference, timing
 from tensorkiln.bench.agreement import Verdict
 from tensorkiln.bench.feeds import Feeds
 from tensorkiln.bench.timing import Cost, Measurement, Stopwatch
-from tensorkiln.errors import InvalidArgumentError, OpError
+from tensorkiln.errors import InvalidArgumentError, OpError, UnimplementedError
 from tensorkiln.frontends.tensorflow import TensorFlowSource
 from tensorkiln.model import Model, internals, likely_tensors
 from tensorkiln.model.calls import choose_call, pruned
@@ -59,7 +59,11 @@ class Benchmark:
     def job(self, threads: int | None, device: str) -> reference.Job:
         """Describes the same request for TensorFlow to run."""
         source = self.source
-        assert isinstance(source, TensorFlowSource)
+        if not isinstance(source, TensorFlowSource):
+            raise UnimplementedError(
+                "--compare needs a model that TensorFlow can load without Keras",
+                hint="write a SavedModel with `model.export(FOLDER)`, and compare that",
+            )
         return reference.Job(
             source.path,
             source.format,

@@ -79,16 +79,16 @@ def bench(
     if output:
         arrays.write_outputs(output, benchmark.results)
     _show_request(benchmark)
+    job = benchmark.job(threads, device) if compare else None
     measurements = {"tensorkiln": benchmark.measure(seconds)}
-    job = benchmark.job(threads, device)
     try:
-        if compare:
+        if job:
             measurements["TensorFlow"] = reference.measurement(job, seconds)
     finally:
         _show_measurements(measurements)
     if profile:
         _show_profile(benchmark.profile(seconds), top)
-    if compare:
+    if job:
         verdicts = benchmark.verdicts(job, tolerance)
         show_table("Answers", [(key, verdict.text) for key, verdict in verdicts.items()])
         if not all(verdict.agrees for verdict in verdicts.values()):

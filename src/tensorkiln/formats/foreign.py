@@ -10,18 +10,13 @@ from tensorkiln.support.files import quoted
 
 HEAD_BYTES = 512
 
-_EXPORT_KERAS = "write a SavedModel with keras.models.load_model(FILE).export(FOLDER), and load that folder"
 _USE_ORIGINAL = "load the SavedModel or frozen graph that it was converted from"
-_KERAS = "a Keras model", _EXPORT_KERAS
-_HDF5 = "a Keras HDF5 file", _EXPORT_KERAS
 _LITE = "a TensorFlow Lite model", _USE_ORIGINAL
 _ONNX = "an ONNX model", f"{_USE_ORIGINAL}, or run it with ONNX Runtime"
 _ARCHIVE = "an archive", "unpack it, and load the SavedModel folder or the graph inside"
 _WEIGHTS = "a file of weights without a TensorFlow graph", "export the whole model as a SavedModel"
 
 _BY_SUFFIX = {
-    ".keras": _KERAS,
-    **dict.fromkeys([".h5", ".hdf5"], _HDF5),
     **dict.fromkeys([".tflite", ".lite"], _LITE),
     ".onnx": _ONNX,
     **dict.fromkeys([".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".7z", ".zst"], _ARCHIVE),
@@ -29,9 +24,7 @@ _BY_SUFFIX = {
     ".json": ("a JSON file, such as a TensorFlow.js model", _USE_ORIGINAL),
 }
 _BY_HEAD = {
-    rb"\x89HDF\r\n": _HDF5,
     rb"....TFL3": _LITE,
-    rb"PK\x03\x04.{26}(metadata|config)\.json": _KERAS,
     rb"PK\x03\x04|\x1f\x8b|BZh\d1AY|\xfd7zXZ|7z\xbc\xaf|\x28\xb5\x2f\xfd|.{257}ustar": _ARCHIVE,
     rb"\x08[\x03-\x20]\x12[\x01-\x40]\w|\x08[\x03-\x20]\x3a": _ONNX,  # a version, then a producer's name or the graph
     rb"\xff\xfe|\xfe\xff": ("UTF-16 text", "save it as UTF-8"),

@@ -20,7 +20,7 @@ from tensorkiln.support.files import quoted
 INIT_SIGNATURE = "__saved_model_init_op"
 
 _SIDE_FILES = ("fingerprint.pb", "keras_metadata.pb")
-_KINDS = "a SavedModel folder, a GraphDef (.pb or .pbtxt) or a .meta file"
+_KINDS = "a SavedModel folder, a GraphDef (.pb or .pbtxt), a .meta file or a Keras file"
 _CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x1f]")  # a binary graph has one before its first op; a text has none
 _STEP = re.compile(r"-\d+$")
 _OP_NAME = re.compile(r"[\w>./-]+")
@@ -150,7 +150,7 @@ def _locate_in(folder: Path) -> Path:
         return with_values[0]
     if not graphs and (latest.latest_in(folder) or checkpoints.exists(folders.variables_prefix(folder))):
         raise _no_graph(folder)
-    if candidates := [*graphs, *inner]:
+    if candidates := [*graphs, *inner, *(entry for entry in entries if entry.suffix in (".keras", ".h5", ".hdf5"))]:
         hint = f"load one of {', '.join(map(quoted, candidates[:10]))}"
     else:
         known = (error for entry in entries if (error := foreign.explain(entry, b"")))

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from tensorkiln import ops
 from tensorkiln.dtypes import Array, DType
-from tensorkiln.errors import NotFoundError, OpError, nearest
+from tensorkiln.errors import NotFoundError, OpError, UnimplementedError, nearest
 from tensorkiln.formats.assets import Assets
 from tensorkiln.formats.model_files import Fingerprint
 from tensorkiln.frontends.specs import TensorSpec
@@ -33,6 +34,14 @@ class SignatureSpec:
     inputs: Mapping[str, NamedTensor]
     outputs: Mapping[str, NamedTensor]
     defaults: Mapping[str, Array]
+
+
+class ModelCall(NamedTuple):
+    """What `model(...)` stands for: a call of a signature."""
+
+    signature: str
+    inputs: Mapping[str, object]
+    result: Callable[[Mapping[str, Array]], object]  # arranges the signature's outputs as the model returns them
 
 
 @dataclass(frozen=True)
@@ -79,6 +88,10 @@ class Source(ABC):
     @abstractmethod
     def separate_checkpoint(self) -> Path | None:
         """Returns the checkpoint if reading `path` alone might find another one."""
+
+    def model_call(self, args: Sequence[object], kwargs: Mapping[str, object]) -> ModelCall:
+        """Matches the arguments of `model(...)`."""
+        raise UnimplementedError(f"a {self.format} cannot be called", hint="call one of `model.signatures`")
 
     @property
     def graph(self) -> Function:

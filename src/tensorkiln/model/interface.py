@@ -31,6 +31,11 @@ class Model:
         self._loaded = loaded
         self._cache, self._shortcuts = loaded.cache, loaded.shortcuts
 
+    def __call__(self, /, *args: object, **kwargs: object) -> Fetched:
+        """Calls a Keras model: with an array, or a list or dict of them, as Keras takes and returns them."""
+        call = self._loaded.source.model_call(args, kwargs)
+        return call.result(self.signatures[call.signature](call.inputs))
+
     @overload
     def run(self, fetches: str, feeds: Mapping[str, object] | None = None, timeout: float | None = None) -> Fetched: ...
     @overload
@@ -115,11 +120,11 @@ def load(
     custom_ops: Mapping[str, Callable[..., object]] | None = None,
     cache: PathLike | None = None,
 ) -> Model:
-    """Loads a SavedModel folder, a GraphDef (.pb or .pbtxt) or a .meta file. Nothing is compiled until it is run.
+    """Loads a SavedModel folder, a GraphDef, a .meta file or a Keras file. Nothing is compiled until it is run.
 
     Args:
         tags: which MetaGraph of a SavedModel. By default the only one, or else "serve".
-        checkpoint: the prefix or folder of the variables' values. By default the model's own.
+        checkpoint: the variables' values, as a prefix, a folder or a file of Keras weights. By default the model's own.
         engine: "auto", "compiled" (one native program, or an error) or "dataflow" (node by node).
         device: "cpu", "cuda", "cuda:N", "opencl" or "opencl:N".
         threads: by default, as many as the CPUs that this process may use.

@@ -10,6 +10,7 @@ from tensorkiln.errors import UnavailableError
 _PROVIDERS = {
     "simplejpeg": "tensorkiln[image]",
     "PIL.Image": "tensorkiln[image]",
+    "h5py": "tensorkiln[keras]",
     "ray.data": "tensorkiln[ray]",
 }
 

@@ -1,0 +1,108 @@
+"""Reads an HDF5 file, and never anything outside it."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO
+
+import numpy as np
+
+from tensorkiln import dtypes
+from tensorkiln.dtypes import Array
+from tensorkiln.errors import DataLossError, PermissionDeniedError, ResourceExhaustedError, UnimplementedError
+from tensorkiln.limits import MAX_DECOMPRESSED_BYTES
+from tensorkiln.ops.libraries import library
+
+SIGNATURE = b"\x89HDF\r\n\x1a\n"
+# Deflate, shuffle, checksums, SZIP, N-bit, scale-offset and LZF. For any other filter, HDF5 would look for a plug-in.
+_BUILT_IN_FILTERS = {1, 2, 3, 4, 5, 6, 32000}
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, KeyError, ValueError, TypeError, RuntimeError, OverflowError, SystemError) as error:
+        raise DataLossError(f"its HDF5 data cannot be read: {error}") from None
+
+
+def _text(value: object) -> str:
+    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+
+
+class Hdf5File:
+    """An open file. Its objects are named by their paths from the root."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._h5py = library("h5py")
+        self._allowance = file.seek(0, 2) + MAX_DECOMPRESSED_BYTES  # the bytes that its datasets may have in all
+        self._checked: set[str] = set()
+        links: list[tuple[bytes, int]] = []
+        with _reading():
+            self._file = self._h5py.File(file, "r")
+            # This follows only hard links, and each of them once.
+            self._file.id.links.visit(lambda name, link: links.append((name, link.type)), info=True)
+        for name, kind in links:
+            if kind != self._h5py.h5l.TYPE_HARD:
+                raise PermissionDeniedError(f"{_text(name)!r} is an HDF5 link, which could lead to another file")
+        self.paths = {_text(name): name for name, _ in links}
+
+    def close(self) -> None:
+        with _reading():
+            self._file.close()
+
+    def text(self, group: str, name: str) -> str | None:
+        """Reads an attribute that is one string."""
+        found = self._attribute(group, name)
+        return found[0] if found else None
+
+    def texts(self, group: str, name: str) -> list[str] | None:
+        """Reads an attribute that lists strings. Keras cuts a long one into NAME0, NAME1 and so on."""
+        if (whole := self._attribute(group, name)) is not None:
+            return whole
+        found = (self._attribute(group, f"{name}{index}") for index in itertools.count())
+        chunks = list(itertools.takewhile(lambda chunk: chunk is not None, found))
+        return [text for chunk in chunks for text in chunk or ()] if chunks else None
+
+    def _attribute(self, group: str, name: str) -> list[str] | None:
+        if group and group not in self.paths:
+            return None
+        with _reading():
+            attrs = self._file[self.paths[group] if group else "/"].attrs
+            if name not in attrs:
+                return None
+            value = attrs[name]
+            return list(map(_text, value.flat if isinstance(value, np.ndarray) else [value]))
+
+    def shape(self, path: str) -> tuple[int, ...]:
+        """Returns a dataset's shape, having checked that it is safe to read."""
+        with _reading():
+            dataset = self._file[self.paths[path]]
+            if not isinstance(dataset, self._h5py.Dataset):
+                raise DataLossError(f"{path!r} is not an array")
+            # First, because HDF5 may open a virtual dataset's sources to learn more of it.
+            if dataset.is_virtual or dataset.external:
+                raise PermissionDeniedError(f"the dataset {path!r} keeps its values in another file")
+            properties = dataset.id.get_create_plist()
+            if {properties.get_filter(index)[0] for index in range(properties.get_nfilters())} - _BUILT_IN_FILTERS:
+                raise UnimplementedError(f"the dataset {path!r} is compressed with an HDF5 plug-in")
+            if dataset.shape is None or (dataset.dtype.kind not in "biuf" and dataset.dtype != np.dtype("V2")):
+                raise DataLossError(f"the dataset {path!r} does not hold numbers")
+            shape: tuple[int, ...] = dataset.shape
+            if path not in self._checked:
+                self._checked.add(path)
+                self._allowance -= max(math.prod(shape), math.prod(dataset.chunks or ())) * dataset.dtype.itemsize
+        if self._allowance < 0:
+            raise ResourceExhaustedError(
+                f"with {path!r}, its datasets expand by more than the limit of {MAX_DECOMPRESSED_BYTES} bytes"
+            )
+        return shape
+
+    def read(self, path: str) -> Array:
+        self.shape(path)
+        with _reading():
+            array = np.asarray(self._file[self.paths[path]][()])
+        return array.view(dtypes.BF16) if array.dtype.kind == "V" else array  # HDF5 has no name for bfloat16.

@@ -1,0 +1,1 @@
+"""The layers that run along time."""
