@@ -70,6 +70,8 @@ def depthwise_phase(body: Computation, it: Contraction, target: Target, *, is_ri
                             pixels = line.load(column * channels, strip.lanes)
                             for total, factor in reached[column]:
                                 total.value = k.fma(pixels, factor, total.value)
+                            # Or LLVM loads the whole line first, and spills it.
+                            k.keep_order()
                 if sums_lines_apart:
                     for total, line_total in zip(totals, sums):
                         total.value = total.value + line_total.value
