@@ -67,11 +67,15 @@ def sparse_softmax_cross_entropy(logits: Value, labels: Value) -> tuple[Value, V
     require_shape("labels", labels, logits.shape[:1])
     require(logits.shape[1], f"needs at least one class, but the logits have shape {list(logits.shape)}")
     check_indices(labels, logits.shape[1], "label")
-    shifted, weights, total = _softmax_terms(logits)
-    loss = hlo.log(total) - _pick_from_rows(shifted, labels)
+    logits, dtype = widen(logits), logits.dtype
+    largest = hlo.reduce_max(logits, [1])
+    weights = hlo.exp(logits - _along_rows(largest, logits))
+    total = hlo.reduce_sum(weights, [1])
+    # Picked before it is shifted, so that the shifted logits need no memory.
+    loss = hlo.log(total) - (_pick_from_rows(logits, labels) - largest)
     is_label = hlo.equal(hlo.iota(labels.dtype, logits.shape, 1), _along_rows(labels, logits))
     backprop = weights / _along_rows(total, weights) - hlo.convert(is_label, weights.dtype)
-    return hlo.convert(loss, logits.dtype), hlo.convert(backprop, logits.dtype)
+    return hlo.convert(loss, dtype), hlo.convert(backprop, dtype)
 
 
 @op("L2Loss", inputs=["t: T"], outputs=["output: T"], T=FLOATS)
