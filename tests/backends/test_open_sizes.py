@@ -198,6 +198,9 @@ CASES = {
         LENGTHS,
         "tiled product",
     ),
+    "dot with tiles of two heights": case(
+        lambda x, w, y: hlo.dot(x, w) + shifted(y, 0, -1), "f32[49*n0,9] weight:f32[9,16] f32[49*n0,16]", LENGTHS[:13]
+    ),
     "dot with a slow epilogue": case(lambda x, w: hlo.tanh(hlo.dot(x, w)), "f32[n0,9] weight:f32[9,16]", LENGTHS),
     "dot beside a shift": case(
         lambda x, w, y: hlo.dot(x, w) + shifted(y, 0, -1), "f32[n0,9] weight:f32[9,16] f32[n0,16]", LENGTHS

@@ -271,7 +271,8 @@ def product_phase(body: Computation, it: Contraction, target: Target, line: Dim 
 
     def rows_of(top: Index, band: tiling.Band, tile: Index) -> tuple[Index, list[Index], k.Number | None]:
         first = tile * band.height + band.first_row
-        if is_fixed(rows) or rows % band.height == 0:
+        if band.is_exact:
+            first = first if is_fixed(band.first_row) else indexing.symbol(first.emit(), rows - band.height + 1)
             return top + first, [top + first + i for i in range(band.height)], None
         at = first.emit()
         clamped = [top + indexing.symbol(k.minimum(at + i, rows - 1), rows) for i in range(band.height)]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tensorkiln.backends.cpu.kernels.costs import FMA_LATENCY, FMAS_PER_CYCLE
 from tensorkiln.dtypes import FLOATS, DType
 from tensorkiln.hlo.primitives import SUM_BLOCK
-from tensorkiln.hlo.sizes import Dim, at_most, ceil_divide, even_piece, hint, is_fixed, maximum, round_up
+from tensorkiln.hlo.sizes import Dim, at_most, ceil_divide, even_piece, fixed_factor, hint, is_fixed, maximum, round_up
 from tensorkiln.support.target import Target
 
 _LOADS_PER_CYCLE = 2
@@ -18,6 +18,7 @@ _MANY_STRETCHES = 32
 _BLOCK_ROWS = 160  # enough to hide the reading of a right side that is not in the cache
 _MAX_NARROW_COLUMNS = 6
 _BLOCK_UNIT = 16
+_MAX_WASTE = 1.05
 _LEAST_OPEN_ROWS = 48  # that tiles are chosen for, since very few rows have tiles of their own
 
 
@@ -88,21 +89,26 @@ class Tiling:
 class Band(NamedTuple):
     """Consecutive tiles of one height."""
 
-    first_tile: int
+    first_tile: Dim
     tiles: Dim
-    first_row: int
+    first_row: Dim
     height: int
+    is_exact: bool = True  # or its last tile may reach past the end
 
 
 def bands(rows: Dim, most: int) -> list[Band]:
     """Makes tiles whose heights differ by at most one. A low tile at the end would wait on the latency of its FMAs.
 
-    Open rows have tiles of one height, of which the last may reach past the end.
+    Open rows have tiles of one height, which is half the code, unless they are the pixels of a few small images.
     """
-    if not isinstance(rows, int):
-        return [Band(0, ceil_divide(rows, most), 0, most)]
-    tiles = ceil_divide(rows, most)
-    height, taller = divmod(rows, tiles)
+    tiles, unit = ceil_divide(rows, most), fixed_factor(rows)
+    if isinstance(rows, int):
+        height = rows // int(tiles)
+    elif unit * _MAX_WASTE < round_up(unit, most) <= unit + ceil_divide(unit, most) and unit > 2 * most:
+        height = most - 1  # Two heights cover the unit, and so any multiple of it.
+    else:
+        return [Band(0, tiles, 0, most, rows % most == 0)]
+    taller = rows - tiles * height
     both = Band(0, taller, 0, height + 1), Band(taller, tiles - taller, taller * (height + 1), height)
     return [band for band in both if band.tiles]
 
