@@ -146,6 +146,16 @@ def test_a_changed_weight_fails_the_archive_s_checksum(tmp_path):
         load(path)
 
 
+def test_a_damaged_heap_of_strings_over_which_hdf5_would_loop(tmp_path):
+    with h5py.File(path := write_dense(tmp_path / "model.h5"), "a") as file:
+        file.attrs["keras_version"] = "2.15.0"
+    data = path.read_bytes()
+    item = data.index(b"GCOL") + 16
+    path.write_bytes(data[:item] + bytes(16) + data[item + 16 :])
+    with pytest.raises(errors.DataLossError, match=r"model\.h5.*heap"):
+        load(path)
+
+
 def test_cycles_depth_and_too_many_calls(tmp_path, monkeypatch):
     cycle = functional([None, 3], (entry("ReLU"), {}), (entry("ELU"), {}))
     cycle["config"]["layers"][1]["inbound_nodes"] = [[["elu", 0, 0]]]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import itertools
 import math
 from collections.abc import Iterator
@@ -19,6 +20,8 @@ from tensorkiln.ops.libraries import library
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
 # Deflate, shuffle, checksums, SZIP, N-bit, scale-offset and LZF. For any other filter, HDF5 would look for a plug-in.
 _BUILT_IN_FILTERS = {1, 2, 3, 4, 5, 6, 32000}
+_HEAP = b"GCOL\x01"
+_HEAP_HEADER_BYTES = 16  # of the heap, and of each item
 
 
 @contextmanager
@@ -33,6 +36,34 @@ def _text(value: object) -> str:
     return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
 
 
+class _CheckedHeaps(io.RawIOBase):
+    """A file that checks each heap of strings as HDF5 reads it, since HDF5 loops for ever over an item of no size."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        return self._file.seek(offset, whence)
+
+    def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]  # h5py gives nothing else.
+        start, data = self._file.tell(), self._file.read(len(buffer))
+        if data.startswith(_HEAP):
+            self._check(start, start + int.from_bytes(data[8:16], "little"))
+        memoryview(buffer).cast("B")[: len(data)] = data
+        return len(data)
+
+    def _check(self, start: int, end: int) -> None:
+        position = start + _HEAP_HEADER_BYTES
+        while position + _HEAP_HEADER_BYTES <= end:
+            self._file.seek(position)
+            header = self._file.read(_HEAP_HEADER_BYTES)
+            size = int.from_bytes(header[8:], "little")
+            is_free_space = not any(header[:2])  # Its size counts its header.
+            position += size if is_free_space else _HEAP_HEADER_BYTES + -(size // -8) * 8
+            if (is_free_space and not size) or position > end:
+                raise ValueError(f"the heap at byte {start} has an item of a wrong size")
+
+
 class Hdf5File:
     """An open file. Its objects are named by their paths from the root."""
 
@@ -42,7 +73,7 @@ class Hdf5File:
         self._checked: set[str] = set()
         links: list[tuple[bytes, int]] = []
         with _reading():
-            self._file = self._h5py.File(file, "r")
+            self._file = self._h5py.File(_CheckedHeaps(file), "r")
             # This follows only hard links, and each of them once.
             self._file.id.links.visit(lambda name, link: links.append((name, link.type)), info=True)
         for name, kind in links:
@@ -74,6 +105,10 @@ class Hdf5File:
             attrs = self._file[self.paths[group] if group else "/"].attrs
             if name not in attrs:
                 return None
+            if 0 in ((attribute := attrs.get_id(name)).shape or ()):  # An empty list is stored as one of floats.
+                return []
+            if attribute.get_type().get_class() != self._h5py.h5t.STRING:  # HDF5 may crash on a damaged type.
+                raise DataLossError(f"the attribute {name!r} does not hold strings")
             value = attrs[name]
             return list(map(_text, value.flat if isinstance(value, np.ndarray) else [value]))
 

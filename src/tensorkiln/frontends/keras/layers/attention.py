@@ -133,7 +133,7 @@ class Heads(Layer):
         if key_heads != heads:
             keys, values = (arrays.repeat(x, heads // key_heads, -2) for x in (keys, values))
         is_fused = self.context.since(3, 7) and not (self.dropout or return_attention_scores or query.rank != 3)
-        mixed, weights = self._attend(queries * (1 / math.sqrt(key_size)), keys, values, _all_of(masks), is_fused)
+        mixed, weights = self._attend(queries, keys, values, _all_of(masks), is_fused)
 
         shape = [self.output_shape] if isinstance(self.output_shape, int) else self.output_shape or query.shape[-1:]
         result = self._project("output", mixed * op("Sigmoid", gate) if gate else mixed, 2, shape).with_mask(query.mask)
@@ -146,12 +146,13 @@ class Heads(Layer):
         source = "".join(ascii_uppercase[axis] if axis in axes else label for axis, label in enumerate(target))
         batch = "".join(label for axis, label in enumerate(target[:-1]) if axis not in axes)
         pairs = batch + "".join(labels[axis] for labels in (target, source) for axis in axes)
-        scores = einsum(f"{source},{target}->{pairs}", key, query)
-        mask = mask and arrays.with_rank(mask, scores.rank, -2 * len(axes) - 1)
+        mask = mask and arrays.with_rank(mask, len(pairs), -2 * len(axes) - 1)
+        scale = 1 / math.sqrt(self.sizes()[2])
         if is_fused:  # There, a row that is all masked attends to everything alike.
-            scores = widened(scores)
+            scores = widened(einsum(f"{target},{source}->{pairs}", query, key)) * scale
             weights = cast(activations.softmax(arrays.where(mask, scores, -2e38) if mask else scores), query.dtype)
         else:
+            scores = einsum(f"{source},{target}->{pairs}", key, query * scale)
             weights = masked_softmax(self, scores, mask, list(range(-len(axes), 0)), self.softmax_robust_masking)
         return [einsum(f"{pairs},{source}->{target}", weights, value), weights]
 
