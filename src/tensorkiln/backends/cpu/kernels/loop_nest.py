@@ -30,6 +30,7 @@ _MakeWriter = Callable[[Sequence[k.Pointer]], "_Writer"]
 
 _MAX_GROUP = 6
 _MAX_TILE = 8
+_BLOCK_TILES = 8
 _MAX_SHORT_ROW = 4  # in registers
 _BAND = 8
 _MAX_TILED_INSTRUCTIONS = 24  # since each row of a tile has its own copy of the code
@@ -272,27 +273,32 @@ def _by_bands(writer: _MakeWriter, shape: Shape, axis: int, length: Dim, lanes: 
 
 
 def _by_tiles(writer: _MakeWriter, shape: Shape, axis: int, length: Dim, side: int) -> tuple[Dim, Emitter]:
-    """For square tiles, of which an operand's are loaded along `axis` and transposed in registers."""
+    """For square tiles, of which an operand's are loaded along `axis` and transposed in registers.
+
+    They go in square blocks, so that both sides use their cache lines whole.
+    """
     size, stride = shape[axis], product(shape[axis + 1 :])
     bands, rest = size // side, size % side
-    tasks = (product(shape[:axis]), stride // length, ceil_divide(size, side))
+    tasks = (product(shape[:axis]), stride // length, ceil_divide(size, side * _BLOCK_TILES))
 
     def emit(buffers: Sequence[k.Pointer], begin: Bound, end: Bound) -> None:
         write = writer(buffers)
         for task in counting(product(tasks), begin, end):
-            before, after, band = unravel(task, tasks)
-            start = before * (size * stride) + after * length
-            with k.when(band.emit() < bands):
-                top = (
-                    indexing.symbol(band.emit(), bands) * side
-                    if is_fixed(rest)
-                    else indexing.vector_start(band.emit() * side, size, side)
-                )
-                for column, lanes, mask in strips(length, side):
-                    members = [Index({Member(i, side - 1): 1}) for i in range(side)]
-                    for row in members if mask is None else counting(side):
-                        write(start + (top + row) * stride + column, lanes, 1, mask)
-            with k.otherwise():
+            before, after, block = unravel(task, tasks)
+            start, first = before * (size * stride) + after * length, (block * _BLOCK_TILES).emit()
+            for left in k.loop(0, ceil_divide(length, side), _BLOCK_TILES):
+                for band in k.loop(first, k.minimum(first + _BLOCK_TILES, bands)):
+                    is_whole = is_fixed(rest)
+                    top = (
+                        indexing.symbol(band, bands) * side
+                        if is_whole
+                        else indexing.vector_start(band * side, size, side)
+                    )
+                    for column, lanes, mask in strips(length, side, (left, left + _BLOCK_TILES)):
+                        members = [Index({Member(i, side - 1): 1}) for i in range(side)]
+                        for row in members if mask is None else counting(side):
+                            write(start + (top + row) * stride + column, lanes, 1, mask)
+            with k.when(first + _BLOCK_TILES > bands):
                 for row in counting(size, size - rest, size) if rest else ():
                     for column, lanes, mask in strips(length, side):
                         write(start + row * stride + column, lanes, 1, mask)
