@@ -169,6 +169,7 @@ CASES = {
     ),
     "update": case(lambda x, y, i: hlo.dynamic_update_slice(x, y, [i, i]), "f32[n0+2,n1+n2] f32[n0,n1] s32[]", TRIPLES),
     "gather of rows": case(lambda x, i: hlo.gather(x, [i]), "f32[n0,n1] s32[n2]", TRIPLES),
+    "gather of short rows": case(lambda x, i: hlo.gather(x, [i]), "f32[n0,3] s32[n1]", PAIRS),
     "gather of elements": case(lambda x, i, j: hlo.gather(x, [i, j]), "f32[n0,n1] s64[n2] u64[n2]", TRIPLES),
     "sums of rows": case(lambda x: hlo.reduce_sum(x, [1]), "f32[n0,n1]", PAIRS),
     "sums of columns": case(lambda x: hlo.reduce_sum(x, [0]), "f32[n0,n1]", [*PAIRS, (1000, 9)]),

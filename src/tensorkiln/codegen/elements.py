@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -29,7 +30,7 @@ from tensorkiln.hlo.primitives import (
     spread,
 )
 from tensorkiln.hlo.rules import Rules
-from tensorkiln.hlo.sizes import Dim, Size, ceil_divide, hint, is_fixed, product
+from tensorkiln.hlo.sizes import Dim, Size, ceil_divide, fixed_factor, hint, is_fixed, product
 from tensorkiln.hlo.types import replaced
 
 Condition = k.Number | bool
@@ -119,7 +120,7 @@ class Elements:
         early = self.note(index).below(start)
         return both(not early if isinstance(early, bool) else ~early, index.below(stop))
 
-    def load(self, buffer: k.Pointer, offset: Index) -> k.Number:
+    def load(self, buffer: k.Pointer, offset: Index, size: Dim) -> k.Number:
         uniform, varying = self.note(offset).without_lanes()
         pointer, lanes, mask = buffer + uniform.emit(), offset.lanes, self._mask
         if lanes == 1:
@@ -127,6 +128,11 @@ class Elements:
         stride = varying.terms.get(Lane(lanes)) if len(varying.terms) == 1 else None
         if stride == 1:
             return pointer.load(0, lanes, mask)
+        if stride is None and mask is None and isinstance(offset.offset, int):
+            width = math.gcd(fixed_factor(size), *map(fixed_factor, offset.terms.values()))
+            if 1 < width <= MAX_SHUFFLED_STRIDE:
+                column = offset.offset % width
+                return _short_rows(buffer, offset - column, width)[column]
         if stride is None or mask is not None:
             return pointer.gather(varying.emit(), mask)
         if isinstance(stride, int) and abs(stride) <= MAX_SHUFFLED_STRIDE:
@@ -139,12 +145,24 @@ class Elements:
 
     def offset(self, value: Value, position: Position, count: Dim) -> Index:
         """An index that comes from data, clamped into range(count)."""
-        index = self(value, position)
-        if index.dtype == dtypes.U64:
-            index = k.minimum(index, count - 1)
-        fits = index.lanes > 1 and index.dtype.itemsize <= 4 and index.dtype != dtypes.U32
-        last = k.convert(k.minimum(count - 1, 2**31 - 1), dtypes.I32) if fits else count - 1
-        return indexing.symbol(k.minimum(k.maximum(k.convert(index, dtypes.I32 if fits else I64), 0), last), count)
+        return _clamped(self(value, position), count)
+
+
+@k.once_per_block
+def _clamped(index: k.Number, count: Dim) -> Index:
+    if index.dtype == dtypes.U64:
+        index = k.minimum(index, count - 1)
+    fits = index.lanes > 1 and index.dtype.itemsize <= 4 and index.dtype != dtypes.U32
+    last = k.convert(k.minimum(count - 1, 2**31 - 1), dtypes.I32) if fits else count - 1
+    return indexing.symbol(k.minimum(k.maximum(k.convert(index, dtypes.I32 if fits else I64), 0), last), count)
+
+
+@k.once_per_block
+def _short_rows(buffer: k.Pointer, starts: Index, width: int) -> list[k.Number]:
+    """Loads a row for each lane, and gives the columns. Whoever needs one column mostly needs them all."""
+    places = starts.emit()
+    rows = k.concatenate([buffer.load(k.convert(places[lane], I64), width) for lane in range(starts.lanes)])
+    return [rows[column::width] for column in range(width)]
 
 
 @k.once_per_block
@@ -190,7 +208,7 @@ element = _ELEMENTS.rule
 
 @element(Parameter)
 def parameter(it: Parameter, position: Position, read: Elements) -> k.Number:
-    return storage.decode(read.load(read.buffers[it], ravel(position, it.shape)), it.dtype)
+    return storage.decode(read.load(read.buffers[it], ravel(position, it.shape), it.size), it.dtype)
 
 
 @element(Constant)
