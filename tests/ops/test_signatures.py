@@ -7,10 +7,12 @@ from tensorkiln import dtypes, ops
 
 # Our own form of an op, which the importer makes from old graphs.
 PRIVATE = {"XlaVariadicSortLegacy"}
+# Ops of tf.contrib and Addons, which TensorFlow's registry lacks.
+PRIVATE |= {"GatherTree", "Addons>GatherTree"}
 # TensorFlow marks these as stateful, though they are not.
 PURE = {"StatelessRandomGetAlg", "XlaDequantize"}
 # It marks these as stateless, though they are random or read the outside world.
-IMPURE = {"FractionalAvgPool", "FractionalMaxPool", "ReadFile"}
+IMPURE = {"FractionalAvgPool", "FractionalMaxPool", "MatchingFiles", "ReadFile"}
 
 
 def declared(argument):

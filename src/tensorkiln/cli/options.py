@@ -40,6 +40,10 @@ OutputFile = Annotated[
 Cache = Annotated[
     Path | None, Option(metavar="DIR", help="A trusted folder of compiled programs. See `compile`.", readable=False)
 ]
+Folders = Annotated[
+    list[Path] | None,
+    Option("--folder", metavar="DIR", help="Where the model may read and write files. Repeatable.", readable=False),
+]
 Timeout = Annotated[float | None, Option(metavar="SECONDS", help="Stop a request after this long.")]
 
 

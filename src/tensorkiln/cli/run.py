@@ -21,6 +21,7 @@ def run(
     tags: options.Tags = None,
     checkpoint: options.Checkpoint = None,
     cache: options.Cache = None,
+    folders: options.Folders = None,
 ) -> None:
     """Run a model once, and print or save its results."""
     from tensorkiln.cli import arrays
@@ -28,7 +29,7 @@ def run(
 
     inputs = arrays.read_inputs(assignments or (), inputs_file)
     with tensorkiln.load(
-        model, tags=tags, checkpoint=checkpoint, engine=engine, device=device, threads=threads, cache=cache
+        model, tags=tags, checkpoint=checkpoint, engine=engine, device=device, threads=threads, cache=cache, folders=folders or ()
     ) as loaded:
         results = choose_call(loaded, signature, fetches or []).run(loaded, inputs, timeout)
     if output:

@@ -21,6 +21,7 @@ from tensorkiln.errors import DataLossError
 from tensorkiln.formats import messages, slices, tensors
 from tensorkiln.formats.encoding import checksum, read_varints, varints
 from tensorkiln.formats.messages import Message
+from tensorkiln.formats.slices import Sliced
 from tensorkiln.formats.table import read_table, write_table
 from tensorkiln.formats.wire import read_bytes
 from tensorkiln.support import files
@@ -68,8 +69,20 @@ class Bundle(Mapping[str, Array]):
         return isinstance(name, str) and _key(name) in self._entries
 
     def __getitem__(self, name: str) -> Array:
+        value = self.stored(name)
         with files.decoding(self._index):
-            entry = messages.parse(messages.BundleEntryProto, self._entries[_key(name)])
+            return slices.assemble(name, *value) if isinstance(value, Sliced) else value
+
+    def quantized_number(self, name: str) -> int | None:
+        return tensors.quantized_number(self._entry(name).dtype)
+
+    def _entry(self, name: str) -> Message:
+        with files.decoding(self._index):
+            return messages.parse(messages.BundleEntryProto, self._entries[_key(name)])
+
+    def stored(self, name: str) -> Array | Sliced:
+        """Reads a tensor without joining its slices."""
+        entry = self._entry(name)
         if not entry.slices:
             return self._read(name, entry)
         with files.decoding(self._index):
@@ -80,9 +93,7 @@ class Bundle(Mapping[str, Array]):
             if len(self._entries.keys() & keys) != len(keys):
                 raise DataLossError(f"a slice of {name!r} is missing")
             entries = [messages.parse(messages.BundleEntryProto, self._entries[key]) for key in keys]
-        parts = [self._read(name, entry) for entry in entries]
-        with files.decoding(self._index):
-            return slices.assemble(name, shape, list(zip(regions, parts)))
+        return Sliced(shape, [(region, self._read(name, entry)) for region, entry in zip(regions, entries)])
 
     def _read(self, name: str, entry: Message) -> Array:
         path = _data_path(self._prefix, entry.shard_id, self.shards)
@@ -134,8 +145,22 @@ def _write_tensor(file: BinaryIO, array: Array, quantized: int | None) -> bytes:
     ).SerializeToString()
 
 
+def _write_value(file: BinaryIO, key: bytes, value: Array | Sliced, quantized: int | None) -> dict[bytes, bytes]:
+    """Appends a tensor or its slices to a data file, and returns their entries in the index."""
+    if not isinstance(value, Sliced):
+        return {key: _write_tensor(file, value, quantized)}
+    whole = messages.BundleEntryProto(
+        dtype=quantized or tensors.NUMBER_OF_DTYPE[value.parts[0][1].dtype],
+        shape=tensors.shape_fields(value.shape),
+        slices=[slices.slice_fields(region) for region, _ in value.parts],
+    )
+    keys = [slices.slice_key(key, slices.extents_of(where)) for where in whole.slices]
+    entries = {key: _write_tensor(file, part, quantized) for key, (_, part) in zip(keys, value.parts)}
+    return entries | {key: whole.SerializeToString()}
+
+
 @contextmanager
-def writing(prefix: Path, values: Mapping[str, Array], quantized: Mapping[str, int]) -> Iterator[None]:
+def writing(prefix: Path, values: Mapping[str, Array | Sliced], quantized: Mapping[str, int]) -> Iterator[None]:
     """Writes a checkpoint of one shard, and then runs the block while the folder's other writers still wait.
 
     At every moment, `prefix` is the old checkpoint or the new one, whole. `quantized` has TensorFlow's dtype number
@@ -147,7 +172,9 @@ def writing(prefix: Path, values: Mapping[str, Array], quantized: Mapping[str, i
         folder.mkdir(parents=True, exist_ok=True)
         files.remove_abandoned_temporaries(folder)  # first, since they may be what fills the disk
         data = cleanup.enter_context(files.temporary_in(folder))
-        entries = {_key(key): _write_tensor(data, values[key], quantized.get(key)) for key in sorted(values)}
+        entries: dict[bytes, bytes] = {}
+        for key in sorted(values):
+            entries |= _write_value(data, _key(key), values[key], quantized.get(key))
         files.sync(data)
 
         def new_index(shards: int) -> Path:
@@ -181,6 +208,11 @@ def writing(prefix: Path, values: Mapping[str, Array], quantized: Mapping[str, i
                     _remove_orphans(folder, name)
                     marker.unlink()
         yield
+
+
+def remove(prefix: Path) -> None:
+    index_path(prefix).unlink()
+    _remove_orphans(prefix.parent, prefix.name)
 
 
 def _remove_orphans(folder: Path, name: str) -> None:

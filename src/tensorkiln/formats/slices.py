@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +17,23 @@ from tensorkiln.support.buffers import aligned_empty
 Region = tuple[slice, ...]
 Extents = Sequence[tuple[int, int]]  # a start and a length on each axis
 _WHOLE_AXIS = (0, -1)
+
+
+class Sliced(NamedTuple):
+    """Parts of a tensor, each with its region."""
+
+    shape: Shape
+    parts: Sequence[tuple[Region, Array]]
+
+
+def as_sliced(value: Array | Sliced) -> Sliced:
+    if isinstance(value, Sliced):
+        return value
+    return Sliced(value.shape, [(tuple(slice(0, size) for size in value.shape), value)])
+
+
+def slice_fields(region: Region) -> dict[str, list[dict[str, int]]]:
+    return {"extent": [{"start": axis.start, "length": axis.stop - axis.start} for axis in region]}
 
 
 def extents_of(proto: Message) -> Extents:
@@ -57,6 +75,20 @@ def _ordered(number: int) -> bytes:
     size = (~number if number < 0 else number).bit_length() // 7 + 1
     marker = ((1 << size) - 1) << 7 * size  # as many leading ones as there are bytes
     return ((number % (1 << 8 * size)) ^ marker).to_bytes(size, "big")
+
+
+def cut(name: str, sliced: Sliced, region: Region) -> Array:
+    """Gives one region of a tensor, which the parts must cover."""
+
+    def within(outer: Region, inner: Region) -> Region:
+        return tuple(slice(b.start - a.start, b.stop - a.start) for a, b in zip(outer, inner))
+
+    pieces = []
+    for stored, part in sliced.parts:
+        common = tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(stored, region))
+        if all(axis.start <= axis.stop for axis in common):
+            pieces.append((within(region, common), part[within(stored, common) or ...]))
+    return assemble(name, shape_of(region), pieces)
 
 
 def assemble(name: str, shape: Shape, parts: Sequence[tuple[Region, Array]]) -> Array:

@@ -123,6 +123,15 @@ def listed_values(proto: Message, dtype: DType) -> Array:
     return values.astype(np.uint16).view(dtype) if dtype in dtypes.NARROW_FLOATS else values.astype(dtype, copy=False)
 
 
+def as_listed(array: Array) -> Message:
+    """Makes the TensorProto from which `listed_values` reads the array's elements."""
+    field, listed = _VALUE_FIELDS[array.dtype]
+    values = np.ascontiguousarray(array).reshape(-1)
+    if array.dtype in dtypes.COMPLEX | dtypes.NARROW_FLOATS:
+        values = values.view(listed if array.dtype in dtypes.COMPLEX else np.uint16)
+    return TensorProto(**{field: values.tolist()})
+
+
 def _repeat_last(values: Array, shape: Shape) -> Array:
     count = math.prod(shape)
     limit = MAX_TENSOR_BYTES if len(values) <= 1 else MAX_REPEATED_BYTES

@@ -10,7 +10,7 @@ from tensorkiln.frontends.source import NamedTensor
 from tensorkiln.frontends.specs import TensorSpec
 from tensorkiln.model import state
 from tensorkiln.model.arguments import PathLike, checked_count, checked_option, checked_path, parse_tags, wrong_type
-from tensorkiln.model.loading import LoadedModel, LoadOptions, checked_cache
+from tensorkiln.model.loading import LoadedModel, LoadOptions, checked_cache, checked_folders
 from tensorkiln.model.requests import PreparedRequest, only_op_errors
 from tensorkiln.model.signatures import Signature, Signatures
 from tensorkiln.model.variables import Variables
@@ -119,6 +119,7 @@ def load(
     memory_limit: int | None = None,
     custom_ops: Mapping[str, Callable[..., object]] | None = None,
     cache: PathLike | None = None,
+    folders: Iterable[PathLike] = (),
 ) -> Model:
     """Loads a SavedModel folder, a GraphDef, a .meta file or a Keras file. Nothing is compiled until it is run.
 
@@ -131,6 +132,7 @@ def load(
         memory_limit: the bytes that one request may allocate.
         custom_ops: a function `f(*arrays, **attributes) -> tuple of arrays` for each op type of your own.
         cache: a folder of compiled programs, which is trusted as code is. It may be read-only.
+        folders: where the model's ops may read and write files. Otherwise they only read the model's own.
     """
     flags.current()
     threads, memory_limit = checked_count("threads", threads), checked_count("memory_limit", memory_limit)
@@ -149,5 +151,6 @@ def load(
         memory_limit,
         custom_ops,
         checked_cache(cache),
+        checked_folders(folders),
     )
     return Model(LoadedModel(options))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from tensorkiln.backends.disk_cache import DiskCache
 from tensorkiln.errors import FailedPreconditionError, InvalidArgumentError
 from tensorkiln.frontends import read_source
 from tensorkiln.model import changes, state
-from tensorkiln.model.arguments import PathLike, checked_path
+from tensorkiln.model.arguments import PathLike, checked_path, wrong_type
 from tensorkiln.model.requests import RequestCache, only_op_errors
 from tensorkiln.runtime.session import Session
 from tensorkiln.support import collector
@@ -32,6 +32,7 @@ class LoadOptions:
     memory_limit: int | None
     custom_ops: Mapping[str, Callable[..., object]]
     cache: Path | None  # absolute
+    folders: tuple[Path, ...] = ()  # absolute
 
 
 def checked_cache(cache: PathLike | None) -> Path | None:
@@ -44,6 +45,18 @@ def checked_cache(cache: PathLike | None) -> Path | None:
         return folder.absolute()
 
 
+def checked_folders(folders: Iterable[PathLike]) -> tuple[Path, ...]:
+    """Gives the folders' absolute paths. They need not exist yet."""
+    if isinstance(folders, str | bytes) or not isinstance(folders, Iterable):
+        raise wrong_type("folders", folders, "a list of paths")
+    paths = tuple(checked_path("a folder", folder).absolute() for folder in folders)
+    for path in paths:
+        with accessing(path):
+            if os.path.exists(path) and not os.path.isdir(path):
+                raise InvalidArgumentError(f"{quoted(path)} in `folders` must be a folder, but is a file")
+    return paths
+
+
 class LoadedModel(RequestCache):
     """A model with its state restored. A `Model` and its signatures share one, so one pickle loads the files once."""
 
@@ -52,6 +65,8 @@ class LoadedModel(RequestCache):
         """Loads a model. One with a `target` serves only to fill the cache with programs for that CPU."""
         with only_op_errors():
             source = read_source(options.path, options.tags, options.checkpoint)
+            assets = source.read_assets()
+            assets.allow(options.folders, source.checkpoint)
             session = Session(
                 source.graph,
                 engine=options.engine,
@@ -59,7 +74,7 @@ class LoadedModel(RequestCache):
                 threads=options.threads,
                 memory_limit=options.memory_limit,
                 custom_ops=options.custom_ops,
-                assets=source.read_assets(),
+                assets=assets,
                 fingerprint=source.fingerprint,
                 cache=DiskCache(options.cache, must_write=target is not None),
                 target=target,

@@ -16,6 +16,7 @@ from tensorkiln.errors import InvalidArgumentError, NotFoundError, OpError, near
 from tensorkiln.frontends import read_source
 from tensorkiln.frontends.source import NamedTensor, Source
 from tensorkiln.frontends.specs import TensorSpec, declared_spec, fits, shape_text
+from tensorkiln.graph.freezing import repair_frozen
 from tensorkiln.graph.nodes import ARGUMENT, FEEDABLE, Endpoint, Function, Node
 from tensorkiln.graph.places import ModelFunctions, Place
 from tensorkiln.graph.pruning import prune
@@ -40,7 +41,7 @@ class RequestSummary:
         self.signature, self._device, self._shapes = signature, model.device, model.shapes
         self._source, self._inputs = source, {source.tensor(x.name): x for x in inputs}
         fetches = [source.tensor(x.name) for x in outputs]
-        self.function = prune(source.graph, list(self._inputs), fetches)
+        self.function = repair_frozen(prune(source.graph, list(self._inputs), fetches))
         self.ends = {tensor.node for tensor in (*self._inputs, *fetches)}
         self.nodes = [name for name in source.nodes if name in self.function.nodes or name in self.ends]
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Protocol
 
 from tensorkiln.dtypes import Array, DType
+from tensorkiln.formats.assets import Assets
 from tensorkiln.graph.nodes import Callee, Node
 from tensorkiln.hlo import Dim, Value
 from tensorkiln.ops.resources import HostValue, Resources, Table
@@ -91,5 +92,6 @@ class HostContext(Protocol):
     def call(self, callee: Callee, arguments: Sequence[HostValue]) -> list[HostValue]:
         """Runs a function, and returns its results."""
 
-    def asset(self, name: bytes) -> bytes:
-        """Reads a file. Raises an OpError if it lies outside the model's folder."""
+    @property
+    def assets(self) -> Assets:
+        """Returns the only way to files that an op has."""

@@ -9,6 +9,7 @@ from tensorkiln.errors import InvalidArgumentError, nearest
 from tensorkiln.frontends import read_source
 from tensorkiln.model import load
 from tensorkiln.model.arguments import PathLike, checked_count, checked_option, checked_path, parse_tags
+from tensorkiln.model.loading import checked_folders
 from tensorkiln.model.requests import only_op_errors
 from tensorkiln.ops.libraries import library
 from tensorkiln.ray.layout import DEFAULT_ROWS, ColumnLayout
@@ -76,6 +77,7 @@ def _portable_options(given: dict[str, Any]) -> dict[str, Any]:
         "tags": parse_tags(options["tags"]),
         "checkpoint": None if checkpoint is None else checked_path("checkpoint", checkpoint).absolute(),
         "cache": None if cache is None else checked_path("cache", cache).absolute(),
+        "folders": checked_folders(options["folders"]),
         "threads": checked_count("threads", options["threads"]),
     }
 

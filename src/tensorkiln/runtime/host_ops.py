@@ -25,7 +25,7 @@ class _Context:
 
     node: Node
     resources: Resources
-    asset: Callable[[bytes], bytes]
+    assets: Assets
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class ModelHostOps:
         return picked
 
     def _builtin(self, node: Node) -> HostFunction:
-        definition, context = ops.definition(node.op), _Context(node, self.resources, self.assets.read)
+        definition, context = ops.definition(node.op), _Context(node, self.resources, self.assets)
         kernel, gives = definition.host, definition.output_dtypes(node.attrs)
         assert kernel
 

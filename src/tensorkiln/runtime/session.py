@@ -17,6 +17,7 @@ from tensorkiln.errors import InvalidArgumentError, OpError
 from tensorkiln.formats.assets import Assets
 from tensorkiln.formats.model_files import Fingerprint
 from tensorkiln.graph.aliases import keep_aliases
+from tensorkiln.graph.freezing import repair_frozen
 from tensorkiln.graph.nodes import OUTPUT_SHAPES, Endpoint, Function, Node
 from tensorkiln.graph.pruning import prune
 from tensorkiln.graph.subgraphs import TensorTypes
@@ -182,8 +183,9 @@ def _fetched(request: Function, resources: Resources, result: HostValue, fetch: 
 
 def runnable(pruned: Function, custom_ops: Collection[str] = ()) -> Function:
     """Readies a pruned request for the engines. Raises if it is malformed, or if any of its ops is not supported."""
-    validate(pruned, custom_ops)
-    return keep_aliases(pruned, ops.lookup)
+    request = repair_frozen(pruned)
+    validate(request, custom_ops)
+    return keep_aliases(request, ops.lookup)
 
 
 def _gives_reference(node: Node, port: int) -> bool:

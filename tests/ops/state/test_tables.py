@@ -36,7 +36,7 @@ class Twins:
     def run_ours(self, op, arguments):
         definition = ops.lookup(op)
         node = Node("table", op, attrs={**definition.defaults, **arguments})
-        context = SimpleNamespace(node=node, resources=self.resources, asset=Assets(self.folder).read)
+        context = SimpleNamespace(node=node, resources=self.resources, assets=Assets(self.folder))
         inputs = [arguments[x.name] for x in definition.inputs]
         is_compiled = self.is_native and op == "LookupTableImportV2" and not self.ours.is_static
         if definition.host and not is_compiled:

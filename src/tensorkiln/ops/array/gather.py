@@ -10,7 +10,7 @@ import numpy as np
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import F32, F64, I32, INDICES, REALS, Array, DType
 from tensorkiln.hlo import Dim, Value
-from tensorkiln.hlo.sizes import minimum
+from tensorkiln.hlo.sizes import minimum, natural
 from tensorkiln.hlo.types import replaced
 from tensorkiln.ops.operands import INDEX_TYPES, check_indices, normalize_axis, size_vector
 from tensorkiln.ops.preconditions import require, require_choice, require_min_rank, require_rank
@@ -151,3 +151,21 @@ def bucketize(x: Value, *, boundaries: list[float]) -> Value:
     x = hlo.convert(x, F64 if x.dtype == F64 else F32)
     table = hlo.constant(np.array(boundaries, F32), x.dtype)
     return _count_leading(len(boundaries), x, lambda at: ~(x < hlo.gather(table, [at])))
+
+
+@op(
+    "BoostedTreesBucketize",
+    inputs=["float_values: num_features * float32", "bucket_boundaries: num_features * float32"],
+    outputs=["buckets: num_features * int32"],
+)
+def boosted_trees_bucketize(features: list[Value], boundaries: list[Value]) -> list[Value]:
+    """Finds each value's first boundary that is not below it, or else the last. TensorFlow has dropped its kernel."""
+
+    def buckets(x: Value, table: Value) -> Value:
+        require_min_rank("float_values", x, 1)
+        require_rank("bucket_boundaries", table, 1)
+        require(x.size == x.shape[0], f"float_values must have one value a row, but has shape {list(x.shape)}")
+        x = hlo.reshape(x, x.shape[:1])
+        return hlo.convert(_count_leading(natural(table.size - 1), x, lambda at: hlo.gather(table, [at]) < x), I32)
+
+    return list(map(buckets, features, boundaries))

@@ -27,7 +27,7 @@ _V1_ORDER, _V2_ORDER = "icfo", "ifco"
 _V1_ATTRS = {"forget_bias": 1.0, "cell_clip": 3.0, "use_peephole": False}
 
 
-def _split(x: Value, count: int) -> list[Value]:
+def split_gates(x: Value, count: int) -> list[Value]:
     return hlo.split(x, x.rank - 1, [x.shape[-1] // count] * count)
 
 
@@ -98,7 +98,7 @@ class _Lstm:
         return cls(_Dense.of(weights, bias, x.shape[-1], cells, 4), used, order, forget_bias, clip)
 
     def step(self, from_input: Value, cell: Value, hidden: Value) -> _Step:
-        logits = dict(zip(self.gate_order, _split(from_input + self.dense.from_state(hidden), 4)))
+        logits = dict(zip(self.gate_order, split_gates(from_input + self.dense.from_state(hidden), 4)))
         logits["f"] += self.forget_bias
 
         def gate(name: str, seen: Value) -> Value:
@@ -131,7 +131,7 @@ class _Lstm:
     def peephole_gradients(self, to_logits: Value, previous_cell: Value, cell: Value) -> list[Value]:
         if not self.peepholes:
             return [hlo.zeros(cell.shape[-1:], cell.dtype)] * 3
-        logits = dict(zip(self.gate_order, _split(to_logits, 4)))
+        logits = dict(zip(self.gate_order, split_gates(to_logits, 4)))
         seen = {"i": previous_cell, "f": previous_cell, "o": cell}
         return [hlo.reduce_sum(logits[gate] * x, range(x.rank - 1)) for gate, x in seen.items()]
 
@@ -176,7 +176,7 @@ def _step_count(length: Value, x: Value) -> Value:
     return hlo.convert(length, I32)
 
 
-def _with_step(history: Value, t: Value, x: Value) -> Value:
+def with_step(history: Value, t: Value, x: Value) -> Value:
     if not at_most(1, history.shape[0]):  # A slice of one step might not fit.
         return hlo.scatter(history, [t], x)
     return hlo.dynamic_update_slice(history, hlo.expand_dims(x, 0), [t, 0, 0])
@@ -202,7 +202,7 @@ def _block_lstm(
 
     def advance(t: Value, cell: Value, hidden: Value, cells: Value, hiddens: Value) -> list[Value]:
         step = lstm.step(hlo.gather(from_inputs, [t]), cell, hidden)
-        return [step.cell, step.hidden, _with_step(cells, t, step.cell), _with_step(hiddens, t, step.hidden)]
+        return [step.cell, step.hidden, with_step(cells, t, step.cell), with_step(hiddens, t, step.hidden)]
 
     cells = hiddens = hlo.zeros((steps, *first_cell.shape), x.dtype)
     _, _, cells, hiddens = hlo.for_loop(length, advance, [first_cell, first_hidden, cells, hiddens])
@@ -236,7 +236,7 @@ def _block_lstm_gradient(length: Value, operands: Sequence[Value], order: str, u
         step = _Step(*(hlo.gather(part, [t]) for part in history))
         to_cell, to_hidden = to_cell + hlo.gather(to_cells, [t]), to_hidden + hlo.gather(to_hiddens, [t])
         to_cell, to_logits = lstm.step_back(step, hlo.gather(previous_cells, [t]), to_cell, to_hidden)
-        return [to_cell, lstm.dense.back_to_state(to_logits), _with_step(to_all_logits, t, to_logits)]
+        return [to_cell, lstm.dense.back_to_state(to_logits), with_step(to_all_logits, t, to_logits)]
 
     to_cell = to_hidden = hlo.full_like(first_cell, 0)
     to_logits = hlo.zeros((*x.shape[:2], lstm.dense.bias.size), x.dtype)
@@ -279,7 +279,7 @@ def _gru_layers(x: Value, hidden: Value, w_ru: Value, w_c: Value, b_ru: Value, b
 @op("GRUBlockCell", inputs=_GRU_INPUTS, outputs=["r: T", "u: T", "c: T", "h: T"], T={F32})
 def gru_cell(x: Value, hidden: Value, *weights: Value) -> list[Value]:
     gates, proposal = _gru_layers(x, hidden, *weights)
-    reset, update = _split(hlo.logistic(gates.from_input(x) + gates.from_state(hidden)), 2)
+    reset, update = split_gates(hlo.logistic(gates.from_input(x) + gates.from_state(hidden)), 2)
     candidate = hlo.tanh(proposal.from_input(x) + proposal.from_state(reset * hidden))
     return [reset, update, candidate, update * (hidden - candidate) + candidate]
 

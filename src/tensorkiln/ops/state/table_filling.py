@@ -105,7 +105,7 @@ def initialize_from_text_file(
     require(len(delimiter) == 1 and delimiter.isascii(), f"the delimiter is {delimiter!r}, but must be one byte")
     if table.contents.value is not None:  # Tables that share a name are initialised once for each user.
         return
-    text = context.asset(name).replace(b"\r", b"")
+    text = context.assets.read(name).replace(b"\r", b"")
     count = text.count(b"\n") + (not text.endswith(b"\n"))
     if vocab_size != -1:
         require(0 < vocab_size <= count, f"{name!r} has {count} lines, but vocab_size is {vocab_size}")

@@ -112,8 +112,9 @@ class _Context:
     def call(self, callee: Callee, arguments: Sequence[Slot]) -> list[Slot]:
         return self.host.call(callee.function, arguments, self.limits.deeper())
 
-    def asset(self, name: bytes) -> bytes:
-        return self.host.assets.read(name)
+    @property
+    def assets(self) -> Assets:
+        return self.host.assets
 
 
 def _host_kernel(node: Node, definition: OpDef, host: Host) -> Kernel:
