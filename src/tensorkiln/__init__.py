@@ -10,12 +10,12 @@ from tensorkiln import errors
 from tensorkiln.support import collector
 
 # Not "ray": `import *` would put it in the place of Ray itself.
-__all__ = ["Model", "Signature", "TensorSpec", "errors", "load"]
+__all__ = ["Function", "Model", "Signature", "TensorSpec", "errors", "load"]
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from tensorkiln import ray as ray
-    from tensorkiln.model import Model, Signature, TensorSpec, load
+    from tensorkiln.model import Function, Model, Signature, TensorSpec, load
 else:
     # Imported on first use, so that `--help` and the lower layers do not pay for the whole package.
     def __getattr__(name: str) -> object:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -171,3 +172,30 @@ def test_a_malformed_graph_is_reported_and_not_traced(inspect, source):
     graph.float_op(source, "x")
     document = inspect(graph.write(Path("graph.pb"), graph.add("Cast", kept, SrcT=np.int32, DstT=np.float32)))
     assert "'kept' (NonMaxSuppressionV3): max_output_size must be int32" in document["faults"]["the likely outputs"]
+
+
+def test_check_fails_for_what_could_not_run(command, monkeypatch):
+    def complaint(path):
+        assert command("inspect", path)[0] == 0
+        code, _, error = command("inspect", path, "--check")
+        assert code == bool(error)
+        return error
+
+    model = write_saved_model(Path("model"))
+    assert not complaint(model)
+    (model / "variables" / "variables.data-00000-of-00001").write_bytes(b"")
+    assert "is damaged" in complaint(model)
+    python = write_graph(Path("python.pb"), lambda: tf1.py_func(abs, [1.0], tf.float32))
+    assert "needs PyFunc" in complaint(python)
+    image = write_graph(Path("image.pb"), lambda: tf.io.decode_png(tf1.placeholder(tf.string, [])))
+    assert not complaint(image)
+    monkeypatch.setitem(sys.modules, "PIL.Image", None)
+    assert "DecodePng needs PIL.Image; run: pip install 'tensorkiln[image]'" in complaint(image)
+
+
+def test_a_sparse_input_has_dtypes(inspect):
+    with tf.Graph().as_default(), tf1.Session() as session:
+        x = tf1.sparse_placeholder(tf.float32, [None, 3])
+        tf1.saved_model.simple_save(session, "model", {"x": x}, {"y": tf.sparse.to_dense(x)})
+    inputs = inspect("model")["signatures"]["serving_default"]["inputs"]
+    assert [x["dtype"] for x in inputs.values()] == ["int64", "float32", "int64"]

@@ -15,7 +15,7 @@ from tensorkiln.cli.terminal import abridged, show, show_table
 from tensorkiln.errors import InvalidArgumentError, NotFoundError, nearest
 
 if TYPE_CHECKING:
-    from tensorkiln.model import Model, Signature
+    from tensorkiln.model import Function, Model, Signature
     from tensorkiln.runtime.precompiling import Deferred
     from tensorkiln.support.target import Target
 
@@ -27,6 +27,10 @@ def compile(
     cache: Annotated[Path, Option(metavar="DIR", help="Where the programs go. It is made if need be.", readable=False)],
     signatures: Annotated[
         list[str] | None, Option("--signature", metavar="NAME", help="By default all of them. Repeatable.")
+    ] = None,
+    functions: Annotated[
+        list[str] | None,
+        Option("--function", metavar="NAME", help="By default __call__, if there is no signature. Repeatable."),
     ] = None,
     shapes: Annotated[
         list[str] | None,
@@ -42,6 +46,7 @@ def compile(
     """Compile a model's signatures into a folder, so that a process that loads it with that cache need not."""
     from tensorkiln.model import Model
     from tensorkiln.model.arguments import parse_tags
+    from tensorkiln.model.functions import input_keys, precompile_function
     from tensorkiln.model.loading import LoadedModel, LoadOptions, checked_cache
     from tensorkiln.model.signatures import precompile
     from tensorkiln.support import files
@@ -53,12 +58,15 @@ def compile(
     deferred = {}
     for target in targets:
         with Model(LoadedModel(load_options, target)) as loaded:
-            chosen = _chosen(loaded, signatures, given)
+            chosen, called = _chosen(loaded, signatures, functions, given)
             with files.accessing(cache, "write to the cache"):
                 cache.mkdir(parents=True, exist_ok=True)
             for name, signature in chosen.items():
                 own = {key: shape for key, shape in given.items() if key in signature.inputs}
                 deferred[name] = precompile(signature, own, for_this_process=False)
+            for name, function in called.items():
+                own = {key: shape for key, shape in given.items() if key in input_keys(function)}
+                deferred[f"{name}()"] = precompile_function(function, own, for_this_process=False)
     _show(deferred, ", ".join(target.cpu for target in targets))
 
 
@@ -74,16 +82,25 @@ def _targets(cpus: Sequence[str]) -> list[Target]:
         raise
 
 
-def _chosen(model: Model, names: Sequence[str] | None, shapes: Mapping[str, object]) -> dict[str, Signature]:
-    if not model.signatures:
-        hint = "run each request once with the cache instead, as in `tensorkiln run --cache DIR --fetch TENSOR`"
-        raise InvalidArgumentError("the model has no signatures", hint=hint)
-    chosen = {name: model.signatures[name] for name in names or model.signatures}
-    keys = {key for signature in chosen.values() for key in signature.inputs}
+def _chosen(
+    model: Model, signatures: Sequence[str] | None, functions: Sequence[str] | None, shapes: Mapping[str, object]
+) -> tuple[dict[str, Signature], dict[str, Function]]:
+    from tensorkiln.model.functions import input_keys
+
+    if not (model.signatures or functions):
+        if "__call__" not in model.functions:
+            hint = "run each request once with the cache instead, as in `tensorkiln run --cache DIR --fetch TENSOR`"
+            raise InvalidArgumentError(
+                "the model has no signatures", hint="give --function" if model.functions else hint
+            )
+        functions = ["__call__"]
+    chosen = {name: model.signatures[name] for name in signatures or (() if functions else model.signatures)}
+    called = {name: model.functions[name] for name in functions or ()}
+    keys = {key for signature in chosen.values() for key in signature.inputs}.union(*map(input_keys, called.values()))
     for key in shapes:
         if key not in keys:
             raise NotFoundError(f"no signature to compile has an input {key!r}", hint=nearest(key, sorted(keys)))
-    return chosen
+    return chosen, called
 
 
 def _show(deferred: Mapping[str, Sequence[Deferred]], instruction_sets: str) -> None:

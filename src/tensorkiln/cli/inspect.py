@@ -12,6 +12,7 @@ from typer import Option
 
 from tensorkiln.cli import options
 from tensorkiln.cli.terminal import abridged, show, show_table
+from tensorkiln.errors import FailedPreconditionError
 from tensorkiln.support import progress
 
 if TYPE_CHECKING:
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 _EXAMPLES = 3
 _MAX_LIKELY_TENSORS = 20
+_MAX_FUNCTIONS = 20
 
 
 def inspect(
@@ -27,12 +29,14 @@ def inspect(
     html: Annotated[
         Path | None, Option(metavar="FILE", help="Write a page with a picture of the graph.", readable=False)
     ] = None,
+    check: Annotated[bool, Option("--check", help="Exit with 1 if a signature could not run here.")] = False,
     shapes: options.Shapes = None,
     device: options.Device = "cpu",
     tags: options.Tags = None,
     checkpoint: options.Checkpoint = None,
 ) -> None:
     """Show a model's signatures, variables and ops, and what is unsupported or would not be compiled."""
+    from tensorkiln.model.readiness import obstacles
     from tensorkiln.model.requests import only_op_errors
     from tensorkiln.model.summary import summarize
 
@@ -41,10 +45,13 @@ def inspect(
         if html:
             _write_page(summary, html)
         text = _json(summary) if as_json else None
+        found = obstacles(summary) if check else []
     if text:
         print(text)
     elif not html:
         _show(summary)
+    if found:
+        raise FailedPreconditionError(f"the model cannot run here: {'. '.join(found)}")
 
 
 def _write_page(summary: Summary, path: Path) -> None:
@@ -64,8 +71,9 @@ def _json(summary: Summary) -> str:
 
 def _show(summary: Summary) -> None:
     from tensorkiln.frontends.tensorflow import tags_of
+    from tensorkiln.model.readiness import missing_libraries
 
-    source = summary.source
+    source, missing = summary.source, missing_libraries(summary)
     chosen, available = tags_of(source)
     show(f"{source.format} {source.path}")
     if available:
@@ -77,6 +85,7 @@ def _show(summary: Summary) -> None:
         sides = ("input", signature.inputs), ("output", signature.outputs)
         rows = [(role, key, str(x.spec), x.name) for role, tensors in sides for key, x in tensors.items()]
         show_table(f"Signature {name}", rows)
+    show_table("Functions", _function_rows(summary))
     for title, tensors in ("Likely inputs", summary.likely_inputs), ("Likely outputs", summary.likely_outputs):
         listed = [(x.name, str(x.spec)) for x in tensors[:_MAX_LIKELY_TENSORS]]
         show_table(title, listed + [(f"and {len(tensors) - len(listed)} more", "")] * (len(tensors) > len(listed)))
@@ -91,10 +100,19 @@ def _show(summary: Summary) -> None:
         "Not compiled",
         [(op, why, abridged(sorted(names), _EXAMPLES)) for (op, why), names in sorted(summary.uncompiled.items())],
     )
-    show_table("Cannot run", summary.faults.items())
-    if not (summary.unsupported or summary.faults):
+    show_table("Missing libraries", [(", ".join(sorted(ops)), why) for why, ops in missing.items()])
+    show_table("Cannot run", (summary.faults | summary.function_faults).items())
+    if not (summary.unsupported or summary.faults or missing):
         show()
         show("Every op that these outputs need is supported.")
+
+
+def _function_rows(summary: Summary) -> Iterable[Sequence[str]]:
+    traced = [(name, saved.traces) for name, saved in summary.functions.items() if saved.traces]
+    for name, traces in traced[:_MAX_FUNCTIONS]:
+        yield from ((name, f"({trace.arguments_text}) -> {trace.results!r}") for trace in traces)
+    if len(traced) > _MAX_FUNCTIONS:
+        yield f"and {len(traced) - _MAX_FUNCTIONS} more", "(--json lists them all)"
 
 
 def _by_count(counts: Mapping[str, int]) -> Iterable[Sequence[str]]:

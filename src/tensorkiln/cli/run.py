@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from typing import Annotated
+
+from typer import Option
+
 import tensorkiln
 from tensorkiln.cli import options
 from tensorkiln.cli.terminal import show
@@ -10,6 +14,9 @@ from tensorkiln.cli.terminal import show
 def run(
     model: options.Model,
     signature: options.SignatureName = None,
+    function: Annotated[
+        str | None, Option(metavar="NAME", help="A saved tf.function. By default __call__, if there is no signature.")
+    ] = None,
     assignments: options.Assignments = None,
     inputs_file: options.InputsFile = None,
     fetches: options.Fetches = None,
@@ -25,13 +32,20 @@ def run(
 ) -> None:
     """Run a model once, and print or save its results."""
     from tensorkiln.cli import arrays
-    from tensorkiln.model.calls import choose_call
+    from tensorkiln.model.calls import run_chosen
 
     inputs = arrays.read_inputs(assignments or (), inputs_file)
     with tensorkiln.load(
-        model, tags=tags, checkpoint=checkpoint, engine=engine, device=device, threads=threads, cache=cache, folders=folders or ()
+        model,
+        tags=tags,
+        checkpoint=checkpoint,
+        engine=engine,
+        device=device,
+        threads=threads,
+        cache=cache,
+        folders=folders or (),
     ) as loaded:
-        results = choose_call(loaded, signature, fetches or []).run(loaded, inputs, timeout)
+        results = run_chosen(loaded, signature, function, fetches or [], inputs, timeout)
     if output:
         arrays.write_outputs(output, results)
         return

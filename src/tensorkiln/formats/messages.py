@@ -82,11 +82,13 @@ MetaGraphDef = _class("MetaGraphDef")
 NodeDef = _class("NodeDef")
 OpDef = _class("OpDef")
 SavedModel = _class("SavedModel")
+SavedObjectGraph = _class("SavedObjectGraph")
 SavedTensorSlices = _class("SavedTensorSlices")
 ScatterDimensionNumbers = _class("ScatterDimensionNumbers")
 SequenceExample = _class("SequenceExample")
 Summary = _class("Summary")
 TensorProto = _class("TensorProto")
+TrackableObjectGraph = _class("TrackableObjectGraph")
 
 
 def parse(kind: MessageClass, data: bytes | memoryview) -> Message:

@@ -73,6 +73,10 @@ class ModelFile:
             names += collections[key].node_list.value if key in collections else []
         return names[0] if names else None
 
+    def object_graph(self) -> bytes:
+        """Gives a TF2 SavedModel's SavedObjectGraph, unparsed. Any other model's is empty."""
+        return self.meta_graph.object_graph_bytes or self.meta_graph.object_graph_def.SerializeToString()
+
     def assets(self) -> dict[str, Path]:
         """Maps each asset's tensor to the file whose path it is fed."""
         assets, collections = list(self.meta_graph.asset_file_def), self.meta_graph.collection_def

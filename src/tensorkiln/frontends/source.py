@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from tensorkiln import ops
 from tensorkiln.dtypes import Array, DType
@@ -17,6 +17,9 @@ from tensorkiln.frontends.specs import TensorSpec
 from tensorkiln.frontends.state import NamedVariable, SavedState, SavePlan, SetupStep
 from tensorkiln.graph.importer import parse_endpoint
 from tensorkiln.graph.nodes import Endpoint, Function, Node
+
+if TYPE_CHECKING:
+    from tensorkiln.frontends.functions import SavedFunction
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,7 @@ class SignatureSpec:
     inputs: Mapping[str, NamedTensor]
     outputs: Mapping[str, NamedTensor]
     defaults: Mapping[str, Array]
+    call: str | None = None  # for a trace of a function, the node that `Source.including` adds to run it
 
 
 class ModelCall(NamedTuple):
@@ -90,8 +94,18 @@ class Source(ABC):
         """Returns the checkpoint if reading `path` alone might find another one."""
 
     def model_call(self, args: Sequence[object], kwargs: Mapping[str, object]) -> ModelCall:
-        """Matches the arguments of `model(...)`."""
-        raise UnimplementedError(f"a {self.format} cannot be called", hint="call one of `model.signatures`")
+        """Matches the arguments of `model(...)`, for a model that has no function `__call__`."""
+        hint = "call one of `model.signatures`" + " or `model.functions`" * bool(self.functions)
+        raise UnimplementedError(f"this {self.format} has no `__call__`", hint=hint)
+
+    @property
+    def functions(self) -> Mapping[str, SavedFunction]:
+        """The functions that can be called besides the signatures, by their attribute paths."""
+        return {}
+
+    def including(self, signature: SignatureSpec) -> Source:
+        """Returns this source, with any further nodes that the tensors of `signature` need."""
+        return self
 
     @property
     def graph(self) -> Function:

@@ -28,6 +28,15 @@ def shape_text(shape: PartialShape) -> str:
     return "[...]" if shape is None else f"[{', '.join('?' if size is None else str(size) for size in shape)}]"
 
 
+def sparse_specs(dtype: DType | None, rank: int | None) -> dict[str, TensorSpec]:
+    """Describes the dense parts of a sparse tensor."""
+    return {
+        "indices": TensorSpec(dtypes.I64, (None, rank)),
+        "values": TensorSpec(dtype, (None,)),
+        "dense_shape": TensorSpec(dtypes.I64, (rank,)),
+    }
+
+
 def declared_spec(node: Node) -> TensorSpec:
     """Reads the dtype and shape that a placeholder or a variable declares."""
     if not isinstance(dtype := node.attrs.get("dtype"), np.dtype):

@@ -80,6 +80,19 @@ class SavedNodes(Mapping[str, Node]):
                 node = self._nodes[name] = self._convert(messages.NodeDef.FromString(node))
             return node
 
+    def call_of(self, function: str) -> Node:
+        """Makes a node that calls a function of the library, and has its name. It has no inputs yet."""
+        with self._lock:
+            node = self._convert(messages.NodeDef(name=function, op=function))
+        if "f" not in node.attrs:
+            raise NotFoundError(f"the graph's library has no function {function!r}")
+        return node
+
+    def override(self, node: Node) -> None:
+        """Replaces a node by one of the same name and op. Only a front end may, before it hands the graph on."""
+        assert self.ops[node.name] == node.op
+        self._nodes[node.name] = node
+
     def __contains__(self, name: object) -> bool:
         return name in self.ops
 

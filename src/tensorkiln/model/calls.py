@@ -11,6 +11,7 @@ from tensorkiln.errors import InvalidArgumentError, NotFoundError, nearest
 from tensorkiln.frontends.source import Source
 from tensorkiln.graph.nodes import Function
 from tensorkiln.graph.pruning import prune
+from tensorkiln.model.functions import run_by_keys
 from tensorkiln.model.interface import Model, internals
 
 
@@ -58,8 +59,32 @@ def choose_call(model: Model, signature: str | None, fetches: Sequence[str]) -> 
     return Call(signature, names, fetches or list(keys))
 
 
+def run_chosen(
+    model: Model,
+    signature: str | None,
+    function: str | None,
+    fetches: Sequence[str],
+    inputs: Mapping[str, object],
+    timeout: float | None,
+) -> dict[str, Array]:
+    """Runs what --signature, --function and --fetch mean. With a function, `fetches` picks among its results."""
+    if function is None and not (signature or fetches or model.signatures) and "__call__" in model.functions:
+        function = "__call__"
+    if function is None:
+        return choose_call(model, signature, fetches).run(model, inputs, timeout)
+    if signature:
+        raise InvalidArgumentError("--function and --signature exclude each other")
+    results = run_by_keys(model.functions[function], inputs, timeout)
+    for key in fetches:
+        if key not in results:
+            raise NotFoundError(f"the function {function!r} has no result {key!r}", hint=nearest(key, results))
+    return {key: results[key] for key in fetches or results}
+
+
 def _default_signature(model: Model) -> str:
     if not model.signatures:
         hint = "name what to compute with --fetch; `tensorkiln inspect` lists the likely outputs"
+        if model.functions:
+            hint = f"`tensorkiln run` can call its functions {list(model.functions)[:10]} with --function"
         raise InvalidArgumentError("the model has no signatures", hint=hint)
     return next(iter(model.signatures)) if len(model.signatures) == 1 else "serving_default"

@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Self, TypeAlias, TypeVar, overload
+from typing import Any, Self, TypeVar, overload
 
 from tensorkiln import flags
 from tensorkiln.frontends.source import NamedTensor
 from tensorkiln.frontends.specs import TensorSpec
 from tensorkiln.model import state
 from tensorkiln.model.arguments import PathLike, checked_count, checked_option, checked_path, parse_tags, wrong_type
+from tensorkiln.model.functions import Function, Functions
 from tensorkiln.model.loading import LoadedModel, LoadOptions, checked_cache, checked_folders
-from tensorkiln.model.requests import PreparedRequest, only_op_errors
+from tensorkiln.model.requests import Fetched, PreparedRequest, only_op_errors
 from tensorkiln.model.signatures import Signature, Signatures
 from tensorkiln.model.variables import Variables
 
-# An array for a tensor and None for an op. Callers know which they asked for, and need not narrow it.
-Fetched: TypeAlias = Any
 Key = TypeVar("Key")
 
 _NO_FEEDS: dict[str, object] = {}
@@ -27,12 +26,15 @@ class Model:
 
     def __init__(self, loaded: LoadedModel) -> None:
         self.signatures: Mapping[str, Signature] = Signatures(loaded)
+        self.functions: Mapping[str, Function] = Functions(loaded)
         self.variables = Variables(loaded)
         self._loaded = loaded
         self._cache, self._shortcuts = loaded.cache, loaded.shortcuts
 
     def __call__(self, /, *args: object, **kwargs: object) -> Fetched:
-        """Calls a Keras model: with an array, or a list or dict of them, as Keras takes and returns them."""
+        """Calls a SavedModel's `__call__`, or a Keras model, with the arguments that TensorFlow or Keras would take."""
+        if "__call__" in self.functions:
+            return self.functions["__call__"].run(args, kwargs)
         call = self._loaded.source.model_call(args, kwargs)
         return call.result(self.signatures[call.signature](call.inputs))
 

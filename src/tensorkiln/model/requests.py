@@ -23,7 +23,7 @@ from tensorkiln.errors import (
     ResourceExhaustedError,
     UnimplementedError,
 )
-from tensorkiln.frontends.source import NamedTensor, Source
+from tensorkiln.frontends.source import NamedTensor, SignatureSpec, Source
 from tensorkiln.frontends.specs import TensorSpec, declared_spec
 from tensorkiln.graph.nodes import FEEDABLE, Endpoint, Function
 from tensorkiln.graph.pruning import prune
@@ -42,6 +42,8 @@ _REMEMBERED_SHAPES = 1024
 _CALLS_BETWEEN_SHORTCUTS = 13  # a prime, so that requests that take turns all get one
 _CONTIGUOUS_AND_ALIGNED = 0x101  # in an array's flags
 
+# What a call gives, such as an array or a nest of them. Callers know what they asked for, and need not narrow it.
+Fetched: TypeAlias = Any
 # An array for each tensor that is fetched, and None for each op.
 Results: TypeAlias = list[Any]
 # Takes the values by key, and a timeout.
@@ -120,12 +122,16 @@ class RequestCache:
         collector.return_free_memory()
 
     def add(
-        self, owner: Hashable, feeds: Mapping[str, NamedTensor], fetches: Sequence[Endpoint | str]
+        self,
+        owner: Hashable,
+        feeds: Mapping[str, NamedTensor],
+        fetches: Sequence[Endpoint | str],
+        signature: SignatureSpec | None = None,
     ) -> PreparedRequest:
-        """Prepares a request. A fetch that is a node's name gives None."""
+        """Prepares a request, which may be that of a `signature`. A fetch that is a node's name gives None."""
         unordered = owner, frozenset(feeds)
         with only_op_errors():
-            request = self.cache.get(unordered) or self._prepare(feeds, fetches)
+            request = self.cache.get(unordered) or self._prepare(feeds, fetches, signature)
         with self._lock:
             self._opened()
             # Threads that came at once must end up with one request, and so with one compiled program.
@@ -155,25 +161,32 @@ class RequestCache:
             raise UnimplementedError(f"cannot be initialised: {self.unusable[broken]}", node=request.nodes[broken])
 
     @collector.paused()
-    def _prepare(self, feeds: Mapping[str, NamedTensor], fetches: Sequence[Endpoint | str]) -> PreparedRequest:
+    def _prepare(
+        self, feeds: Mapping[str, NamedTensor], fetches: Sequence[Endpoint | str], signature: SignatureSpec | None
+    ) -> PreparedRequest:
         source, session = self._opened()
+        source = source.including(signature) if signature else source
         # So that the order in which a caller names its inputs changes neither a program nor its key on disk.
         feeds = {key: feeds[key] for key in sorted(feeds)}
         fed = [source.tensor(tensor.name) for tensor in feeds.values()]
         tensors = [fetch for fetch in fetches if isinstance(fetch, Endpoint)]
         targets = list(dict.fromkeys(fetch for fetch in fetches if isinstance(fetch, str)))
-        pruned = prune(session.graph, fed, tensors, targets)
+        gaps = [position for position, fetch in enumerate(fetches) if isinstance(fetch, str)]
+        if signature and signature.call and not tensors:
+            targets.append(signature.call)
+        pruned = prune(source.graph, fed, tensors, targets)
         self.require_usable(pruned)
         inputs = [
             _Feed(key, feed_spec(source, tensor, pruned, argument))
             for (key, tensor), argument in zip(feeds.items(), pruned.arguments)
         ]
         request = CheckedRequest(
-            session.prepare(fed, tensors, targets, [x.spec.shape for x in inputs]), inputs, session.resources.lock
+            session.prepare(fed, tensors, targets, [x.spec.shape for x in inputs], source.graph),
+            inputs,
+            session.resources.lock,
         )
-        if not targets:
+        if not gaps:
             return request
-        gaps = [position for position, fetch in enumerate(fetches) if isinstance(fetch, str)]
 
         def with_targets(values: Mapping[str, object], timeout: float | None) -> Results:
             results = request(values, timeout)

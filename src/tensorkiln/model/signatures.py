@@ -32,6 +32,8 @@ class Signature:
     outputs: Mapping[str, TensorSpec]
 
     def __init__(self, name: str, definition: SignatureSpec, loaded: LoadedModel) -> None:
+        # What its requests are cached under. The traces of one function share a name.
+        self._owner = name if definition.call is None else object()
         self.inputs = MappingProxyType({key: tensor.spec for key, tensor in definition.inputs.items()})
         self.outputs = MappingProxyType({key: tensor.spec for key, tensor in definition.outputs.items()})
         self._name, self._definition, self._loaded = name, definition, loaded
@@ -42,12 +44,12 @@ class Signature:
             inputs = keywords
         elif keywords:
             inputs = {**self._mapping(inputs), **keywords}
-        shortcut = self._shortcuts.get(self._name)
+        shortcut = self._shortcuts.get(self._owner)
         return (shortcut and shortcut(inputs)) or self._run(inputs, None)
 
     def run(self, inputs: Mapping[str, object], timeout: float | None = None) -> dict[str, Array]:
         """Calls the signature, and raises DeadlineExceededError after `timeout` seconds."""
-        shortcut = self._shortcuts.get(self._name) if timeout is None else None
+        shortcut = self._shortcuts.get(self._owner) if timeout is None else None
         return (shortcut and shortcut(inputs)) or self._run(inputs, timeout)
 
     def compile(self, shapes: Mapping[str, Sequence[int | None]] | None = None) -> None:
@@ -60,9 +62,9 @@ class Signature:
     def _run(self, inputs: Mapping[str, object], timeout: float | None) -> dict[str, Array]:
         if type(inputs) is not dict:
             inputs = self._mapping(inputs)
-        request = self._cache.get((self._name, *inputs)) or self._prepare(inputs)
+        request = self._cache.get((self._owner, *inputs)) or self._prepare(inputs)
         results = dict(zip(self._keys, request(inputs, timeout)))
-        self._loaded.note_long_call(self._name, request, inputs, self._keys)
+        self._loaded.note_long_call(self._owner, request, inputs, self._keys)
         return results
 
     def _mapping(self, inputs: object) -> Mapping[str, object]:
@@ -80,18 +82,19 @@ class Signature:
                 raise InvalidArgumentError(message, hint=nearest(str(key), self.inputs))
 
     def _prepare(self, inputs: Mapping[str, object]) -> PreparedRequest:
-        definition, source = self._definition, self._loaded.source
+        definition = self._definition
         self._require_known(inputs)
         if defaults := {key: value for key, value in definition.defaults.items() if key not in inputs}:
-            complete = self._cache.get((self._name, *inputs, *defaults)) or self._prepare({**inputs, **defaults})
+            complete = self._cache.get((self._owner, *inputs, *defaults)) or self._prepare({**inputs, **defaults})
             return lambda values, timeout: complete({**values, **defaults}, timeout)
         with only_op_errors():
+            source = self._loaded.source.including(definition)
             fetches = [source.tensor(tensor.name) for tensor in definition.outputs.values()]
             if missing := missing_inputs(source, definition, inputs):
                 raise InvalidArgumentError(
                     f"the signature {self._name!r} needs the input {describe_inputs(definition, missing)}"
                 )
-        return self._loaded.add(self._name, {key: definition.inputs[key] for key in inputs}, fetches)
+        return self._loaded.add(self._owner, {key: definition.inputs[key] for key in inputs}, fetches, definition)
 
     def __reduce__(self) -> tuple[object, ...]:
         return _signature_of, (self._loaded, self._name)
@@ -113,7 +116,10 @@ def precompile(signature: Signature, shapes: Mapping[str, object], *, for_this_p
         return cast(CheckedRequest, signature._prepare(dict.fromkeys(keys)))
 
     with only_op_errors():
-        required = {*missing_inputs(source, definition, definition.defaults), *definition.defaults}
+        required = {
+            *missing_inputs(source.including(definition), definition, definition.defaults),
+            *definition.defaults,
+        }
     feeds = {}
     for key, spec in request_for(definition.inputs).specs.items():
         shape = given.get(key)

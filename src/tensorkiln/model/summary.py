@@ -14,6 +14,7 @@ from tensorkiln.bridge.shape_inference import infer_shapes
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import InvalidArgumentError, NotFoundError, OpError, nearest
 from tensorkiln.frontends import read_source
+from tensorkiln.frontends.functions import SavedFunction
 from tensorkiln.frontends.source import NamedTensor, Source
 from tensorkiln.frontends.specs import TensorSpec, declared_spec, fits, shape_text
 from tensorkiln.graph.freezing import repair_frozen
@@ -120,6 +121,10 @@ class Summary:
     unsupported_elsewhere: dict[str, set[str]] = field(default_factory=dict)
     uncompiled: dict[tuple[str, str], set[str]] = field(default_factory=dict)  # by op and reason
     faults: dict[str, str] = field(default_factory=dict)  # why a request cannot even be looked at
+    # The graph of each request, by its title. Without signatures, the root object's functions count too.
+    examined: dict[str, Function] = field(default_factory=dict)
+    functions: dict[str, SavedFunction] = field(default_factory=dict)
+    function_faults: dict[str, str] = field(default_factory=dict)  # of those that are only listed
 
     def ops_by_device(self) -> dict[str, Counter[str]]:
         """Counts the nodes of each op that work on each device."""
@@ -145,8 +150,10 @@ def summarize(
         summary = Summary(source, device, _by_tensor(source, shapes), specs)
         for name, signature in source.signatures.items():
             summary.signatures[name] = _examine(summary, name, SignatureSummary(signature.inputs, signature.outputs))
+        _read_functions(summary)
         if not source.signatures:
             _examine_likely_request(summary)
+            _examine_functions(summary)
         if initializers := source.initializer_nodes():
             _note_unsupported(summary, prune(source.graph, (), (), initializers))
         _count_ops(summary)
@@ -183,6 +190,42 @@ def _examine_likely_request(summary: Summary) -> None:
     summary.likely_inputs, summary.likely_outputs = (list(side.values()) for side in examined)
 
 
+def _read_functions(summary: Summary) -> None:
+    functions = summary.source.functions
+    try:
+        names = list(functions)
+    except OpError as error:
+        (summary.function_faults if summary.source.signatures else summary.faults)["the object graph"] = str(error)
+        return
+    for name in names:
+        try:
+            summary.functions[name] = functions[name]
+        except OpError as error:
+            (summary.faults if _is_entry(summary, name) else summary.function_faults)[f"{name}()"] = str(error)
+
+
+def _is_entry(summary: Summary, function: str) -> bool:
+    """Tells whether a function takes the place of a signature."""
+    is_public = function == "__call__" or not (function.startswith("_") or "." in function)
+    return is_public and not summary.source.signatures
+
+
+def _examine_functions(summary: Summary) -> None:
+    entries = ((name, saved) for name, saved in summary.functions.items() if _is_entry(summary, name))
+    for name, trace in ((name, trace) for name, saved in entries for trace in saved.traces):
+        title, signature = f"{name}({trace.arguments_text})", trace.signature
+        assert signature.call
+        try:
+            source = summary.source.including(signature)
+            feeds = [source.tensor(x.name) for x in signature.inputs.values()]
+            request = prune(source.graph, feeds, (), [signature.call])
+            _note_unsupported(summary, request)
+            summary.examined[title] = request
+            validate(request, summary.unsupported)
+        except OpError as error:
+            summary.faults[title] = str(error)
+
+
 def _examine(summary: Summary, signature: str | None, tensors: SignatureSummary) -> SignatureSummary:
     """Records what keeps one request from running or compiling. Returns its tensors, with inferred shapes."""
     title = signature or "the likely outputs"
@@ -193,6 +236,7 @@ def _examine(summary: Summary, signature: str | None, tensors: SignatureSummary)
             if placement.reason and ops.lookup(placement.node.op):
                 summary.uncompiled.setdefault((placement.node.op, placement.reason), set()).add(placement.node.name)
         summary.requests.append(request)
+        summary.examined[title] = request.function
     except OpError as error:
         summary.faults[title] = str(error)
         return tensors

@@ -90,6 +90,7 @@ class OpDef:
     result_shapes: OpFunction | None = None  # with this rule, a program can call `host`
     needs_host: Callable[[Attrs], bool] | None = None  # tells for which attributes `lower` will not do
     is_repeatable: bool = False  # though it is stateful, running `host` again changes nothing
+    libraries: tuple[str, ...] = ()  # the optional ones that `host` imports
     modules: list[str] = field(default_factory=list)  # those under `ops` that register its parts, its declarer first
 
     @cached_property
@@ -320,6 +321,11 @@ class HostKernels(Registrar):
     A kernel must not write to its inputs. Where an op has both, the executor uses it and the compiler the lowering,
     unless `shapes` says when it is needed.
     """
+
+    def needs(self, library: str, *names: str) -> None:
+        """Notes that these ops import one of the optional `libraries`, so that `inspect` can tell if it is missing."""
+        for definition in map(OPS.__getitem__, names):
+            definition.libraries += (library,)
 
     def shapes(
         self, *names: str, when: Callable[[Attrs], bool] | None = None, is_repeatable: bool = False

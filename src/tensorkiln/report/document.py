@@ -7,10 +7,12 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from tensorkiln import dtypes
+from tensorkiln.frontends.functions import Trace
 from tensorkiln.frontends.source import NamedTensor
 from tensorkiln.frontends.specs import TensorSpec, shape_text
 from tensorkiln.frontends.tensorflow import tags_of
 from tensorkiln.graph.nodes import ARGUMENT, OUTPUT_DTYPES, OUTPUT_SHAPES, Callee, Function, Node, partial_shape
+from tensorkiln.model.readiness import missing_libraries
 from tensorkiln.model.summary import RequestSummary, Summary
 from tensorkiln.report import schema
 from tensorkiln.report.contents import Contents
@@ -34,17 +36,19 @@ def document(summary: Summary, contents: Contents) -> schema.ModelJson:
             name: {"inputs": _tensors(x.inputs), "outputs": _tensors(x.outputs)}
             for name, x in summary.signatures.items()
         },
+        "saved_functions": {name: list(map(_trace, saved.traces)) for name, saved in summary.functions.items()},
         "likely_inputs": list(map(_tensor, summary.likely_inputs)),
         "likely_outputs": list(map(_tensor, summary.likely_outputs)),
         "variables": {name: _spec(spec) for name, spec in summary.variables.items()},
         "op_counts": dict(sorted(summary.op_counts.items())),
         "unsupported": _by_op(summary.unsupported),
         "unsupported_elsewhere": _by_op(summary.unsupported_elsewhere),
+        "missing_libraries": _by_op(missing_libraries(summary)),
         "uncompiled": [
             {"op": op, "reason": reason, "nodes": sorted(names)}
             for (op, reason), names in sorted(summary.uncompiled.items())
         ],
-        "faults": summary.faults | contents.faults,
+        "faults": summary.faults | summary.function_faults | contents.faults,
         "nodes": _nodes(contents.nodes.values()),
         "functions": {name: _function(function) for name, function in contents.functions.items()},
         "requests": list(map(_request, summary.requests)),
@@ -61,6 +65,13 @@ def _tensor(tensor: NamedTensor) -> schema.TensorJson:
 
 def _tensors(tensors: Mapping[str, NamedTensor]) -> dict[str, schema.TensorJson]:
     return {key: _tensor(tensor) for key, tensor in tensors.items()}
+
+
+def _trace(trace: Trace) -> schema.TraceJson:
+    inputs, outputs = (
+        {key: _spec(x.spec) for key, x in side.items()} for side in (trace.signature.inputs, trace.signature.outputs)
+    )
+    return {"arguments": trace.arguments_text, "inputs": inputs, "outputs": outputs}
 
 
 def _by_op(nodes: Mapping[str, set[str]]) -> dict[str, list[str]]:

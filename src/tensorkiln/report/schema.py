@@ -21,6 +21,12 @@ class SignatureJson(TypedDict):
     outputs: dict[str, TensorJson]
 
 
+class TraceJson(TypedDict):
+    arguments: str
+    inputs: dict[str, SpecJson]
+    outputs: dict[str, SpecJson]
+
+
 class UncompiledJson(TypedDict):
     op: str
     reason: str
@@ -65,12 +71,14 @@ class ModelJson(TypedDict):
     checkpoint: str | None
     device: str
     signatures: dict[str, SignatureJson]
+    saved_functions: dict[str, list[TraceJson]]
     likely_inputs: list[TensorJson]
     likely_outputs: list[TensorJson]
     variables: dict[str, SpecJson]
     op_counts: dict[str, int]
     unsupported: dict[str, list[str]]
     unsupported_elsewhere: dict[str, list[str]]
+    missing_libraries: dict[str, list[str]]
     uncompiled: list[UncompiledJson]
     faults: dict[str, str]
     nodes: list[NodeJson]

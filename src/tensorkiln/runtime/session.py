@@ -81,17 +81,20 @@ class Session:
         fetches: Sequence[Endpoint],
         targets: Sequence[str],
         shapes: Sequence[PartialShape] | None = None,
+        graph: Function | None = None,
     ) -> Run:
         """Prepares a request, which gives an array for each fetch. `shapes` are those declared for the feeds.
 
-        The feeds' arrays must have the right dtypes, and be native, aligned and C-contiguous.
+        The feeds' arrays must have the right dtypes, and be native, aligned and C-contiguous. `graph` may have
+        more nodes than the session's own, if the same file always gives the same nodes for their names.
         """
+        graph = graph or self.graph
         declared = list(shapes or [None] * len(feeds))
         # Not through `self`: with no cycle, closing a model frees its programs at once.
         plan = cache(
             partial(
                 _plan,
-                self.graph,
+                graph,
                 (feeds, fetches, targets),
                 declared,
                 self.engine,
@@ -113,9 +116,7 @@ class Session:
         function, may_be_one_program, otherwise = plan()
         gives_arrays = _gives_arrays(function)
         run = dispatcher(stored if gives_arrays else None) if may_be_one_program else otherwise(None)
-        return (
-            run if gives_arrays else ReadingReferences(run, prune(self.graph, feeds, fetches, targets), self.resources)
-        )
+        return run if gives_arrays else ReadingReferences(run, prune(graph, feeds, fetches, targets), self.resources)
 
     def prepare_setup(self, request: Function) -> Run:
         """Prepares what runs once, such as an init op: node by node in the evaluator, on this session's state."""

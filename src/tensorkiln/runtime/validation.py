@@ -59,6 +59,11 @@ def unsupported_nodes(request: Function, custom_ops: Collection[str] = ()) -> li
     return _unsupported([nodes for _, nodes in _bodies(request, custom_ops)], custom_ops)
 
 
+def all_needed_nodes(request: Function) -> list[Node]:
+    """Lists the nodes that a request needs, in whichever function."""
+    return [node for _, nodes in _bodies(request, ()) for node in nodes.values()]
+
+
 def is_supported(op: str) -> bool:
     definition = ops.lookup(op)
     return definition is not None and bool(definition.lower or definition.host or op in PRIMITIVES)

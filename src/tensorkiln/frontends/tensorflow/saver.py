@@ -98,6 +98,16 @@ def saved_tensors(graph: Function, save_op: str) -> tuple[Function, list[SavedTe
     return Function("save", nodes), saved
 
 
+def saved_string(graph: Function, save_op: str, key: str) -> bytes:
+    """Returns the constant string that `save_op` writes under `key`. It is empty if there is none."""
+    saver, saved = saved_tensors(graph, save_op)
+    for tensor in (x.tensor for x in saved if x.entry.key == key):
+        value = saver.nodes[_origin(saver.nodes, tensor).node].attrs.get("value")
+        if isinstance(value, np.ndarray) and value.dtype == dtypes.STRING and value.size == 1:
+            return value.item()
+    return b""
+
+
 def _flattened(graph: Function, target: str) -> dict[str, Node]:
     """Returns the nodes that `target` needs, with control edges dropped and calls inlined: TF2's savers are calls."""
     nodes: dict[str, Node] = {}

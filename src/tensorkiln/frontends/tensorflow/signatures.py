@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from tensorkiln.formats import tensors
 from tensorkiln.formats.messages import Message
 from tensorkiln.frontends.source import NamedTensor, SignatureSpec
-from tensorkiln.frontends.specs import TensorSpec
+from tensorkiln.frontends.specs import TensorSpec, sparse_specs
 from tensorkiln.graph.nodes import partial_shape
 
 
@@ -31,14 +31,15 @@ def _signature(definition: Message) -> SignatureSpec:
 
 def _components(key: str, info: Message) -> Iterator[tuple[str, NamedTensor]]:
     """Yields a tensor under its key, or each dense part of a sparse or other composite tensor."""
-    if info.HasField("coo_sparse"):
-        for part in ("indices", "values", "dense_shape"):
-            yield f"{key}.{part}", NamedTensor(getattr(info.coo_sparse, f"{part}_tensor_name"), TensorSpec(None, None))
-    elif info.HasField("composite_tensor"):
+    if info.HasField("composite_tensor"):
         for index, component in enumerate(info.composite_tensor.components):
             yield from _components(f"{key}.{index}", component)
+        return
+    # Signatures that were written by hand often leave these out.
+    dtype = tensors.to_dtype(info.dtype) if info.dtype else None
+    shape = partial_shape(tensors.to_shape(info.tensor_shape)) if info.HasField("tensor_shape") else None
+    if info.HasField("coo_sparse"):
+        for part, spec in sparse_specs(dtype, len(shape) if shape else None).items():
+            yield f"{key}.{part}", NamedTensor(getattr(info.coo_sparse, f"{part}_tensor_name"), spec)
     else:
-        # Signatures that were written by hand often leave these out.
-        dtype = tensors.to_dtype(info.dtype) if info.dtype else None
-        shape = partial_shape(tensors.to_shape(info.tensor_shape)) if info.HasField("tensor_shape") else None
         yield key, NamedTensor(info.name, TensorSpec(dtype, shape))

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -16,18 +17,22 @@ from tensorkiln.errors import NotFoundError, OpError
 from tensorkiln.formats import checkpoints, folders, latest, model_files
 from tensorkiln.formats.assets import Assets
 from tensorkiln.formats.bundle import index_path
-from tensorkiln.frontends.source import Source
+from tensorkiln.frontends.source import SignatureSpec, Source
 from tensorkiln.frontends.state import NamedVariable, SavedState, SavePlan, SetupStep
 from tensorkiln.frontends.tensorflow import saver, saving
+from tensorkiln.frontends.tensorflow.objects import ObjectGraph
 from tensorkiln.frontends.tensorflow.restoring import CheckpointReader
 from tensorkiln.frontends.tensorflow.signatures import read_signatures
 from tensorkiln.frontends.tensorflow.variables import bindings_by_name, named_variable
 from tensorkiln.graph.importer import import_nodes, parse_endpoint
-from tensorkiln.graph.nodes import VARIABLES, Function
+from tensorkiln.graph.nodes import VARIABLES, Function, Node
 from tensorkiln.graph.pruning import prune
 from tensorkiln.support import files
 from tensorkiln.support.files import quoted
 from tensorkiln.support.locks import cached_property
+
+if TYPE_CHECKING:
+    from tensorkiln.frontends.functions import SavedFunction
 
 # Each takes a file's name as its last input.
 _FILE_READERS = ("ReadFile", "InitializeTableFromTextFile", "InitializeTableFromTextFileV2")
@@ -36,6 +41,23 @@ _FILE_READERS = ("ReadFile", "InitializeTableFromTextFile", "InitializeTableFrom
 class Tags(NamedTuple):
     chosen: list[str]  # of the MetaGraph that was read
     available: list[list[str]]  # of each MetaGraph in the file
+
+
+@dataclass(frozen=True, eq=False)
+class _Extended(Mapping[str, Node]):
+    """A graph's nodes and some more. Unlike a merged dict, it looks up only those that are asked for."""
+
+    own: Mapping[str, Node]
+    added: Mapping[str, Node]
+
+    def __getitem__(self, name: str) -> Node:
+        return self.added.get(name) or self.own[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return chain(self.own, (name for name in self.added if name not in self.own))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
 
 
 @dataclass(frozen=True)
@@ -48,6 +70,7 @@ class TensorFlowSource(Source):
     save_op: str | None
     init_op: str | None
     assets: Mapping[str, Path]  # the file whose path each of these tensors is fed
+    objects: ObjectGraph | None  # of a TF2 SavedModel
 
     @cached_property
     def _restorer(self) -> saver.Restorer:
@@ -63,6 +86,22 @@ class TensorFlowSource(Source):
     @property
     def variables(self) -> Mapping[str, NamedVariable]:
         return self._variables
+
+    @cached_property
+    def _functions(self) -> Mapping[str, SavedFunction]:
+        from tensorkiln.frontends.tensorflow.functions import SavedFunctions  # Most processes call only signatures.
+
+        return SavedFunctions(self.objects, self.path) if self.objects else {}
+
+    @property
+    def functions(self) -> Mapping[str, SavedFunction]:
+        return self._functions
+
+    def including(self, signature: SignatureSpec) -> Source:
+        if signature.call is None or self.objects is None:
+            return self
+        with files.decoding(self.path):
+            return replace(self, nodes=_Extended(self.nodes, self.objects.nodes_to_call(signature)))
 
     def read_assets(self) -> Assets:
         """Reads the files that the model lists as its assets, and those that constants in its graph name."""
@@ -154,6 +193,14 @@ def read_source(path: Path, tags: Collection[str] | None, checkpoint: Path | Non
     def existing(*names: str | None) -> str | None:
         return next((node for name in names if name and (node := parse_endpoint(name).node) in nodes), None)
 
+    # A bare GraphDef may hold a saver too, which then has the default names.
+    restore_op = existing(meta_graph.saver_def.restore_op_name, "save/restore_all")
+    save_op = existing(meta_graph.saver_def.save_tensor_name, "save/control_dependency")
+    objects = None
+    if serialized := file.object_graph():
+        objects = ObjectGraph(serialized, nodes, restore_op, save_op, list(assets))
+        with files.decoding(file.path):
+            objects.tie_variables()
     return TensorFlowSource(
         path=file.path,
         format=file.kind,
@@ -164,9 +211,9 @@ def read_source(path: Path, tags: Collection[str] | None, checkpoint: Path | Non
         fingerprint=file.fingerprint(),
         tags=Tags(sorted(meta_graph.meta_info_def.tags), file.tag_sets),
         is_checkpoint_given=checkpoint is not None,
-        # A bare GraphDef may hold a saver too, which then has the default names.
-        restore_op=existing(meta_graph.saver_def.restore_op_name, "save/restore_all"),
-        save_op=existing(meta_graph.saver_def.save_tensor_name, "save/control_dependency"),
+        restore_op=restore_op,
+        save_op=save_op,
         init_op=file.init_op(),
         assets=assets,
+        objects=objects,
     )

@@ -393,6 +393,10 @@ def encode_jpeg_variable_quality(image: Array, quality: Array) -> Array:
     return string(_encode_jpeg(image, scalar("quality", quality), dpi=(300, 300)))
 
 
+host_op.needs("simplejpeg", "DecodeImage", "DecodeJpeg", "DecodeAndCropJpeg", "ExtractJpegShape")
+host_op.needs("PIL.Image", "DecodeImage", "DecodePng", "DecodeGif", "EncodeJpeg", "EncodeJpegVariableQuality")
+
+
 def _image_shape(channels: int) -> ResultShape:
     return Unknown(_LIKELY_SIDE), Unknown(_LIKELY_SIDE), channels if channels in (1, 3, 4) else Unknown(3)
 
