@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 from support import differential, keras_testing
 from support.graph_comparison import scalar_function
+from support.stablehlo_text import SAMPLE, SAMPLE_TYPES, call_module
 from support.twins import counted, raw, tf, tf1, twins
 
 from fuzz.damage.trials import Model
@@ -27,7 +28,7 @@ def single_ops() -> list[list[Model]]:
 
 
 def models() -> list[Model]:
-    graphs = (_recurrence, _branches, _containers, _updates, _xla)
+    graphs = (_recurrence, _branches, _containers, _updates, _xla, _stablehlo)
     return [
         *(_frozen(build, functional=False) for build in graphs),
         *(_frozen(build, functional=True) for build in (_recurrence, _branches)),
@@ -124,6 +125,10 @@ def _xla(x) -> Iterator:
         xla.dynamic_update_slice(x, xla.dynamic_slice(x, [1, 1], [2, 2]), [0, 0]),
         xla.rng_bit_generator(tf.random.Algorithm.PHILOX.value, tf.constant([1, 2, 3], tf.uint64), [2, 3], tf.uint32),
     )
+
+
+def _stablehlo(x) -> Iterator:
+    yield call_module(SAMPLE, [x], SAMPLE_TYPES)
 
 
 def _meta(**saver_options) -> Model:

@@ -1,10 +1,12 @@
 """The sound inputs from which each target's run starts."""
 
+import runpy
 import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from support.differential import tensorflow, values
+from support.stablehlo_text import SAMPLE, SAMPLE_TYPES, serialized, type_of
 
 from fuzz.parsers.targets import WEIGHTS
 from tensorkiln import dtypes, flags
@@ -41,6 +43,14 @@ def _programs() -> Iterable[bytes]:
     return [text for text in texts if len(text) < 1500]
 
 
+def _modules() -> Iterable[bytes]:
+    for version in ("0.9.0", "0.12.0", None):
+        yield serialized(SAMPLE, SAMPLE_TYPES, version)
+    for case in runpy.run_path(str(Path(__file__).parents[2] / "tests/ops/xla/test_module_ops.py"))["CASES"]:
+        body, *inputs = case.values[0]
+        yield serialized(body, list(map(type_of, inputs)))
+
+
 def _flag_lines() -> Iterable[bytes]:
     for name, flag in flags.DEFINITIONS.items():
         value = flag.metadata["form"].partition("|")[0].replace("N", "3")
@@ -54,5 +64,6 @@ CORPORA: dict[str, Callable[[], Iterable[bytes]]] = {
     "exported-weights": lambda: [b"".join(WeightsFile(WEIGHTS, "").pieces())],
     "flags": _flag_lines,
     "hlo": _programs,
+    "stablehlo": _modules,
     "wire": _graphs,
 }

@@ -13,7 +13,8 @@ if __name__ == "__main__":
     from tensorkiln.errors import OpError
 
     program, name, corpus, *options = sys.argv
-    with atheris.instrument_imports(include=["tensorkiln.formats", "tensorkiln.hlo.parser", "tensorkiln.hlo.shapes"]):
+    watched = [f"tensorkiln.{name}" for name in ("formats", "hlo.parser", "hlo.shapes", "stablehlo")]
+    with atheris.instrument_imports(include=watched):
         parse = TARGETS[name](Path(tempfile.mkdtemp(dir=Path(corpus).parent)))
 
     @atheris.instrument_func

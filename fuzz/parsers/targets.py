@@ -71,6 +71,34 @@ def _hlo(folder: Path) -> Parse:
     return parse
 
 
+def _stablehlo(folder: Path) -> Parse:
+    """Whatever is read is also lowered, for arguments of the types that it declares."""
+    from tensorkiln import dtypes, ops
+    from tensorkiln.bridge.lowering import lower
+    from tensorkiln.graph.nodes import ARGUMENT, Endpoint, Function, Node
+    from tensorkiln.ops.filters import cpu_filter
+    from tensorkiln.ops.resources import Resources
+    from tensorkiln.stablehlo import bytecode  # noqa: F401
+    from tensorkiln.stablehlo.artifact import Artifact
+    from tensorkiln.stablehlo.module import Tensor
+
+    definition = ops.definition("XlaCallModule")
+
+    def parse(data: bytes) -> object:
+        module = Artifact(data)
+        types = [x for x in module.module.main.arguments.values() if isinstance(x, Tensor)]
+        inputs = [np.zeros([3 if n is None else min(n, 20) for n in x.shape or ()][:4], x.dtype) for x in types]
+        attrs = {**definition.defaults, "version": 9, "platforms": ["CPU"], "module": module}
+        attrs |= {"Tin": [x.dtype for x in types], "Tout": [dtypes.F32]}
+        definition.verify(attrs)
+        names = tuple(f"input{i}" for i in range(len(inputs)))
+        call = Node("call", definition.name, tuple(map(Endpoint, names)), attrs=attrs)
+        nodes = {x.name: x for x in [*(Node(name, ARGUMENT) for name in names), call]}
+        return lower(Function("f", nodes, names, (Endpoint("call"),)), inputs, Resources(), cpu_filter)
+
+    return parse
+
+
 def _flags(folder: Path) -> Parse:
     import atheris
 
@@ -124,5 +152,6 @@ TARGETS: dict[str, Callable[[Path], Parse]] = {
     "exported-weights": _exported_weights,
     "flags": _flags,
     "hlo": _hlo,
+    "stablehlo": _stablehlo,
     "wire": _wire,
 }

@@ -12,6 +12,8 @@ MAX_COMPILED_DEPTH = 48
 MAX_INSTANCES = 1000
 # Of the tensors in one input or output of a node, such as the values of a concatenation.
 MAX_ARGUMENT_LENGTH = 1_000_000
+# Of the entries in one dictionary of a StableHLO module, and of the types in one of its tuples.
+MAX_MODULE_ITEMS = 10_000
 
 MAX_RANK = 64  # NumPy's limit
 # This also holds for a tensor that is fused away, since a kernel cannot be interrupted.

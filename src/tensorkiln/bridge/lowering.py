@@ -171,7 +171,7 @@ def _trace(tracer: Tracer, function: Function, arguments: Sequence[HostValue], i
     updated = {variable: x for variable, x in storage.items() if isinstance(x.type, RefType)}
     read = {variable: x for variable, x in storage.items() if isinstance(x, Parameter) and x.weight}
     read_each_call = {variable: x for variable, x in storage.items() if not (variable in updated or variable in read)}
-    weights = {node: weight for node, weight in tracer.weights.items() if weight[0] in live}
+    weights = {name: weight for name, weight in tracer.weights.items() if weight[0] in live}
     parameters = [
         *used.values(),
         *updated.values(),
@@ -181,7 +181,7 @@ def _trace(tracer: Tracer, function: Function, arguments: Sequence[HostValue], i
         *(parameter for parameter, _ in weights.values()),
     ]
     replaced = [(x.variable, cast(TensorType, x.ref.content)) for x in replacements]
-    constants: dict[Hashable, Array] = {node: array for node, (_, array) in weights.items()}
+    constants: dict[Hashable, Array] = {name: array for name, (_, array) in weights.items()}
     computation = Computation(parameters, results, effects.token)
     called = tracer.host_calls.called if tracer.host_calls else {}
     bindings = Bindings(

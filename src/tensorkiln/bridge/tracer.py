@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import cast
@@ -95,7 +96,7 @@ class Tracer:
         self.late = symbols.conditions.late = LateSizes(facts.late_numbers, self._nodes, facts.specializes)
         self.constants = Constants(symbols, self.late, facts.pins_only_weights)
         self.variables = Variables(self.constants, symbols, facts.written)
-        self.weights: dict[Node, tuple[Value, Array]] = {}
+        self.weights: dict[Hashable, tuple[Value, Array]] = {}
         self.host_calls = HostCalls(host_ops, self.late) if host_ops else None
         self.has_xla_op = False
         self.taken: dict[tuple[Value, int], int] = {}
@@ -335,16 +336,25 @@ class Tracer:
     def shared_constant(self, value: Traced) -> Value | None:
         return self.constants.shared(value)
 
-    def embed(self, array: Array) -> Value:
+    def embed(self, array: Array, key: Hashable = None) -> Value:
         if array.size <= _LARGEST_LITERAL:
-            return hlo.constant(array)
+            return hlo.constant(np.asarray(array, order="C"))
         if array.dtype != dtypes.STRING and _is_splat(array):
             return hlo.full(array.shape, array.flat[0], array.dtype)
-        if self.node not in self.weights:
+        if (name := (self.node, key)) not in self.weights:
             weight = hlo.parameter(TensorType(array.dtype, array.shape), weight=True)
-            self.weights[self.node] = weight, np.require(array, requirements=["C", "A"])
+            self.weights[name] = weight, np.require(array, requirements=["C", "A"])
             self.constants.define(weight, array)
-        return self.weights[self.node][0]
+        return self.weights[name][0]
+
+    @contextmanager
+    def region(self) -> Iterator[None]:
+        self.variables.enter_region()
+        try:
+            with self.late.region():
+                yield
+        finally:
+            self.variables.forget(self.variables.leave_region().stored)
 
     def variable(self) -> ModelVariable:
         return self.variables.handle(self._resources.variable(self.node))

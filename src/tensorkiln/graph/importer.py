@@ -32,6 +32,7 @@ from tensorkiln.graph.nodes import (
 )
 from tensorkiln.hlo.types import PartialShape
 from tensorkiln.limits import MAX_INSTANCES, MAX_NODES
+from tensorkiln.stablehlo.artifact import Artifact
 from tensorkiln.support.locks import Lock
 
 _CALL = "StatefulPartitionedCall"
@@ -176,7 +177,12 @@ class _Importer:
 
     def _op_and_attrs(self, node_def: Message, bindings: Bindings) -> tuple[str, dict[str, AttrValue]]:
         op = _SUCCESSORS.get(node_def.op, node_def.op)
-        attrs = self._defaults(op) | self._attrs(node_def.attr, bindings)
+        # A module may hold all the weights, which as text would take several times their size.
+        modules = (
+            {x.key: Artifact(x.value.s) for x in node_def.attr if x.key == "module"} if op == "XlaCallModule" else {}
+        )
+        given = (x for x in node_def.attr if x.key not in modules) if modules else node_def.attr
+        attrs = self._defaults(op) | self._attrs(given, bindings) | modules
         if op in self._functions:
             op, attrs = _CALL, self._defaults(_CALL) | self._call_attrs(op, attrs)
         if op == "Placeholder" and self._producer <= _LAST_PRODUCER_WITHOUT_SCALAR_PLACEHOLDERS:

@@ -60,6 +60,7 @@ class Node:
 
     bool, int, float, `str` (UTF-8 with surrogateescape), a NumPy dtype, a read-only array for a tensor, a tuple
     for a shape (-1 is an unknown size, None an unknown rank), a `Callee` for a function, or a list of these.
+    A StableHLO module is an `Artifact`.
     """
 
     name: str

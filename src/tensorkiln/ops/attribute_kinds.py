@@ -13,6 +13,7 @@ import numpy as np
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.graph.nodes import Callee
 from tensorkiln.hlo.ir import Function
+from tensorkiln.stablehlo.artifact import Artifact
 
 AttrValue: TypeAlias = Any  # its type follows from the attribute's kind, which `check` enforces
 Attrs: TypeAlias = Mapping[str, AttrValue]
@@ -27,7 +28,15 @@ class AttrKind(NamedTuple):
         return f"list({self.item})" if self.is_list else self.item
 
 
-_BY_CLASS = {bool: "bool", int: "int", float: "float", str: "string", np.ndarray: "tensor", Callee: "func"}
+_BY_CLASS = {
+    bool: "bool",
+    int: "int",
+    float: "float",
+    str: "string",
+    np.ndarray: "tensor",
+    Callee: "func",
+    Artifact: "string",
+}
 _BY_ANNOTATION = {
     **{cls.__name__: item for cls, item in _BY_CLASS.items()},
     **dict.fromkeys(["Shape", "Shape | None", "PartialShape"], "shape"),

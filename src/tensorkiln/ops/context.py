@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
 from typing import Protocol
 
 from tensorkiln.dtypes import Array, DType
@@ -43,8 +44,11 @@ class TracingContext(LoweringContext, Protocol):
     def depth(self) -> int:
         """Returns how many run-time branches and loops lie around the node."""
 
-    def embed(self, array: Array) -> Value:
-        """Embeds the node's own constant tensor, however large."""
+    def embed(self, array: Array, key: Hashable = None) -> Value:
+        """Embeds the node's own constant tensor, however large. If it has several, `key` tells them apart."""
+
+    def region(self) -> AbstractContextManager[None]:
+        """Surrounds the tracing of a branch or a part of a loop, for a lowering that builds its own."""
 
     def tensor(self, x: Traced) -> Value:
         """Reads a reference, or fixes the length of a stacked list."""

@@ -89,6 +89,7 @@ class OpDef:
     host: OpFunction | None = None
     result_shapes: OpFunction | None = None  # with this rule, a program can call `host`
     needs_host: Callable[[Attrs], bool] | None = None  # tells for which attributes `lower` will not do
+    verify: Callable[[Attrs], None] | None = None  # raises for attributes with which no engine could run it
     is_repeatable: bool = False  # though it is stateful, running `host` again changes nothing
     libraries: tuple[str, ...] = ()  # the optional ones that `host` imports
     modules: list[str] = field(default_factory=list)  # those under `ops` that register its parts, its declarer first
@@ -303,6 +304,15 @@ class Lowerings(Registrar):
     def __init__(self, module: str, *, cpu_only: bool = False) -> None:
         super().__init__(module)
         self._cpu_only = cpu_only
+
+    def verifier(self, name: str) -> Callable[[Callable[[Attrs], None]], Callable[[Attrs], None]]:
+        """Returns a decorator that registers a check of an op's attributes, which is made before any lowering."""
+
+        def register(verify: Callable[[Attrs], None]) -> Callable[[Attrs], None]:
+            OPS[name].verify = verify
+            return verify
+
+        return register
 
     def _attach(self, definition: OpDef, function: OpFunction) -> None:
         definition.lower, definition.cpu_only = function, self._cpu_only

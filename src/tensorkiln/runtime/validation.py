@@ -106,6 +106,8 @@ class _Checker:
         definition = ops.definition(node.op)
         needed = _ports(node, definition, definition.inputs)
         definition.check_types(node.attrs)
+        if definition.verify:
+            definition.verify(node.attrs)
         if len(needed) != len(node.inputs):
             raise InvalidArgumentError(f"has {len(node.inputs)} inputs, but needs {len(needed)}")
         for port, source in zip(needed, node.inputs):

@@ -162,10 +162,10 @@ def unknown(x):
 MISFITS = {
     "cannot read dimension_numbers": lambda x: xla.xla_dot(x, x, b"\xff", ""),
     "must be distinct and in": lambda x: xla.xla_dot(x, x, BATCHED, ""),
-    "does not permute": lambda x: xla.xla_conv(x, x, [1], [[0, 0]], [1], [1], 1, CHANNELS_FIRST, ""),
+    "does not permute": lambda x: xla.xla_conv(x[None], x, [1], [[0, 0]], [1], [1], 1, CHANNELS_FIRST, ""),
     "do not suit shape": lambda x: xla.xla_gather(x, [0], [1, 9], ROWS, False),
     "must have 2 components": lambda x: scatter(x, [[0]], [[1.0]]),
-    "the updates must be": lambda x: scatter(x, [[0, 0]], x),
+    "the windows of updates": lambda x: scatter(x, [[0, 0]], x),
     r"start_indices must have shape \[2\]": lambda x: xla.xla_dynamic_slice(x, unknown([0]), unknown([1, 1])),
     "source must have shape": lambda x: select_and_scatter(x, x),
     "below the rank 2": lambda x: xla.xla_reduce(x, 0.0, [2], binary(tf.add)),

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import I32
-from tensorkiln.hlo import Operand, Value
+from tensorkiln.hlo import Dim, Operand, Value
 from tensorkiln.hlo.linalg import stacks
 from tensorkiln.hlo.linalg.stacks import COLUMNS, ROWS, line, squared, total, with_line
 from tensorkiln.hlo.sizes import minimum
@@ -39,10 +39,10 @@ class Reflection:
         return a - total(a * hlo.swap_last_axes(self.vector), COLUMNS) * hlo.adjoint(self.vector * self.factor)
 
 
-def qr_factors(a: Value, full: bool, pivoting: bool = False) -> tuple[Value, Value, Value]:
-    """Computes Q, R, and the order of the columns of `a` in their product.
+def reflections(a: Value, pivoting: bool = False) -> list[Value]:
+    """Computes R, which has rounding errors below its diagonal, the columns' order, and each step's vector and factor.
 
-    Pivoting takes the longest remaining one first.
+    Pivoting takes the longest remaining column first.
     """
     count, rows, columns = a.shape
     steps = minimum(rows, columns)
@@ -61,12 +61,22 @@ def qr_factors(a: Value, full: bool, pivoting: bool = False) -> tuple[Value, Val
         hlo.iota(I32, (count, 1, columns), COLUMNS),
         *(hlo.zeros((count, n, steps), a.dtype) for n in (rows, 1)),
     ]
-    r, order, vectors, factors = stacks.repeat(steps, clear, start)
+    return stacks.repeat(steps, clear, start)
+
+
+def product_of_adjoints(vectors: Value, factors: Value, columns: Dim) -> Value:
+    """Computes the first columns of Q, which undoes these reflections."""
+    count, rows, steps = vectors.shape
 
     def accumulate(done: Value, q: Value) -> Value:
         k = steps - 1 - done
         return Reflection(line(vectors, COLUMNS, k), hlo.conjugate(line(factors, COLUMNS, k))).times(q)
 
-    inner = rows if full else steps
-    (q,) = stacks.repeat(steps, accumulate, [stacks.identity((count, rows, inner), a.dtype)])
-    return q, stacks.upper_triangle(hlo.slice_axis(r, ROWS, 0, inner)), order
+    return stacks.repeat(steps, accumulate, [stacks.identity((count, rows, columns), vectors.dtype)])[0]
+
+
+def qr_factors(a: Value, full: bool, pivoting: bool = False) -> tuple[Value, Value, Value]:
+    """Computes Q, R, and the order of the columns of `a` in their product."""
+    r, order, vectors, factors = reflections(a, pivoting)
+    inner = vectors.shape[ROWS if full else COLUMNS]
+    return product_of_adjoints(vectors, factors, inner), stacks.upper_triangle(hlo.slice_axis(r, ROWS, 0, inner)), order

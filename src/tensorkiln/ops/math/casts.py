@@ -8,6 +8,7 @@ from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import C64, COMPLEX, F32, F64, INEXACT, NUMBERS, DType
 from tensorkiln.errors import UnimplementedError
 from tensorkiln.hlo import Value
+from tensorkiln.hlo.general import bits
 from tensorkiln.ops.preconditions import require
 from tensorkiln.ops.registry import Lowerings
 
@@ -34,47 +35,16 @@ def cast(x: Value, *, SrcT: DType, DstT: DType, Truncate: bool) -> Value:
     if SrcT in COMPLEX and DstT not in COMPLEX:
         x = hlo.real(x)
     if (SrcT, DstT) == (dtypes.BF16, dtypes.BOOL):  # TensorFlow tests the bits, so a denormal is true.
-        x = _as_words(x) & 0x7FFF
+        x = hlo.bitcast(x, dtypes.U16) & 0x7FFF
     # TensorFlow truncates to bfloat16 only from float32.
     if Truncate and {SrcT, DstT} <= INEXACT and (DstT != dtypes.BF16 or SrcT == F32):
         x = _drop_low_bits(x, dtypes.real_part(DstT))
     return hlo.convert(x, DstT)
 
 
-def _as_words(x: Value) -> Value:
-    """Returns the bits of `x` as unsigned integers. A complex number gives two, along a new last axis."""
-    if x.dtype in COMPLEX:
-        x = hlo.stack([hlo.real(x), hlo.imag(x)], x.rank)
-    return hlo.bitcast(x, dtypes.unsigned(x.dtype))
-
-
-def _regroup(words: Value, target: DType) -> Value:
-    """Regroups little-endian bytes into words of another size, in no particular shape."""
-    narrow, wide = sorted([words.dtype, target], key=lambda dtype: dtype.itemsize)
-    count, bits = wide.itemsize // narrow.itemsize, 8 * narrow.itemsize
-    if count == 1:
-        return words
-    if target == narrow:
-        shifts = hlo.iota(wide, [count]) * bits
-        return hlo.convert(hlo.expand_dims(words, words.rank) >> shifts, target)
-    pieces = hlo.convert(hlo.reshape(words, [words.size // count, count]), wide)
-    return hlo.reduce_sum(pieces << hlo.iota(wide, [count]) * bits, [1])
-
-
 @op("Bitcast", inputs=["input: T"], outputs=["output: type"], T=NUMBERS, type=NUMBERS)
 def bitcast(x: Value, *, type: DType) -> Value:
-    shape = x.shape
-    if x.dtype.itemsize > type.itemsize:
-        shape = (*shape, x.dtype.itemsize // type.itemsize)
-    elif x.dtype.itemsize < type.itemsize:
-        count = type.itemsize // x.dtype.itemsize
-        require(shape[-1:] == (count,), f"one {type} needs a last axis of size {count}, but the input is {x.type}")
-        shape = shape[:-1]
-    part = dtypes.real_part(type)
-    parts = hlo.bitcast(_regroup(_as_words(x), dtypes.unsigned(part)), part)
-    if type not in COMPLEX:
-        return hlo.reshape(parts, shape)
-    return hlo.make_complex(*hlo.unstack(hlo.reshape(parts, (*shape, 2)), len(shape)))
+    return bits.reinterpret(x, type)
 
 
 @op("Complex", inputs=["real: T", "imag: T"], outputs=["out: Tout"], attrs={"T": F32, "Tout": C64}, T={F32, F64})

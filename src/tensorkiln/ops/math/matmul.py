@@ -10,15 +10,13 @@ from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import BF16, F32, NUMBERS, DType
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.hlo import Dim, Value
+from tensorkiln.hlo.general.products import Labels, arranged, contract
 from tensorkiln.hlo.sizes import identical
 from tensorkiln.ops.operands import widen
 from tensorkiln.ops.preconditions import require, require_min_rank, require_rank
 from tensorkiln.ops.registry import Lowerings
 
 op = Lowerings(__name__)
-
-# One name for each axis of a tensor.
-Labels = Sequence[Hashable]
 
 _SUBSCRIPT = re.compile(r"([^.]*)(\.\.\.)?([^.]*)")
 
@@ -82,32 +80,6 @@ def batch_matmul_v1(x: Value, y: Value, *, adj_x: bool, adj_y: bool) -> Value:
 @op("BatchMatMulV3", inputs=["x: Ta", "y: Tb"], outputs=["output: Tout"], attrs=_ADJOINTS, Tout=NUMBERS)
 def batch_matmul_v3(x: Value, y: Value, *, adj_x: bool, adj_y: bool, Tout: DType) -> Value:
     return batch_matmul_v2(hlo.convert(x, Tout), hlo.convert(y, Tout), adj_x=adj_x, adj_y=adj_y)
-
-
-def _arranged(x: Value, labels: Labels, order: Labels) -> Value:
-    return hlo.transpose(x, map(labels.index, order))
-
-
-def contract(left: Value, left_labels: Labels, right: Value, right_labels: Labels, result_labels: Labels) -> Value:
-    """Computes the general dot product. It sums over the labels that both sides have and the result lacks.
-
-    No tensor has a label twice, a label has one size, and a label of one side alone is in the result.
-    """
-    sizes = dict(zip([*left_labels, *right_labels], left.shape + right.shape))
-    batch = [label for label in result_labels if label in left_labels and label in right_labels]
-    summed = [label for label in left_labels if label not in result_labels]
-    rows = [label for label in left_labels if label not in right_labels]
-    columns = [label for label in right_labels if label not in left_labels]
-
-    def matrices(x: Value, labels: Labels, *groups: Labels) -> Value:
-        merged = [math.prod(sizes[label] for label in group) for group in groups]
-        x = _arranged(x, labels, [*batch, *groups[0], *groups[1]])
-        return hlo.reshape(x, [*x.shape[: len(batch)], *merged])
-
-    left, right = matrices(left, left_labels, rows, summed), matrices(right, right_labels, summed, columns)
-    labels = [*batch, *rows, *columns]
-    product = hlo.dot(left, right) if summed else left * right
-    return _arranged(hlo.reshape(product, [sizes[label] for label in labels]), labels, result_labels)
 
 
 def _split_subscript(subscript: str) -> tuple[str, bool, str]:
@@ -182,7 +154,7 @@ def einsum(inputs: list[Value], *, equation: str) -> Value:
 
     operands = [_without_stretched_axes(x, labels, sizes) for x, labels in operands]
     if len(operands) == 1:
-        result = _arranged(*_simplified(*operands[0], distinct), distinct)
+        result = arranged(*_simplified(*operands[0], distinct), distinct)
     else:
         left, right = operands
         left, right = _simplified(*left, [*distinct, *right[1]]), _simplified(*right, [*distinct, *left[1]])

@@ -9,8 +9,9 @@ from typing import NamedTuple
 from tensorkiln import hlo
 from tensorkiln.dtypes import F16, F32, I32
 from tensorkiln.hlo import Dim, Value
+from tensorkiln.hlo.general.products import contract
 from tensorkiln.hlo.sizes import at_most
-from tensorkiln.ops.math.matmul import batch_matmul, contract
+from tensorkiln.ops.math.matmul import batch_matmul
 from tensorkiln.ops.preconditions import require_one_shape, require_rank, require_shape
 from tensorkiln.ops.registry import Lowerings, Signature
 

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import C64, COMPLEX, F32, F64, Array, DType
 from tensorkiln.hlo import Shape, Value
+from tensorkiln.hlo.general import fourier
 from tensorkiln.hlo.primitives import FftType
 from tensorkiln.hlo.sizes import at_most, fixed_shape, identical
 from tensorkiln.ops.preconditions import require, require_min_rank, require_shape
@@ -18,17 +17,6 @@ _COMPLEX = Signature(
     inputs=["input: Tcomplex"], outputs=["output: Tcomplex"], attrs={"Tcomplex": C64}, Tcomplex=COMPLEX
 )
 _REAL = Signature(attrs={"Treal": F32, "Tcomplex": C64}, constants=["fft_length"], Treal={F32, F64}, Tcomplex=COMPLEX)
-
-
-def _transform(z: Value, axes: Iterable[int], kind: FftType) -> Value:
-    """Transforms a complex tensor along `axes`, which count back from the end."""
-    for axis in axes:
-        z = _complex(hlo.fft([hlo.real(z), hlo.imag(z)], kind, z.rank + axis, z.shape[axis]))
-    return z
-
-
-def _complex(pairs: Value) -> Value:
-    return hlo.make_complex(*hlo.unstack(pairs, pairs.rank - 1))
 
 
 def _shapes(x: Value, rank: int, lengths: Array, real: DType, complex: DType) -> tuple[Shape, Shape]:
@@ -54,7 +42,7 @@ def _register(suffix: str, rank: int) -> None:
     def complex_transform(x: Value, kind: FftType) -> Value:
         require_min_rank("the input", x, rank)
         x = hlo.reshape(x, x.shape[:-rank] + fixed_shape(x.shape[-rank:]))
-        return x if identical(x.size, 0) else _transform(x, range(-rank, 0), kind)
+        return x if identical(x.size, 0) else fourier.transform(x, range(-rank, 0), kind)
 
     op(f"FFT{suffix}", _COMPLEX)(lambda x: complex_transform(x, FftType.FFT))
     op(f"IFFT{suffix}", _COMPLEX)(lambda x: complex_transform(x, FftType.IFFT))
@@ -65,8 +53,7 @@ def _register(suffix: str, rank: int) -> None:
         cropped = _cropped(x, signal)
         if identical(x.size * cropped.size, 0):
             return hlo.zeros(spectrum, Tcomplex)
-        rows = _complex(hlo.fft([cropped], FftType.RFFT, x.rank - 1, signal[-1]))
-        return _transform(rows, range(-rank, -1), FftType.FFT)
+        return fourier.real_transform(cropped, rank)
 
     @op(f"IRFFT{suffix}", _REAL, inputs=["input: Tcomplex", "fft_length: int32"], outputs=["output: Treal"])
     def irfft(x: Value, lengths: Array, *, Treal: DType) -> Value:
@@ -74,8 +61,7 @@ def _register(suffix: str, rank: int) -> None:
         cropped = _cropped(x, spectrum)
         if identical(x.size * cropped.size, 0):
             return hlo.zeros(signal, Treal)
-        rows = _transform(cropped, range(-rank, -1), FftType.IFFT)
-        return hlo.fft([hlo.real(rows), hlo.imag(rows)], FftType.IRFFT, x.rank - 1, signal[-1])
+        return fourier.inverse_real_transform(cropped, rank, signal[-1])
 
 
 for _rank, _suffix in enumerate(["", "2D", "3D"], 1):

@@ -6,9 +6,11 @@ from tensorkiln import hlo
 from tensorkiln.dtypes import INDICES, PLAIN, Array
 from tensorkiln.graph.nodes import Callee
 from tensorkiln.hlo import Value
+from tensorkiln.hlo.general import windows
+from tensorkiln.hlo.primitives import Window
 from tensorkiln.ops.context import LoweringContext
-from tensorkiln.ops.operands import flat_positions, int_vector
-from tensorkiln.ops.preconditions import require, require_rank, require_shape
+from tensorkiln.ops.operands import int_vector
+from tensorkiln.ops.preconditions import require
 from tensorkiln.ops.registry import Lowerings
 from tensorkiln.ops.xla.dimensions import padding_pairs
 from tensorkiln.ops.xla.scalar_functions import scalar_function
@@ -47,10 +49,9 @@ _DILATED_WINDOW = [*_WINDOW, "base_dilations", "window_dilations"]
 )
 def reduce_window(x: Value, initial: Value, *geometry: Array, computation: Callee, context: LoweringContext) -> Value:
     window, strides, spacing, dilation = (int_vector(name, v, x.rank) for name, v in zip(_DILATED_WINDOW, geometry))
-    padding = padding_pairs(geometry[-1], x.rank)
-    spread = hlo.pad(x, initial, [0] * x.rank, [0] * x.rank, [gap - 1 for gap in spacing])
-    reducer = scalar_function(context, computation)
-    return hlo.reduce_window([spread], [initial], reducer, window, strides, padding, dilation)[0]
+    padding = tuple((low, high) for low, high in padding_pairs(geometry[-1], x.rank))
+    sliding = Window(tuple(window), tuple(strides), padding, tuple(dilation))
+    return windows.reduce_window([x], [initial], scalar_function(context, computation), sliding, spacing)[0]
 
 
 @op(
@@ -80,17 +81,6 @@ def select_and_scatter(
     scatter: Callee,
     context: LoweringContext,
 ) -> Value:
-    def choose(best: Value, best_place: Value, other: Value, place: Value) -> list[Value]:
-        verdicts = scalar_function(context, select)(best, other)
-        types = [str(verdict.type) for verdict in verdicts]
-        require(types == ["pred[]"], f"select must return [pred[]], but returns [{', '.join(types)}]")
-        keep = (place < 0) | ((best_place >= 0) & verdicts[0])  # padding has place -1
-        return [hlo.select(keep, best, other), hlo.select(keep, best_place, place)]
-
-    require_rank("init_value", initial, 0)
     sizes, steps = (int_vector(name, vector, x.rank) for name, vector in zip(_WINDOW, (window, strides)))
-    edges = padding_pairs(padding, x.rank)
-    _, chosen = hlo.reduce_window([x, flat_positions(x.shape)], [0, -1], choose, sizes, steps, edges)
-    require_shape("source", source, chosen.shape)
-    result = hlo.scatter(hlo.full([x.size], initial, x.dtype), [chosen], source, scalar_function(context, scatter))
-    return hlo.reshape(result, x.shape)
+    functions = scalar_function(context, select), scalar_function(context, scatter)
+    return windows.select_and_scatter(x, source, initial, sizes, steps, padding_pairs(padding, x.rank), *functions)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from tensorkiln import dtypes, hlo
-from tensorkiln.dtypes import FLOATS, REALS, Array
+from tensorkiln.dtypes import REALS, Array
 from tensorkiln.graph.nodes import Callee
 from tensorkiln.hlo import Value
+from tensorkiln.hlo.general import bits, sorting
 from tensorkiln.ops.context import LoweringContext
 from tensorkiln.ops.operands import normalize_axis
 from tensorkiln.ops.preconditions import require_min_rank, require_one_shape, require_rank
@@ -31,24 +30,16 @@ def variadic_sort(
 def sort_along(inputs: list[Value], *, dimension: int, comparator: Callee, context: LoweringContext) -> list[Value]:
     """Sorts along a dimension given as an attribute. The importer puts this op in place of an older XlaVariadicSort."""
     require_one_shape(inputs)
-    axis, last = normalize_axis(dimension, inputs[0].rank, "dimension"), inputs[0].rank - 1
-    rows = [hlo.move_axis(x, axis, last) for x in inputs]
-    return [hlo.move_axis(x, last, axis) for x in hlo.sort(rows, scalar_function(context, comparator))]
-
-
-def _flip_negatives(bits: Value) -> Value:
-    """Turns sign and magnitude into two's complement, or back."""
-    return hlo.select(bits < 0, bits ^ np.iinfo(bits.dtype).max, bits)
+    axis = normalize_axis(dimension, inputs[0].rank, "dimension")
+    return sorting.sort(inputs, axis, scalar_function(context, comparator))
 
 
 def _sort_by_key(keys: Value, *payloads: Value) -> list[Value]:
     """Sorts in ascending order, and floats in IEEE's total order: -NaN, -inf, ..., -0, +0, ..., inf, NaN."""
     require_one_shape([keys, *payloads])
     require_min_rank("the keys", keys, 1)
-    if keys.dtype not in FLOATS:
-        return hlo.sort([keys, *payloads], lambda left, right, *_: left < right)
-    ordinals, *others = _sort_by_key(_flip_negatives(hlo.bitcast(keys, dtypes.signed(keys.dtype))), *payloads)
-    return [hlo.bitcast(_flip_negatives(ordinals), keys.dtype), *others]
+    ordinals, *others = hlo.sort([bits.ordinals(keys), *payloads], lambda left, right, *_: left < right)
+    return [bits.from_ordinals(ordinals, keys.dtype), *others]
 
 
 @op("XlaSort", inputs=["input: T"], outputs=["output: T"], T=REALS | {dtypes.BOOL})
