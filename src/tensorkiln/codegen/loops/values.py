@@ -304,9 +304,9 @@ def spin_hint() -> None:
     Statement(Op.SPIN_HINT, VOID)
 
 
-def keep_order() -> None:
-    """Stops the compiler from moving instructions past this point. It costs none itself."""
-    Statement(Op.KEEP_ORDER, VOID)
+def keep_order(*computed: Number) -> None:
+    """Stops the compiler from moving loads, or the work on these vectors, past this point. It costs no instruction."""
+    Statement(Op.KEEP_ORDER, VOID, computed)
 
 
 def flush_denormals() -> Number:

@@ -71,7 +71,7 @@ def depthwise_phase(body: Computation, it: Contraction, target: Target, *, is_ri
                             for total, factor in reached[column]:
                                 total.value = k.fma(pixels, factor, total.value)
                             # Or LLVM loads the whole line first, and spills it.
-                            k.keep_order()
+                            k.keep_order(*(total.value for total, _ in reached[column]))
                 if sums_lines_apart:
                     for total, line_total in zip(totals, sums):
                         total.value = total.value + line_total.value

@@ -65,8 +65,6 @@ def _optimized(text: str, target: Target, context: _Native = None) -> _Native:
     # Kernels come vectorised and unrolled, so LLVM's full pipeline would cost time and gain nothing.
     passes = _Passes()
     passes.add_sroa_pass()
-    # First, or the combiner sinks a loop's arithmetic into the block of its counter, away from the loads.
-    passes.add_simplify_cfg_pass()
     passes.add_instruction_combine_pass()
     passes.add_simplify_cfg_pass()
     with _machine(target) as machine, pass_builder(machine) as builder:

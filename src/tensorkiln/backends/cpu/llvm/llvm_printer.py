@@ -456,8 +456,10 @@ def _spin_hint(out: _Printer, it: Statement) -> None:
 
 
 @_rule(Op.KEEP_ORDER)
-def _keep_order(out: _Printer, it: Statement) -> None:
-    out.invoke("void", 'asm sideeffect "", "~{memory}"', [])
+def _keep_order(out: _Printer, it: Statement, *computed: Statement) -> None:
+    whole = [out.typed(x) for x in computed if x.kind.lanes * x.kind.dtype.itemsize == out.target.vector_bytes]
+    registers = ("v," if out.target.is_x86 else "w,") * len(whole)
+    out.invoke("void", f'asm sideeffect "", "{registers}~{{memory}}"', whole)
 
 
 def _set_float_mode(out: _Printer, mode: str) -> None:
