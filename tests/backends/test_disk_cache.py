@@ -12,7 +12,7 @@ from support import large_graphs
 import tensorkiln
 from tensorkiln.backends import disk_cache
 from tensorkiln.backends.disk_cache import DiskCache
-from tensorkiln.runtime import compiler
+from tensorkiln.bridge import lowering
 
 NAME = disk_cache._name(disk_cache.key("an entry"), "cpu")
 
@@ -119,8 +119,8 @@ def refuse_writes(folder, monkeypatch):
 )
 def test_a_request_is_recalled_only_from_a_sound_cache(folder, tmp_path, monkeypatch, spoil, is_repaired):
     path, expected = large_graphs.write(tmp_path / "graph.pb", "chain", 10)
-    lowerings, lower = [], compiler.lower_open
-    monkeypatch.setattr(compiler, "lower_open", lambda *given: lowerings.append(1) or lower(*given))
+    lowerings, lower = [], lowering.lower_open
+    monkeypatch.setattr(lowering, "lower_open", lambda *given: lowerings.append(1) or lower(*given))
 
     def is_recalled():
         lowerings.clear()

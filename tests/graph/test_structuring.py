@@ -9,7 +9,8 @@ from support.twins import after, counted, handle, raw, read, tf, tf1, twins
 from tensorkiln import ops
 from tensorkiln.errors import UnimplementedError
 from tensorkiln.graph.frames import PRIMITIVES
-from tensorkiln.graph.structuring import Structurer, callees_of
+from tensorkiln.graph.nodes import callees_of
+from tensorkiln.graph.structuring import Structurer
 from tensorkiln.hlo.structure import While
 
 

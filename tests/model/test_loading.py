@@ -235,6 +235,23 @@ def test_loading_imports_nothing_heavy(original):
     assert {"tensorflow", "llvmlite", "typer"}.isdisjoint(modules)
 
 
+def test_large_variables_are_read_by_several_threads(tmp_path):
+    values = {name: np.random.default_rng(seed).random(1 << 20) for seed, name in enumerate("abc")}
+    with tf.Graph().as_default(), tf1.Session() as session:
+        for name, value in values.items():
+            tf1.get_variable(name, value.shape, value.dtype).load(value, session)
+        prefix = tf1.train.Saver().save(session, str(tmp_path / "model"))
+    model = load(prefix, threads=2)
+    for name, value in values.items():
+        np.testing.assert_array_equal(model.variables[name], value)
+    with open(f"{prefix}.data-00000-of-00001", "r+b") as file:
+        for position in (1, 2):
+            file.seek(position * values["a"].nbytes)
+            file.write(b"damage")
+    with pytest.raises(errors.DataLossError, match="'b' does not match its checksum"):
+        load(prefix, threads=2)
+
+
 def test_a_saver_with_too_few_keys(tmp_path):
     meta = tf1.MetaGraphDef.FromString((path := write_meta(tmp_path / "model")).read_bytes())
     for node in meta.graph_def.node:

@@ -1,12 +1,15 @@
 """A request that an earlier load compiled comes back from the disk without being lowered, but only where it fits."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import tensorflow as tf
 from support.saved_files import WEIGHTS, X, tf1, write_graph, write_saved_model
 
 import tensorkiln
-from tensorkiln.runtime import compiler
+from tensorkiln.bridge import lowering
 
 
 @pytest.fixture(autouse=True)
@@ -17,8 +20,8 @@ def cache(tmp_path, monkeypatch):
 
 @pytest.fixture
 def lowerings(monkeypatch):
-    calls, lower = [], compiler.lower_open
-    monkeypatch.setattr(compiler, "lower_open", lambda *given, **named: calls.append(1) or lower(*given, **named))
+    calls, lower = [], lowering.lower_open
+    monkeypatch.setattr(lowering, "lower_open", lambda *given, **named: calls.append(1) or lower(*given, **named))
     return calls
 
 
@@ -41,6 +44,21 @@ def test_a_second_load_lowers_nothing_for_any_shape(tmp_path, lowerings):
     for x in (np.tile(X, (3, 1)), X):
         np.testing.assert_array_equal(serve(model, x), x @ -WEIGHTS)
     assert not lowerings
+
+
+def test_a_warm_start_imports_no_part_of_the_compiler(tmp_path):
+    script = f"""
+import sys, tensorkiln
+tensorkiln.load(sys.argv[1]).signatures["serving_default"](x={X.tolist()})
+print(*sys.modules)
+"""
+    command = [sys.executable, "-c", script, write_saved_model(tmp_path / "model")]
+    cold, warm = ({*subprocess.check_output(command, text=True, timeout=600).split()} for _ in range(2))
+    parts = {
+        f"tensorkiln.{name}"
+        for name in ("bridge.tracer", "runtime.executor", "hlo.passes.rewriting", "codegen.schedule")
+    }
+    assert parts <= cold and not parts & warm
 
 
 def test_the_same_graph_with_another_checkpoint(tmp_path):

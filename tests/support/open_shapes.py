@@ -8,7 +8,8 @@ import numpy as np
 
 from tensorkiln import errors, ops
 from tensorkiln.bridge.guards import AxisSize, FedInteger
-from tensorkiln.bridge.lowering import Refusal, lower_open
+from tensorkiln.bridge.lowered import Refusal
+from tensorkiln.bridge.lowering import lower_open
 from tensorkiln.bridge.symbols import ALL_AXES
 from tensorkiln.formats.assets import Assets
 from tensorkiln.graph.nodes import ARGUMENT, Endpoint, Function, Node

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import errno
 import hashlib
-import logging
 import os
 import stat
-import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
+from operator import attrgetter
 from pathlib import Path
 
 import numpy as np
@@ -25,9 +24,6 @@ _WRITES_BETWEEN_TRIMS = 16
 _IRRELEVANT_FOLDERS = {"__pycache__", "bench", "cli", "export", "gpu", "ray", "report"}
 
 
-_log = logging.getLogger("tensorkiln")
-
-
 @cache
 def _version() -> str:
     """Hashes the source and the libraries that make code, so that not even an edited checkout meets a stale entry."""
@@ -35,13 +31,24 @@ def _version() -> str:
 
     # Code that reads strings depends on how Python lays them out.
     versions = [llvmlite.__version__, np.__version__, object.__basicsize__, bytes.__basicsize__]
-    root, digest = str(Path(__file__).parents[1]), hashlib.sha256(repr(versions).encode())
-    for folder, subfolders, names in os.walk(root):
-        subfolders[:] = sorted(name for name in subfolders if name not in _IRRELEVANT_FOLDERS)
-        for name in sorted(name for name in names if name.endswith(".py")):
-            with open(os.path.join(folder, name), "rb", buffering=0) as file:
-                digest.update(file.read())
+    digest = hashlib.sha256(repr(versions).encode())
+    for path in _source_files(str(Path(__file__).parents[1])):
+        # There are hundreds, and Python's file objects would double the time.
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            while part := os.read(descriptor, 1 << 16):
+                digest.update(part)
+        finally:
+            os.close(descriptor)
     return digest.hexdigest()[:16]
+
+
+def _source_files(folder: str) -> Iterator[str]:
+    for entry in sorted(os.scandir(folder), key=attrgetter("name")):
+        if entry.name.endswith(".py"):
+            yield entry.path
+        elif entry.name not in _IRRELEVANT_FOLDERS and entry.is_dir():
+            yield from _source_files(entry.path)
 
 
 def key(*parts: str) -> str:
@@ -91,7 +98,9 @@ class DiskCache:
                 with suppress(OSError):
                     return _read(self.named / name, is_trusted=True)
             if what and not self._must_write:
-                _log.warning(
+                import logging
+
+                logging.getLogger("tensorkiln").warning(
                     "%s is not in the cache %s: %s", what, self.named, _why_missed(self.named, key, instruction_sets)
                 )
         if folder := _users_folder():
@@ -161,6 +170,8 @@ def _why_missed(folder: Path, key: str, instruction_sets: Sequence[str]) -> str:
 
 
 def _store(path: Path, content: bytes, mode: int) -> None:
+    import tempfile  # A warm start writes nothing.
+
     descriptor, temporary = tempfile.mkstemp(dir=path.parent)
     try:
         with open(descriptor, "wb") as file:

@@ -9,15 +9,15 @@ from functools import cache
 
 import numpy as np
 
-from tensorkiln.codegen.arena import aligned
 from tensorkiln.dtypes import COMPLEX, F32, STRING, U8, Array, real_part
 from tensorkiln.hlo import Computation, TensorType, evaluate
 from tensorkiln.hlo.ir import Parameter, Reshape, Value, post_order
 from tensorkiln.hlo.parser import parse
 from tensorkiln.hlo.primitives import Concatenate, Dot
 from tensorkiln.hlo.printer import to_text
+from tensorkiln.hlo.sizes import round_up
 from tensorkiln.support import deadlines
-from tensorkiln.support.buffers import aligned_empty
+from tensorkiln.support.buffers import ALIGNMENT, aligned_empty
 from tensorkiln.support.helper_threads import map_with_helpers
 from tensorkiln.support.target import flushing_denormals
 
@@ -29,7 +29,7 @@ _BYTES_WORTH_A_THREAD = 4 << 20
 
 def _empty_together(types: Sequence[TensorType]) -> list[Array]:
     """Arrays in one allocation. NumPy asks for huge pages for a large one, which spares the TLB."""
-    starts = [0, *itertools.accumulate(aligned(int(type.nbytes)) for type in types)]
+    starts = [0, *itertools.accumulate(round_up(int(type.nbytes), ALIGNMENT) for type in types)]
     block = aligned_empty((starts[-1],), U8)
     return [
         np.empty(type.shape, STRING) if type.dtype == STRING else np.ndarray(type.shape, type.dtype, block, start)

@@ -16,9 +16,8 @@ from tensorkiln.bridge.survey import UNSTRUCTURED, Survey
 from tensorkiln.graph.components import strong_components
 from tensorkiln.graph.deadness import Deadness, Guard
 from tensorkiln.graph.frames import NEXT_ITERATIONS, Frame, find_frames
-from tensorkiln.graph.nodes import ARGUMENT, VARIABLES, Callee, Endpoint, Function, Node
+from tensorkiln.graph.nodes import ARGUMENT, VARIABLES, Callee, Endpoint, Function, Node, callees_of
 from tensorkiln.graph.pruning import needed_nodes, predecessors
-from tensorkiln.graph.structuring import callees_of
 from tensorkiln.graph.subgraphs import TensorTypes, closure, extract, outside_inputs
 
 # The op of a node that stands for a cluster. Its attribute "f" is the cluster's function.

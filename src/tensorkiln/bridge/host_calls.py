@@ -9,9 +9,9 @@ from typing import Protocol
 
 from tensorkiln import dtypes, ops
 from tensorkiln.bridge.late_sizes import LateSizes
+from tensorkiln.bridge.lowered import Called
 from tensorkiln.dtypes import DType
-from tensorkiln.graph.nodes import OUTPUT_DTYPES, OUTPUT_SHAPES, Function, Node
-from tensorkiln.graph.structuring import callees_of
+from tensorkiln.graph.nodes import OUTPUT_DTYPES, OUTPUT_SHAPES, Function, Node, callees_of
 from tensorkiln.hlo import Dim, TensorType, Value
 from tensorkiln.hlo.host_calls import HostCall, HostFunction
 from tensorkiln.hlo.sizes import DEFAULT_HINT, hint
@@ -20,9 +20,6 @@ from tensorkiln.hlo.tracing import commit
 from tensorkiln.ops.registry import OpDef
 from tensorkiln.ops.shape_rules import LikelyRank, ResultShape, Unknown
 from tensorkiln.ops.symbolic import UNSET, NotCompilableError, Traced
-
-# A node, and the ports of the outputs that its call gives.
-Called = tuple[Node, tuple[int, ...]]
 
 
 class HostOps(Protocol):

@@ -4,29 +4,28 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar, cast
+from typing import TypeVar, cast
 
 from tensorkiln import hlo
 from tensorkiln.backends.device_arrays import TENSORS
 from tensorkiln.bridge.control_flow import failing_at_run_time
-from tensorkiln.bridge.guards import ArgumentType, Guards, SymbolSource, VariableGuard, resource_key
-from tensorkiln.bridge.host_calls import Called, HostOps
+from tensorkiln.bridge.guards import ArgumentType, Guards, VariableGuard, resource_key
+from tensorkiln.bridge.host_calls import HostOps
 from tensorkiln.bridge.late_sizes import require_in_scope, require_restartable
+from tensorkiln.bridge.lowered import Bindings, Lowered, Refusal
 from tensorkiln.bridge.plans import plan
 from tensorkiln.bridge.survey import Survey
 from tensorkiln.bridge.symbols import FixedAxes, Symbols
 from tensorkiln.bridge.tracer import KnownFacts, Tracer
 from tensorkiln.bridge.variables import ModelVariable
-from tensorkiln.dtypes import Array, DType
+from tensorkiln.dtypes import Array
 from tensorkiln.errors import OpError, UnimplementedError
-from tensorkiln.graph.nodes import Function, Node
+from tensorkiln.graph.nodes import CALLS, Function, Node
 from tensorkiln.hlo import Computation, Origin, RefType, TensorType, Value
 from tensorkiln.hlo.ir import Parameter, post_order
 from tensorkiln.hlo.sizes import Conditions, is_late, recording, split_sizes, value_of
-from tensorkiln.hlo.types import holds
 from tensorkiln.limits import MAX_COMPILED_NODES
-from tensorkiln.ops.control.functional import BRANCHES, CALLS, LOOPS
+from tensorkiln.ops.control.functional import BRANCHES, LOOPS
 from tensorkiln.ops.filters import OpFilter
 from tensorkiln.ops.resources import HostValue, Resource, Resources, Table, Variable
 from tensorkiln.ops.symbolic import NotCompilableError, Stacked, TableHandle, Traced
@@ -36,41 +35,6 @@ Failure = TypeVar("Failure", bound=OpError)
 # Each round puts what the last has learnt of the sizes in their place. Stopping early costs only speed.
 _MAX_ROUNDS = 4
 _log = logging.getLogger("tensorkiln")
-
-
-@dataclass(frozen=True)
-class Bindings:
-    """What a computation's parameters stand for: the first six fields in turn."""
-
-    arguments: list[int]  # positions among the function's arguments
-    updated: list[Variable]  # refs to their own arrays
-    replaced: list[tuple[Variable, TensorType]]  # a ref to a new array, and one to a flag that is set once written
-    read_each_call: list[Variable]  # those of an open shape, which cannot be weights
-    read: list[Variable]  # weights
-    constants: dict[Hashable, Array]  # weights, by their identities
-    handles: list[tuple[int, Resource]]  # results that are variables or tables, and their positions
-    called: dict[str, Called] = field(default_factory=dict)  # what the host calls run, by their targets
-
-    @property
-    def writes(self) -> bool:
-        return bool(self.updated or self.replaced)
-
-
-@dataclass(frozen=True, eq=False)
-class Lowered:
-    computation: Computation
-    guards: Guards
-    bindings: Bindings
-    has_xla_op: bool
-    failure: OpError | None  # what every call raises that gets past the checks and the writes
-    pinned: list[SymbolSource]  # the sizes of which it serves only one value
-
-
-class Refusal(NamedTuple):
-    """Why a function is not one program, for any call that meets the guards."""
-
-    error: NotCompilableError
-    guards: Guards
 
 
 def lower(
@@ -257,9 +221,3 @@ def _guard(traced: ModelVariable, symbols: Symbols, pinned: set[Value]) -> Varia
     is_pinned = traced.initial_read is not None and traced.initial_read in pinned
     shape = symbols.declared_for(traced.variable, traced.initial.shape)
     return VariableGuard(traced.variable, shape, traced.initial.tobytes() if is_pinned else None)
-
-
-def first_holding(computation: Computation, *allowed: DType) -> Value | None:
-    """Finds an instruction with elements of one of these dtypes. It prefers one that comes from an op."""
-    found = [x for x in computation.walk() if holds(x.type, *allowed)]
-    return min(found, key=lambda instruction: isinstance(instruction, Parameter), default=None)

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tensorkiln.graph.nodes import ARGUMENT, Endpoint, Function, Node
+from tensorkiln.graph.nodes import ARGUMENT, CALLS, Endpoint, Function, Node, callees_of
 from tensorkiln.graph.pruning import execution_order
-from tensorkiln.graph.structuring import callees_of
 from tensorkiln.limits import MAX_COMPILED_DEPTH
-from tensorkiln.ops.control.functional import BRANCHES, CALLS, LOOPS
+from tensorkiln.ops.control.functional import BRANCHES, LOOPS
 
 _IDENTITIES = ("Identity", "IdentityN", "RefIdentity", "StopGradient", "Snapshot")
 _FORWARDERS = {*_IDENTITIES, *CALLS, *BRANCHES, *LOOPS}

@@ -19,14 +19,13 @@ from tensorkiln.bridge.witnesses import TRIALS, Trial
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import InvalidArgumentError, OpError, ResourceExhaustedError
 from tensorkiln.graph.frames import ENTERS, NEXT_ITERATIONS
-from tensorkiln.graph.nodes import Function, Node
+from tensorkiln.graph.nodes import CALLS, Function, Node
 from tensorkiln.graph.places import ModelFunctions, Place
 from tensorkiln.graph.structuring import Structurer
 from tensorkiln.hlo import ListType, Shape, TensorType, Value
 from tensorkiln.hlo.host_calls import HostCall
 from tensorkiln.hlo.sizes import recording, value_of
 from tensorkiln.hlo.types import PartialShape
-from tensorkiln.ops.control.functional import CALLS
 from tensorkiln.ops.filters import cpu_filter
 from tensorkiln.ops.registry import OpDef
 from tensorkiln.ops.resources import HostValue, Resources

@@ -8,8 +8,7 @@ from typing import NamedTuple
 from tensorkiln import ops
 from tensorkiln.bridge.host_calls import can_call
 from tensorkiln.graph.frames import PRIMITIVES
-from tensorkiln.graph.nodes import ARGUMENT, Function, Node
-from tensorkiln.graph.structuring import callees_of
+from tensorkiln.graph.nodes import ARGUMENT, Function, Node, callees_of
 from tensorkiln.limits import MAX_COMPILED_DEPTH
 from tensorkiln.ops.filters import OpFilter, cpu_filter
 

@@ -21,8 +21,7 @@ from tensorkiln.bridge.symbols import Symbols
 from tensorkiln.bridge.variables import ModelVariable, TemporaryVariable, TracedVariable, Variables
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import InvalidArgumentError, OpError, ResourceExhaustedError, UnimplementedError
-from tensorkiln.graph.nodes import Callee, Endpoint, Function, Node
-from tensorkiln.graph.structuring import callees_of
+from tensorkiln.graph.nodes import CALLS, Callee, Endpoint, Function, Node, callees_of
 from tensorkiln.hlo import Origin, TensorType, Value
 from tensorkiln.hlo.evaluator.open_sizes import as_integers, holds_sizes
 from tensorkiln.hlo.ir import Convert
@@ -31,7 +30,7 @@ from tensorkiln.limits import MAX_COMPILED_DEPTH, MAX_COMPILED_NODES, MAX_RANK, 
 from tensorkiln.ops.attribute_kinds import keyword_names
 from tensorkiln.ops.containers.lists import VARIANT_LOWERINGS
 from tensorkiln.ops.control.basic import identity
-from tensorkiln.ops.control.functional import BRANCHES, CALLS, LOOPS
+from tensorkiln.ops.control.functional import BRANCHES, LOOPS
 from tensorkiln.ops.filters import OpFilter
 from tensorkiln.ops.registry import Argument, OpDef
 from tensorkiln.ops.resources import Resource, Resources, Table, Variable

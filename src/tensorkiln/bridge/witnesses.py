@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorkiln.bridge.guards import AxisSize, Guards
-from tensorkiln.bridge.lowering import Lowered, Refusal
+from tensorkiln.bridge.lowered import Lowered, Refusal
 from tensorkiln.dtypes import STRING, Array, DType
 from tensorkiln.errors import ResourceExhaustedError
 from tensorkiln.hlo.sizes import Kind, atoms_in, value_of

@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from tensorkiln import dtypes
-from tensorkiln.bridge.lowering import Lowered, first_holding, lower
+from tensorkiln.bridge.lowered import Lowered, first_holding
+from tensorkiln.bridge.lowering import lower
 from tensorkiln.bridge.tracer import KnownFacts
 from tensorkiln.dtypes import STRING, VARIANT
 from tensorkiln.errors import InvalidArgumentError, UnimplementedError
@@ -28,7 +29,7 @@ from tensorkiln.ops.filters import cpu_filter
 from tensorkiln.ops.resources import Resources, Variable
 from tensorkiln.ops.state.variables import snapshot
 from tensorkiln.runtime.engines import fully_structured
-from tensorkiln.runtime.session import runnable
+from tensorkiln.runtime.planning import runnable
 
 
 def lower_interface(interface: Interface, source: Source, resources: Resources) -> StaticProgram:

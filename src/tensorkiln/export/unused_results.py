@@ -8,10 +8,9 @@ from dataclasses import replace
 import numpy as np
 
 from tensorkiln.dtypes import I32
-from tensorkiln.graph.nodes import Callee, Endpoint, Function, Node
+from tensorkiln.graph.nodes import CALLS, Callee, Endpoint, Function, Node
 from tensorkiln.graph.pruning import needed_nodes
 from tensorkiln.limits import MAX_COMPILED_DEPTH
-from tensorkiln.ops.control.functional import CALLS
 
 
 def without_unused_results(function: Function, callers: tuple[str, ...] = ()) -> Function:

@@ -48,6 +48,7 @@ class SavedState(NamedTuple):
     values: Iterable[tuple[Node, Array]]  # for variables' nodes; each is read when its turn comes
     setup: SetupStep | None  # restores what is more than a variable's value
     digest: str  # equal for equal checkpoints
+    read_ahead: Callable[[int], None] | None = None  # reads the large values at once, on so many threads
 
 
 class SavePlan(NamedTuple):

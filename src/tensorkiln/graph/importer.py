@@ -267,7 +267,8 @@ class _Importer:
             scope.add_node(self._node(node_def, (), bindings), node_def.op)
         for node_def in function.node_def:
             if inputs := scope.endpoints(_data_inputs(node_def)):
-                scope.nodes[node_def.name] = replace(scope.nodes[node_def.name], inputs=inputs)
+                node = scope.nodes[node_def.name]
+                scope.nodes[node.name] = Node(node.name, node.op, inputs, node.controls, node.attrs)
         results = scope.endpoints(function.ret.get(output.name, "") for output in function.signature.output_arg)
         # A function from before control outputs existed runs all of its stateful ops.
         targets = sorted(function.control_ret.values()) or [

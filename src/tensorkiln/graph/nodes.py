@@ -17,6 +17,7 @@ PLACEHOLDERS = frozenset({"Placeholder", "PlaceholderV2"})
 FEEDABLE = PLACEHOLDERS | {"PlaceholderWithDefault"}  # the ops that are there to be fed
 REFERENCE_VARIABLES = frozenset({"Variable", "VariableV2"})
 VARIABLES = REFERENCE_VARIABLES | {"VarHandleOp"}
+CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
 # The attribute with a PartialShape for each output. Only feeds and nodes that may run on the host have it.
 OUTPUT_SHAPES = "_output_shapes"
 # The attribute with a dtype for each output. Only a node has it whose op the file describes, and the registry lacks.
@@ -97,6 +98,16 @@ class Callee:
     @classmethod
     def of(cls, function: Function) -> Callee:
         return cls(function.name, lambda: function)
+
+
+def callees_of(node: Node) -> list[Callee]:
+    return [callee for attribute in node.attrs.values() for callee in callees_in(attribute)]
+
+
+def callees_in(attribute: object) -> list[Callee]:
+    if isinstance(attribute, list):
+        return attribute if attribute and isinstance(attribute[0], Callee) else []
+    return [attribute] if isinstance(attribute, Callee) else []
 
 
 def port_ranges(counts: Iterable[tuple[str, int]]) -> dict[str, range]:

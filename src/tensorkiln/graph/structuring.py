@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 from tensorkiln.graph.branches import UnstructuredError, structure_branches
 from tensorkiln.graph.frames import PRIMITIVES, Frame, find_frames
 from tensorkiln.graph.loops import entry_guards, structure_loop
-from tensorkiln.graph.nodes import Callee, Function, Node, SignatureLookup
+from tensorkiln.graph.nodes import Callee, Function, Node, SignatureLookup, callees_in, callees_of
 from tensorkiln.graph.pruning import needed_nodes
 from tensorkiln.graph.subgraphs import TensorTypes
 
@@ -35,7 +35,7 @@ class Structurer:
         return function
 
     def _with_structured_callees(self, node: Node) -> Node:
-        changed = {name: self._structured(value) for name, value in node.attrs.items() if _callees_in(value)}
+        changed = {name: self._structured(value) for name, value in node.attrs.items() if callees_in(value)}
         return replace(node, attrs={**node.attrs, **changed}) if changed else node
 
     def _structured(self, attribute: Callee | list[Callee]) -> Callee | list[Callee]:
@@ -90,13 +90,3 @@ def functions_within(root: Function) -> Iterator[Function]:
 
 def nodes_within(root: Function) -> Iterator[Node]:
     return (node for function in functions_within(root) for node in needed_nodes(function).values())
-
-
-def callees_of(node: Node) -> list[Callee]:
-    return [callee for attribute in node.attrs.values() for callee in _callees_in(attribute)]
-
-
-def _callees_in(attribute: object) -> list[Callee]:
-    if isinstance(attribute, list):
-        return attribute if attribute and isinstance(attribute[0], Callee) else []
-    return [attribute] if isinstance(attribute, Callee) else []

@@ -10,12 +10,13 @@ definition of what is not said here.
 
 from __future__ import annotations
 
+import copy
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, make_dataclass
 from enum import Enum, StrEnum
 from typing import ClassVar, NamedTuple, Self, TypeAlias, cast, dataclass_transform
 
@@ -103,6 +104,19 @@ def _comparison(direction: Direction) -> Callable[[Instruction, Operand], Instru
     return lambda this, other: Compare(unify(this, other), direction)
 
 
+def _make_init_on_first_use(primitive: type[Instruction]) -> None:
+    """Compiling every primitive's `__init__` would be a tenth of a warm start, which makes few kinds of them."""
+
+    def first_use(this: Instruction, *given: object, **named: object) -> None:
+        specs = [(x.name, x.type, copy.copy(x)) for x in fields(primitive)]
+        hook = {"__post_init__": Instruction.__post_init__, "__doc__": primitive.__doc__}
+        init = vars(make_dataclass(primitive.__name__, specs, namespace=hook, eq=False, repr=False))["__init__"]
+        primitive.__init__ = init  # type: ignore[method-assign]
+        init(this, *given, **named)
+
+    primitive.__init__ = first_use  # type: ignore[method-assign, assignment]
+
+
 @dataclass_transform(eq_default=False, field_specifiers=(field,))
 @dataclass(eq=False, repr=False)
 class Instruction:
@@ -121,7 +135,9 @@ class Instruction:
     __array_ufunc__ = None  # so that `array * value` comes to __rmul__
 
     def __init_subclass__(cls) -> None:
-        dataclass(cls, eq=False, repr=False)
+        cls.__doc__ = cls.__doc__ or cls.__name__  # or `dataclass` would work out a signature
+        dataclass(cls, init=False, eq=False, repr=False)
+        _make_init_on_first_use(cls)
         cls.attribute_names = tuple(x.name for x in fields(cls)[len(fields(Instruction)) :])
         cls.primitive_name = re.sub("(?<=.)(?=[A-Z])", "-", cls.__name__).lower()
         PRIMITIVES[cls.primitive_name] = cls
@@ -191,13 +207,13 @@ class Instruction:
         return self.with_operands(operands)
 
     def with_operands(self, operands: Iterable[Value]) -> Self:
-        copy = object.__new__(type(self))
-        copy.__dict__.update(self.__dict__)
-        copy.operands, copy.serial = tuple(operands), next(_serials)
+        new = object.__new__(type(self))
+        new.__dict__.update(self.__dict__)
+        new.operands, new.serial = tuple(operands), next(_serials)
         # Passes copy all that follows a change, and inferring its type again would take most of their time.
-        if [id(x.type) for x in copy.operands] != [id(x.type) for x in self.operands]:
-            copy.type = copy.infer()
-        return copy
+        if [id(x.type) for x in new.operands] != [id(x.type) for x in self.operands]:
+            new.type = new.infer()
+        return new
 
     def unpack(self) -> list[Instruction]:
         """Gives the results, however many there are."""

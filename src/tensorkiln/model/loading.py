@@ -16,7 +16,7 @@ from tensorkiln.model.requests import RequestCache, only_op_errors
 from tensorkiln.runtime.session import Session
 from tensorkiln.support import collector
 from tensorkiln.support.files import accessing, quoted
-from tensorkiln.support.target import Target
+from tensorkiln.support.target import Target, usable_cpus
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class LoadedModel(RequestCache):
                 target=target,
             )
             super().__init__(source, session)
-            self._checkpoint_digest = state.restore(self)
+            self._checkpoint_digest = state.restore(self, options.threads or usable_cpus())
             state.initialize(self)
         # Keep the files that were found, or the process that unpickles might pick a newer version or checkpoint.
         checkpoint = source.checkpoint.absolute() if source.checkpoint and self._checkpoint_digest else None

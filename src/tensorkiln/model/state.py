@@ -15,11 +15,13 @@ from tensorkiln.graph.pruning import prune
 from tensorkiln.model.requests import RequestCache
 
 
-def restore(model: RequestCache) -> str | None:
+def restore(model: RequestCache, threads: int) -> str | None:
     """Restores the model's checkpoint. Returns its digest, or None if there was nothing to restore."""
     saved = model.source.read_state()
     if saved is None:
         return None
+    if saved.read_ahead:
+        saved.read_ahead(threads)
     for node, value in saved.values:
         model.session.resources.variable(node).assign(value)
     if saved.setup:

@@ -8,8 +8,7 @@ from collections.abc import Callable
 from tensorkiln import flags, ops
 from tensorkiln.dtypes import STRING
 from tensorkiln.errors import InvalidArgumentError
-from tensorkiln.graph.nodes import Node
-from tensorkiln.graph.structuring import callees_of
+from tensorkiln.graph.nodes import Node, callees_of
 
 # Says why the device declines the node, or gives None if it takes it.
 OpFilter = Callable[[Node], str | None]

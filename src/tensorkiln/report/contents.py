@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from tensorkiln.errors import OpError
 from tensorkiln.frontends.source import Source
-from tensorkiln.graph.nodes import Function, Node
-from tensorkiln.graph.structuring import callees_of
+from tensorkiln.graph.nodes import Function, Node, callees_of
 
 
 class Contents:

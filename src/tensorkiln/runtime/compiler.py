@@ -8,7 +8,7 @@ from enum import Enum, auto
 
 from tensorkiln.backends.base import Backend, Module
 from tensorkiln.bridge.guards import Guards
-from tensorkiln.bridge.lowering import Bindings, Lowered, Refusal, first_holding, lower_open
+from tensorkiln.bridge.lowered import Bindings, Lowered, Refusal, first_holding
 from tensorkiln.bridge.symbols import ALL_AXES, FixedAxes
 from tensorkiln.dtypes import STRING, VARIANT
 from tensorkiln.errors import UnimplementedError
@@ -31,6 +31,19 @@ class Role(Enum):
     REQUEST = auto()  # the whole of it, which must be native code
     CLUSTER = auto()  # the evaluator stands in for what no backend takes, and on a GPU its results stay there
     LONE_OP = auto()  # as a cluster, and what the GPU declines runs on the host
+
+
+def _lower(
+    function: Function,
+    arguments: Sequence[HostValue],
+    resources: Resources,
+    op_filter: OpFilter,
+    fixed_axes: Sequence[FixedAxes] | None,
+    host_ops: ModelHostOps | None = None,
+) -> Lowered | Refusal:
+    from tensorkiln.bridge.lowering import lower_open  # A warm start needs no tracer.
+
+    return lower_open(function, arguments, resources, op_filter, fixed_axes, host_ops)
 
 
 class Compiler:
@@ -69,7 +82,7 @@ class Compiler:
         if backend is None:  # The evaluator gains nothing from open sizes, but needs late ones.
             fixed_axes = [ALL_AXES] * len(arguments)
         axes = fixed_axes if backend is None or backend.takes_open_sizes else None
-        return lower_open(function, arguments, self.resources, self.op_filter, axes, self.host_ops)
+        return _lower(function, arguments, self.resources, self.op_filter, axes, self.host_ops)
 
     def build(
         self,
@@ -81,7 +94,7 @@ class Compiler:
     ) -> Program | Refusal:
         built = self._build(lowered, role, self._accelerator)
         if isinstance(built, Refusal) and role is Role.LONE_OP and self._accelerator:
-            return self._build(lower_open(function, arguments, self.resources, cpu_filter, fixed_axes), role, None)
+            return self._build(_lower(function, arguments, self.resources, cpu_filter, fixed_axes), role, None)
         return built
 
     def program(self, guards: Guards, bindings: Bindings, module: Module, is_on_device: bool = False) -> Program:

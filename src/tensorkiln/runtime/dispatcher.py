@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 from tensorkiln.backends.base import Shortcut, SizeValues
 from tensorkiln.backends.device_arrays import TENSORS
 from tensorkiln.bridge.guards import Guards, resource_key
-from tensorkiln.bridge.lowering import Lowered, Refusal
+from tensorkiln.bridge.lowered import Lowered, Refusal
 from tensorkiln.bridge.symbols import FixedAxes
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import (

@@ -6,8 +6,7 @@ from collections.abc import Collection, Mapping
 
 from tensorkiln.errors import ResourceExhaustedError
 from tensorkiln.graph.components import strong_components
-from tensorkiln.graph.nodes import Function, Node
-from tensorkiln.graph.structuring import callees_of
+from tensorkiln.graph.nodes import Function, Node, callees_of
 from tensorkiln.limits import MAX_NODES
 
 

@@ -9,10 +9,10 @@ from tensorkiln import ops
 from tensorkiln.bridge.clustering import CLUSTER, SOURCES, Clustering, cluster
 from tensorkiln.bridge.survey import Survey
 from tensorkiln.graph.branches import UnstructuredError
-from tensorkiln.graph.nodes import ARGUMENT, Function, Node
+from tensorkiln.graph.nodes import ARGUMENT, Function, Node, callees_of
 from tensorkiln.graph.places import ModelFunctions, Place
 from tensorkiln.graph.pruning import needed_nodes, predecessors
-from tensorkiln.graph.structuring import Structurer, callees_of
+from tensorkiln.graph.structuring import Structurer
 from tensorkiln.ops.filters import filter_of
 from tensorkiln.runtime.engines import clustering_options, may_be_one_program
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from tensorkiln import dtypes, ops
 from tensorkiln.backends.base import Backend
 from tensorkiln.backends.device_arrays import belongs_on_device
-from tensorkiln.bridge.lowering import Lowered
+from tensorkiln.bridge.lowered import Lowered
 from tensorkiln.graph.nodes import Node
 from tensorkiln.hlo import Computation, TensorType
 from tensorkiln.ops.filters import OpFilter, cpu_filter, filter_of, gpu_filter

@@ -10,7 +10,7 @@ from typing import NamedTuple, cast
 from tensorkiln import hlo
 from tensorkiln.backends.base import SizeValues
 from tensorkiln.bridge.guards import AxisSize, FedInteger, SymbolSource, VariableAxis
-from tensorkiln.bridge.lowering import Lowered, Refusal
+from tensorkiln.bridge.lowered import Lowered, Refusal
 from tensorkiln.bridge.symbols import SMALL
 from tensorkiln.bridge.witnesses import Declared, Trial, lower_declared, open_axes
 from tensorkiln.dtypes import Array

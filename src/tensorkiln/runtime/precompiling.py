@@ -15,10 +15,9 @@ from tensorkiln.bridge.plans import plan
 from tensorkiln.bridge.witnesses import TRIALS, Declared, Trial, open_axes, stand_ins
 from tensorkiln.errors import OpError, ResourceExhaustedError
 from tensorkiln.graph.frames import ENTERS, MERGES, PRIMITIVES, SWITCHES
-from tensorkiln.graph.nodes import VARIABLES, Function, Node
-from tensorkiln.graph.structuring import callees_of
+from tensorkiln.graph.nodes import CALLS, VARIABLES, Function, Node, callees_of
 from tensorkiln.limits import MAX_COMPILED_DEPTH
-from tensorkiln.ops.control.functional import BRANCHES, CALLS, LOOPS
+from tensorkiln.ops.control.functional import BRANCHES, LOOPS
 from tensorkiln.ops.resources import Resource, Table, Variable, shared_key
 from tensorkiln.runtime.declared_shapes import declared_shape
 from tensorkiln.runtime.dispatcher import Dispatcher, Fallback, Run
@@ -26,8 +25,8 @@ from tensorkiln.runtime.executor.dataflow import Cluster, ExecutedRequest, Execu
 from tensorkiln.runtime.executor.lone_ops import LoneOp
 from tensorkiln.runtime.executor.node_kernels import forwards_handles
 from tensorkiln.runtime.executor.steps import Kernel
+from tensorkiln.runtime.planning import ReadingReferences
 from tensorkiln.runtime.precompiled_parts import PartCompiler, Skipped
-from tensorkiln.runtime.session import ReadingReferences
 
 # None where nothing is known, not even a rank.
 _Described: TypeAlias = Declared | Resource | None

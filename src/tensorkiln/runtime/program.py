@@ -11,7 +11,7 @@ import numpy as np
 from tensorkiln.backends.base import CallForm, Executable, Module, Shortcut, SizeValues
 from tensorkiln.backends.device_arrays import DeviceArray, Tensor, on_host
 from tensorkiln.bridge.guards import Guards
-from tensorkiln.bridge.lowering import Bindings
+from tensorkiln.bridge.lowered import Bindings
 from tensorkiln.dtypes import Array
 from tensorkiln.hlo.sizes import value_of
 from tensorkiln.ops.resources import HostValue, Resources, Variable

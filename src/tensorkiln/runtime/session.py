@@ -2,38 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
 from functools import cache, partial
+from typing import TYPE_CHECKING
 
-import numpy as np
-
-from tensorkiln import dtypes, flags, ops
+from tensorkiln import flags
 from tensorkiln.backends import disk_cache
 from tensorkiln.backends.base import Backend
 from tensorkiln.backends.disk_cache import DiskCache
-from tensorkiln.dtypes import Array
-from tensorkiln.errors import InvalidArgumentError, OpError
+from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.formats.assets import Assets
 from tensorkiln.formats.model_files import Fingerprint
-from tensorkiln.graph.aliases import keep_aliases
-from tensorkiln.graph.freezing import repair_frozen
-from tensorkiln.graph.nodes import OUTPUT_SHAPES, Endpoint, Function, Node
+from tensorkiln.graph.nodes import Endpoint, Function
 from tensorkiln.graph.pruning import prune
-from tensorkiln.graph.subgraphs import TensorTypes
 from tensorkiln.hlo.types import PartialShape
-from tensorkiln.ops.resources import HostValue, Resources, Variable
-from tensorkiln.ops.state.variables import snapshot
-from tensorkiln.runtime import engines
+from tensorkiln.ops.resources import Resources
 from tensorkiln.runtime.compiler import Compiler
 from tensorkiln.runtime.declared_shapes import axes_fixed_in
 from tensorkiln.runtime.dispatcher import Dispatcher, Run
 from tensorkiln.runtime.host_ops import CustomOp, ModelHostOps
 from tensorkiln.runtime.placement import open_device
 from tensorkiln.runtime.stored_programs import StoredPrograms
-from tensorkiln.runtime.validation import validate
 from tensorkiln.support import profiling
 from tensorkiln.support.target import Target
+
+if TYPE_CHECKING:
+    from tensorkiln.runtime.engines import Plan
 
 ENGINES = ("auto", "compiled", "dataflow")
 
@@ -91,18 +85,14 @@ class Session:
         graph = graph or self.graph
         declared = list(shapes or [None] * len(feeds))
         # Not through `self`: with no cycle, closing a model frees its programs at once.
-        plan = cache(
-            partial(
-                _plan,
-                graph,
-                (feeds, fetches, targets),
-                declared,
-                self.engine,
-                self.compiler,
-                self.custom_ops,
-                self.assets,
-            )
-        )
+        request = graph, (feeds, fetches, targets), declared, self.engine, self.compiler, self.custom_ops, self.assets
+
+        @cache
+        def plan() -> Plan:
+            from tensorkiln.runtime.planning import plan_request
+
+            return plan_request(*request)
+
         fixed = list(map(axes_fixed_in, declared))
         stored = self._stored((self.engine, feeds, fetches, targets, declared, sorted(self.custom_ops)))
 
@@ -113,18 +103,18 @@ class Session:
 
         if stored:
             return dispatcher(stored)
+        from tensorkiln.runtime.planning import ReadingReferences, gives_arrays
+
         function, may_be_one_program, otherwise = plan()
-        gives_arrays = _gives_arrays(function)
-        run = dispatcher(stored if gives_arrays else None) if may_be_one_program else otherwise(None)
-        return run if gives_arrays else ReadingReferences(run, prune(graph, feeds, fetches, targets), self.resources)
+        is_plain = gives_arrays(function)
+        run = dispatcher(stored if is_plain else None) if may_be_one_program else otherwise(None)
+        return run if is_plain else ReadingReferences(run, prune(graph, feeds, fetches, targets), self.resources)
 
     def prepare_setup(self, request: Function) -> Run:
         """Prepares what runs once, such as an init op: node by node in the evaluator, on this session's state."""
-        function = runnable(request, self.custom_ops)
-        run = engines.plan(
-            function, "dataflow", Compiler(self.resources, None), self.custom_ops, self.assets
-        ).otherwise(None)
-        return run if _gives_arrays(function) else ReadingReferences(run, request, self.resources)
+        from tensorkiln.runtime.planning import prepare_setup
+
+        return prepare_setup(request, self.resources, self.custom_ops, self.assets)
 
     def _stored(self, request: object) -> StoredPrograms | None:
         options = flags.current()
@@ -132,66 +122,6 @@ class Session:
             return None
         key = disk_cache.key(self._fingerprint.digest, repr(request), repr(options))
         return StoredPrograms(self._cache, key, self.compiler, self._fingerprint)
-
-
-def _plan(
-    graph: Function,
-    request: tuple[Sequence[Endpoint], Sequence[Endpoint], Sequence[str]],
-    declared: Sequence[PartialShape],
-    engine: str,
-    compiler: Compiler,
-    custom_ops: Mapping[str, CustomOp],
-    assets: Assets,
-) -> engines.Plan:
-    function = runnable(prune(graph, *request), custom_ops)
-    arguments = {
-        name: replace(node := function.nodes[name], attrs={**node.attrs, OUTPUT_SHAPES: [shape]})
-        for name, shape in zip(function.arguments, declared)
-    }
-    return engines.plan(replace(function, nodes={**function.nodes, **arguments}), engine, compiler, custom_ops, assets)
-
-
-def _gives_arrays(request: Function) -> bool:
-    types = TensorTypes(request.nodes, ops.lookup)
-    return all(types[result] in dtypes.ALL for result in request.results)
-
-
-@dataclass(frozen=True)
-class ReadingReferences:
-    """Runs a request that may give references, and then reads them."""
-
-    run: Run
-    request: Function
-    resources: Resources
-
-    def __call__(self, arguments: Sequence[HostValue], deadline: float | None) -> list[Array]:
-        results = zip(self.run(arguments, deadline), self.request.results)
-        return [_fetched(self.request, self.resources, x, fetch) for x, fetch in results]
-
-
-def _fetched(request: Function, resources: Resources, result: HostValue, fetch: Endpoint) -> Array:
-    """Turns a result into an array. A reference is read only now that the request has run."""
-    node = request.nodes[fetch.node]
-    if isinstance(result, np.ndarray):
-        return result
-    try:
-        if isinstance(result, Variable) and _gives_reference(node, fetch.port):
-            return snapshot(result, resources)
-        raise InvalidArgumentError("a resource, a list or an optional cannot be fetched")
-    except OpError as error:
-        raise error.blame(node) from None
-
-
-def runnable(pruned: Function, custom_ops: Collection[str] = ()) -> Function:
-    """Readies a pruned request for the engines. Raises if it is malformed, or if any of its ops is not supported."""
-    request = repair_frozen(pruned)
-    validate(request, custom_ops)
-    return keep_aliases(request, ops.lookup)
-
-
-def _gives_reference(node: Node, port: int) -> bool:
-    definition = ops.lookup(node.op)
-    return definition is not None and definition.output_dtypes(node.attrs)[port] != dtypes.RESOURCE
 
 
 def _cpu_backend(threads: int | None, memory_limit: int | None, target: Target | None, cache: DiskCache) -> Backend:

@@ -11,8 +11,7 @@ import numpy as np
 
 from tensorkiln.backends.disk_cache import DiskCache
 from tensorkiln.bridge.guards import Guards, VariableGuard
-from tensorkiln.bridge.host_calls import Called
-from tensorkiln.bridge.lowering import Bindings
+from tensorkiln.bridge.lowered import Bindings, Called
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.formats.model_files import Fingerprint
 from tensorkiln.hlo import TensorType

@@ -12,10 +12,9 @@ from tensorkiln import dtypes, ops
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import InvalidArgumentError, OpError, UnimplementedError
 from tensorkiln.graph.frames import PRIMITIVES
-from tensorkiln.graph.nodes import ARGUMENT, Endpoint, Function, Node, missing_attribute
+from tensorkiln.graph.nodes import ARGUMENT, CALLS, Endpoint, Function, Node, callees_of, missing_attribute
 from tensorkiln.graph.pruning import needed_nodes
-from tensorkiln.graph.structuring import callees_of
-from tensorkiln.ops.control.functional import BRANCHES, CALLS, LOOPS
+from tensorkiln.ops.control.functional import BRANCHES, LOOPS
 from tensorkiln.ops.registry import Argument, OpDef
 from tensorkiln.runtime.expansion import require_bounded_calls
 

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from tensorkiln.backends.checks import CheckMessage
 from tensorkiln.backends.cpu.runtime.library import Linked
 from tensorkiln.backends.lists import ListHeader
 from tensorkiln.backends.weights import Recipe
-from tensorkiln.codegen.work import StepWork
 from tensorkiln.dtypes import I64, Array, DType
 from tensorkiln.hlo import Dim, ListType, TensorType
 from tensorkiln.hlo.host_calls import CallSite
 from tensorkiln.hlo.sizes import round_up, value_of
 from tensorkiln.support.buffers import ALIGNMENT
+
+if TYPE_CHECKING:
+    from tensorkiln.codegen.work import StepWork
 
 
 @dataclass(frozen=True)

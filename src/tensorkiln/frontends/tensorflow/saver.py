@@ -14,10 +14,9 @@ from tensorkiln.errors import InvalidArgumentError, ResourceExhaustedError, Unim
 from tensorkiln.formats import slices
 from tensorkiln.formats.tensors import Shape
 from tensorkiln.graph.importer import QUANTIZED
-from tensorkiln.graph.nodes import VARIABLES, Callee, Endpoint, Function, Node
+from tensorkiln.graph.nodes import CALLS, VARIABLES, Callee, Endpoint, Function, Node
 from tensorkiln.graph.pruning import prune
 from tensorkiln.limits import MAX_NODES
-from tensorkiln.ops.control.functional import CALLS
 
 _ASSIGNS = ("Assign", "AssignVariableOp")
 _TABLE_IMPORTS = ("LookupTableImport", "LookupTableImportV2")

@@ -15,7 +15,7 @@ from tensorkiln.ops.symbolic import Traced
 
 op = Lowerings(__name__)
 
-CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
+
 BRANCHES = frozenset({"If", "StatelessIf", "XlaIf", "Case", "StatelessCase"})
 LOOPS = frozenset({"While", "StatelessWhile", "XlaWhile"})
 

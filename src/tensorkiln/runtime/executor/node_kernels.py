@@ -16,8 +16,7 @@ from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import InvalidArgumentError, UnimplementedError
 from tensorkiln.formats.assets import Assets
 from tensorkiln.graph.frames import MERGES, PRIMITIVES, SWITCHES
-from tensorkiln.graph.nodes import Callee, Function, Node
-from tensorkiln.graph.structuring import callees_of
+from tensorkiln.graph.nodes import Callee, Function, Node, callees_of
 from tensorkiln.ops.containers.variant_math import VARIANT_KERNELS
 from tensorkiln.ops.control.dataflow import scalar_predicate
 from tensorkiln.ops.host_arrays import variants
