@@ -6,6 +6,7 @@ import ctypes
 import errno
 import mmap
 import os
+import platform
 from collections.abc import Callable
 from functools import cache
 
@@ -32,9 +33,18 @@ def address_of(function: str) -> int | None:
     return ctypes.cast(process[function], ctypes.c_void_p).value
 
 
+@cache
+def _libgcc() -> ctypes.CDLL:
+    """Opens the compiler's support library, which NumPy has loaded."""
+    return ctypes.CDLL("libgcc_s.so.1")
+
+
 def make_executable(address: int, size: int) -> None:
-    """Makes mapped pages executable and read-only. On AArch64 the kernel also updates the instruction cache."""
+    """Makes mapped pages executable and read-only."""
     if not process.mprotect(ctypes.c_void_p(address), ctypes.c_size_t(size), mmap.PROT_READ | mmap.PROT_EXEC):
+        if platform.machine() == "aarch64":
+            # Linux updates the instruction cache only once for a page, which may be a large one that other code shares.
+            _libgcc().__clear_cache(ctypes.c_void_p(address), ctypes.c_void_p(address + size))
         return
     code = ctypes.get_errno()
     if code == errno.ENOMEM:
