@@ -452,7 +452,8 @@ def _return(out: _Printer, it: Statement, value: Statement | None = None) -> Non
 
 @_rule(Op.SPIN_HINT)
 def _spin_hint(out: _Printer, it: Statement) -> None:
-    out.call("void", *(["llvm.x86.sse2.pause"] if out.target.is_x86 else ["llvm.aarch64.hint", "i32 1"]))
+    # Spins are counted as time. Arm's YIELD takes none on a core with one thread, while ISB is about as slow as PAUSE.
+    out.call("void", *(["llvm.x86.sse2.pause"] if out.target.is_x86 else ["llvm.aarch64.isb", "i32 15"]))
 
 
 @_rule(Op.KEEP_ORDER)
