@@ -165,7 +165,9 @@ def _without_gil() -> k.Function:
         with k.when(~copy.is_null()):
             answer.value = k.call(_UNDER_GIL, owner, copy, returns=OBJECT)
             api.release(copy)
-        is_in_use.atomic("exchange", 0)  # which also keeps the program's loads before those of the versions
+        # The pair keeps the program's loads before those of the versions. On AArch64 one exchange would not.
+        is_in_use.atomic("store", 0)
+        is_in_use.atomic("load")
 
         def fail(instead: k.Pointer) -> None:
             api.release(answer.value)
