@@ -58,13 +58,14 @@ def host() -> Target:
     """Gives this machine's best instruction set, tuned for its CPU and caches. It loads LLVM."""
     import llvmlite.binding as llvm
 
-    caches = {"1": Target.l1_bytes, "2": Target.l2_bytes}  # by level
+    best = instruction_sets()[0]
+    caches = {"1": best.l1_bytes, "2": best.l2_bytes}  # by level; Arm's firmware need not give the sizes
     for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
         with suppress(OSError, ValueError):
             level, kind, size = ((folder / name).read_text().strip() for name in ("level", "type", "size"))
             if level in caches and kind != "Instruction":
                 caches[level] = int(size.removesuffix("K")) << 10
-    return replace(instruction_sets()[0], l1_bytes=caches["1"], l2_bytes=caches["2"], tuning=llvm.get_host_cpu_name())
+    return replace(best, l1_bytes=caches["1"], l2_bytes=caches["2"], tuning=llvm.get_host_cpu_name())
 
 
 @cache
