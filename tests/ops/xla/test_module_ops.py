@@ -1,14 +1,19 @@
 """Each op of a StableHLO module gives what XLA gives on the CPU."""
 
+import functools
+
 import numpy as np
 import pytest
 from support.differential import extremes, floats, integers, values
 from support.stablehlo_text import call_module, reducer, type_of
 from support.twins import tf1, twins
 
+from tensorkiln import hlo
 from tensorkiln.dtypes import BF16, BOOL, C64, F16, F32, F64, I8, I32, U8, U64
 from tensorkiln.errors import UnimplementedError
-from tensorkiln.hlo.primitives import Gather, ReduceWindow, Scan, Sort
+from tensorkiln.hlo.ir import Parameter, applies
+from tensorkiln.hlo.primitives import Dot, Gather, ReduceWindow, Scan, Sort
+from tensorkiln.stablehlo.rules import idioms
 
 
 def agree(body, *inputs, native=False, tolerance=None):
@@ -357,6 +362,43 @@ def test_collectives_hand_on_their_operand_on_one_device():
 
 def found(kind, case):
     return [x for x in agree(*case.values[0]).walk() if isinstance(x, kind)]
+
+
+def test_a_product_that_comes_backwards_is_turned_round():
+    (product,) = found(Dot, dot_general("f32[3,4]", floats(5, 3), floats(4, 5), ([], []), ([0], [1])))
+    assert all(isinstance(x, Parameter) for x in product.operands)
+
+
+def spelt_out_erfc(far):
+    lines = []
+
+    def step(op, *operands, result="f32[40]"):
+        names = [x if isinstance(x, str) else step(f"constant dense<{x:.9e}>") for x in operands]
+        types = ["i1[40]" if op == "select" and not i else "f32[40]" for i in range(len(names))]
+        signature = f"({', '.join(types)}) -> {result}" if names else result
+        lines.append(f"%v{len(lines)} = s.{op} {', '.join(names)} : {signature}")
+        return f"%v{len(lines) - 1}"
+
+    def below(x, limit, then, otherwise):
+        return step("select", step("compare LT,", x, limit, result="i1[40]"), then, otherwise)
+
+    def polynomial(x, coefficients):
+        return functools.reduce(lambda total, c: step("add", step("multiply", total, x), c), coefficients)
+
+    size, square = step("abs", "%a"), step("multiply", "%a", "%a")
+    exponent, inverse = step("negate", square), step("divide", 1, square)
+    series = below(size, 2, polynomial(inverse, idioms._MIDDLE), polynomial(inverse, far))
+    scale = step("multiply", step("exponential", exponent), step("divide", 1, size))
+    tail = below(exponent, idioms._LEAST_EXPONENT, 0, step("multiply", scale, series))
+    near = step("subtract", 1, step("multiply", "%a", polynomial(square, idioms._NEAR)))
+    result = below(size, 1, near, below("%a", 0, step("subtract", 2, tail), tail))
+    return "\n".join([*lines, f"return {result} : f32[40]"])
+
+
+@pytest.mark.parametrize("far", [idioms._FAR, (*idioms._FAR[:-1], 9)])
+def test_an_erfc_that_is_spelt_out_becomes_the_primitive(far):
+    computation = agree(spelt_out_erfc(far), np.append(floats(17, low=-4, high=4), extremes(F32)), tolerance=1e-6)
+    assert applies(computation.results[0], hlo.erfc) == (far is idioms._FAR)
 
 
 def test_general_ops_reach_the_primitives_that_are_fast():

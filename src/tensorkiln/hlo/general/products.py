@@ -13,7 +13,7 @@ from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import COMPLEX, DType
 from tensorkiln.hlo import Dim, Value
 from tensorkiln.hlo.general.axes import inverse, need_permutation, other_axes
-from tensorkiln.hlo.ir import need
+from tensorkiln.hlo.ir import Convert, Parameter, View, need
 
 # One name for each axis of a tensor.
 Labels = Sequence[Hashable]
@@ -55,6 +55,18 @@ def _in_result_type(lhs: Value, rhs: Value, dtype: DType) -> list[Value]:
     return [hlo.convert(x, *types) for x in (lhs, rhs)]
 
 
+def _is_weight(x: Value) -> bool:
+    while isinstance(x, View | Convert):
+        (x,) = x.operands
+    return isinstance(x, Parameter) and x.weight
+
+
+def _is_backwards(lhs: Value, rhs: Value, summed: AxisPairs) -> bool:
+    """Tells whether the right side makes the better left one. JAX's einsum often hands them over that way round."""
+    has_rows = [x.rank - 1 in axes for x, axes in zip((lhs, rhs), summed)]
+    return has_rows[1] and not _is_weight(rhs) and (_is_weight(lhs) or not has_rows[0])
+
+
 def dot_general(lhs: Value, rhs: Value, batch: AxisPairs, summed: AxisPairs, dtype: DType) -> Value:
     """Gives the batch axes, then the other axes of the left side, and then those of the right."""
     left, right = [*batch[0], *summed[0]], [*batch[1], *summed[1]]
@@ -63,8 +75,9 @@ def dot_general(lhs: Value, rhs: Value, batch: AxisPairs, summed: AxisPairs, dty
     need(fits, "cannot pair axes {} of shape {} with axes {} of shape {}", left, lhs.shape, right, rhs.shape)
     labels = [left[right.index(axis)] if axis in right else lhs.rank + axis for axis in range(rhs.rank)]
     result = [*batch[0], *rows, *(lhs.rank + axis for axis in columns)]
-    lhs, rhs = _in_result_type(lhs, rhs, dtype)
-    return hlo.convert(contract(lhs, range(lhs.rank), rhs, labels, result), dtype)
+    sides: list[tuple[Value, Labels]] = list(zip(_in_result_type(lhs, rhs, dtype), [range(lhs.rank), labels]))
+    first, second = reversed(sides) if _is_backwards(lhs, rhs, summed) else sides
+    return hlo.convert(contract(*first, *second, result), dtype)
 
 
 class GeneralConvolution(NamedTuple):

@@ -4,6 +4,7 @@ from tensorkiln.stablehlo.rules import (
     control_flow,
     devices,
     elementwise,
+    idioms,
     indexing,
     movement,
     products,

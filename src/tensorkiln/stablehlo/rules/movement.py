@@ -16,6 +16,8 @@ from tensorkiln.stablehlo.registry import Ints, custom_call, rule
 
 @rule("constant")
 def constant(*, value: Array, site: Site) -> Value:
+    if value.size and not any(value.strides):
+        return hlo.full(value.shape, value.flat[0], value.dtype)
     return site.host.embed(value, id(value))  # The module keeps the array, and with it its identity.
 
 
