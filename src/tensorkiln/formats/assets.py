@@ -36,6 +36,7 @@ class Assets:
         self._checkpoint: Path | None = None
         self._written: set[Path] = set()
         self._kept: dict[str, bytes | OpError] = {}
+        self._is_sealed = False
         for name in set(named):
             try:
                 self._kept[self._own_path(name)] = self._from_disk(name)
@@ -101,6 +102,10 @@ class Assets:
         found = glob.glob(os.fsdecode(rest).replace("[^", "[!"), root_dir=real, include_hidden=True)
         return [b"/".join([*fixed, os.fsencode(x)]) for x in found if self._is_readable(path / x, _real(real / x))]
 
+    def seal(self) -> None:
+        """Refuses from now on every file that was not read at once, so that no input can choose what is opened."""
+        self._is_sealed = True
+
     def digest(self) -> str:
         """Hashes the files that were read at once."""
         digest = hashlib.sha256()
@@ -113,6 +118,8 @@ class Assets:
 
     def _path(self, name: bytes) -> str:
         """Takes a relative name from the working directory if it is then in an allowed folder, else the model's."""
+        if self._is_sealed:
+            raise PermissionDeniedError(f"{os.fsdecode(name)!r} is none of the model's assets, and it may open no file")
         if b"\0" in name:
             raise _outside(name)
         text = os.fsdecode(name)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -16,6 +17,8 @@ from tensorkiln.errors import DataLossError
 Message: TypeAlias = Any
 MessageClass: TypeAlias = Any
 
+_PACKAGE = "tensorkiln"
+_POOL = descriptor_pool.DescriptorPool()
 _Field = descriptor_pb2.FieldDescriptorProto
 _DEFINITION = re.compile(r"(enum|message) (\w+) \{((?:[^{}]+|\{[^{}]*\})*)\}")
 _ONEOF = re.compile(r"oneof (\w+) \{([^}]*)\}")
@@ -46,26 +49,27 @@ def _add_message(message: Message, body: str) -> None:
             fields[name].oneof_index = index
 
 
-def _read_schema() -> descriptor_pool.DescriptorPool:
-    text = re.sub("//.*", "", Path(__file__).with_name("schema.proto").read_text("utf-8"))
-    file = descriptor_pb2.FileDescriptorProto(name="tensorkiln/schema.proto", package="tensorkiln", syntax="proto3")
+def read_schema(path: Path, package: str) -> Callable[[str], MessageClass]:
+    """Reads a .proto file, and returns a function that gives each of its classes by name.
+
+    A file of another package may use the messages of our own schema.proto.
+    """
+    text = re.sub("//.*", "", path.read_text("utf-8"))
+    imports = [] if package == _PACKAGE else [f"{_PACKAGE}.proto"]
+    file = descriptor_pb2.FileDescriptorProto(
+        name=f"{package}.proto", package=package, syntax="proto3", dependency=imports
+    )
     for keyword, name, body in _DEFINITION.findall(text):
         if keyword == "enum":
             values = [{"name": key, "number": int(number)} for key, number in re.findall(r"(\w+) = (\d+);", body)]
             file.enum_type.add(name=name, value=values)
         else:
             _add_message(file.message_type.add(name=name), body)
-    pool = descriptor_pool.DescriptorPool()
-    pool.AddSerializedFile(file.SerializeToString())
-    return pool
+    _POOL.AddSerializedFile(file.SerializeToString())
+    return lambda name: message_factory.GetMessageClass(_POOL.FindMessageTypeByName(f"{package}.{name}"))
 
 
-_POOL = _read_schema()
-
-
-def _class(name: str) -> MessageClass:
-    return message_factory.GetMessageClass(_POOL.FindMessageTypeByName(f"tensorkiln.{name}"))
-
+_class = read_schema(Path(__file__).with_name("schema.proto"), _PACKAGE)
 
 AssetFileDef = _class("AssetFileDef")
 BundleEntryProto = _class("BundleEntryProto")
@@ -86,6 +90,7 @@ SavedObjectGraph = _class("SavedObjectGraph")
 SavedTensorSlices = _class("SavedTensorSlices")
 ScatterDimensionNumbers = _class("ScatterDimensionNumbers")
 SequenceExample = _class("SequenceExample")
+SignatureDef = _class("SignatureDef")
 Summary = _class("Summary")
 TensorProto = _class("TensorProto")
 TrackableObjectGraph = _class("TrackableObjectGraph")

@@ -51,7 +51,7 @@ _QUANTIZED = {11: dtypes.I8, 12: dtypes.U8, 13: dtypes.I32, 15: dtypes.I16, 16: 
 _DTYPES = {number: dtype for dtype, number in NUMBER_OF_DTYPE.items()} | _QUANTIZED
 
 # The field that lists a dtype's values, and the dtype of that field's items.
-_VALUE_FIELDS = {
+VALUE_FIELDS = {
     dtypes.F32: ("float_val", dtypes.F32),
     dtypes.F64: ("double_val", dtypes.F64),
     dtypes.C64: ("scomplex_val", dtypes.F32),
@@ -108,16 +108,17 @@ def to_array(proto: Message, contents: Contents | None = None) -> Array:
     elif content := proto.tensor_content:
         array = aligned_copy(from_content(np.frombuffer(content, np.uint8), dtype, shape))
     else:
-        array = _repeat_last(listed_values(proto, dtype), shape)
+        array = repeat_last(listed_values(proto, dtype), shape)
     array.flags.writeable = False
     return array
 
 
 def listed_values(proto: Message, dtype: DType) -> Array:
     """Reads the values in a TensorProto's field for `dtype`, as a vector."""
-    field, listed = _VALUE_FIELDS[dtype]
+    field, listed = VALUE_FIELDS[dtype]
     items = getattr(proto, field)
-    values = np.fromiter(items, listed, len(items))
+    # Where protobuf has `__array__`, numbers are copied at once.
+    values = np.fromiter(items[:], listed, len(items)) if dtype == dtypes.STRING else np.array(items, listed)
     if dtype in dtypes.COMPLEX:
         return values[: len(values) // 2 * 2].view(dtype)
     return values.astype(np.uint16).view(dtype) if dtype in dtypes.NARROW_FLOATS else values.astype(dtype, copy=False)
@@ -125,20 +126,21 @@ def listed_values(proto: Message, dtype: DType) -> Array:
 
 def as_listed(array: Array) -> Message:
     """Makes the TensorProto from which `listed_values` reads the array's elements."""
-    field, listed = _VALUE_FIELDS[array.dtype]
+    field, listed = VALUE_FIELDS[array.dtype]
     values = np.ascontiguousarray(array).reshape(-1)
     if array.dtype in dtypes.COMPLEX | dtypes.NARROW_FLOATS:
         values = values.view(listed if array.dtype in dtypes.COMPLEX else np.uint16)
     return TensorProto(**{field: values.tolist()})
 
 
-def _repeat_last(values: Array, shape: Shape) -> Array:
+def repeat_last(values: Array, shape: Shape) -> Array:
+    """Fills `shape` with the values, and the rest with the last of them, as a TensorProto means it."""
     count = math.prod(shape)
     limit = MAX_TENSOR_BYTES if len(values) <= 1 else MAX_REPEATED_BYTES
     if count > len(values) and count * values.itemsize > limit:
         raise ResourceExhaustedError(f"a constant of shape {shape} passes the limit of {limit >> 30} GiB")
     if len(values) <= 1 and count * values.itemsize > _LARGEST_FILLED_BYTES:
-        return np.broadcast_to(_repeat_last(values, ()), shape)
+        return np.broadcast_to(repeat_last(values, ()), shape)
     array = aligned_empty((count,), values.dtype)
     array[: len(values)] = values[:count]
     if count > len(values):

@@ -28,6 +28,7 @@ class NamedTensor:
 
     name: str
     spec: TensorSpec
+    takes_any_shape: bool = False  # whatever the graph declares, as a feed does in TensorFlow's C++ session
 
 
 @dataclass(frozen=True)

@@ -252,9 +252,11 @@ def _deadline(timeout: object) -> float:
 def feed_spec(source: Source, tensor: NamedTensor, request: Function, argument: str) -> TensorSpec:
     """Works out what a feed must be. The graph overrides a signature, which may have been written by hand."""
     node = source.node(tensor.name)
+    spec = declared_spec(node) if node.op in FEEDABLE else replace(tensor.spec, shape=tensor.spec.shape or None)
+    if tensor.takes_any_shape:
+        spec = replace(spec, shape=None)
     if node.op in FEEDABLE:
-        return declared_spec(node)
-    spec = replace(tensor.spec, shape=tensor.spec.shape or None)
+        return spec
     candidates = _expected_dtypes(source, source.tensor(tensor.name), request, Endpoint(argument))
     return replace(spec, dtype=next((dtype for dtype in candidates if dtype is not None), spec.dtype))
 

@@ -65,6 +65,7 @@ class TensorFlowSource(Source):
     """One MetaGraph. A bare GraphDef counts as one that has only a graph."""
 
     tags: Tags
+    signature_defs: Mapping[str, bytes]  # serialized as the file has them, with those for TensorFlow's own use
     is_checkpoint_given: bool  # by the user, and not found beside the graph
     restore_op: str | None
     save_op: str | None
@@ -181,6 +182,11 @@ def tags_of(source: Source) -> Tags:
     return source.tags if isinstance(source, TensorFlowSource) else Tags([], [])
 
 
+def signature_defs_of(source: Source) -> Mapping[str, bytes]:
+    """Returns a model's serialized SignatureDefs. Other formats than TensorFlow's have none."""
+    return source.signature_defs if isinstance(source, TensorFlowSource) else {}
+
+
 def read_source(path: Path, tags: Collection[str] | None, checkpoint: Path | None) -> Source:
     """Reads the graph at `path`, and finds its checkpoint without opening it."""
     file = model_files.read_model(path, tags)
@@ -210,6 +216,7 @@ def read_source(path: Path, tags: Collection[str] | None, checkpoint: Path | Non
         checkpoint=latest.find(checkpoint) if checkpoint else file.default_checkpoint(path),
         fingerprint=file.fingerprint(),
         tags=Tags(sorted(meta_graph.meta_info_def.tags), file.tag_sets),
+        signature_defs={name: x.SerializeToString() for name, x in meta_graph.signature_def.items()},
         is_checkpoint_given=checkpoint is not None,
         restore_op=restore_op,
         save_op=save_op,
