@@ -21,7 +21,7 @@ MAX_BYTES = 512 << 20
 _DIGEST_BYTES = 32
 _WRITES_BETWEEN_TRIMS = 16
 # What these hold has no bearing on compiled code.
-_IRRELEVANT_FOLDERS = {"__pycache__", "bench", "cli", "export", "gpu", "ray", "report"}
+_IRRELEVANT_FOLDERS = {"__pycache__", "bench", "cli", "export", "gpu", "ray", "report", "serving"}
 
 
 @cache

@@ -9,7 +9,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from tensorkiln import __version__, flags
-from tensorkiln.cli import bench, compile, export, inspect, run
+from tensorkiln.cli import bench, compile, export, inspect, run, serve
 from tensorkiln.cli.progress_bar import ProgressBar
 from tensorkiln.cli.terminal import show
 from tensorkiln.errors import AbortedError, OpError
@@ -26,6 +26,7 @@ _FLAGS_HELP = "\n\n".join(
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None, epilog=_FLAGS_HELP)
 for _command in (run.run, inspect.inspect, bench.bench, compile.compile, export.export):
     app.command(short_help=_command.__doc__, epilog=_FLAGS_HELP)(_command)
+app.command(short_help=serve.serve.__doc__, add_help_option=False, context_settings=serve.UNPARSED)(serve.serve)
 
 
 def _print_version(asked: bool) -> None:
@@ -44,13 +45,17 @@ def _tensorkiln(
 
 
 def _split_flags(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Separates the flags from the other arguments. A flag's name has an underscore, and no other option's does."""
+    """Separates the flags from the other arguments. A flag's name has an underscore, and only `serve` has options
+    that do too.
+    """
     found, rest, words = [], [], iter(arguments)
     for word in words:
-        flag = flags.DEFINITIONS.get(word.removeprefix("--"))
+        flag, name = flags.DEFINITIONS.get(word.removeprefix("--")), word.partition("=")[0]
         if word == "--":
             rest += [word, *words]
-        elif not (word.startswith("--") and "_" in word.partition("=")[0]):
+        elif not (name.startswith("--") and "_" in name) or (
+            rest[:1] == ["serve"] and name[2:] not in flags.DEFINITIONS
+        ):
             rest.append(word)
         elif flag and not isinstance(flag.default, bool) and (value := next(words, None)) is not None:
             found.append(f"{word}={value}")

@@ -1,0 +1,1 @@
+"""Finds, loads, warms and retires the versions of models."""
