@@ -43,6 +43,11 @@ def test_bench_times_a_right_answer_and_refuses_a_wrong_one(workloads, tmp_path)
     assert wrong["status"] == "WRONG" and "latency_ms" not in wrong
 
 
+def test_serving_times_both_protocols(workloads):
+    table = run("serving.py", workloads / "mlp_b1", "--seconds", 0, "--clients", 2)
+    assert all(f"| {x} | {y} |" in table for x in ("REST", "gRPC") for y in ("tensorkiln", "TensorFlow", "empty"))
+
+
 def test_traffic_builds_and_replays_a_stream(tmp_path):
     run("traffic.py", tmp_path, "ranking", "--calls", 3, *OURS_ONLY, "--json", tmp_path / "traffic.json")
     streams = json.loads((tmp_path / "traffic.json").read_text())["streams"]
