@@ -2,12 +2,15 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import llvmlite.binding as llvm
 import numpy as np
 import pytest
 from support.graph_writer import Graph, loop
 
 import tensorkiln
 from tensorkiln import errors
+from tensorkiln.backends.cpu.llvm import jit, pass_builder
+from tensorkiln.support import target
 
 THREADS = 4
 
@@ -63,3 +66,8 @@ def test_an_endless_loop_heeds_its_timeout(tmp_path):
     assert model.run("y:0", {"x": -1}) == -1
     with pytest.raises(errors.DeadlineExceededError):
         model.run("y:0", {"x": 1}, timeout=0.2)
+
+
+def test_the_block_that_llvmlite_would_leak_is_found():
+    with jit._machine(target.host()) as machine:
+        assert pass_builder._callbacks(llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))

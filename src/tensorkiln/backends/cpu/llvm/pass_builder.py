@@ -7,6 +7,7 @@ used twice, since a run leaves dangling callbacks in it. So we find the block by
 from __future__ import annotations
 
 import ctypes
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -15,7 +16,8 @@ import llvmlite.binding as llvm
 from tensorkiln.support import libc
 
 # Offsets in a PassBuilder: of its pointer to the callbacks, and of the first SmallVector after that.
-_CALLBACKS, _FIRST_VECTOR = 96, 112
+# They differ between llvmlite's wheels for x86-64 and for AArch64.
+_CALLBACKS, _FIRST_VECTOR = (96, 112) if platform.machine() == "x86_64" else (192, 208)
 
 
 def _word(address: int) -> int:
