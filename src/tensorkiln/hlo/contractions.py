@@ -65,7 +65,11 @@ class Contraction(Product):
 
     With a `window` it is a convolution: the left side is the image, a row is a pixel of the result, the batch is the
     groups, and the depth is the window by a group's channels. The right side is then [groups, *depth, columns], with
-    any number of axes for the depth. The operands and the result have the accumulator's dtype.
+    any number of axes for the depth. The left side and the result have the accumulator's dtype.
+
+    On the CPU the right side may be narrower. Each element is converted as it is read, and then goes through `steps`:
+    elementwise functions, whose second operands are the rows of a third operand and vary only with the column.
+    If `paired`, an element of either side is two integers of half its width, and two elements give their dot product.
     """
 
     algorithm: Algorithm
@@ -74,6 +78,8 @@ class Contraction(Product):
     accumulator: DType
     window: Window | None = None
     input_dilation: Axes = ()  # of the image, if it has any; only a GPU's kernels take it
+    steps: tuple[str, ...] = ()
+    paired: bool = False
 
     @property
     def image_gaps(self) -> Axes:
@@ -98,7 +104,7 @@ class Contraction(Product):
 
     @property
     def multiplications(self) -> Dim:
-        return self.size * self.depth
+        return self.size * self.depth * (1 + self.paired)
 
     def infer(self) -> Type:
         a, b = self.left.shape, self.right.shape
@@ -107,7 +113,9 @@ class Contraction(Product):
             shape = (a[0], *self.window.positions(tuple(map(spread, a[1:-1], self.image_gaps))), b[0] * b[-1])
         else:
             fits, shape = shapes_agree(a[:-2], b[:-2]) and agree(a[-1], b[-2]), (*a[:-1], b[-1])
-        need(fits and {x.dtype for x in self.operands} == {self.accumulator}, "cannot contract {} with {}", a, b)
+        left, right, *terms = (x.dtype for x in self.operands)
+        fits = fits and [left, *terms] == [self.accumulator] * (1 + bool(self.steps))
+        need(fits and (right == left or right.itemsize < left.itemsize), "cannot contract {} with {}", a, b)
         return TensorType(self.accumulator, shape)
 
 

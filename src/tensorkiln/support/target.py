@@ -31,6 +31,11 @@ class Target:
         return self.triple.startswith("x86_64")
 
     @property
+    def widens_halves(self) -> bool:
+        """Whether one instruction turns f16 into f32. F16C is a part of the level that has AVX2."""
+        return not self.is_x86 or self.has("avx2")
+
+    @property
     def vector_bytes(self) -> int:
         return 64 if self.has("avx512f") else 32 if self.has("avx2") else 16
 

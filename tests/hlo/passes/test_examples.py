@@ -561,6 +561,23 @@ EXAMPLES = [
         """,
     ),
     Example(
+        "sink-widening",
+        "a row is picked before it is widened, but a conversion that rounds stays where it is",
+        """
+        table = f16[128,64] parameter(0)
+        row = s32[] parameter(1)
+        wide = f32[128,64] convert(table)
+        ROOT picked = f32[1,64] dynamic-slice(wide, row, row)
+        """,
+        """
+        table = f16[128,64] parameter(0)
+        row = s32[] parameter(1)
+        picked = f16[1,64] dynamic-slice(table, row, row)
+        ROOT wide = f32[1,64] convert(picked)
+        """,
+        {"f16[128,64]": "f64[128,64]"},
+    ),
+    Example(
         "merge-sums",
         "sums down the columns of one tensor share a pass, but sums of rows do not",
         """

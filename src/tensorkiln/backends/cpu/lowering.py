@@ -16,12 +16,14 @@ from tensorkiln.backends.cpu.kernels.depthwise_gradient import DepthwiseGradient
 from tensorkiln.backends.cpu.kernels.products import joins_lines
 from tensorkiln.backends.cpu.plain_convolutions import restated
 from tensorkiln.codegen.products import Side, by_group, contract, dense, strided, widened
-from tensorkiln.dtypes import DType
+from tensorkiln.dtypes import F16, I8, I16, I32, U8, U16, DType
 from tensorkiln.hlo import Computation, Instruction, Value
-from tensorkiln.hlo.contractions import Algorithm, Layout
+from tensorkiln.hlo.contractions import Algorithm, Contraction, Layout
 from tensorkiln.hlo.passes.invariants import rewrite_knowing_invariants
+from tensorkiln.hlo.passes.widening import is_deep, widening_of
 from tensorkiln.hlo.primitives import SUM_BLOCK, Convolution, Dot, Padding, Reduce, Window
 from tensorkiln.hlo.sizes import Dim, at_most, ceil_divide, fixed_factor, hint, is_fixed, product
+from tensorkiln.hlo.types import replaced
 from tensorkiln.support.target import Target
 
 _FEW_ROWS = 16
@@ -31,10 +33,10 @@ _MAX_ZERO_RUN = 4096  # of the zeros that stand for padding, which each task fil
 _REDUCTION_CHUNK = 4096
 
 
-def _packed(matrices: Value, target: Target) -> Side:
+def _packed(matrices: Value, target: Target, accumulator: DType | None = None) -> Side:
     """Cuts [..., depth, columns] into panels of columns, each of which lies whole in memory."""
     *batch, depth, columns = matrices.shape
-    width, rank = tiling.panel_width(columns, matrices.dtype, target), len(batch)
+    width, rank = tiling.panel_width(columns, accumulator or matrices.dtype, target), len(batch)
     whole = columns // width * width
 
     def cut(part: Value) -> Value:
@@ -67,6 +69,58 @@ def _is_worth_transposing(left: Layout, columns: Dim, dtype: DType, target: Targ
     )
 
 
+def _outgrows_cache(right: Value, target: Target) -> bool:
+    return is_fixed(*right.shape) and hint(right.nbytes) > target.l2_bytes // 2
+
+
+def _by_columns_alone(term: Value) -> Value | None:
+    """Gives the first row of a stack of matrices, if all its rows are known to be the same."""
+    *others, _ = zip(term.shape, strided(term).layout.strides)
+    if any(size != 1 and stride != 0 for size, stride in others):
+        return None
+    return hlo.reshape(hlo.slice(term, [0] * term.rank, [*[1] * len(others), term.shape[-1]]), term.shape[-1:])
+
+
+def _narrow_dot(left: Side, right: Value, target: Target) -> Value | None:
+    """Leaves a large right side in the type that it is widened from, if the kernel can do the widening."""
+    widening = widening_of(right) if _outgrows_cache(right, target) else None
+    if widening is None or (widening.source.dtype == F16 and not target.widens_halves):
+        return None
+    rows = [row for _, term in widening.steps if (row := _by_columns_alone(term)) is not None]
+    if len(rows) < len(widening.steps):
+        return None
+    stored, layout = _packed(widening.source, target, right.dtype)
+    terms = [hlo.pad(hlo.stack(rows, 0), 0, (0, 0), (0, -layout.shape[-1] % layout.panel))] if rows else []
+    steps = tuple(function.name for function, _ in widening.steps)
+    return Contraction((left.stored, stored, *terms), Algorithm.TILED, left.layout, layout, right.dtype, steps=steps)
+
+
+def _in_pairs(x: Value, axis: int, dtype: DType) -> Value:
+    """Halves an axis, by making one `dtype` of each element of its first half and the one of its second."""
+    half, bits = ceil_divide(x.shape[axis], 2), 4 * dtype.itemsize
+    x = hlo.pad(x, 0, [0] * x.rank, replaced([0] * x.rank, axis, x.shape[axis] % 2))
+    low, high = (hlo.convert(hlo.slice_axis(x, axis, start, start + half), dtype) for start in (0, half))
+    return low & (1 << bits) - 1 | high << bits
+
+
+def _paired_product(it: Dot | Convolution, left: Value, right: Value, target: Target) -> Value | None:
+    """Multiplies integers of at most 16 bits two at a time, which x86 does in one instruction."""
+    if not (target.is_x86 and left.dtype == I32 and is_deep(it) and hint(right.shape[-1]) >= target.vector_bytes // 4):
+        return None
+    a, b = widening_of(left), widening_of(right)
+    if a is None or b is None or a.steps or b.steps:
+        return None
+    stored = {I8: I16, U8: U16}.get(b.source.dtype, I32) if _outgrows_cache(right, target) else I32
+    x, y, window = _in_pairs(a.source, left.rank - 1, I32), _in_pairs(b.source, right.rank - 2, stored), None
+    if isinstance(it, Convolution):
+        x = _padded(x, it.padding, [gap - 1 for gap in it.input_dilation])
+        y, window = by_group(y, 1), it.window._replace(padding=((0, 0),) * len(it.padding))
+    y, layout = _packed(y, target, I32)
+    return hlo.reshape(
+        Contraction((x, y), Algorithm.TILED, dense(x).layout, layout, I32, window, paired=True), it.shape
+    )
+
+
 def _dot(left: Value, right: Value, is_invariant: bool, target: Target) -> Value:
     *batch, rows, depth = left.shape
     columns, rank = right.shape[-1], left.rank
@@ -84,6 +138,8 @@ def _dot(left: Value, right: Value, is_invariant: bool, target: Target) -> Value
         return contract(Algorithm.NARROW, left_side, _by_column(right))
     if _is_worth_transposing(left_side.layout, columns, left.dtype, target):
         left_side = dense(left)
+    if is_invariant and (narrow := _narrow_dot(left_side, right, target)) is not None:
+        return narrow
     is_small = hint(depth * down) * right.dtype.itemsize <= target.l1_bytes
     is_read_in_place = along == 1 and is_fixed(columns) and not is_invariant and (hint(rows) <= _FEW_ROWS or is_small)
     return contract(Algorithm.TILED, left_side, right_side if is_read_in_place else _packed(right, target))
@@ -217,6 +273,8 @@ def lower_for_cpu(entry: Computation, target: Target) -> Computation:
         if not isinstance(it, Dot | Convolution):
             return None
         left, right = map(widened, it.operands)
+        if (paired := _paired_product(it, left, right, target)) is not None:
+            return hlo.convert(paired, it.dtype)
         if isinstance(it, Dot):
             return hlo.convert(_dot(left, right, is_invariant(1), target), it.dtype)
         return hlo.convert(_convolution(it, left, right, is_invariant(1), target), it.dtype)

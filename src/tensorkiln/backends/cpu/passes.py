@@ -11,6 +11,7 @@ from tensorkiln.hlo.passes import pipeline as shared
 from tensorkiln.hlo.passes.pipeline import Pass, Pipeline
 from tensorkiln.hlo.passes.strings import expand_strings
 from tensorkiln.hlo.passes.sums import merge_sums
+from tensorkiln.hlo.passes.widening import sink_widening
 from tensorkiln.support.target import Target
 
 
@@ -28,6 +29,7 @@ def cpu_pipeline(target: Target, default_rng: str) -> Pipeline:
         shared.INLINE,
         Pass("expand-strings", expand_strings, required=True, after=("inline-and-drop-empty",)),
         Pass("merge-sums", merge_sums, before=("lower-for-target",)),
+        Pass("sink-widening", sink_widening, before=("lower-for-target",)),
         lowering,
         shared.HOIST,
         shared.CSE,

@@ -50,6 +50,8 @@ class Op(Enum):
     CONVERT = auto()  # a float out of an integer type's range gives some value of that type
     BITCAST = auto()
     FMA = auto()  # rounded once where the target can, else twice
+    MULTIPLY_PAIRS = auto()  # only on x86, for a whole vector
+    FROM_HALF = auto()  # only where `Target.widens_halves`
     ABS = auto()
     SQRT = auto()
     FLOOR = auto()

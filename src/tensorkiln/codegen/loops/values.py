@@ -139,6 +139,16 @@ def fma(a: Operand, b: Operand, c: Operand) -> Number:
     return _lanewise(Op.FMA, a, b, c) if a.dtype.kind == "f" else a * b + c
 
 
+def multiply_pairs(a: Number, b: Number) -> Number:
+    """Takes each s32 as two s16, and gives their dot products."""
+    return _lanewise(Op.MULTIPLY_PAIRS, a, b)
+
+
+def from_half(bits: Number) -> Number:
+    """Widens the f16 that a u16 holds, in one instruction. Unlike `storage.decode` it may change a NaN's bits."""
+    return Number(Op.FROM_HALF, Kind(dtypes.F32, bits.lanes), (bits,))
+
+
 @overload
 def select(condition: Number, then: Pointer, otherwise: Pointer) -> Pointer: ...
 @overload

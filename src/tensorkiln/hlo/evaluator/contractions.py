@@ -13,7 +13,7 @@ from tensorkiln.hlo.contractions import Contraction, Layout
 from tensorkiln.hlo.evaluator.elementwise import widen
 from tensorkiln.hlo.evaluator.interpreter import Datum, one_or_all, rule, vectorized
 from tensorkiln.hlo.evaluator.movement import padded, subarray
-from tensorkiln.hlo.ir import Apply, Computation
+from tensorkiln.hlo.ir import FUNCTIONS, Apply, Computation
 from tensorkiln.hlo.primitives import (
     SUM_BLOCK,
     Convolution,
@@ -100,8 +100,22 @@ def _laid_out(stored: Array, layout: Layout) -> Array:
 
 
 @rule(Contraction)
-def contraction(it: Contraction, left: Array, right: Array) -> Array:
+def contraction(it: Contraction, left: Array, right: Array, *terms: Array) -> Array:
     left, right = _laid_out(left, it.left), _laid_out(right, it.right)
+    if it.paired:
+        low, high = (_contract(it, _half(left, i, it.dtype), _half(right, i, it.dtype)) for i in range(2))
+        return np.asarray(low + high)
+    right = right.astype(it.dtype, copy=False)
+    for i, name in enumerate(it.steps):
+        right = FUNCTIONS[name].evaluate(right, terms[0][i, : right.shape[-1]])
+    return _contract(it, left, right)
+
+
+def _half(pairs: Array, which: int, dtype: DType) -> Array:
+    return pairs[..., None].view(f"{pairs.dtype.kind}{pairs.itemsize // 2}")[..., which].astype(dtype)
+
+
+def _contract(it: Contraction, left: Array, right: Array) -> Array:
     if not it.window:
         return _matmul(left, right)
     edges = [0] * left.ndim

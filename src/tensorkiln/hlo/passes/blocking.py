@@ -81,7 +81,8 @@ def _split_operands(x: Instruction, cut: _Cut) -> Sequence[bool] | None:
         case Contraction(window=None) if x.shape[:-1] == (cut.rows,) and hint(cut.height) in _PRODUCT_ROWS:
             is_whole = x.left.is_dense and x.left.size == x.operands[0].size
             is_small = hint(x.right.size) * x.dtype.itemsize <= _MAX_RIGHT_BYTES
-            return [True, False] if is_whole and is_small and hint(x.multiplications) <= _MAX_MULTIPLICATIONS else None
+            is_brief = hint(x.multiplications) <= _MAX_MULTIPLICATIONS
+            return [i == 0 for i in range(len(x.operands))] if is_whole and is_small and is_brief else None
     return None
 
 

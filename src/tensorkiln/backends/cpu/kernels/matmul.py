@@ -6,12 +6,13 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 from tensorkiln.backends.cpu.kernels import costs, tiling
 from tensorkiln.backends.cpu.kernels.epilogue import Epilogue
 from tensorkiln.backends.cpu.kernels.kernel import Kernel, Phase, one_if_above
+from tensorkiln.backends.cpu.kernels.narrow_sides import RightSide
 from tensorkiln.backends.cpu.kernels.products import Addressing, addressing
 from tensorkiln.backends.cpu.kernels.tiling import DepthBlocks
 from tensorkiln.codegen import indexing
@@ -41,6 +42,7 @@ class _Tile(NamedTuple):
     width: int
     layer: Index
     number: k.Number  # in its block
+    staged: k.Pointer | None  # its columns of the right side, if those are widened already
 
 
 def _runs_of(block: Index, sums: DepthBlocks) -> Iterator[Index]:
@@ -101,6 +103,7 @@ class _Tiles:
         self.where, self.it, self.rows, self.dtype = where, it, rows, it.dtype
         self.lanes = target.vector_bytes // it.dtype.itemsize
         self.tiling = tiling.choose(rows, it.columns, it.depth, where.run, where.row_bytes, it.dtype, target)
+        self.right = RightSide(it, self.tiling)
         is_large = is_fixed(it.depth, it.columns) and hint(it.right.size) * it.dtype.itemsize > target.l2_bytes // 4
         self.prefetches = bool(it.right.panel) and is_large and self.tiling.block_tiles > 1 and it.depth != 1
 
@@ -130,6 +133,16 @@ class _Tiles:
                 rows = [k.concatenate([total.value[:n] for total, n in zip(row, widths)]) for row in totals]
                 self._finish(out, tile, rows, is_minor or hint(self.it.depth) >= _DEEP)
 
+    def _tops(self, out: Epilogue, batch: Index, column: Index, width: int) -> list[k.Pointer]:
+        return [self.where.column(out.operands[1], batch, column + start) for start in range(0, width, self.lanes)]
+
+    def fill_stage(
+        self, stage: k.Pointer, out: Epilogue, batch: Index, column: Index, width: int, layer: Index
+    ) -> k.Pointer:
+        return self.right.fill_stage(
+            stage, out.operands, self._tops(out, batch, column, width), column, layer, self.lanes
+        )
+
     def _finish(self, out: Epilogue, tile: _Tile, rows: Sequence[k.Number], is_minor: bool) -> None:
         columns, stride = self.it.columns, result_offset(self.it, ZERO, fixed(1), ZERO).offset
         if is_fixed(columns):
@@ -145,25 +158,33 @@ class _Tiles:
     def _accumulate(
         self, out: Epilogue, tile: _Tile, block: Index, totals: Sequence[Sequence[k.NumberVariable]], is_minor: bool
     ) -> None:
-        where, run, sums, (left, right) = self.where, self.where.run, self.tiling.sums, out.operands
-        panels = [where.column(right, tile.batch, tile.column + start) for start in range(0, tile.width, self.lanes)]
+        where, run, sums, left = self.where, self.where.run, self.tiling.sums, out.operands[0]
+        panels, stride = self._tops(out, tile.batch, tile.column, tile.width), where.right_stride
         prefetch = self._prefetcher(panels[0], tile)
+        if tile.staged:
+            panels, stride = [tile.staged + j * self.lanes for j in range(len(panels))], self.tiling.columns
+
+        def load_right(rights: Sequence[k.Pointer], j: int) -> k.Number:
+            lanes = totals[0][j].value.lanes
+            if tile.staged:
+                return rights[j].load(0, lanes)
+            return self.right.load(out.operands, rights[j], tile.column + j * self.lanes, lanes)
+
         unrolls = (1,) if is_minor else (4,) if sums.piece else (4, 3, 5, 2, 1)
         unroll = next((n for n in unrolls if run % n == 0 or hint(run) >= 8 * n), 1)
         run_at = where.runs(left, tile.batch, tile.rows)
         for number in _runs_of(block, sums):
             lefts, depth = run_at(number), (number * run).emit()
-            rights = [panel + depth * where.right_stride for panel in panels]
+            rights = [panel + depth * stride for panel in panels]
             for first, iterations, count in ((0, run // unroll, unroll), (run - run % unroll, run % unroll, 1)):
                 for step in _steps_of(block, sums, first, iterations, count):
                     at = step.emit()
                     prefetch(depth + at, count)
                     a = [x + at * where.left_stride for x in lefts]
-                    b = [x + at * where.right_stride for x in rights]
+                    b = [x + at * stride for x in rights]
                     for i in range(count):
-                        _outer_product(
-                            totals, [x + i * where.left_stride for x in a], [x + i * where.right_stride for x in b]
-                        )
+                        vector = partial(load_right, [x + i * stride for x in b])
+                        _outer_product(totals, [x + i * where.left_stride for x in a], vector, self.it.paired)
                         # Or LLVM puts all the FMAs of one total in a row, each waiting for the last.
                         k.keep_order()
 
@@ -177,7 +198,7 @@ class _Tiles:
         depth, layers, panel = hint(self.it.depth), hint(self.tiling.layers), self.it.right.panel
         layer = min(hint(self.tiling.layer) * self.tiling.sums.steps, depth)
         tiles = min(self.tiling.block_tiles, ceil_divide(max(hint(self.rows), 48), self.tiling.rows))
-        step_bytes, panels = panel * self.dtype.itemsize, self.tiling.columns // panel
+        step_bytes, panels = panel * self.right.stored.itemsize, self.tiling.columns // panel
         panel_bytes, top = step_bytes * depth, (tile.layer * layer).emit()
         ahead = k.select(tile.layer.emit() < layers - 1, (top + layer) * step_bytes, panels * panel_bytes)
         # Several tiles share a panel, or each has several.
@@ -233,13 +254,15 @@ class _NarrowTiles:
 def _outer_product(
     totals: Sequence[Sequence[k.NumberVariable]],
     lefts: Sequence[k.Pointer],
-    rights: Sequence[k.Pointer],
+    load_right: Callable[[int], k.Number],
+    paired: bool,
 ) -> None:
     """One step of a tile. The shorter side stays in registers while the other passes by."""
-    cells = [(i, j) for i in range(len(lefts)) for j in range(len(rights))]
-    factor, vector = cache(lambda i: lefts[i].load()), cache(lambda j: rights[j].load(0, totals[0][j].value.lanes))
-    for i, j in cells if len(lefts) >= len(rights) else sorted(cells, key=lambda cell: cell[1]):
-        totals[i][j].value = k.fma(factor(i), vector(j), totals[i][j].value)
+    cells = [(i, j) for i in range(len(lefts)) for j in range(len(totals[0]))]
+    factor, vector = cache(lambda i: lefts[i].load()), cache(load_right)
+    for i, j in cells if len(lefts) >= len(totals[0]) else sorted(cells, key=lambda cell: cell[1]):
+        a, b, total = factor(i), vector(j), totals[i][j]
+        total.value = total.value + k.multiply_pairs(a, b) if paired else k.fma(a, b, total.value)
 
 
 def _only_if(condition: Condition) -> AbstractContextManager[None]:
@@ -285,10 +308,14 @@ def product_phase(body: Computation, it: Contraction, target: Target, line: Dim 
         if sums.count != 1:
             length = (1 if layers == 1 else block) * tiles.tiling.rows * width
             carried = k.thread_array(_carried_dtype(it.dtype, sums), length)
+        stage = tiles.right.allocate_stage() if isinstance(tiles, _Tiles) else None
 
         def emit_block(batch: Index, top: Index, number: Index, column: Index, width: int) -> None:
             first = (number * block).emit()
             for layer in counting(layers):
+                staged = None
+                if stage and isinstance(tiles, _Tiles):
+                    staged = tiles.fill_stage(stage, out, batch, column, width, layer)
                 for band in bands:
                     start = first - band.first_tile
                     bounds: tuple[Bound, Bound] = 0, band.tiles
@@ -297,7 +324,9 @@ def product_phase(body: Computation, it: Contraction, target: Target, line: Dim 
                     for tile in counting(band.tiles, *bounds):
                         row, read, count = rows_of(top, band, tile)
                         tiles.emit(
-                            out, _Tile(batch, row, read, count, column, width, layer, tile.emit() - start), carried
+                            out,
+                            _Tile(batch, row, read, count, column, width, layer, tile.emit() - start, staged),
+                            carried,
                         )
 
         for task in counting(product(tasks), begin, end):

@@ -126,7 +126,7 @@ def choose(rows: Dim, columns: Dim, depth: Dim, run: Dim, row_bytes: int, dtype:
     lanes = target.vector_bytes // dtype.itemsize
     panel, vectors = panel_width(columns, dtype, target) // lanes, ceil_divide(hint(columns), lanes)
     # Without FMA a product needs a register of its own.
-    registers = target.vector_registers - (target.is_x86 and not target.has("fma"))
+    registers = target.vector_registers - (target.is_x86 and not (target.has("fma") and dtype in FLOATS))
     likely_rows = rows if isinstance(rows, int) else max(hint(rows), _LEAST_OPEN_ROWS)
 
     def cycles(tile: tuple[int, int]) -> float:

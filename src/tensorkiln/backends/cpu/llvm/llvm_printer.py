@@ -229,6 +229,20 @@ def _intrinsic(out: _Printer, it: Statement, *operands: Statement) -> str:
     return out.call(_type(it.kind), f"llvm.{_INTRINSICS[it.op]}.{_suffix(it.kind)}", *map(out.typed, operands))
 
 
+@_rule(Op.MULTIPLY_PAIRS)
+def _multiply_pairs(out: _Printer, it: Statement, *operands: Statement) -> str:
+    name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[it.kind.lanes]
+    halves = f"<{2 * it.kind.lanes} x i16>"
+    arguments = [f"{halves} {out.let(f'bitcast {out.typed(x)} to {halves}')}" for x in operands]
+    return out.call(_type(it.kind), f"llvm.x86.{name}", *arguments)
+
+
+@_rule(Op.FROM_HALF)
+def _from_half(out: _Printer, it: Statement, bits: Statement) -> str:
+    halves = _type(bits.kind).replace("i16", "half")
+    return out.let(f"fpext {halves} {out.let(f'bitcast {out.typed(bits)} to {halves}')} to {_type(it.kind)}")
+
+
 @_rule(Op.TRAILING_ZEROS)
 def _trailing_zeros(out: _Printer, it: Statement, x: Statement) -> str:
     return out.call(_type(it.kind), f"llvm.cttz.{_suffix(it.kind)}", out.typed(x), "i1 false")
