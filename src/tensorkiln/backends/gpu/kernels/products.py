@@ -45,7 +45,7 @@ class FusedContraction(ABC):
 
     def _load(self, fusion: FusionElements, side: int, position: Position) -> k.Number:
         parameter, first = self._sources[side]
-        return fusion.load(fusion.buffers[parameter], first + offset_in(self._layouts[side], position))
+        return fusion.load(fusion.buffers[parameter], first + offset_in(self._layouts[side], position), parameter.size)
 
     def finish(self, fusion: FusionElements, elements: Sequence[tuple[Index, k.Number]]) -> None:
         """Does the elementwise work that follows, and stores its results."""
