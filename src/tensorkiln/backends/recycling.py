@@ -26,6 +26,12 @@ class Recycler:
         self._blocks: list[tuple[Array, weakref.ref[Array]]] = []  # each with the array that is using it
         self._lock = Lock()
 
+    def trim(self) -> None:
+        """Frees the idle blocks if they are large."""
+        with self._lock:
+            if sum(len(block) for block, user in self._blocks if user() is None) > _MAX_IDLE_BYTES:
+                self._blocks = [entry for entry in self._blocks if entry[1]() is not None]
+
     def empty(self, shape: tuple[int, ...], dtype: DType, is_kept: bool = True) -> Array:
         """Allocates an array. One that is not kept past the call may lie in a block of any larger size."""
         size = math.prod(shape) * dtype.itemsize

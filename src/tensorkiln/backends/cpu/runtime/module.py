@@ -39,6 +39,9 @@ from tensorkiln.support.profiling import Profile
 
 MAX_FRAMES = 512
 _BRIEF_CYCLES = 100_000  # for which a shortcut may keep the GIL
+# What lists and strings keep from one call to the next is lost to the next call's budget.
+_MAX_KEPT_BYTES, _MAX_KEPT_SHARE = 64 << 20, 1 / 16
+_MUCH_SMALLER = 8  # than the call before it, a call is taken for a sign that the other was an exception
 
 
 def _header(records: Array, offset: int) -> Array:
@@ -47,11 +50,15 @@ def _header(records: Array, offset: int) -> Array:
 
 def _free_lists(records: Array, offsets: Sequence[int]) -> None:
     for offset in offsets:
-        libc.free(int(_header(records, offset)[ListHeader.DATA]))
+        header = _header(records, offset)
+        data, header[:] = int(header[ListHeader.DATA]), 0
+        libc.free(data)
 
 
 def _free_heap(context: Array) -> None:
-    libc.free(int(context[Context.HEAP_CHUNK]))
+    chunk = int(context[Context.HEAP_CHUNK])
+    context[[Context.HEAP_CHUNK, Context.HEAP_USED, Context.HEAP_BYTES]] = 0
+    libc.free(chunk)
 
 
 def _stored_dtype(dtype: DType) -> DType:
@@ -78,6 +85,7 @@ class _Frame(NamedTuple):
     threads_offset: int  # in the arena
     thread_bytes: int
     arena_bytes: int
+    nbytes: int  # with the results
     list_budget: int
     allocate: Callable[..., Array]
 
@@ -107,6 +115,14 @@ class _Workspace:
                 self.arena = aligned_empty((power_of_two(frame.arena_bytes),), U8)
             self.use_arena(self.arena, frame)
         self.frame = frame
+
+    def limit_kept_memory(self, image: Image, frame: _Frame) -> None:
+        """Frees the lists and the strings' heap, if they have grown large."""
+        context, budget = self.context, frame.list_budget
+        if budget - context.item(Context.LIST_BUDGET) > min(_MAX_KEPT_BYTES, budget * _MAX_KEPT_SHARE):
+            _free_lists(self.records, image.list_headers)
+            _free_heap(context)
+            context[Context.LIST_BUDGET] = budget
 
     def use_arena(self, arena: Array, frame: _Frame) -> None:
         start = arena.ctypes.data
@@ -147,7 +163,7 @@ class CpuModule:
             self.frames.clear()
         table = np.array(sizes, I64)
         frame = self.frames[sizes] = _Frame(
-            table, table.ctypes.data, tensors, offset, thread_bytes, arena_bytes, budget, allocate
+            table, table.ctypes.data, tensors, offset, thread_bytes, arena_bytes, needed, budget, allocate
         )
         return frame
 
@@ -169,6 +185,7 @@ class _Bound(Executable):
         }
         self._call, self._recycled = host().call, module.shared.recycler.empty
         self._idle: list[_Workspace] = []
+        self._grows = bool(module.image.list_headers) or module.image.string_arguments is not None
 
     def __call__(self, arguments: Sequence[Tensor], deadline: float | None, sizes: SizeValues = ()) -> list[Tensor]:
         frame = self._frames.get(sizes) or self._module.new_frame(sizes)
@@ -176,7 +193,9 @@ class _Bound(Executable):
             workspace = self._idle.pop()
         except IndexError:
             workspace = _Workspace(self._module.image, self._fields)
-        if workspace.frame is not frame:
+        if (last := workspace.frame) is not frame:
+            if last and last.nbytes > _MUCH_SMALLER * frame.nbytes:
+                self._module.shared.recycler.trim()
             workspace.use_frame(frame)
         if frame.arena_bytes >= MIN_RECYCLED_BYTES:
             arena = self._recycled((frame.arena_bytes,), U8, False)
@@ -184,6 +203,8 @@ class _Bound(Executable):
         run = self._run_numbers if self._module.image.string_arguments is None else self._run_with_strings
         # If it fails, the workspace goes, with lists that may be huge.
         results = run(workspace, frame, arguments, deadline, sizes)
+        if self._grows:
+            workspace.limit_kept_memory(self._module.image, frame)
         self._idle.append(workspace)
         return results
 
@@ -261,7 +282,7 @@ class _Bound(Executable):
         if status == Status.TIMED_OUT:
             return timed_out()
         if status == Status.OUT_OF_MEMORY:
-            needs = "the request's lists, strings and sizes that come from data need"
+            needs = "the request's lists, strings, tables and sizes that come from data need"
             return ResourceExhaustedError(f"{needs} more than the {frame.list_budget:,} bytes left")
         check = self._module.image.checks[status - 1]
         shown = [np.ndarray((), _stored_dtype(x), workspace.records.data, 8 * i) for i, x in enumerate(check.dtypes)]
