@@ -25,7 +25,7 @@ from tensorkiln.support.target import Target
 
 _Function = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 7)
 _ARM_COMPILER, _ARM_EMULATOR = "aarch64-linux-gnu-gcc", "qemu-aarch64"
-_LIBC = """bcmp clock_gettime fmod fmodf free getpid malloc memchr memcmp memcpy memmem memmove memset mmap
+_LIBC = """bcmp calloc clock_gettime fmod fmodf free getpid malloc memchr memcmp memcpy memmem memmove memset mmap
 mprotect munmap pthread_cond_broadcast pthread_cond_wait pthread_create pthread_mutex_lock pthread_mutex_unlock realloc
 sched_yield snprintf strtod strtof"""
 _SERVED = ["receive", "send", *_LIBC.split()]

@@ -3,6 +3,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from support.differential import _backend, assert_same, floats, tensorflow, values
+from support.native import native
+from support.twins import after, raw
+from support.twins import twins as graph_twins
 
 from tensorkiln import errors, ops
 from tensorkiln.dtypes import BOOL, F32, I32, I64, STRING
@@ -204,3 +207,40 @@ def test_a_dense_table_exports_tensorflows_buckets(key_dtype, arguments):
         if start == 30:
             twins.swap_contents()
             check_export()
+
+
+def life_of(kind, form):
+    steps = [f"LookupTable{step}{form}" for step in ("Import", "Insert", "Find", "Size", "Export")]
+    return pytest.param(kind + form, form, marks=native(kind + form, *steps, *["LookupTableRemoveV2"] * bool(form)))
+
+
+@pytest.mark.parametrize(
+    ("kind", "form"),
+    [life_of(kind, form) for kind in ("MutableHashTable", "MutableHashTableOfTensors") for form in ("", "V2")],
+)
+def test_a_tables_whole_life_in_one_program(kind, form):
+    inner, tf = (2,) * ("OfTensors" in kind), tensorflow()
+    with graph_twins() as both:
+        shape = {"value_shape": inner} if inner else {}
+        table = getattr(raw, kind)(key_dtype=I64, value_dtype=F32, **shape)
+
+        def step(name, **arguments):
+            return getattr(raw, f"LookupTable{name}{form}")(table_handle=table, **arguments)
+
+        keys = np.arange(6)
+        with after(step("Import", keys=keys[:3], values=floats(3, *inner))):
+            last = step("Insert", keys=keys[2:5], values=floats(3, *inner, seed=1))
+        with after(last):
+            last = step("Remove", keys=keys[:1]) if form else last
+        with after(last):
+            listed, _ = step("Export", Tkeys=I64, Tvalues=F32)
+            both.agree([step("Find", keys=keys, default_value=floats(*inner)), step("Size"), tf.sort(listed)])
+
+
+@native("HashTable", "HashTableV2", "MutableDenseHashTableV2")
+def test_new_tables_are_empty():
+    with graph_twins() as both:
+        dense_table = raw.MutableDenseHashTableV2(value_dtype=F32, **dense(-1, -2))
+        old, new = (create(key_dtype=I64, value_dtype=F32) for create in (raw.HashTable, raw.HashTableV2))
+        sizes = [raw.LookupTableSizeV2(table_handle=table) for table in (new, dense_table)]
+        both.agree([raw.LookupTableSize(table_handle=old), *sizes])
