@@ -64,6 +64,7 @@ test_scatter = table(
         Row("ScatterNd", positions(7, 1, limit=3), values(7, 2, dtype=dtype), [3, 2])
         for dtype in (F32, I64, BOOL, C64, STRING)
     ),
+    Row("ScatterNd", [[[0], [5]], [[1], [0]]], values(2, 2, 3, dtype=STRING), [2, 3], bad_indices_policy="IGNORE"),
     Row("ScatterNd", positions(2, 3, 2, limit=3), floats(2, 3), [3, 4]),
     Row("ScatterNd", positions(0, 1, limit=1), floats(0), [0]),
     Row("ScatterNd", [[0], [5], [-1]], floats(3), [2], bad_indices_policy="IGNORE"),

@@ -8,8 +8,8 @@ import numpy as np
 
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import ALL, BOOL, I32, INDICES, NUMBERS, PLAIN, REALS, Array, DType
-from tensorkiln.hlo import Value
-from tensorkiln.hlo.sizes import minimum
+from tensorkiln.hlo import Shape, Value
+from tensorkiln.hlo.sizes import is_late, minimum
 from tensorkiln.ops.array.gather import BAD_INDICES_POLICY, coordinates
 from tensorkiln.ops.context import LoweringContext
 from tensorkiln.ops.element_checks import check_values
@@ -45,11 +45,34 @@ def scatter_nd(
     depth = int(indices.shape[-1])
     needed = indices.shape[:-1] + x.shape[depth:]
     # TensorFlow does not look at the shapes if there is nothing to do.
-    if not (0 < depth <= x.rank and updates.shape == needed) and indices.size + updates.size == 0:
+    if not (0 < depth <= x.rank and _may_match(updates.shape, needed)) and indices.size + updates.size == 0:
         return x
     require(depth and minimum(indices.size, 1) <= x.size, complaint)
     require_shape("updates", updates, needed)
-    return hlo.scatter(x, coordinates(indices, x.shape, bad_indices_policy), updates, combiner)
+    places = coordinates(indices, x.shape, bad_indices_policy)
+    if combiner and x.dtype == dtypes.STRING:
+        return _scatter_in_turn(x, places, updates, combiner)
+    return hlo.scatter(x, places, updates, combiner)
+
+
+def _may_match(a: Shape, b: Shape) -> bool:
+    """Leaves out late sizes. Two that differ are not both 0, but a program would have to assume so."""
+    return len(a) == len(b) and all(is_late(x, y) or x == y for x, y in zip(a, b))
+
+
+def _scatter_in_turn(
+    x: Value, places: Sequence[Value], updates: Value, combiner: Callable[[Value, Value], Value]
+) -> Value:
+    """Combines outside the scatter, whose kernel can only move strings."""
+    count = places[0].size
+    flat = [hlo.reshape(place, [count]) for place in places]
+    rows = hlo.reshape(updates, [count, *x.shape[len(places) :]])
+
+    def update(i: Value, state: Value) -> Value:
+        at = [hlo.gather(place, [i]) for place in flat]
+        return hlo.scatter(state, at, combiner(hlo.gather(state, at), hlo.gather(rows, [i])))
+
+    return hlo.for_loop(count, update, [x])[0]
 
 
 def _accumulate(old: Value, update: Value) -> Value:
