@@ -148,22 +148,80 @@ def test_a_node_checks_a_size_that_it_has_made_itself():
         both.both_fail(largest, {x: with_positives(4)}, at="largest")
 
 
+@both_ways
+def test_a_late_size_of_one_is_broadcast_by_a_second_program(native):
+    with twins(native=native) as both:
+        x, y = tf1.placeholder("float32", [None]), tf1.placeholder("float32", [None])
+        a, b = tf.boolean_mask(x, x > 0), tf.boolean_mask(y, y > 0)
+        results = [tf.add(a, b, name="total"), tf.where(a[:, None] > 1, b[:, None], [1.0, 2.0]), tf.atan2(a, b)]
+        for counts, programs in [((3, 3), 1), ((1, 1), 1), ((1, 4), 2), ((5, 1), 2), ((0, 1), 2), ((0, 0), 2)]:
+            both.agree(results, {x: with_positives(counts[0]), y: with_positives(counts[1])})
+            assert len(both.backend.computations) == programs
+
+
 def test_an_unmet_assumption_is_a_refusal_and_never_a_wrong_answer():
     with twins(native=True) as both:
         x = tf1.placeholder("float32", [None])
-        total = tf.add(tf.ones([count_above(x)]), x, name="total")
-        with pytest.raises(NotCompilableError, match=r"total.*they are (1 and 5|5 and 1)"):
-            both.ours(total, {x: with_positives(1, 5)})
+        rows = tf.reshape(x, [count_above(x) - 2, 2], name="rows")
+        both.agree(rows, {x: with_positives(5)})
+        with pytest.raises(NotCompilableError, match=r"rows.*got -1"):
+            both.ours(rows, {x: with_positives(1)})
+
+
+def counting_calls(both):
+    calls = both.variable(0)
+    return calls, after(raw.AssignAddVariableOp(resource=calls, value=1))
+
+
+@both_ways
+def test_a_broadcast_that_follows_a_write_assumes_nothing(native):
+    with twins(native=native) as both:
+        x, (calls, counted) = tf1.placeholder("float32", [None]), counting_calls(both)
+        with counted:
+            ones = tf.ones([count_above(x)])
+            results = [tf.add(ones, x, name="total"), ones * [1.0, 2.0, 3.0]]
+        before = len(both.backend.computations)
+        for count, size in (3, 3), (1, 5), (1, 1):
+            both.agree(results, {x: with_positives(count, size)})
+        with pytest.raises(errors.InvalidArgumentError, match=r"total.*\[3\] and \[5\]"):
+            both.ours(results, {x: with_positives(3, 5)})
+        assert len(both.backend.computations) == before + 1
+        assert both.ours(read(calls, "int32")) == [4]
 
 
 def test_no_assumption_follows_a_write():
     with twins() as both:
-        x, calls = tf1.placeholder("float32", [None]), both.variable(0)
-        with after(raw.AssignAddVariableOp(resource=calls, value=1)):
-            total = tf.ones([count_above(x)]) + x
+        x, (calls, counted) = tf1.placeholder("float32", [None]), counting_calls(both)
+        with counted:
+            rows = tf.reshape(x, [count_above(x) - 2, 2])
         with pytest.raises(NotCompilableError, match="after a write"):
-            both.ours(total, {x: with_positives(1, 5)})
+            both.ours(rows, {x: with_positives(1)})
         assert both.ours(read(calls, "int32")) == [0]
+
+
+def test_a_scatter_names_late_sizes_that_differ():
+    with twins() as both:
+        x = tf1.placeholder("float32", [None])
+        result = tf.tensor_scatter_nd_update(x, tf.where(x > 0), tf.boolean_mask(x, x < 0), name="scatter")
+        both.agree(result, {x: with_positives(3)})
+        both.both_fail(result, {x: with_positives(2)}, at="scatter")
+
+
+def test_a_negative_dense_shape_from_data_is_tensorflows_error():
+    with twins() as both:
+        x = tf1.placeholder("float32", [None])
+        shape = tf.cast(x[:2], "int64")
+        dense = tf.sparse.to_dense(tf.SparseTensor([[0, 0]], [1.0], tf.ensure_shape(shape, [2])), name="dense")
+        both.agree(dense, {x: [2, 3]})
+        both.both_fail(dense, {x: [2, -3]}, at="dense")
+
+
+def test_a_size_that_is_reduced_from_an_open_shape_does_not_fix_it():
+    with twins() as both:
+        x = tf1.placeholder("string", [None, 1])
+        crossed = tf.sparse.to_dense(tf.sparse.cross_hashed([x, x], 5))
+        ones = tf.ones([tf.reduce_sum(tf.range(tf.size(x)))])
+        assert_one_program(both, [crossed, ones], [{x: np.full((n, 1), b"a", object)} for n in (1, 3, 0, 4)])
 
 
 @pytest.mark.parametrize("sizes", [(2**31 - 1, 2**31 - 1, 2**31 - 1), (2**16, 2**16, 2**3), (2**22, 2**21, 2**21)])

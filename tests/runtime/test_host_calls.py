@@ -118,7 +118,7 @@ def test_prints_run_once_and_in_order(no_executor, capsys):
     assert capsys.readouterr().out == "abc!\n"
 
 
-def test_nothing_is_assumed_after_a_print(capsys):
+def test_nothing_is_assumed_after_a_print(no_executor, capsys):
     with twins():
         x = tf1.placeholder("float32", [None])
         with after(raw.PrintV2(input="once", output_stream="stdout")):

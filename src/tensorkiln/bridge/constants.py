@@ -103,7 +103,7 @@ class Constants:
         The inputs that it depends on are pinned, except that with `may_be_open` integers become symbols. Where those
         come from data, a negative one is an error if `is_natural`, and otherwise an unmet assumption.
         """
-        if may_be_open and self._late.are_allowed and _may_hold_sizes(value):
+        if may_be_open and self._late.are_allowed and _may_hold_sizes(value := self._of_fixed_length(value)):
             value = self._with_late_sizes(value, is_natural)
         steps = [step for step in post_order([value], self._missing_operands) if step not in self._values]
         for step in steps:
@@ -142,14 +142,28 @@ class Constants:
         if not self._late.are_allowed or (contents is not None and (may_be_open or not holds_sizes(value, contents))):
             return False
         steps = post_order([value], self._missing_operands)
-        inputs = [x for x in steps if isinstance(x, _RUN_TIME) and x not in self._values]
-        if any(map(self._is_late, steps)) or not all(map(self._may_be_sampled, inputs)):
+        if self._need_data(steps):
             return True
+        inputs = self._inputs(steps)
         if may_be_open and _may_hold_sizes(value):
-            is_steady = all(map(self._is_steady, inputs))
+            # What comes from a tensor of an open shape could be had only by fixing that shape.
+            is_steady = all(map(self._is_steady, inputs)) and not self._has_open_tensor(steps)
         else:
             is_steady = all(map(_is_weight, inputs)) and not any(self._open_sizes(x) for x in steps)
         return not is_steady and self._late.serve_for_specializing()
+
+    def _inputs(self, steps: Sequence[Value]) -> list[Value]:
+        return [x for x in steps if isinstance(x, _RUN_TIME) and x not in self._values]
+
+    def _need_data(self, steps: Sequence[Value]) -> bool:
+        return any(map(self._is_late, steps)) or not all(map(self._may_be_sampled, self._inputs(steps)))
+
+    def _of_fixed_length(self, value: Value) -> Value:
+        """Fixes how many integers come from data, as in `x[:2]`. For a shape, that is a rank."""
+        if value.dtype not in dtypes.INDICES or isinstance(value.size, int) or is_late(*value.shape):
+            return value
+        is_shape = self._need_data(post_order([value], self._missing_operands)) and value.size <= SMALL
+        return hlo.reshape(value, fixed_shape(value.shape)) if is_shape else value
 
     def _with_late_sizes(self, value: Value, is_natural: bool) -> Value:
         """Puts late sizes in the place of those integers that only the program can compute."""
@@ -162,6 +176,9 @@ class Constants:
     def _open_sizes(self, value: Value) -> list[Dim]:
         contents = self._values.get(value)
         return [*open_sizes(value), *(contents.flat if contents is not None and holds_sizes(value, contents) else ())]
+
+    def _has_open_tensor(self, steps: Sequence[Value]) -> bool:
+        return any(is_open(x) and not isinstance(x, Sizes) for x in steps if x not in self._values)
 
     def _is_late(self, value: Value) -> bool:
         return is_late(*self._open_sizes(value))
@@ -208,7 +225,7 @@ class Constants:
         if not (isinstance(value.type, TensorType) and is_shape_like(value)):
             return
         steps, rebuilder = post_order([value], self._missing_operands), Rebuilder()
-        if any(is_open(x) and not isinstance(x, Sizes) for x in steps if x not in self._values):
+        if self._has_open_tensor(steps):
             return
         if any(map(self._is_late, steps)):
             raise _depends_on(value)

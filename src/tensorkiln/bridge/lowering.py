@@ -58,20 +58,22 @@ def lower_open(
     op_filter: OpFilter,
     fixed_axes: Sequence[FixedAxes] | None,
     host_ops: HostOps | None = None,
+    stretches: bool = False,
 ) -> Lowered | Refusal:
     """Lowers for all arguments that differ from these only in the sizes outside `fixed_axes`, as far as it can.
 
     Without `fixed_axes` all sizes are fixed. An error that a node is sure to raise is raised by the computation.
-    Without `host_ops` it makes no host calls.
+    Without `host_ops` it makes no host calls. Unless it `stretches`, it may assume late sizes to be equal.
     """
+    facts = KnownFacts(stretches=stretches)
     try:
-        return _lower(function, arguments, resources, op_filter, Symbols(arguments, fixed_axes), KnownFacts(), host_ops)
+        return _lower(function, arguments, resources, op_filter, Symbols(arguments, fixed_axes), facts, host_ops)
     except (TypeError, AttributeError):
         # A lowering may hand a size to a library function that takes only an int.
         if fixed_axes is None:
             raise
         _log.debug("%r is lowered for one shape at a time", function.name, exc_info=True)
-        return lower_open(function, arguments, resources, op_filter, None, host_ops)
+        return lower_open(function, arguments, resources, op_filter, None, host_ops, stretches)
 
 
 def _lower(
@@ -154,7 +156,11 @@ def _trace(tracer: Tracer, function: Function, arguments: Sequence[HostValue], i
     if tracer.late.are_used:
         require_in_scope(computation)
     if called or (tracer.late.are_used and bindings.writes):
-        require_restartable(computation)
+        try:
+            require_restartable(computation)
+        except UnimplementedError:
+            tracer.assume_less()
+            raise
     if tracer.host_calls and bindings.writes:
         tracer.host_calls.require_no_custom_op()
     return Lowered(

@@ -12,7 +12,7 @@ from typing import cast
 import numpy as np
 
 from tensorkiln import dtypes, hlo, ops
-from tensorkiln.bridge import control_flow
+from tensorkiln.bridge import control_flow, stretching
 from tensorkiln.bridge.constants import Constants
 from tensorkiln.bridge.host_calls import HostCalls, HostOps, can_call
 from tensorkiln.bridge.late_sizes import LateSizes
@@ -77,6 +77,7 @@ class KnownFacts:
     late_numbers: dict[Hashable, int] = field(default_factory=dict)
     # Set once late sizes have led to a refusal, in places where a program for each outcome would do too.
     specializes: bool = False
+    stretches: bool = False  # whether a late size may be 1 where it meets another in a broadcast
     pins_only_weights: bool = False  # for a program that must serve whatever it is fed, and whatever it writes
 
 
@@ -184,6 +185,8 @@ class Tracer:
         operands = [self._operand(definition, argument, dtype, x) for (argument, dtype), x in zip(ports, inputs)]
         if node.op in _ON_SIZES and is_recording() and (result := self._divided_sizes(node, operands)):
             return [result]
+        if self._facts.stretches and stretching.broadcasts(definition, node):
+            operands = [*stretching.stretched(cast(list[Value], operands), self.late)]
         return definition.invoke(definition.lower, node, operands, self)
 
     def _comes_late(self, definition: OpDef, argument: Argument, x: object) -> bool:
@@ -399,6 +402,14 @@ class Tracer:
 
     def is_followed(self) -> bool:
         return tuple(self._nodes) in self._facts.followed
+
+    def assume_less(self) -> None:
+        """Asks for a trace that stretches late sizes, unless this is one."""
+        if not self._facts.stretches:
+            self._facts.stretches = True
+            self._facts.of_nodes.clear()
+            self.symbols.conditions.forget()  # Some follow only from what was assumed.
+            self.trace_again()
 
     def trace_again(self) -> None:
         self._is_stale = True

@@ -661,6 +661,11 @@ class Conditions:
             self.note(difference, True)
             self.solved |= solution(difference)
 
+    def forget(self) -> None:
+        """Drops the conditions of a trace that is thrown away, unless the next will rely on their solutions."""
+        if not self.solved:
+            self.found = {}
+
     def solve(self) -> bool:
         """Solves each equality for one atom, where it can. Tells whether another trace would have fewer symbols.
 

@@ -83,6 +83,7 @@ class OpDef:
     shape_only: frozenset[str] = frozenset()  # inputs of which only the shape matters
     sizes: frozenset[str] = frozenset()  # those of `constants` that may arrive as object arrays, which hold open sizes
     stateful: bool = False
+    broadcasts: bool = False  # all its inputs against each other
     cpu_only: bool = False  # its lowering needs routines or late sizes, which no GPU has
     lower: OpFunction | None = None
     lower_late: OpFunction | None = None  # for when some of `constants` come from data
@@ -192,6 +193,7 @@ class Signature:
         shape_only: Collection[str] = (),
         sizes: Collection[str] = (),
         stateful: bool = False,
+        broadcasts: bool = False,
         **constraints: Collection[DType],
     ) -> None:
         self.inputs, self.outputs = tuple(inputs), tuple(outputs)
@@ -199,7 +201,7 @@ class Signature:
         self.constraints: Mapping[str, Collection[DType]] = constraints
         self.constants, self.host_memory = frozenset(constants), frozenset(host_memory)
         self.shape_only, self.stateful = frozenset(shape_only), stateful
-        self.sizes = frozenset(sizes)
+        self.sizes, self.broadcasts = frozenset(sizes), broadcasts
         for part in reversed(shared):
             self.inputs, self.outputs = part.inputs + self.inputs, part.outputs + self.outputs
             self.attrs, self.constraints = {**part.attrs, **self.attrs}, {**part.constraints, **self.constraints}
@@ -208,6 +210,7 @@ class Signature:
             self.shape_only |= part.shape_only
             self.sizes |= part.sizes
             self.stateful |= part.stateful
+            self.broadcasts |= part.broadcasts
 
     @classmethod
     def constraining(cls, type_attr: str, allowed: Collection[DType]) -> Signature:
@@ -241,6 +244,7 @@ class Registrar(ABC):
         shape_only: Collection[str] = (),
         sizes: Collection[str] = (),
         stateful: bool = False,
+        broadcasts: bool = False,
         **constraints: Collection[DType],
     ) -> Callable[[Implementation], Implementation]:
         """Returns a decorator that registers a function. Give it `Signature`'s arguments for a new op."""
@@ -257,6 +261,7 @@ class Registrar(ABC):
                     shape_only=shape_only,
                     sizes=sizes,
                     stateful=stateful,
+                    broadcasts=broadcasts,
                     **constraints,
                 )
                 self.declare(name, signature)
@@ -286,6 +291,7 @@ class Registrar(ABC):
             signature.shape_only,
             signature.sizes,
             signature.stateful,
+            signature.broadcasts,
             modules=[self._module],
         )
 

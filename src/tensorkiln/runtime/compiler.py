@@ -40,10 +40,11 @@ def _lower(
     op_filter: OpFilter,
     fixed_axes: Sequence[FixedAxes] | None,
     host_ops: ModelHostOps | None = None,
+    stretches: bool = False,
 ) -> Lowered | Refusal:
     from tensorkiln.bridge.lowering import lower_open  # A warm start needs no tracer.
 
-    return lower_open(function, arguments, resources, op_filter, fixed_axes, host_ops)
+    return lower_open(function, arguments, resources, op_filter, fixed_axes, host_ops, stretches)
 
 
 class Compiler:
@@ -76,13 +77,17 @@ class Compiler:
             yield
 
     def lower(
-        self, function: Function, arguments: Sequence[HostValue], fixed_axes: Sequence[FixedAxes]
+        self,
+        function: Function,
+        arguments: Sequence[HostValue],
+        fixed_axes: Sequence[FixedAxes],
+        stretches: bool = False,
     ) -> Lowered | Refusal:
         backend = self._accelerator or self.backend
         if backend is None:  # The evaluator gains nothing from open sizes, but needs late ones.
             fixed_axes = [ALL_AXES] * len(arguments)
         axes = fixed_axes if backend is None or backend.takes_open_sizes else None
-        return _lower(function, arguments, self.resources, self.op_filter, axes, self.host_ops)
+        return _lower(function, arguments, self.resources, self.op_filter, axes, self.host_ops, stretches)
 
     def build(
         self,

@@ -68,7 +68,8 @@ class Dispatcher:
     """Calls one function. Several threads may use it at once, and only those that need a new program take its lock.
 
     `function` is asked only once something must be lowered. `on_refusal` says how to run what cannot be one program;
-    by default NotCompilableError is raised, before anything has run.
+    by default NotCompilableError is raised, before anything has run. A call that breaks an assumption about sizes that
+    come from data goes to a second dispatcher, which `stretches` them, and is refused only if it breaks one there too.
     """
 
     def __init__(
@@ -79,6 +80,7 @@ class Dispatcher:
         role: Role = Role.REQUEST,
         on_refusal: Callable[[NotCompilableError], Run] = refusing,
         stored: StoredPrograms | None = None,
+        stretches: bool = False,
     ) -> None:
         self._compiler, self._function, self._fixed_axes, self._role = compiler, function, fixed_axes, role
         self._on_refusal, self._stored = on_refusal, stored
@@ -88,6 +90,9 @@ class Dispatcher:
         self._inspected: tuple[int, ...] = ()
         self._lock = Lock()
         self._last_failure: _FailedBuild | None = None
+        self._stretching = (
+            None if stretches else Dispatcher(compiler, function, fixed_axes, role, on_refusal, None, True)
+        )
 
     @property
     def programs(self) -> list[Program]:
@@ -103,7 +108,7 @@ class Dispatcher:
             return results
         except UnmetAssumptionError as error:
             refusal = NotCompilableError.of(error)
-        return self._on_refusal(refusal)(arguments, deadline)
+        return (self._stretching or self._on_refusal(refusal))(arguments, deadline)
 
     def find(self, arguments: Sequence[HostValue]) -> Program | None:
         """Looks for a program in memory and on disk, without lowering anything."""
@@ -112,7 +117,7 @@ class Dispatcher:
 
     def lower(self, arguments: Sequence[HostValue]) -> Lowered | Refusal:
         with self._compiler.compiling():
-            return self._compiler.lower(self._function(), arguments, self._fixed_axes)
+            return self._compiler.lower(self._function(), arguments, self._fixed_axes, self._stretching is None)
 
     def build(self, lowered: Lowered | Refusal, arguments: Sequence[HostValue]) -> Program | Fallback:
         """Compiles what `lower` gave for these arguments, unless it is there already, and keeps it for later calls."""

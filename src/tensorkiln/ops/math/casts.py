@@ -47,7 +47,14 @@ def bitcast(x: Value, *, type: DType) -> Value:
     return bits.reinterpret(x, type)
 
 
-@op("Complex", inputs=["real: T", "imag: T"], outputs=["out: Tout"], attrs={"T": F32, "Tout": C64}, T={F32, F64})
+@op(
+    "Complex",
+    inputs=["real: T", "imag: T"],
+    outputs=["out: Tout"],
+    broadcasts=True,
+    attrs={"T": F32, "Tout": C64},
+    T={F32, F64},
+)
 def complex_(real: Value, imag: Value, *, Tout: DType) -> Value:
     result = hlo.make_complex(real, imag)
     require(result.dtype == Tout, f"Tout is {dtypes.name(Tout)}, but must be {result.dtype} for {real.dtype} parts")

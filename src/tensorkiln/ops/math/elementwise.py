@@ -29,7 +29,7 @@ def unary(types: Collection[DType], result: str = "T") -> Signature:
 
 
 def binary(types: Collection[DType], result: str = "T") -> Signature:
-    return Signature(inputs=["x: T", "y: T"], outputs=[f"z: {result}"], T=types)
+    return Signature(inputs=["x: T", "y: T"], outputs=[f"z: {result}"], broadcasts=True, T=types)
 
 
 op("Abs", unary(FLOATS | SIGNED))(hlo.absolute)
@@ -68,8 +68,8 @@ op("Greater", binary(REALS, "bool"))(lambda x, y: x > y)
 op("GreaterEqual", binary(REALS, "bool"))(lambda x, y: x >= y)
 
 op("LogicalNot", inputs=["x: bool"], outputs=["y: bool"])(lambda x: ~x)
-op("LogicalAnd", inputs=["x: bool", "y: bool"], outputs=["z: bool"])(hlo.logical_and)
-op("LogicalOr", inputs=["x: bool", "y: bool"], outputs=["z: bool"])(hlo.logical_or)
+op("LogicalAnd", inputs=["x: bool", "y: bool"], outputs=["z: bool"], broadcasts=True)(hlo.logical_and)
+op("LogicalOr", inputs=["x: bool", "y: bool"], outputs=["z: bool"], broadcasts=True)(hlo.logical_or)
 
 
 @op("Inv", unary(INEXACT))
@@ -209,7 +209,7 @@ op("RightShift", binary(INTEGERS))(lambda x, y: x >> _shift_count(y))
 
 
 def _equality(name: str, compare: Lowering, if_incompatible: bool) -> None:
-    @op(name, inputs=["x: T", "y: T"], outputs=["z: bool"], attrs={"incompatible_shape_error": True}, T=ALL)
+    @op(name, binary(ALL, "bool"), attrs={"incompatible_shape_error": True})
     def lower(x: Value, y: Value, *, incompatible_shape_error: bool) -> Value:
         try:
             hlo.broadcast_shapes(x.shape, y.shape)
@@ -230,7 +230,7 @@ def approximate_equal(x: Value, y: Value, *, tolerance: float) -> Value:
     return abs(x - y) <= tolerance
 
 
-op("SelectV2", inputs=["condition: bool", "t: T", "e: T"], outputs=["output: T"], T=ALL)(hlo.select)
+op("SelectV2", inputs=["condition: bool", "t: T", "e: T"], outputs=["output: T"], broadcasts=True, T=ALL)(hlo.select)
 
 
 @op("Select", inputs=["condition: bool", "t: T", "e: T"], outputs=["output: T"], T=ALL)

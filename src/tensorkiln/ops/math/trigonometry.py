@@ -17,7 +17,7 @@ op("Sin", unary(INEXACT))(hlo.sin)
 op("Cos", unary(INEXACT))(hlo.cos)
 op("Tan", unary(INEXACT))(hlo.tan)
 op("Tanh", unary(INEXACT))(hlo.tanh)
-op("Atan2", inputs=["y: T", "x: T"], outputs=["z: T"], T=FLOATS)(hlo.atan2)
+op("Atan2", inputs=["y: T", "x: T"], outputs=["z: T"], broadcasts=True, T=FLOATS)(hlo.atan2)
 
 
 def _times_i(z: Value) -> Value:
