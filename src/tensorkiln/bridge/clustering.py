@@ -68,6 +68,7 @@ class _Partition:
     ) -> None:
         self.types, self.options = types, options
         self._local_dtypes = {dtypes.VARIANT} if survey.takes_strings else {dtypes.VARIANT, dtypes.STRING}
+        self._local = "list or optional" if survey.takes_strings else "list, optional or string"
         self.nodes = {node.name: node for node in (x.as_node() if isinstance(x, Frame) else x for x in frame.steps)}
         plain = [step for step in frame.steps if isinstance(step, Node)]
         self.deadness = Deadness(plain, types)
@@ -140,7 +141,7 @@ class _Partition:
                 results += step.inputs
         for tensor in results:
             if tensor.node in self.nodes and self._is_member(tensor.node) and is_local(tensor):
-                self.reasons[tensor.node] = "its list, optional or string leaves the program"
+                self.reasons[tensor.node] = f"its {self._local} leaves the program"
         return dict(ties)
 
     def _units(self) -> list[list[str]]:
@@ -154,7 +155,7 @@ class _Partition:
             broken = [name for unit in units if not self._fits_a_cluster(unit) for name in unit if name in tied]
             if not broken:
                 return units
-            self.reasons |= dict.fromkeys(broken, "its list, optional or string would cross between programs")
+            self.reasons |= dict.fromkeys(broken, f"its {self._local} would cross between programs")
 
     def _spread_reasons(self) -> None:
         pending = [name for name in self.ties if name in self.reasons or name not in self.nodes]
@@ -162,7 +163,7 @@ class _Partition:
             name = pending.pop()
             for other in self.ties[name]:
                 if other in self.nodes and other not in self.reasons:
-                    self.reasons[other] = f"it shares a list, optional or string with {name!r}, which is not compiled"
+                    self.reasons[other] = f"it shares a {self._local} with {name!r}, which is not compiled"
                     pending.append(other)
 
     def _fits_a_cluster(self, unit: list[str]) -> bool:
