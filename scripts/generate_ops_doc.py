@@ -28,8 +28,8 @@ FAMILIES = {
     "math": "Arithmetic and reductions",
     "array": "Shapes, slices and indexing",
     "nn": "Neural networks",
-    "control": "Constants and control flow",
-    "state": "Variables, optimisers, tables and queues",
+    "control": "Constants, control flow and debugging",
+    "state": "Variables, optimisers, tables, queues and other state",
     "containers": "Lists, TensorArrays, optionals and maps",
     "text": "Strings",
     "io": "Parsing, decoding and summaries",
@@ -65,7 +65,24 @@ Where a size may change between calls, `BroadcastGradientArgs` leaves out an axi
 gradient is the same.
 
 The JPEG, PNG and GIF ops need the `image` extra: `pip install 'tensorkiln[image]'`.
+`SobolSample` needs the `sobol` extra.
 """
+
+# The families that TensorFlow runs on a CPU and we do not, with the reasons.
+LEFT_OUT = {
+    "`PyFunc`, `EagerPyFunc`": "They name Python functions of the process that built the graph. Feed their outputs.",
+    "`Collective*`, `Rpc*`, `Send`, `Recv`, `RemoteCall`": "They talk to other devices and processes.",
+    "TF1's readers, `RecordInput`, `Skipgram`": "They need the threads of queue runners. Feed what they would give.",
+    "`Batch`, `Unbatch`, `UnbatchGrad`": "They wait for other requests. `BatchFunction`, their successor, runs.",
+    "`GetSessionHandle`, `GetSessionTensor`": "They belong to the interface of TensorFlow's `Session`.",
+    "`GenerateVocabRemapping`, `LoadAndRemapMatrix`, `Sdca*`, `NegTrain`": "Only TF1's training used them.",
+    "`SymbolicGradient`": "It asks the runtime to differentiate a function.",
+    "Fused ops such as `QuantizedConv2DWithBias`, `Requantiz*PerChannel`": "Only oneDNN has their kernels.",
+    "`SparseMatrixOrderingAMD`, `StochasticCastToInt`": "Their answers depend on the inner workings of Eigen.",
+    "`DecodeWebP`, `DecodeJxl`, `AudioMicrofrontend`": "Not written yet. A custom op can stand in.",
+    "`DebugNumericSummary`, `DumpTensor`, `CustomAggregator`": "They serve debuggers and calibration tools.",
+    "Retired ops such as `TileGrad` and `RandomCrop`": "TensorFlow has long refused them in new graphs.",
+}
 
 
 def describe_dtypes(allowed: Collection[DType]) -> str:
@@ -109,6 +126,8 @@ def render() -> str:
         lines += ["", f"## {heading}", "", "| ops | runs | dtypes |", "| --- | --- | --- |"]
         for (how, types), labels in sorted(rows[name].items()):
             lines.append(f"| {', '.join(sorted(labels))} | {how} | {types} |")
+    lines += ["", "## Left out", "", "So are the ops that TensorFlow has only for TPUs, or only for its own tests.", ""]
+    lines += ["| ops | why |", "| --- | --- |", *(f"| {names} | {reason} |" for names, reason in LEFT_OUT.items())]
     return "\n".join(lines) + "\n"
 
 

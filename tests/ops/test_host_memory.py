@@ -100,6 +100,14 @@ ROWS = {
     "cross batch": lambda n: Row("SparseCrossV2", [zeros(1, 2)], [["a"]], [[n, 1]], [], "x"),
     "variants": lambda n: Row("RaggedTensorToVariant", [], floats(n, 0), batched_input=True),
     "sets": lambda n: Row("DenseToDenseSetOperation", zeros(n, 0), zeros(n, 0), set_operation="union"),
+    "sampled": lambda n: Row(
+        "UniformCandidateSampler", zeros(1, 1), num_true=1, num_sampled=n, unique=False, range_max=n
+    ),
+    "learned": lambda n: Row(
+        "LearnedUnigramCandidateSampler", zeros(1, 1), num_true=1, num_sampled=1, unique=True, range_max=n
+    ),
+    "sobol": lambda n: Row("SobolSample", 2, n, 0),
+    "stored rows": lambda n: Row("AddManySparseToTensorsMap", *ONE_ENTRY, [n, 1]),
     "candidates": lambda n: Row("AllCandidateSampler", zeros(1, 1), num_true=1, num_sampled=n),
 }
 

@@ -368,12 +368,7 @@ class Tracer:
         return TemporaryVariable(self.variables, self.node.name, dtype)
 
     def node_state(self, initial: Callable[[], Array], *, is_random: bool = False) -> ModelVariable:
-        def create() -> Variable:
-            value = np.array(initial(), order="C")
-            return Variable(self.node.name, value.dtype, value, starts_at_random=is_random)
-
-        # Pruning and clustering copy a node, but every copy shares its attributes.
-        state = self.variables.handle(self._resources.get(("state", self.node.name, id(self.node.attrs)), create))
+        state = self.variables.handle(self._resources.node_state(self.node, initial, is_random=is_random))
         state.may_be_pinned = False  # it differs in every request
         return state
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import ml_dtypes
 import numpy as np
@@ -12,7 +13,7 @@ from tensorkiln import dtypes
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import InvalidArgumentError, ResourceExhaustedError, UnimplementedError
 from tensorkiln.formats.encoding import read_varints
-from tensorkiln.formats.messages import Message, TensorProto
+from tensorkiln.formats.messages import Message, TensorProto, VariantTensorDataProto, parse
 from tensorkiln.limits import MAX_RANK, MAX_REPEATED_BYTES, MAX_TENSOR_BYTES
 from tensorkiln.support.buffers import aligned_copy, aligned_empty
 
@@ -21,6 +22,9 @@ Contents = Mapping[int, Array]  # large tensors' bytes, by their `content_key`
 
 # A larger constant of one repeated value is a view of that value, and takes no memory.
 _LARGEST_FILLED_BYTES = 1 << 12
+
+_MAX_UNSET_VARIANTS = 1 << 12
+_MAX_VARIANT_DEPTH = 16
 
 _REF = 100  # what a reference type adds to its element type's number
 NUMBER_OF_DTYPE = {
@@ -111,6 +115,35 @@ def to_array(proto: Message, contents: Contents | None = None) -> Array:
         array = repeat_last(listed_values(proto, dtype), shape)
     array.flags.writeable = False
     return array
+
+
+@dataclass(frozen=True)
+class StoredVariant:
+    """An element of a tensor of variants, as a file holds it. Its `type_name` says what the rest means."""
+
+    type_name: bytes
+    metadata: bytes
+    tensors: tuple[Array, ...]
+
+
+def to_constant(proto: Message, contents: Contents | None = None, depth: int = 0) -> Array:
+    """Converts a TensorProto that may hold variants. One that it leaves unset is None."""
+    if proto.dtype != NUMBER_OF_DTYPE[dtypes.VARIANT]:
+        return to_array(proto, contents)
+    if depth == _MAX_VARIANT_DEPTH:
+        raise ResourceExhaustedError(f"variants may be nested at most {_MAX_VARIANT_DEPTH} deep")
+    shape, stored = to_known_shape(proto.tensor_shape), proto.variant_val
+    content = (contents or {}).get(proto.content_key, np.frombuffer(proto.tensor_content, np.uint8))
+    if len(content):
+        stored = [parse(VariantTensorDataProto, x) for x in from_content(content, dtypes.STRING, shape).flat]
+    if math.prod(shape) > len(stored) + _MAX_UNSET_VARIANTS:
+        raise ResourceExhaustedError(f"a constant of shape {shape} has too many variants that are not set")
+    items = np.empty(math.prod(shape), dtypes.VARIANT)
+    for index, x in enumerate(stored[: len(items)]):
+        held = tuple(to_constant(tensor, contents, depth + 1) for tensor in x.tensors)
+        items["variant"][index] = StoredVariant(x.type_name, x.metadata, held)
+    items.flags.writeable = False
+    return items.reshape(shape)
 
 
 def listed_values(proto: Message, dtype: DType) -> Array:

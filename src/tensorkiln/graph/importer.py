@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from tensorkiln.dtypes import DType
+from tensorkiln.dtypes import VARIANT, DType
 from tensorkiln.errors import InvalidArgumentError, NotFoundError, OpError, ResourceExhaustedError
 from tensorkiln.formats import messages, tensors
 from tensorkiln.formats.messages import Message
@@ -192,6 +192,8 @@ class _Importer:
             attrs["Tin"] = [*_required_attr(attrs, "Tin", list), *_required_attr(attrs, "Tcaptured", list)]
         if op == "VarHandleOp" and attrs.get("shared_name") == _ANONYMOUS:
             op = "_AnonymousVarHandleOp"
+        if op in ("Const", "HostConst") and getattr(attrs.get("value"), "dtype", None) == VARIANT:
+            op = "_VariantConst"
         if op == "XlaVariadicSort" and "dimension" in attrs:
             op = "XlaVariadicSortLegacy"
         if op in _STORED_TYPES and any(numbers := _quantized_numbers(node_def, _STORED_TYPES[op])):
@@ -236,7 +238,7 @@ class _Importer:
             case "s":
                 return item.decode(errors="surrogateescape")
             case "tensor":
-                return tensors.to_array(item, self._contents)
+                return tensors.to_constant(item, self._contents)
             case "shape":
                 return tensors.to_shape(item)
             case "func":

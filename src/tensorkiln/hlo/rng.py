@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorkiln.dtypes import U32, U64
+from tensorkiln.dtypes import U32, U64, Array
 from tensorkiln.hlo import builder as b
 from tensorkiln.hlo.composites import index_axis, stack, unstack
 from tensorkiln.hlo.ir import Computation, Operand, Value
@@ -46,6 +46,17 @@ def philox(key: Value, counter: Sequence[Value]) -> list[Value]:
         first, second = (x0 & _WORD_MASK) * _PHILOX_MULTIPLIERS[0], (x2 & _WORD_MASK) * _PHILOX_MULTIPLIERS[1]
         x0, x1, x2, x3 = (second >> 32) ^ (x1 ^ key0), second, (first >> 32) ^ (x3 ^ key1), first
     return [b.convert(x, U32) for x in (x0, x1, x2, x3)]
+
+
+def philox_blocks(key: int, counter: int, count: int) -> Array:
+    """The words of `count` blocks from a 128-bit counter on, for code that draws on the host."""
+    low = np.arange(count, dtype=U64) + np.uint64(counter % 2**64)
+    high = (low < low[:1]) + np.uint64((counter >> 64) % 2**64)
+    x0, x1, x2, x3 = low, low >> 32, high, high >> 32
+    for key0, key1 in np.array([key, key >> 32], U64) + _PHILOX_KEY_OFFSETS:
+        first, second = (x0 & _WORD_MASK) * _PHILOX_MULTIPLIERS[0], (x2 & _WORD_MASK) * _PHILOX_MULTIPLIERS[1]
+        x0, x1, x2, x3 = (second >> 32) ^ x1 ^ key0, second, (first >> 32) ^ x3 ^ key1, first
+    return np.stack([x0, x1, x2, x3], 1).astype(U32).ravel()
 
 
 def threefry(key: Value, counter: Sequence[Value]) -> list[Value]:

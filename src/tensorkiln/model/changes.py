@@ -10,7 +10,7 @@ import numpy as np
 from tensorkiln.backends.device_arrays import on_host
 from tensorkiln.dtypes import Array
 from tensorkiln.hlo.table_layout import Block, BucketState
-from tensorkiln.ops.resources import Resources, Table, TableContents, Variable
+from tensorkiln.ops.resources import Resources, Store, Table, TableContents, Variable
 
 
 def _stateful(resources: Resources) -> Iterator[tuple[Hashable, object]]:
@@ -33,7 +33,7 @@ def versions(resources: Resources) -> dict[Hashable, object]:
 def _version(resource: object) -> object:
     if isinstance(resource, Variable):
         return resource.version
-    # Queues do not count their writes, so their versions never match.
+    # Stores do not count their writes, so their versions never match.
     return resource.contents.version if isinstance(resource, Table) else object()
 
 
@@ -45,7 +45,6 @@ def differences(first: Resources, second: Resources) -> list[str]:
 def _contents(resources: Resources) -> set[tuple[str, bytes]]:
     # Not at the top, since only the families of ops that a model uses are imported.
     from tensorkiln.ops.random.streams import has_advanced
-    from tensorkiln.ops.state.queues import Queue
 
     contents = set()
     with resources.lock:
@@ -58,9 +57,10 @@ def _contents(resources: Resources) -> set[tuple[str, bytes]]:
                     contents.add((item.name if is_stream else name, _digest([on_host(item.value)])))
             elif isinstance(item, Table) and (entries := _sorted_entries(item)):
                 contents.add((name, _digest(entries)))
-            elif isinstance(item, Queue) and (item.elements or item.is_closed):
+            elif isinstance(item, Store):
                 with item.lock:
-                    contents.add((name, _digest([item.is_closed, *(x for row in item.elements for x in row)])))
+                    if held := item.contents():
+                        contents.add((name, _digest(held)))
     return contents
 
 

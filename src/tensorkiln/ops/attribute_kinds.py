@@ -46,6 +46,7 @@ _BY_ANNOTATION = {
 # Attributes that are read straight from the node. Where an op does not say otherwise, the name tells the kind.
 _BY_NAME = {
     **dict.fromkeys(["strides", "ksize", "dilations", "explicit_paddings"], AttrKind("int", True)),
+    **dict.fromkeys(["window_strides", "explicit_padding", "lhs_dilation", "rhs_dilation"], AttrKind("int", True)),
     **dict.fromkeys(["padding", "frame_name"], AttrKind("string")),
     **dict.fromkeys(["dtype", "key_dtype", "value_dtype"], AttrKind("type")),
     **dict.fromkeys(["shape", "value_shape"], AttrKind("shape")),

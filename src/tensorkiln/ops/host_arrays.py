@@ -11,6 +11,7 @@ import numpy as np
 from tensorkiln.dtypes import I64, STRING, VARIANT, Array, DType
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.ops.preconditions import require, require_rank
+from tensorkiln.ops.resources import HostValue, Variant
 from tensorkiln.support import memory
 
 # One element of an array as a Python object: a bool, a number, bytes or what a variant holds, as the dtype decides.
@@ -64,6 +65,17 @@ def vector(items: Iterable[object], dtype: DType = STRING) -> Array:
 def variants(items: Iterable[object]) -> Array:
     """Makes a vector of objects, such as encoded ragged or sparse tensors."""
     return vector(((item,) for item in items), VARIANT)
+
+
+def boxed(x: HostValue) -> Array:
+    """Makes a scalar array that holds a list, a map or a resource. An array stays as it is."""
+    return x if isinstance(x, np.ndarray) else variants([x]).reshape(())
+
+
+def unboxed(x: HostValue) -> HostValue:
+    """Takes a list, a map or the like out of a scalar array, since ops take it bare."""
+    item = x["variant"].item() if isinstance(x, np.ndarray) and x.dtype == VARIANT and not x.ndim else None
+    return item if isinstance(item, Variant) else x
 
 
 def string(text: bytes) -> Array:

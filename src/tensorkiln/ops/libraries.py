@@ -11,6 +11,7 @@ _PROVIDERS = {
     "simplejpeg": "tensorkiln[image]",
     "PIL.Image": "tensorkiln[image]",
     "h5py": "tensorkiln[keras]",
+    "scipy.stats.qmc": "tensorkiln[sobol]",
     "ray.data": "tensorkiln[ray]",
 }
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar
@@ -19,13 +20,24 @@ from tensorkiln.graph.nodes import Node, partial_shape
 from tensorkiln.hlo.table_layout import Block, Column, build
 from tensorkiln.hlo.types import PartialShape
 from tensorkiln.support.buffers import aligned_copy
-from tensorkiln.support.locks import StateLock
+from tensorkiln.support.locks import Lock, StateLock
 
 _Kind = TypeVar("_Kind")
 
 
 class Resource:
     """An object with state, such as a variable or a table. In the executor, a resource or Ref tensor is the object."""
+
+
+class Store(Resource, ABC):
+    """A resource that holds tensors in Python, such as a queue or an accumulator."""
+
+    def __init__(self) -> None:
+        self.lock = Lock()
+
+    @abstractmethod
+    def contents(self) -> list[object]:
+        """Lists the arrays and plain values that make up its state, or nothing if it is as it was made."""
 
 
 class Variant:
@@ -115,6 +127,7 @@ class Resources:
     def __init__(self) -> None:
         self.items: dict[Hashable, Any] = {}  # whoever makes a key knows the type of its item
         self.lock = StateLock()
+        self.critical_section = Lock()  # A request that locks any mutex holds this until it ends.
         self.hold: Callable[[Array], Tensor] | None = None  # copies an array to the model's GPU, if it has one
         # For each program that is running without the lock, the variables whose arrays it reads.
         self.being_read: list[tuple[Variable, ...]] = []
@@ -138,6 +151,16 @@ class Resources:
         return self.named_by(
             node, Variable, lambda: Variable(resource_name(node), node.attrs["dtype"], declared_shape=shape)
         )
+
+    def node_state(self, node: Node, initial: Callable[[], Array], *, is_random: bool = False) -> Variable:
+        """Returns a hidden variable that belongs to a node, such as the position of its random stream."""
+
+        def create() -> Variable:
+            value = np.array(initial(), order="C")
+            return Variable(node.name, value.dtype, value, starts_at_random=is_random)
+
+        # Pruning and clustering copy a node, but every copy shares its attributes.
+        return self.get(("state", node.name, id(node.attrs)), create)
 
     def table(self, node: Node, create: Callable[[], Table]) -> Table:
         table = self.named_by(node, Table, create)

@@ -14,7 +14,7 @@ from tensorkiln.errors import ResourceExhaustedError, UnimplementedError
 from tensorkiln.hlo.sizes import fixed_shape
 from tensorkiln.limits import MAX_LIST_LENGTH
 from tensorkiln.ops.containers.list_items import piece_sizes
-from tensorkiln.ops.host_arrays import ARRAY_OVERHEAD
+from tensorkiln.ops.host_arrays import ARRAY_OVERHEAD, boxed
 from tensorkiln.ops.partial_shapes import PartialShape, is_complete, merge_shapes, unknown_element_shape
 from tensorkiln.ops.preconditions import require, require_min_rank, require_shape
 from tensorkiln.ops.resources import HostValue
@@ -54,11 +54,18 @@ class PersistentList:
         new = (*old[:offset], item, *old[offset + 1 :])
         return PersistentList((*self.chunks[:number], new, *self.chunks[number + 1 :]), self.length)
 
-    def resized(self, length: int) -> PersistentList:
-        """Returns a copy of that length, whose new elements are None."""
+    def _require_room(self, length: int) -> None:
         if length > MAX_LIST_LENGTH:
             raise ResourceExhaustedError(f"a list may have {MAX_LIST_LENGTH} elements, but {length} are asked for")
         memory.require(_BYTES_PER_SLOT * (length - self.length))
+
+    def joined(self, other: PersistentList) -> PersistentList:
+        self._require_room(self.length + other.length)
+        return PersistentList.of(chain(self, other))
+
+    def resized(self, length: int) -> PersistentList:
+        """Returns a copy of that length, whose new elements are None."""
+        self._require_room(length)
         whole, kept = divmod(min(length, self.length), _CHUNK)
         tail = self.chunks[whole][:kept] if kept else ()
         rest = PersistentList.of(tail + (None,) * (length - self.length))
@@ -100,9 +107,9 @@ def _require_tensors(dtype: DType) -> None:
 
 def stacked(items: Sequence[HostValue | None], shape: PartialShape, dtype: DType) -> Array:
     """Stacks the items into one tensor, with zeros for None."""
-    if dtype == dtypes.VARIANT and all(isinstance(item, np.ndarray) for item in items):  # encoded ragged tensors
-        memory.require(sum(item.nbytes for item in items if isinstance(item, np.ndarray)))
-        return np.array(items, dtype).reshape(len(items), *(common_shape(shape, items) or ()))
+    if dtype == dtypes.VARIANT and len(boxes := [boxed(item) for item in items if item is not None]) == len(items):
+        memory.require(sum(box.nbytes for box in boxes))
+        return np.array(boxes, dtype).reshape(len(items), *(common_shape(shape, items) or ()))
     _require_tensors(dtype)
     shape = common_shape(shape, items)
     result = zeros(None if shape is None else (len(items), *shape), dtype)

@@ -15,9 +15,9 @@ from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.ops.containers import host_list_items
 from tensorkiln.ops.containers.host_list_items import PersistentList, valid_index
 from tensorkiln.ops.containers.list_items import require_element_dtype
-from tensorkiln.ops.host_arrays import ARRAY_OVERHEAD, scalar
+from tensorkiln.ops.host_arrays import ARRAY_OVERHEAD, boxed, elements, scalar, variants
 from tensorkiln.ops.partial_shapes import PartialShape, is_complete, merge_shapes, partial_shape
-from tensorkiln.ops.preconditions import require
+from tensorkiln.ops.preconditions import require, require_min_rank, require_shape
 from tensorkiln.ops.registry import HostKernels
 from tensorkiln.ops.resources import HostValue, Variant
 from tensorkiln.support import memory
@@ -104,6 +104,29 @@ def push_back(list_: HostValue, x: HostValue) -> HostList:
     end = len(list_.items)
     require(list_.limit == -1 or end < list_.limit, f"the list is full: it may hold {list_.limit} elements")
     return list_.resized(end + 1).with_items([(end, x)])
+
+
+@host_op(
+    "TensorListPushBackBatch",
+    inputs=["input_handles: variant", "tensor: element_dtype"],
+    outputs=["output_handles: variant"],
+)
+def push_back_batch(lists: HostValue, rows: Array) -> Array:
+    require_min_rank("tensor", rows, 1)
+    require_shape("input_handles", batch := boxed(lists), rows.shape[:1])
+    return variants(map(push_back, elements(batch["variant"]), host_list_items.rows_of(rows)))
+
+
+@host_op("TensorListConcatLists", inputs=["input_a: variant", "input_b: variant"], outputs=["output: variant"])
+def concat_lists(heads: HostValue, tails: HostValue, *, element_dtype: DType) -> Array:
+    def joined(first: HostValue, second: HostValue) -> HostList:
+        head, tail = _as_list(first, element_dtype), _as_list(second, element_dtype)
+        require(head.element_shape == tail.element_shape, "the lists' element shapes differ")
+        return replace(head, items=head.items.joined(tail.items))
+
+    heads, tails = boxed(heads), boxed(tails)
+    require_shape("input_b", tails, heads.shape)
+    return variants(map(joined, elements(heads["variant"]), elements(tails["variant"]))).reshape(heads.shape)
 
 
 @host_op("TensorListPopBack")

@@ -16,7 +16,7 @@ from tensorkiln.ops.containers import host_list_items
 from tensorkiln.ops.containers.host_list_items import valid_index
 from tensorkiln.ops.containers.list_items import require_element_dtype
 from tensorkiln.ops.host_arrays import ARRAY_OVERHEAD, scalar
-from tensorkiln.ops.partial_shapes import PartialShape, is_complete, merge_shapes
+from tensorkiln.ops.partial_shapes import PartialShape, is_complete, merge_shapes, partial_shape
 from tensorkiln.ops.preconditions import require, require_rank
 from tensorkiln.ops.registry import HostKernels
 from tensorkiln.ops.resources import HostValue, Resource, Variant, resource_as
@@ -96,15 +96,30 @@ def tensor_array(
     return _Array(dtype, count, element_shape, dynamic_size, clear_after_read, identical_element_shapes), _FLOW
 
 
-@host_op("TensorArrayGradV3")
-def gradient(handle: HostValue, flow: Array, *, source: str) -> tuple[_Array, Array]:
+def _gradient(handle: HostValue, source: str, leading: PartialShape) -> _Array:
+    """Returns the array of a source's gradients, whose elements have the `leading` axes before the forward ones'."""
     forward = _as(_Array, handle)
     forward.grows = False
     if source not in forward.gradients:
-        forward.gradients[source] = _Array(
-            forward.element_dtype, forward.size, forward.element_shape, is_gradient=True, shapes=dict(forward.shapes)
-        )
-    return forward.gradients[source], flow
+        shape = None if leading is None or forward.element_shape is None else leading + forward.element_shape
+        shapes = {index: leading + x for index, x in forward.shapes.items()} if is_complete(leading) else {}
+        forward.gradients[source] = _Array(forward.element_dtype, forward.size, shape, is_gradient=True, shapes=shapes)
+    return forward.gradients[source]
+
+
+@host_op("TensorArrayGradV3")
+def gradient(handle: HostValue, flow: Array, *, source: str) -> tuple[_Array, Array]:
+    return _gradient(handle, source, ()), flow
+
+
+@host_op(
+    "TensorArrayGradWithShape",
+    inputs=["handle: resource", "flow_in: float32", "shape_to_prepend: int32"],
+    outputs=["grad_handle: resource", "flow_out: float32"],
+    stateful=True,
+)
+def batched_gradient(handle: HostValue, flow: Array, leading: Array, *, source: str) -> tuple[_Array, Array]:
+    return _gradient(handle, source, partial_shape(leading)), flow
 
 
 @host_op("TensorArraySizeV3")

@@ -21,12 +21,12 @@ _MAP, _KEY, _NEW_MAP = "input_handle: variant", "key: key_dtype", "output_handle
 
 
 @dataclass(frozen=True)
-class _Map(Variant):
+class HostMap(Variant):
     entries: dict[Hashable, tuple[Array, HostValue]]
 
 
 def _entries(x: HostValue) -> dict[Hashable, tuple[Array, HostValue]]:
-    if not isinstance(x, _Map):
+    if not isinstance(x, HostMap):
         raise InvalidArgumentError("the input is not a map")
     return x.entries
 
@@ -41,8 +41,8 @@ def _present(map_: HostValue, key: Array) -> Hashable:
 
 
 @host_op("EmptyTensorMap", outputs=["handle: variant"])
-def empty() -> _Map:
-    return _Map({})
+def empty() -> HostMap:
+    return HostMap({})
 
 
 @host_op("TensorMapSize", inputs=[_MAP], outputs=["size: int32"])
@@ -56,8 +56,8 @@ def has_key(map_: HostValue, key: Array) -> Array:
 
 
 @host_op("TensorMapInsert", inputs=[_MAP, _KEY, "value: value_dtype"], outputs=[_NEW_MAP])
-def insert(map_: HostValue, key: Array, value: HostValue) -> _Map:
-    return _Map(_entries(map_) | {_hashable(key): (key, value)})
+def insert(map_: HostValue, key: Array, value: HostValue) -> HostMap:
+    return HostMap(_entries(map_) | {_hashable(key): (key, value)})
 
 
 @host_op("TensorMapLookup", inputs=[_MAP, _KEY], outputs=["value: value_dtype"])
@@ -66,9 +66,9 @@ def look_up(map_: HostValue, key: Array) -> HostValue:
 
 
 @host_op("TensorMapErase", inputs=[_MAP, _KEY], outputs=[_NEW_MAP])
-def erase(map_: HostValue, key: Array) -> _Map:
+def erase(map_: HostValue, key: Array) -> HostMap:
     erased = _present(map_, key)
-    return _Map({other: entry for other, entry in _entries(map_).items() if other != erased})
+    return HostMap({other: entry for other, entry in _entries(map_).items() if other != erased})
 
 
 @host_op("TensorMapStackKeys", inputs=[_MAP], outputs=["keys: key_dtype"])

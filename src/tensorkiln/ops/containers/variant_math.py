@@ -1,4 +1,4 @@
-"""Zeros and sums of lists, optionals and encoded ragged tensors, which their gradients need."""
+"""Zeros and sums of lists, maps, optionals and encoded ragged tensors, which their gradients need."""
 
 from __future__ import annotations
 
@@ -15,8 +15,9 @@ from tensorkiln.ops.containers import host_list_items
 from tensorkiln.ops.containers.host_list_items import PersistentList
 from tensorkiln.ops.containers.host_lists import HostList
 from tensorkiln.ops.containers.list_items import require_element_dtype
+from tensorkiln.ops.containers.maps import HostMap
 from tensorkiln.ops.containers.optionals import HostOptional
-from tensorkiln.ops.host_arrays import elements, variants
+from tensorkiln.ops.host_arrays import elements, unboxed, variants
 from tensorkiln.ops.partial_shapes import merge_shapes
 from tensorkiln.ops.preconditions import require
 from tensorkiln.ops.resources import HostValue
@@ -37,6 +38,8 @@ def _counted_zeros(x: Array) -> Array:
 def _zeros_like(x: HostValue) -> HostValue:
     if isinstance(x, HostList):
         return replace(x, items=PersistentList.of(None if item is None else _zeros_like(item) for item in x.items))
+    if isinstance(x, HostMap):
+        return HostMap({})
     if isinstance(x, HostOptional):
         return x if x.components is None else HostOptional(tuple(map(_zeros_like, x.components)))
     return _zeros_like_array(x) if isinstance(x, np.ndarray) else x
@@ -74,6 +77,7 @@ def _add_elements(a: _Element, b: _Element) -> _Element:
 
 
 def _add(a: HostValue, b: HostValue) -> HostValue:
+    a, b = unboxed(a), unboxed(b)
     match a, b:
         case np.ndarray(), np.ndarray():
             return _add_arrays(a, b)
@@ -83,6 +87,11 @@ def _add(a: HostValue, b: HostValue) -> HostValue:
             shape = merge_shapes(a.element_shape, b.element_shape)
             sums = (y if x is None else x if y is None else _add(x, y) for x, y in zip(a.items, b.items))
             return replace(a, element_shape=shape, items=PersistentList.of(sums))
+        case HostMap(), HostMap():
+            shared = {
+                name: (key, _add(x, b.entries[name][1])) for name, (key, x) in a.entries.items() if name in b.entries
+            }
+            return HostMap(a.entries | b.entries | shared)
         case HostOptional(None), HostOptional(None):
             return a
         case HostOptional(tuple(left)), HostOptional(tuple(right)) if len(left) == len(right):
@@ -91,7 +100,7 @@ def _add(a: HostValue, b: HostValue) -> HostValue:
 
 
 def _different_kinds() -> InvalidArgumentError:
-    return InvalidArgumentError("cannot add lists or optionals that differ in kind")
+    return InvalidArgumentError("cannot add lists, maps or optionals that differ in kind")
 
 
 # What the ops that gradients use mean when their type is variant.

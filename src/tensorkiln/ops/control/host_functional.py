@@ -6,11 +6,13 @@ import numpy as np
 
 import tensorkiln.ops.control.functional  # noqa: F401 - declares these ops
 from tensorkiln.backends.device_arrays import on_host
-from tensorkiln.dtypes import Array
+from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.graph.nodes import Callee
+from tensorkiln.ops.containers.host_list_items import rows_of, stacked
 from tensorkiln.ops.context import HostContext
-from tensorkiln.ops.host_arrays import scalar
+from tensorkiln.ops.host_arrays import boxed, scalar, unboxed
+from tensorkiln.ops.partial_shapes import PartialShape
 from tensorkiln.ops.preconditions import require, require_rank
 from tensorkiln.ops.registry import HostKernels
 from tensorkiln.ops.resources import HostValue, Variable
@@ -62,6 +64,32 @@ def while_(state: list[HostValue], *, cond: Callee, body: Callee, context: HostC
         results = context.call(body, state)
         require(len(results) == len(state), f"has {len(state)} loop variables, but its body returns {len(results)}")
         state = [dereferenced(x, context.resources) if is_tensor else x for x, is_tensor in zip(results, holds_tensor)]
+
+
+@host_op(
+    "MapDefun",
+    inputs=["arguments: list(Targuments)", "captured_inputs: list(Tcaptured)"],
+    outputs=["output: list(output_types)"],
+    attrs={"Tcaptured": [], "max_intra_op_parallelism": 1},
+)
+def map_rows(
+    arguments: list[Array],
+    captured: list[HostValue],
+    *,
+    f: Callee,
+    output_types: list[DType],
+    output_shapes: list[PartialShape],
+    context: HostContext,
+) -> list[Array]:
+    columns = [rows_of(boxed(x)) for x in arguments]
+    require(len(set(map(len, columns))) == 1, "the arguments must have the same number of rows")
+    rows = [context.call(f, [*map(unboxed, row), *captured]) for row in zip(*columns)]
+    fits = all([getattr(x, "dtype", None) for x in row] == output_types for row in rows)
+    require(fits and len(output_shapes) == len(output_types), "the function's results differ from output_types")
+    return [
+        stacked([on_host(row[place]) for row in rows], shape, dtype)
+        for place, (shape, dtype) in enumerate(zip(output_shapes, output_types))
+    ]
 
 
 @host_op(

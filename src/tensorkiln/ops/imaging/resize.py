@@ -115,6 +115,11 @@ def _neighbours(axis: _Axis) -> tuple[Value, Value, Value]:
     return hlo.convert(hlo.floor(sources), I32), hlo.convert(hlo.ceil(sources), I32), sources - hlo.floor(sources)
 
 
+def bilinear_neighbours(images: Value, size: Array, align_corners: bool, half_pixel_centers: bool) -> list[list[Value]]:
+    """Returns the `_neighbours` of the rows and of the columns, as vectors."""
+    return [_vectors(*_neighbours(axis)) for axis in _resized_axes(images, size, align_corners, half_pixel_centers)]
+
+
 def _linear_filter(axis: _Axis) -> Filter:
     lower, upper, fraction = _neighbours(axis)
 

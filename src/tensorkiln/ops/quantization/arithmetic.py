@@ -9,16 +9,18 @@ from functools import reduce
 import numpy as np
 
 from tensorkiln import hlo
-from tensorkiln.dtypes import F32, F64, I32, I64, U8, Array, DType
+from tensorkiln.dtypes import F32, F64, I8, I32, I64, U8, Array, DType
 from tensorkiln.hlo import Value
 from tensorkiln.ops.array.shapes import reshape
 from tensorkiln.ops.context import LoweringContext
+from tensorkiln.ops.imaging.resize import bilinear_neighbours
+from tensorkiln.ops.imaging.taps import along, take
 from tensorkiln.ops.math.matmul import matmul
 from tensorkiln.ops.nn.convolution import Convolution
 from tensorkiln.ops.nn.pooling import Pooling
 from tensorkiln.ops.nn.windows import ImageLayout
 from tensorkiln.ops.operands import int_scalar, is_zero, normalize_axis
-from tensorkiln.ops.preconditions import require_min_rank, require_shape
+from tensorkiln.ops.preconditions import require, require_min_rank, require_rank, require_shape
 from tensorkiln.ops.quantization.conversion import dequantize
 from tensorkiln.ops.quantization.ranges import WHOLE_TENSOR, check_order
 from tensorkiln.ops.registry import Lowerings, Signature
@@ -80,6 +82,11 @@ class _Range:
         start = hlo.convert(round_half_away(self.low / step) * step, F64)
         exact = start + (hlo.convert(level, F64) - self._first) * self._step
         return hlo.select(hlo.equal(self.low, self.high), self.low, hlo.convert(exact, F32))
+
+    def single_precision_number(self, level: Value) -> Value:
+        return dequantize(
+            level, self.low, self.high, mode="MIN_FIRST", narrow_range=False, axis=WHOLE_TENSOR, dtype=F32
+        )
 
     def centered(self, levels: Value) -> Value:
         """Returns how many steps each level lies above zero."""
@@ -189,8 +196,8 @@ def add(x: Value, y: Value, *ends: Value) -> Quantized:
     "QuantizedBiasAdd",
     inputs=["input: T1", "bias: T2", *_ends("input", "bias")],
     outputs=["output: out_type", *_ends("out")],
-    T1={U8},
-    T2={U8},
+    T1={U8, I8},
+    T2={U8, I8},
     out_type={I32},
 )
 def add_bias(x: Value, bias: Value, *ends: Value) -> Quantized:
@@ -198,9 +205,8 @@ def add_bias(x: Value, bias: Value, *ends: Value) -> Quantized:
     require_shape("the bias", bias, x.shape[-1:])
     target = _Range.around(*ends, headroom_bits=17)
 
-    def converted(*source: Value) -> Value:
-        numbers = dequantize(*source, mode="MIN_FIRST", narrow_range=False, axis=WHOLE_TENSOR, dtype=F32)
-        return target.single_precision_level(numbers)
+    def converted(levels: Value, low: Value, high: Value) -> Value:
+        return target.single_precision_level(_Range(low, high, levels.dtype).single_precision_number(levels))
 
     return target.with_levels(converted(x, *ends[:2]) + converted(bias, *ends[2:]))
 
@@ -211,10 +217,11 @@ def _activation(name: str, limit: float) -> None:
         inputs=["features: Tinput", *_ends("features")],
         outputs=["activations: out_type", *_ends("activations")],
         attrs={"out_type": U8},
-        Tinput={U8},
-        out_type={U8},
+        Tinput={U8, I32},
+        out_type={U8, I32},
     )
-    def lower(x: Value, low: Value, high: Value) -> Quantized:
+    def lower(x: Value, low: Value, high: Value, *, out_type: DType) -> Quantized:
+        require(out_type == x.dtype, "out_type must be the type of the input")
         source = _Range(low, high, x.dtype)
         return source.with_levels(hlo.clamp(x, source.level(0.0), source.level(limit)))
 
@@ -224,7 +231,7 @@ _activation("QuantizedRelu6", 6.0)
 
 
 def _pooling(name: str, method: Callable[[Pooling, Value], Value]) -> None:
-    @op(name, inputs=["input: T", *_ends("input")], outputs=["output: T", *_ends("output")], T={U8})
+    @op(name, inputs=["input: T", *_ends("input")], outputs=["output: T", *_ends("output")], T={U8, I8})
     def lower(x: Value, low: Value, high: Value, *, context: LoweringContext) -> Quantized:
         pooled = method(Pooling.of(x.shape, 4, context.node.attrs), hlo.convert(x, I32))
         return _Range(low, high, x.dtype).with_levels(hlo.convert(pooled, x.dtype))
@@ -252,11 +259,111 @@ def reshape_levels(x: Value, shape: Array, low: Value, high: Value, *, context: 
     inputs=["concat_dim: int32", "values: N * T", "input_mins: N * float32", "input_maxes: N * float32"],
     outputs=["output: T", *_OUTPUT_RANGE],
     constants=["concat_dim"],
-    T={U8},
+    T={U8, I32},
 )
 def concatenate(axis: Array, pieces: list[Value], lows: list[Value], highs: list[Value]) -> Quantized:
+    sources = [_Range(low, high, x.dtype) for x, low, high in zip(pieces, lows, highs)]
     target = _Range(hlo.minimum(reduce(hlo.minimum, lows), 0), reduce(hlo.maximum, highs), U8)
-    converted = [target.level(_Range(low, high, U8).number(x)) for x, low, high in zip(pieces, lows, highs)]
-    return target.with_levels(
-        hlo.concatenate(converted, normalize_axis(int_scalar("concat_dim", axis), pieces[0].rank))
+    if pieces[0].dtype == I32:
+        target = _Range.around(target.low, target.high, headroom_bits=0)
+
+    def converted(x: Value, source: _Range) -> Value:
+        is_same = hlo.equal(source.low, target.low) & hlo.equal(source.high, target.high)
+        return hlo.select(is_same, x, target.single_precision_level(source.single_precision_number(x)))
+
+    along_axis = normalize_axis(int_scalar("concat_dim", axis), pieces[0].rank)
+    return target.with_levels(hlo.concatenate(list(map(converted, pieces, sources)), along_axis))
+
+
+@op(
+    "QuantizedBatchNormWithGlobalNormalization",
+    inputs=[
+        x
+        for name in ("t", "m", "v", "beta", "gamma")
+        for x in (f"{name}: Tinput", *_floats(f"{name}_min", f"{name}_max"))
+    ],
+    outputs=["result: out_type", *_floats("result_min", "result_max")],
+    Tinput={U8},
+    out_type={I32},
+)
+def batch_norm(*operands: Value, variance_epsilon: float, scale_after_normalization: bool) -> Quantized:
+    levels = operands[::3]
+    require_rank("t", levels[0], 4)
+    for vector in levels[1:]:
+        require_shape("each of m, v, beta and gamma", vector, levels[0].shape[3:])
+    x, mean, variance, beta, gamma = (
+        _Range(low, high, U8).number(y) for y, low, high in zip(levels, operands[1::3], operands[2::3])
     )
+    scale = 1 / hlo.sqrt(variance + variance_epsilon)
+    scale = scale * gamma if scale_after_normalization else scale
+    target = _Range.around(hlo.constant(1, F32), headroom_bits=20)
+    scaled = hlo.divide(target.level(x) * target.level(scale), target.level(1.0))
+    return target.with_levels(scaled + target.level(beta - mean * scale))
+
+
+@op(
+    "QuantizedInstanceNorm",
+    inputs=["x: T", *_floats("x_min", "x_max")],
+    outputs=["y: T", *_floats("y_min", "y_max")],
+    attrs={
+        "output_range_given": False,
+        "given_y_min": 0.0,
+        "given_y_max": 0.0,
+        "variance_epsilon": 1e-5,
+        "min_separation": 1e-3,
+    },
+    T={U8},
+)
+def instance_norm(
+    x: Value,
+    low: Value,
+    high: Value,
+    *,
+    output_range_given: bool,
+    given_y_min: float,
+    given_y_max: float,
+    variance_epsilon: float,
+    min_separation: float,
+) -> Quantized:
+    require_rank("x", x, 4)
+    source, levels = _Range(low, high, U8), hlo.convert(x, F32)
+    hlo.check(low < high, "x_min must be below x_max, but ", low, " >= ", high)
+
+    def mean(y: Value) -> Value:
+        return hlo.broadcast(hlo.reduce_sum(y, [1, 2]) / hlo.constant(x.shape[1] * x.shape[2], F32), x.shape, [0, 3])
+
+    centered = (source.high - source.low) / 255 * (levels - mean(levels))
+    normalized = centered * hlo.rsqrt(mean(centered * centered) + variance_epsilon)
+    if output_range_given:
+        require(given_y_min < given_y_max, f"given_y_min must be below given_y_max, but {given_y_min} >= {given_y_max}")
+        low, high = hlo.constant(given_y_min, F32), hlo.constant(given_y_max, F32)
+    else:
+        low, high = hlo.reduce_min(normalized), hlo.reduce_max(normalized)
+    target = _Range(low, hlo.select(high - low < min_separation, low + min_separation, high), U8)
+    return target.with_levels(target.single_precision_level(normalized))
+
+
+@op(
+    "QuantizedResizeBilinear",
+    inputs=["images: T", "size: int32", *_floats("min", "max")],
+    outputs=["resized_images: T", *_floats("out_min", "out_max")],
+    attrs={"align_corners": False, "half_pixel_centers": False},
+    constants=["size"],
+    sizes=["size"],
+    T={U8, I32},
+)
+def resize(
+    images: Value, size: Array, low: Value, high: Value, *, align_corners: bool, half_pixel_centers: bool
+) -> Quantized:
+    """Interpolates in TensorFlow's fixed point."""
+    wide, one = (I32, 1 << 7) if images.dtype == U8 else (I64, 1 << 30)
+    rows, columns = bilinear_neighbours(images, size, align_corners, half_pixel_centers)
+
+    def blend(x: Value, axis: int, lower: Value, upper: Value, fraction: Value) -> tuple[Value, Value, Value]:
+        start, stop = take(x, lower, axis), take(x, upper, axis)
+        return start, stop - start, along(hlo.convert(fraction * float(one), wide), start, axis)
+
+    left, rise, share = blend(hlo.convert(images, wide), 2, *columns)
+    top, rise, share = blend(left * one + rise * share, 1, *rows)
+    levels = hlo.divide(top + hlo.divide(rise, one) * share + one // 2, one)
+    return _Range(low, high, images.dtype).with_levels(hlo.convert(levels, images.dtype))

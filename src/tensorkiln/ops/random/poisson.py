@@ -58,6 +58,17 @@ def _samples(stream: rng.Stream, sizes: Shape, rate: Value, dtype: DType) -> Val
 
 
 @op(
+    "RandomPoisson",
+    inputs=["shape: S", "rate: dtype"],
+    outputs=["output: dtype"],
+    attrs=SEEDS,
+    constants=["shape"],
+    sizes=["shape"],
+    stateful=True,
+    S=INDICES,
+    dtype={F16, F32, F64},
+)
+@op(
     "RandomPoissonV2",
     inputs=["shape: S", "rate: R"],
     outputs=["output: dtype"],

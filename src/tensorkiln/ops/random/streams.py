@@ -23,7 +23,7 @@ from tensorkiln.ops.symbolic import VariableHandle
 op = Lowerings(__name__)
 
 _ALGORITHMS = {1: "philox", 2: "threefry", 3: "default"}
-_SCRAMBLING_KEY = 0x02461E29_3EC8F720
+SCRAMBLING_KEY = 0x02461E29_3EC8F720
 
 
 def algorithm_name(identifier: Array) -> str:
@@ -44,19 +44,20 @@ def _sampler(key: Value, counter: list[Value]) -> Sampler:
 
 def node_seeds(context: LoweringContext) -> tuple[int, int]:
     """Returns the node's two seeds. Both are 0 if it is not seeded."""
-    return context.node.attrs["seed"] % 2**64, context.node.attrs["seed2"] % 2**64
+    return context.node.attrs.get("seed", 0) % 2**64, context.node.attrs.get("seed2", 0) % 2**64
+
+
+def initial_state(seed: int, seed2: int) -> Array:
+    """Returns the key and the counter's two halves with which a stateful op starts."""
+    key, high = (seed, seed2) if seed or seed2 else (secrets.randbits(64), secrets.randbits(64))
+    return np.array([key % 2**64, 0, high % 2**64], U64)
 
 
 @contextmanager
 def node_sampler(context: LoweringContext) -> Iterator[Sampler]:
     """Yields a sampler on a stateful op's stream, and then saves its position."""
     seed, seed2 = node_seeds(context)
-
-    def initial() -> Array:
-        key, high = (seed, seed2) if seed or seed2 else (secrets.randbits(64), secrets.randbits(64))
-        return np.array([key, 0, high], U64)
-
-    state = context.node_state(initial, is_random=not (seed or seed2))
+    state = context.node_state(lambda: initial_state(seed, seed2), is_random=not (seed or seed2))
     sampler = Philox(Stream(*hlo.unstack(state.read())))
     yield sampler
     state.write(hlo.stack(sampler.stream))
@@ -82,17 +83,22 @@ def sample_shape(shape: Array, parameters: Value) -> Shape:
     return sizes[:leading]
 
 
+def repeated_parameters(sizes: Shape, parameters: Value) -> Value:
+    """Makes a vector that holds each parameter once for each of its samples, whose shape is `sizes`."""
+    repeated = hlo.broadcast(hlo.reshape(parameters, [parameters.size]), [parameters.size, math.prod(sizes)], [0])
+    return hlo.reshape(repeated, [repeated.size])
+
+
 def for_each_parameter(draw: Callable[[Value], Value], sizes: Shape, parameters: Value) -> Value:
     """Draws samples of shape `sizes + parameters.shape`. Those of one parameter are adjacent in the stream."""
-    repeated = hlo.broadcast(hlo.reshape(parameters, [parameters.size]), [parameters.size, math.prod(sizes)], [0])
-    samples = hlo.reshape(draw(hlo.reshape(repeated, [repeated.size])), repeated.shape)
+    samples = hlo.reshape(draw(repeated_parameters(sizes, parameters)), [parameters.size, math.prod(sizes)])
     return hlo.reshape(hlo.transpose(samples, [1, 0]), sizes + parameters.shape)
 
 
 def seeded_stream(seed: Value) -> Stream:
     """Scrambles a pair of seeds, so that near ones give unrelated streams."""
     require_shape("seed", seed, (2,))
-    mixed = Stream(hlo.constant(_SCRAMBLING_KEY, U64), *hlo.unstack(hlo.convert(seed, U64)))
+    mixed = Stream(hlo.constant(SCRAMBLING_KEY, U64), *hlo.unstack(hlo.convert(seed, U64)))
     key, high = hlo.unstack(Philox(mixed).bits(TensorType(U64, (2,))))
     return Stream(key, hlo.constant(0, U64), high)
 

@@ -128,6 +128,18 @@ _from_variable("StatefulTruncatedNormal", _TRUNCATED_NORMAL)
 
 
 @op(
+    "NonDeterministicInts",
+    _FULL_INT.signature(["shape: shape_dtype"], {"dtype": I64, "shape_dtype": I64}),
+    constants=["shape"],
+    sizes=["shape"],
+    stateful=True,
+)
+def unseeded_integers(shape: Array, *, dtype: DType, context: LoweringContext) -> Value:
+    with streams.node_sampler(context) as sampler:
+        return _FULL_INT.sample(sampler, shape, dtype, ())
+
+
+@op(
     "XlaRngBitGenerator",
     inputs=["algorithm: int32", "initial_state: uint64", "shape: Tshape"],
     outputs=["output_key: uint64", "output: dtype"],

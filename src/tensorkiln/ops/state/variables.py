@@ -13,11 +13,12 @@ from tensorkiln.errors import FailedPreconditionError, InvalidArgumentError, Not
 from tensorkiln.hlo import Value
 from tensorkiln.hlo.sizes import fixed_shape
 from tensorkiln.ops.context import HostContext, TracingContext
+from tensorkiln.ops.host_arrays import boxed
 from tensorkiln.ops.partial_shapes import PartialShape, is_complete
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
 from tensorkiln.ops.registry import HostKernels, Lowerings, Signature
-from tensorkiln.ops.resources import HostValue, Resources, Table, Variable
-from tensorkiln.ops.symbolic import VariableHandle
+from tensorkiln.ops.resources import HostValue, Resources, Table, Variable, Variant
+from tensorkiln.ops.symbolic import NotCompilableError, VariableHandle
 from tensorkiln.support.buffers import aligned_copy
 
 op = Lowerings(__name__)
@@ -114,6 +115,8 @@ def variable_shape(variable: VariableHandle, *, out_type: DType) -> Value:
 
 @op("ReadVariableOp", inputs=["resource: resource"], outputs=["value: dtype"], stateful=True)
 def read_variable(variable: VariableHandle, *, dtype: DType) -> Value:
+    if dtype == dtypes.VARIANT:
+        raise NotCompilableError("cannot compile a variable that holds a list")
     value = variable.read()
     require_dtype(variable, dtype)
     return value
@@ -141,12 +144,15 @@ def assign_variable(variable: VariableHandle, value: Value, *, validate_shape: b
 
 @host_op("AssignVariableOp")
 def assign_variable_on_host(resource: HostValue, value: Tensor, *, validate_shape: bool, context: HostContext) -> None:
-    require(isinstance(value, TENSORS), "a variable can hold only a tensor")
+    require(isinstance(value, (*TENSORS, Variant)), "a variable cannot hold a resource")
     variable = _as_variable(resource, value.dtype)
     with context.resources.lock:
         if validate_shape and variable.value is not None:
             require_shape("the value", value, variable.value.shape)
-        variable.assign(value.copy() if isinstance(value, DeviceArray) else aligned_copy(value))
+        if value.dtype == dtypes.VARIANT:
+            variable.assign(boxed(value).copy())
+        else:
+            variable.assign(value.copy() if isinstance(value, DeviceArray) else aligned_copy(value))
 
 
 @op("Assign", _ASSIGN_REF, attrs={"validate_shape": True, "use_locking": True})

@@ -96,8 +96,11 @@ class ExecutedRequest:
 
     def __call__(self, arguments: Sequence[HostValue], deadline: float | None) -> list[HostValue]:
         budget = Budget(self.executor.compiler.memory_limit, arguments)
-        with flushing_denormals(), np.errstate(all="ignore"), budget.applied():
-            results = self.steps(arguments, Call(deadline, budget))
+        try:
+            with flushing_denormals(), np.errstate(all="ignore"), budget.applied():
+                results = self.steps(arguments, Call(deadline, budget))
+        finally:
+            self.executor.compiler.resources.critical_section.release_all()
         # Copies, so that the arrays are the caller's own.
         return [np.array(on_host(x), order="C") if isinstance(x, TENSORS) else x for x in results]
 

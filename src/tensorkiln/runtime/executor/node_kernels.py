@@ -19,9 +19,9 @@ from tensorkiln.graph.frames import MERGES, PRIMITIVES, SWITCHES
 from tensorkiln.graph.nodes import Callee, Function, Node, callees_of
 from tensorkiln.ops.containers.variant_math import VARIANT_KERNELS
 from tensorkiln.ops.control.dataflow import scalar_predicate
-from tensorkiln.ops.host_arrays import variants
+from tensorkiln.ops.host_arrays import boxed, unboxed
 from tensorkiln.ops.registry import OpDef
-from tensorkiln.ops.resources import Resources, Variant
+from tensorkiln.ops.resources import Resources
 from tensorkiln.ops.state.variables import dereferenced
 from tensorkiln.runtime.compiler import Compiler
 from tensorkiln.runtime.executor.lone_ops import LoneOps
@@ -161,8 +161,8 @@ def _host_memory_ports(node: Node, definition: OpDef) -> list[int]:
 
 
 def _as_tensor(x: Slot, dtype: DType | None) -> Slot:
-    """Turns back into an array a result of rank 0, which NumPy has made a scalar."""
-    return np.asarray(x, dtype) if isinstance(x, np.generic | bytes) else x
+    """Gives a result of rank 0 its usual form: an array for what NumPy has made a scalar, and a list bare."""
+    return np.asarray(x, dtype) if isinstance(x, np.generic | bytes) else unboxed(x)
 
 
 def _boxing_program(
@@ -173,16 +173,13 @@ def _boxing_program(
     program, gives = lone_ops.kernel(on_variants, fixed, definition), definition.output_dtypes(node.attrs)
     boxes = [x.type in type_attrs for x, _ in definition.typed_inputs(node.attrs)]
 
-    def boxed(x: Slot) -> Array:
-        return x if isinstance(x, np.ndarray) else variants([x]).reshape(())
-
-    def unboxed(x: Array, dtype: DType | None) -> Slot:
-        item = x["variant"].item() if x.dtype == dtypes.VARIANT and not x.ndim else None
-        return item if isinstance(item, Variant) or (item is not None and dtype == dtypes.RESOURCE) else x
+    def result(x: Array, dtype: DType | None) -> Slot:
+        is_handle = dtype == dtypes.RESOURCE and x.dtype == dtypes.VARIANT and not x.ndim
+        return item if is_handle and (item := x["variant"].item()) is not None else unboxed(x)
 
     def run(inputs: list[Slot], call: Call) -> list[Slot]:
         operands = [boxed(x) if takes_box else x for x, takes_box in zip(inputs, boxes)]
-        return list(map(unboxed, program(operands, call) or (), gives))
+        return list(map(result, program(operands, call) or (), gives))
 
     return run
 
