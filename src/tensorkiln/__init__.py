@@ -15,16 +15,17 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from tensorkiln import ray as ray
-    from tensorkiln.model import Function, Model, Signature, TensorSpec, load
+    from tensorkiln.model import Model, Signature, TensorSpec, load
+    from tensorkiln.model.functions import Function
 else:
     # Imported on first use, so that `--help` and the lower layers do not pay for the whole package.
     def __getattr__(name: str) -> object:
         if name not in __dir__():
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         with collector.paused():
-            return (
-                import_module(".ray", __name__) if name == "ray" else getattr(import_module(".model", __name__), name)
-            )
+            if name == "ray":
+                return import_module(".ray", __name__)
+            return getattr(import_module(".model.functions" if name == "Function" else ".model", __name__), name)
 
 
 def __dir__() -> list[str]:

@@ -30,23 +30,27 @@ def _version() -> str:
     import llvmlite
 
     # Code that reads strings depends on how Python lays them out.
-    versions = [llvmlite.__version__, np.__version__, object.__basicsize__, bytes.__basicsize__]
-    digest = hashlib.sha256(repr(versions).encode())
-    for path in _source_files(str(Path(__file__).parents[1])):
-        # There are hundreds, and Python's file objects would double the time.
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            while part := os.read(descriptor, 1 << 16):
-                digest.update(part)
-        finally:
-            os.close(descriptor)
-    return digest.hexdigest()[:16]
+    return key(llvmlite.__version__, np.__version__, repr([object.__basicsize__, bytes.__basicsize__]), _source())[:16]
 
 
-def _source_files(folder: str) -> Iterator[str]:
+def _source() -> str:
+    """Hashes the source. Reading it would take a tenth of a warm start, so the digest is kept until a file changes."""
+    found = [(entry.path, entry.stat()) for entry in _source_files(str(Path(__file__).parents[1]))]
+    folder, name = _users_folder(), key(repr([(path, x.st_size, x.st_ctime_ns) for path, x in found])) + ".source"
+    if folder:
+        with suppress(OSError):
+            return _read(folder / name, is_trusted=False).decode()
+    digest = hashlib.sha256(b"".join(Path(path).read_bytes() for path, _ in found)).hexdigest()
+    if folder:
+        with suppress(OSError):
+            _store(folder / name, digest.encode(), 0o600)
+    return digest
+
+
+def _source_files(folder: str) -> Iterator[os.DirEntry[str]]:
     for entry in sorted(os.scandir(folder), key=attrgetter("name")):
         if entry.name.endswith(".py"):
-            yield entry.path
+            yield entry
         elif entry.name not in _IRRELEVANT_FOLDERS and entry.is_dir():
             yield from _source_files(entry.path)
 

@@ -15,7 +15,8 @@ from tensorkiln.cli.terminal import abridged, show, show_table
 from tensorkiln.errors import InvalidArgumentError, NotFoundError, nearest
 
 if TYPE_CHECKING:
-    from tensorkiln.model import Function, Model, Signature
+    from tensorkiln.model import Model, Signature
+    from tensorkiln.model.functions import Function
     from tensorkiln.runtime.precompiling import Deferred
     from tensorkiln.support.target import Target
 

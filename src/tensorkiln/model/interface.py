@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 
 from tensorkiln import flags
 from tensorkiln.frontends.source import NamedTensor
 from tensorkiln.frontends.specs import TensorSpec
 from tensorkiln.model import state
 from tensorkiln.model.arguments import PathLike, checked_count, checked_option, checked_path, parse_tags, wrong_type
-from tensorkiln.model.functions import Function, Functions
 from tensorkiln.model.loading import LoadedModel, LoadOptions, checked_cache, checked_folders
 from tensorkiln.model.requests import Fetched, PreparedRequest, only_op_errors
 from tensorkiln.model.signatures import Signature, Signatures
 from tensorkiln.model.variables import Variables
+from tensorkiln.support.locks import cached_property
+
+if TYPE_CHECKING:
+    from tensorkiln.model.functions import Function
 
 Key = TypeVar("Key")
 
@@ -26,10 +29,16 @@ class Model:
 
     def __init__(self, loaded: LoadedModel) -> None:
         self.signatures: Mapping[str, Signature] = Signatures(loaded)
-        self.functions: Mapping[str, Function] = Functions(loaded)
         self.variables = Variables(loaded)
         self._loaded = loaded
         self._cache, self._shortcuts = loaded.cache, loaded.shortcuts
+
+    @cached_property
+    def functions(self) -> Mapping[str, Function]:
+        """The `tf.function`s of a TF2 SavedModel, by their attribute paths."""
+        from tensorkiln.model.functions import Functions  # Most processes call only signatures.
+
+        return Functions(self._loaded)
 
     def __call__(self, /, *args: object, **kwargs: object) -> Fetched:
         """Calls a SavedModel's `__call__`, or a Keras model, with the arguments that TensorFlow or Keras would take."""
