@@ -6,11 +6,13 @@ import importlib
 import json
 import pkgutil
 import re
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cache, partial
-from typing import Any, TypeVar, get_args, get_type_hints
+from inspect import get_annotations
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -160,15 +162,16 @@ class _Line:
 
 
 @cache
-def _readers(opcode: str) -> dict[str, Callable[[Any], object]]:
-    """Finds the attributes that are records or enums, which the text spells as lists and strings."""
-    readers: dict[str, Callable[[Any], object]] = {}
-    for name, annotation in get_type_hints(PRIMITIVES[opcode]).items():
-        for kind in (annotation, *get_args(annotation)):
+def _reader(primitive: type[Instruction], name: str) -> Callable[[Any], object] | None:
+    """Tells how to read an attribute that is a record or an enum, which the text spells as a list or a string."""
+    for owner in primitive.__mro__:
+        # Not `get_type_hints`, which would take a twentieth of a warm start.
+        annotation = get_annotations(owner).get(name, "")
+        for kind in map(vars(sys.modules[owner.__module__]).get, re.findall(r"\w+", annotation)):
             if isinstance(kind, type) and issubclass(kind, tuple | Enum):
                 read = kind if issubclass(kind, Enum) else partial(_record, kind)
-                readers[name] = partial(_each, read) if ... in get_args(annotation) else read
-    return readers
+                return partial(_each, read) if "..." in annotation else read
+    return None
 
 
 def _each(read: Callable[..., object], items: tuple[object, ...]) -> tuple[object, ...]:
@@ -219,7 +222,7 @@ class _Body:
         while line.accept(","):
             key = line.take()
             line.expect("=")
-            found, read = line.attribute(), _readers(primitive.primitive_name).get(key)
+            found, read = line.attribute(), _reader(primitive, key)
             attributes[key] = read(found) if read else found
         build: Callable[..., Instruction] = primitive
         self.values[name] = instruction = build(operands, **attributes)
