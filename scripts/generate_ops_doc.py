@@ -78,7 +78,7 @@ LEFT_OUT = {
     "`GenerateVocabRemapping`, `LoadAndRemapMatrix`, `Sdca*`, `NegTrain`": "Only TF1's training used them.",
     "`SymbolicGradient`": "It asks the runtime to differentiate a function.",
     "Fused ops such as `QuantizedConv2DWithBias`, `Requantiz*PerChannel`": "Only oneDNN has their kernels.",
-    "`SparseMatrixOrderingAMD`, `StochasticCastToInt`": "Their answers depend on the inner workings of Eigen.",
+    "`StochasticCastToInt`": "Its answer depends on the width of the machine's vectors.",
     "`DecodeWebP`, `DecodeJxl`, `AudioMicrofrontend`": "Not written yet. A custom op can stand in.",
     "`DebugNumericSummary`, `DumpTensor`, `CustomAggregator`": "They serve debuggers and calibration tools.",
     "Retired ops such as `TileGrad` and `RandomCrop`": "TensorFlow has long refused them in new graphs.",

@@ -67,10 +67,24 @@ def test_a_cholesky_factor_has_tensorflows_entries(dtype):
     Engines(["auto"]).agree(fetches)
 
 
+def test_the_minimum_degree_order_is_tensorflows():
+    def pattern(size, density):
+        is_entry = floats(6, size, size, low=0, high=1) < density
+        return (is_entry | np.eye(size, dtype=bool) & (floats(6, size, 1) > -1.8)).astype(F32)
+
+    patterns = [pattern(size, density) for size in (1, 2, 6, 15, 60) for density in (0.03, 0.1, 0.3, 0.8)]
+    fetches = [raw.SparseMatrixOrderingAMD(input=csr(x)) for x in (*patterns, patterns[-3][0])]
+    Engines(["auto"]).agree(fetches)
+
+
 def test_matrices_that_do_not_fit():
     matrix, square = csr(thinned(4, 5)), csr(-np.eye(2, dtype=F32))
+    oblong = raw.DenseToCSRSparseMatrix(
+        dense_input=tf1.placeholder_with_default(floats(2, 3), [None, None]), indices=[[0, 1]]
+    )
     failing = [
         raw.SparseTensorToCSRSparseMatrix(indices=[[0, 5]], values=[1.0], dense_shape=[4, 5], name="bad").op,
+        raw.SparseMatrixOrderingAMD(input=oblong, name="bad"),
         raw.SparseMatrixMatMul(a=matrix, b=hidden(floats(4, 2)), name="bad"),
         raw.CSRSparseMatrixComponents(csr_sparse_matrix=matrix, index=1, type=F32, name="bad"),
         raw.SparseMatrixSparseCholesky(input=square, permutation=[0, 1], type=F32, name="bad").op,

@@ -9,10 +9,11 @@ import numpy as np
 from tensorkiln import dtypes
 from tensorkiln.dtypes import COMPLEX, F32, F64, I32, I64, Array, DType
 from tensorkiln.errors import InvalidArgumentError
-from tensorkiln.ops.host_arrays import column_ids, require_below, row_ids, scalar
+from tensorkiln.ops.host_arrays import ARRAY_OVERHEAD, column_ids, require_below, row_ids, rows_of, scalar
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
 from tensorkiln.ops.registry import HostKernels
 from tensorkiln.ops.resources import HostValue, Variant
+from tensorkiln.ops.sparse.minimum_degree import minimum_degree_order
 from tensorkiln.ops.sparse.tensors import Sparse
 from tensorkiln.support import deadlines, memory
 
@@ -226,6 +227,25 @@ def multiply_sparse(
     return _Matrices(places[values != 0], values[values != 0], shape)
 
 
+def _require_square(a: _Matrices) -> None:
+    require(a.sizes[1] == a.sizes[2], f"the matrices must be square, but have shape {list(a.dense_shape)}")
+
+
+@host_op("SparseMatrixOrderingAMD", inputs=["input: variant"], outputs=["output: int32"])
+def ordering(x: HostValue) -> Array:
+    """Reads only the lower triangles."""
+    _require_square(a := _as_matrices(x))
+    count, size, _ = a.sizes
+    memory.require((size * 4 + len(a.places)) * ARRAY_OVERHEAD)
+    orders = memory.zeros((count, size), I32)
+    lower = a.places[a.places[:, 1] >= a.places[:, 2]]
+    places = np.unique(np.concatenate([lower, lower[:, [0, 2, 1]]]), axis=0)
+    for number in range(count if size else 0):
+        _, rows, columns = places[slice(*places[:, 0].searchsorted([number, number + 1]))].T
+        orders[number] = minimum_degree_order(rows_of(columns, rows.searchsorted(np.arange(size + 1))))
+    return orders.reshape(a.dense_shape[:-1])
+
+
 def _filled(pattern: Array) -> Array:
     """Finds where the Cholesky factor of a matrix with these entries has its own."""
     pattern = np.tril(pattern) | np.eye(len(pattern), dtype=bool)
@@ -244,8 +264,8 @@ def _filled(pattern: Array) -> Array:
 def cholesky(x: HostValue, permutation: Array, *, type: DType) -> _Matrices:
     """Factors each matrix as a dense one."""
     a = _as_matrices(x, type)
-    count, size, columns = a.sizes
-    require(size == columns, f"the matrices must be square, but have shape {list(a.dense_shape)}")
+    _require_square(a)
+    count, size, _ = a.sizes
     require_shape("permutation", permutation, a.dense_shape[:-1])
     require((np.sort(permutation) == np.arange(size)).all(), "permutation must hold each row's number once")
     memory.require_array([count + 4, size, size], type)
