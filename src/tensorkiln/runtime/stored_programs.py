@@ -104,7 +104,9 @@ class StoredPrograms:
         keys = {x: key for key, x in items.items() if isinstance(x, Variable) and _is_named(key)}
         in_file = {(x.ctypes.data, x.nbytes): key for key, x in self._file.contents.items()}
         constants = [(x, in_file.get((x.ctypes.data, x.nbytes))) for x in bindings.constants.values()]
-        is_plain = not bindings.handles and all(x.variable in keys for x in guards.variables)
+        # A random stream belongs to the graph's own node, and a stored call has only a copy of that.
+        draws = any("seed2" in node.attrs for node, _ in bindings.called.values())
+        is_plain = not (bindings.handles or draws) and all(x.variable in keys for x in guards.variables)
         if (
             not (is_plain and program.module.cache_key)
             or sum(x.nbytes for x, key in constants if key is None) > _MAX_COPIED_BYTES

@@ -155,3 +155,18 @@ def test_unigrams_come_from_a_file_in_the_models_folder(tmp_path):
     (tmp_path / "graph.pb").write_bytes(graph.graph_def.SerializeToString())
     for pair in zip(tensorkiln.load(tmp_path / "graph.pb").run(graph.fetches, graph.feeds), graph.expected()):
         assert_same(*pair)
+
+
+def test_a_warm_cache_leaves_a_node_its_one_stream(tmp_path):
+    def build(classes):
+        options = SAMPLER | {"range_max": 1000, "seed": 1}
+        sampled = raw.UniformCandidateSampler(true_classes=classes, **options).sampled_candidates
+        return sampled + 1, sampled * 2
+
+    graph = Graph(build, CLASSES)
+    (tmp_path / "graph.pb").write_bytes(graph.graph_def.SerializeToString())
+    first, _, _, second = graph.expected(steps=2)
+    for _ in range(2):
+        with tensorkiln.load(tmp_path / "graph.pb", cache=tmp_path / "cache") as model:
+            for fetch, expected in zip(graph.fetches, [first, second]):
+                assert_same(model.run(fetch, graph.feeds), expected)
