@@ -162,9 +162,9 @@ class _Line:
 
 
 @cache
-def _reader(primitive: type[Instruction], name: str) -> Callable[[Any], object] | None:
+def _reader(opcode: str, name: str) -> Callable[[Any], object] | None:
     """Tells how to read an attribute that is a record or an enum, which the text spells as a list or a string."""
-    for owner in primitive.__mro__:
+    for owner in PRIMITIVES[opcode].__mro__:
         # Not `get_type_hints`, which would take a twentieth of a warm start.
         annotation = get_annotations(owner).get(name, "")
         for kind in map(vars(sys.modules[owner.__module__]).get, re.findall(r"\w+", annotation)):
@@ -222,7 +222,7 @@ class _Body:
         while line.accept(","):
             key = line.take()
             line.expect("=")
-            found, read = line.attribute(), _reader(primitive, key)
+            found, read = line.attribute(), _reader(primitive.primitive_name, key)
             attributes[key] = read(found) if read else found
         build: Callable[..., Instruction] = primitive
         self.values[name] = instruction = build(operands, **attributes)
