@@ -7,10 +7,13 @@ import errno
 import mmap
 import os
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 
 from tensorkiln.errors import PermissionDeniedError, ResourceExhaustedError
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 # The process's own symbols. Python links libc and libm, under names that depend on the C library.
 process = ctypes.CDLL(None, use_errno=True)
@@ -53,6 +56,22 @@ def make_executable(address: int, size: int) -> None:
         f"the system denies this process executable memory, which compiled code needs: {os.strerror(code)}",
         hint="allow it, as with systemd's MemoryDenyWriteExecute=no or SELinux's execmem, or use `tensorkiln export`",
     )
+
+
+@contextmanager
+def large_blocks_mapped() -> Iterator[None]:
+    """Makes glibc map each large block by itself for a while, so that freeing it later returns it to the system.
+
+    Otherwise blocks of up to 32 MiB may lie at the top of a thread's heap, which `trim_heap` does not shrink.
+    It changes the whole process for good: afterwards the thresholds are the highest that glibc would reach by itself.
+    """
+    configure = getattr(process, "mallopt", lambda parameter, value: None)
+    configure(_M_MMAP_THRESHOLD, 128 << 10)
+    try:
+        yield
+    finally:
+        configure(_M_MMAP_THRESHOLD, 32 << 20)
+        configure(_M_TRIM_THRESHOLD, 64 << 20)
 
 
 def trim_heap() -> None:

@@ -23,7 +23,7 @@ from tensorkiln.serving.config import BatchingParameters
 from tensorkiln.serving.models import warmup
 from tensorkiln.serving.models.servable import Servable, Variant
 from tensorkiln.serving.options import Options
-from tensorkiln.support import files
+from tensorkiln.support import files, libc
 
 _EXTRAS = "assets.extra"
 _NICENESS = 10
@@ -45,7 +45,7 @@ class Loader:
         if is_serving and self.options.device == "cpu" and not (needed and needed <= self._compiled):
             with suppress(OSError):  # Without another process, this one compiles.
                 children.run(_fill_cache, self, name, version, path, learnt)
-        with _yielding_often():
+        with _yielding_often(), libc.large_blocks_mapped():
             servable = self._load(name, version, path, learnt)
         self._compiled |= needed
         return servable
