@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -21,7 +22,7 @@ from tensorflow_serving.apis.model_service_pb2_grpc import ModelServiceStub
 from tensorflow_serving.apis.prediction_service_pb2_grpc import PredictionServiceStub
 
 from tensorkiln.cli import main
-from tensorkiln.errors import InvalidArgumentError
+from tensorkiln.errors import DeadlineExceededError, InvalidArgumentError
 from tensorkiln.model import internals
 from tensorkiln.serving import config
 from tensorkiln.serving.calls import Task
@@ -162,6 +163,13 @@ def test_a_new_version_compiles_what_was_asked_of_the_old_one(models, monkeypatc
     new = loader.load("zoo", 2, models / "zoo" / "1", old.variants(), is_serving=False)
     monkeypatch.setattr(internals(new.model).session.compiler, "compiling", None)
     assert {key: x.tolist() for key, x in new.run(task, None).items()} == {"sum": [2, 2]}
+
+
+def test_an_endless_warmup_request_fails_the_load(models, tmp_path):
+    folder = shutil.copytree(models / "zoo" / "1", tmp_path / "1")
+    served_models.write_warmup(folder, predict_request("zoo", "spin", n=np.int64([2**62])))
+    with pytest.raises(DeadlineExceededError, match="warmup record 0"):
+        Loader(Options(grpc_timeout_in_ms=10), 1, None).load("zoo", 1, folder, [], is_serving=False)
 
 
 def test_a_server_that_cannot_start_says_why_and_ends(server, tmp_path):

@@ -69,8 +69,9 @@ def replay(servable: Servable, path: Path, options: Options) -> None:
             raise UnimplementedError(f"Unsupported log_type for warmup in record {index} of {path}")
         try:
             for _ in range(max(options.num_request_iterations_for_warmup, 1)):
-                call = methods[kind](getattr(log, kind).request, Context(None, may_block=True))
-                call.encode(*(servable.run(task, None) for task in call.tasks))
+                context = Context(options.grpc_timeout_in_ms / 1e3 or None, may_block=True)
+                call = methods[kind](getattr(log, kind).request, context)
+                call.encode(*(servable.run(task, context.time_left()) for task in call.tasks))
         except OpError as error:
             error.message = f"warmup record {index} of {path} failed: {error.message}"
             raise
