@@ -74,6 +74,12 @@ def test_values_come_back_exactly(server, dtype, values):
     assert repr(predict(server, dtype, inputs=values)) == repr((200, {"outputs": values}))
 
 
+def test_a_number_too_large_for_a_float_is_infinite(server):
+    for dtype in ("float32", "float16"):
+        assert predict(server, dtype, inputs=[1e300, -1e300]) == (200, {"outputs": [math.inf, -math.inf]})
+    assert "Warning" not in server.log
+
+
 def test_a_repeated_brief_request_keeps_following_its_input(server):
     for x in range(40):
         assert server.rest("zoo:predict", {"instances": [[x, 1, 0]]}) == (200, {"predictions": [[x + 1, x + 1]]})

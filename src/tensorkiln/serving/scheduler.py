@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import time
-from contextlib import suppress
 from functools import partial
 
 from tensorkiln.errors import ResourceExhaustedError
@@ -45,10 +44,10 @@ class Scheduler:
 
     async def answer(self, decode: Decode, context: Context) -> bytes:
         """Decodes, runs and encodes a request whose bytes are held."""
-        call = None
-        if context.held_bytes <= BRIEF_BYTES:
-            with suppress(WouldBlockError):
-                call = decode(context)
+        try:
+            call = decode(context) if context.held_bytes <= BRIEF_BYTES else None
+        except WouldBlockError:
+            call = None
         if call and not call.tasks:
             return call.encode()
         if call and not self._batcher and len(call.tasks) == 1:

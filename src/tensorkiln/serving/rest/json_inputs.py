@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import cast
@@ -36,7 +37,7 @@ def read_inputs(document: Document, signature: ServedSignature) -> Tensors:
         return _from_columns(document["inputs"], signature)
     if "inputs" in document:
         raise bad_value(document, "Not formatted correctly expecting only one of 'inputs' or 'instances' keys to exist")
-    if not isinstance(rows := document["instances"], list | Numbers):
+    if not isinstance(rows := document["instances"], (list, Numbers)):
         raise bad_value(document, "Expecting 'instances' to be an list/array")
     if not rows:
         raise bad_value(document, "No values in 'instances' array")
@@ -136,7 +137,8 @@ def to_array(value: object, dtype: DType | None) -> Array:
         raise UnimplementedError(f"Conversion of JSON Value: {shown(value)} to type: {name}")
     if isinstance(value, Numbers):
         return value.to_array(dtype)
-    items, shape = [value], list[int]()
+    items = [value]
+    shape: list[int] = []
     while items and type(first := items[0]) is list:
         if len(shape) == MAX_RANK:
             raise InvalidArgumentError(f"the lists are nested more deeply than the limit of {MAX_RANK}")
@@ -157,7 +159,7 @@ def _flattened(items: list[object], size: int, level: int) -> list[object]:
     if set(map(type, items)) != {list}:
         item = next(x for x in items if type(x) is not list)
         raise bad_value(item, f"found at incorrect level: {level + 1} in the JSON DOM. Expected a list there")
-    lists = cast(list[list[object]], items)
+    lists = cast("list[list[object]]", items)
     if set(map(len, lists)) != {size}:
         other = next(len(x) for x in lists if len(x) != size)
         raise InvalidArgumentError(
@@ -172,9 +174,12 @@ def _vector(items: Sequence[object], types: set[type], dtype: DType) -> Array:
     if dtype == dtypes.STRING:
         return np.fromiter(map(to_bytes, items), object, len(items))
     try:
-        with np.errstate(over="ignore"):
-            return (
-                np.array(items, dtypes.F64).astype(dtype) if dtype in dtypes.NARROW_FLOATS else np.array(items, dtype)
-            )
+        if dtype == dtypes.F32:
+            # This rounds what is too large to infinity without NumPy's warning, which is slow to turn off.
+            return np.frombuffer(array("f", cast("list[float]", items)), dtype)
+        if dtype in dtypes.NARROW_FLOATS:
+            with np.errstate(over="ignore"):
+                return np.array(items, dtypes.F64).astype(dtype)
+        return np.array(items, dtype)
     except OverflowError:
         raise InvalidArgumentError("a number is out of range") from None

@@ -66,10 +66,9 @@ def _list(items: Iterable[bytes]) -> bytes:
 
 
 def _object_or_tensor(outputs: Tensors) -> bytes:
-    texts = {key: _strings(key, x) if x.dtype == dtypes.STRING else _numbers(x) for key, x in outputs.items()}
-    if len(texts) == 1:
-        return texts.popitem()[1]
-    return orjson.dumps({key: orjson.Fragment(text) for key, text in texts.items()})
+    if len(outputs) == 1:
+        return _tensor(*next(iter(outputs.items())))
+    return orjson.dumps({key: orjson.Fragment(_tensor(key, x)) for key, x in outputs.items()})
 
 
 def _text(string: bytes) -> str:
@@ -80,7 +79,9 @@ def _base64(string: bytes) -> dict[str, str]:
     return {"b64": pybase64.b64encode_as_string(string)}
 
 
-def _strings(key: str, x: Array) -> bytes:
+def _tensor(key: str, x: Array) -> bytes:
+    if not x.dtype.hasobject:
+        return _numbers(x)
     return orjson.dumps(x.tolist(), default=_base64 if key.endswith("_bytes") else _text)
 
 
