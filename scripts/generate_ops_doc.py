@@ -31,6 +31,7 @@ FAMILIES = {
     "control": "Constants, control flow and debugging",
     "state": "Variables, optimisers, tables, queues and other state",
     "containers": "Lists, TensorArrays, optionals and maps",
+    "data": "Datasets and iterators",
     "text": "Strings",
     "io": "Parsing, decoding and summaries",
     "sparse": "Sparse and ragged tensors",

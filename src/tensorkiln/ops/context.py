@@ -96,6 +96,9 @@ class HostContext(Protocol):
     def call(self, callee: Callee, arguments: Sequence[HostValue]) -> list[HostValue]:
         """Runs a function, and returns its results."""
 
+    def check_deadline(self) -> None:
+        """Raises DeadlineExceededError if the request's time is up."""
+
     @property
     def assets(self) -> Assets:
         """Returns the only way to files that an op has."""

@@ -111,6 +111,9 @@ class _Context:
     def call(self, callee: Callee, arguments: Sequence[Slot]) -> list[Slot]:
         return self.host.call(callee.function, arguments, self.limits.deeper())
 
+    def check_deadline(self) -> None:
+        self.limits.check_deadline()
+
     @property
     def assets(self) -> Assets:
         return self.host.assets
