@@ -33,6 +33,7 @@ FAMILIES = {
     "containers": "Lists, TensorArrays, optionals and maps",
     "data": "Datasets and iterators",
     "text": "Strings",
+    "tokenizers": "TF-Text",
     "io": "Parsing, decoding and summaries",
     "sparse": "Sparse and ragged tensors",
     "imaging": "Images",
@@ -66,7 +67,7 @@ Where a size may change between calls, `BroadcastGradientArgs` leaves out an axi
 gradient is the same.
 
 The JPEG, PNG and GIF ops need the `image` extra: `pip install 'tensorkiln[image]'`.
-`SobolSample` needs the `sobol` extra.
+`SobolSample` needs the `sobol` extra, and the SentencePiece ops need `text`.
 """
 
 # The families that TensorFlow runs on a CPU and we do not, with the reasons.
@@ -74,6 +75,8 @@ LEFT_OUT = {
     "`PyFunc`, `EagerPyFunc`": "They name Python functions of the process that built the graph. Feed their outputs.",
     "`Collective*`, `Rpc*`, `Send`, `Recv`, `RemoteCall`": "They talk to other devices and processes.",
     "TF1's readers, `RecordInput`, `Skipgram`": "They need the threads of queue runners. Feed what they would give.",
+    "Datasets of files, of Python generators and of the data service": "They reach outside the model.",
+    "`GroupBy*Dataset`, `SerializeIterator` and the experimental datasets not listed": "Not written yet.",
     "`Batch`, `Unbatch`, `UnbatchGrad`": "They wait for other requests. `BatchFunction`, their successor, runs.",
     "`GetSessionHandle`, `GetSessionTensor`": "They belong to the interface of TensorFlow's `Session`.",
     "`GenerateVocabRemapping`, `LoadAndRemapMatrix`, `Sdca*`, `NegTrain`": "Only TF1's training used them.",

@@ -7,6 +7,8 @@ from tensorkiln import dtypes, ops
 
 # Our own form of an op, which the importer makes from old graphs.
 PRIVATE = {"XlaVariadicSortLegacy"}
+# Only TF-Text registers these.
+PRIVATE |= {name for name, op in ops.all_ops().items() if op.modules[0].startswith("tokenizers.")}
 # Ops of tf.contrib and Addons, which TensorFlow's registry lacks.
 PRIVATE |= {"GatherTree", "Addons>GatherTree"}
 # TensorFlow marks these as stateful, though they are not.

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 
 import pytest
 
+from fuzz.checked_backend import CheckedBackend
 from tensorkiln.backends.cpu import CpuBackend
 from tensorkiln.ops.registry import OpDef
 
@@ -34,7 +35,7 @@ def is_awaited():
 @contextmanager
 def expecting_native(names):
     """Fails unless each of the ops is lowered into a program that the CPU backend compiles."""
-    missing, invoke, compile = set(names), OpDef.invoke, CpuBackend.compile
+    missing, invoke = set(names), OpDef.invoke
 
     def watched_invoke(definition, function, *arguments):
         results = invoke(definition, function, *arguments)
@@ -42,14 +43,18 @@ def expecting_native(names):
             _lowered.add(definition.name)
         return results
 
-    def watched_compile(*arguments, **options):
-        missing.difference_update(_lowered)
-        _lowered.clear()
-        return compile(*arguments, **options)
+    def watched(compile):
+        def watched_compile(*arguments, **options):
+            missing.difference_update(_lowered)
+            _lowered.clear()
+            return compile(*arguments, **options)
+
+        return watched_compile
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(OpDef, "invoke", watched_invoke)
-        patch.setattr(CpuBackend, "compile", watched_compile)
+        for backend in (CpuBackend, CheckedBackend):
+            patch.setattr(backend, "compile", watched(backend.compile))
         try:
             yield
         finally:

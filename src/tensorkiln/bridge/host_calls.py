@@ -39,7 +39,8 @@ def can_call(node: Node, custom_ops: Collection[str] = ()) -> bool:
     definition = ops.lookup(node.op)
     if definition is None or definition.result_shapes is None:
         return False
-    return dtypes.ALL.issuperset([*definition.input_dtypes(node.attrs), *definition.carried_dtypes(node.attrs)])
+    types = [*definition.input_dtypes(node.attrs), *definition.carried_dtypes(node.attrs)]
+    return dtypes.ALL.issuperset(map(definition.dtype_in_call, types))
 
 
 class HostCalls:
@@ -53,7 +54,7 @@ class HostCalls:
     def builtin(self, definition: OpDef, node: Node, operands: Sequence[Value], context: object) -> list[Traced]:
         assert definition.result_shapes
         shapes = definition.invoke(definition.result_shapes, node, operands, context)
-        results = dict(enumerate(zip(definition.output_dtypes(node.attrs), shapes)))
+        results = dict(enumerate(zip(map(definition.dtype_in_call, definition.output_dtypes(node.attrs)), shapes)))
         return [*self._call(node, operands, results, definition.stateful and not definition.is_repeatable)]
 
     def custom(self, node: Node, operands: Sequence[Value], function: Function) -> list[Traced]:

@@ -37,6 +37,7 @@ from tensorkiln.ops.resources import Resource, Resources, Table, Variable
 from tensorkiln.ops.symbolic import (
     UNSET,
     Facts,
+    NeedsHostError,
     NotCompilableError,
     OptionalValue,
     RequestResource,
@@ -187,7 +188,12 @@ class Tracer:
             return [result]
         if self._facts.stretches and stretching.broadcasts(definition, node):
             operands = [*stretching.stretched(cast(list[Value], operands), self.late)]
-        return definition.invoke(definition.lower, node, operands, self)
+        try:
+            return definition.invoke(definition.lower, node, operands, self)
+        except NeedsHostError:
+            if self.host_calls is None:
+                raise
+        return self._host_call(definition, node, inputs)
 
     def _comes_late(self, definition: OpDef, argument: Argument, x: object) -> bool:
         if argument.name not in definition.constants or not isinstance(x, Value):
@@ -222,7 +228,8 @@ class Tracer:
     def _host_call(self, definition: OpDef, node: Node, inputs: list[Traced]) -> list[Traced]:
         if not can_call(node):
             raise NotCompilableError("this op runs only in the executor")
-        host_calls, ports = self._callable(), definition.typed_inputs(node.attrs)
+        host_calls = self._callable()
+        ports = [(argument, definition.dtype_in_call(x)) for argument, x in definition.typed_inputs(node.attrs)]
         operands = [self._host_operand(self._operand(definition, *port, x)) for port, x in zip(ports, inputs)]
         return host_calls.builtin(definition, node, operands, self)
 
@@ -263,7 +270,7 @@ class Tracer:
             raise NotCompilableError(f"{argument.name} stands in for a tensor of a branch that did not run")
         if dtype == dtypes.RESOURCE and argument.type != "resource" and definition.lower is not identity:
             raise NotCompilableError("cannot compile this op for resources")
-        if argument.name == "table_handle":
+        if argument.name in ("table_handle", "vocab_lookup_table"):
             if isinstance(x, TracedVariable | Resource):
                 raise InvalidArgumentError("the handle refers to another kind of resource")
             if not isinstance(x, TableHandle):

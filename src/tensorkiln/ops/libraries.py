@@ -12,6 +12,7 @@ _PROVIDERS = {
     "PIL.Image": "tensorkiln[image]",
     "h5py": "tensorkiln[keras]",
     "scipy.stats.qmc": "tensorkiln[sobol]",
+    "sentencepiece": "tensorkiln[text]",
     "ray.data": "tensorkiln[ray]",
 }
 

@@ -93,6 +93,7 @@ class OpDef:
     verify: Callable[[Attrs], None] | None = None  # raises for attributes with which no engine could run it
     is_repeatable: bool = False  # though it is stateful, running `host` again changes nothing
     libraries: tuple[str, ...] = ()  # the optional ones that `host` imports
+    names_resource: bool = False  # its handles are strings, so that a program can carry them to `host`
     modules: list[str] = field(default_factory=list)  # those under `ops` that register its parts, its declarer first
 
     @cached_property
@@ -142,6 +143,10 @@ class OpDef:
 
     def carried_dtypes(self, attrs: Attrs) -> list[DType | None]:
         return [dtypes.RESOURCE if a.is_ref else dtype for a in self.outputs for dtype in a.dtypes(attrs)]
+
+    def dtype_in_call(self, dtype: DType | None) -> DType | None:
+        """Returns the dtype that an input or output has in a program that calls the host kernel."""
+        return dtypes.STRING if self.names_resource and dtype == dtypes.RESOURCE else dtype
 
     def constant_ports(self, attrs: Attrs) -> list[int]:
         if not self.constants:
@@ -344,7 +349,11 @@ class HostKernels(Registrar):
             definition.libraries += (library,)
 
     def shapes(
-        self, *names: str, when: Callable[[Attrs], bool] | None = None, is_repeatable: bool = False
+        self,
+        *names: str,
+        when: Callable[[Attrs], bool] | None = None,
+        is_repeatable: bool = False,
+        names_resource: bool = False,
     ) -> Callable[[Implementation], Implementation]:
         """Returns a decorator that registers a rule as `shape_rules` describes, which makes these ops host calls.
 
@@ -354,6 +363,7 @@ class HostKernels(Registrar):
         def register(rule: Implementation) -> Implementation:
             for definition in map(OPS.__getitem__, names):
                 definition.result_shapes, definition.needs_host, definition.is_repeatable = rule, when, is_repeatable
+                definition.names_resource = names_resource
             return rule
 
         return register

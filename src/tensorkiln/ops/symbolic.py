@@ -33,6 +33,10 @@ class NotCompilableError(UnimplementedError):
         return refusal
 
 
+class NeedsHostError(NotCompilableError):
+    """A lowering does not take these inputs, and has built nothing yet. A program may call the host kernel instead."""
+
+
 class DataDependentError(NotCompilableError):
     """The node needs at compile time a value that comes from the data of the node `source`."""
 

@@ -94,6 +94,10 @@ test_regular_expressions = table(
             (r"[\x80-\xff]", "_", True),
         ]
     ),
+    *(
+        Row("StaticRegexReplace", TEXTS + MALFORMED + SHUFFLED, pattern=pattern, rewrite=rewrite)
+        for pattern, rewrite in [(r"\p{Cc}|\p{Han}|ß", ""), (r"[\p{Ll}\x{80}-\x{7FF}]+", "é_"), (r"\PL", "_")]
+    ),
     rejected("StaticRegexReplace", TEXTS, pattern="[z-a]", rewrite=""),
     Row("StaticRegexFullMatch", "ab", pattern="a|ab"),
     rejected("RegexFullMatch", TEXTS, "(a"),

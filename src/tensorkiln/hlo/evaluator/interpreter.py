@@ -111,7 +111,7 @@ def _present_sizes() -> Substitution:
 
 
 def _apply_at_present_sizes(it: Instruction, operands: Sequence[Datum]) -> Datum:
-    looks_at_no_size = isinstance(it, Effect | Get | Load) and not isinstance(it, HostCall)
+    looks_at_no_size = isinstance(it, Effect | Get | Load) and not isinstance(it, HostCall | StatefulRoutine)
     if looks_at_no_size or not all_open_sizes(it):
         return _apply(it, operands)
     fixed = _present_sizes().instruction(it)

@@ -8,18 +8,19 @@ from __future__ import annotations
 import io
 import re
 from collections.abc import Iterator
-from functools import lru_cache, partial
+from functools import lru_cache
 from itertools import islice
-from typing import Protocol
 
 from tensorkiln.dtypes import BOOL, Array
 from tensorkiln.errors import InvalidArgumentError
-from tensorkiln.hlo import Value
+from tensorkiln.hlo import Value, code_points
 from tensorkiln.hlo.routines.replacing import WIDE_CHARACTER, CharacterClass, ReplaceCharacters
 from tensorkiln.ops.attribute_kinds import Attrs
 from tensorkiln.ops.host_arrays import attribute_bytes, map_elements, scalar
 from tensorkiln.ops.registry import HostKernels, Lowerings
 from tensorkiln.ops.shape_rules import like_first
+from tensorkiln.ops.text.character_classes import as_choices
+from tensorkiln.ops.text.patterns import Regex, compiled
 from tensorkiln.support import memory
 
 op = Lowerings(__name__, cpu_only=True)
@@ -37,34 +38,12 @@ _SIMPLE_PATTERN = re.compile(
 )
 
 
-class _Regex(Protocol):
-    """A pattern that RE2 has compiled. Its matches behave as those of `re` do."""
-
-    groups: int
-
-    def search(self, text: bytes, pos: int) -> re.Match[bytes] | None: ...
-
-    def fullmatch(self, text: bytes) -> re.Match[bytes] | None: ...
-
-
-@lru_cache(maxsize=256)
-def _compile(pattern: bytes) -> _Regex:
-    import re2
-
-    options = re2.Options()
-    options.log_errors = False
-    try:
-        return re2.compile(pattern, options)
-    except re2.error as error:
-        raise InvalidArgumentError(f"the pattern {pattern!r} is invalid: {error}") from None
-
-
 def _full_match(strings: Array, pattern: bytes) -> Array:
-    matches = _compile(pattern).fullmatch
+    matches = compiled(pattern).fullmatch
     return map_elements(lambda text: matches(text) is not None, strings, dtype=BOOL)
 
 
-def _matches(regex: _Regex, text: bytes) -> Iterator[re.Match[bytes]]:
+def _matches(regex: Regex, text: bytes) -> Iterator[re.Match[bytes]]:
     """Yields the matches that RE2's GlobalReplace replaces.
 
     Unlike Python, it skips an empty one that touches the one before.
@@ -79,13 +58,21 @@ def _matches(regex: _Regex, text: bytes) -> Iterator[re.Match[bytes]]:
             yield match
 
 
+def _as_unicode_class(pattern: bytes) -> CharacterClass | None:
+    if len(choices := as_choices(pattern) or ()) != 1:
+        return None
+    members, repeats = choices[0]
+    wide = code_points.packed(members) if members[128:].any() else b""
+    return CharacterClass(bytes(code for code in range(128) if members[code]), False, repeats, wide)
+
+
 @lru_cache(maxsize=256)
 def _as_class(pattern: bytes) -> CharacterClass | None:
     """Recognises what text models strip punctuation and white space with. RE2 still decides what is in the class."""
     if not (pattern.isascii() and (simple := _SIMPLE_PATTERN.fullmatch(pattern))):
-        return None
+        return _as_unicode_class(pattern)
     try:
-        matches = _compile(pattern).fullmatch
+        matches = compiled(pattern).fullmatch
     except InvalidArgumentError:
         return None
     members = bytes(code for code in range(128) if matches(bytes([code])))
@@ -103,16 +90,15 @@ def _parse_rewrite(rewrite: bytes) -> tuple[list[bytes | int], bool]:
 
 
 def _replace(strings: Array, pattern: bytes, rewrite: bytes, everywhere: bool) -> Array:
-    regex = _compile(pattern)
+    regex = compiled(pattern)
     pieces, is_valid = _parse_rewrite(rewrite)
     if any(isinstance(piece, int) and piece > regex.groups for piece in pieces) or not (is_valid or everywhere):
         return strings  # TensorFlow ignores RE2's refusal.
     if b"\\" not in rewrite and (characters := _as_class(pattern)):
         # Python's engine replaces without calling back for each match.
-        simple, count = characters.regex(), 0 if everywhere else 1
         if len(rewrite) > 1:
-            memory.require(sum(simple.subn(b"", text, count)[1] for text in strings.flat) * len(rewrite))
-        return map_elements(partial(simple.sub, rewrite, count=count), strings)
+            memory.require(sum(characters.replace(text, b"", everywhere)[1] for text in strings.flat) * len(rewrite))
+        return map_elements(lambda text: characters.replace(text, rewrite, everywhere)[0], strings)
 
     budget, written = memory.budget(), 0
 

@@ -6,7 +6,7 @@ A key is a sequence of 64-bit words: one for a number, and for a string its leng
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from tensorkiln.backends.cpu.kernels import text
 from tensorkiln.codegen import loops as k
@@ -44,6 +44,10 @@ def each_word_of(string: text.Text, visit: Visitor) -> None:
     for start in k.loop(0, string.length, 8):
         excess = k.maximum(start + 8 - string.length, 0)
         visit((string.data + (start - excess)).cast(U64)[0] >> k.convert(8 * excess, U64))
+
+
+class Keys(Protocol):
+    def each_word(self, row: k.Number, visit: Visitor) -> None: ...
 
 
 class Rows(NamedTuple):

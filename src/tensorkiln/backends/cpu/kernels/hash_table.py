@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from tensorkiln.backends.cpu.kernels import services, text
-from tensorkiln.backends.cpu.kernels.hash_keys import Rows, Secret, Visitor, keyed_hash
+from tensorkiln.backends.cpu.kernels.hash_keys import Keys, Rows, Secret, Visitor, keyed_hash
 from tensorkiln.codegen import loops as k
 from tensorkiln.dtypes import I64, STRING, U8, U64
 from tensorkiln.hlo.table_layout import DEAD, MAX_RECORD_WORDS, OFFSET_MASK, SIZE_SHIFT, TAG_SHIFT, Field
@@ -67,7 +67,7 @@ class Table:
     def end(self) -> k.Number:
         return self.words[Field.END]
 
-    def hash_of(self, keys: Rows, row: k.Number) -> k.Number:
+    def hash_of(self, keys: Keys, row: k.Number) -> k.Number:
         return keyed_hash(self._secret, partial(keys.each_word, row))
 
     def home(self, hash: k.Number) -> k.Number:
@@ -82,7 +82,7 @@ class Table:
             at.value = k.select((at.value + 1).eq(self.slot_count), 0, at.value + 1)
         return at.value
 
-    def find(self, hash: k.Number, keys: Rows, row: k.Number) -> tuple[k.Number, k.Number]:
+    def find(self, hash: k.Number, keys: Keys, row: k.Number) -> tuple[k.Number, k.Number]:
         """Gives a key's slot and its record, which may be dead, or 0 if there is none."""
 
         def holds_key(slot: k.Number) -> k.Number:

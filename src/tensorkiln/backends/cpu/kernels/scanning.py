@@ -75,12 +75,18 @@ def row_bounds(splits: k.Pointer, row: k.Number, total: Dim) -> tuple[k.Number, 
     return start, k.minimum(k.maximum(splits[row + 1], start), total)
 
 
+def places_of_row(splits: k.Pointer, row: k.Number, rows: Dim, total: Dim) -> tuple[k.Number, k.Number]:
+    """Gives the bounds of a row of ragged results. Whatever the splits hold, the rows cover just the `total` places."""
+    start, stop = row_bounds(splits, row, total)
+    return k.select(row.eq(0), 0, start), k.select((row + 1).eq(rows), total, stop)
+
+
 class RaggedRow:
-    """The places of one row in ragged results. Whatever the splits hold, the rows cover just the `total` places."""
+    """Hands out the places of one row in ragged results."""
 
     def __init__(self, splits: k.Pointer, row: k.Number, rows: Dim, total: Dim) -> None:
-        start, stop = row_bounds(splits, row, total)
-        self._next, self._stop = k.Variable(k.select(row.eq(0), 0, start)), k.select((row + 1).eq(rows), total, stop)
+        start, self._stop = places_of_row(splits, row, rows, total)
+        self._next = k.Variable(start)
 
     @property
     def is_full(self) -> k.Number:

@@ -1,11 +1,14 @@
-"""Reads and writes one character of UTF-8."""
+"""Reads, classifies and writes the characters of UTF-8."""
 
 from __future__ import annotations
+
+from collections.abc import Iterator
 
 from tensorkiln.backends.cpu.kernels.scanning import byte_at
 from tensorkiln.backends.cpu.kernels.text import Text
 from tensorkiln.codegen import loops as k
-from tensorkiln.dtypes import I64, U8
+from tensorkiln.dtypes import I64, U8, U16
+from tensorkiln.hlo.code_points import BLOCK_BITS, CodePointTable, in_blocks
 
 MAX_BYTES = 4
 
@@ -34,6 +37,33 @@ def read(string: Text, at: k.Number) -> tuple[k.Number, k.Number]:
             point.value, size.value, low.value, high.value = point.value << 6 | byte & 0x3F, taken + 1, 0x80, 0xBF
         point.value = k.select(size.value.eq(needed), point.value, -1)
     return point.value, size.value
+
+
+def characters(string: Text) -> Iterator[tuple[k.Number, k.Number, k.Number]]:
+    """Loops over where each character starts and stops, and its code point as `read` gives it."""
+    at = k.Variable(0)
+    with k.forever():
+        k.leave_if((start := at.value) >= string.length)
+        point, size = read(string, start)
+        at.value = stop = start + size
+        yield start, stop, point
+
+
+def start_of_last(string: Text) -> k.Number:
+    """Finds the last character, as `read` would from the start, of a string that is not empty."""
+    start = k.Variable(string.length - 1)
+    with k.when(is_continuation(string.data[start.value])):
+        for back in k.loop(2, k.minimum(string.length, MAX_BYTES) + 1):
+            start.value = k.select(read(string, string.length - back)[1].eq(back), string.length - back, start.value)
+    return start.value
+
+
+def look_up(table: CodePointTable, point: k.Number) -> k.Number:
+    """Gives a code point's value, or 0 for -1."""
+    numbers, values = (k.static_bytes(x.tobytes()) for x in in_blocks(table))
+    inside = k.maximum(point, 0)
+    block = k.convert(numbers.cast(U16)[inside >> BLOCK_BITS], I64)
+    return k.select(point < 0, 0, k.convert(values[block << BLOCK_BITS | inside & (1 << BLOCK_BITS) - 1], I64))
 
 
 def write(out: k.Pointer, point: k.Number) -> k.Pointer:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tensorkiln.backends.cpu.kernels import text
+from tensorkiln.backends.cpu.kernels import text, utf8
 from tensorkiln.backends.cpu.kernels.kernel import Kernel, Phase
 from tensorkiln.backends.cpu.kernels.routines import kernel
 from tensorkiln.codegen import loops as k
@@ -30,6 +30,10 @@ def _member_at(characters: CharacterClass, string: text.Text, at: k.Number) -> k
         width.value = k.select(at + width.value <= string.length, width.value, 0)
         for i in k.loop(1, width.value):
             width.value = k.select((string.data[at + i] & 0xC0).eq(0x80), width.value, 0)
+    elif characters.some_wide:
+        with k.when(string.data[at] >= 0xC2):
+            point, size = utf8.read(string, at)
+            width.value = size * utf8.look_up(characters.some_wide, point)
     return width.value
 
 

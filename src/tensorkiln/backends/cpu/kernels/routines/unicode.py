@@ -27,13 +27,9 @@ _FIRST_LOW_SURROGATE, _FIRST_PAIRED = 0xDC00, 0x10000
 
 def _characters(it: Utf8Decoding, string: text.Text) -> Iterator[tuple[k.Number, k.Number, k.Number]]:
     """Loops over each character's offset, its code point or the replacement, and whether it is wanted."""
-    at = k.Variable(0)
-    with k.forever():
-        k.leave_if(at.value >= string.length)
-        point, size = utf8.read(string, at.value)
+    for start, _, point in utf8.characters(string):
         is_wanted = point > (LAST_CONTROL if it.rejects_controls else -1)
-        yield at.value, k.select(is_wanted, point, it.replacement), is_wanted
-        at.value = at.value + size
+        yield start, k.select(is_wanted, point, it.replacement), is_wanted
 
 
 @kernel(CountCodePoints)
