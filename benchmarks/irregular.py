@@ -7,19 +7,13 @@ calls on one thread, with NumPy arrays in and out. A ratio below 1 means that te
 """
 
 import argparse
-import os
-import tempfile
-import time
-
-os.environ.update(TF_ENABLE_ONEDNN_OPTS="0", TF_CPP_MIN_LOG_LEVEL="3")
 
 import numpy as np
-import tensorflow.compat.v1 as tf
 
-import tensorkiln
+from harness.small_graphs import fed, in_batches, measure, tf
 
 ROWS = {}
-MIN_CALLS, SECONDS = 5, 0.2
+SECONDS = 0.2
 
 
 def row(build):
@@ -29,21 +23,6 @@ def row(build):
     """
     ROWS[build.__name__] = build
     return build
-
-
-def fed(array):
-    """Makes an input whose first size is open, and which is given `array`."""
-    array = np.asarray(array)
-    dtype = tf.string if array.dtype == object else array.dtype
-    tensor = tf.placeholder(dtype, [None, *array.shape[1:]][: array.ndim])
-    tf.add_to_collection("feeds", (tensor, array))
-    return tensor
-
-
-def in_batches(sizes):
-    """Has the row called once for each size, with that many rows of each input. Its time is then the mean."""
-    for size in sizes:
-        tf.add_to_collection("batches", slice(size))
 
 
 @row
@@ -357,48 +336,11 @@ def strip_punctuation(random, scale):
     return tf.strings.regex_replace(fed(np.array(reviews, object)), r"[!-/:-@\[-`{-~]", "")
 
 
-def least_time(call):
-    times, deadline = [], time.process_time() + SECONDS
-    while len(times) < MIN_CALLS or time.process_time() < deadline:
-        start = time.process_time()
-        call()
-        times.append(time.process_time() - start)
-    return min(times)
-
-
 def assert_same(found, expected):
     if np.asarray(expected).dtype.kind in "fc":
         np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-4)
     else:
         np.testing.assert_array_equal(found, expected)
-
-
-def measure(build, scale, engine, folder):
-    """Returns tensorkiln's time and TensorFlow's."""
-    config = tf.ConfigProto(intra_op_parallelism_threads=1, inter_op_parallelism_threads=1)
-    with tf.Graph().as_default() as graph, tf.Session(config=config) as session:
-        results = tf.nest.flatten(build(np.random.default_rng(0), scale), expand_composites=True)
-        feeds = dict(graph.get_collection("feeds"))
-        batches = graph.get_collection("batches") or [...]
-        graph.clear_collection("feeds")
-        graph.clear_collection("batches")
-        inputs, outputs = ({f"t{i}": x for i, x in enumerate(side)} for side in (feeds, results))
-        set_up = tf.tables_initializer()
-        session.run([tf.global_variables_initializer(), set_up])
-        tf.saved_model.simple_save(session, folder, inputs, outputs, legacy_init_op=set_up)
-        theirs = session.make_callable(outputs, list(feeds))
-        with tensorkiln.load(folder, engine=engine, threads=1) as model:
-            ours = model.signatures["serving_default"]
-            calls = [{key: feeds[x][rows] for key, x in inputs.items()} for rows in batches]
-            for arguments in calls:
-                found = ours(**arguments)
-                for key, expected in theirs(*arguments.values()).items():
-                    assert_same(found[key], expected)
-            times = (
-                least_time(lambda: [ours(**x) for x in calls]),
-                least_time(lambda: [theirs(*x.values()) for x in calls]),
-            )
-            return [seconds / len(calls) for seconds in times]
 
 
 def main():
@@ -409,12 +351,10 @@ def main():
     options = parser.parse_args()
     if unknown := set(options.rows) - set(ROWS):
         parser.error(f"no such row: {', '.join(sorted(unknown))}")
-    tf.logging.set_verbosity(tf.logging.ERROR)
     print("| work | scale | tensorkiln, ms | TensorFlow, ms | ratio |\n| --- | --- | --- | --- | --- |")
     for name in options.rows or ROWS:
         for scale in options.scale or [1]:
-            with tempfile.TemporaryDirectory() as folder:
-                ours, theirs = measure(ROWS[name], scale, options.engine, os.path.join(folder, "model"))
+            ((ours, theirs),) = measure(ROWS[name], [scale], assert_same, SECONDS, options.engine)
             print(f"| `{name}` | {scale} | {ours * 1e3:.3f} | {theirs * 1e3:.3f} | {ours / theirs:.2f} |", flush=True)
 
 

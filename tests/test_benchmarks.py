@@ -54,6 +54,13 @@ def test_traffic_builds_and_replays_a_stream(tmp_path):
     assert {name: x["configs"]["tensorkiln"]["status"] for name, x in streams.items()} == {"ranking": "ok"}
 
 
+def test_the_sweep_times_the_ops_that_match_and_names_those_without_a_case():
+    printed = run("sweep.py", "^(Relu6|ResourceScatterAdd|Identity)$", "--seconds", 0)
+    rows = {line.split("`")[1] for line in printed.splitlines() if line.startswith("| `")}
+    assert rows == {"Relu6", "ResourceScatterAdd"}
+    assert "control: Identity\n" in printed
+
+
 @pytest.mark.parametrize("script", ["exported.py", "growth.py", "public_cases.py", "scaling.py"])
 def test_the_other_commands_start(script):
     assert "usage:" in run(script, "--help")
