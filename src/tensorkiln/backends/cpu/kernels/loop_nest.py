@@ -96,9 +96,7 @@ def _find_rows(body: Computation, shape: Shape, produce: Producer) -> _Rows:
             group = length
         inner, step, length = outer, size, length * size
     if group == 1:
-        # Only a row of fixed length may end in part of a group.
-        small = [n for n in divisors if isinstance(n, int) and n <= _MAX_GROUP]
-        group = max((n for n in small if is_fixed(length) or length % n == 0), default=1)
+        group = max((n for n in divisors if isinstance(n, int) and n <= _MAX_GROUP), default=1)
     crossing = [
         axis
         for index in probe.indices
@@ -226,11 +224,12 @@ def _by_rows(writer: _MakeWriter, row_count: Dim, rows: _Rows, lanes: int, cycle
 def _by_open_rows(
     writer: _MakeWriter, row_count: Dim, rows: _Rows, lanes: int, register: int, cycles: float
 ) -> tuple[Dim, Emitter]:
-    """For rows that end in masked vectors of one register each."""
-    group, count = rows.group, rows.length // rows.group
+    """For rows that end in masked vectors of one register each, and then perhaps in part of a group."""
+    group, count, rest = rows.group, rows.length // rows.group, rows.length % rows.group
     steps = ceil_divide(count, lanes)
     chunk_steps = _chunk_steps(row_count, steps, cycles)
     chunks = 1 if chunk_steps == steps else ceil_divide(count, chunk_steps * lanes)
+    chunks = chunks if rest == 0 else maximum(chunks, 1)
 
     def emit(buffers: Sequence[k.Pointer], begin: Bound, end: Bound) -> None:
         write = writer(buffers)
@@ -243,6 +242,10 @@ def _by_open_rows(
             for at in k.loop(last & -lanes, last, register):
                 start = row * rows.length + indexing.vector_start(at, count, register) * group
                 write(start, register, group, indexing.first_lanes(last - at, register))
+            if rest != 0:
+                with k.when(chunk.emit().eq(chunks - 1)):
+                    for column in counting(rows.length, count * group, rows.length):
+                        write(row * rows.length + column, 1)
 
     return row_count * chunks, emit
 
