@@ -8,21 +8,21 @@ from functools import cache, partial
 import numpy as np
 
 from tensorkiln import hlo
-from tensorkiln.dtypes import FLOATS, Array
+from tensorkiln.dtypes import F32, F64, FLOATS, Array
 from tensorkiln.hlo import Value
-from tensorkiln.ops.special.numerics import SpecialFunctions, cases, chebyshev, polynomial
+from tensorkiln.ops.special.numerics import SpecialFunctions, cases, chebyshev, power_series
 
-special = SpecialFunctions(__name__)
+special = SpecialFunctions(__name__, are_stable=True)
 
 # Up to a limit, so many terms of the power series are enough. That of I has no cancellation, so it reaches further.
 _LIMIT, _TERMS = 2, 13
-_I_LIMIT, _I_TERMS = 20, 38
+_I_LIMITS, _I_TERMS = {F32: 9, F64: 20}, 38
 _AMPLITUDE_DEGREE = 28
 
 
-def _series(order: int, x: Value, sign: int, weights: list[float]) -> Value:
+def _series(order: int, x: Value, sign: int, weights: list[float], limit: int = _LIMIT) -> Value:
     coefficients = (weight / (math.factorial(k) * math.factorial(k + order)) for k, weight in enumerate(weights))
-    total = polynomial(x * x * (sign / 4), coefficients)
+    total = power_series(x * x * (sign / 4), coefficients, limit**2 / 4)
     return total * (x / 2) if order else total
 
 
@@ -47,11 +47,12 @@ def _amplitude(order: int, direction: complex) -> Array:
 
 
 def _scaled_i(order: int, x: Value) -> Value:
-    size = abs(x)
-    factors = [((2 * k - 1) ** 2 - 4 * order**2) / (8 * k) for k in range(1, _I_LIMIT + 4)]
-    far = polynomial(1 / size, np.cumprod([1, *factors])) * hlo.rsqrt(size) / math.sqrt(2 * math.pi)
-    near = _series(order, x, 1, [1] * _I_TERMS) * hlo.exp(-size)
-    return hlo.select(size <= _I_LIMIT, near, _with_parity(order, x, far))
+    size, limit = abs(x), _I_LIMITS[x.dtype]
+    factors = [((2 * k - 1) ** 2 - 4 * order**2) / (8 * k) for k in range(1, limit + 4)]
+    inverse = 1 / size
+    far = power_series(inverse, np.cumprod([1 / math.sqrt(2 * math.pi), *factors]), 1 / limit) * hlo.sqrt(inverse)
+    near = _series(order, x, 1, [1] * _I_TERMS, limit) * hlo.exp(-size)
+    return hlo.select(size <= limit, near, _with_parity(order, x, far))
 
 
 def _with_parity(order: int, x: Value, at_magnitude: Value) -> Value:

@@ -84,16 +84,21 @@ def _alternating(n: Value) -> Value:
 @special("Zeta", ["x", "q"], "z")
 def zeta(x: Value, q: Value) -> Value:
     fraction = q - hlo.floor(q)
-    sums = _positive_zeta(x, hlo.stack([hlo.select(q > 0, q, fraction), 1 - fraction, 1 - q]))
-    positive, from_nearest, from_beyond = hlo.unstack(sums)
+    positive = _positive_zeta(x, hlo.select(q > 0, q, fraction))
+
+    def negative_terms() -> Value:
+        """Sums the terms of negative base, as the difference of two sums over positive ones."""
+        from_nearest, from_beyond = hlo.unstack(_positive_zeta(x, hlo.stack([1 - fraction, 1 - q])))
+        return _alternating(x) * (from_nearest - from_beyond)
+
+    (negative,) = hlo.cond(hlo.reduce_any(q < 0), negative_terms, lambda: hlo.full_like(q, 0))
     return cases(
         (hlo.equal(x, 1), np.inf),
         (x < 1, np.nan),
         (q > 0, positive),
         (is_integer(q) & is_integer(x / 2), np.inf),
         (is_integer(q) | ~is_integer(x), np.nan),
-        # The terms of negative base are the difference of two sums over positive ones.
-        otherwise=positive + _alternating(x) * (from_nearest - from_beyond),
+        otherwise=positive + negative,
     )
 
 

@@ -8,7 +8,7 @@ from typing import SupportsFloat, TypeVar
 import numpy as np
 
 from tensorkiln import hlo
-from tensorkiln.dtypes import F32, F64, DType
+from tensorkiln.dtypes import F32, F64, Array, DType
 from tensorkiln.hlo import Value
 from tensorkiln.ops.registry import Lowerings
 
@@ -19,22 +19,34 @@ EPSILON = float(np.finfo(F64).eps)
 _MAX_ITERATIONS = 2000
 
 
+def _in_at_least(least: DType, function: Callable[..., Value], operands: Sequence[Value]) -> Value:
+    dtype = F64 if operands[0].dtype == F64 else least
+    return hlo.convert(function(*hlo.unify(*(hlo.convert(x, dtype) for x in operands))), operands[0].dtype)
+
+
 def in_float64(function: Callable[..., Value], *operands: Value) -> Value:
-    return hlo.convert(function(*hlo.unify(*(hlo.convert(x, F64) for x in operands))), operands[0].dtype)
+    return _in_at_least(F64, function, operands)
+
+
+def epsilon(x: Value) -> float:
+    return float(np.finfo(x.dtype).eps)
 
 
 class SpecialFunctions:
-    """Registers a module's functions of float64 values of one shape as ops that broadcast."""
+    """Registers a module's functions of float values of one shape as ops that broadcast.
 
-    def __init__(self, module: str) -> None:
-        self._op = Lowerings(module)
+    They get float64 values, unless their formulas are stable: those serve the narrower types in float32.
+    """
+
+    def __init__(self, module: str, *, are_stable: bool = False) -> None:
+        self._op, self._least = Lowerings(module), F32 if are_stable else F64
 
     def __call__(
         self, name: str, inputs: Sequence[str] = ("x",), output: str = "y", types: Collection[DType] = WIDE_FLOATS
     ) -> Callable[[_Function], _Function]:
         def register(function: _Function) -> _Function:
             declared = self._op(name, inputs=[f"{x}: T" for x in inputs], outputs=[f"{output}: T"], T=types)
-            declared(lambda *operands: in_float64(function, *operands))
+            declared(lambda *operands: _in_at_least(self._least, function, operands))
             return function
 
         return register
@@ -60,14 +72,26 @@ def polynomial(x: Value, coefficients: Iterable[SupportsFloat]) -> Value:
     return total
 
 
-def chebyshev(x: Value, coefficients: Iterable[SupportsFloat]) -> Value:
-    """Evaluates a Chebyshev series on [-1, 1], by Clenshaw's recurrence."""
-    constant, *higher = map(float, coefficients)
-    current = previous = hlo.full_like(x, 0)
-    twice = x * 2
-    for coefficient in reversed(higher):
-        current, previous = twice * current - previous + coefficient, current
-    return x * current - previous + constant
+def _significant(x: Value, sizes: Array) -> int:
+    """Counts the leading terms of a series that matter in the type of `x`, given how large each can be."""
+    return int(np.flatnonzero(sizes > sizes.max() * epsilon(x) / 8)[-1]) + 1
+
+
+def _in_two_chains(x: Value, coefficients: Array) -> Value:
+    """Evaluates the even and the odd powers apart, which halves the time that a core spends waiting."""
+    square = x * x
+    return polynomial(square, coefficients[::2]) + x * polynomial(square, coefficients[1::2])
+
+
+def power_series(x: Value, coefficients: Iterable[SupportsFloat], reach: float) -> Value:
+    """Evaluates as many terms as matter where `x` is at most `reach` in size."""
+    given = np.array(list(map(float, coefficients)))
+    return _in_two_chains(x, given[: _significant(x, abs(given) * float(reach) ** np.arange(given.size))])
+
+
+def chebyshev(x: Value, coefficients: Array) -> Value:
+    """Evaluates a Chebyshev series on [-1, 1]. It must fall off fast, so that its powers of `x` hardly cancel."""
+    return _in_two_chains(x, np.polynomial.chebyshev.cheb2poly(coefficients[: _significant(x, abs(coefficients))]))
 
 
 def converge(step: Callable[..., Sequence[Value]], wanted: Value, state: Sequence[Value]) -> list[Value]:
