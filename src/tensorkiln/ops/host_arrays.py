@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from itertools import chain, pairwise
+from itertools import pairwise
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -108,11 +108,6 @@ def column_ids(lengths: Array) -> Array:
 def rows_of(values: Array, splits: Array) -> list[list[Scalar]]:
     items = values.tolist()
     return [items[start:stop] for start, stop in pairwise(splits.tolist())]
-
-
-def flatten_rows(rows: Sequence[Sequence[object]], dtype: DType) -> tuple[Array, Array]:
-    """Returns all the values, and the length of each row."""
-    return vector(chain.from_iterable(rows), dtype), vector(map(len, rows), I64)
 
 
 def as_sparse(values: Array, lengths: Array) -> tuple[Array, Array, Array]:

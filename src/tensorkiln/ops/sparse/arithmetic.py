@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection
 
 import numpy as np
@@ -19,26 +20,31 @@ from tensorkiln.ops.shape_rules import (
     Unknown,
     sparse_shapes,
 )
+from tensorkiln.ops.sparse.grouping import Groups, index_keys, is_increasing
 from tensorkiln.ops.sparse.tensors import Sparse, sparse_arguments
 
 host_op = HostKernels(__name__)
-
-
-def _groups(indices: Array) -> tuple[Array, Array]:
-    """Returns the distinct rows of `indices` in order, and which of them each row is."""
-    distinct, ids = np.unique(indices, axis=0, return_inverse=True)
-    return distinct, ids.ravel()
 
 
 def _widened(values: Array) -> Array:
     return values.astype(accumulator(values.dtype), copy=False)
 
 
-def _reduce_groups(combine: np.ufunc, values: Array, ids: Array) -> Array:
-    """Reduces the values of each id that `_groups` has given."""
-    order, wide = np.argsort(ids, kind="stable"), _widened(values)
-    starts = np.flatnonzero(np.diff(ids[order], prepend=-1))
-    return combine.reduceat(wide[order], starts, dtype=wide.dtype).astype(values.dtype)
+def _merge(left: Array, right: Array) -> tuple[Array, Array, int]:
+    """Merges two lists of keys. Returns the place of each key in the result, and its length."""
+    if is_increasing(left) and is_increasing(right):
+        groups = Groups.of(np.concatenate([left, right]))
+        places = groups.ids
+        return places[: len(left)], places[len(left) :], len(groups.starts)
+    # A merge, unlike a sort, keeps repeated and unordered entries as TensorFlow does.
+    a, b, count = [*left.tolist(), math.inf], [*right.tolist(), math.inf], 0
+    from_a, from_b = list[int](), list[int]()
+    while (least := min(a[len(from_a)], b[len(from_b)])) < math.inf:
+        for keys, taken in (a, from_a), (b, from_b):
+            if keys[len(taken)] == least:
+                taken.append(count)
+        count += 1
+    return np.array(from_a, I64), np.array(from_b, I64), count
 
 
 def _aligned(a: Sparse, b: Sparse) -> tuple[Array, Array, Array]:
@@ -47,19 +53,14 @@ def _aligned(a: Sparse, b: Sparse) -> tuple[Array, Array, Array]:
     Returns the places where either has an entry, the values of each there, and where both have one.
     """
     require(np.array_equal(a.shape, b.shape), f"the shapes {a.shape.tolist()} and {b.shape.tolist()} differ")
-    # A merge, unlike a sort, keeps repeated and unordered entries as TensorFlow does.
-    left, right = a.indices.tolist(), b.indices.tolist()
-    from_a, from_b, i, j = [], [], 0, 0
-    while i < len(left) and j < len(right):
-        takes_a, takes_b = left[i] <= right[j], right[j] <= left[i]
-        from_a.append(takes_a)
-        from_b.append(takes_b)
-        i, j = i + takes_a, j + takes_b
-    rest = np.arange(len(left) - i + len(right) - j) < len(left) - i
-    in_a, in_b = np.concatenate([np.array(from_a, bool), rest]), np.concatenate([np.array(from_b, bool), ~rest])
-    indices, values = np.empty((len(in_a), a.shape.size), I64), np.zeros((2, len(in_a)), a.values.dtype)
-    indices[in_a], indices[in_b], values[0, in_a], values[1, in_b] = a.indices, b.indices, a.values, b.values
-    return indices, values, in_a & in_b
+    both = np.concatenate([a.indices, b.indices])
+    in_a, in_b, count = _merge(*np.split(index_keys(both), [len(a.values)]))
+    sources, values = np.empty(count, I64), np.zeros((2, count), a.values.dtype)
+    sources[in_b], values[1][in_b] = np.arange(len(a.values), len(both)), b.values
+    is_shared = np.zeros(count, bool)
+    is_shared[in_b] = True
+    sources[in_a], values[0][in_a] = np.arange(len(a.values)), a.values
+    return both.take(sources, 0), values, is_shared & (sources < len(a.values))
 
 
 @host_op(
@@ -72,7 +73,7 @@ def sparse_add(*inputs: Array) -> Sparse:
     a, b, threshold = Sparse.checked(*inputs[:3]), Sparse.checked(*inputs[3:6]), scalar("thresh", inputs[6])
     indices, (left, right), is_shared = _aligned(a, b)
     total = left + right
-    return Sparse(indices, total, a.shape).take(~is_shared | (abs(total) >= threshold))
+    return Sparse(indices, total, a.shape).take(np.flatnonzero(~is_shared | (abs(total) >= threshold)))
 
 
 def _register_sparse_sparse(name: str, combine: np.ufunc) -> None:
@@ -98,8 +99,11 @@ def _register_reduction(name: str, combine: np.ufunc, types: Collection[DType]) 
     def to_sparse(indices: Array, values: Array, shape: Array, axes: Array, *, keep_dims: bool) -> Sparse:
         Sparse.bounded(indices, values, shape)
         kept = ~np.isin(np.arange(shape.size), [normalize_axis(axis, shape.size) for axis in elements(axes)])
-        places, ids = _groups(indices * kept)
-        totals = _reduce_groups(combine, values, ids)
+        groups = Groups.of(index_keys(indices[:, kept]))
+        places, totals = (
+            indices.take(groups.firsts, 0) * kept,
+            groups.reduce(combine, _widened(values)).astype(values.dtype),
+        )
         if keep_dims:
             return Sparse(places, totals, np.where(kept, shape, 1))
         return Sparse(places.compress(kept, axis=1), totals, shape[kept])
@@ -113,17 +117,17 @@ _register_reduction("SparseReduceMaxSparse", np.maximum, REALS)
 def sparse_softmax(indices: Array, values: Array, shape: Array) -> Array:
     logits = Sparse.checked(indices, _widened(values), shape).ordered()
     require(shape.size >= 2, f"the input has rank {shape.size}, but needs at least 2")
-    _, rows = _groups(logits.indices[:, :-1])
-    weights = np.exp(logits.values - _reduce_groups(np.maximum, logits.values, rows)[rows])
-    return (weights / _reduce_groups(np.add, weights, rows)[rows]).astype(values.dtype)
+    rows = Groups.of(index_keys(logits.indices[:, :-1]))
+    weights = np.exp(logits.values - rows.reduce(np.maximum, logits.values).repeat(rows.lengths))
+    return (weights / rows.reduce(np.add, weights).repeat(rows.lengths)).astype(values.dtype)
 
 
 def _values_at(places: Array, indices: Array, values: Array) -> Array:
     """Returns what the entries `indices` and `values` hold at each of `places`; zero where there is no entry."""
     require_rank("the indices", places, 2)
     require_shape("the indices", indices, [values.size, places.shape[1]])
-    distinct, ids = _groups(np.concatenate([places, indices]))
-    found = np.zeros(len(distinct), values.dtype)
+    ids = Groups.of(index_keys(np.concatenate([places, indices]))).ids
+    found = np.zeros(len(ids), values.dtype)
     found[ids[len(places) :]] = values.ravel()
     return found[ids[: len(places)]]
 

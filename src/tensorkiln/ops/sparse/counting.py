@@ -19,6 +19,7 @@ from tensorkiln.ops.shape_rules import (
     sparse_shapes,
 )
 from tensorkiln.ops.sparse.entries import Entries, all_of
+from tensorkiln.ops.sparse.grouping import Groups, row_keys
 from tensorkiln.ops.sparse.rows import LIKELY_WIDTH, Partition, size_from
 from tensorkiln.ops.sparse.tensors import Sparse
 
@@ -46,9 +47,10 @@ def _count(rows: Array, batch: tuple[int, ...], values: Array, weights: Array, c
     if width < 0:
         width = max(int(values.max(initial=0)) + 1, attrs["minlength"])
     kept = values < width
-    places, slots = np.unique(np.stack([rows[kept], values[kept]], axis=1).astype(I64), axis=0, return_inverse=True)
-    totals = np.zeros(len(places), weights.dtype)
-    np.add.at(totals, slots.ravel(), weights[kept])
+    rows, values = rows[kept], values[kept]
+    groups = Groups.of(row_keys(rows, values))
+    places = np.stack([x[groups.firsts] for x in (rows, values)], axis=1, dtype=I64)
+    totals = groups.reduce(np.add, weights[kept])
     if attrs.get("binary_output"):
         totals[:] = 1
     return Sparse(places if batch else places[:, 1:].copy(), totals, np.array([*batch, width], I64))

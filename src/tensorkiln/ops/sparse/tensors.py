@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from tensorkiln.dtypes import ALL, Array
+from tensorkiln.dtypes import ALL, U64, Array
 from tensorkiln.hlo import Value
 from tensorkiln.ops.host_arrays import ARRAY_OVERHEAD, require_below, scalar
 from tensorkiln.ops.operands import normalize_axis
@@ -16,6 +17,7 @@ from tensorkiln.ops.shape_rules import (
     ResultShape,
     sparse_shapes,
 )
+from tensorkiln.ops.sparse.grouping import index_keys
 from tensorkiln.support import memory
 
 host_op = HostKernels(__name__)
@@ -39,19 +41,25 @@ class Sparse(NamedTuple):
     def bounded(cls, indices: Array, values: Array, shape: Array) -> Sparse:
         """Checks that the parts fit together, and that every entry lies within the shape."""
         sparse = cls.checked(indices, values, shape)
-        require_below("indices", indices, shape)
+        # NumPy is slow along short rows, so this looks at whole columns first.
+        if any(column.view(U64).max(initial=0) >= size for column, size in zip(indices.T, shape.tolist())):
+            require_below("indices", indices, shape)
         return sparse
 
     def take(self, entries: Array) -> Sparse:
-        return Sparse(self.indices[entries], self.values[entries], self.shape)
+        return Sparse(self.indices.take(entries, 0), self.values[entries], self.shape)
 
     def ordered(self) -> Sparse:
         """Sorts the entries into row-major order."""
-        return self.take(np.lexsort(self.indices.T[::-1])) if self.shape.size else self
+        return self.take(np.argsort(index_keys(self.indices), kind="stable"))
 
-    def window(self, start: Array, size: Array) -> Sparse:
-        inside = self.take(np.flatnonzero(((self.indices >= start) & (self.indices - start < size)).all(axis=1)))
-        return Sparse(inside.indices - start, inside.values, np.minimum(size, self.shape - start).clip(0))
+    def between(self, axis: int, start: int, stop: int) -> Sparse:
+        """Cuts out a range of an axis."""
+        column, shape = self.indices[:, axis], self.shape.copy()
+        indices, values, _ = self.take(np.flatnonzero((column >= start) & (column < stop)))
+        indices[:, axis] -= start
+        shape[axis] = stop - start
+        return Sparse(indices, values, shape)
 
 
 def sparse_arguments(prefix: str, values: str = "T", count: str = "") -> list[str]:
@@ -72,11 +80,9 @@ def sparse_split(
     sparse, axis = Sparse.bounded(indices, values, shape), normalize_axis(scalar("split_dim", split_dim), shape.size)
     require(1 <= num_split <= shape[axis], f"cannot split a size of {shape[axis]} into {num_split} parts")
     memory.require(num_split * (3 * ARRAY_OVERHEAD + shape.nbytes))
-    along, (size, longer) = np.arange(shape.size) == axis, divmod(shape[axis], num_split)
-    parts = [
-        sparse.window((part * size + min(part, longer)) * along, np.where(along, size + (part < longer), shape))
-        for part in range(num_split)
-    ]
+    size, longer = divmod(int(shape[axis]), num_split)
+    cuts = [part * size + min(part, longer) for part in range(num_split + 1)]
+    parts = [sparse.between(axis, *ends) for ends in pairwise(cuts)]
     return tuple(zip(*parts))
 
 
