@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from itertools import cycle
-
 import numpy as np
 
-from tensorkiln.dtypes import F16, F32, Array
+from tensorkiln import hlo
+from tensorkiln.dtypes import F16, F32, I32
+from tensorkiln.hlo import Dim, Value
+from tensorkiln.hlo.sizes import maximum
+from tensorkiln.ops.operands import unless_empty
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
-from tensorkiln.ops.registry import HostKernels, Signature
-from tensorkiln.ops.shape_rules import like_first
+from tensorkiln.ops.registry import Lowerings, Signature
 
-host_op = HostKernels(__name__)
+op = Lowerings(__name__)
 
 _PALETTE = np.array(
     [
@@ -31,35 +32,46 @@ _PALETTE = np.array(
 _DRAW = Signature(outputs=["output: T"], attrs={"T": F32}, T={F16, F32})
 
 
-def _outline(image: Array, box: Array, color: Array) -> None:
-    height, width, _ = image.shape
-    top, left, bottom, right = map(int, np.nan_to_num(box * np.array([height - 1, width - 1] * 2, F32)))
-    if top > bottom or left > right or top >= height or left >= width or min(bottom, right) < 0:
-        return
-    rows, columns = slice(max(top, 0), min(bottom + 1, height)), slice(max(left, 0), min(right + 1, width))
-    image[[row for row in (top, bottom) if 0 <= row < height], columns] = color
-    image[rows, [column for column in (left, right) if 0 <= column < width]] = color
+def _outlines(boxes: Value, height: Dim, width: Dim) -> list[Value]:
+    """Lists rows and columns, as [images, boxes, pixels]. Pixels that are not to be drawn lie outside the image."""
+    top, left, bottom, right = (
+        hlo.convert(hlo.slice_axis(boxes, 2, k, k + 1) * (size - 1), I32) for k, size in enumerate([height, width] * 2)
+    )
+    rows, columns = list[Value](), list[Value]()
+    for size, first, last, edges, along, across in [
+        (width, left, right, (top, bottom), columns, rows),
+        (height, top, bottom, (left, right), rows, columns),
+    ]:
+        steps = hlo.iota(I32, (*boxes.shape[:2], size), 2)
+        is_drawn = (first <= steps) & (steps <= last) & (edges[0] <= edges[1])
+        along += [steps, steps]
+        across += [hlo.select(is_drawn, edge, -1) for edge in edges]
+    return [hlo.concatenate(rows, 2), hlo.concatenate(columns, 2)]
 
 
-@host_op("DrawBoundingBoxesV2", _DRAW, inputs=["images: T", "boxes: float32", "colors: float32"])
-def draw_in_colors(images: Array, boxes: Array, colors: Array) -> Array:
+@op("DrawBoundingBoxesV2", _DRAW, inputs=["images: T", "boxes: float32", "colors: float32"])
+def draw_in_colors(images: Value, boxes: Value, colors: Value) -> Value:
     require_rank("images", images, 4)
     require_rank("boxes", boxes, 3)
-    require_shape("boxes", boxes, (len(images), boxes.shape[1], 4))
+    require_shape("boxes", boxes, (images.shape[0], boxes.shape[1], 4))
     require_rank("colors", colors, 2)
-    channels = images.shape[3]
-    require(channels in (1, 3, 4), f"the images have {channels} channels, but must have 1, 3 or 4")
+    _, height, width, channels = images.shape
+    is_known = (channels - 1) * (channels - 3) * (channels - 4) == 0  # one guard for all three
+    require(is_known, f"the images have {channels} channels, but must have 1, 3 or 4")
     require(colors.shape[1] >= channels, f"the colors have {colors.shape[1]} channels, but need {channels}")
-    canvas = images.copy()
-    for image, its_boxes in zip(canvas, boxes) if boxes.size else ():
-        for box, color in zip(its_boxes, cycle(colors if colors.size else _PALETTE)):
-            _outline(image, box, color[:channels] if channels > 1 or colors is not _PALETTE else np.ones(1))
-    return canvas
+
+    def in_turn(table: Value) -> Value:
+        numbers = hlo.remainder(hlo.iota(I32, boxes.shape[1:2]), maximum(table.shape[0], 1))
+        return hlo.gather(hlo.slice_axis(table, 1, 0, channels), [numbers])
+
+    chosen = hlo.convert(unless_empty(colors.shape[0], in_turn(colors), in_turn(hlo.constant(_PALETTE))), images.dtype)
+    rows, columns = _outlines(boxes, height, width)
+    paint = hlo.broadcast(chosen, (*rows.shape, channels), [1, 3])
+    return hlo.scatter(images, [hlo.iota(I32, rows.shape), rows, columns], paint)
 
 
-@host_op("DrawBoundingBoxes", _DRAW, inputs=["images: T", "boxes: float32"])
-def draw(images: Array, boxes: Array) -> Array:
-    return draw_in_colors(images, boxes, _PALETTE)
-
-
-host_op.shapes("DrawBoundingBoxes", "DrawBoundingBoxesV2")(like_first)
+@op("DrawBoundingBoxes", _DRAW, inputs=["images: T", "boxes: float32"])
+def draw(images: Value, boxes: Value) -> Value:
+    require_rank("images", images, 4)
+    is_grey = hlo.equal(hlo.constant(images.shape[3], I32), 1)
+    return draw_in_colors(images, boxes, hlo.select(is_grey, 1, hlo.constant(_PALETTE)))
