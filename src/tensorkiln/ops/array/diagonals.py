@@ -79,10 +79,17 @@ class _Band:
 
     def unpack(self, packed: Value, others: hlo.Operand) -> Value:
         numbers = diagonal_numbers(self.rows, self.columns)
-        steps = hlo.iota(I32, numbers.shape, 1) - hlo.maximum(numbers, 0) + self._padding_before(numbers)
-        indices = [self.highest - numbers, steps][-len(self.packed_shape) :]
         inside = (numbers >= self.lowest) & (numbers <= self.highest)
-        return hlo.select(inside, hlo.gather(packed, indices, packed.rank - len(indices)), others)
+        if self.lowest == self.highest:
+            require_choice("align", self.align, _ALIGNMENTS)
+            # Each column has at most one element of a lone diagonal, so every row can read the same vector.
+            before, none = max(self.lowest, 0), [0] * (packed.rank - 1)
+            by_column = hlo.pad(
+                packed, hlo.zeros((), packed.dtype), [*none, before], [*none, self.columns - self.length - before]
+            )
+            return hlo.select(inside, hlo.expand_dims(by_column, packed.rank - 1), others)
+        steps = hlo.iota(I32, numbers.shape, 1) - hlo.maximum(numbers, 0) + self._padding_before(numbers)
+        return hlo.select(inside, hlo.gather(packed, [self.highest - numbers, steps], packed.rank - 2), others)
 
 
 def _padding(value: Value) -> Value:

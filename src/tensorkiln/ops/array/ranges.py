@@ -80,12 +80,12 @@ def range_from_data(start: Value, limit: Value, delta: Value, *, context: Tracin
     T={F32, F64},
     Tidx=INDICES,
 )
-def lin_space(start: Value, stop: Value, num: Array) -> Value:
+def lin_space(start: Value, stop: Value, num: Array, *, Tidx: DType) -> Value:
     require_rank("start", start, 0)
     require_rank("stop", stop, 0)
     require_rank("num", num, 0)
     count = size_scalar("num", num)
     require(count > 0, f"num must be positive, but is {count}")
-    positions = hlo.iota(I64, [count])
+    positions = hlo.iota(Tidx, [count])
     inner = start + (stop - start) / (count - 1) * hlo.convert(positions, start.dtype)
     return hlo.select(positions > 0, hlo.select(positions < count - 1, inner, stop), start)

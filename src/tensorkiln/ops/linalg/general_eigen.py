@@ -26,7 +26,7 @@ def eig(matrices: Array, *, compute_v: bool, Tout: DType) -> list[Array]:
     shape = list(matrices.shape)
     require(len(shape) >= 2 and shape[-1] == shape[-2], f"the input must hold square matrices, but has shape {shape}")
     require(np.isfinite(matrices).all(), "the input holds a value that is not finite")
-    values, vectors = np.linalg.eig(matrices)
+    values, vectors = np.linalg.eig(matrices) if compute_v else (np.linalg.eigvals(matrices), matrices)
     if matrices.dtype in dtypes.COMPLEX:
         order = np.argsort(np.abs(values), axis=-1, kind="stable")
         values, vectors = np.take_along_axis(values, order, -1), np.take_along_axis(vectors, order[..., None, :], -1)

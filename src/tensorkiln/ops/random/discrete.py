@@ -96,7 +96,12 @@ def random_permutation(stream: Stream, size: Dim) -> Value:
 
     # Step i finds in its own place what the last earlier step to aim there had found in its place, and so on back.
     sources = hlo.scatter(steps, [hlo.select(targets > steps, targets, -1)], steps)
-    found = _while_halving(size, lambda _, sources: hlo.gather(sources, [sources]), sources)
+
+    def jump(_: Value, sources: Value) -> list[Value]:
+        further = hlo.gather(sources, [sources])
+        return [hlo.reduce_any(further < sources), further]
+
+    _, found = hlo.while_loop(lambda has_moved, _: has_moved, jump, [hlo.constant(True), sources])
 
     # It takes what the previous step with the same target left there, or else the target's own row.
     targets, steps = hlo.sort([targets, steps], lambda left, right, *_: left < right)
