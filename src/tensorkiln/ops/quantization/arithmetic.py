@@ -111,7 +111,10 @@ _NARROWING = Signature(outputs=["output: out_type", *_OUTPUT_RANGE], Tinput={I32
 @op("RequantizationRange", inputs=["input: Tinput", *_INPUT_RANGE], outputs=_OUTPUT_RANGE, Tinput={I32})
 def used_range(x: Value, low: Value, high: Value) -> tuple[Value, Value]:
     source = _Range(low, high, x.dtype)
-    return hlo.minimum(source.number(hlo.reduce_min(x)), 0), source.number(hlo.reduce_max(x))
+    least, most = hlo.reduce(
+        [x, x], [2**31 - 1, -(2**31)], range(x.rank), lambda a, b, c, d: [hlo.minimum(a, c), hlo.maximum(b, d)]
+    )
+    return hlo.minimum(source.number(least), 0), source.number(most)
 
 
 @op(
