@@ -6,7 +6,7 @@ from support.twins import raw, read, tf1, twins
 
 from tensorkiln import ops
 
-NAMES = sorted(name for name in ops.all_ops() if "Apply" in name)
+NAMES = sorted(name for name, op in ops.all_ops().items() if op.modules[0] == "state.optimizers")
 SCALARS = {"lr_power": -0.4, "beta1_power": 0.5, "beta2_power": 0.7, "epsilon": 0.01, "l1": 0.3, "global_step": 3}
 
 
