@@ -12,7 +12,7 @@ from tensorkiln.dtypes import DType
 from tensorkiln.graph.nodes import Node
 from tensorkiln.hlo import Value
 from tensorkiln.ops.attribute_kinds import OpFunction
-from tensorkiln.ops.context import TracingContext
+from tensorkiln.ops.context import LoweringContext
 from tensorkiln.ops.math.elementwise import sign
 from tensorkiln.ops.operands import check_indices
 from tensorkiln.ops.preconditions import require_min_rank, require_rank, require_shape
@@ -51,21 +51,10 @@ class _Optimizer:
             require_shape(name, value, values[0].shape if position < self._variables or name in _GRADIENTS else ())
         return self._rule(*values, **{option: node.attrs[option] for option in self.options})
 
-    def _update(
-        self, variables: Sequence[VariableHandle], others: Sequence[Value], dtype: DType, context: TracingContext
-    ) -> None:
-        old = [read_variable(variable, dtype=dtype) for variable in variables]
-        for variable, value, new in zip(variables, old, self._updated([*old, *others], context.node)):
-            if new is not value:
-                variable.write(new)
-
-    def _update_rows(
-        self, variables: Sequence[VariableHandle], others: Sequence[Value], dtype: DType, context: TracingContext
-    ) -> None:
+    def _updated_rows(self, values: Sequence[Value], node: Node) -> Sequence[Value]:
         """Takes the rows in turn, so that one whose index is repeated is updated twice."""
-        tables = [read_variable(variable, dtype=dtype) for variable in variables]
-        before = others[: self._gradient - self._variables]
-        grad, indices, *after = others[len(before) :]
+        tables, before = values[: self._variables], values[self._variables : self._gradient]
+        grad, indices, *after = values[self._gradient :]
         require_min_rank("var", tables[0], 1)
         require_rank("indices", indices, 1)
         require_shape("grad", grad, indices.shape + tables[0].shape[1:])
@@ -73,21 +62,20 @@ class _Optimizer:
             require_shape(name, table, tables[0].shape)
         check_indices(indices, tables[0].shape[0])
 
-        def step(position: Value) -> list[Value]:
-            # As the loop's state, each whole table would be copied in and out, since a loop may be stopped halfway.
-            with context.region():
-                index, tables = [hlo.gather(indices, [position])], [variable.read() for variable in variables]
-                rows = [*(hlo.gather(table, index) for table in tables), *before, hlo.gather(grad, [position]), *after]
-                for variable, table, row in zip(variables, tables, self._updated(rows, context.node)):
-                    variable.write(hlo.scatter(table, index, row))
-            return []
+        def step(position: Value, *tables: Value) -> list[Value]:
+            index = [hlo.gather(indices, [position])]
+            rows = [*(hlo.gather(table, index) for table in tables), *before, hlo.gather(grad, [position]), *after]
+            return [hlo.scatter(table, index, row) for table, row in zip(tables, self._updated(rows, node))]
 
-        hlo.for_loop(indices.size, step, [])
+        return hlo.for_loop(indices.size, step, tables)
 
     def lowering(self, is_sparse: bool, is_reference: bool) -> OpFunction:
-        def lower(*inputs: Any, T: DType, context: TracingContext) -> VariableHandle | None:
-            update = self._update_rows if is_sparse else self._update
-            update(inputs[: self._variables], inputs[self._variables :], T, context)
+        def lower(*inputs: Any, T: DType, context: LoweringContext) -> VariableHandle | None:
+            old = [read_variable(variable, dtype=T) for variable in inputs[: self._variables]]
+            update = self._updated_rows if is_sparse else self._updated
+            for variable, value, new in zip(inputs, old, update([*old, *inputs[self._variables :]], context.node)):
+                if new is not value:
+                    variable.write(new)
             return inputs[0] if is_reference else None
 
         return lower
@@ -300,11 +288,7 @@ def ftrl_v2(
     multiply_linear_by_lr: bool = False,
 ) -> Values:
     new_accum = accum + grad * grad
-    old, new = hlo.cond(
-        hlo.equal(lr_power, -0.5),
-        lambda: [hlo.sqrt(accum), hlo.sqrt(new_accum)],
-        lambda: [hlo.power(accum, -lr_power), hlo.power(new_accum, -lr_power)],
-    )
+    old, new = hlo.power(accum, -lr_power), hlo.power(new_accum, -lr_power)
     grad = grad + 2 * l2_shrinkage * var
     if multiply_linear_by_lr:
         linear, threshold, scale = linear + (grad * lr - (new - old) * var), l1 * lr, new + 2 * l2 * lr
