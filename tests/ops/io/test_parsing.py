@@ -38,12 +38,12 @@ def features(**lists):
 
 
 def example(**lists):
-    return Example(features=features(**lists)).SerializeToString()
+    return Example(features=features(**lists)).SerializeToString(deterministic=True)
 
 
 def sequence(context, **lists):
     steps = {key: {"feature": [feature(key, items) for items in rows]} for key, rows in lists.items()}
-    return SequenceExample(context=features(**context), feature_lists={"feature_list": steps}).SerializeToString()
+    return SequenceExample(context=features(**context), feature_lists={"feature_list": steps}).SerializeToString(deterministic=True)
 
 
 FULL = example(f=[1.5, 2.5], i=[-1, 2**40, 3, 4], s=[b"a\0"])
@@ -174,7 +174,7 @@ def test_features_of_one_kind_share_their_kernels():
             wanted |= {f"s{i}": tf.io.VarLenFeature("string") for i in range(count)}
             results = tf.nest.flatten(tf.io.parse_example(x, wanted), expand_composites=True)
             record = Example(features={"feature": {"f1": feature("f", [5.0]), "s1": feature("s", [b"a"])}})
-            both.agree(results, {x: [record.SerializeToString(), b""]})
+            both.agree(results, {x: [record.SerializeToString(deterministic=True), b""]})
             (computation,) = both.backend.computations
         return len(translate(computation, target.host(), flags.current()).kernels)
 
