@@ -53,6 +53,12 @@ def test_a_deep_sum_does_not_drift(name, run):
     np.testing.assert_allclose(result, terms * float(tenth) ** 2, rtol=64 * EPSILON)
 
 
+def test_a_column_of_like_terms_keeps_its_last_digits():
+    x = np.tile(np.random.default_rng(0).uniform(1, 2, 256).astype(np.float32), (512, 1))
+    total = natively(traced(lambda x: hlo.reduce_sum(x, [0]), "f32[512,256]"), [x])
+    np.testing.assert_allclose(total, 512 * x[0], rtol=10 * EPSILON)
+
+
 def test_ones_add_up_past_the_last_whole_float():
     computation = traced(lambda x: hlo.dot(transposed(x), x), "f32[20000000,2]")
     assert (natively(computation, [np.ones((20_000_000, 2), np.float32)]) == 20_000_000).all()

@@ -38,6 +38,8 @@ Condition = k.Number | bool
 MAX_SHUFFLED_STRIDE = 4
 # An open sum gets blocks for so many terms. Beyond that its outermost total takes more than a block's worth.
 _LONGEST_OPEN_SUM = SUM_BLOCK**3
+# Like terms, such as those of padded rows, all round the same way, so their error grows with the block.
+_FIRST_BLOCK = 64
 
 
 class Elements:
@@ -299,7 +301,7 @@ class _Accumulators:
         """Loops over range(count), where each step adds `terms` times. A long float sum goes in blocks of blocks."""
         is_sum = any(applies(x, hlo.add) and x.dtype in dtypes.FLOATS for x in self.reducer.instructions)
         most = count if isinstance(count, int) else _LONGEST_OPEN_SUM // terms
-        sizes = [max(SUM_BLOCK // terms, 1)] if is_sum and most > 1 and most * terms > SUM_BLOCK else []
+        sizes = [max(_FIRST_BLOCK // terms, 1)] if is_sum and most > 1 and most * terms > 2 * _FIRST_BLOCK else []
         while sizes and sizes[-1] * SUM_BLOCK < most:
             sizes.append(sizes[-1] * SUM_BLOCK)
         return self._blocks(count, 0, count, sizes)
