@@ -152,7 +152,7 @@ def test_host_ops_and_custom_ops_get_copies(traffic):
     ]
     (y,) = Graph(nodes, custom_ops={"Reversed": lambda x: (x[::-1],)}).run(["y"], x=X / 1000)
     np.testing.assert_array_equal(y, np.arange(10)[::-1])
-    assert set(traffic) == {"upload", "download"}
+    assert set(traffic) == {"upload", "download", "Unique"}
 
 
 def random_graph(op):

@@ -164,11 +164,19 @@ def test_a_shape_that_would_take_too_much_to_fold(tmp_path, engine):
         return tf.zeros([tf.reduce_min(tf.range(n)) + 2])
 
     model, feeds = loaded(tmp_path, engine, build), {"n": limits.MAX_FOLDED_BYTES // 2}
-    if engine == "compiled":
-        with pytest.raises(errors.UnimplementedError, match="limit of constant folding"):
-            model.run("y:0", feeds)
-    else:
-        assert model.run("y:0", feeds).shape == (2,)
+    assert model.run("y:0", feeds).shape == (2,)
+
+
+@pytest.mark.parametrize("cross", [tf.sparse.cross, tf.sparse.cross_hashed])
+def test_a_cross_that_would_pass_the_memory_limit(tmp_path, engine, cross):
+    def build(n):
+        column = tf.sparse.from_dense(tf.strings.as_string(tf.range(n))[None])
+        return cross([column, column]).values
+
+    model = loaded(tmp_path, engine, build, memory_limit=4 << 20)
+    assert model.run("y:0", {"n": 30}).shape == (900,)
+    with pytest.raises(errors.ResourceExhaustedError):
+        model.run("y:0", {"n": 3000})
 
 
 def nested_calls(path, depth, calls):

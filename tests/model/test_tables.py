@@ -119,9 +119,9 @@ def test_a_warm_start_neither_lowers_nor_loads_llvm(folder, tmp_path):
     exec(calls, {"model": tensorkiln.load(folder, cache=tmp_path / "cache")})
     script = f"""
 import sys, tensorkiln
-from tensorkiln.runtime import compiler
+from tensorkiln.runtime.compiler import Compiler
 model = tensorkiln.load({str(folder)!r}, cache={str(tmp_path / "cache")!r})
-del compiler.lower_open
+del Compiler.lower
 {calls}
 assert "llvmlite.binding" not in sys.modules
 """

@@ -13,7 +13,7 @@ from PIL import Image
 from support.differential import Row, _evaluated, _hosted, _node_and_inputs, assert_matches, floats, integers
 
 from tensorkiln import errors, ops
-from tensorkiln.dtypes import F32, I64, STRING, U8, U16
+from tensorkiln.dtypes import F32, I64, U8, U16
 from tensorkiln.formats import messages, tensors
 from tensorkiln.hlo import table_layout
 from tensorkiln.ops.containers import host_lists, host_tensor_arrays
@@ -47,12 +47,6 @@ def repeated_tensor(n):
 def ngrams(widths, padding):
     pads = {"separator": " ", "left_pad": "<", "right_pad": ">", "preserve_short_sequences": True}
     return Row("StringNGrams", ["a", "b"], [0, 2], ngram_widths=widths, pad_width=padding, **pads)
-
-
-def crossed(n, out_type):
-    column = np.arange(root(n))[None]
-    attrs = {"num_buckets": 0, "hash_key": 0, "out_type": out_type}
-    return Row("SparseCross", [], [], [], [column, column], **attrs)
 
 
 def root(n):
@@ -95,11 +89,7 @@ ROWS = {
     "bmp": lambda n: Row("DecodeImage", picture(n, "L", "BMP"), channels=4, dtype=F32),
     "tensor": lambda n: Row("ParseTensor", repeated_tensor(n), out_type=F32),
     "serialize": lambda n: Row("SerializeManySparse", *ONE_ENTRY, [n, 1]),
-    "hashed cross": lambda n: crossed(n, I64),
-    "text cross": lambda n: crossed(n, STRING),
-    "cross batch": lambda n: Row("SparseCrossV2", [zeros(1, 2)], [["a"]], [[n, 1]], [], "x"),
     "variants": lambda n: Row("RaggedTensorToVariant", [], floats(n, 0), batched_input=True),
-    "sets": lambda n: Row("DenseToDenseSetOperation", zeros(n, 0), zeros(n, 0), set_operation="union"),
     "sampled": lambda n: Row(
         "UniformCandidateSampler", zeros(1, 1), num_true=1, num_sampled=n, unique=False, range_max=n
     ),

@@ -205,8 +205,8 @@ def test_a_warm_start_neither_lowers_nor_loads_llvm(tmp_path):
     assert tensorkiln.load(path, **options).run("y:0", {"x:0": [b"ab"]}) == [b"ba"]
     script = f"""
 import sys, tensorkiln
-from tensorkiln.runtime import compiler
-del compiler.lower_open
+from tensorkiln.runtime.compiler import Compiler
+del Compiler.lower
 model = tensorkiln.load({str(path)!r}, cache={str(cache)!r}, custom_ops={{"PyFunc": lambda x, **attrs: (x + b"!",)}})
 print(model.run("y:0", {{"x:0": [b"cab", b""]}}).tolist(), "llvmlite.binding" in sys.modules)
 """

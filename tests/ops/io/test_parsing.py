@@ -43,7 +43,9 @@ def example(**lists):
 
 def sequence(context, **lists):
     steps = {key: {"feature": [feature(key, items) for items in rows]} for key, rows in lists.items()}
-    return SequenceExample(context=features(**context), feature_lists={"feature_list": steps}).SerializeToString(deterministic=True)
+    return SequenceExample(context=features(**context), feature_lists={"feature_list": steps}).SerializeToString(
+        deterministic=True
+    )
 
 
 FULL = example(f=[1.5, 2.5], i=[-1, 2**40, 3, 4], s=[b"a\0"])

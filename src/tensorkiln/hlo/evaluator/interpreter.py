@@ -38,7 +38,7 @@ from tensorkiln.hlo.structure import (
     While,
 )
 from tensorkiln.hlo.types import ListType, RefType, TensorType
-from tensorkiln.support import deadlines
+from tensorkiln.support import deadlines, memory
 from tensorkiln.support.locks import pause_for_fork
 from tensorkiln.support.target import flushing_denormals
 
@@ -115,6 +115,7 @@ def _apply_at_present_sizes(it: Instruction, operands: Sequence[Datum]) -> Datum
     if looks_at_no_size or not all_open_sizes(it):
         return _apply(it, operands)
     fixed = _present_sizes().instruction(it)
+    memory.require(sum(int(x.nbytes) for x in fixed.result_types if isinstance(x, TensorType)))
     return _apply(fixed, operands) if type(fixed) is type(it) else run(Computation([], [fixed]), [])[0]
 
 

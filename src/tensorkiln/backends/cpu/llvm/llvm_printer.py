@@ -472,7 +472,9 @@ def _spin_hint(out: _Printer, it: Statement) -> None:
 
 @_rule(Op.KEEP_ORDER)
 def _keep_order(out: _Printer, it: Statement, *computed: Statement) -> None:
-    whole = [out.typed(x) for x in computed if x.kind.lanes * x.kind.dtype.itemsize == out.target.vector_bytes]
+    # LLVM aborts on an operand that no register holds.
+    register_bytes = 64 if out.target.has("avx512f") else 32 if out.target.has("avx2") else 16
+    whole = [out.typed(x) for x in computed if x.kind.lanes * x.kind.dtype.itemsize == register_bytes]
     registers = ("v," if out.target.is_x86 else "w,") * len(whole)
     out.invoke("void", f'asm sideeffect "", "{registers}~{{memory}}"', whole)
 
