@@ -1,6 +1,7 @@
 import os
 import signal
 import tempfile
+from pathlib import Path
 
 import pytest
 from support import local_ray
@@ -20,6 +21,18 @@ def ctrl_c():
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
     signal.signal(signal.SIGINT, previous)
+
+
+@pytest.fixture(scope="session")
+def opencl_device():
+    """The PoCL that pip installs is older than some processors."""
+    import tensorkiln
+
+    try:
+        with tensorkiln.load(Path(__file__).parents[1] / "examples/classifier.pbtxt", device="opencl") as model:
+            model.run("scores:0", {"points": [[1, 2]]})
+    except tensorkiln.errors.UnavailableError as error:
+        pytest.skip(f"needs OpenCL: {error}")
 
 
 @pytest.fixture(scope="class")

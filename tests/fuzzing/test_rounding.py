@@ -6,7 +6,7 @@ from fuzz.rounding.problems import PROBLEMS
 from fuzz.rounding.trial import excess
 
 
-def test_our_error_is_of_the_order_of_tensorflows(capsys):
+def test_our_error_is_of_the_order_of_tensorflows(capsys, opencl_device):
     assert list(rounding.run(range(3 * len(PROBLEMS)))) == []
     totals = capsys.readouterr().out
     assert all(label in totals for label in ("in OpenCL", "with a tiled product", *(x.__name__ for x in PROBLEMS)))

@@ -13,6 +13,8 @@ from tensorkiln import dtypes, errors, hlo
 from tensorkiln.backends.gpu import GpuBackend
 from tensorkiln.backends.gpu.kernels import matmul
 
+pytestmark = pytest.mark.usefixtures("opencl_device")
+
 DRIVER = "tensorkiln.backends.gpu.cuda"
 
 

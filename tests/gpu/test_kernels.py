@@ -13,6 +13,8 @@ from tensorkiln.backends.gpu import dialects
 from tensorkiln.backends.gpu.printer import print_module
 from tensorkiln.hlo.routines.linalg import Cholesky, solve_triangular
 
+pytestmark = pytest.mark.usefixtures("opencl_device")
+
 
 def ptx_of(computation, **abilities):
     return compile_for_sm_90(print_module(dialects.CUDA, plan_of(computation, **abilities).sources.values()))

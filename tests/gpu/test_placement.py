@@ -21,6 +21,8 @@ from tensorkiln.hlo.ir import Parameter
 from tensorkiln.runtime.program import Program
 from tensorkiln.runtime.session import Session
 
+pytestmark = pytest.mark.usefixtures("opencl_device")
+
 F32, F64, I32 = dtypes.F32, dtypes.F64, dtypes.I32
 ROOT = Path(__file__).parents[2]
 EXAMPLE = str(ROOT / "examples/classifier.pbtxt")

@@ -10,6 +10,8 @@ from tensorkiln.backends.gpu import GpuBackend, dialects
 from tensorkiln.backends.gpu.kernels import matmul
 from tensorkiln.backends.gpu.opencl import OpenclDriver
 
+pytestmark = pytest.mark.usefixtures("opencl_device")
+
 TENTH = float(np.float32(0.1))
 
 

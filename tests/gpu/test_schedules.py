@@ -12,6 +12,8 @@ from tensorkiln import dtypes, errors, hlo
 from tensorkiln.backends.gpu import dialects
 from tensorkiln.backends.gpu.printer import print_module
 
+pytestmark = pytest.mark.usefixtures("opencl_device")
+
 SMALL, LARGE = 300, 140_000
 sizes = pytest.mark.parametrize("size", [1, SMALL, LARGE])
 

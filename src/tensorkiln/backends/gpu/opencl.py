@@ -71,6 +71,9 @@ class OpenclDriver(Driver):
         except cl.Error as error:
             if error.code in _OUT_OF_MEMORY:
                 raise self.exhausted(error) from None
+            if "unknown target CPU" in str(error):
+                hint = "install a newer PoCL, such as Debian's pocl-opencl-icd"
+                raise UnavailableError(f"{self.description} cannot compile for this processor", hint=hint) from None
             raise InternalError(f"the device {self.name!r} ({self.description}) failed: {error}") from error
 
     def _compile(self, source: str, names: Sequence[str]) -> list[cl.Kernel]:
