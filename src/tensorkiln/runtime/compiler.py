@@ -23,6 +23,7 @@ from tensorkiln.runtime.program import Program
 from tensorkiln.support import collector, progress
 from tensorkiln.support.deadlines import GracePeriod
 from tensorkiln.support.locks import cached_property
+from tensorkiln.support.target import keeping_denormals
 
 
 class Role(Enum):
@@ -73,7 +74,8 @@ class Compiler:
 
     @contextmanager
     def compiling(self) -> Iterator[None]:
-        with collector.paused(), self._grace.granted(), progress.activity("Compiling"):
+        # The executor flushes denormals, and a program's constants must not depend on who asked for it.
+        with collector.paused(), keeping_denormals(), self._grace.granted(), progress.activity("Compiling"):
             yield
 
     def lower(

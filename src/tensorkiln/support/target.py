@@ -6,7 +6,7 @@ import ctypes
 import os
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -102,14 +102,23 @@ _CONTROL_WORD, _FLUSH_BITS = (7, X86_FLUSH_BITS) if platform.machine() == "x86_6
 _FloatEnvironment = ctypes.c_uint32 * 8
 
 
-@contextmanager
-def flushing_denormals() -> Iterator[None]:
+def flushing_denormals() -> AbstractContextManager[None]:
     """Makes this thread's arithmetic, NumPy's included, treat denormals as zero, as TensorFlow's does."""
+    return _denormal_mode(_FLUSH_BITS)
+
+
+def keeping_denormals() -> AbstractContextManager[None]:
+    """Gives this thread the arithmetic that Python expects, whatever mode its caller has set."""
+    return _denormal_mode(0)
+
+
+@contextmanager
+def _denormal_mode(bits: int) -> Iterator[None]:
     saved = _FloatEnvironment()
     libc.process_holding_gil.fegetenv(saved)
-    flushing = _FloatEnvironment.from_buffer_copy(saved)
-    flushing[_CONTROL_WORD] |= _FLUSH_BITS
-    libc.process_holding_gil.fesetenv(flushing)
+    wanted = _FloatEnvironment.from_buffer_copy(saved)
+    wanted[_CONTROL_WORD] = saved[_CONTROL_WORD] & ~_FLUSH_BITS | bits
+    libc.process_holding_gil.fesetenv(wanted)
     try:
         yield
     finally:

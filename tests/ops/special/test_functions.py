@@ -1,7 +1,10 @@
 import numpy as np
+import pytest
 from support.differential import Row, floats, rejected, table
+from support.engine_testing import constant, node, run_nodes
 
 from tensorkiln.dtypes import F16, F32, F64
+from tensorkiln.ops.special import quantiles
 
 TOLERANCES = {F32: 3e-5, F64: 1e-11}
 BESSELS = [f"Bessel{name.format(n)}" for name in ("I{}", "I{}e", "J{}", "Y{}", "K{}", "K{}e") for n in (0, 1)]
@@ -61,3 +64,9 @@ test_incomplete = table(
     Row("Betainc", 2.0, floats(3, low=1), 0.25),
     rejected("Betainc", floats(3, 1), floats(3), 0.25),
 )
+
+
+def test_a_lowering_may_compute_with_denormals_while_the_executor_flushes_them():
+    quantiles._fit.cache_clear()
+    nodes = [constant("p", 1e-300), node("z", "Ndtri", "p", T=F64)]
+    assert run_nodes(nodes, "z", "dataflow") == pytest.approx(-37.0470962993612, rel=1e-11)
