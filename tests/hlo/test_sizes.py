@@ -8,6 +8,7 @@ import random
 import pytest
 
 from tensorkiln.hlo import sizes
+from tensorkiln.hlo.size_functions import predicate, size_function
 from tensorkiln.hlo.sizes import Conditions, exact_quotient, identical, recording, symbol, value_of
 
 A, B = symbol(0), symbol(1)
@@ -26,7 +27,7 @@ OPERATIONS = [
 
 
 def hold_for(conditions, values):
-    return all(condition.holds_for(values) for condition in conditions.found.values())
+    return predicate(conditions.found.values())(values)
 
 
 def computed(seed, a, b):
@@ -46,6 +47,7 @@ def test_a_trace_is_right_wherever_its_conditions_hold(traced):
         assert hold_for(conditions, traced)
         for values in (x for x in itertools.product(range(8), repeat=2) if hold_for(conditions, x)):
             assert [value_of(size, values) for size in results] == computed(seed, *values)
+            assert list(size_function(results)(values)) == computed(seed, *values)
             others += values != traced
     assert others > 1000
 

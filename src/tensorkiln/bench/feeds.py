@@ -11,10 +11,10 @@ from tensorkiln import dtypes
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import InvalidArgumentError, NotFoundError, ResourceExhaustedError, nearest
 from tensorkiln.frontends.source import Source
-from tensorkiln.frontends.specs import TensorSpec, declared_spec, fits, shape_text
+from tensorkiln.frontends.specs import TensorSpec, declared_spec, shape_text
 from tensorkiln.graph.nodes import PLACEHOLDERS, Function
 from tensorkiln.graph.structuring import nodes_within
-from tensorkiln.hlo.types import PartialShape
+from tensorkiln.hlo.types import PartialShape, fits
 from tensorkiln.model.calls import Call, pruned
 from tensorkiln.model.inputs import convert
 from tensorkiln.model.signatures import OPTIONAL_INPUTS

@@ -12,9 +12,12 @@ from tensorkiln.backends.base import SizeValues
 from tensorkiln.backends.device_arrays import TENSORS, Tensor, on_host
 from tensorkiln.dtypes import DType
 from tensorkiln.hlo.parser import parse
+from tensorkiln.hlo.size_functions import Predicate, predicate
 from tensorkiln.hlo.sizes import Condition
 from tensorkiln.hlo.specialization import specialize
+from tensorkiln.hlo.types import fits
 from tensorkiln.ops.resources import HostValue, Table, Variable
+from tensorkiln.support.locks import cached_property
 
 
 class AxisSize(NamedTuple):
@@ -50,13 +53,13 @@ _parsed = lru_cache(maxsize=256)(parse)
 def symbol_value(
     source: SymbolSource, arguments: Sequence[HostValue], variables: Sequence[Tensor | None], earlier: Sequence[int]
 ) -> int:
+    if isinstance(source, AxisSize):
+        return cast(Tensor, arguments[source.position]).shape[source.axis]
     if isinstance(source, VariableAxis):
         value = variables[source.position]
         return value.shape[source.axis] if value is not None and source.axis < value.ndim else 0
     if isinstance(source, ComputedInteger):
         (integers,) = hlo.evaluate(specialize(_parsed(source.text), earlier), [])
-    elif isinstance(source, AxisSize):
-        return cast(Tensor, arguments[source.position]).shape[source.axis]
     else:
         integers = on_host(cast(Tensor, arguments[source.position]))
     return max(source.sign * int(integers.flat[source.element]), 0) if source.element < integers.size else 0
@@ -67,11 +70,7 @@ class ArgumentType(NamedTuple):
     shape: tuple[int | None, ...]  # None for an axis that a symbol stands for
 
     def admits(self, x: HostValue) -> bool:
-        return isinstance(x, TENSORS) and x.dtype == self.dtype and _fits(x.shape, self.shape)
-
-
-def _fits(shape: tuple[int, ...], pattern: tuple[int | None, ...]) -> bool:
-    return len(shape) == len(pattern) and all(needed is None or needed == size for needed, size in zip(pattern, shape))
+        return isinstance(x, TENSORS) and x.dtype == self.dtype and fits(x.shape, self.shape)
 
 
 def resource_key(argument: HostValue) -> object:
@@ -88,8 +87,7 @@ class VariableGuard(NamedTuple):
         value = self.variable.value
         if value is None or self.shape is None:
             return value is None and self.shape is None
-        fits = value.shape == self.shape or _fits(value.shape, self.shape)
-        return fits and (self.contents is None or value.tobytes() == self.contents)
+        return fits(value.shape, self.shape) and (self.contents is None or value.tobytes() == self.contents)
 
 
 @dataclass(frozen=True)
@@ -110,9 +108,13 @@ class Guards:
         """Gives the positions of the arguments whose values matter."""
         return {at for at, _ in self.contents} | {x.position for x in self.symbols if isinstance(x, FedInteger)}
 
-    @property
+    @cached_property
     def has_variable_sizes(self) -> bool:
         return any(isinstance(x, VariableAxis) for x in self.symbols)
+
+    @cached_property
+    def _conditions_hold(self) -> Predicate:
+        return predicate(self.conditions)
 
     def sizes_for(self, arguments: Sequence[HostValue]) -> SizeValues | None:
         """Finds the symbols' values, or gives None if the arguments do not fit.
@@ -122,13 +124,14 @@ class Guards:
         for type, x in zip(self.types, arguments):
             if not (type.admits(x) if isinstance(type, ArgumentType) else type is resource_key(x)):
                 return None
-        if any(cast(Tensor, arguments[position]).tobytes() != contents for position, contents in self.contents):
-            return None
+        for position, contents in self.contents:
+            if cast(Tensor, arguments[position]).tobytes() != contents:
+                return None
         values: list[int] = []
         variables = [x.variable.value for x in self.variables] if self.has_variable_sizes else []
         for source in self.symbols:
             values.append(symbol_value(source, arguments, variables, values))
-        return tuple(values) if all(condition.holds_for(values) for condition in self.conditions) else None
+        return tuple(values) if not self.conditions or self._conditions_hold(values) else None
 
     def variables_fit(self) -> bool:
         return all(guard.holds() for guard in self.variables)

@@ -10,10 +10,11 @@ from tensorkiln.errors import InvalidArgumentError, ResourceExhaustedError, Unim
 from tensorkiln.export.interface import Interface
 from tensorkiln.export.program import FixedShape
 from tensorkiln.frontends.source import Source
-from tensorkiln.frontends.specs import TensorSpec, declared_spec, fits, shape_text
+from tensorkiln.frontends.specs import TensorSpec, declared_spec, shape_text
 from tensorkiln.graph.nodes import Function
 from tensorkiln.hlo import TensorType
 from tensorkiln.hlo.sizes import fixed_shape
+from tensorkiln.hlo.types import fits
 from tensorkiln.limits import MAX_RANK, MAX_TENSOR_BYTES
 from tensorkiln.model.requests import feed_spec
 

@@ -42,8 +42,3 @@ def declared_spec(node: Node) -> TensorSpec:
     if not isinstance(dtype := node.attrs.get("dtype"), np.dtype):
         raise InvalidArgumentError("the attribute 'dtype' is missing, or is no dtype", node=node)
     return TensorSpec(dtype, partial_shape(node.attrs.get("shape")))
-
-
-def fits(shape: tuple[int, ...], pattern: PartialShape) -> bool:
-    """Tells whether `shape` agrees with all that `pattern` says."""
-    return pattern is None or (len(shape) == len(pattern) and all(b in (a, None) for a, b in zip(shape, pattern)))

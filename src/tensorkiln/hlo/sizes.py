@@ -610,12 +610,13 @@ class Condition(NamedTuple):
     is_equality: bool
     outcome: bool
 
-    def holds_for(self, values: Sequence[int]) -> bool:
-        value = value_of(self.size, values)
-        return (value == 0 if self.is_equality else value < 0) == self.outcome
+    @property
+    def relation(self) -> str:
+        """Gives the comparison with zero that holds."""
+        return ((">=", "<"), ("!=", "=="))[self.is_equality][self.outcome]
 
     def __str__(self) -> str:
-        return f"{size_text(self.size)} {(('>=', '<'), ('!=', '=='))[self.is_equality][self.outcome]} 0"
+        return f"{size_text(self.size)} {self.relation} 0"
 
 
 class LateDecider(Protocol):

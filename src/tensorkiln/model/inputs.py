@@ -2,15 +2,28 @@
 
 from __future__ import annotations
 
+from typing import TypeGuard
+
 import numpy as np
 
 from tensorkiln import dtypes
+from tensorkiln.backends.cpu.runtime.host import holds_only_bytes
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import InvalidArgumentError
-from tensorkiln.frontends.specs import TensorSpec, fits, shape_text
+from tensorkiln.frontends.specs import TensorSpec, shape_text
+from tensorkiln.hlo.types import fits
 from tensorkiln.model.literals import Literal
 
 _EXACT = dtypes.INTEGERS | {dtypes.BOOL}
+
+
+def is_ready(value: object, spec: TensorSpec) -> TypeGuard[Array]:
+    """Tells quickly whether `value` needs no conversion."""
+    if type(value) is not np.ndarray or (dtype := value.dtype) != spec.dtype or not fits(value.shape, spec.shape):
+        return False
+    flags = value.flags
+    is_plain = holds_only_bytes(value) if dtype.kind == "O" else spec.dtype in dtypes.PLAIN
+    return is_plain and flags.c_contiguous and flags.aligned
 
 
 def convert(value: object, spec: TensorSpec, what: str) -> Array:
@@ -41,8 +54,6 @@ def _natural_dtype(value: object) -> DType:
 
 
 def _strings(value: object) -> Array:
-    from tensorkiln.backends.cpu.runtime.host import holds_only_bytes  # A model that is only inspected needs none.
-
     # Not by way of NumPy's own strings, which drop trailing zero bytes.
     array = np.asarray(value, object)
     if holds_only_bytes(array):

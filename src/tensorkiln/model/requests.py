@@ -27,7 +27,7 @@ from tensorkiln.frontends.source import NamedTensor, SignatureSpec, Source
 from tensorkiln.frontends.specs import TensorSpec, declared_spec
 from tensorkiln.graph.nodes import FEEDABLE, Endpoint, Function
 from tensorkiln.graph.pruning import prune
-from tensorkiln.model.inputs import convert
+from tensorkiln.model.inputs import convert, is_ready
 from tensorkiln.runtime.dispatcher import Dispatcher, Run
 from tensorkiln.runtime.session import Session
 from tensorkiln.support import collector, deadlines
@@ -77,8 +77,9 @@ class _Feed:
     good_shapes: set[tuple[int, ...]] = field(default_factory=set)
 
     def accept(self, value: object) -> Array:
-        array = convert(value, self.spec, f"the input {self.key!r}")
-        if self.spec.dtype is not None and array.dtype != object:  # An object array's items must always be checked.
+        array = value if is_ready(value, self.spec) else convert(value, self.spec, f"the input {self.key!r}")
+        # An object array's items must always be checked.
+        if self.spec.dtype is not None and not array.dtype.hasobject:
             if len(self.good_shapes) >= _REMEMBERED_SHAPES:
                 self.good_shapes.clear()
             self.good_shapes.add(array.shape)
@@ -212,7 +213,7 @@ class CheckedRequest:
             x = values[key]
             if (
                 type(x) is not np.ndarray
-                or x.dtype is not dtype
+                or (x.dtype is not dtype and x.dtype != dtype)  # An unpickled array has a dtype of its own.
                 or x.shape not in good_shapes
                 or x.flags.num & _CONTIGUOUS_AND_ALIGNED != _CONTIGUOUS_AND_ALIGNED
             ):

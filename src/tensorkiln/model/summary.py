@@ -16,11 +16,12 @@ from tensorkiln.errors import InvalidArgumentError, NotFoundError, OpError, near
 from tensorkiln.frontends import read_source
 from tensorkiln.frontends.functions import SavedFunction
 from tensorkiln.frontends.source import NamedTensor, Source
-from tensorkiln.frontends.specs import TensorSpec, declared_spec, fits, shape_text
+from tensorkiln.frontends.specs import TensorSpec, declared_spec, shape_text
 from tensorkiln.graph.freezing import repair_frozen
 from tensorkiln.graph.nodes import ARGUMENT, FEEDABLE, Endpoint, Function, Node
 from tensorkiln.graph.places import ModelFunctions, Place
 from tensorkiln.graph.pruning import prune
+from tensorkiln.hlo.types import fits
 from tensorkiln.model import likely_tensors
 from tensorkiln.model.arguments import parse_tags
 from tensorkiln.model.requests import feed_spec, only_op_errors

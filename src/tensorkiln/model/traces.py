@@ -11,7 +11,8 @@ import numpy as np
 from tensorkiln import dtypes
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.frontends.functions import Components, Slot, SparseTensor, Trace, children, field_names, leaves
-from tensorkiln.frontends.specs import TensorSpec, fits
+from tensorkiln.frontends.specs import TensorSpec
+from tensorkiln.hlo.types import fits
 from tensorkiln.model.inputs import convert
 from tensorkiln.model.literals import Literal
 

@@ -11,7 +11,8 @@ from tensorkiln.frontends.keras.files import weights
 from tensorkiln.frontends.keras.files.hdf5 import Hdf5File
 from tensorkiln.frontends.keras.layers.base import Layer, Spec, Weight
 from tensorkiln.frontends.keras.layers.models import Model
-from tensorkiln.frontends.specs import fits, shape_text
+from tensorkiln.frontends.specs import shape_text
+from tensorkiln.hlo.types import fits
 
 _Pairs = list[tuple[Weight, str]]  # each with the path of its dataset
 

@@ -12,10 +12,11 @@ from tensorkiln import dtypes
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InvalidArgumentError, NotFoundError, OpError, nearest
 from tensorkiln.formats import checkpoints
-from tensorkiln.frontends.specs import TensorSpec, declared_spec, fits, shape_text
+from tensorkiln.frontends.specs import TensorSpec, declared_spec, shape_text
 from tensorkiln.frontends.state import SavedState, SetupStep
 from tensorkiln.frontends.tensorflow.saver import Binding, Entry, Restorer
 from tensorkiln.graph.nodes import Node
+from tensorkiln.hlo.types import fits
 from tensorkiln.support.buffers import aligned_copy
 from tensorkiln.support.files import quoted
 from tensorkiln.support.helper_threads import map_with_helpers

@@ -6,7 +6,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tensorkiln.errors import InvalidArgumentError
-from tensorkiln.frontends.specs import fits, shape_text
+from tensorkiln.frontends.specs import shape_text
+from tensorkiln.hlo.types import fits
 from tensorkiln.model import Model, Signature, internals
 from tensorkiln.serving.calls import Task, Tensors
 from tensorkiln.serving.config import BatchingParameters

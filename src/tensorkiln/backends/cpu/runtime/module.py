@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import ctypes
-import math
+import itertools
+import struct
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -29,7 +30,8 @@ from tensorkiln.dtypes import I64, STRING, U8, U64, Array, DType
 from tensorkiln.errors import OpError, ResourceExhaustedError
 from tensorkiln.hlo import TensorType
 from tensorkiln.hlo.host_calls import HostFunctions
-from tensorkiln.hlo.sizes import power_of_two, value_of
+from tensorkiln.hlo.size_functions import size_function
+from tensorkiln.hlo.sizes import covering, power_of_two, value_of
 from tensorkiln.hlo.types import holds
 from tensorkiln.support import libc, memory
 from tensorkiln.support.buffers import aligned_empty
@@ -42,6 +44,10 @@ _BRIEF_CYCLES = 100_000  # for which a shortcut may keep the GIL
 # What lists and strings keep from one call to the next is lost to the next call's budget.
 _MAX_KEPT_BYTES, _MAX_KEPT_SHARE = 64 << 20, 1 / 16
 _MUCH_SMALLER = 8  # than the call before it, a call is taken for a sign that the other was an exception
+# Looking up an enum's member takes longer than writing the word.
+_ARENA, _THREAD_MEMORY, _THREAD_BYTES, _LIST_BUDGET = map(
+    int, (Context.ARENA, Context.THREAD_MEMORY, Context.THREAD_BYTES, Context.LIST_BUDGET)
+)
 
 
 def _header(records: Array, offset: int) -> Array:
@@ -79,8 +85,7 @@ class Shared:
 class _Frame(NamedTuple):
     """All that follows from the sizes of a call."""
 
-    sizes: Array
-    sizes_address: int
+    sizes: SizeValues
     tensors: list[ArrayType]  # the results that do not grow
     threads_offset: int  # in the arena
     thread_bytes: int
@@ -93,40 +98,45 @@ class _Frame(NamedTuple):
 class _Workspace:
     """The context of one call at a time. It has an arena of its own only if that is small."""
 
-    def __init__(self, image: Image, fields: dict[Context, int]) -> None:
+    def __init__(self, image: Image, fields: dict[Context, int], symbols: int) -> None:
         self.frame: _Frame | None = None
+        self._sizes, self._pack = np.zeros(symbols, I64), struct.Struct(f"{symbols}q").pack_into
         self.arena = np.empty(0, U8)
         self.records = np.zeros(image.record_bytes, U8)
         self.context = np.zeros(Context.BUFFERS + image.buffer_count, I64)
-        for field, value in (fields | {Context.RECORDS: self.records.ctypes.data}).items():
-            self.context[field] = value
+        self._words = self.context.data  # which is quicker than the array for single words
+        own = {Context.RECORDS: self.records.ctypes.data, Context.SIZES: self._sizes.ctypes.data}
+        for field, value in (fields | own).items():
+            self._words[field] = value
+        self._arena_address = 0
         if image.string_arguments is not None:
             weakref.finalize(self, _free_heap, self.context).atexit = False
         if image.list_headers:
             weakref.finalize(self, _free_lists, self.records, image.list_headers).atexit = False
 
     def use_frame(self, frame: _Frame) -> None:
-        context = self.context
+        words = self._words
         # The lists keep what they took in earlier calls.
-        context[Context.LIST_BUDGET] += frame.list_budget - (self.frame.list_budget if self.frame else 0)
-        context[Context.SIZES], context[Context.THREAD_BYTES] = frame.sizes_address, frame.thread_bytes
+        words[_LIST_BUDGET] += frame.list_budget - (self.frame.list_budget if self.frame else 0)
+        words[_THREAD_BYTES] = frame.thread_bytes
+        self._pack(self._sizes.data, 0, *frame.sizes)
         if frame.arena_bytes < MIN_RECYCLED_BYTES:
             if frame.arena_bytes > len(self.arena):
                 self.arena = aligned_empty((power_of_two(frame.arena_bytes),), U8)
-            self.use_arena(self.arena, frame)
+                self._arena_address = self.arena.ctypes.data
+            self.use_arena(self._arena_address, frame)
         self.frame = frame
 
     def limit_kept_memory(self, image: Image, frame: _Frame) -> None:
         """Frees the lists and the strings' heap, if they have grown large."""
         context, budget = self.context, frame.list_budget
-        if budget - context.item(Context.LIST_BUDGET) > min(_MAX_KEPT_BYTES, budget * _MAX_KEPT_SHARE):
+        if budget - self._words[_LIST_BUDGET] > min(_MAX_KEPT_BYTES, budget * _MAX_KEPT_SHARE):
             _free_lists(self.records, image.list_headers)
             _free_heap(context)
             context[Context.LIST_BUDGET] = budget
 
-    def use_arena(self, arena: Array, frame: _Frame) -> None:
-        start = arena.ctypes.data
-        self.context[Context.ARENA], self.context[Context.THREAD_MEMORY] = start, start + frame.threads_offset
+    def use_arena(self, address: int, frame: _Frame) -> None:
+        self._words[_ARENA], self._words[_THREAD_MEMORY] = address, address + frame.threads_offset
 
     def copied_result(self, image: Image, index: int, sizes: SizeValues) -> Array:
         address, shape, dtype = image.grown_result(index, self.records, sizes)
@@ -141,6 +151,13 @@ class CpuModule:
     ) -> None:
         self.image, self.shared, self.cache_key, self.functions = image, shared, cache_key, functions or {}
         self.frames: dict[SizeValues, _Frame] = {}
+        fixed = [cast(TensorType, x) for i, x in enumerate(image.results) if i not in image.result_headers]
+        threads_bytes = min(shared.threads, MAX_THREADS) * image.thread_bytes
+        totals = [image.arena_bytes, image.thread_bytes, image.arena_bytes + threads_bytes]
+        totals += [sum(x.nbytes for x in fixed), covering(x.nbytes for x in fixed)]
+        self._evaluate = size_function([*totals, *(size for x in fixed for size in x.shape)])
+        ends = [*itertools.accumulate((len(x.shape) for x in fixed), initial=len(totals))]
+        self._results = [(slice(*span), _stored_dtype(x.dtype)) for x, span in zip(fixed, itertools.pairwise(ends))]
 
     @cached_property
     def library(self) -> Library:
@@ -149,22 +166,16 @@ class CpuModule:
 
     def new_frame(self, sizes: SizeValues) -> _Frame:
         """Python's ints cannot overflow, so a call that is too large is refused here, before any code sees it."""
-        image, shared = self.image, self.shared
-        fixed = [cast(TensorType, x) for i, x in enumerate(image.results) if i not in image.result_headers]
-        tensors = [ArrayType(tuple([value_of(size, sizes) for size in x.shape]), _stored_dtype(x.dtype)) for x in fixed]
-        offset, thread_bytes = value_of(image.arena_bytes, sizes), value_of(image.thread_bytes, sizes)
-        arena_bytes = offset + min(shared.threads, MAX_THREADS) * thread_bytes
-        result_bytes = [math.prod(shape) * dtype.itemsize for shape, dtype in tensors]
-        if (needed := arena_bytes + sum(result_bytes)) > shared.memory_limit:
+        shared, values = self.shared, self._evaluate(sizes)
+        offset, thread_bytes, arena_bytes, result_bytes, most_bytes = values[:5]
+        if (needed := arena_bytes + result_bytes) > shared.memory_limit:
             raise memory.limit_exceeded(needed, shared.memory_limit)
-        allocate = shared.recycler.empty if max(result_bytes, default=0) >= MIN_RECYCLED_BYTES else np.empty
+        tensors = [(values[span], dtype) for span, dtype in self._results]
+        allocate = shared.recycler.empty if most_bytes >= MIN_RECYCLED_BYTES else np.empty
         budget = min(shared.memory_limit - needed, 1 << 61)
         if len(self.frames) >= MAX_FRAMES:
             self.frames.clear()
-        table = np.array(sizes, I64)
-        frame = self.frames[sizes] = _Frame(
-            table, table.ctypes.data, tensors, offset, thread_bytes, arena_bytes, needed, budget, allocate
-        )
+        frame = self.frames[sizes] = _Frame(sizes, tensors, offset, thread_bytes, arena_bytes, needed, budget, allocate)
         return frame
 
     def bind(self, weights: Sequence[Tensor], identities: Sequence[Hashable]) -> Executable:
@@ -185,6 +196,8 @@ class _Bound(Executable):
         }
         self._call, self._recycled = host().call, module.shared.recycler.empty
         self._idle: list[_Workspace] = []
+        self._host = host()
+        self._string_results = [i for i, type in enumerate(module.image.results) if holds(type, STRING)]
         self._grows = bool(module.image.list_headers) or module.image.string_arguments is not None
 
     def __call__(self, arguments: Sequence[Tensor], deadline: float | None, sizes: SizeValues = ()) -> list[Tensor]:
@@ -192,14 +205,14 @@ class _Bound(Executable):
         try:
             workspace = self._idle.pop()
         except IndexError:
-            workspace = _Workspace(self._module.image, self._fields)
+            workspace = _Workspace(self._module.image, self._fields, len(sizes))
         if (last := workspace.frame) is not frame:
             if last and last.nbytes > _MUCH_SMALLER * frame.nbytes:
                 self._module.shared.recycler.trim()
             workspace.use_frame(frame)
         if frame.arena_bytes >= MIN_RECYCLED_BYTES:
             arena = self._recycled((frame.arena_bytes,), U8, False)
-            workspace.use_arena(arena, frame)
+            workspace.use_arena(arena.ctypes.data, frame)
         run = self._run_numbers if self._module.image.string_arguments is None else self._run_with_strings
         # If it fails, the workspace goes, with lists that may be huge.
         results = run(workspace, frame, arguments, deadline, sizes)
@@ -248,34 +261,35 @@ class _Bound(Executable):
                 written.append((cast(Array, arguments[position]), strings, handles))
         if image.host_calls:
             limits = deadline, self._module.shared.memory_limit, frame.list_budget
-            caller = Caller(host(), image.host_calls, self._module.functions, workspace.context, *limits)
+            caller = Caller(self._host, image.host_calls, self._module.functions, workspace.context, *limits)
             workspace.context[Context.HOST_CALLER] = id(caller)
         try:
-            results = zip(self._run_numbers(workspace, frame, passed, deadline, sizes), image.results)
-            return [host().strings_of(cast(Array, x)) if holds(type, STRING) else x for x, type in results]
+            results = self._run_numbers(workspace, frame, passed, deadline, sizes)
+            for index in self._string_results:
+                results[index] = self._host.strings_of(cast(Array, results[index]))
+            return results
         finally:
             for ref, _, handles in written:
-                ref[...] = host().strings_of(handles).reshape(ref.shape)
-            host().release_strings(workspace.context)
+                ref[...] = self._host.strings_of(handles).reshape(ref.shape)
+            self._host.release_strings(workspace.context)
 
     def shortcut(self, form: CallForm) -> Shortcut | None:
-        image, frame = self._module.image, self._module.new_frame(form.sizes)
+        image = self._module.image
         if (
             image.cost is None
             or image.string_arguments is not None
             or sum(value_of(size, form.sizes) * factor for size, factor in image.cost) > _BRIEF_CYCLES
         ):
             return None
-        if frame.arena_bytes >= MIN_RECYCLED_BYTES or not 0 < len(frame.tensors) <= shortcuts.MAX_ARRAYS - len(
-            form.passed
-        ):
+        frame, most_results = self._module.new_frame(form.sizes), shortcuts.MAX_ARRAYS - len(form.passed)
+        if frame.arena_bytes >= MIN_RECYCLED_BYTES or not 0 < len(frame.tensors) <= most_results:
             return None
-        workspace = _Workspace(image, self._fields)
+        workspace = _Workspace(image, self._fields, len(form.sizes))
         workspace.use_frame(frame)
         workspace.context[Context.NEXT_SIGNAL_CHECK] = np.iinfo(I64).max  # which would wait for the GIL that it holds
         return cast(
             Shortcut,
-            host().shortcut.bound_to(shortcuts.table(form, frame.tensors, workspace.context, (self, workspace))),
+            self._host.shortcut.bound_to(shortcuts.table(form, frame.tensors, workspace.context, (self, workspace))),
         )
 
     def _failure(self, status: int, workspace: _Workspace, frame: _Frame) -> OpError:
@@ -286,7 +300,8 @@ class _Bound(Executable):
             return ResourceExhaustedError(f"{needs} more than the {frame.list_budget:,} bytes left")
         check = self._module.image.checks[status - 1]
         shown = [np.ndarray((), _stored_dtype(x), workspace.records.data, 8 * i) for i, x in enumerate(check.dtypes)]
-        return check.failure([host().strings_of(x) if dtype == STRING else x for x, dtype in zip(shown, check.dtypes)])
+        strings_of = self._host.strings_of
+        return check.failure([strings_of(x) if dtype == STRING else x for x, dtype in zip(shown, check.dtypes)])
 
 
 class _Profiled(_Bound):

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from enum import IntEnum, auto
-from typing import NamedTuple
+from typing import TypeAlias
 
 import numpy as np
 
@@ -60,9 +60,7 @@ class _Result(IntEnum):
     KEY = auto()  # 0 for a result in a list
 
 
-class ArrayType(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: DType
+ArrayType: TypeAlias = tuple[tuple[int, ...], DType]
 
 
 class Table(np.ndarray[tuple[int], np.dtype[np.int64]]):
@@ -85,9 +83,9 @@ def table(form: CallForm, results: Sequence[ArrayType], context: Array, kept_ali
     for position, (key, x) in enumerate(zip(form.keys, form.arguments)):
         example = np.broadcast_to(np.zeros((), x.dtype), x.shape)
         words += address(key), buffers.get(position, _UNUSED), address(example)
-    for position, type in enumerate(results):
+    for position, (shape, dtype) in enumerate(results):
         key_address = 0 if form.result_keys is None else address(form.result_keys[position])
-        words += address(type.shape), address(type.dtype), key_address
+        words += address(shape), address(dtype), key_address
     result = np.array(words, I64).view(Table)
     result.objects = objects
     return result
