@@ -113,11 +113,13 @@ def bands(rows: Dim, most: int) -> list[Band]:
     return [band for band in both if band.tiles]
 
 
-def _step_cycles(rows: int, vectors: int) -> float:
+def _step_cycles(rows: int, vectors: int, target: Target) -> float:
     if not rows or not vectors:
         return 0
     # Loads never quite hide, least of all those of the right side, which seldom fits L1.
-    traffic = rows / 8 + vectors / 2.5
+    # With 64-byte vectors on Zen, 8 x 2 tiles are up to a tenth faster than the 6 x 4 that suit Intel's cores.
+    is_wide_zen = target.vector_bytes == 64 and target.tuning.startswith("znver")
+    traffic = rows / 8 + vectors * (1.5 if is_wide_zen else 0.4)
     return max(rows * vectors / FMAS_PER_CYCLE, (rows + vectors) / _LOADS_PER_CYCLE, FMA_LATENCY * 1.1) + traffic
 
 
@@ -133,7 +135,7 @@ def choose(rows: Dim, columns: Dim, depth: Dim, run: Dim, row_bytes: int, dtype:
         across, last_vectors = divmod(vectors, tile[1])
         widths = (across, tile[1]), (1, last_vectors)
         down = bands(likely_rows if is_fixed(rows) else round_up(likely_rows, tile[0]), tile[0])
-        return sum(hint(x.tiles) * n * _step_cycles(x.height, width) for x in down for n, width in widths)
+        return sum(hint(x.tiles) * n * _step_cycles(x.height, width, target) for x in down for n, width in widths)
 
     # Memory is fastest when many panels are read at once, but that must leave the threads enough to share.
     widest = max(min(target.vector_registers // 2, vectors // _MANY_STRETCHES), _MAX_VECTORS)
@@ -179,4 +181,5 @@ def choose_narrow(rows: Dim, columns: int, depth: Dim, run: Dim, dtype: DType, t
     lanes = target.vector_bytes // dtype.itemsize
     # Each lane has a total of its own.
     sums = DepthBlocks.of(depth, run, SUM_BLOCK * lanes // 2 if dtype in FLOATS else None, lanes)
-    return Tiling(height, columns, 8, sums, sums.count, hint(rows) / height * steps * _step_cycles(height, columns))
+    cycles = hint(rows) / height * steps * _step_cycles(height, columns, target)
+    return Tiling(height, columns, 8, sums, sums.count, cycles)
