@@ -25,6 +25,7 @@ from tensorkiln.support.target import flushing_denormals
 Recipe = tuple[str | None, tuple[int, ...]]
 
 _BYTES_WORTH_A_THREAD = 4 << 20
+_SERIAL_BLAS_PRODUCTS, _LEAST_STRIP = 1 << 18, 256
 
 
 def _empty_together(types: Sequence[TensorType]) -> list[Array]:
@@ -52,6 +53,13 @@ def _as_real(weight: Array) -> Array:
     return weight[..., None].view(real_part(weight.dtype)) if weight.dtype in COMPLEX else weight
 
 
+def _multiply(left: Array, right: Array, destination: Array) -> None:
+    """Goes in strips that BLAS takes on one thread. Its own threads would spin through the first calls."""
+    width = max(_SERIAL_BLAS_PRODUCTS // max(left.size, 1), _LEAST_STRIP)
+    for start in range(0, right.shape[-1], width):
+        np.matmul(left, right[..., start : start + width], out=destination[..., start : start + width])
+
+
 def _fill(destination: Array, recipe: Computation, sources: Sequence[Array]) -> None:
     """Where it can, the last step writes straight to `destination`: fresh memory costs more than the arithmetic."""
     root: Value = recipe.results[0]
@@ -63,7 +71,7 @@ def _fill(destination: Array, recipe: Computation, sources: Sequence[Array]) -> 
     elif isinstance(root, Dot) and root.dtype == F32:
         left, right = evaluate(Computation(recipe.parameters, root.operands), sources)
         with flushing_denormals(), np.errstate(all="ignore"):
-            np.matmul(left, right, out=destination)
+            _multiply(left, right, destination)
     else:
         (destination[...],) = evaluate(Computation(recipe.parameters, [root]), sources)
 

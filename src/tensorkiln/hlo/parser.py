@@ -128,7 +128,8 @@ class _Line:
         return TensorType(_look_up(_DTYPES, word, "type"), self.enclosed("[]", self.size))
 
     def size(self) -> Dim:
-        return parse_size(self.take().strip("{}"))
+        word = self.take()
+        return int(word) if _INTEGER.fullmatch(word) else parse_size(word.strip("{}"))
 
     def attribute(self) -> object:
         if self.peek() == "[":
