@@ -14,11 +14,11 @@ def write_model(folder: Path) -> Path:
     module.total = tf.Variable(tf.zeros(WIDTH))
 
     def infer(x, row):
-        """Brief, so it gets a shortcut; its shapes can share programs; and it fails for a row out of range."""
+        """Brief, so it gets a shortcut, and it fails for a row out of range."""
         return {"y": tf.nn.softmax(x @ module.weights[:, :WIDTH]) + tf.gather(module.weights[:, 0], row)}
 
     def train(x):
-        """It has a loop and a list, and it writes, so each shape needs a program of its own."""
+        """It has a loop and a list, and it writes."""
         steps = tf.scan(lambda state, step: tf.tanh(state + step), x)
         return {"y": module.total.assign_add(tf.reduce_mean(steps, [0, 1]))}
 
