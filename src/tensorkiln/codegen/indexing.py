@@ -189,9 +189,8 @@ class Index:
         for unit in sorted((unit for unit in units if unit != 1), key=hint, reverse=True):
             whole, rest = self._split(unit)
             if at_most(0, rest.low) and at_most(rest.high + 1, unit):
-                return whole.within(*self.divided_bounds(unit)) if at_most(0, self.low) or is_fixed(
-                    unit
-                ) else whole, unit
+                is_bounded = at_most(0, self.low) or is_fixed(unit)
+                return whole.within(*self.divided_bounds(unit)) if is_bounded else whole, unit
         return None
 
     def _quotient(self, divisor: Dim) -> Index:
