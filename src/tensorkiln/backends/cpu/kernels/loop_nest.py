@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -168,7 +168,7 @@ def _phase(body: Computation, shape: Shape, produce: Producer, cycles: float, ta
     lanes = dividing if rows.is_split and dividing >= register and not is_fixed(rows.length) else lanes
     row_count = product(shape) // rows.length
     if is_fixed(rows.length % (lanes * rows.group)):
-        tasks, emit = _by_rows(writer, row_count, rows, lanes, cycles)
+        tasks, emit = _by_rows(writer, row_count, rows, lanes, register, cycles)
     else:
         tasks, emit = _by_open_rows(writer, row_count, rows, lanes, register, cycles)
     return Phase(tasks, cycles, emit, costs.elements_visited(body, shape))
@@ -184,7 +184,18 @@ def _chunk_steps(row_count: Dim, steps: Dim, cycles: float) -> Dim:
     return max(int(_TASK_CYCLES * hint(row_count * steps) / cycles), 1)
 
 
-def _by_rows(writer: _MakeWriter, row_count: Dim, rows: _Rows, lanes: int, cycles: float) -> tuple[Dim, Emitter]:
+def _pieces(length: int, register: int) -> Iterator[tuple[int, int]]:
+    """Yields starts and widths. LLVM takes a vector of several registers apart unless it is a power of two long."""
+    first = 0
+    while left := length - first:
+        width = left if left <= register else 1 << (left.bit_length() - 1)
+        yield first, width
+        first += width
+
+
+def _by_rows(
+    writer: _MakeWriter, row_count: Dim, rows: _Rows, lanes: int, register: int, cycles: float
+) -> tuple[Dim, Emitter]:
     """For rows whose last vector has a fixed length."""
     group, span = rows.group, lanes * rows.group
     steps, rest = rows.length // span, int(rows.length % span)
@@ -198,8 +209,8 @@ def _by_rows(writer: _MakeWriter, row_count: Dim, rows: _Rows, lanes: int, cycle
         def write_rest(start: Index) -> None:
             # Odd vectors are slow to compile, so a rest that hardly counts is done one element at a time.
             single = rest if at_most(_STEPS_THAT_DWARF_A_REST, steps) else rest % group
-            if rest > single:
-                write(start + steps * span, rest // group, group)
+            for first, width in _pieces((rest - single) // group, register):
+                write(start + steps * span + first * group, width, group)
             for column in counting(single):
                 write(start + column + (rows.length - single), 1)
 
