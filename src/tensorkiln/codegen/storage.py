@@ -17,6 +17,13 @@ _F32_INFINITY = 0x7F80_0000
 _F16_BIAS_GAP = (127 - 15) << 23
 
 
+class _Half(k.Number):
+    """An f32 that remembers the f16 it came from, so that storing it does not round again."""
+
+    __slots__ = ("stored",)
+    stored: k.Number
+
+
 def memory_dtype(dtype: DType) -> DType:
     return U8 if dtype == BOOL else U16 if dtype in dtypes.NARROW_FLOATS else register_dtype(dtype)
 
@@ -37,7 +44,7 @@ def decode(stored: k.Number, dtype: DType) -> k.Number:
     if dtype == BF16:
         return k.bitcast(k.convert(stored, U32) << 16, F32)
     if dtype == F16:
-        return _from_half(k.convert(stored, U32))
+        return _from_half(stored)
     return k.convert(stored, register_dtype(dtype))
 
 
@@ -50,7 +57,7 @@ def encode(value: k.Number, dtype: DType) -> k.Number:
         quieted = (bits >> 16) | k.select((bits & 0xFFFF).ne(0), k.constant(0x40, U32), 0)
         return k.convert(k.select((bits & 0x7FFF_FFFF) > _F32_INFINITY, quieted, rounded), U16)
     if dtype == F16:
-        return k.convert(_to_half(k.bitcast(value, U32)), U16)
+        return value.stored if isinstance(value, _Half) else k.convert(_to_half(k.bitcast(value, U32)), U16)
     return k.convert(value, memory_dtype(dtype))
 
 
@@ -58,12 +65,15 @@ def rounded(value: k.Number, dtype: DType) -> k.Number:
     return decode(encode(value, dtype), dtype) if dtype in dtypes.NARROW_FLOATS else value
 
 
-def _from_half(half: k.Number) -> k.Number:
+def _from_half(stored: k.Number) -> k.Number:
+    half = k.convert(stored, U32)
     magnitude = half & 0x7FFF
     subnormal = k.bitcast(k.convert(k.bitcast(magnitude, dtypes.I32), F32) * 2.0**-24, U32)
     normal = (magnitude << 13) + _F16_BIAS_GAP
     bits = k.select(magnitude < 0x400, subnormal, k.select(magnitude < 0x7C00, normal, normal | _F32_INFINITY))
-    return k.bitcast(bits | ((half & 0x8000) << 16), F32)
+    value = _Half(k.Op.BITCAST, k.Kind(F32, half.lanes), (bits | ((half & 0x8000) << 16),))
+    value.stored = stored
+    return value
 
 
 def _to_half(bits: k.Number) -> k.Number:
