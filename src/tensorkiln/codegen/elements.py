@@ -251,16 +251,28 @@ def _reader(read: Elements, values: Sequence[Value], position: Position) -> Call
     return lambda: [read(value, position) for value in values]
 
 
+def _pixel_start(it: Pad) -> int:
+    """Finds the first of the last axes that are not padded, if they hold few elements. Otherwise gives the rank."""
+    amounts = enumerate(zip(it.low, it.high, it.interior))
+    start = max((axis + 1 for axis, amount in amounts if amount != (0, 0, 0)), default=it.rank)
+    size = product(it.shape[start:])
+    return start if isinstance(size, int) and 0 < size <= MAX_SHUFFLED_STRIDE else it.rank
+
+
 @element(Pad)
 def pad(it: Pad, position: Position, read: Elements) -> k.Number:
-    x, fill = it.operands
+    (x, fill), start = it.operands, _pixel_start(it)
     valid: Condition = True
     source = []
-    for index, size, low, gap in zip(position, x.shape, it.low, it.interior):
-        valid = both(valid, read.inside(index - low, 0, spread(size, gap)))
+    for axis, (index, size, low, gap) in enumerate(zip(position[:start], x.shape, it.low, it.interior)):
+        # A test that counts a pixel's few channels too lets vectors run along a row of pixels, with no gather.
+        pixel = slice(start, None if axis + 1 == start else start)
+        run, channel = product(it.shape[pixel]), ravel(position[pixel], it.shape[pixel])
+        valid = both(valid, read.inside((index - low) * run + channel, 0, spread(size, gap) * run))
         valid = both(valid, read.inside((index - low) % (gap + 1), 0, 1)) if gap else valid
         source.append((index - low) // (gap + 1))
-    return read.guarded(valid, lanes_of(position), _reader(read, [x], tuple(source)), [read(fill, ())])[0]
+    reader = _reader(read, [x], (*source, *position[start:]))
+    return read.guarded(valid, lanes_of(position), reader, [read(fill, ())])[0]
 
 
 def window_position(
@@ -326,8 +338,13 @@ class _Accumulators:
 
     def add_partial(self, elements: Sequence[k.Number], lanes: int) -> None:
         """Adds to the first `lanes` lanes only."""
-        pairs = zip(elements, self.identities)
-        self.add([k.concatenate([k.splat(x, lanes), k.splat(zero, self.lanes - lanes)]) for x, zero in pairs])
+
+        def filled(x: k.Number, zero: k.Number) -> k.Number:
+            if x.dtype == dtypes.BOOL:  # LLVM would move the bits of a mask one at a time.
+                return filled(k.convert(x, dtypes.U8), k.convert(zero, dtypes.U8)).ne(0)
+            return k.concatenate([k.splat(x, lanes), k.splat(zero, self.lanes - lanes)])
+
+        self.add([filled(x, zero) for x, zero in zip(elements, self.identities)])
 
     def fold_lanes(self) -> list[k.Number]:
         values, lanes = self.values, self.lanes
