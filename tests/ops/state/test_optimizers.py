@@ -42,6 +42,12 @@ def test_two_steps_with_each_option(name):
             both.agree(values)
 
 
+@pytest.mark.parametrize("name", ["ResourceApplyFtrl", "ResourceSparseApplyFtrlV2"])
+def test_ftrl_with_the_default_power(name):
+    with twins() as both:
+        both.agree(step(both, name, lr_power=-0.5))
+
+
 @pytest.mark.parametrize("name", ["ProximalGradientDescent", "ProximalAdagrad", "AdagradDA", "FtrlV2"])
 def test_without_l1(name):
     with twins() as both:

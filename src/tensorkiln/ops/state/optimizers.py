@@ -11,6 +11,7 @@ from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import DType
 from tensorkiln.graph.nodes import Node
 from tensorkiln.hlo import Value
+from tensorkiln.hlo.passes.patterns import known_scalar
 from tensorkiln.ops.attribute_kinds import OpFunction
 from tensorkiln.ops.context import LoweringContext
 from tensorkiln.ops.math.elementwise import sign
@@ -288,7 +289,9 @@ def ftrl_v2(
     multiply_linear_by_lr: bool = False,
 ) -> Values:
     new_accum = accum + grad * grad
-    old, new = hlo.power(accum, -lr_power), hlo.power(new_accum, -lr_power)
+    # TensorFlow too takes square roots for the default power.
+    is_root = known_scalar(lr_power) == -0.5
+    old, new = (hlo.sqrt(x) if is_root else hlo.power(x, -lr_power) for x in (accum, new_accum))
     grad = grad + 2 * l2_shrinkage * var
     if multiply_linear_by_lr:
         linear, threshold, scale = linear + (grad * lr - (new - old) * var), l1 * lr, new + 2 * l2 * lr
