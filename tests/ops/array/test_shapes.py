@@ -131,7 +131,7 @@ test_padding_and_reordering = table(
     *(rejected("ReverseSequence", floats(2, 3), lengths, seq_dim=1) for lengths in ([1, 4], [-1, 0], [1])),
     *(
         Row("Roll", floats(3, 5), shift, axis, _literals=literals)
-        for shift, axis in ((2, 1), (-7, -1), ([1, 4, 2], [0, 1, 1]), (5, 1))
+        for shift, axis in ((2, 1), (-7, -1), ([1, 4, 2], [0, 1, 1]), ([1, 2], [1, -1]), (5, 1))
         for literals in ([], [1])
     ),
     Row("Roll", floats(0, 2), 1, 0),

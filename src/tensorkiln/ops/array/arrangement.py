@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -257,13 +258,18 @@ def reverse_sequence(x: Value, lengths: Value, *, seq_dim: int, batch_dim: int) 
     return hlo.gather(x, indices, first)
 
 
-def _rolled(x: Value, axis: int, shift: int | Value) -> Value:
+def _rolled(x: Value, moves: Sequence[tuple[int, int | Value]]) -> Value:
+    """Rolls each piece along the later axes before it joins them, so that one kernel can do it all."""
+    if not moves:
+        return x
+    (axis, shift), *later = moves
     size = x.shape[axis]
     if isinstance(shift, int) and isinstance(size, int):
-        cut = -shift % max(size, 1)
-        return hlo.concatenate(hlo.split(x, axis, [cut, size - cut])[::-1], axis) if cut else x
+        if not (cut := -shift % max(size, 1)):
+            return _rolled(x, later)
+        return hlo.concatenate([_rolled(piece, later) for piece in hlo.split(x, axis, [cut, size - cut])[::-1]], axis)
     start = size - hlo.remainder(hlo.convert(hlo.as_value(shift, I64), I64), size)
-    return hlo.gather(x, [hlo.remainder(hlo.iota(I64, [size]) + start, size)], axis)
+    return _rolled(hlo.gather(x, [hlo.remainder(hlo.iota(I64, [size]) + start, size)], axis), later)
 
 
 @op(
@@ -280,7 +286,11 @@ def roll(x: Value, shift: Value, axes: Array, *, context: LoweringContext) -> Va
     require_shape("shift", shift, axes.shape)
     shift = hlo.reshape(shift, [shift.size])
     known = context.known(shift)
+    moves: list[tuple[int, int | Value]] = []
     for position, given in enumerate(axes.ravel().tolist()):
         axis = normalize_axis(given, x.rank)
-        x = _rolled(x, axis, hlo.index_axis(shift, 0, position) if known is None else int(known[position]))
-    return x
+        # Each axis doubles the pieces, and one that comes again must see them joined.
+        if len(moves) == 2 or axis in dict(moves):
+            x, moves = _rolled(x, moves), []
+        moves.append((axis, hlo.index_axis(shift, 0, position) if known is None else int(known[position])))
+    return _rolled(x, moves)
