@@ -75,7 +75,8 @@ def adjust_saturation(images: Value, scale: Value) -> Value:
 def _with_contrast(images: Value, factor: Value) -> Value:
     pixels = _in_float32(images, "contrast_factor", factor)
     *batch, height, width, channels = images.shape
-    total = hlo.reduce_sum(pixels, [len(batch), len(batch) + 1])
+    # Adding whole rows first fills the vectors, which a few channels would not.
+    total = hlo.reduce_sum(hlo.reduce_sum(pixels, [len(batch)]), [len(batch)])
     mean = hlo.reshape(total / (height * width), (*batch, 1, 1, channels))
     return (pixels - mean) * factor + mean
 
