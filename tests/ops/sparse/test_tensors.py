@@ -6,7 +6,7 @@ import tensorkiln
 from tensorkiln import errors, ops
 from tensorkiln.dtypes import C64, F16, F32, F64, I32, I64, STRING, U8
 from tensorkiln.graph.nodes import Endpoint, Function, Node
-from tensorkiln.ops.sparse.serialization import serialize_sparse
+from tensorkiln.ops.sparse.serialization import serialize_many_sparse, serialize_sparse
 from tensorkiln.runtime.session import Session
 
 
@@ -96,7 +96,15 @@ test_gradients = table(
 )
 
 STORED = np.stack([serialize_sparse(*x) for x in (sparse(2, 5), EMPTY)])
+MANY = {t: serialize_many_sparse(*sparse(9, 2, 2, dtype=t)) for t in (U8, F32, STRING)}
+# The same tensor, in as many bytes, with its dtype last.
+REORDERED = STORED[[0, 0]]
+REORDERED[0, 1] = STORED[0, 1][2:] + STORED[0, 1][:2]
 test_storage = table(
+    *(Row("DeserializeSparse", x.reshape(3, 3, 3), dtype=t) for t, x in MANY.items()),
+    Row("DeserializeSparse", REORDERED, dtype=F32),
+    Row("SerializeManySparse", *EMPTY),
+    rejected("DeserializeSparse", np.stack([STORED[0], MANY[F32][0]])[:, [2, 1, 0]], dtype=F32),
     *(Row(op, *sparse(7, 2, dtype=t)) for op in ("SerializeSparse", "SerializeManySparse") for t in (F32, STRING)),
     *(Row("DeserializeSparse", x, dtype=F32) for x in (STORED, STORED[0], STORED[None])),
     Row("DeserializeManySparse", STORED, dtype=F32),

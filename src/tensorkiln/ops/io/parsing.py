@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
+
 import numpy as np
 
 from tensorkiln import dtypes
-from tensorkiln.dtypes import ALL, Array, DType
+from tensorkiln.dtypes import ALL, STRING, U8, Array, DType
 from tensorkiln.errors import DataLossError, InvalidArgumentError
 from tensorkiln.formats import messages, tensors
+from tensorkiln.formats.encoding import varints
 from tensorkiln.graph.nodes import OUTPUT_SHAPES
 from tensorkiln.hlo import Value
 from tensorkiln.hlo.sizes import DEFAULT_HINT
@@ -23,8 +26,18 @@ from tensorkiln.ops.shape_rules import (
 )
 from tensorkiln.ops.symbolic import NotCompilableError
 from tensorkiln.support import memory
+from tensorkiln.support.buffers import aligned_copy
 
 host_op = HostKernels(__name__)
+
+_CONTENT_TAG = 4 << 3 | 2
+
+
+@lru_cache(maxsize=1024)
+def content_header(dtype: DType, shape: tuple[int, ...], length: int) -> bytes:
+    """Gives all of a TensorProto but the `length` bytes of its content, which protobuf would copy three times."""
+    proto = messages.TensorProto(dtype=tensors.NUMBER_OF_DTYPE[dtype], tensor_shape=tensors.shape_fields(shape))
+    return proto.SerializeToString() + (varints(_CONTENT_TAG, length) if length else b"")
 
 
 def parse_records(kind: type[messages.Message], serialized: Array) -> list[messages.Message]:
@@ -40,14 +53,18 @@ def parse_tensor(serialized: Array, *, out_type: DType) -> Array:
     (proto,) = parse_records(messages.TensorProto, serialized)
     dtype, shape = tensors.to_element_dtype(proto.dtype), tensors.to_known_shape(proto.tensor_shape)
     require(dtype == out_type, f"the tensor is {dtypes.name(dtype)}, not {dtypes.name(out_type)}")
-    if not proto.tensor_content:  # A few values may be listed for a tensor of any size.
-        memory.require_array((2, *shape), dtype)
+    if content := proto.tensor_content:
+        return aligned_copy(tensors.from_content(np.frombuffer(content, U8), dtype, shape))
+    memory.require_array((2, *shape), dtype)  # A few values may be listed for a tensor of any size.
     return np.require(tensors.to_array(proto), requirements="W")  # Only what is writable counts as the request's.
 
 
 @host_op("SerializeTensor", inputs=["tensor: T"], outputs=["serialized: string"], T=ALL)
 def serialize_tensor(tensor: Array) -> Array:
-    return string(tensors.from_array(tensor).SerializeToString())
+    if tensor.dtype == STRING:
+        return string(tensors.from_array(tensor).SerializeToString())
+    header = content_header(tensor.dtype, tensor.shape, tensor.nbytes)
+    return string(b"".join([header, tensor.ravel().view(U8).data]))
 
 
 @host_op.shapes("ParseTensor")

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from itertools import pairwise
+
 import numpy as np
 
-from tensorkiln.dtypes import ALL, I64, STRING, VARIANT, Array, DType
+from tensorkiln.dtypes import ALL, I64, STRING, U8, VARIANT, Array, DType
 from tensorkiln.formats import tensors
 from tensorkiln.formats.encoding import varints
 from tensorkiln.hlo import Value
-from tensorkiln.ops.host_arrays import ARRAY_OVERHEAD, variants, vector
-from tensorkiln.ops.io.parsing import parse_tensor
+from tensorkiln.ops.host_arrays import ARRAY_OVERHEAD, elements, string, variants, vector
+from tensorkiln.ops.io.parsing import content_header, parse_tensor
 from tensorkiln.ops.preconditions import require, require_rank
 from tensorkiln.ops.registry import HostKernels, Signature
 from tensorkiln.ops.shape_rules import (
@@ -35,19 +38,58 @@ _DESERIALIZED = sparse_arguments("sparse_", "dtype")
 
 def _serialized(part: Array) -> bytes:
     """Writes a TensorProto that, unlike SerializeTensor's, holds even strings as plain content."""
-    proto = tensors.from_array(part)
-    if texts := list(proto.string_val):
-        proto.tensor_content = varints(*map(len, texts)) + b"".join(texts)
-        proto.ClearField("string_val")
-    return proto.SerializeToString()
-
-
-def _deserialized(part: Array, dtype: DType) -> Array:
     if part.dtype == STRING:
-        return parse_tensor(part, out_type=dtype)
-    held = part["variant"].item()
-    require(isinstance(held, np.ndarray) and held.dtype == dtype, "the input holds no sparse tensor of this type")
-    return held
+        texts = elements(part)
+        content = varints(*map(len, texts)) + b"".join(texts)
+    else:
+        content = part.tobytes()
+    return content_header(part.dtype, part.shape, len(content)) + content
+
+
+def _serialized_runs(array: Array, splits: Array) -> list[bytes]:
+    """Serialises the rows between each two splits."""
+    if array.dtype == STRING:
+        return [_serialized(array[start:stop]) for start, stop in pairwise(splits.tolist())]
+    content, row_bytes, lengths = array.tobytes(), array[:1].nbytes, np.diff(splits).tolist()
+    headers = {n: content_header(array.dtype, (n, *array.shape[1:]), n * row_bytes) for n in set(lengths)}
+    return [headers[n] + content[at : at + n * row_bytes] for n, at in zip(lengths, (splits * row_bytes).tolist())]
+
+
+def _held(item: object, dtype: DType) -> Array:
+    require(isinstance(item, np.ndarray) and item.dtype == dtype, "the input holds no sparse tensor of this type")
+    return np.asarray(item)
+
+
+def _joined(parts: Iterable[Array]) -> tuple[list[tuple[int, ...]], Array]:
+    shapes, flat, size, budget = [], [], 0, memory.budget()
+    for part in parts:
+        budget.require(2 * (size := size + part.nbytes))  # The parts, and their concatenation.
+        shapes.append(part.shape)
+        flat.append(part.ravel())
+    return shapes, np.concatenate(flat)
+
+
+def _deserialized(column: Array, dtype: DType) -> tuple[list[tuple[int, ...]], Array]:
+    """Gives the shape of each tensor in a vector, and all their elements in turn."""
+    if column.dtype != STRING:
+        return _joined(_held(item, dtype) for item in column["variant"])
+    records = column.tolist()
+    memory.require(2 * sum(map(len, records)))
+    if dtype != STRING:
+        # Records of one length mostly start alike, and then only one of them needs parsing.
+        shapes, headers = {}, {}
+        for length, record in {len(record): record for record in records}.items():
+            part = parse_tensor(string(record), out_type=dtype)
+            header = content_header(dtype, part.shape, part.nbytes)
+            if len(header) + part.nbytes != length:
+                break
+            shapes[length], headers[length] = part.shape, header
+        else:
+            if all(record.startswith(headers[len(record)]) for record in records):
+                content = np.frombuffer(bytearray().join([x[len(headers[len(x)]) :] for x in records]), U8)
+                flat = tensors.from_content(content, dtype, (len(content) // dtype.itemsize,))
+                return [shapes[len(record)] for record in records], flat
+    return _joined(parse_tensor(string(record), out_type=dtype) for record in records)
 
 
 @host_op("SerializeSparse", _SERIALIZE)
@@ -64,8 +106,13 @@ def serialize_many_sparse(indices: Array, values: Array, shape: Array, *, out_ty
     memory.require(int(shape[0]) * (3 * ARRAY_OVERHEAD + shape.nbytes))
     serialized = np.empty((shape[0], 3), out_type)
     splits = np.searchsorted(indices[:, 0], np.arange(shape[0] + 1))
-    for row, entries in enumerate(map(slice, splits, splits[1:])):
-        serialized[row] = serialize_sparse(indices[entries, 1:], values[entries], shape[1:], out_type=out_type)
+    if out_type == VARIANT:
+        for row, entries in enumerate(map(slice, splits, splits[1:])):
+            serialized[row] = variants([indices[entries, 1:], values[entries], shape[1:]])
+    else:
+        serialized[:, 0] = vector(_serialized_runs(indices[:, 1:], splits))
+        serialized[:, 1] = vector(_serialized_runs(values, splits))
+        serialized[:, 2] = string(_serialized(shape[1:]))
     return serialized
 
 
@@ -78,17 +125,20 @@ def serialize_many_sparse(indices: Array, values: Array, shape: Array, *, out_ty
 )
 def deserialize_sparse(serialized: Array, *, dtype: DType) -> Sparse:
     require(serialized.shape[-1:] == (3,) and serialized.size, "serialized_sparse must hold triples")
-    batch, parts, size = serialized.shape[:-1], list[Sparse](), 0
-    for place in np.ndindex(batch):
-        triple = (_deserialized(serialized[*place, n, ...], t) for n, t in enumerate([I64, dtype, I64]))
-        part = Sparse.checked(*triple)
-        size += len(part.values) * (len(batch) + len(part.shape)) * I64.itemsize + part.values.nbytes
-        memory.require(2 * size)  # The parts, and their concatenation.
-        prefix = np.tile(np.array(place, I64), (len(part.values), 1))
-        parts.append(Sparse(np.hstack([prefix, part.indices]), part.values, np.array([*batch, *part.shape], I64)))
-    indices, values, shapes = zip(*parts)
-    require(len(set(map(len, shapes))) == 1, "the sparse tensors must have one rank")
-    return Sparse(np.concatenate(indices), np.concatenate(values), np.max(shapes, axis=0))
+    batch, columns = serialized.shape[:-1], serialized.reshape(-1, 3).T
+    layouts, (indices, values, shapes) = zip(*map(_deserialized, columns, [I64, dtype, I64]))
+    for of_indices, of_values, of_shape in dict.fromkeys(zip(*layouts)):
+        fits = len(of_values) == len(of_shape) == 1 and of_indices == of_values + of_shape
+        require(
+            fits, f"parts of shapes {list(of_indices)}, {list(of_values)} and {list(of_shape)} are no sparse tensor"
+        )
+    require(len(set(layouts[2])) == 1, "the sparse tensors must have one rank")
+    require((shapes >= 0).all(), "a sparse tensor has a negative size")
+    lengths, (rank,) = [length for (length,) in layouts[1]], layouts[2][0]
+    memory.require_array((2, len(values), len(batch) + rank), I64)
+    places = np.indices(batch, I64).reshape(len(batch), len(lengths)).T.repeat(lengths, 0)
+    shape = np.array([*batch, *shapes.reshape(len(lengths), rank).max(0)], I64)
+    return Sparse(np.hstack([places, indices.reshape(len(values), rank)]), values, shape)
 
 
 @host_op("DeserializeManySparse", inputs=["serialized_sparse: string"], outputs=_DESERIALIZED)
