@@ -75,7 +75,7 @@ def test_a_host_op_is_refused_by_name():
     with twins() as both:
         text = tf1.placeholder("string", [2])
         with pytest.raises(NotCompilableError, match=r"node 'found' .* runs in Python"):
-            both.ours(tf.strings.regex_full_match(text, "a+", name="found"), {text: [b"a", b"b"]})
+            both.ours(tf.strings.regex_full_match(text, r"\Qa\E+", name="found"), {text: [b"a", b"b"]})
 
 
 def test_a_host_op_on_shapes_runs_at_compile_time():

@@ -41,7 +41,7 @@ class Module(tf.Module):
         return tf.nn.conv1d(x[..., None], tf.ones([1000, 1, 1]) / 1024, 500, "VALID") > 2
 
     def parsing(self, x):
-        return self.dense(tf.strings.to_number(tf.strings.regex_replace(x, r"^\+", "")) + 1)
+        return self.dense(tf.strings.to_number(tf.strings.regex_replace(x, r"^\+(\d)", r"\1")) + 1)
 
     def looping(self, x):
         def step(i, h):

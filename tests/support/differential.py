@@ -30,7 +30,7 @@ from tensorkiln.bridge.host_calls import can_call
 from tensorkiln.graph.nodes import Node
 from tensorkiln.hlo.ir import post_order
 from tensorkiln.ops.resources import Resources
-from tensorkiln.ops.symbolic import NotCompilableError
+from tensorkiln.ops.symbolic import NeedsHostError, NotCompilableError
 
 os.environ["TF_ENABLE_ONEDNN_OPTS"] = "0"
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -307,12 +307,23 @@ def _has_work(node, inputs):
     return not sizes or sizes[0] > 0
 
 
-def _runners(node, inputs, is_native):
+def _lowers(node, inputs):
+    """Tells whether a program uses the lowering, which may leave these inputs to the host kernel."""
     definition = ops.lookup(node.op)
+    if definition.host and definition.lowers(node.attrs):
+        try:
+            lower(node, inputs)
+        except (NotCompilableError, errors.OpError) as error:
+            return not isinstance(error, NeedsHostError)
+    return definition.lowers(node.attrs)
+
+
+def _runners(node, inputs, is_native):
+    definition, lowers = ops.lookup(node.op), _lowers(node, inputs)
     runners = [_hosted] if definition.host else []
-    if can_call(node) and not definition.lowers(node.attrs):
+    if can_call(node) and not lowers:
         runners.append(_called)
-    if definition.lowers(node.attrs):
+    if lowers:
         runners += [_evaluated, _open] if open_shapes.is_checked(node) else [_evaluated]
         if definition.cpu_only:
             runners.append(_open_and_native)
@@ -367,7 +378,7 @@ def assert_matches(row):
             label = f"output {port} of {described}, {runner.__name__[1:]}"
             assert isinstance(found[port], np.ndarray), label
             assert_same(found[port], expected[port], row.tolerance, label)
-    if ops.lookup(node.op).lowers(node.attrs) and open_shapes.is_checked(node):
+    if _lowers(node, inputs) and open_shapes.is_checked(node):
         is_thorough = row.is_native or _is_drawn(node, inputs)
         backend = _backend() if ops.lookup(node.op).cpu_only and is_thorough else None
         for ours, theirs, label in open_shapes.other_shapes(

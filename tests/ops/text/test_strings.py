@@ -68,6 +68,17 @@ SHUFFLED = [
     for n in range(99)
 ]
 PATTERNS = [r"", r"\b", r"a*", r"\s+", r"(\w)(,)?", r"^.", r"\p{Han}", r"[[:punct:]]", r"(?i)straße|$"]
+AUTOMATA = [r"[a,]+\s|1", r"<[^>]*>", r"^ +|\s+$", r"\ba.??\B", r"(?im)^(?:A|ss?){1,2}", r"\pL\PL", r"([,;]b?)"]
+test_automata = table(
+    Row("RegexFullMatch", TEXTS, "a.*", _literals=[1]),
+    *(Row("RegexReplace", TEXTS, x, "_", _literals=[1, 2]) for x in (r"a\W", r"\s+", "a*")),
+    *(Row("StaticRegexFullMatch", TEXTS + MALFORMED + SHUFFLED, pattern=f".*(?:{x}).*") for x in AUTOMATA),
+    *(
+        Row("StaticRegexReplace", TEXTS + MALFORMED + SHUFFLED, pattern=x, rewrite=rewrite, replace_global=everywhere)
+        for x in AUTOMATA
+        for rewrite, everywhere in [("", True), (r"<\0\\\0", False), (r" \1 ", True)]
+    ),
+)
 test_regular_expressions = table(
     *(Row("RegexReplace", TEXTS, pattern, r"<\0>") for pattern in PATTERNS),
     *(Row("RegexFullMatch", TEXTS + MALFORMED, f".*{pattern}.*") for pattern in PATTERNS),
@@ -99,6 +110,7 @@ test_regular_expressions = table(
         for pattern, rewrite in [(r"\p{Cc}|\p{Han}|ß", ""), (r"[\p{Ll}\x{80}-\x{7FF}]+", "é_"), (r"\PL", "_")]
     ),
     rejected("StaticRegexReplace", TEXTS, pattern="[z-a]", rewrite=""),
+    Row("StaticRegexReplace", ["A]B]", "a:]"], pattern="[A-[:alpha:]]", rewrite="_"),
     Row("StaticRegexFullMatch", "ab", pattern="a|ab"),
     rejected("RegexFullMatch", TEXTS, "(a"),
     rejected("RegexReplace", TEXTS, "(?=a)", ""),

@@ -18,7 +18,7 @@ from tensorkiln.ops.text.patterns import compiled
 # One character or class, perhaps repeated, and what follows it.
 _CHOICE = re.compile(
     r"""(?P<members>
-            \[ \^?+ (?: \[:\^?[a-z]+:\] | \\[^QE] | \[(?!:) | [^\\\[\]] )++ \]
+            \[ \^?+ (?: (?<!-) \[:\^?[a-z]+:\] | \\[^QE] | \[(?!:) | [^\\\[\]] )++ \]
           | \\[pP] (?: \{\^?\w+\} | [A-Z] )
           | \\x (?: \{[0-9a-fA-F]+\} | [0-9a-fA-F]{2} )
           | \\[dswDSWafnrtv\W]

@@ -1,24 +1,28 @@
-"""Regular expressions. They run on RE2, as in TensorFlow, so that matching takes linear time.
+"""Regular expressions. Matching takes linear time, as in TensorFlow.
 
-Replacing one class of characters by a fixed text is compiled.
+Most constant patterns compile to automata, and one class of characters to a plain loop. The others run on RE2.
 """
 
 from __future__ import annotations
 
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from itertools import islice
 
 from tensorkiln.dtypes import BOOL, Array
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.hlo import Value, code_points
+from tensorkiln.hlo.routines.automata import MatchAutomaton, ReplaceMatches
 from tensorkiln.hlo.routines.replacing import WIDE_CHARACTER, CharacterClass, ReplaceCharacters
 from tensorkiln.ops.attribute_kinds import Attrs
+from tensorkiln.ops.context import LoweringContext
 from tensorkiln.ops.host_arrays import attribute_bytes, map_elements, scalar
 from tensorkiln.ops.registry import HostKernels, Lowerings
 from tensorkiln.ops.shape_rules import like_first
+from tensorkiln.ops.symbolic import NeedsHostError
+from tensorkiln.ops.text import automata
 from tensorkiln.ops.text.character_classes import as_choices
 from tensorkiln.ops.text.patterns import Regex, compiled
 from tensorkiln.support import memory
@@ -26,11 +30,14 @@ from tensorkiln.support import memory
 op = Lowerings(__name__, cpu_only=True)
 host_op = HostKernels(__name__)
 
+_Compiled = Callable[[Value], Value]
+
+_MAX_COPIES = 8  # of the match in a compiled rewrite
 _REWRITE_PIECE = re.compile(rb"\\(\d)|\\(\\)|([^\\]+)|\\")
 _CHARACTER = re.compile(WIDE_CHARACTER)
 # One character or class, perhaps repeated, that makes no difference among the characters beyond ASCII.
 _SIMPLE_PATTERN = re.compile(
-    rb"""(?: \[ \^?+ (?: \[:\^?[a-z]+:\] | \\[dswDSWafnrtv\W] | \[(?!:) | [^\\\[\]] )++ \]
+    rb"""(?: \[ \^?+ (?: (?<!-) \[:\^?[a-z]+:\] | \\[dswDSWafnrtv\W] | \[(?!:) | [^\\\[\]] )++ \]
            | \\[dswDSWafnrtv\W]
            | [^\\\[\](){}.^$|?*+]
          ) (?P<repeats> \+ )?""",
@@ -143,16 +150,72 @@ def static_regex_replace(strings: Array, *, pattern: str, rewrite: str, replace_
     return _replace(strings, attribute_bytes(pattern), attribute_bytes(rewrite), replace_global)
 
 
+def _known_text(text: Value, context: LoweringContext) -> bytes:
+    known = context.known(text)
+    if known is None or known.ndim:
+        raise NeedsHostError("a pattern or rewrite that is not one constant runs in Python")
+    return bytes(known.item())
+
+
+def _compiled_match(pattern: bytes) -> _Compiled | None:
+    automaton = automata.for_full_match(pattern)
+    return automaton and (lambda strings: MatchAutomaton((strings,), automaton))
+
+
+def _compiled_replace(pattern: bytes, rewrite: bytes, everywhere: bool) -> _Compiled | None:
+    if b"\\" not in rewrite and (characters := _as_class(pattern)):
+        return lambda strings: ReplaceCharacters((strings,), characters, rewrite, everywhere)
+    (pieces, is_valid), search = _parse_rewrite(rewrite), automata.for_search(pattern)
+    groups = [piece for piece in pieces if isinstance(piece, int)]
+    if not (search and is_valid and max(groups, default=0) <= search.is_one_group and len(groups) <= _MAX_COPIES):
+        return None
+    around = [b""]
+    for piece in pieces:
+        if isinstance(piece, int):
+            around.append(b"")
+        else:
+            around[-1] += piece
+    return lambda strings: ReplaceMatches((strings,), search.forwards, search.backwards, tuple(around), everywhere)
+
+
+def _lower(lowering: _Compiled | None, strings: Value) -> Value:
+    if not lowering:
+        raise NeedsHostError("this pattern runs in Python")
+    return lowering(strings)
+
+
+@op("RegexFullMatch")
+def lower_full_match(strings: Value, pattern: Value, *, context: LoweringContext) -> Value:
+    return _lower(_compiled_match(_known_text(pattern, context)), strings)
+
+
+@op("StaticRegexFullMatch")
+def lower_static_full_match(strings: Value, *, pattern: str) -> Value:
+    return _lower(_compiled_match(attribute_bytes(pattern)), strings)
+
+
+@op("RegexReplace")
+def lower_replace(
+    strings: Value, pattern: Value, rewrite: Value, *, replace_global: bool, context: LoweringContext
+) -> Value:
+    texts = _known_text(pattern, context), _known_text(rewrite, context)
+    return _lower(_compiled_replace(*texts, replace_global), strings)
+
+
 @op("StaticRegexReplace")
-def replace_characters(strings: Value, *, pattern: str, rewrite: str, replace_global: bool) -> Value:
-    characters = _as_class(attribute_bytes(pattern))
-    assert characters
-    return ReplaceCharacters((strings,), characters, attribute_bytes(rewrite), replace_global)
+def lower_static_replace(strings: Value, *, pattern: str, rewrite: str, replace_global: bool) -> Value:
+    return _lower(_compiled_replace(attribute_bytes(pattern), attribute_bytes(rewrite), replace_global), strings)
 
 
-def _needs_re2(attrs: Attrs) -> bool:
-    return "\\" in attrs.get("rewrite", "") or _as_class(attribute_bytes(attrs.get("pattern", ""))) is None
+def _match_needs_re2(attrs: Attrs) -> bool:
+    return not _compiled_match(attribute_bytes(attrs.get("pattern", "")))
 
 
-host_op.shapes("StaticRegexReplace", when=_needs_re2)(like_first)
-host_op.shapes("RegexFullMatch", "StaticRegexFullMatch", "RegexReplace")(like_first)
+def _replace_needs_re2(attrs: Attrs) -> bool:
+    pattern, rewrite = (attribute_bytes(attrs.get(name, "")) for name in ("pattern", "rewrite"))
+    return not _compiled_replace(pattern, rewrite, everywhere=True)
+
+
+host_op.shapes("StaticRegexFullMatch", when=_match_needs_re2)(like_first)
+host_op.shapes("StaticRegexReplace", when=_replace_needs_re2)(like_first)
+host_op.shapes("RegexFullMatch", "RegexReplace")(like_first)
