@@ -42,8 +42,10 @@ def _register(name: str, always_around_offset: bool) -> None:
         indices, inside = [hlo.iota(I32, grid)], hlo.constant(True)
         for axis in (1, 2):
             start = corner(hlo.index_axis(offsets, 1, axis - 1), images.shape[axis], grid[axis], centered, normalized)
-            indices.append(hlo.broadcast(start, grid, [0]) + hlo.iota(I32, grid, axis))
-            inside &= (indices[-1] >= 0) & (indices[-1] < images.shape[axis])
+            line = (grid[0], grid[axis])
+            places = hlo.broadcast(start, line, [0]) + hlo.iota(I32, line, 1)
+            indices.append(hlo.broadcast(places, grid, [0, axis]))
+            inside &= hlo.broadcast((places >= 0) & (places < images.shape[axis]), grid, [0, axis])
         if noise != "zero":
             problem = 'a glimpse reaches past the image, which is supported only with noise="zero"'
             hlo.check(hlo.reduce_all(inside), problem, error=UnimplementedError)
