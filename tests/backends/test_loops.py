@@ -40,6 +40,8 @@ CASES = {
     "odd reshape": (lambda x, y: hlo.reshape(hlo.transpose(x, [1, 0]), [15, 14]) + y, "s32[10,21]", "s32[14]"),
     "strided": (lambda x: hlo.reverse(hlo.slice(x, [1, 2], [9, 70], [3, 2]), [1]), "u8[9,70]"),
     "pad": (lambda x: hlo.pad(x + 1, 7, [1, -2], [2, 5], [0, 1]), "f32[4,21]"),
+    "pad pixels": (lambda x: hlo.pad(x + 1, 7, [1, -1, 0, 0], [0, 3, 0, 0]), "f32[3,29,2,2]"),
+    "a row's end in pieces": (lambda x: hlo.reduce_window([x], [0], hlo.add, [3, 1], [2, 1]), "f32[9,125]"),
     "pad rows": (lambda x: hlo.pad(x, 0, [2, 1, 0], [1, 1, 0]), "f32[5,6,24]"),
     "concatenate": (lambda x, y: hlo.concatenate([x, -y, x], 1), "f32[5,13]", "f32[5,22]"),
     "concatenate inside": (lambda x, y: hlo.concatenate([x, hlo.exp(y)], 1) * 2, "f32[5,13]", "f32[5,22]"),

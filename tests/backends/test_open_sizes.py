@@ -157,6 +157,8 @@ CASES = {
     ),
     "short rows moved apart": case(lambda x: hlo.transpose(x, [1, 0, 2]) + 1, "f32[n0_100,n1,19]", PAIRS),
     "pad": case(lambda x: hlo.pad(x, 5, [1, 2], [0, -x.shape[1] % 8]), "f32[n0,n1]", PAIRS),
+    "padded pixels": case(lambda x: hlo.pad(x, 5, [1, 2, 0], [0, 3, 0]), "f32[n0,n1,3]", PAIRS),
+    "spread pixels": case(lambda x: hlo.pad(x, 5, [0, -1, 0], [0, 2, 0], [0, 1, 0]), "u8[n0,n1,4]", PAIRS),
     "interior pad": case(lambda x: hlo.pad(x, 5, [0, 1], [0, 1], [1, 2]), "f32[n0,n1]", PAIRS),
     "concatenate": case(lambda x, y: hlo.concatenate([x, y, x], 1), "f32[n0,n1] f32[n0,n2]", TRIPLES),
     "concatenate inside": case(lambda x, y: hlo.concatenate([x, y], 1) * 2, "f32[n0,n1] f32[n0,n2]", TRIPLES),

@@ -29,6 +29,10 @@ def test_every_value_decodes(dtype, target):
 def test_every_value_survives_a_round_trip_bit_for_bit(dtype, target):
     found = apply_lanewise(lambda x: storage.encode(storage.decode(x, dtype), dtype), [EVERY_PATTERN], U16, target)
     np.testing.assert_array_equal(found, EVERY_PATTERN)
+    # In one kernel, `encode` may just hand back what was decoded.
+    wide = apply_lanewise(lambda x: storage.decode(x, dtype), [EVERY_PATTERN], F32, target)
+    found = apply_lanewise(lambda x: storage.encode(x, dtype), [wide], U16, target)
+    np.testing.assert_array_equal(found, EVERY_PATTERN)
 
 
 def test_every_rounding_boundary_encodes(dtype, target):
