@@ -370,19 +370,28 @@ def _atomic(out: _Printer, it: Statement, pointer: Statement, value: Statement |
     return out.let(f"atomicrmw {action} {out.typed(pointer)}, {out.typed(value)} {order}")
 
 
+def _held(out: _Printer, kind: Kind) -> Kind:
+    """LLVM carries a vector of several registers round a loop lane by lane, unless it is a power of two long."""
+    is_wide = kind.lanes > 1 and kind.lanes * kind.dtype.itemsize > out.target.vector_bytes
+    return Kind(kind.dtype, power_of_two(kind.lanes)) if is_wide else kind
+
+
 @_rule(Op.LOCAL)
 def _local(out: _Printer, it: Statement) -> str:
-    return out.allocate(_type(it.kind))
+    return out.allocate(_type(_held(out, it.kind)))
 
 
 @_rule(Op.READ)
 def _read(out: _Printer, it: Statement, local: Statement) -> str:
-    return out.let(f"load {_type(it.kind)}, ptr {out.name(local)}, align 8")
+    held = _held(out, it.kind)
+    return _resized(out, out.let(f"load {_type(held)}, ptr {out.name(local)}, align 8"), held, it.kind.lanes)
 
 
 @_rule(Op.WRITE)
 def _write(out: _Printer, it: Statement, local: Statement, value: Statement) -> None:
-    out.do(f"store {out.typed(value)}, ptr {out.name(local)}, align 8")
+    held = _held(out, value.kind)
+    vector = _resized(out, out.name(value), value.kind, held.lanes)
+    out.do(f"store {_type(held)} {vector}, ptr {out.name(local)}, align 8")
 
 
 @_rule(Op.FOR)
