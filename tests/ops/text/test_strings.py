@@ -112,6 +112,7 @@ test_regular_expressions = table(
     rejected("StaticRegexReplace", TEXTS, pattern="[z-a]", rewrite=""),
     Row("StaticRegexReplace", ["A]B]", "a:]"], pattern="[A-[:alpha:]]", rewrite="_"),
     Row("StaticRegexFullMatch", "ab", pattern="a|ab"),
+    Row("RegexReplace", [b"\xe0\x80\x80", b"\xf0\x8f\x80\x80", b"\xf4\x90\x80\x80", b"\xed\xa0\x80"], "a*", "_"),
     rejected("RegexFullMatch", TEXTS, "(a"),
     rejected("RegexReplace", TEXTS, "(?=a)", ""),
 )

@@ -34,7 +34,8 @@ _Compiled = Callable[[Value], Value]
 
 _MAX_COPIES = 8  # of the match in a compiled rewrite
 _REWRITE_PIECE = re.compile(rb"\\(\d)|\\(\\)|([^\\]+)|\\")
-_CHARACTER = re.compile(WIDE_CHARACTER)
+# What RE2 steps over after an empty match. Unlike its classes, it takes no overlong form and nothing past U+10FFFF.
+_CHARACTER = re.compile(rb"(?!\xe0[\x80-\x9f]|\xf0[\x80-\x8f]|\xf4[\x90-\xbf])(?:%b)" % WIDE_CHARACTER)
 # One character or class, perhaps repeated, that makes no difference among the characters beyond ASCII.
 _SIMPLE_PATTERN = re.compile(
     rb"""(?: \[ \^?+ (?: (?<!-) \[:\^?[a-z]+:\] | \\[dswDSWafnrtv\W] | \[(?!:) | [^\\\[\]] )++ \]
