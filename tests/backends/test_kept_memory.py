@@ -1,14 +1,17 @@
 """What a huge call has taken is returned, and does not count against a later call."""
 
+import ctypes
 import tracemalloc
 
 import numpy as np
+import pytest
 from support.backend_testing import traced
 
 from tensorkiln import hlo
 from tensorkiln.backends import recycling
 from tensorkiln.backends.cpu import CpuBackend
 from tensorkiln.dtypes import F32
+from tensorkiln.errors import ResourceExhaustedError
 from tensorkiln.hlo import TensorType
 
 MIB = 1 << 20
@@ -36,3 +39,25 @@ def test_a_small_call_returns_the_memory_of_a_huge_one(monkeypatch):
         assert tracemalloc.get_traced_memory()[0] < MIB
     finally:
         tracemalloc.stop()
+
+
+def test_an_arena_keeps_its_pages_when_it_grows():
+    recycler = recycling.Recycler()
+    arena = recycler.take_arena(MIB)
+    ctypes.memset(arena.address, 7, MIB)
+    assert recycler.take_arena(MIB) is not arena
+    recycler.give_back(arena)
+    assert recycler.take_arena(9 * MIB) is arena and arena.size >= 9 * MIB
+    assert ctypes.string_at(arena.address + MIB - 1, 2) == b"\7\0"
+
+
+def test_a_huge_idle_arena_is_freed():
+    recycler = recycling.Recycler()
+    recycler.give_back(recycler.take_arena(200 * MIB))
+    recycler.trim()
+    assert recycler.take_arena(MIB).size == MIB
+
+
+def test_an_arena_that_cannot_be_had_is_an_error():
+    with pytest.raises(ResourceExhaustedError, match="no memory for"):
+        recycling.Recycler().take_arena(1 << 60)

@@ -194,9 +194,8 @@ class _Bound(Executable):
             Context.THREADS: module.shared.threads,
             Context.ENTRY: module.library.address(abi.ENTRY),
         }
-        self._call, self._recycled = host().call, module.shared.recycler.empty
+        self._host, self._call, self._recycler = host(), host().call, module.shared.recycler
         self._idle: list[_Workspace] = []
-        self._host = host()
         self._string_results = [i for i, type in enumerate(module.image.results) if holds(type, STRING)]
         self._grows = bool(module.image.list_headers) or module.image.string_arguments is not None
 
@@ -208,14 +207,18 @@ class _Bound(Executable):
             workspace = _Workspace(self._module.image, self._fields, len(sizes))
         if (last := workspace.frame) is not frame:
             if last and last.nbytes > _MUCH_SMALLER * frame.nbytes:
-                self._module.shared.recycler.trim()
+                self._recycler.trim()
             workspace.use_frame(frame)
-        if frame.arena_bytes >= MIN_RECYCLED_BYTES:
-            arena = self._recycled((frame.arena_bytes,), U8, False)
-            workspace.use_arena(arena.ctypes.data, frame)
+        arena = self._recycler.take_arena(frame.arena_bytes) if frame.arena_bytes >= MIN_RECYCLED_BYTES else None
+        if arena:
+            workspace.use_arena(arena.address, frame)
         run = self._run_numbers if self._module.image.string_arguments is None else self._run_with_strings
-        # If it fails, the workspace goes, with lists that may be huge.
-        results = run(workspace, frame, arguments, deadline, sizes)
+        try:
+            # If it fails, the workspace goes, with lists that may be huge.
+            results = run(workspace, frame, arguments, deadline, sizes)
+        finally:
+            if arena:
+                self._recycler.give_back(arena)
         if self._grows:
             workspace.limit_kept_memory(self._module.image, frame)
         self._idle.append(workspace)
