@@ -27,8 +27,9 @@ class Text(NamedTuple):
 def read(strings: k.Pointer, index: k.Operand = 0) -> Text:
     """Reads an element of a tensor of strings."""
     string = strings.address(index)
-    length = k.select(string.is_null(), k.static_bytes(bytes(8)), string + LENGTH_OFFSET)
-    return Text(string + BYTES_OFFSET, length.cast(I64)[0])
+    # Even an empty one gets a mapped address: libc's masked loads are very slow on any other.
+    header = k.select(string.is_null(), k.static_bytes(bytes(_HEADER_BYTES + 1)), string + LENGTH_OFFSET)
+    return Text(header + _HEADER_BYTES, header.cast(I64)[0])
 
 
 def literal(contents: bytes) -> Text:
