@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tensorkiln.backends.cpu.kernels import text
-from tensorkiln.backends.cpu.kernels.kernel import Kernel, Phase
+from tensorkiln.backends.cpu.kernels import scanning, text
+from tensorkiln.backends.cpu.kernels.kernel import Kernel
 from tensorkiln.backends.cpu.kernels.routines import kernel
 from tensorkiln.codegen import loops as k
 from tensorkiln.codegen import storage
 from tensorkiln.codegen.indexing import Bound
 from tensorkiln.dtypes import BOOL, I64, U16
 from tensorkiln.hlo.routines.automata import Automaton, MatchAutomaton, ReplaceMatches
-from tensorkiln.hlo.sizes import hint
 from tensorkiln.support.target import Target
 
 _CYCLES_PER_STRING = 400
@@ -50,11 +49,10 @@ def _scan(it: Automaton, string: text.Text, start: k.Number, stop: k.Number, ste
 @kernel(MatchAutomaton)
 def match_automaton(it: MatchAutomaton, target: Target) -> Kernel:
     def emit(buffers: Sequence[k.Pointer], begin: Bound, end: Bound) -> None:
-        for i in k.loop(begin, end):
-            string = text.read(buffers[0], i)
+        for i, string in scanning.each_string(buffers[0], begin, end):
             buffers[1][i] = storage.encode(_scan(it.automaton, string, k.constant(0), string.length, 1) >= 0, BOOL)
 
-    return Kernel([Phase(it.size, _CYCLES_PER_STRING * hint(it.size), emit, it.size)])
+    return scanning.row_kernel(it.size, _CYCLES_PER_STRING, emit)
 
 
 def _replace(it: ReplaceMatches, string: text.Text, output: k.Pointer | None) -> k.Number:
@@ -89,9 +87,8 @@ def replace_matches(it: ReplaceMatches, target: Target) -> Kernel:
 
     def emit(buffers: Sequence[k.Pointer], begin: Bound, end: Bound) -> None:
         heap = text.Heap()
-        for i in k.loop(begin, end):
-            string = text.read(buffers[0], i)
+        for i, string in scanning.each_string(buffers[0], begin, end):
             most = _replace(it, string, None) if may_grow else string.length
             buffers[1][i] = heap.finish(_replace(it, string, heap.reserve(most)))
 
-    return Kernel([Phase(it.size, _CYCLES_PER_STRING * hint(it.size), emit, it.size)])
+    return scanning.row_kernel(it.size, _CYCLES_PER_STRING, emit)
