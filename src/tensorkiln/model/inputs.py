@@ -7,7 +7,6 @@ from typing import TypeGuard
 import numpy as np
 
 from tensorkiln import dtypes
-from tensorkiln.backends.cpu.runtime.host import holds_only_bytes
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.frontends.specs import TensorSpec, shape_text
@@ -22,7 +21,7 @@ def is_ready(value: object, spec: TensorSpec) -> TypeGuard[Array]:
     if type(value) is not np.ndarray or (dtype := value.dtype) != spec.dtype or not fits(value.shape, spec.shape):
         return False
     flags = value.flags
-    is_plain = holds_only_bytes(value) if dtype.kind == "O" else spec.dtype in dtypes.PLAIN
+    is_plain = _holds_only_bytes(value) if dtype.kind == "O" else spec.dtype in dtypes.PLAIN
     return is_plain and flags.c_contiguous and flags.aligned
 
 
@@ -53,10 +52,16 @@ def _natural_dtype(value: object) -> DType:
     return dtypes.STRING if dtype.kind in "OSUT" else dtype if dtype.isnative else dtype.newbyteorder()
 
 
+def _holds_only_bytes(objects: Array) -> bool:
+    from tensorkiln.backends.cpu.runtime.host import holds_only_bytes  # A model that is only inspected needs none.
+
+    return holds_only_bytes(objects)
+
+
 def _strings(value: object) -> Array:
     # Not by way of NumPy's own strings, which drop trailing zero bytes.
     array = np.asarray(value, object)
-    if holds_only_bytes(array):
+    if _holds_only_bytes(array):
         return array
     return np.fromiter(map(_to_bytes, array.flat), object, array.size).reshape(array.shape)
 
