@@ -22,10 +22,12 @@ else:
     def __getattr__(name: str) -> object:
         if name not in __dir__():
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        if name == "ray":
+            return import_module(".ray", __name__)
         with collector.paused():
-            if name == "ray":
-                return import_module(".ray", __name__)
-            return getattr(import_module(".model.functions" if name == "Function" else ".model", __name__), name)
+            module = import_module(".model.functions" if name == "Function" else ".model", __name__)
+            collector.promote_all()
+        return globals().setdefault(name, getattr(module, name))
 
 
 def __dir__() -> list[str]:

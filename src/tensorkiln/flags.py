@@ -7,12 +7,13 @@ import re
 import shlex
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import field, fields, replace
 from pathlib import Path
 from typing import Any
 
 from tensorkiln.errors import InvalidArgumentError, NotFoundError, OpError, nearest
 from tensorkiln.support.locks import Lock
+from tensorkiln.support.records import dataclass
 
 # Not shlex's own comments, which may start inside a word, and so would cut a path such as c#/dumps short.
 _COMMENT = re.compile(r"""("[^"]*"|'[^']*')|(?<!\S)#.*""")
@@ -72,7 +73,7 @@ class Flags:
     tf_xla_auto_jit: int = _flag(0, _auto_jit, "N", "-1 turns clustering off.")
     tf_xla_min_cluster_size: int = _flag(2, _at_least(0), "N", "The fewest ops in a cluster.")
     tf_xla_max_cluster_size: int = _flag(2**31 - 1, _at_least(1), "N", "The most ops in a cluster.")
-    xla_dump_to: Path | None = _flag(  # noqa: RUF009
+    xla_dump_to: Path | None = _flag(
         None, _folder, "DIR", "Writes the HLO after each pass, the schedule, LLVM IR and assembly there."
     )
     xla_disable_hlo_passes: tuple[str, ...] = _flag((), _names, "A,B", "Skips these passes, unless they are required.")

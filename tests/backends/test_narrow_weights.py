@@ -28,7 +28,7 @@ def wide(x):
 
 def largest_prepared(module):
     """Gives the dtype of the largest array that the module makes of its weights."""
-    made = [parse(text).results[0] for text, _ in module.image.weights if text]
+    made = [x.computation.results[0] for x in module.image.weights if x.computation]
     return max(made, key=lambda x: x.nbytes).dtype
 
 

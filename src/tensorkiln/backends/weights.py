@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 import weakref
 from collections.abc import Hashable, Sequence
-from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
 from tensorkiln.dtypes import COMPLEX, F32, STRING, U8, Array, real_part
 from tensorkiln.hlo import Computation, TensorType, evaluate
 from tensorkiln.hlo.ir import Parameter, Reshape, Value, post_order
-from tensorkiln.hlo.parser import parse
 from tensorkiln.hlo.primitives import Concatenate, Dot
 from tensorkiln.hlo.printer import to_text
 from tensorkiln.hlo.sizes import round_up
@@ -21,11 +21,16 @@ from tensorkiln.support.buffers import ALIGNMENT, aligned_empty
 from tensorkiln.support.helper_threads import map_with_helpers
 from tensorkiln.support.target import flushing_denormals
 
-# HLO that makes one array, or None for a weight that is used as it is, and the positions of the weights that it takes.
-Recipe = tuple[str | None, tuple[int, ...]]
-
 _BYTES_WORTH_A_THREAD = 4 << 20
 _SERIAL_BLAS_PRODUCTS, _LEAST_STRIP = 1 << 18, 256
+
+
+class Recipe(NamedTuple):
+    """Makes one array from some of a program's weights."""
+
+    computation: Computation | None  # None for a weight that is used as it is
+    digest: str  # equal for equal computations
+    sources: tuple[int, ...]  # the positions of the weights that it takes
 
 
 def _empty_together(types: Sequence[TensorType]) -> list[Array]:
@@ -41,10 +46,12 @@ def _empty_together(types: Sequence[TensorType]) -> list[Array]:
 def recipes_of(computation: Computation) -> list[Recipe]:
     """One for each result. Each is computed by itself, so that few intermediate copies exist at once."""
     position, recipes = {x: i for i, x in enumerate(computation.parameters)}, []
+    distinct: dict[str, Computation] = {}  # The layers of a network have few.
     for result in computation.results:
         sources = [x for x in post_order([result]) if isinstance(x, Parameter)]
-        text = None if result in position else to_text(Computation(sources, [result]))
-        recipes.append((text, tuple(position[x] for x in sources)))
+        positions, own = tuple(position[x] for x in sources), Computation(sources, [result])
+        digest = hashlib.sha256(to_text(own).encode()).hexdigest()
+        recipes.append(Recipe(None if result in position else distinct.setdefault(digest, own), digest, positions))
     return recipes
 
 
@@ -84,17 +91,16 @@ class PreparedWeights:
     def prepare(
         self, recipes: Sequence[Recipe], weights: Sequence[Array], identities: Sequence[Hashable]
     ) -> list[Array]:
-        keys = [(text, *(identities[i] for i in sources)) for text, sources in recipes]
+        keys = [(recipe.digest, *(identities[i] for i in recipe.sources)) for recipe in recipes]
         arrays: dict[Hashable, Array] = {}
         missing: dict[Hashable, tuple[Computation, list[Array]]] = {}
-        parsed = cache(parse)  # the layers of a network have few distinct recipes
-        for key, (text, sources) in zip(keys, recipes):
-            if text is None:
+        for key, (computation, _, sources) in zip(keys, recipes):
+            if computation is None:
                 arrays[key] = weights[sources[0]]
             elif (array := self._arrays.get(key)) is not None:
                 arrays[key] = array
             else:
-                missing[key] = parsed(text), [_as_real(weights[i]) for i in sources]
+                missing[key] = computation, [_as_real(weights[i]) for i in sources]
 
         fresh = _empty_together([recipe.results[0].tensor for recipe, _ in missing.values()])
         threads = min(self._threads, sum(x.nbytes for x in fresh) // _BYTES_WORTH_A_THREAD)

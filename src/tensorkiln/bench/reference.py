@@ -8,7 +8,6 @@ import multiprocessing
 import os
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from types import ModuleType
@@ -19,6 +18,7 @@ import numpy as np
 from tensorkiln.bench.timing import Measurement, Stopwatch, measure
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import UnavailableError, UnknownError
+from tensorkiln.support.records import dataclass
 
 if TYPE_CHECKING:
     from tensorkiln.formats.messages import Message

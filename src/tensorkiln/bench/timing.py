@@ -5,11 +5,11 @@ from __future__ import annotations
 import statistics
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 from tensorkiln.support import procfs
 from tensorkiln.support.profiling import Part, Profile, Work
+from tensorkiln.support.records import dataclass
 
 Result = TypeVar("Result")
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
 from tensorkiln import dtypes, ops
 from tensorkiln.bridge.survey import UNSTRUCTURED, Survey
@@ -19,6 +19,7 @@ from tensorkiln.graph.frames import NEXT_ITERATIONS, Frame, find_frames
 from tensorkiln.graph.nodes import ARGUMENT, VARIABLES, Callee, Endpoint, Function, Node, callees_of
 from tensorkiln.graph.pruning import needed_nodes, predecessors
 from tensorkiln.graph.subgraphs import TensorTypes, closure, extract, outside_inputs
+from tensorkiln.support.records import dataclass
 
 # The op of a node that stands for a cluster. Its attribute "f" is the cluster's function.
 CLUSTER = "_Cluster"

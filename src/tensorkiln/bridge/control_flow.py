@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import reduce
 from typing import Protocol
 
@@ -20,6 +19,7 @@ from tensorkiln.hlo import Value
 from tensorkiln.hlo.tracing import switch_traced
 from tensorkiln.ops.context import TracingContext
 from tensorkiln.ops.symbolic import UNSET, Choice, NotCompilableError, OptionalValue, Stacked, Traced
+from tensorkiln.support.records import dataclass
 
 
 class RegionTracer(TracingContext, Protocol):

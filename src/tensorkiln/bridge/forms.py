@@ -7,7 +7,7 @@ that varies at run time. Only those parts are carried.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 from tensorkiln import hlo
@@ -31,6 +31,7 @@ from tensorkiln.ops.symbolic import (
     Traced,
     common_element,
 )
+from tensorkiln.support.records import dataclass
 
 # A `Traced` or a tuple of them, in which a type may stand for any HLO value, even in a field of a list or an optional.
 # No static type can say that. A value is a form too: the one in which nothing varies.

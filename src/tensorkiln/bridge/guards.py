@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple, TypeAlias, cast
 
@@ -11,13 +10,13 @@ from tensorkiln import hlo
 from tensorkiln.backends.base import SizeValues
 from tensorkiln.backends.device_arrays import TENSORS, Tensor, on_host
 from tensorkiln.dtypes import DType
-from tensorkiln.hlo.parser import parse
 from tensorkiln.hlo.size_functions import Predicate, predicate
 from tensorkiln.hlo.sizes import Condition
 from tensorkiln.hlo.specialization import specialize
 from tensorkiln.hlo.types import fits
 from tensorkiln.ops.resources import HostValue, Table, Variable
 from tensorkiln.support.locks import cached_property
+from tensorkiln.support.records import dataclass
 
 
 class AxisSize(NamedTuple):
@@ -47,7 +46,13 @@ class ComputedInteger(NamedTuple):
 
 
 SymbolSource: TypeAlias = AxisSize | VariableAxis | FedInteger | ComputedInteger
-_parsed = lru_cache(maxsize=256)(parse)
+
+
+@lru_cache(maxsize=256)
+def _parsed(text: str) -> hlo.Computation:
+    from tensorkiln.hlo.parser import parse  # Few programs have such a symbol.
+
+    return parse(text)
 
 
 def symbol_value(

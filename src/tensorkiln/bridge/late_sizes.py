@@ -11,7 +11,7 @@ import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import partial, reduce
 from operator import add, and_
 from typing import NamedTuple, TypeVar
@@ -35,6 +35,7 @@ from tensorkiln.hlo.structure import Check, SetSizes, SizeCheck, Store, While
 from tensorkiln.hlo.tracing import current_scope, set_sizes
 from tensorkiln.limits import MAX_LATE_SIZE
 from tensorkiln.ops.symbolic import DataDependentError
+from tensorkiln.support.records import dataclass
 
 Result = TypeVar("Result")
 _Path = tuple[Condition, ...]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import NamedTuple
 
 from tensorkiln.bridge.guards import Guards, SymbolSource
@@ -15,6 +15,7 @@ from tensorkiln.hlo.ir import Parameter
 from tensorkiln.hlo.types import holds
 from tensorkiln.ops.resources import Resource, Variable
 from tensorkiln.ops.symbolic import NotCompilableError
+from tensorkiln.support.records import dataclass
 
 # A node, and the ports of the outputs that its call gives.
 Called = tuple[Node, tuple[int, ...]]

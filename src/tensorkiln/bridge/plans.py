@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tensorkiln.graph.nodes import ARGUMENT, CALLS, Endpoint, Function, Node, callees_of
 from tensorkiln.graph.pruning import execution_order
 from tensorkiln.limits import MAX_COMPILED_DEPTH
 from tensorkiln.ops.control.functional import BRANCHES, LOOPS
+from tensorkiln.support.records import dataclass
 
 _IDENTITIES = ("Identity", "IdentityN", "RefIdentity", "StopGradient", "Snapshot")
 _FORWARDERS = {*_IDENTITIES, *CALLS, *BRANCHES, *LOOPS}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import partial
 from typing import cast
 
@@ -47,6 +47,7 @@ from tensorkiln.ops.symbolic import (
     Traced,
 )
 from tensorkiln.support import deadlines
+from tensorkiln.support.records import dataclass
 
 # A constant with more elements than this is a weight.
 _LARGEST_LITERAL = 64

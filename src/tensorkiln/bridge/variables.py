@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import NamedTuple
 
 from tensorkiln import dtypes, hlo
@@ -16,6 +16,7 @@ from tensorkiln.hlo.sizes import identical, is_fixed, is_late
 from tensorkiln.ops.resources import Table, Variable
 from tensorkiln.ops.state.variables import uninitialized
 from tensorkiln.ops.symbolic import NotCompilableError, TableHandle
+from tensorkiln.support.records import dataclass
 
 
 class Replacement(NamedTuple):

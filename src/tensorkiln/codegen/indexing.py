@@ -8,7 +8,6 @@ Factors and bounds may be open sizes. What cannot be proved of those is left to 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import TypeAlias
 
 from tensorkiln import dtypes
@@ -25,6 +24,7 @@ from tensorkiln.hlo.sizes import (
     long_division,
     product,
 )
+from tensorkiln.support.records import dataclass
 
 _UNBOUNDED = 1 << 52
 _I32_LIMIT = (1 << 31) - 1

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import Enum, auto
 from typing import TypeAlias, cast
 
@@ -12,6 +12,7 @@ from tensorkiln.hlo import Instruction
 from tensorkiln.hlo.sizes import Dim, is_late
 from tensorkiln.hlo.structure import Check
 from tensorkiln.hlo.types import TensorType, Type
+from tensorkiln.support.records import dataclass
 
 
 class Space(Enum):

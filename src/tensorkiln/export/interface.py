@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import NamedTuple
 
 from tensorkiln.errors import InvalidArgumentError, NotFoundError, nearest
@@ -12,6 +12,7 @@ from tensorkiln.frontends.source import NamedTensor, Source
 from tensorkiln.frontends.specs import TensorSpec
 from tensorkiln.graph.nodes import PLACEHOLDERS, Node
 from tensorkiln.model.calls import Call, pruned
+from tensorkiln.support.records import dataclass
 
 
 class CallerVariable(NamedTuple):

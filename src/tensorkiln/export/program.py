@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import NamedTuple, TypeAlias
 
 from tensorkiln.dtypes import Array
 from tensorkiln.hlo import Computation, TensorType
+from tensorkiln.support.records import dataclass
 
 FixedShape: TypeAlias = tuple[int, ...]
 

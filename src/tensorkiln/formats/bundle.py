@@ -8,6 +8,7 @@ import os
 import re
 import shutil
 import struct
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -23,8 +24,8 @@ from tensorkiln.formats.encoding import checksum, read_varints, varints
 from tensorkiln.formats.messages import Message
 from tensorkiln.formats.slices import Sliced
 from tensorkiln.formats.table import read_table, write_table
-from tensorkiln.formats.wire import read_bytes
 from tensorkiln.support import files
+from tensorkiln.support.buffers import aligned_empty
 
 _HEADER_KEY = b""
 _DATA_FILE = re.compile(r"(?P<prefix>.*)\.data-\d{5}-of-(?P<shards>\d{5})", re.DOTALL)
@@ -44,6 +45,25 @@ def _key(name: str) -> bytes:
     return name.encode(errors="surrogateescape")
 
 
+class _DataFile:
+    """An open shard, from which several threads may read at once."""
+
+    def __init__(self, prefix: Path, shard: int, shards: int) -> None:
+        self.shard, self.path = shard, _data_path(prefix, shard, shards)
+        with files.opened(self.path) as file:
+            self.size, self._descriptor = file.seek(0, os.SEEK_END), os.dup(file.fileno())
+        weakref.finalize(self, os.close, self._descriptor)
+
+    def read(self, offset: int, size: int) -> Array:
+        data, done = aligned_empty((size,), dtypes.U8), 0
+        with files.accessing(self.path):
+            while done < size:  # One call reads at most 2 GiB.
+                if not (count := os.preadv(self._descriptor, [data.data[done:]], offset + done)):
+                    raise DataLossError("the file is cut short")
+                done += count
+        return data
+
+
 class Bundle(Mapping[str, Array]):
     """A V2 checkpoint. It reads and verifies a tensor each time that it is looked up."""
 
@@ -57,6 +77,7 @@ class Bundle(Mapping[str, Array]):
             self._header = messages.parse(messages.BundleHeaderProto, self._entries.pop(_HEADER_KEY))
         self._byte_order: Literal["little", "big"] = "big" if self._header.endianness else "little"
         self.shards: int = self._header.num_shards
+        self._last_file: _DataFile | None = None
         self.digest = hashlib.sha256(table).hexdigest()  # The index has each tensor's checksum.
 
     def __iter__(self) -> Iterator[str]:
@@ -96,13 +117,13 @@ class Bundle(Mapping[str, Array]):
         return Sliced(shape, [(region, self._read(name, entry)) for region, entry in zip(regions, entries)])
 
     def _read(self, name: str, entry: Message) -> Array:
-        path = _data_path(self._prefix, entry.shard_id, self.shards)
-        with files.opened(path) as file, files.decoding(path):
+        if (file := self._last_file) is None or file.shard != entry.shard_id:
+            file = self._last_file = _DataFile(self._prefix, entry.shard_id, self.shards)
+        with files.decoding(file.path):
             dtype, shape = tensors.to_element_dtype(entry.dtype), tensors.to_known_shape(entry.shape)
-            if min(entry.offset, entry.size) < 0 or entry.offset + entry.size > file.seek(0, os.SEEK_END):
+            if min(entry.offset, entry.size) < 0 or entry.offset + entry.size > file.size:
                 raise DataLossError(f"it ends before the tensor {name!r} does")
-            file.seek(entry.offset)
-            data = read_bytes(file, entry.size)
+            data = file.read(entry.offset, entry.size)
             if dtype == dtypes.STRING:
                 lengths, start = read_varints(data.data, math.prod(shape))
                 found = checksum(_fixed_lengths(lengths, self._byte_order), data[start:])

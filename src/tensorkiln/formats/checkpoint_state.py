@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 import re
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from tensorkiln.formats import messages
 from tensorkiln.support import files
+from tensorkiln.support.records import dataclass
 
 FILE_NAME = "checkpoint"
 

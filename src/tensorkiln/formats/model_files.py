@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from io import BufferedReader
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
@@ -16,6 +15,7 @@ from tensorkiln.formats.messages import GraphDef, Message, MessageClass, MetaGra
 from tensorkiln.formats.tensors import Contents
 from tensorkiln.support import files
 from tensorkiln.support.files import quoted
+from tensorkiln.support.records import dataclass
 
 INIT_SIGNATURE = "__saved_model_init_op"
 

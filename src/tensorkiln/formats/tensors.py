@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 import ml_dtypes
 import numpy as np
@@ -16,6 +15,7 @@ from tensorkiln.formats.encoding import read_varints
 from tensorkiln.formats.messages import Message, TensorProto, VariantTensorDataProto, parse
 from tensorkiln.limits import MAX_RANK, MAX_REPEATED_BYTES, MAX_TENSOR_BYTES
 from tensorkiln.support.buffers import aligned_copy, aligned_empty
+from tensorkiln.support.records import dataclass
 
 Shape = tuple[int, ...]
 Contents = Mapping[int, Array]  # large tensors' bytes, by their `content_key`

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import NamedTuple
 
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.frontends.source import SignatureSpec
 from tensorkiln.frontends.specs import TensorSpec
+from tensorkiln.support.records import dataclass
 
 
 class SparseTensor(NamedTuple):

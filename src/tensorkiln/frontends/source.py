@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -17,6 +16,7 @@ from tensorkiln.frontends.specs import TensorSpec
 from tensorkiln.frontends.state import NamedVariable, SavedState, SavePlan, SetupStep
 from tensorkiln.graph.importer import parse_endpoint
 from tensorkiln.graph.nodes import Endpoint, Function, Node
+from tensorkiln.support.records import dataclass
 
 if TYPE_CHECKING:
     from tensorkiln.frontends.functions import SavedFunction

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +11,7 @@ from tensorkiln.formats.slices import Region
 from tensorkiln.formats.tensors import Shape
 from tensorkiln.frontends.specs import TensorSpec, declared_spec
 from tensorkiln.graph.nodes import Endpoint, Function, Node
+from tensorkiln.support.records import dataclass
 
 
 class VariablePart(NamedTuple):

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
 from tensorkiln.errors import InvalidArgumentError, ResourceExhaustedError
 from tensorkiln.graph.nodes import Function, Node
 from tensorkiln.graph.pruning import execution_order, needed_nodes, predecessors, users_by_name
 from tensorkiln.limits import MAX_DEPTH
+from tensorkiln.support.records import dataclass
 
 SWITCHES = frozenset({"Switch", "RefSwitch"})
 MERGES = frozenset({"Merge", "RefMerge"})

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, NamedTuple, NoReturn, Protocol, TypeAlias
 
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.hlo.types import PartialShape
 from tensorkiln.support.locks import cached_property
+from tensorkiln.support.records import dataclass
 
 # The op of the nodes that stand for a function's arguments and for a request's feeds.
 ARGUMENT = "_Arg"

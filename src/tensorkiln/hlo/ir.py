@@ -10,13 +10,12 @@ definition of what is not said here.
 
 from __future__ import annotations
 
-import copy
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field, fields, make_dataclass
+from dataclasses import field, fields
 from enum import Enum, StrEnum
 from typing import ClassVar, NamedTuple, Self, TypeAlias, cast, dataclass_transform
 
@@ -39,6 +38,7 @@ from tensorkiln.hlo.types import (
     types_agree,
 )
 from tensorkiln.support.locks import cached_property
+from tensorkiln.support.records import dataclass
 
 
 class Origin(NamedTuple):
@@ -104,19 +104,6 @@ def _comparison(direction: Direction) -> Callable[[Instruction, Operand], Instru
     return lambda this, other: Compare(unify(this, other), direction)
 
 
-def _make_init_on_first_use(primitive: type[Instruction]) -> None:
-    """Compiling every primitive's `__init__` would be a tenth of a warm start, which makes few kinds of them."""
-
-    def first_use(this: Instruction, *given: object, **named: object) -> None:
-        specs = [(x.name, x.type, copy.copy(x)) for x in fields(primitive)]
-        hook = {"__post_init__": Instruction.__post_init__, "__doc__": primitive.__doc__}
-        init = vars(make_dataclass(primitive.__name__, specs, namespace=hook, eq=False, repr=False))["__init__"]
-        primitive.__init__ = init  # type: ignore[method-assign]
-        init(this, *given, **named)
-
-    primitive.__init__ = first_use  # type: ignore[method-assign, assignment]
-
-
 @dataclass_transform(eq_default=False, field_specifiers=(field,))
 @dataclass(eq=False, repr=False)
 class Instruction:
@@ -135,9 +122,7 @@ class Instruction:
     __array_ufunc__ = None  # so that `array * value` comes to __rmul__
 
     def __init_subclass__(cls) -> None:
-        cls.__doc__ = cls.__doc__ or cls.__name__  # or `dataclass` would work out a signature
-        dataclass(cls, init=False, eq=False, repr=False)
-        _make_init_on_first_use(cls)
+        dataclass(cls, eq=False, repr=False)
         cls.attribute_names = tuple(x.name for x in fields(cls)[len(fields(Instruction)) :])
         cls.primitive_name = re.sub("(?<=.)(?=[A-Z])", "-", cls.__name__).lower()
         PRIMITIVES[cls.primitive_name] = cls
@@ -334,6 +319,13 @@ class Function:
     def __call__(self, *operands: Operand) -> Value:
         return Apply(unify(*operands), self)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return _function_named, (self.name,)
+
+
+def _function_named(name: str) -> Function:
+    return FUNCTIONS[name]
+
 
 class Apply(Elementwise):
     function: Function
@@ -505,6 +497,10 @@ class Computation:
         self.parameters = tuple(parameters)
         self.results = tuple(results)
         self.token = None if isinstance(token, Token) else token
+
+    def __getstate__(self) -> dict[str, object]:
+        # With the instructions first and in order, pickle need not recurse along a chain of them.
+        return {"instructions": self.instructions} | {x: vars(self)[x] for x in ("parameters", "results", "token")}
 
     @property
     def roots(self) -> tuple[Value, ...]:

@@ -8,7 +8,7 @@ import pkgutil
 import re
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import Enum
 from functools import cache, partial
 from inspect import get_annotations
@@ -36,6 +36,7 @@ from tensorkiln.hlo.ir import (
 from tensorkiln.hlo.printer import IMPLIED
 from tensorkiln.hlo.sizes import Dim, parse_size
 from tensorkiln.hlo.types import DTYPE_NAMES, TOKEN, BoxType, ListType, RefType, TensorType, TupleType, Type
+from tensorkiln.support.records import dataclass
 
 Item = TypeVar("Item")
 

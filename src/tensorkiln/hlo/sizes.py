@@ -21,7 +21,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import Enum
 from functools import lru_cache
 from typing import NamedTuple, Protocol, SupportsIndex, TypeAlias, TypeGuard, overload
@@ -30,6 +30,7 @@ import numpy as np
 
 from tensorkiln.errors import UnimplementedError
 from tensorkiln.limits import MAX_LATE_SIZE
+from tensorkiln.support.records import dataclass
 
 DEFAULT_HINT = 64
 # A positive part is seldom zero in real calls, whatever the hints of its symbols would make it.

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from tensorkiln import dtypes
 from tensorkiln.dtypes import DType
@@ -35,6 +35,7 @@ from tensorkiln.hlo.primitives import Iota
 from tensorkiln.hlo.sizes import Dim, is_recording, split_sizes
 from tensorkiln.hlo.structure import Check, Conditional, NewRef, SetSizes, Store, While
 from tensorkiln.hlo.types import TensorType, Type
+from tensorkiln.support.records import dataclass
 
 Traceable = Callable[..., Value | Sequence[Value]]
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import TypeAlias, TypeVar
 
 from tensorkiln import dtypes
 from tensorkiln.dtypes import DType
 from tensorkiln.hlo.sizes import Dim, agree, product
+from tensorkiln.support.records import dataclass
 
 Shape: TypeAlias = tuple[Dim, ...]
 Axes: TypeAlias = tuple[int, ...]

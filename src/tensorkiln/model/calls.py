@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 
 from tensorkiln.dtypes import Array
@@ -13,6 +12,7 @@ from tensorkiln.graph.nodes import Function
 from tensorkiln.graph.pruning import prune
 from tensorkiln.model.functions import run_by_keys
 from tensorkiln.model.interface import Model, internals
+from tensorkiln.support.records import dataclass
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,8 @@ import json
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+
+from tensorkiln.support.records import dataclass
 
 _PARSERS: tuple[Callable[[str], object], ...] = (json.loads, ast.literal_eval, int, float)
 # An item of a list: a quoted string, or else a bare one, which reaches to the next comma or bracket.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from tensorkiln.backends.disk_cache import DiskCache
@@ -16,6 +16,7 @@ from tensorkiln.model.requests import RequestCache, only_op_errors
 from tensorkiln.runtime.session import Session
 from tensorkiln.support import collector
 from tensorkiln.support.files import accessing, quoted
+from tensorkiln.support.records import dataclass
 from tensorkiln.support.target import Target, usable_cpus
 
 

@@ -6,7 +6,7 @@ import itertools
 import time
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from numbers import Real
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -32,6 +32,7 @@ from tensorkiln.runtime.dispatcher import Dispatcher, Run
 from tensorkiln.runtime.session import Session
 from tensorkiln.support import collector, deadlines
 from tensorkiln.support.locks import Lock
+from tensorkiln.support.records import dataclass
 
 if TYPE_CHECKING:
     from tensorkiln.bridge.witnesses import Declared

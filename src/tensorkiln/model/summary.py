@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
@@ -29,6 +29,7 @@ from tensorkiln.ops.filters import filter_of
 from tensorkiln.runtime.forecast import Placement, forecast
 from tensorkiln.runtime.validation import unsupported_nodes, validate
 from tensorkiln.support.locks import cached_property
+from tensorkiln.support.records import dataclass
 
 _MAX_PORTS = 1000  # of an op that is not supported, and so does not say how many it has
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, TypeVar
 
 from tensorkiln import dtypes
@@ -16,6 +16,7 @@ from tensorkiln.limits import MAX_ARGUMENT_LENGTH
 from tensorkiln.ops import attribute_kinds
 from tensorkiln.ops.attribute_kinds import AttrKind, Attrs, AttrValue, OpFunction
 from tensorkiln.support.locks import cached_property
+from tensorkiln.support.records import dataclass
 
 Implementation = TypeVar("Implementation", bound=OpFunction)
 

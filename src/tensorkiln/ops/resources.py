@@ -7,7 +7,6 @@ import os
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
@@ -21,6 +20,7 @@ from tensorkiln.hlo.table_layout import Block, Column, build
 from tensorkiln.hlo.types import PartialShape
 from tensorkiln.support.buffers import aligned_copy
 from tensorkiln.support.locks import Lock, StateLock
+from tensorkiln.support.records import dataclass
 
 _Kind = TypeVar("_Kind")
 

@@ -7,11 +7,11 @@ that the kernel accepts, but must not fail for others. Where it cannot tell a ra
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import TypeAlias
 
 from tensorkiln.hlo import Dim, Value
 from tensorkiln.hlo.sizes import DEFAULT_HINT
+from tensorkiln.support.records import dataclass
 
 
 @dataclass(frozen=True, eq=False)

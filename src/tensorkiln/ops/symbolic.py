@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Protocol, TypeAlias, TypeVar
 
@@ -12,6 +11,7 @@ from tensorkiln.errors import UnimplementedError
 from tensorkiln.hlo import Value
 from tensorkiln.ops.partial_shapes import PartialShape
 from tensorkiln.ops.resources import Table
+from tensorkiln.support.records import dataclass
 
 Facts = TypeVar("Facts")
 

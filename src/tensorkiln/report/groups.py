@@ -6,7 +6,7 @@ import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Literal
 
 from tensorkiln import dtypes
@@ -14,6 +14,7 @@ from tensorkiln.graph.components import strong_components
 from tensorkiln.graph.frames import ENTERS, EXITS, MERGES, NEXT_ITERATIONS, SWITCHES
 from tensorkiln.graph.nodes import ARGUMENT, VARIABLES, Endpoint, Node
 from tensorkiln.graph.pruning import predecessors
+from tensorkiln.support.records import dataclass
 
 _MAX_BOXES = 200
 _BOXES_PER_PART = 100

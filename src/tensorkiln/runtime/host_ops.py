@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -15,6 +14,7 @@ from tensorkiln.graph.importer import ASSUMED_OUTPUT
 from tensorkiln.graph.nodes import Callee, Node
 from tensorkiln.hlo.host_calls import HostFunction
 from tensorkiln.ops.resources import Resources
+from tensorkiln.support.records import dataclass
 
 CustomOp = Callable[..., object]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -24,6 +24,7 @@ from tensorkiln.runtime.compiler import Compiler
 from tensorkiln.runtime.dispatcher import Run
 from tensorkiln.runtime.host_ops import CustomOp
 from tensorkiln.runtime.validation import validate
+from tensorkiln.support.records import dataclass
 
 
 def plan_request(

@@ -7,7 +7,7 @@ import copy
 import time
 from collections import deque
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import partial
 from typing import NamedTuple
 
@@ -20,6 +20,7 @@ from tensorkiln.serving.config import BatchingParameters
 from tensorkiln.serving.metrics import Metrics
 from tensorkiln.serving.models.servable import Servable
 from tensorkiln.serving.threads import Threads
+from tensorkiln.support.records import dataclass
 
 _MAX_THREADS = 256
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from itertools import pairwise
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from tensorkiln.formats.messages import Message, MessageClass, parse_text
 from tensorkiln.serving import messages
 from tensorkiln.serving.options import Options
 from tensorkiln.support import files
+from tensorkiln.support.records import dataclass
 from tensorkiln.support.target import usable_cpus
 
 _METRICS_PATH = "/monitoring/prometheus/metrics"

@@ -9,7 +9,6 @@ import time
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple, TypeAlias
 
@@ -20,6 +19,7 @@ from prometheus_client.registry import Collector
 from tensorkiln.serving.calls import Context
 from tensorkiln.serving.models.versions import VersionStatus
 from tensorkiln.serving.status import Code, code_of
+from tensorkiln.support.records import dataclass
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _MICROSECONDS = tuple(round(10 * 1.8**power, 3) for power in range(33))

@@ -5,11 +5,12 @@ from __future__ import annotations
 import argparse
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import field, fields
 from typing import TypeVar
 
 from tensorkiln import __version__
 from tensorkiln.errors import InvalidArgumentError
+from tensorkiln.support.records import dataclass
 
 Value = TypeVar("Value")
 

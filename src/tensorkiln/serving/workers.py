@@ -10,7 +10,6 @@ import tempfile
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from multiprocessing.connection import Client, Connection, Listener
 from subprocess import Popen
 
@@ -18,6 +17,7 @@ from tensorkiln.errors import UnavailableError
 from tensorkiln.serving import children
 from tensorkiln.serving.options import Options
 from tensorkiln.serving.status import detached
+from tensorkiln.support.records import dataclass
 
 _log = logging.getLogger("tensorkiln")
 

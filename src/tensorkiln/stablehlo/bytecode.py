@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import IntEnum
 
 from tensorkiln.errors import UnimplementedError
@@ -22,6 +22,7 @@ from tensorkiln.stablehlo.module import (
 from tensorkiln.stablehlo.tables import Strings, Tables
 from tensorkiln.stablehlo.versions import unversioned
 from tensorkiln.support import deadlines
+from tensorkiln.support.records import dataclass
 
 _MAGIC = b"ML\xefR"
 _MAX_NAME_LENGTH = 200

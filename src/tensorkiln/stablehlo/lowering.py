@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
@@ -20,6 +19,7 @@ from tensorkiln.limits import MAX_RANK, MAX_TENSOR_BYTES
 from tensorkiln.stablehlo.module import Mark, Module, Operation, Region, Tensor, Tuple, Type, Unsupported
 from tensorkiln.stablehlo.registry import Datum, rule_for
 from tensorkiln.support import deadlines
+from tensorkiln.support.records import dataclass
 
 _PLACE = "in its StableHLO module, "
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from enum import Enum
 from typing import TypeAlias
 
@@ -11,6 +10,7 @@ from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import InvalidArgumentError, ResourceExhaustedError
 from tensorkiln.hlo.types import PartialShape
 from tensorkiln.limits import MAX_COMPILED_DEPTH, MAX_COMPILED_NODES
+from tensorkiln.support.records import dataclass
 
 _MAX_CALLEES = 16
 

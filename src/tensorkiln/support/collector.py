@@ -32,6 +32,13 @@ def paused() -> Iterator[None]:
                 gc.enable()
 
 
+def promote_all() -> None:
+    """Moves all objects to the oldest generation unexamined. After an import, examining them would find no garbage."""
+    if not gc.get_freeze_count():  # What the application has frozen must stay so.
+        gc.freeze()
+        gc.unfreeze()
+
+
 def return_free_memory() -> None:
     """Returns to the system the freed memory that the C library and the GPUs' drivers keep for later."""
     libc.trim_heap()

@@ -7,11 +7,12 @@ import os
 import platform
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
 from tensorkiln.support import cgroups, libc
+from tensorkiln.support.records import dataclass
 
 
 @dataclass(frozen=True)

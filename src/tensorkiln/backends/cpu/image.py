@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tensorkiln.backends.checks import CheckMessage
@@ -15,6 +14,7 @@ from tensorkiln.hlo import Dim, ListType, TensorType
 from tensorkiln.hlo.host_calls import CallSite
 from tensorkiln.hlo.sizes import round_up, value_of
 from tensorkiln.support.buffers import ALIGNMENT
+from tensorkiln.support.records import dataclass
 
 if TYPE_CHECKING:
     from tensorkiln.codegen.work import StepWork

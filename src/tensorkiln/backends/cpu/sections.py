@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from tensorkiln.codegen.schedule import Step, nested_steps, walk
+from tensorkiln.support.records import dataclass
 
 MAX_STEPS = 500
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TypeAlias
 
 from tensorkiln.backends.checks import CheckMessage
@@ -30,6 +30,7 @@ from tensorkiln.codegen.schedule import (
 from tensorkiln.dtypes import I32, I64, U8, DType
 from tensorkiln.hlo import Computation, ListType, Origin, RefType
 from tensorkiln.support import deadlines
+from tensorkiln.support.records import dataclass
 
 # OpenCL promises only 1024 bytes of parameters, and the rest of those are for offsets and scalars.
 MAX_BLOCKS = 64

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import Enum, auto
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from tensorkiln.dtypes import DType
+from tensorkiln.support.records import dataclass
 
 # The dtype of an address that is itself stored in memory. Loading one gives a Pointer to bytes.
 ADDRESS: DType = np.dtype([("address", np.uint64)])

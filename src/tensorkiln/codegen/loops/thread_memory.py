@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
 
 from tensorkiln.codegen.loops.values import Pointer, stack_array
 from tensorkiln.dtypes import DType
 from tensorkiln.hlo.sizes import Dim, natural, round_up
+from tensorkiln.support.records import dataclass
 
 # Up to this size an array stays on the stack, where LLVM can turn it into registers.
 _MAX_STACK_ARRAY_BYTES = 1024

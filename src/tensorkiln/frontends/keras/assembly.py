@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 from tensorkiln.errors import InvalidArgumentError, OpError, UnimplementedError
 from tensorkiln.frontends.keras.emit.tensors import Tensor, building, op
@@ -15,6 +14,7 @@ from tensorkiln.frontends.keras.layers.models import Input, Model
 from tensorkiln.frontends.keras.layers.values import leaves, mapped
 from tensorkiln.frontends.source import NamedTensor, SignatureSpec
 from tensorkiln.frontends.specs import TensorSpec
+from tensorkiln.support.records import dataclass
 
 # What the layers raise when options that are each of the right type make no sense together.
 _MALFORMED = (ArithmeticError, AttributeError, LookupError, RecursionError, StopIteration, TypeError, ValueError)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import google_crc32c
@@ -40,6 +40,7 @@ from tensorkiln.graph.pruning import prune
 from tensorkiln.support.buffers import aligned_empty
 from tensorkiln.support.files import quoted
 from tensorkiln.support.locks import cached_property
+from tensorkiln.support.records import dataclass
 
 SIGNATURE = "serving_default"
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tensorkiln.errors import DataLossError, OpError, UnimplementedError
 from tensorkiln.formats import messages
@@ -16,6 +16,7 @@ from tensorkiln.graph.nodes import CALLS, Attributes, Callee, Endpoint, Function
 from tensorkiln.limits import MAX_DEPTH
 from tensorkiln.ops.resources import shared_key
 from tensorkiln.support.locks import cached_property
+from tensorkiln.support.records import dataclass
 
 _CHECKPOINT_GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import repeat
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from tensorkiln.graph.importer import QUANTIZED
 from tensorkiln.graph.nodes import CALLS, VARIABLES, Callee, Endpoint, Function, Node
 from tensorkiln.graph.pruning import prune
 from tensorkiln.limits import MAX_NODES
+from tensorkiln.support.records import dataclass
 
 _ASSIGNS = ("Assign", "AssignVariableOp")
 _TABLE_IMPORTS = ("LookupTableImport", "LookupTableImportV2")

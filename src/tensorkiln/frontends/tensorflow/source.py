@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -30,6 +30,7 @@ from tensorkiln.graph.pruning import prune
 from tensorkiln.support import files
 from tensorkiln.support.files import quoted
 from tensorkiln.support.locks import cached_property
+from tensorkiln.support.records import dataclass
 
 if TYPE_CHECKING:
     from tensorkiln.frontends.functions import SavedFunction

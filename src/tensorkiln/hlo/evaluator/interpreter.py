@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -40,6 +39,7 @@ from tensorkiln.hlo.structure import (
 from tensorkiln.hlo.types import ListType, RefType, TensorType
 from tensorkiln.support import deadlines, memory
 from tensorkiln.support.locks import pause_for_fork
+from tensorkiln.support.records import dataclass
 from tensorkiln.support.target import flushing_denormals
 
 # What flows between instructions: an array, a list of them, a ref's cell, None for a token, or several of those.

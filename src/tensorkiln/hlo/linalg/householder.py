@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import I32
 from tensorkiln.hlo import Dim, Operand, Value
 from tensorkiln.hlo.linalg import stacks
 from tensorkiln.hlo.linalg.stacks import COLUMNS, ROWS, line, squared, total, with_line
 from tensorkiln.hlo.sizes import minimum
+from tensorkiln.support.records import dataclass
 
 
 @dataclass(frozen=True)

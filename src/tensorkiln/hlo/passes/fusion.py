@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import NamedTuple
 
 from tensorkiln import hlo
@@ -33,6 +33,7 @@ from tensorkiln.hlo.primitives import (
 )
 from tensorkiln.hlo.sizes import at_most, hint
 from tensorkiln.hlo.structure import Fusion
+from tensorkiln.support.records import dataclass
 
 _FREE = View | Iota | Sizes | DynamicSlice
 _SINGLE_USE = Elementwise | Concatenate | Pad | Gather | ReduceWindow

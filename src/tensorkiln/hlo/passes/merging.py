@@ -6,7 +6,6 @@ An optimiser's step then passes over its moments and weights once, and a recurre
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 from tensorkiln import hlo
 from tensorkiln.hlo import Computation, Instruction, TensorType, Value
@@ -19,6 +18,7 @@ from tensorkiln.hlo.passes.rewriting import inline
 from tensorkiln.hlo.primitives import Reverse, Slice
 from tensorkiln.hlo.sizes import hint
 from tensorkiln.hlo.structure import Fusion, stages
+from tensorkiln.support.records import dataclass
 
 _MERGEABLE = Elementwise | Broadcast | Reshape | Slice | Reverse | Parameter | Constant | Sizes
 _MAX_MEMBERS = 6

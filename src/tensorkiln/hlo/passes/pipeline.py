@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
 from functools import partial
 
 from tensorkiln.hlo import Computation
@@ -21,6 +20,7 @@ from tensorkiln.hlo.passes.rng import expand_rng
 from tensorkiln.hlo.passes.sharing import share_fusions, split_wide_concatenates
 from tensorkiln.hlo.passes.simplify import inline_call, simplify
 from tensorkiln.support import progress
+from tensorkiln.support.records import dataclass
 
 Observer = Callable[[str, Computation], None]
 

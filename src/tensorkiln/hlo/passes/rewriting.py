@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import TypeVar
 
 from tensorkiln.hlo.ir import Computation, Get, Instruction, Value, current_origin, post_order
 from tensorkiln.hlo.types import TupleType
 from tensorkiln.support import deadlines
+from tensorkiln.support.records import dataclass
 
 # A replacement for an instruction with several results is a sequence of values. None leaves it as it is.
 Replacement = Value | Sequence[Value] | None

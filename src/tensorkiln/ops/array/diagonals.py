@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from tensorkiln.hlo.sizes import maximum, minimum, natural
 from tensorkiln.ops.operands import size_scalar
 from tensorkiln.ops.preconditions import require, require_choice, require_min_rank, require_shape
 from tensorkiln.ops.registry import Lowerings, Signature
+from tensorkiln.support.records import dataclass
 
 op = Lowerings(__name__)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from tensorkiln import dtypes, hlo
@@ -15,6 +14,7 @@ from tensorkiln.ops.context import TracingContext
 from tensorkiln.ops.operands import int_vector, shape_from, size_vector
 from tensorkiln.ops.preconditions import require, require_shape
 from tensorkiln.ops.registry import Lowerings, Signature
+from tensorkiln.support.records import dataclass
 
 op = Lowerings(__name__)
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from tensorkiln import dtypes
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import DataLossError, InvalidArgumentError
@@ -12,6 +10,7 @@ from tensorkiln.ops.host_arrays import attribute_bytes
 from tensorkiln.ops.preconditions import require
 from tensorkiln.ops.registry import HostKernels
 from tensorkiln.ops.resources import HostValue, Variant
+from tensorkiln.support.records import dataclass
 
 host_op = HostKernels(__name__)
 

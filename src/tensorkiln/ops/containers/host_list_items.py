@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from itertools import chain
 
 import numpy as np
@@ -19,6 +18,7 @@ from tensorkiln.ops.partial_shapes import PartialShape, is_complete, merge_shape
 from tensorkiln.ops.preconditions import require, require_min_rank, require_shape
 from tensorkiln.ops.resources import HostValue
 from tensorkiln.support import memory
+from tensorkiln.support.records import dataclass
 
 _CHUNK = 512
 _BYTES_PER_SLOT = 16  # while the chunks are cut

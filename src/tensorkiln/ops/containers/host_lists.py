@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import cast
 
 import numpy as np
@@ -21,6 +21,7 @@ from tensorkiln.ops.preconditions import require, require_min_rank, require_shap
 from tensorkiln.ops.registry import HostKernels
 from tensorkiln.ops.resources import HostValue, Variant
 from tensorkiln.support import memory
+from tensorkiln.support.records import dataclass
 
 host_op = HostKernels(__name__)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import TypeVar, cast
 
 import numpy as np
@@ -21,6 +21,7 @@ from tensorkiln.ops.preconditions import require, require_rank
 from tensorkiln.ops.registry import HostKernels
 from tensorkiln.ops.resources import HostValue, Resource, Variant, resource_as
 from tensorkiln.support import memory
+from tensorkiln.support.records import dataclass
 
 host_op = HostKernels(__name__)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from tensorkiln.ops.host_arrays import elements
 from tensorkiln.ops.preconditions import require
 from tensorkiln.ops.registry import HostKernels
 from tensorkiln.ops.resources import HostValue, Variant
+from tensorkiln.support.records import dataclass
 
 host_op = HostKernels(__name__)
 

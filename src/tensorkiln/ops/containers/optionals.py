@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from tensorkiln import hlo
@@ -14,6 +12,7 @@ from tensorkiln.ops.preconditions import require
 from tensorkiln.ops.registry import HostKernels, Lowerings
 from tensorkiln.ops.resources import HostValue, Variant
 from tensorkiln.ops.symbolic import UNSET, OptionalValue, Traced
+from tensorkiln.support.records import dataclass
 
 op = Lowerings(__name__)
 host_op = HostKernels(__name__)

@@ -6,7 +6,7 @@ noted among the node's facts, and the graph is traced again.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import Array, DType
@@ -18,6 +18,7 @@ from tensorkiln.ops.preconditions import require, require_rank
 from tensorkiln.ops.registry import Lowerings, Signature
 from tensorkiln.ops.resources import resource_as
 from tensorkiln.ops.symbolic import NotCompilableError, RequestResource, Stacked
+from tensorkiln.support.records import dataclass
 
 op = Lowerings(__name__)
 

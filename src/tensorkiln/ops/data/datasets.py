@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import TypeAlias
 
 import numpy as np
@@ -23,6 +22,7 @@ from tensorkiln.ops.registry import Signature
 from tensorkiln.ops.resources import HostValue, Variant
 from tensorkiln.ops.state.variables import dereferenced
 from tensorkiln.support import memory
+from tensorkiln.support.records import dataclass
 
 Element: TypeAlias = Sequence[HostValue]
 # Gives the next element, or None at the end. Unlike a generator it goes on after an error, as TensorFlow does.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import secrets
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tensorkiln.dtypes import Array
 from tensorkiln.ops.data.datasets import TRANSFORM, UNKNOWN, Dataset, Element, Holding, Pull, as_dataset
@@ -15,6 +15,7 @@ from tensorkiln.ops.random.host_streams import Draws
 from tensorkiln.ops.registry import HostKernels, Signature
 from tensorkiln.ops.resources import HostValue, Resource, Variant, resource_as
 from tensorkiln.support.locks import Lock
+from tensorkiln.support.records import dataclass
 
 host_op = HostKernels(__name__)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass
 
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import F32, I32, REALS, Array, DType
@@ -14,6 +13,7 @@ from tensorkiln.ops.imaging.resize import has_pixels
 from tensorkiln.ops.preconditions import require, require_choice, require_rank, require_shape
 from tensorkiln.ops.registry import Lowerings
 from tensorkiln.ops.rounding import round_half_away
+from tensorkiln.support.records import dataclass
 
 op = Lowerings(__name__)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from tensorkiln import dtypes, hlo
@@ -16,6 +16,7 @@ from tensorkiln.ops.imaging.taps import Filter, Taps, along, folded, repeated, t
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
 from tensorkiln.ops.registry import Lowerings, Signature
 from tensorkiln.ops.rounding import round_half_up
+from tensorkiln.support.records import dataclass
 
 op = Lowerings(__name__)
 

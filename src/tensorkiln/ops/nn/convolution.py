@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from tensorkiln import hlo
 from tensorkiln.dtypes import FLOATS, I32, Array
@@ -16,6 +15,7 @@ from tensorkiln.ops.nn.windows import ImageLayout, Window
 from tensorkiln.ops.operands import shape_from
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
 from tensorkiln.ops.registry import Lowerings
+from tensorkiln.support.records import dataclass
 
 op = Lowerings(__name__)
 

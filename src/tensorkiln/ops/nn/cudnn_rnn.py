@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 from tensorkiln import hlo
 from tensorkiln.dtypes import FLOATS, I8, I32, INDICES, Array, DType
@@ -18,6 +17,7 @@ from tensorkiln.ops.nn.recurrent import split_gates, with_step
 from tensorkiln.ops.operands import int_scalar, widen
 from tensorkiln.ops.preconditions import require, require_choice, require_rank, require_shape
 from tensorkiln.ops.registry import Lowerings, Signature
+from tensorkiln.support.records import dataclass
 
 op = Lowerings(__name__)
 

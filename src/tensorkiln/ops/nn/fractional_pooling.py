@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 from tensorkiln import hlo
 from tensorkiln.dtypes import F32, F64, I32, I64, U64, Array, DType
@@ -20,6 +19,7 @@ from tensorkiln.ops.random import SEEDS, streams
 from tensorkiln.ops.random.discrete import random_permutation
 from tensorkiln.ops.random.samplers import Philox
 from tensorkiln.ops.registry import Lowerings, Signature
+from tensorkiln.support.records import dataclass
 
 op = Lowerings(__name__)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
 from tensorkiln import hlo
 from tensorkiln.dtypes import F32, FLOATS, NUMBERS
@@ -14,6 +13,7 @@ from tensorkiln.ops.nn.windows import ImageLayout
 from tensorkiln.ops.operands import unless_empty, widen
 from tensorkiln.ops.preconditions import require, require_min_rank, require_rank, require_shape
 from tensorkiln.ops.registry import Lowerings, Signature
+from tensorkiln.support.records import dataclass
 
 op = Lowerings(__name__)
 

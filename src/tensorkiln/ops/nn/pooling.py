@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from tensorkiln import dtypes, hlo
@@ -29,6 +28,7 @@ from tensorkiln.ops.operands import (
 )
 from tensorkiln.ops.preconditions import require, require_shape
 from tensorkiln.ops.registry import Lowerings
+from tensorkiln.support.records import dataclass
 
 op = Lowerings(__name__)
 

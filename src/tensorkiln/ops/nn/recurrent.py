@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from tensorkiln import hlo
@@ -14,6 +13,7 @@ from tensorkiln.hlo.sizes import at_most
 from tensorkiln.ops.math.matmul import batch_matmul
 from tensorkiln.ops.preconditions import require_one_shape, require_rank, require_shape
 from tensorkiln.ops.registry import Lowerings, Signature
+from tensorkiln.support.records import dataclass
 
 op = Lowerings(__name__)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import TypeVar
 
 from tensorkiln import dtypes, hlo
@@ -12,6 +11,7 @@ from tensorkiln.hlo import Axes, Dim, Operand, Shape, Value
 from tensorkiln.hlo.primitives import Padding, spread
 from tensorkiln.hlo.sizes import at_most, ceil_divide, identical, maximum, minimum, natural
 from tensorkiln.ops.preconditions import require, require_choice, require_rank
+from tensorkiln.support.records import dataclass
 
 Item = TypeVar("Item")
 

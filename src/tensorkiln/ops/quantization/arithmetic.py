@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import reduce
 
 import numpy as np
@@ -25,6 +24,7 @@ from tensorkiln.ops.quantization.conversion import dequantize
 from tensorkiln.ops.quantization.ranges import WHOLE_TENSOR, check_order
 from tensorkiln.ops.registry import Lowerings, Signature
 from tensorkiln.ops.rounding import round_half_away
+from tensorkiln.support.records import dataclass
 
 op = Lowerings(__name__)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import BF16, F16, F32, F64, U16, U32, U64, DType
@@ -13,6 +12,7 @@ from tensorkiln.hlo import TensorType, Value, rng
 from tensorkiln.hlo.rng import Stream
 from tensorkiln.ops.special.numerics import in_float64
 from tensorkiln.ops.special.quantiles import ndtri
+from tensorkiln.support.records import dataclass
 
 # TensorFlow sets this many blocks aside for each element that an op makes, however few it needs.
 BLOCKS_PER_ELEMENT = 256

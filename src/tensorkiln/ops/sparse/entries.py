@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import reduce
 
 from tensorkiln import hlo
@@ -13,6 +12,7 @@ from tensorkiln.hlo.sizes import natural
 from tensorkiln.ops.context import LoweringContext
 from tensorkiln.ops.element_checks import Message, check_each, is_below, listed
 from tensorkiln.ops.preconditions import require_rank, require_shape
+from tensorkiln.support.records import dataclass
 
 
 def all_of(conditions: Sequence[Value]) -> Value:

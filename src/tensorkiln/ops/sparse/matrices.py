@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from tensorkiln import dtypes
@@ -16,6 +14,7 @@ from tensorkiln.ops.resources import HostValue, Variant
 from tensorkiln.ops.sparse.minimum_degree import minimum_degree_order
 from tensorkiln.ops.sparse.tensors import Sparse
 from tensorkiln.support import deadlines, memory
+from tensorkiln.support.records import dataclass
 
 host_op = HostKernels(__name__)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
@@ -25,6 +24,7 @@ from tensorkiln.ops.operands import shape_from
 from tensorkiln.ops.preconditions import require
 from tensorkiln.ops.registry import HostKernels
 from tensorkiln.support import memory
+from tensorkiln.support.records import dataclass
 
 host_op = HostKernels(__name__)
 

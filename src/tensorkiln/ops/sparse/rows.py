@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from tensorkiln import hlo
 from tensorkiln.dtypes import I64
@@ -13,6 +12,7 @@ from tensorkiln.hlo.sizes import natural
 from tensorkiln.ops.context import LoweringContext
 from tensorkiln.ops.element_checks import Message, check_each
 from tensorkiln.ops.preconditions import require, require_rank
+from tensorkiln.support.records import dataclass
 
 LIKELY_WIDTH = 16  # of a row, for heuristics
 

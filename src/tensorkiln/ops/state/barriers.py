@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from tensorkiln.dtypes import I32, I64, STRING, Array, DType
@@ -16,6 +14,7 @@ from tensorkiln.ops.preconditions import require, require_rank
 from tensorkiln.ops.registry import HostKernels, Signature
 from tensorkiln.ops.resources import HostValue, Store, resource_as
 from tensorkiln.ops.state.queues import PriorityQueue, kept
+from tensorkiln.support.records import dataclass
 
 host_op = HostKernels(__name__)
 

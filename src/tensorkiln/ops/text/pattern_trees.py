@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from dataclasses import dataclass
 from enum import Enum, auto
 from functools import lru_cache
 from typing import NamedTuple, TypeAlias
@@ -12,6 +11,7 @@ from typing import NamedTuple, TypeAlias
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.ops.text.character_classes import members_of
 from tensorkiln.ops.text.patterns import compiled
+from tensorkiln.support.records import dataclass
 
 _FLAGS = re.compile(r"(?:\(\?[ims]+\))?")
 _TOKEN = re.compile(

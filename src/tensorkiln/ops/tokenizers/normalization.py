@@ -5,7 +5,6 @@ from __future__ import annotations
 import unicodedata
 from bisect import bisect_right
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate
 from typing import NamedTuple
@@ -21,6 +20,7 @@ from tensorkiln.ops.preconditions import require, require_choice
 from tensorkiln.ops.registry import HostKernels, Lowerings, Signature
 from tensorkiln.ops.resources import HostValue
 from tensorkiln.support import deadlines, memory
+from tensorkiln.support.records import dataclass
 
 op, host_op = Lowerings(__name__, cpu_only=True), HostKernels(__name__)
 

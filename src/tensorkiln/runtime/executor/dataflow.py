@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -27,6 +27,7 @@ from tensorkiln.runtime.host_ops import CustomOp
 from tensorkiln.support import collector, profiling
 from tensorkiln.support.locks import Lock
 from tensorkiln.support.memory import Budget
+from tensorkiln.support.records import dataclass
 from tensorkiln.support.target import flushing_denormals
 
 # A cluster that has been split this often is halved from then on, so that many bad nodes do not take quadratic time.

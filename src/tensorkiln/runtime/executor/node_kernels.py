@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from typing import Protocol
 
@@ -27,6 +27,7 @@ from tensorkiln.runtime.compiler import Compiler
 from tensorkiln.runtime.executor.lone_ops import LoneOps
 from tensorkiln.runtime.executor.steps import DEAD, Call, Kernel, Slot
 from tensorkiln.runtime.host_ops import CustomOp, custom_function
+from tensorkiln.support.records import dataclass
 
 _OPAQUE = (dtypes.RESOURCE, dtypes.VARIANT)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import Enum, auto
 from typing import Any, NamedTuple, TypeAlias
 
@@ -19,6 +19,7 @@ from tensorkiln.graph.subgraphs import CONTROL
 from tensorkiln.limits import MAX_DEPTH
 from tensorkiln.support.deadlines import timed_out
 from tensorkiln.support.memory import Budget
+from tensorkiln.support.records import dataclass
 
 
 class Dead(Enum):

@@ -12,7 +12,7 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 
 from tensorkiln.errors import OpError
@@ -24,6 +24,7 @@ from tensorkiln.serving.models import warmup
 from tensorkiln.serving.models.servable import Servable, Variant
 from tensorkiln.serving.options import Options
 from tensorkiln.support import files, libc
+from tensorkiln.support.records import dataclass
 
 _EXTRAS = "assets.extra"
 _NICENESS = 10

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tensorkiln.errors import OpError
 from tensorkiln.formats import tensors
@@ -14,6 +14,7 @@ from tensorkiln.frontends.specs import TensorSpec, declared_spec
 from tensorkiln.frontends.tensorflow.source import signature_defs_of
 from tensorkiln.graph.nodes import FEEDABLE
 from tensorkiln.model.likely_tensors import likely_inputs, likely_outputs
+from tensorkiln.support.records import dataclass
 
 DEFAULT_SIGNATURE = "serving_default"
 CLASSIFY, PREDICT, REGRESS = (f"tensorflow/serving/{name}" for name in ("classify", "predict", "regress"))

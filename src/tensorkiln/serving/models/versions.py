@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import math
 import time
-from dataclasses import dataclass
 from enum import IntEnum
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +13,7 @@ from tensorkiln.errors import OpError
 from tensorkiln.serving.config import ModelConfig
 from tensorkiln.serving.models import storage
 from tensorkiln.serving.models.servable import Servable
+from tensorkiln.support.records import dataclass
 
 _log = logging.getLogger("tensorkiln")
 # Of the versions that have ended, which the status still lists.

@@ -7,7 +7,6 @@ would be if every list were as its first elements suggest.
 from __future__ import annotations
 
 from contextlib import suppress
-from dataclasses import dataclass
 from importlib.util import find_spec
 from itertools import accumulate
 from operator import mul
@@ -21,6 +20,7 @@ from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.serving.limits import MAX_RANK
 from tensorkiln.serving.rest.json_text import Document
+from tensorkiln.support.records import dataclass
 
 if _HAS_SIMDJSON := find_spec("simdjson") is not None:  # The newest Pythons may lack it.
     import simdjson

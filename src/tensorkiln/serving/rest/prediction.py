@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 
 from tensorkiln.errors import InvalidArgumentError
@@ -14,6 +13,7 @@ from tensorkiln.serving.options import Options
 from tensorkiln.serving.rest import json_metadata, json_numbers, json_outputs, json_text
 from tensorkiln.serving.rest.json_examples import read_examples
 from tensorkiln.serving.rest.json_inputs import read_inputs
+from tensorkiln.support.records import dataclass
 
 
 @dataclass(frozen=True)

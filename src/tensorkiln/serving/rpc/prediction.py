@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from functools import lru_cache
 
 from google.protobuf.message import DecodeError
@@ -17,6 +16,7 @@ from tensorkiln.serving.models.metadata import CLASSIFY, DEFAULT_SIGNATURE, REGR
 from tensorkiln.serving.models.servable import Servable
 from tensorkiln.serving.options import Options
 from tensorkiln.serving.rpc.tensor_protos import decode_inputs, encode_tensor
+from tensorkiln.support.records import dataclass
 
 _SIGNATURE_DEF = "signature_def"
 _SIGNATURE_DEF_MAP = "type.googleapis.com/tensorflow.serving.SignatureDefMap"

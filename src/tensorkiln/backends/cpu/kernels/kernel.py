@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
 
 from tensorkiln.backends.cpu.kernels import services
 from tensorkiln.backends.cpu.kernels.units import Unit
@@ -12,6 +11,7 @@ from tensorkiln.codegen import loops as k
 from tensorkiln.codegen.indexing import Bound
 from tensorkiln.dtypes import I64, U8, DType
 from tensorkiln.hlo.sizes import Dim, covering, is_fixed, minimum, natural
+from tensorkiln.support.records import dataclass
 
 # Given pointers to the operands, the results and then the scratch memory, emits the tasks from `begin` up to `end`.
 # Tensors' pointers have their storage dtype, and the scratch pointer is to bytes.

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
 from functools import partial
 
 from tensorkiln.backends.cpu.kernels import costs
@@ -21,6 +20,7 @@ from tensorkiln.hlo.ir import Cost, Elementwise, Get
 from tensorkiln.hlo.passes.patterns import has_cost
 from tensorkiln.hlo.primitives import Concatenate, DynamicUpdateSlice, Reduce, Reduction
 from tensorkiln.hlo.sizes import Dim, at_most, ceil_divide, fixed_factor, hint, is_fixed, maximum, product
+from tensorkiln.support.records import dataclass
 from tensorkiln.support.target import Target
 
 # The elements of each result at a position, and the offset at which they go.

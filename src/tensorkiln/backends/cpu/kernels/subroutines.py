@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import cache
 from typing import Concatenate, Generic, NamedTuple, ParamSpec, cast
 
@@ -18,6 +17,7 @@ from tensorkiln.backends.cpu.kernels.units import Unit
 from tensorkiln.codegen import loops as k
 from tensorkiln.dtypes import I64, U8, DType
 from tensorkiln.hlo.sizes import Dim
+from tensorkiln.support.records import dataclass
 from tensorkiln.support.target import Target
 
 Parameters = ParamSpec("Parameters")

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from tensorkiln.backends.cpu.kernels.costs import FMA_LATENCY, FMAS_PER_CYCLE
 from tensorkiln.dtypes import FLOATS, DType
 from tensorkiln.hlo.primitives import SUM_BLOCK
 from tensorkiln.hlo.sizes import Dim, at_most, ceil_divide, even_piece, fixed_factor, hint, is_fixed, maximum, round_up
+from tensorkiln.support.records import dataclass
 from tensorkiln.support.target import Target
 
 _LOADS_PER_CYCLE = 2

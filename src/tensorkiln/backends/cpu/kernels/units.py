@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import NamedTuple
 
 from tensorkiln.backends.cpu.llvm.llvm_printer import print_module
 from tensorkiln.codegen import loops as k
 from tensorkiln.hlo.sizes import Dim
 from tensorkiln.support.locks import cached_property
+from tensorkiln.support.records import dataclass
 from tensorkiln.support.target import Target
 
 _called: ContextVar[list[Unit]] = ContextVar("called")

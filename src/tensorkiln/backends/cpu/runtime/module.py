@@ -7,7 +7,6 @@ import itertools
 import struct
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -38,6 +37,7 @@ from tensorkiln.support.buffers import aligned_empty
 from tensorkiln.support.deadlines import timed_out
 from tensorkiln.support.locks import cached_property
 from tensorkiln.support.profiling import Profile
+from tensorkiln.support.records import dataclass
 
 MAX_FRAMES = 512
 _BRIEF_CYCLES = 100_000  # for which a shortcut may keep the GIL

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple, TypeAlias
 
@@ -14,6 +13,7 @@ from tensorkiln.codegen.indexing import Index
 from tensorkiln.dtypes import I64
 from tensorkiln.hlo import TensorType
 from tensorkiln.hlo.sizes import ceil_divide
+from tensorkiln.support.records import dataclass
 
 GROUP_SIZE = 256
 # About as many threads as keep a large GPU busy. It is no property of the device, so all devices run the same kernels.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tensorkiln.backends.gpu.kernels.fusions import FusionElements, operations, selected
 from tensorkiln.backends.gpu.kernels.phases import (
@@ -31,6 +31,7 @@ from tensorkiln.hlo import Computation, TensorType
 from tensorkiln.hlo.ir import Get
 from tensorkiln.hlo.primitives import Reduce
 from tensorkiln.hlo.sizes import ceil_divide, fixed_shape, power_of_two
+from tensorkiln.support.records import dataclass
 
 Values = Sequence[k.Number]
 

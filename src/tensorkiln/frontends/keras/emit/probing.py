@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
@@ -15,6 +14,7 @@ from tensorkiln.frontends.keras.emit.shapes import Described, Shape, items_of, k
 from tensorkiln.graph.nodes import Node
 from tensorkiln.hlo import TensorType, Value
 from tensorkiln.ops.registry import OpDef
+from tensorkiln.support.records import dataclass
 
 _SIZES = (120, 240)  # Many numbers divide them.
 

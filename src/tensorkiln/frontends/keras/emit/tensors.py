@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TypeAlias
 
 import numpy as np
@@ -18,6 +18,7 @@ from tensorkiln.frontends.keras.emit.probing import probed_shapes
 from tensorkiln.frontends.keras.emit.shapes import SHAPES, Items, Shape, product, result_items
 from tensorkiln.graph.nodes import ARGUMENT, Attributes, AttrValue, Endpoint, Node
 from tensorkiln.limits import MAX_RANK
+from tensorkiln.support.records import dataclass
 
 _MAX_ITEMS = 2 * MAX_RANK  # of a tensor whose values are followed, which is enough for any padding
 

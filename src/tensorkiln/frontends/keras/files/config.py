@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
 
 from tensorkiln.errors import DataLossError
+from tensorkiln.support.records import dataclass
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from tensorkiln import dtypes
@@ -16,6 +15,7 @@ from tensorkiln.frontends.keras.emit.tensors import Tensor, building, cast, op
 from tensorkiln.frontends.keras.layers.context import Context
 from tensorkiln.frontends.keras.layers.values import checked_call, conformed, dtype_named, hints_of, leaves, mapped
 from tensorkiln.frontends.specs import shape_text
+from tensorkiln.support.records import dataclass
 
 LayerClass = TypeVar("LayerClass", bound="type[Layer]")
 

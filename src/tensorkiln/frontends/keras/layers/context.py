@@ -5,12 +5,13 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import TYPE_CHECKING
 
 from tensorkiln.errors import ResourceExhaustedError
 from tensorkiln.frontends.keras.emit.tensors import Graph, Tensor, building
 from tensorkiln.limits import MAX_DEPTH, MAX_LAYER_CALLS
+from tensorkiln.support.records import dataclass
 
 if TYPE_CHECKING:
     from tensorkiln.frontends.keras.layers.base import Layer

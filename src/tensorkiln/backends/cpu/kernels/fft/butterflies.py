@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import reduce
 from operator import add
 
@@ -11,6 +10,7 @@ import numpy as np
 
 from tensorkiln.codegen import loops as k
 from tensorkiln.hlo.roots_of_unity import roots
+from tensorkiln.support.records import dataclass
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from tensorkiln import dtypes
 from tensorkiln.backends.cpu.kernels.sorting.ranges import bisect, unrolled
@@ -11,6 +10,7 @@ from tensorkiln.codegen import loops as k
 from tensorkiln.codegen.indexing import Bound
 from tensorkiln.dtypes import I32, I64, U32, U64, DType
 from tensorkiln.hlo.sizes import Dim, power_of_two
+from tensorkiln.support.records import dataclass
 
 PADDING = 32  # the items past an array's end that may be read
 _MAX_RANKED = 128  # up to here comparing every pair is faster than counting digits

@@ -7,7 +7,6 @@ even if the comparator is no ordering.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 
 from tensorkiln.backends.cpu.kernels.kernel import Kernel
@@ -20,6 +19,7 @@ from tensorkiln.codegen.indexing import Bound
 from tensorkiln.dtypes import I64, U64
 from tensorkiln.hlo.primitives import Sort
 from tensorkiln.hlo.sizes import Dim, hint, is_fixed, product
+from tensorkiln.support.records import dataclass
 
 _WANTED_TASKS = 16
 _MIN_PART_LENGTH = 1 << 11
