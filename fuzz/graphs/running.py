@@ -12,7 +12,8 @@ from fuzz.recipes import Choices
 from tensorkiln import errors, flags, ops
 from tensorkiln.backends.base import Backend
 from tensorkiln.formats import messages
-from tensorkiln.graph.importer import import_graph, parse_endpoint
+from tensorkiln.graph.importer import import_graph
+from tensorkiln.graph.nodes import parse_endpoint
 from tensorkiln.graph.pruning import prune
 from tensorkiln.runtime.evaluated import EvaluatedModule
 from tensorkiln.runtime.session import Session

@@ -10,8 +10,7 @@ from support.engine_testing import constant, node
 from support.twins import RecordingBackend
 
 from tensorkiln import dtypes
-from tensorkiln.graph.importer import parse_endpoint
-from tensorkiln.graph.nodes import Endpoint, Function
+from tensorkiln.graph.nodes import Endpoint, Function, parse_endpoint
 from tensorkiln.runtime.session import Session
 
 INT = {"T": dtypes.I64}

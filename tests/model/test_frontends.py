@@ -1,6 +1,6 @@
 """What the model needs of a front end, and what TensorFlow's front end tells the packages above it."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 
 import numpy as np
 from support.saved_files import write_saved_model
@@ -15,6 +15,7 @@ from tensorkiln.frontends.state import NamedVariable, SavedState, SavePlan, Vari
 from tensorkiln.frontends.tensorflow import tags_of
 from tensorkiln.graph.nodes import Endpoint, Node
 from tensorkiln.model import loading
+from tensorkiln.support.records import dataclass
 
 WEIGHT = Node("w", "VarHandleOp", attrs={"dtype": F32, "shape": (2,), "shared_name": "w", "container": ""})
 NODES = [

@@ -208,6 +208,7 @@ def test_too_many_nodes(tmp_path, engine, monkeypatch):
     else:
         np.testing.assert_array_equal(model.run("y:0", {"x": large_graphs.X}), expected)
     monkeypatch.setattr(importer, "MAX_NODES", 99)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))  # The old one was filled under the higher limit.
     with pytest.raises(errors.ResourceExhaustedError, match="limit of 99"):
         tensorkiln.load(path, engine=engine)
 

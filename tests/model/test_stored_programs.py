@@ -1,5 +1,6 @@
 """A request that an earlier load compiled comes back from the disk without being lowered, but only where it fits."""
 
+import shutil
 import subprocess
 import sys
 
@@ -10,6 +11,7 @@ from support.saved_files import WEIGHTS, X, tf1, write_graph, write_saved_model
 
 import tensorkiln
 from tensorkiln.bridge import lowering
+from tensorkiln.formats import model_files
 
 
 @pytest.fixture(autouse=True)
@@ -56,9 +58,44 @@ print(*sys.modules)
     cold, warm = ({*subprocess.check_output(command, text=True, timeout=600).split()} for _ in range(2))
     parts = {
         f"tensorkiln.{name}"
-        for name in ("bridge.tracer", "runtime.executor", "hlo.passes.rewriting", "codegen.schedule")
-    }
+        for name in ("bridge.tracer", "runtime.executor", "hlo.passes.rewriting", "codegen.schedule", "ops.registry")
+    } | {"google.protobuf"}
     assert parts <= cold and not parts & warm
+
+
+def test_a_load_that_parsed_nothing_serves_new_requests_once_its_files_are_gone(tmp_path):
+    folder = write_saved_model(tmp_path / "model")
+    first = load(folder)
+    serve(first)
+    model = load(folder)
+    shutil.rmtree(folder)
+    assert model.signatures["serving_default"].inputs["x"].dtype is np.dtype(np.float32)
+    assert list(model.variables) == list(first.variables)
+    np.testing.assert_array_equal(model.signatures["serving_default"](x=X[:1])["y"], X[:1] @ WEIGHTS)
+    model.save_checkpoint(tmp_path / "saved")
+    assert tf.train.list_variables(str(tmp_path / "saved"))
+
+
+def test_a_graph_that_is_malformed_is_refused_every_time(tmp_path):
+    (path := tmp_path / "graph.pbtxt").write_text('node { name: "a" op: "NoOp" }\n' * 2)
+    for _ in range(2):
+        with pytest.raises(tensorkiln.errors.DataLossError, match="two nodes are named 'a'"):
+            load(path)
+
+
+def test_a_file_that_changes_while_it_is_read_leaves_no_wrong_entry(tmp_path, monkeypatch):
+    path, read = tmp_path / "graph.pb", model_files.read_model
+
+    def write(value):
+        path.write_bytes(write_graph(tmp_path / "new.pb", lambda: tf.constant(value, name="y")).read_bytes())
+
+    write([1, 2])
+    with monkeypatch.context() as patch:
+        patch.setattr(model_files, "read_model", lambda *given: write([3, 4, 5]) or read(*given))
+        with pytest.raises(tensorkiln.errors.DataLossError, match="changed while"):
+            load(path)
+    write([1, 2])
+    assert load(path).run("y:0").tolist() == [1, 2]
 
 
 def test_the_same_graph_with_another_checkpoint(tmp_path):

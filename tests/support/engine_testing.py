@@ -6,8 +6,7 @@ import pytest
 from support.differential import assert_same
 from support.twins import RecordingBackend, imported, request_of, tf, tf1
 from tensorkiln import errors, flags, ops
-from tensorkiln.graph.importer import parse_endpoint
-from tensorkiln.graph.nodes import Endpoint, Function, Node
+from tensorkiln.graph.nodes import Endpoint, Function, Node, parse_endpoint
 from tensorkiln.graph.pruning import prune
 from tensorkiln.runtime.session import Session
 

@@ -16,7 +16,8 @@ from tensorkiln import errors, ops
 from tensorkiln.backends.base import Backend
 from tensorkiln.backends.cpu import CpuBackend
 from tensorkiln.formats import messages
-from tensorkiln.graph.importer import import_graph, parse_endpoint
+from tensorkiln.graph.importer import import_graph
+from tensorkiln.graph.nodes import parse_endpoint
 from tensorkiln.graph.pruning import prune
 from tensorkiln.graph.structuring import Structurer
 from tensorkiln.hlo.verifier import verify

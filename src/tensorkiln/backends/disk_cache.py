@@ -1,27 +1,39 @@
-"""Compiled code on disk. It is safe to delete, and any trouble with it costs only time."""
+"""Compiled code and facts about files, on disk. It is safe to delete, and any trouble with it costs only time."""
 
 from __future__ import annotations
 
 import errno
 import hashlib
+import io
 import os
+import pickle
 import stat
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from operator import attrgetter
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import platformdirs
 
+from tensorkiln import dtypes
 from tensorkiln.support import files
 
+if TYPE_CHECKING:
+    from typing_extensions import Buffer
+
 MAX_BYTES = 512 << 20
+# In the place of an instruction set, for an entry that holds no code and so serves every machine.
+PORTABLE = "any"
+_MAX_REMEMBERED_BYTES = 16 << 20
 _DIGEST_BYTES = 32
 _WRITES_BETWEEN_TRIMS = 16
 # What these hold has no bearing on compiled code.
 _IRRELEVANT_FOLDERS = {"__pycache__", "bench", "cli", "export", "gpu", "ray", "report", "serving"}
+
+Value = TypeVar("Value")
 
 
 @cache
@@ -82,6 +94,19 @@ def _name(key: str, instruction_set: str) -> str:
     return f"{key}.{_version()}.{instruction_set}"
 
 
+class _Buffer(io.BytesIO):
+    def write(self, data: Buffer, /) -> int:
+        if self.tell() + memoryview(data).nbytes > _MAX_REMEMBERED_BYTES:
+            raise BufferError
+        return super().write(data)
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: object) -> Any:
+        # A dtype would come back as a copy, and warm calls compare dtypes by identity first.
+        return (np.dtype, (value.type,)) if isinstance(value, np.dtype) and value in dtypes.ALL else NotImplemented
+
+
 class DiskCache:
     """Entries by key and instruction set, in the user's own folder and before that in one that the caller names.
 
@@ -128,6 +153,17 @@ class DiskCache:
             self.write(key, instruction_sets[0], content := build())
         return content
 
+    def remembered(self, key: str, compute: Callable[[], Value]) -> Value:
+        """Reads plain data that follows from `key` alone, or computes it and stores it unless it is large."""
+        if (content := self.read(key, [PORTABLE])) is not None:
+            value: Value = pickle.loads(content)  # The cache is trusted as code is.
+            return value
+        value, buffer = compute(), _Buffer()
+        with suppress(BufferError):
+            _Pickler(buffer, pickle.HIGHEST_PROTOCOL).dump(value)
+            self.write(key, PORTABLE, buffer.getvalue())
+        return value
+
     def _kept(self, name: str, content: bytes) -> bytes:
         self._write_named(name, content)
         return content
@@ -139,6 +175,10 @@ class DiskCache:
                 _store(self.named / name, content, 0o644)
                 return True
         return False
+
+
+def remembered(cache: DiskCache | None, parts: object, compute: Callable[[], Value]) -> Value:
+    return compute() if cache is None else cache.remembered(key(repr(parts)), compute)
 
 
 def _open_without_waiting(path: str, flags: int) -> int:

@@ -12,16 +12,16 @@ import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO, Literal
+from typing import BinaryIO, Literal, NamedTuple
 
 import numpy as np
 
 from tensorkiln import dtypes
+from tensorkiln.backends.disk_cache import DiskCache, remembered
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import DataLossError
 from tensorkiln.formats import messages, slices, tensors
 from tensorkiln.formats.encoding import checksum, read_varints, varints
-from tensorkiln.formats.messages import Message
 from tensorkiln.formats.slices import Sliced
 from tensorkiln.formats.table import read_table, write_table
 from tensorkiln.support import files
@@ -64,21 +64,48 @@ class _DataFile:
         return data
 
 
+class _Entry(NamedTuple):
+    """Where a tensor lies. Its fields are checked when it is read."""
+
+    dtype: int
+    shape: tensors.Shape | None
+    shard: int
+    offset: int
+    size: int
+    crc32c: int
+    slices: list[slices.Extents]
+
+    @classmethod
+    def parse(cls, serialized: bytes) -> _Entry:
+        x = messages.parse(messages.BundleEntryProto, serialized)
+        extents = [slices.extents_of(part) for part in x.slices]
+        return cls(x.dtype, tensors.to_shape(x.shape), x.shard_id, x.offset, x.size, x.crc32c, extents)
+
+
+def _parse_index(content: bytes) -> tuple[int, Literal["little", "big"], dict[bytes, _Entry]]:
+    """Gives the number of shards, the byte order and the entries."""
+    table = read_table(content)
+    if _HEADER_KEY not in table:
+        raise DataLossError("it has no header")
+    header = messages.parse(messages.BundleHeaderProto, table.pop(_HEADER_KEY))
+    return header.num_shards, "big" if header.endianness else "little", {k: _Entry.parse(x) for k, x in table.items()}
+
+
 class Bundle(Mapping[str, Array]):
     """A V2 checkpoint. It reads and verifies a tensor each time that it is looked up."""
 
-    def __init__(self, prefix: Path) -> None:
+    def __init__(self, prefix: Path, cache: DiskCache | None = None) -> None:
         self._prefix, self._index = prefix, index_path(prefix)
-        with files.opened(self._index) as file, files.decoding(self._index):
-            table = file.read()
-            self._entries = read_table(table)
-            if _HEADER_KEY not in self._entries:
-                raise DataLossError("it has no header")
-            self._header = messages.parse(messages.BundleHeaderProto, self._entries.pop(_HEADER_KEY))
-        self._byte_order: Literal["little", "big"] = "big" if self._header.endianness else "little"
-        self.shards: int = self._header.num_shards
+        with files.opened(self._index) as file:
+            content = file.read()
+        self.digest = hashlib.sha256(content).hexdigest()  # The index has each tensor's checksum.
+
+        def parse() -> tuple[int, Literal["little", "big"], dict[bytes, _Entry]]:
+            with files.decoding(self._index):
+                return _parse_index(content)
+
+        self.shards, self._byte_order, self._entries = remembered(cache, ("index", self.digest), parse)
         self._last_file: _DataFile | None = None
-        self.digest = hashlib.sha256(table).hexdigest()  # The index has each tensor's checksum.
 
     def __iter__(self) -> Iterator[str]:
         return (key.decode(errors="surrogateescape") for key in self._entries if not key.startswith(b"\0"))
@@ -90,37 +117,32 @@ class Bundle(Mapping[str, Array]):
         return isinstance(name, str) and _key(name) in self._entries
 
     def __getitem__(self, name: str) -> Array:
-        value = self.stored(name)
+        if not isinstance(value := self.stored(name), Sliced):
+            return value
         with files.decoding(self._index):
-            return slices.assemble(name, *value) if isinstance(value, Sliced) else value
+            return slices.assemble(name, *value)
 
     def quantized_number(self, name: str) -> int | None:
-        return tensors.quantized_number(self._entry(name).dtype)
-
-    def _entry(self, name: str) -> Message:
-        with files.decoding(self._index):
-            return messages.parse(messages.BundleEntryProto, self._entries[_key(name)])
+        return tensors.quantized_number(self._entries[_key(name)].dtype)
 
     def stored(self, name: str) -> Array | Sliced:
         """Reads a tensor without joining its slices."""
-        entry = self._entry(name)
+        entry = self._entries[_key(name)]
         if not entry.slices:
             return self._read(name, entry)
         with files.decoding(self._index):
-            shape = tensors.to_known_shape(entry.shape)
-            extents = [slices.extents_of(part) for part in entry.slices]
-            regions = [slices.region_of(part, shape) for part in extents]
-            keys = [slices.slice_key(_key(name), part) for part in extents]
+            shape = tensors.known_shape(entry.shape)
+            regions = [slices.region_of(part, shape) for part in entry.slices]
+            keys = [slices.slice_key(_key(name), part) for part in entry.slices]
             if len(self._entries.keys() & keys) != len(keys):
                 raise DataLossError(f"a slice of {name!r} is missing")
-            entries = [messages.parse(messages.BundleEntryProto, self._entries[key]) for key in keys]
-        return Sliced(shape, [(region, self._read(name, entry)) for region, entry in zip(regions, entries)])
+        return Sliced(shape, [(region, self._read(name, self._entries[key])) for region, key in zip(regions, keys)])
 
-    def _read(self, name: str, entry: Message) -> Array:
-        if (file := self._last_file) is None or file.shard != entry.shard_id:
-            file = self._last_file = _DataFile(self._prefix, entry.shard_id, self.shards)
+    def _read(self, name: str, entry: _Entry) -> Array:
+        if (file := self._last_file) is None or file.shard != entry.shard:
+            file = self._last_file = _DataFile(self._prefix, entry.shard, self.shards)
         with files.decoding(file.path):
-            dtype, shape = tensors.to_element_dtype(entry.dtype), tensors.to_known_shape(entry.shape)
+            dtype, shape = tensors.to_element_dtype(entry.dtype), tensors.known_shape(entry.shape)
             if min(entry.offset, entry.size) < 0 or entry.offset + entry.size > file.size:
                 raise DataLossError(f"it ends before the tensor {name!r} does")
             data = file.read(entry.offset, entry.size)

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from tensorkiln.backends.disk_cache import DiskCache
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import DataLossError, InvalidArgumentError
 from tensorkiln.formats import folders, messages, slices, tensors
@@ -64,9 +65,9 @@ def meta_path(prefix: Path) -> Path:
     return Path(f"{prefix}.meta")
 
 
-def read(prefix: Path) -> Bundle | V1Checkpoint:
+def read(prefix: Path, cache: DiskCache | None = None) -> Bundle | V1Checkpoint:
     if not (shards := _v1_shards(prefix)):
-        return Bundle(prefix)
+        return Bundle(prefix, cache)
     stored, digest = _read_v1(shards)
     with files.decoding(shards[0]):
         return V1Checkpoint({name: slices.assemble(name, *stored.pop(name)) for name in list(stored)}, digest)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import re
 from collections.abc import Collection, Sequence
 from io import BufferedReader
@@ -11,7 +10,7 @@ from typing import NamedTuple
 
 from tensorkiln.errors import DataLossError, InvalidArgumentError, NotFoundError, PermissionDeniedError
 from tensorkiln.formats import checkpoints, folders, foreign, latest, messages, table, wire
-from tensorkiln.formats.messages import GraphDef, Message, MessageClass, MetaGraphDef, SavedModel
+from tensorkiln.formats.messages import Message, MessageClass
 from tensorkiln.formats.tensors import Contents
 from tensorkiln.support import files
 from tensorkiln.support.files import quoted
@@ -27,7 +26,7 @@ _OP_NAME = re.compile(r"[\w>./-]+")
 
 
 class Fingerprint(NamedTuple):
-    digest: str  # equal for equal graphs, in any process
+    digest: str  # equal only for equal graphs, in any process
     contents: Contents
 
 
@@ -38,28 +37,6 @@ class ModelFile:
     meta_graph: Message
     contents: Contents
     tag_sets: list[list[str]]  # of each MetaGraph in the file
-
-    def fingerprint(self) -> Fingerprint:
-        digest = hashlib.sha256(self.meta_graph.SerializeToString(deterministic=True))
-        for key, tensor in self.contents.items():
-            digest.update(f"{key} {tensor.size} ".encode())
-            digest.update(tensor.data)
-        return Fingerprint(digest.hexdigest(), self.contents)
-
-    def default_checkpoint(self, given: Path) -> Path | None:
-        """Finds the checkpoint that goes with the path that was `given` for this file. It may be missing."""
-        with files.accessing(self.path):
-            folder, own = self.path.parent, self.path.with_suffix("")
-            if self.kind == "SavedModel":
-                return latest.of_saved_model(given if given.is_dir() else folder) or folders.variables_prefix(folder)
-            if given.is_dir() and (recorded := latest.recorded_in(given)):
-                return recorded[0]
-            if self.kind == "GraphDef":
-                return None
-            if own != self.path and (checkpoints.exists(own) or (given != self.path and not given.is_dir())):
-                return own
-            other = latest.latest_in(folder)
-            return own if other and not given.is_dir() and _had_checkpoint(own, other) else other
 
     def init_op(self) -> str | None:
         """Names the op that must run once the variables are restored. TensorFlow runs none for a .meta file."""
@@ -77,8 +54,8 @@ class ModelFile:
         """Gives a TF2 SavedModel's SavedObjectGraph, unparsed. Any other model's is empty."""
         return self.meta_graph.object_graph_bytes or self.meta_graph.object_graph_def.SerializeToString()
 
-    def assets(self) -> dict[str, Path]:
-        """Maps each asset's tensor to the file whose path it is fed."""
+    def assets(self) -> dict[str, str]:
+        """Maps each asset's tensor to the file in the folder `assets` whose path it is fed."""
         assets, collections = list(self.meta_graph.asset_file_def), self.meta_graph.collection_def
         if not assets and "saved_model_assets" in collections:
             with files.decoding(self.path):
@@ -91,14 +68,12 @@ class ModelFile:
                 raise PermissionDeniedError(
                     f"{quoted(self.path)} names the asset {asset.filename!r}, which lies outside the model's folder"
                 )
-        return {asset.tensor_info.name: self.path.parent.absolute() / "assets" / asset.filename for asset in assets}
+        return {asset.tensor_info.name: asset.filename for asset in assets}
 
 
-def read_model(path: Path, tags: Collection[str] | None = None) -> ModelFile:
-    with files.accessing(path):
-        path = _locate(path)
-    with files.opened(path) as file:
-        message, contents = _parse(path, file)
+def read_model(path: Path, file: BufferedReader, tags: Collection[str] | None) -> ModelFile:
+    file.seek(0)
+    message, contents = _parse(path, file)
     kind = message.DESCRIPTOR.name
     meta_graphs = _meta_graphs(message)
     tag_sets = [sorted(meta_graph.meta_info_def.tags) for meta_graph in meta_graphs]
@@ -114,6 +89,22 @@ def read_model(path: Path, tags: Collection[str] | None = None) -> ModelFile:
     return ModelFile(path, kind, meta_graphs[tag_sets.index(wanted)], contents, tag_sets)
 
 
+def default_checkpoint(path: Path, kind: str, given: Path) -> Path | None:
+    """Finds the checkpoint that goes with the path that was `given` for the graph's file. It may be missing."""
+    with files.accessing(path):
+        folder, own = path.parent, path.with_suffix("")
+        if kind == "SavedModel":
+            return latest.of_saved_model(given if given.is_dir() else folder) or folders.variables_prefix(folder)
+        if given.is_dir() and (recorded := latest.recorded_in(given)):
+            return recorded[0]
+        if kind == "GraphDef":
+            return None
+        if own != path and (checkpoints.exists(own) or (given != path and not given.is_dir())):
+            return own
+        other = latest.latest_in(folder)
+        return own if other and not given.is_dir() and _had_checkpoint(own, other) else other
+
+
 def _had_checkpoint(prefix: Path, other: Path) -> bool:
     """Tells whether PREFIX.meta was saved with values of its own, rather than once for checkpoints such as `other`."""
     if _STEP.sub("", other.name) == prefix.name != other.name:
@@ -122,7 +113,8 @@ def _had_checkpoint(prefix: Path, other: Path) -> bool:
     return bool(_STEP.search(prefix.name)) or prefix.name in (path.name for path in known)
 
 
-def _locate(path: Path) -> Path:
+def locate(path: Path) -> Path:
+    """Finds the file that holds the graph."""
     if path.is_dir():
         return _locate_in(path)
     prefix = checkpoints.prefix_of(path)
@@ -173,9 +165,15 @@ def _parse(path: Path, file: BufferedReader) -> tuple[Message, Contents]:
     """Returns a SavedModel or a MetaGraphDef. People misname these files, so the name only tells what to try first."""
     head = file.read(foreign.HEAD_BYTES)
     is_saved_model = path.name in folders.SAVED_MODEL_NAMES
-    likely = SavedModel if is_saved_model else MetaGraphDef if path.suffix == ".meta" else GraphDef
+    likely = (
+        messages.SavedModel
+        if is_saved_model
+        else messages.MetaGraphDef
+        if path.suffix == ".meta"
+        else messages.GraphDef
+    )
     faults = []
-    for kind in dict.fromkeys([likely, GraphDef, SavedModel, MetaGraphDef]):
+    for kind in dict.fromkeys([likely, messages.GraphDef, messages.SavedModel, messages.MetaGraphDef]):
         try:
             message, contents = _parse_as(kind, file, is_text=not _CONTROL_BYTE.search(head))
         except DataLossError as error:
@@ -195,11 +193,11 @@ def _parse(path: Path, file: BufferedReader) -> tuple[Message, Contents]:
 def _parse_as(kind: MessageClass, file: BufferedReader, is_text: bool) -> tuple[Message, Contents]:
     file.seek(0)
     message, contents = (messages.parse_text(kind, file.read()), {}) if is_text else wire.read_message(kind, file)
-    return MetaGraphDef(graph_def=message) if kind is GraphDef else message, contents
+    return messages.MetaGraphDef(graph_def=message) if kind is messages.GraphDef else message, contents
 
 
 def _meta_graphs(message: Message) -> Sequence[Message]:
-    return message.meta_graphs if isinstance(message, SavedModel) else [message]
+    return message.meta_graphs if isinstance(message, messages.SavedModel) else [message]
 
 
 def _has_nodes(graph_def: Message) -> bool:

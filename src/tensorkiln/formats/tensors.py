@@ -11,8 +11,9 @@ import numpy as np
 from tensorkiln import dtypes
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import InvalidArgumentError, ResourceExhaustedError, UnimplementedError
+from tensorkiln.formats import messages
 from tensorkiln.formats.encoding import read_varints
-from tensorkiln.formats.messages import Message, TensorProto, VariantTensorDataProto, parse
+from tensorkiln.formats.messages import Message
 from tensorkiln.limits import MAX_RANK, MAX_REPEATED_BYTES, MAX_TENSOR_BYTES
 from tensorkiln.support.buffers import aligned_copy, aligned_empty
 from tensorkiln.support.records import dataclass
@@ -96,7 +97,10 @@ def to_shape(proto: Message) -> Shape | None:
 
 
 def to_known_shape(proto: Message) -> Shape:
-    shape = to_shape(proto)
+    return known_shape(to_shape(proto))
+
+
+def known_shape(shape: Shape | None) -> Shape:
     if shape is None or -1 in shape:
         raise InvalidArgumentError(f"a stored tensor needs a fully known shape, but has {shape}")
     if len(shape) > MAX_RANK or math.prod(filter(None, shape)) >= 1 << 58:
@@ -135,7 +139,9 @@ def to_constant(proto: Message, contents: Contents | None = None, depth: int = 0
     shape, stored = to_known_shape(proto.tensor_shape), proto.variant_val
     content = (contents or {}).get(proto.content_key, np.frombuffer(proto.tensor_content, np.uint8))
     if len(content):
-        stored = [parse(VariantTensorDataProto, x) for x in from_content(content, dtypes.STRING, shape).flat]
+        stored = [
+            messages.parse(messages.VariantTensorDataProto, x) for x in from_content(content, dtypes.STRING, shape).flat
+        ]
     if math.prod(shape) > len(stored) + _MAX_UNSET_VARIANTS:
         raise ResourceExhaustedError(f"a constant of shape {shape} has too many variants that are not set")
     items = np.empty(math.prod(shape), dtypes.VARIANT)
@@ -163,7 +169,7 @@ def as_listed(array: Array) -> Message:
     values = np.ascontiguousarray(array).reshape(-1)
     if array.dtype in dtypes.COMPLEX | dtypes.NARROW_FLOATS:
         values = values.view(listed if array.dtype in dtypes.COMPLEX else np.uint16)
-    return TensorProto(**{field: values.tolist()})
+    return messages.TensorProto(**{field: values.tolist()})
 
 
 def repeat_last(values: Array, shape: Shape) -> Array:
@@ -195,7 +201,7 @@ def from_content(content: Array, dtype: DType, shape: Shape) -> Array:
 
 def from_array(array: Array) -> Message:
     """Makes a TensorProto as SerializeTensor writes it."""
-    proto = TensorProto(dtype=NUMBER_OF_DTYPE[array.dtype], tensor_shape=shape_fields(array.shape))
+    proto = messages.TensorProto(dtype=NUMBER_OF_DTYPE[array.dtype], tensor_shape=shape_fields(array.shape))
     if array.dtype == dtypes.STRING:
         proto.string_val.extend(array.flat)
     else:

@@ -6,9 +6,9 @@ what is left: the same message with a `content_key` for each large `tensor_conte
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from io import BufferedReader
-
-from google.protobuf.descriptor import Descriptor
+from typing import TYPE_CHECKING
 
 from tensorkiln import dtypes
 from tensorkiln.dtypes import Array
@@ -19,13 +19,15 @@ from tensorkiln.formats.messages import Message, MessageClass
 from tensorkiln.formats.tensors import Contents
 from tensorkiln.support.buffers import aligned_empty
 
+if TYPE_CHECKING:
+    from google.protobuf.descriptor import Descriptor
+
 LARGE_BYTES = 128 << 10
 _MAX_DEPTH = 12  # deeper than any constant lies; the parser refuses what nests without end
 
 _VARINT, _DELIMITED = 0, 2
 _MAX_HEADER_BYTES = 2 * MAX_VARINT_BYTES
 _FIXED_SIZES = {1: 8, 5: 4}
-_TENSOR_FIELDS = messages.TensorProto.DESCRIPTOR.fields_by_name
 
 
 def read_message(kind: MessageClass, file: BufferedReader) -> tuple[Message, Contents]:
@@ -35,13 +37,22 @@ def read_message(kind: MessageClass, file: BufferedReader) -> tuple[Message, Con
     return messages.parse(kind, _without_contents(file, size, kind.DESCRIPTOR, contents, 0)), contents
 
 
+def read_contents(file: BufferedReader, sizes: Mapping[int, int]) -> Contents:
+    """Reads the large tensors again, given their sizes by key."""
+    contents = {}
+    for start, size in sizes.items():
+        file.seek(start)
+        contents[start] = _read_bytes(file, size)
+    return contents
+
+
 def _without_contents(
     file: BufferedReader, size: int, kind: Descriptor, contents: dict[int, Array], depth: int
 ) -> bytes:
     """Reads a message of `size` bytes, and moves its large tensors to `contents`."""
     if size < LARGE_BYTES or depth > _MAX_DEPTH:
         return file.read(size)
-    kept = []
+    kept, tensor_fields = [], messages.TensorProto.DESCRIPTOR.fields_by_name
     position = file.tell()
     end = position + size
     while position < end:
@@ -57,9 +68,9 @@ def _without_contents(
         field = kind.fields_by_number.get(tag >> 3)
         if field is None:
             file.seek(position)
-        elif field is _TENSOR_FIELDS["tensor_content"]:
-            contents[start] = read_bytes(file, length)
-            kept.append(varints(_TENSOR_FIELDS["content_key"].number << 3 | _VARINT, start))
+        elif field is tensor_fields["tensor_content"]:
+            contents[start] = _read_bytes(file, length)
+            kept.append(varints(tensor_fields["content_key"].number << 3 | _VARINT, start))
         elif field.message_type:
             inner = _without_contents(file, length, field.message_type, contents, depth + 1)
             kept += [varints(tag, len(inner)), inner]
@@ -91,7 +102,7 @@ def _field_header(data: bytes, position: int) -> tuple[int, int, int]:
     return tag, position, number if tag & 7 == _DELIMITED else 0
 
 
-def read_bytes(file: BufferedReader, size: int) -> Array:
+def _read_bytes(file: BufferedReader, size: int) -> Array:
     """Reads the next `size` bytes into an aligned array."""
     data = aligned_empty((size,), dtypes.U8)
     if file.readinto(data.data) != size:

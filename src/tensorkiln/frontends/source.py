@@ -14,8 +14,7 @@ from tensorkiln.formats.assets import Assets
 from tensorkiln.formats.model_files import Fingerprint
 from tensorkiln.frontends.specs import TensorSpec
 from tensorkiln.frontends.state import NamedVariable, SavedState, SavePlan, SetupStep
-from tensorkiln.graph.importer import parse_endpoint
-from tensorkiln.graph.nodes import Endpoint, Function, Node
+from tensorkiln.graph.nodes import Endpoint, Function, Node, parse_endpoint
 from tensorkiln.support.records import dataclass
 
 if TYPE_CHECKING:
@@ -135,7 +134,7 @@ class Source(ABC):
         endpoint, count = parse_endpoint(name), self.output_count(name)
         if count is not None and endpoint.port >= count:
             raise NotFoundError(f"there is no tensor {name!r}: the number of outputs is {count}", node=self.node(name))
-        return endpoint
+        return Endpoint(self.node(name).name, endpoint.port)  # a plain `str`, whatever the user's was
 
     def output_dtype(self, tensor: Endpoint) -> DType | None:
         """Returns a tensor's dtype, or None if its op is not supported."""

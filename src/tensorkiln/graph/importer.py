@@ -17,8 +17,10 @@ from tensorkiln.formats import messages, tensors
 from tensorkiln.formats.messages import Message
 from tensorkiln.graph.nodes import (
     ARGUMENT,
+    ASSUMED_OUTPUT,
     OUTPUT_DTYPES,
     OUTPUT_SHAPES,
+    QUANTIZED,
     VARIABLES,
     Attributes,
     AttrValue,
@@ -27,6 +29,7 @@ from tensorkiln.graph.nodes import (
     Function,
     Node,
     SignatureLookup,
+    parse_endpoint,
     partial_shape,
     port_ranges,
 )
@@ -44,20 +47,9 @@ _SUCCESSORS = {
     f"TensorArray{verb}V2": f"TensorArray{verb}V3"
     for verb in ("", "Grad", "Size", "Read", "Write", "Gather", "Scatter", "Concat", "Split", "Close")
 }
-# A checkpoint tells quantized dtypes from plain ones. So the ops whose tensors go to one keep, in this attribute,
-# TensorFlow's number for each dtype that is quantized.
-QUANTIZED = "_quantized"
 _STORED_TYPES = {**dict.fromkeys(VARIABLES, "dtype"), "SaveV2": "dtypes", "SaveSlices": "T", "Save": "T"}
-# The attribute with the name of what is taken to be the only output, or list of them, of an op that nothing describes.
-ASSUMED_OUTPUT = "_assumed_output"
 
 Bindings = Mapping[str, AttrValue]  # what a generic function's attributes stand for in one use of it
-
-
-def parse_endpoint(name: str) -> Endpoint:
-    """Reads "node:1", or "node" for its first output."""
-    node, colon, port = name.rpartition(":")
-    return Endpoint(node, int(port)) if colon and port.isdecimal() and len(port) < 10 else Endpoint(name)
 
 
 class SavedNodes(Mapping[str, Node]):

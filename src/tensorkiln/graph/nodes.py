@@ -23,6 +23,11 @@ CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
 OUTPUT_SHAPES = "_output_shapes"
 # The attribute with a dtype for each output. Only a node has it whose op the file describes, and the registry lacks.
 OUTPUT_DTYPES = "_output_dtypes"
+# A checkpoint tells quantized dtypes from plain ones. So the ops whose tensors go to one keep, in this attribute,
+# TensorFlow's number for each dtype that is quantized.
+QUANTIZED = "_quantized"
+# The attribute with the name of what is taken to be the only output, or list of them, of an op that nothing describes.
+ASSUMED_OUTPUT = "_assumed_output"
 
 # An attribute's value. Its type depends on the op and on the attribute's name; `Node` lists the possible ones.
 AttrValue: TypeAlias = Any
@@ -36,6 +41,12 @@ class Endpoint(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.node}:{self.port}"
+
+
+def parse_endpoint(name: str) -> Endpoint:
+    """Reads "node:1", or "node" for its first output."""
+    node, colon, port = name.rpartition(":")
+    return Endpoint(node, int(port)) if colon and port.isdecimal() and len(port) < 10 else Endpoint(name)
 
 
 def partial_shape(attribute: object) -> PartialShape:

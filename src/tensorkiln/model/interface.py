@@ -85,13 +85,10 @@ class Model:
         return results
 
     def _prepare(self, fetches: list[str], feeds: Mapping[str, object]) -> PreparedRequest:
-        source = self._loaded.source
         for name in (*fetches, *feeds):
             checked_option("a fetch or a feed's key", name, str, "the name of a tensor or an op")
-        with only_op_errors():
-            wanted = [name if name in source.nodes else source.tensor(name) for name in fetches]
         fed = {name: NamedTensor(name, TensorSpec(None, None)) for name in feeds}
-        return self._loaded.add(tuple(fetches), fed, wanted)
+        return self._loaded.add(tuple(fetches), fed, tuple(fetches))
 
     def save_checkpoint(self, prefix: PathLike) -> None:
         """Writes PREFIX.index and PREFIX.data-00000-of-00001, and makes them the latest checkpoint of their folder."""

@@ -65,7 +65,8 @@ class LoadedModel(RequestCache):
     def __init__(self, options: LoadOptions, target: Target | None = None) -> None:
         """Loads a model. One with a `target` serves only to fill the cache with programs for that CPU."""
         with only_op_errors():
-            source = read_source(options.path, options.tags, options.checkpoint)
+            cache = DiskCache(options.cache, must_write=target is not None)
+            source = read_source(options.path, options.tags, options.checkpoint, cache)
             assets = source.read_assets()
             assets.allow(options.folders, source.checkpoint)
             session = Session(
@@ -77,7 +78,7 @@ class LoadedModel(RequestCache):
                 custom_ops=options.custom_ops,
                 assets=assets,
                 fingerprint=source.fingerprint,
-                cache=DiskCache(options.cache, must_write=target is not None),
+                cache=cache,
                 target=target,
             )
             super().__init__(source, session)

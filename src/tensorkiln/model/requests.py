@@ -8,11 +8,12 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import field, replace
 from numbers import Real
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from tensorkiln import ops
+from tensorkiln.backends import disk_cache
 from tensorkiln.backends.base import Shortcut
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import (
@@ -87,6 +88,30 @@ class _Feed:
         return array
 
 
+class _Resolved(NamedTuple):
+    """A request in the graph's terms."""
+
+    feeds: list[Endpoint]
+    specs: list[TensorSpec]  # of the feeds
+    fetches: list[Endpoint]
+    targets: list[str]
+    gaps: list[int]  # where the caller has named a target among the fetches
+
+
+def _resolve(
+    source: Source, feeds: Mapping[str, NamedTensor], names: Sequence[str], signature: SignatureSpec | None
+) -> _Resolved:
+    is_target = [signature is None and name in source.nodes for name in names]
+    fetches = [source.tensor(name) for name, skipped in zip(names, is_target) if not skipped]
+    targets = list(dict.fromkeys(source.nodes[name].name for name in itertools.compress(names, is_target)))
+    if signature and signature.call and not fetches:
+        targets.append(signature.call)
+    fed = [source.tensor(tensor.name) for tensor in feeds.values()]
+    pruned = prune(source.graph, fed, fetches, targets)
+    specs = [feed_spec(source, tensor, pruned, argument) for tensor, argument in zip(feeds.values(), pruned.arguments)]
+    return _Resolved(fed, specs, fetches, targets, [position for position, x in enumerate(is_target) if x])
+
+
 class RequestCache:
     """Holds a model's source and session until it is closed, and the requests that were prepared from them.
 
@@ -127,10 +152,10 @@ class RequestCache:
         self,
         owner: Hashable,
         feeds: Mapping[str, NamedTensor],
-        fetches: Sequence[Endpoint | str],
+        fetches: Sequence[str],
         signature: SignatureSpec | None = None,
     ) -> PreparedRequest:
-        """Prepares a request, which may be that of a `signature`. A fetch that is a node's name gives None."""
+        """Prepares a request, which may be that of a `signature`. In any other, a node's name fetches None."""
         unordered = owner, frozenset(feeds)
         with only_op_errors():
             request = self.cache.get(unordered) or self._prepare(feeds, fetches, signature)
@@ -164,29 +189,20 @@ class RequestCache:
 
     @collector.paused()
     def _prepare(
-        self, feeds: Mapping[str, NamedTensor], fetches: Sequence[Endpoint | str], signature: SignatureSpec | None
+        self, feeds: Mapping[str, NamedTensor], fetches: Sequence[str], signature: SignatureSpec | None
     ) -> PreparedRequest:
         source, session = self._opened()
         source = source.including(signature) if signature else source
         # So that the order in which a caller names its inputs changes neither a program nor its key on disk.
         feeds = {key: feeds[key] for key in sorted(feeds)}
-        fed = [source.tensor(tensor.name) for tensor in feeds.values()]
-        tensors = [fetch for fetch in fetches if isinstance(fetch, Endpoint)]
-        targets = list(dict.fromkeys(fetch for fetch in fetches if isinstance(fetch, str)))
-        gaps = [position for position, fetch in enumerate(fetches) if isinstance(fetch, str)]
-        if signature and signature.call and not tensors:
-            targets.append(signature.call)
-        pruned = prune(source.graph, fed, tensors, targets)
-        self.require_usable(pruned)
-        inputs = [
-            _Feed(key, feed_spec(source, tensor, pruned, argument))
-            for (key, tensor), argument in zip(feeds.items(), pruned.arguments)
-        ]
-        request = CheckedRequest(
-            session.prepare(fed, tensors, targets, [x.spec.shape for x in inputs], source.graph),
-            inputs,
-            session.resources.lock,
+        question = "request", source.fingerprint.digest, feeds, fetches, signature is None, signature and signature.call
+        fed, specs, tensors, targets, gaps = disk_cache.remembered(
+            session.cache, question, lambda: _resolve(source, feeds, fetches, signature)
         )
+        if self.unusable:
+            self.require_usable(prune(source.graph, fed, tensors, targets))
+        run = session.prepare(fed, tensors, targets, [spec.shape for spec in specs], source.graph)
+        request = CheckedRequest(run, list(map(_Feed, feeds, specs)), session.resources.lock)
         if not gaps:
             return request
 

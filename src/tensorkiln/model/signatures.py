@@ -89,11 +89,11 @@ class Signature:
             return lambda values, timeout: complete({**values, **defaults}, timeout)
         with only_op_errors():
             source = self._loaded.source.including(definition)
-            fetches = [source.tensor(tensor.name) for tensor in definition.outputs.values()]
             if missing := missing_inputs(source, definition, inputs):
                 raise InvalidArgumentError(
                     f"the signature {self._name!r} needs the input {describe_inputs(definition, missing)}"
                 )
+        fetches = [tensor.name for tensor in definition.outputs.values()]
         return self._loaded.add(self._owner, {key: definition.inputs[key] for key in inputs}, fetches, definition)
 
     def __reduce__(self) -> tuple[object, ...]:

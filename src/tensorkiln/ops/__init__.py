@@ -9,8 +9,10 @@ import importlib
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from tensorkiln.ops.registry import OPS, OpDef
+if TYPE_CHECKING:
+    from tensorkiln.ops.registry import OpDef
 
 INDEX = Path(__file__).with_name("index.txt")
 
@@ -25,14 +27,21 @@ def _modules() -> dict[str, list[str]]:
 
 
 @cache
+def _registered() -> dict[str, OpDef]:
+    from tensorkiln.ops.registry import OPS  # A warm start looks up no op.
+
+    return OPS
+
+
+@cache
 def _imported(name: str) -> OpDef:
     for module in _modules()[name]:
         importlib.import_module(f"{__name__}.{module}")
-    return OPS[name]
+    return _registered()[name]
 
 
 def lookup(name: str) -> OpDef | None:
-    return _imported(name) if name in _modules() else OPS.get(name)
+    return _imported(name) if name in _modules() else _registered().get(name)
 
 
 def definition(name: str) -> OpDef:
@@ -49,4 +58,4 @@ def all_ops() -> Mapping[str, OpDef]:
 
     for module in pkgutil.walk_packages(__path__, f"{__name__}."):
         importlib.import_module(module.name)
-    return OPS
+    return _registered()

@@ -10,8 +10,7 @@ from tensorkiln import dtypes, ops
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InvalidArgumentError, OpError, UnimplementedError, UnknownError
 from tensorkiln.formats.assets import Assets
-from tensorkiln.graph.importer import ASSUMED_OUTPUT
-from tensorkiln.graph.nodes import Callee, Node
+from tensorkiln.graph.nodes import ASSUMED_OUTPUT, Callee, Node
 from tensorkiln.hlo.host_calls import HostFunction
 from tensorkiln.ops.resources import Resources
 from tensorkiln.support.records import dataclass

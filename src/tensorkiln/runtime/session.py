@@ -55,10 +55,10 @@ class Session:
             raise InvalidArgumentError(f"engine is {engine!r}, but must be one of {', '.join(ENGINES)}")
         accelerator, op_filter = open_device(device, memory_limit)
         self.graph, self.engine, self.custom_ops, self.assets = graph, engine, custom_ops or {}, assets or Assets()
-        self.resources, self._cache = Resources(), cache or DiskCache()
+        self.resources, self.cache = Resources(), cache or DiskCache()
         self.resources.hold = accelerator.hold if accelerator else None
         self._fingerprint = fingerprint if device == "cpu" and engine != "dataflow" else None
-        backend = partial(_cpu_backend, threads, memory_limit, target, self._cache)
+        backend = partial(_cpu_backend, threads, memory_limit, target, self.cache)
         calls_host = engine == "auto" and accelerator is None
         self.compiler = Compiler(
             self.resources,
@@ -121,7 +121,7 @@ class Session:
         if self._fingerprint is None or options.xla_dump_to or profiling.current():
             return None
         key = disk_cache.key(self._fingerprint.digest, repr(request), repr(options))
-        return StoredPrograms(self._cache, key, self.compiler, self._fingerprint)
+        return StoredPrograms(self.cache, key, self.compiler, self._fingerprint)
 
 
 def _cpu_backend(threads: int | None, memory_limit: int | None, target: Target | None, cache: DiskCache) -> Backend:

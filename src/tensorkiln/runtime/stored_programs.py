@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorkiln.backends.disk_cache import DiskCache
+from tensorkiln.backends.disk_cache import PORTABLE, DiskCache
 from tensorkiln.bridge.guards import Guards, VariableGuard
 from tensorkiln.bridge.lowered import Bindings, Called
 from tensorkiln.dtypes import Array, DType
@@ -22,8 +22,6 @@ from tensorkiln.runtime.program import Program
 MAX_STORED = 16
 # A constant that the graph's file does not hold as one large tensor is copied into the entry.
 _MAX_COPIED_BYTES = 16 << 20
-# These entries hold no code, so one serves every machine.
-_PORTABLE = "any"
 
 
 class _StoredVariable(NamedTuple):
@@ -53,7 +51,7 @@ class StoredPrograms:
 
     def __init__(self, cache: DiskCache, key: str, compiler: Compiler, file: Fingerprint) -> None:
         self._cache, self._key, self._compiler, self._file = cache, key, compiler, file
-        content = cache.read(key, [_PORTABLE])
+        content = cache.read(key, [PORTABLE])
         self._entries: list[_Stored] = pickle.loads(content) if content else []  # The cache is trusted as code is.
 
     def __bool__(self) -> bool:
@@ -73,7 +71,7 @@ class StoredPrograms:
         if (entry := self._entry(program)) and entry not in self._entries:
             others = [x for x in self._entries if (x.module_key, x.guards, x.variables) != entry[:3]]
             self._entries = [entry, *others][:MAX_STORED]
-            self._cache.write(self._key, _PORTABLE, pickle.dumps(self._entries))
+            self._cache.write(self._key, PORTABLE, pickle.dumps(self._entries))
 
     def _guards(self, entry: _Stored) -> Guards | None:
         guards = []

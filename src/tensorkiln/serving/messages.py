@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tensorkiln.formats.messages import read_schema
+from tensorkiln.formats.schemas import read_schema
 
 _class = read_schema(Path(__file__).with_name("schema.proto"), "tensorkiln.serving")
 

@@ -19,8 +19,8 @@ from support.twins import RecordingBackend
 from tensorkiln import errors, hlo, ops
 from tensorkiln.formats import messages
 from tensorkiln.formats.flat_buffers import RootTable
-from tensorkiln.graph.importer import import_graph, parse_endpoint
-from tensorkiln.graph.nodes import Endpoint
+from tensorkiln.graph.importer import import_graph
+from tensorkiln.graph.nodes import Endpoint, parse_endpoint
 from tensorkiln.hlo.host_calls import HostCall
 from tensorkiln.hlo.parser import parse
 from tensorkiln.hlo.printer import to_text

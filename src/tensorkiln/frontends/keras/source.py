@@ -34,8 +34,7 @@ from tensorkiln.frontends.state import NamedVariable, SavedState, SavePlan, Setu
 from tensorkiln.frontends.tensorflow.restoring import CheckpointReader
 from tensorkiln.frontends.tensorflow.saver import Binding as SaverBinding
 from tensorkiln.frontends.tensorflow.saver import Entry, Restorer
-from tensorkiln.graph.importer import parse_endpoint
-from tensorkiln.graph.nodes import VARIABLES, Attributes, Function, Node
+from tensorkiln.graph.nodes import VARIABLES, Attributes, Function, Node, parse_endpoint
 from tensorkiln.graph.pruning import prune
 from tensorkiln.support.buffers import aligned_empty
 from tensorkiln.support.files import quoted

@@ -11,8 +11,8 @@ from tensorkiln.formats import messages
 from tensorkiln.formats.messages import Message
 from tensorkiln.frontends.source import SignatureSpec
 from tensorkiln.frontends.tensorflow import saver
-from tensorkiln.graph.importer import SavedNodes, parse_endpoint
-from tensorkiln.graph.nodes import CALLS, Attributes, Callee, Endpoint, Function, Node
+from tensorkiln.graph.importer import SavedNodes
+from tensorkiln.graph.nodes import CALLS, Attributes, Callee, Endpoint, Function, Node, parse_endpoint
 from tensorkiln.limits import MAX_DEPTH
 from tensorkiln.ops.resources import shared_key
 from tensorkiln.support.locks import cached_property

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from tensorkiln import dtypes
+from tensorkiln.backends.disk_cache import DiskCache
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InvalidArgumentError, NotFoundError, OpError, nearest
 from tensorkiln.formats import checkpoints
@@ -35,8 +36,8 @@ def _declared_bytes(variable: Node) -> int:
 class CheckpointReader:
     """Reads each tensor of a checkpoint once, however many parts it has. One that has a single use is not copied."""
 
-    def __init__(self, prefix: Path) -> None:
-        self.prefix, self.tensors = prefix, checkpoints.read(prefix)
+    def __init__(self, prefix: Path, cache: DiskCache | None = None) -> None:
+        self.prefix, self.tensors = prefix, checkpoints.read(prefix, cache)
         self._partitioned: dict[str, Array] = {}
         self._taken: set[str] = set()
         self._ahead: dict[str, Array] = {}

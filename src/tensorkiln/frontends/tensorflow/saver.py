@@ -13,8 +13,7 @@ from tensorkiln import dtypes
 from tensorkiln.errors import InvalidArgumentError, ResourceExhaustedError, UnimplementedError
 from tensorkiln.formats import slices
 from tensorkiln.formats.tensors import Shape
-from tensorkiln.graph.importer import QUANTIZED
-from tensorkiln.graph.nodes import CALLS, VARIABLES, Callee, Endpoint, Function, Node
+from tensorkiln.graph.nodes import CALLS, QUANTIZED, VARIABLES, Attributes, Callee, Endpoint, Function, Node
 from tensorkiln.graph.pruning import prune
 from tensorkiln.limits import MAX_NODES
 from tensorkiln.support.records import dataclass
@@ -58,6 +57,17 @@ class Restorer:
     graph: Function
     other_writes: list[str]  # nodes of `graph` that must run: tables' imports, and assignments of computed values
     entries: Mapping[Endpoint, Entry]  # what the tensors of `graph` that come from the checkpoint hold
+
+    @classmethod
+    def of(cls, bindings: list[Binding]) -> Restorer:
+        return cls(bindings, Function("restore", {}), [], {})
+
+
+def detached(binding: Binding) -> Binding:
+    """Keeps of the variable's node only what names and describes it, which is plain data."""
+    node = binding.variable
+    attrs = {key: node.attrs[key] for key in ("container", "shared_name", "dtype", "shape") if key in node.attrs}
+    return binding._replace(variable=Node(node.name, node.op, attrs=Attributes(attrs)))
 
 
 def read_restorer(graph: Function, restore_op: str) -> Restorer:

@@ -14,8 +14,7 @@ from tensorkiln.formats import latest, slices
 from tensorkiln.frontends.specs import declared_spec
 from tensorkiln.frontends.state import NamedVariable, SavePlan
 from tensorkiln.frontends.tensorflow.saver import Binding, Entry, saved_tensors
-from tensorkiln.graph.importer import QUANTIZED
-from tensorkiln.graph.nodes import Function
+from tensorkiln.graph.nodes import QUANTIZED, Function
 from tensorkiln.graph.pruning import prune
 
 

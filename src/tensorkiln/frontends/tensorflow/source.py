@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from tensorkiln import ops
+from tensorkiln.backends import disk_cache
+from tensorkiln.backends.disk_cache import DiskCache
 from tensorkiln.errors import NotFoundError, OpError
 from tensorkiln.formats import checkpoints, folders, latest, model_files
 from tensorkiln.formats.assets import Assets
@@ -20,12 +21,11 @@ from tensorkiln.formats.bundle import index_path
 from tensorkiln.frontends.source import SignatureSpec, Source
 from tensorkiln.frontends.state import NamedVariable, SavedState, SavePlan, SetupStep
 from tensorkiln.frontends.tensorflow import saver, saving
-from tensorkiln.frontends.tensorflow.objects import ObjectGraph
+from tensorkiln.frontends.tensorflow.outline import Tags, read_outline
 from tensorkiln.frontends.tensorflow.restoring import CheckpointReader
-from tensorkiln.frontends.tensorflow.signatures import read_signatures
+from tensorkiln.frontends.tensorflow.saved_graph import Deferred, SavedGraph
 from tensorkiln.frontends.tensorflow.variables import bindings_by_name, named_variable
-from tensorkiln.graph.importer import import_nodes, parse_endpoint
-from tensorkiln.graph.nodes import VARIABLES, Function, Node
+from tensorkiln.graph.nodes import VARIABLES, Node
 from tensorkiln.graph.pruning import prune
 from tensorkiln.support import files
 from tensorkiln.support.files import quoted
@@ -39,9 +39,13 @@ if TYPE_CHECKING:
 _FILE_READERS = ("ReadFile", "InitializeTableFromTextFile", "InitializeTableFromTextFileV2")
 
 
-class Tags(NamedTuple):
-    chosen: list[str]  # of the MetaGraph that was read
-    available: list[list[str]]  # of each MetaGraph in the file
+class _LoadPlan(NamedTuple):
+    """All that loading needs to know of the nodes."""
+
+    named_files: list[bytes]  # by constants
+    has_variables: bool
+    bindings: list[saver.Binding] | None  # None if the saver writes more than those
+    initializers: list[str]
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,12 +76,22 @@ class TensorFlowSource(Source):
     save_op: str | None
     init_op: str | None
     assets: Mapping[str, Path]  # the file whose path each of these tensors is fed
-    objects: ObjectGraph | None  # of a TF2 SavedModel
+    saved_graph: SavedGraph
+    cache: DiskCache | None
+
+    @cached_property
+    def _plan(self) -> _LoadPlan:
+        def plan() -> _LoadPlan:
+            restorer, has_variables = self._restorer, bool(self.nodes_of(VARIABLES))
+            bindings = None if restorer.other_writes else list(map(saver.detached, restorer.bindings))
+            return _LoadPlan(self._named_files(), has_variables, bindings, self._initializers())
+
+        return disk_cache.remembered(self.cache, ("load", self.fingerprint.digest), plan)
 
     @cached_property
     def _restorer(self) -> saver.Restorer:
         if self.restore_op is None:
-            return saver.Restorer([], Function("restore", {}), [], {})
+            return saver.Restorer.of([])
         return saver.read_restorer(self.graph, self.restore_op)
 
     @cached_property
@@ -93,34 +107,40 @@ class TensorFlowSource(Source):
     def _functions(self) -> Mapping[str, SavedFunction]:
         from tensorkiln.frontends.tensorflow.functions import SavedFunctions  # Most processes call only signatures.
 
-        return SavedFunctions(self.objects, self.path) if self.objects else {}
+        objects = self.saved_graph.parsed().objects
+        return SavedFunctions(objects, self.path) if objects else {}
 
     @property
     def functions(self) -> Mapping[str, SavedFunction]:
         return self._functions
 
     def including(self, signature: SignatureSpec) -> Source:
-        if signature.call is None or self.objects is None:
+        if signature.call is None or (objects := self.saved_graph.parsed().objects) is None:
             return self
         with files.decoding(self.path):
-            return replace(self, nodes=_Extended(self.nodes, self.objects.nodes_to_call(signature)))
+            return replace(self, nodes=_Extended(self.nodes, objects.nodes_to_call(signature)))
 
     def read_assets(self) -> Assets:
         """Reads the files that the model lists as its assets, and those that constants in its graph name."""
-        names = list(map(os.fsencode, self.assets.values()))
+        names = [*map(os.fsencode, self.assets.values()), *self._plan.named_files]
+        return Assets(self.path.parent.absolute(), names, self.path)
+
+    def _named_files(self) -> list[bytes]:
+        names: list[bytes] = []
         for reader in (name for name, op in self.node_ops.items() if op in _FILE_READERS):
             with suppress(OpError):  # A malformed node is no fault until a request needs it.
                 given = (self.node(x.node) for x in self.nodes[reader].inputs[-1:])
                 values = [node.attrs["value"] for node in given if node.op == "Const"]
                 names += [value.item() for value in values if value.dtype == object and not value.ndim]
-        return Assets(self.path.parent.absolute(), names, self.path)
+        return names
 
     def read_state(self) -> SavedState | None:
-        restorer, prefix = self._restorer, self.checkpoint
+        planned, prefix = self._plan.bindings, self.checkpoint
+        restorer = self._restorer if planned is None else saver.Restorer.of(planned)
         has_saver = bool(restorer.bindings or restorer.other_writes)
         if prefix is None or not (self.is_checkpoint_given or self._uses_default_checkpoint(prefix, has_saver)):
             return None
-        reader = CheckpointReader(prefix)
+        reader = CheckpointReader(prefix, self.cache)
         if has_saver:
             return reader.state_for(restorer)
         # Without a saver, a variable takes the checkpoint's tensor of its own name.
@@ -133,7 +153,7 @@ class TensorFlowSource(Source):
 
     def _uses_default_checkpoint(self, prefix: Path, has_saver: bool) -> bool:
         """Tells whether there is anything to restore from `prefix`. Raises if it is needed but missing."""
-        if not has_saver and not self.nodes_of(VARIABLES):
+        if not has_saver and not self._plan.has_variables:
             return False
         with files.accessing(prefix):
             if checkpoints.exists(prefix):
@@ -150,8 +170,14 @@ class TensorFlowSource(Source):
 
     def initializer(self) -> SetupStep | None:
         """Returns the init op, which fills tables and local variables, with the assets' paths as its feeds."""
-        if self.init_op is None:
+        if not (leaves := self._plan.initializers):
             return None
+        paths = {self.tensor(name): np.array(os.fsencode(path), object) for name, path in self.assets.items()}
+        return SetupStep(self.graph, leaves, list(paths), paths.__getitem__)
+
+    def _initializers(self) -> list[str]:
+        if self.init_op is None:
+            return []
         # An init op is a tree of groups. Its leaves can fail one by one.
         leaves, pending, seen = [], [self.node(self.init_op)], {self.init_op}
         for node in pending:
@@ -160,8 +186,7 @@ class TensorFlowSource(Source):
             else:
                 pending += [self.node(name) for name in dict.fromkeys(node.controls) if name not in seen]
                 seen.update(node.controls)
-        paths = {self.tensor(name): np.array(os.fsencode(path), object) for name, path in self.assets.items()}
-        return SetupStep(self.graph, leaves, list(paths), paths.__getitem__) if leaves else None
+        return leaves
 
     def initializer_nodes(self) -> list[str]:
         return [self.node(self.init_op).name] if self.init_op else []
@@ -188,40 +213,31 @@ def signature_defs_of(source: Source) -> Mapping[str, bytes]:
     return source.signature_defs if isinstance(source, TensorFlowSource) else {}
 
 
-def read_source(path: Path, tags: Collection[str] | None, checkpoint: Path | None) -> Source:
-    """Reads the graph at `path`, and finds its checkpoint without opening it."""
-    file = model_files.read_model(path, tags)
-    meta_graph, assets = file.meta_graph, file.assets()
-    with files.decoding(file.path):
-        op_defs = meta_graph.meta_info_def.stripped_op_list.op
-        nodes = import_nodes(meta_graph.graph_def, ops.lookup, file.contents, op_defs)
-        signatures = read_signatures(meta_graph)
-
-    def existing(*names: str | None) -> str | None:
-        return next((node for name in names if name and (node := parse_endpoint(name).node) in nodes), None)
-
-    # A bare GraphDef may hold a saver too, which then has the default names.
-    restore_op = existing(meta_graph.saver_def.restore_op_name, "save/restore_all")
-    save_op = existing(meta_graph.saver_def.save_tensor_name, "save/control_dependency")
-    objects = None
-    if serialized := file.object_graph():
-        objects = ObjectGraph(serialized, nodes, restore_op, save_op, list(assets))
-        with files.decoding(file.path):
-            objects.tie_variables()
+def read_source(
+    given: Path, tags: Collection[str] | None, checkpoint: Path | None, cache: DiskCache | None = None
+) -> Source:
+    """Reads the graph at the `given` path, and finds its checkpoint without opening it."""
+    with files.accessing(given):
+        path = model_files.locate(given)
+    outline, fingerprint = read_outline(path, tags, cache)
+    graph = SavedGraph(path, outline, fingerprint.contents)
+    if cache is None:  # With one, a graph that is malformed has no stored plan, and making that will raise.
+        graph.parsed()
     return TensorFlowSource(
-        path=file.path,
-        format=file.kind,
-        nodes=nodes,
-        node_ops=nodes.ops,
-        signatures=signatures,
-        checkpoint=latest.find(checkpoint) if checkpoint else file.default_checkpoint(path),
-        fingerprint=file.fingerprint(),
-        tags=Tags(sorted(meta_graph.meta_info_def.tags), file.tag_sets),
-        signature_defs={name: x.SerializeToString() for name, x in meta_graph.signature_def.items()},
+        path=path,
+        format=outline.kind,
+        nodes=Deferred(lambda: graph.parsed().nodes),
+        node_ops=Deferred(lambda: graph.parsed().nodes.ops),
+        signatures=outline.signatures,
+        checkpoint=latest.find(checkpoint) if checkpoint else model_files.default_checkpoint(path, outline.kind, given),
+        fingerprint=fingerprint,
+        tags=outline.tags,
+        signature_defs=outline.signature_defs,
         is_checkpoint_given=checkpoint is not None,
-        restore_op=restore_op,
-        save_op=save_op,
-        init_op=file.init_op(),
-        assets=assets,
-        objects=objects,
+        restore_op=outline.restore_op,
+        save_op=outline.save_op,
+        init_op=outline.init_op,
+        assets={tensor: path.parent.absolute() / "assets" / name for tensor, name in outline.assets.items()},
+        saved_graph=graph,
+        cache=cache,
     )

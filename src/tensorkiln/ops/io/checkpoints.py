@@ -9,7 +9,7 @@ from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import InvalidArgumentError, NotFoundError
 from tensorkiln.formats import bundle, checkpoints, slices
 from tensorkiln.formats.slices import Sliced
-from tensorkiln.graph.importer import QUANTIZED
+from tensorkiln.graph.nodes import QUANTIZED
 from tensorkiln.ops.context import HostContext
 from tensorkiln.ops.host_arrays import elements, scalar, string
 from tensorkiln.ops.preconditions import require, require_shape

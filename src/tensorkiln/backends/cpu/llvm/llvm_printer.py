@@ -42,6 +42,9 @@ def _family(dtype: DType) -> int:
     return {"f": 0, "i": 1}.get(dtype.kind, 2)
 
 
+_SHORT_LOOP_LINES = 100
+
+
 def _bits(dtype: DType) -> int:
     return 1 if dtype == BOOL else 8 * dtype.itemsize
 
@@ -111,7 +114,7 @@ class _Printer:
         self.allocations: list[str] = []
         self.lines: list[str] = []
         self.loop_exits: list[str] = []
-        self.count = 0
+        self.count = self.counted_loops = 0
 
     def function(self, function: Function) -> str:
         for parameter in function.parameters:
@@ -405,11 +408,18 @@ def _for(out: _Printer, it: Statement, start: Statement, stop: Statement) -> Non
     out.do(f"{counter} = phi i64 [{out.name(start)}, {before}], [{following}, {latch}]")
     out.names[it] = counter
     out.loop_exits.append(after)
+    first_line, earlier_loops = len(out.lines), out.counted_loops
     out.block(it.blocks[0])
     out.loop_exits.pop()
     out.do(f"br label {latch}")
     out.start(latch)
-    out.do(f"{following} = add nsw i64 {counter}, {it.detail}")
+    advanced = f"add nsw i64 {counter}, {it.detail}"
+    # Strength reduction would take half of LLVM's time, so it sees only the counters of the loops that gain by it.
+    # Those are innermost, and on x86, where any address may have an index, they are also short.
+    if out.counted_loops > earlier_loops or (out.target.is_x86 and len(out.lines) - first_line > _SHORT_LOOP_LINES):
+        advanced = f'call i64 asm "", "=r,0"(i64 {out.let(advanced)}) nounwind memory(none)'
+    out.do(f"{following} = {advanced}")
+    out.counted_loops += 1
     again = out.let(f"icmp slt i64 {following}, {out.name(stop)}")
     out.do(f"br i1 {again}, label {body}, label {after}")
     out.start(after)
