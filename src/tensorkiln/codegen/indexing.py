@@ -24,6 +24,7 @@ from tensorkiln.hlo.sizes import (
     long_division,
     product,
 )
+from tensorkiln.support.locks import cached_property
 from tensorkiln.support.records import dataclass
 
 _UNBOUNDED = 1 << 52
@@ -74,11 +75,11 @@ class Quotient:
     def lanes(self) -> int:
         return self.numerator.lanes
 
-    @property
+    @cached_property
     def low(self) -> Dim:
         return self.numerator.divided_bounds(self.divisor)[0]
 
-    @property
+    @cached_property
     def high(self) -> Dim:
         return self.numerator.divided_bounds(self.divisor)[1]
 
@@ -251,6 +252,11 @@ def _emit_atom(atom: Atom, dtype: DType) -> k.Number:
         return k.constant(atom.number, dtype)
     if isinstance(atom, Lane):
         return k.lane_ids(atom.lanes, dtype)
+    return _emit_quotient(atom, dtype)
+
+
+@k.once_per_block
+def _emit_quotient(atom: Quotient, dtype: DType) -> k.Number:
     numerator = atom.numerator.emit()
     if isinstance(atom.divisor, Size):
         return k.convert(k.divide_by_size(numerator, atom.divisor), dtype)

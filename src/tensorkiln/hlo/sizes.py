@@ -69,9 +69,13 @@ class Size:
         self.terms = terms
 
     def __add__(self, other: Dim) -> Dim:
+        if type(other) is int:
+            return _shifted(self.terms, other)
         return _sum(self.terms, _terms(other)) if isinstance(other, _WHOLE) else self._fixed(operator.add, other)
 
     def __mul__(self, other: Dim) -> Dim:
+        if type(other) is int:
+            return _scaled(self.terms, other)
         return _product(self.terms, _terms(other)) if isinstance(other, _WHOLE) else self._fixed(operator.mul, other)
 
     __radd__, __rmul__ = __add__, __mul__
@@ -80,12 +84,16 @@ class Size:
         return self * -1
 
     def __sub__(self, other: Dim) -> Dim:
+        if type(other) is int:
+            return _shifted(self.terms, -other)
         return self + as_dim(other) * -1 if isinstance(other, _WHOLE) else self._fixed(operator.sub, other)
 
     def __rsub__(self, other: int) -> Dim:
         return -self + other if isinstance(other, _NUMBER) else NotImplemented
 
     def __floordiv__(self, other: Dim) -> Dim:
+        if type(other) is int and not is_recording():
+            return _divided(self.terms, other)
         return _floor_divide(self, as_dim(other)) if isinstance(other, _WHOLE) else NotImplemented
 
     def __rfloordiv__(self, other: int) -> Dim:
@@ -202,6 +210,22 @@ def _sum(a: Terms, b: Terms) -> Dim:
 @_memoized
 def _product(a: Terms, b: Terms) -> Dim:
     return _collected((tuple(sorted(m + n)), c * d) for m, c in a for n, d in b)
+
+
+# Kernels do these with an int so often that converting it to terms would be a tenth of their compilation.
+@_memoized
+def _shifted(a: Terms, b: int) -> Dim:
+    return _sum(a, _terms(b))
+
+
+@_memoized
+def _scaled(a: Terms, b: int) -> Dim:
+    return _product(a, _terms(b))
+
+
+@_memoized
+def _divided(a: Terms, b: int) -> Dim:
+    return _floor_divide(Size(a), b)
 
 
 def product(sizes: Iterable[Dim]) -> Dim:
