@@ -159,7 +159,8 @@ class _Planner:
     def copy(self, it: Instruction, index: int, destination: Buffer) -> None:
         source = self.buffer[it.operands[index]]
         if source is not destination:
-            self.steps.append(Copy(source, destination, source in self.writable and self.is_free(source, it, [index])))
+            is_spare = source in self.writable and self.is_free(source, it, [index])
+            self.steps.append(Copy(source, destination, is_spare, it.origin))
 
     def take_over(
         self, it: Instruction, index: int, preferred: Buffer | None, taken: Collection[Buffer | None] = ()

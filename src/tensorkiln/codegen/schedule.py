@@ -8,7 +8,7 @@ from enum import Enum, auto
 from typing import TypeAlias, cast
 
 from tensorkiln.dtypes import Array
-from tensorkiln.hlo import Instruction
+from tensorkiln.hlo import Instruction, Origin
 from tensorkiln.hlo.sizes import Dim, is_late
 from tensorkiln.hlo.structure import Check
 from tensorkiln.hlo.types import TensorType, Type
@@ -55,6 +55,7 @@ class Copy:
     source: Buffer
     destination: Buffer
     may_spoil_source: bool = False
+    origin: Origin | None = None
 
 
 @dataclass(eq=False)

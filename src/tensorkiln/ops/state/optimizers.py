@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
 from tensorkiln import dtypes, hlo
-from tensorkiln.dtypes import DType
+from tensorkiln.dtypes import I64, DType
 from tensorkiln.graph.nodes import Node
 from tensorkiln.hlo import Value
 from tensorkiln.hlo.passes.patterns import known_scalar
@@ -27,6 +27,18 @@ Rule = TypeVar("Rule", bound=Callable[..., Sequence[Value]])
 Values = tuple[Value, ...]
 
 _GRADIENTS = ("grad", "delta")
+
+
+def _for_each_repeat(indices: Value, step: Callable[..., Sequence[Value]], state: Sequence[Value]) -> list[Value]:
+    """Runs `state = step(position, *state)` for each index that equals the one before it. None may be negative."""
+    count = indices.size
+    repeats = hlo.select(hlo.equal(indices, hlo.pad(indices, -1, [1], [-1])), hlo.iota(I64, [count]), count)
+    following = hlo.scan(hlo.pad(repeats, count, [0], [1]), 0, hlo.minimum, reverse=True)
+    return hlo.while_loop(
+        lambda at, *_: at < count,
+        lambda at, *values: [hlo.gather(following, [at + 1]), *step(at, *values)],
+        [hlo.index_axis(following, 0, 0), *state],
+    )[1:]
 
 
 class _Optimizer:
@@ -53,7 +65,11 @@ class _Optimizer:
         return self._rule(*values, **{option: node.attrs[option] for option in self.options})
 
     def _updated_rows(self, values: Sequence[Value], node: Node) -> Sequence[Value]:
-        """Takes the rows in turn, so that one whose index is repeated is updated twice."""
+        """Updates a row once for each time that its index comes.
+
+        It works on a copy of the rows, so all that can fail or be stopped comes before the scatters, which can then
+        write to the variables' own memory.
+        """
         tables, before = values[: self._variables], values[self._variables : self._gradient]
         grad, indices, *after = values[self._gradient :]
         require_min_rank("var", tables[0], 1)
@@ -63,12 +79,20 @@ class _Optimizer:
             require_shape(name, table, tables[0].shape)
         check_indices(indices, tables[0].shape[0])
 
-        def step(position: Value, *tables: Value) -> list[Value]:
-            index = [hlo.gather(indices, [position])]
-            rows = [*(hlo.gather(table, index) for table in tables), *before, hlo.gather(grad, [position]), *after]
-            return [hlo.scatter(table, index, row) for table, row in zip(tables, self._updated(rows, node))]
+        indices, order = hlo.sort([indices, hlo.iota(I64, indices.shape)], lambda left, right, *_: left < right)
 
-        return hlo.for_loop(indices.size, step, tables)
+        def updated(rows: Sequence[Value], positions: Value) -> Sequence[Value]:
+            return self._updated([*rows, *before, hlo.gather(grad, [positions]), *after], node)
+
+        def update_again(at: Value, *rows: Value) -> list[Value]:
+            new = updated([hlo.gather(x, [at - 1]) for x in rows], hlo.gather(order, [at]))
+            return [hlo.scatter(x, [at], row) for x, row in zip(rows, new)]
+
+        old = [hlo.gather(table, [indices]) for table in tables]
+        new = updated(old, order)
+        rows = _for_each_repeat(indices, update_again, new)
+        # Of the rows with one index, the last stays.
+        return [table if y is x else hlo.scatter(table, [indices], z) for table, x, y, z in zip(tables, old, new, rows)]
 
     def lowering(self, is_sparse: bool, is_reference: bool) -> OpFunction:
         def lower(*inputs: Any, T: DType, context: LoweringContext) -> VariableHandle | None:
