@@ -252,18 +252,23 @@ def arrays():
 
 
 def variables():
-    def update(m, op):
-        is_sparse = "Sparse" in op.name
-        shape = (200, 32) if is_sparse else (128, 32)
-        known = {"lr_power": -0.5, "global_step": np.int64(3), "indices": is_sparse and m.distinct(50, 200)}
-        gradient = m.floats(50, 32) if is_sparse else fed(m.weights(shape[0] * LARGE, 32))
+    def update(m, op, rows=200, choose=lambda m: m.distinct(50, 200)):
+        indices = choose(m) if "Sparse" in op.name else None
+        shape = (128, 32) if indices is None else (rows, 32)
+        known = {"lr_power": -0.5, "global_step": np.int64(3), "indices": indices}
+        gradient = fed(m.weights(shape[0] * LARGE, 32)) if indices is None else m.floats(50, 32)
         known |= {"grad": gradient, "delta": gradient}
         return [m.variable(*shape) if x.type == "resource" else known.get(x.name, 0.1) for x in op.inputs]
 
     # The ops on reference variables have the same lowerings.
-    for name, op in family("state.optimizers").items():
+    optimizers = family("state.optimizers")
+    for name, op in optimizers.items():
         if name.startswith("Resource"):
             cases(name, lambda m, op=op: update(m, op))
+    for name in "ResourceSparseApplyAdagrad", "ResourceSparseApplyFtrl", "ResourceSparseApplyMomentum":
+        op = optimizers[name]
+        cases(name, lambda m, op=op: update(m, op, 8000, lambda m: m.integers(50, high=8000 * LARGE)), "large table")
+        cases(name, lambda m, op=op: update(m, op, choose=lambda m: m.ids(50, 5)), "repeats")
     for name in family("state.variable_indexing"):
         if name.startswith(("ResourceScatter", "ResourceGather")):
             depth = [1] * ("Nd" in name)
@@ -441,9 +446,20 @@ def draws():
         return [made[x.name]() if x.name in made else known.get(x.name, 2.5) for x in op.inputs]
 
     for name, op in family("random").items():
-        if op.modules[0] != "random.streams" and not name.startswith(("Stateful", "Xla")):
+        # TensorFlow no longer builds the first version of RandomPoisson.
+        is_left_out = name in ("RandomPoisson", "RandomIndexShuffle", "SobolSample")
+        if op.modules[0] != "random.streams" and not is_left_out and not name.startswith(("Stateful", "Xla")):
             dtype = tf.uint32 if "FullInt" in name else tf.float32
             cases(name, lambda m, op=op: arguments(m, op), seed=1, seed2=2, dtype=dtype)
+    for label, trials in ("few trials", 20.0), ("many trials", 1000.0):
+        cases("StatelessRandomBinomial", lambda m, n=trials: [m.shape([500]), [1, 2], n, 0.3], label)
+    cases(
+        "StatelessRandomBinomial",
+        lambda m: [m.shape([500]), [1, 2], tf.floor(m.floats(500, low=1, high=100)), m.floats(500, low=0)],
+        "mixed",
+    )
+    cases("RandomIndexShuffle", lambda m: [m.integers(500, high=10**6), [1, 2, 3], 10**6])
+    cases("SobolSample", lambda m: [8, m.size(500), 0])
 
 
 def quantisation():
