@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -50,34 +51,57 @@ def _proposal(n: Value, p: Value, u: Value, v: Value) -> tuple[Value, Value]:
     return k, is_squeezed | ((k >= 0) & (k <= n) & (hat <= density))
 
 
-def _binomial(stream: rng.Stream, trials: Value, chance: Value) -> Value:
-    """Draws one sample for each element of two vectors, each from its own stretch of the stream."""
-    is_mirrored = chance > 0.5
-    rarer = hlo.select(is_mirrored, 1 - chance, chance)
-    is_small = trials * rarer < _MIN_FOR_REJECTION
-    n, p, places = hlo.convert(trials, F64), hlo.convert(rarer, F64), hlo.iota(U64, trials.shape)
-    starts = hlo.select(is_small, places * _BLOCKS_FOR_WAITS, places * BLOCKS_PER_ELEMENT)
+def _by_waits(stream: rng.Stream, n: Value, p: Value, pending: Value) -> Value:
+    """Counts how many waits for a success fit into the trials."""
+    starts, log_miss = hlo.iota(U64, n.shape) * _BLOCKS_FOR_WAITS, hlo.log1p(-p)
 
     def attempt(block: Value, pending: Value, counts: Value, waited: Value) -> list[Value]:
-        v, u = uniform_lanes(stream.blocks(starts + block), F64)
-        for uniform in (u, v):
-            waited = waited + hlo.ceil(hlo.log(uniform) / hlo.log1p(-p))
-            pending = pending & ~(is_small & (waited > n))
-            counts = hlo.select(pending & is_small, counts + 1, counts)
-        proposed, is_accepted = _proposal(n, p, u, v)
-        is_taken = pending & ~is_small & is_accepted
-        return [block + 1, pending & ~is_taken, hlo.select(is_taken, proposed, counts), waited]
+        for uniform in reversed(uniform_lanes(stream.blocks(starts + block), F64)):
+            waited = waited + hlo.ceil(hlo.log(uniform) / log_miss)
+            pending = pending & ~(waited > n)
+            counts = hlo.select(pending, counts + 1, counts)
+        return [block + 1, pending, counts, waited]
 
-    is_certain = (n <= 0) | (p <= 0)
-    is_drawn = ~is_certain & hlo.is_finite(n * p)
-    start = [hlo.constant(0, U64), is_drawn, hlo.select(is_certain | is_drawn, 0, n * p), hlo.full_like(n, 0)]
-    counts = hlo.while_loop(lambda _, pending, *rest: hlo.reduce_any(pending), attempt, start)[2]
-    return hlo.select(is_mirrored & (n > 0), n - counts, counts)
+    return _while_pending(attempt, pending, hlo.full_like(n, 0), hlo.full_like(n, 0))
+
+
+def _by_rejection(stream: rng.Stream, n: Value, p: Value, pending: Value) -> Value:
+    starts = hlo.iota(U64, n.shape) * BLOCKS_PER_ELEMENT
+
+    def attempt(block: Value, pending: Value, counts: Value) -> list[Value]:
+        v, u = uniform_lanes(stream.blocks(starts + block), F64)
+        proposed, is_accepted = _proposal(n, p, u, v)
+        return [block + 1, pending & ~is_accepted, hlo.select(pending, proposed, counts)]
+
+    return _while_pending(attempt, pending, hlo.full_like(n, 0))
+
+
+def _while_pending(attempt: Callable[..., list[Value]], pending: Value, counts: Value, *rest: Value) -> Value:
+    start = [hlo.constant(0, U64), pending, counts, *rest]
+    return hlo.while_loop(lambda _, pending, *rest: hlo.reduce_any(pending), attempt, start)[2]
 
 
 def _samples(stream: rng.Stream, sizes: Shape, trials: Value, chance: Value, dtype: DType) -> Value:
-    chances = streams.repeated_parameters(sizes, chance)
-    return hlo.convert(streams.for_each_parameter(lambda x: _binomial(stream, x, chances), sizes, trials), dtype)
+    """Draws each sample from its own stretch of the stream. A way of drawing that no parameter needs is skipped."""
+    is_mirrored = chance > 0.5
+    rarer = hlo.select(is_mirrored, 1 - chance, chance)
+    n, p = hlo.convert(trials, F64), hlo.convert(rarer, F64)
+    is_certain, is_small = (n <= 0) | (p <= 0), trials * rarer < _MIN_FOR_REJECTION
+    is_drawn = ~is_certain & hlo.is_finite(n * p)
+
+    def result(counts: Value) -> Value:
+        return hlo.convert(hlo.select(is_mirrored & (n > 0), n - counts, counts), dtype)
+
+    def draw_where(is_chosen: Value, way: Callable[..., Value], others: Value) -> Value:
+        def drawn() -> Value:
+            rest = [streams.repeated_parameters(sizes, x) for x in (p, is_chosen)]
+            counts = streams.for_each_parameter(lambda x: way(stream, x, *rest), sizes, n)
+            return hlo.select(is_chosen, result(counts), others)
+
+        return hlo.cond(hlo.reduce_any(is_chosen), drawn, lambda: others)[0]
+
+    samples = hlo.broadcast_to(result(hlo.select(is_certain, 0, n * p)), sizes + n.shape)
+    return draw_where(is_drawn & ~is_small, _by_rejection, draw_where(is_drawn & is_small, _by_waits, samples))
 
 
 _PARAMETERS = Signature(
