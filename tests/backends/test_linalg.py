@@ -12,7 +12,7 @@ from tensorkiln.backends.cpu import CpuBackend
 from tensorkiln.backends.cpu.compiler import compile_image
 from tensorkiln.dtypes import F32, F64
 from tensorkiln.errors import DeadlineExceededError
-from tensorkiln.hlo.passes.linalg import expand_linalg
+from tensorkiln.hlo.passes.routines import expand_routines
 from tensorkiln.hlo.routines import Routine
 from tensorkiln.hlo.routines.linalg import Cholesky, Eigh, Lu, Qr, Svd, TriangularSolve
 from tensorkiln.hlo.sizes import symbol
@@ -218,7 +218,7 @@ def test_the_expander_threads_its_loops_among_other_effects():
 
     a = normal(2, 5, 5)
     computation = hlo.trace(lambda x: hlo.for_loop(2, step, Lu((x,)).unpack()[:1]), hlo.TensorType(F64, a.shape))
-    expanded = expand_linalg(computation)
+    expanded = expand_routines(computation)
     verify(expanded)
     assert not any(isinstance(x, Routine) for x in expanded.walk())
     np.testing.assert_equal(hlo.evaluate(expanded, [a]), hlo.evaluate(computation, [a]))

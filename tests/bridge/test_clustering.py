@@ -28,7 +28,7 @@ def clusters(fetches, *feeds, min_size=1, max_size=1000):
 
 
 def on_host(x):
-    return raw.IsotonicRegression(input=x).output
+    return raw.Print(input=x, data=[x], first_n=0)
 
 
 def test_a_host_op_splits_only_what_would_make_a_cycle(x):
@@ -175,6 +175,6 @@ def test_what_is_not_compiled_is_listed_with_reasons(x):
     assert not {"Sin", "Cos", "Exp"} & reasons.keys()
     assert uncompiled(request(tf.sin(tf.cos(x)), x)) == []
     ((called, reason),) = uncompiled(request(tf.sin(on_host(tf.cos(x))), x))
-    assert (called.op, reason) == ("IsotonicRegression", "it is a host call of the one program")
+    assert (called.op, reason) == ("Print", "it is a host call of the one program")
     with flags.overridden(flags.Flags(tf_xla_auto_jit=-1)):
         assert {reason for _, reason in uncompiled(request(out, x))} == {"clustering is turned off"}

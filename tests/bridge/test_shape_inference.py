@@ -11,7 +11,10 @@ def test_a_reducer_that_cannot_be_lowered_leaves_only_its_result_unknown():
 
     with twins():
         x = tf1.placeholder(tf.float32, [2, 3])
-        reducer = scalar_function(lambda a, b: raw.IsotonicRegression(input=[a, b]).output[0], x.dtype, x.dtype)
+        entry = {"input_indices": [[0]], "input_start": [0], "output_indices": [[0]]}
+        reducer = scalar_function(
+            lambda a, b: raw.SparseSliceGrad(backprop_val_grad=[a + b], **entry)[0], x.dtype, x.dtype
+        )
         total = xla.reduce(tf.negative(x, name="negated"), 0.0, [1], reducer)
         shapes = infer_shapes(request(total, x), [(dtypes.F32, (2, 3))])
     assert shapes[None, "negated"] == [(2, 3)]

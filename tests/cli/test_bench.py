@@ -57,13 +57,13 @@ def test_a_shape_may_be_of_any_tensor(command, graph, shape, made_up):
 def test_the_profile_names_the_users_nodes(command, tmp_path):
     def build():
         x = tf1.placeholder(tf.float32, [128, 128], "x")
-        tf.io.serialize_tensor(tf.reduce_sum(tf.matmul(x, x, name="layer/product")), name="text")
+        tf.strings.format("{}", tf.reduce_sum(tf.matmul(x, x, name="layer/product")), name="text")
 
     printed = command("bench", write_graph(tmp_path / "graph.pb", build), *QUICK, "--profile")[1]
-    assert re.search(r"host +SerializeTensor +text$", printed, re.MULTILINE)
+    assert re.search(r"host +StringFormat +text$", printed, re.MULTILINE)
     assert "cluster" not in printed
     printed = command("bench", tmp_path / "graph.pb", *QUICK, "--profile", "--tf_xla_max_cluster_size=3")[1]
-    assert re.search(r"host +SerializeTensor +text$", printed, re.MULTILINE)
+    assert re.search(r"host +StringFormat +text$", printed, re.MULTILINE)
     assert re.search(r"cluster 1 .*layer/product", printed)
     printed = command("bench", tmp_path / "graph.pb", *QUICK, "--profile", "--fetch", "Sum")[1]
     assert re.search(r"GFLOP/s +kernel .* layer/product", printed)

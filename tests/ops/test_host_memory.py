@@ -96,7 +96,6 @@ ROWS = {
     "learned": lambda n: Row(
         "LearnedUnigramCandidateSampler", zeros(1, 1), num_true=1, num_sampled=1, unique=True, range_max=n
     ),
-    "sobol": lambda n: Row("SobolSample", 2, n, 0),
     "stored rows": lambda n: Row("AddManySparseToTensorsMap", *ONE_ENTRY, [n, 1]),
     "candidates": lambda n: Row("AllCandidateSampler", zeros(1, 1), num_true=1, num_sampled=n),
 }

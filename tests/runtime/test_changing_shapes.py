@@ -214,7 +214,7 @@ def test_a_request_that_writes_variables(x):
 
 
 def test_programs_around_a_host_op(x):
-    y = tf.reduce_sum(raw.IsotonicRegression(input=tf.tanh(x + 1)).output * 2, 0)
+    y = tf.reduce_sum(raw.Print(input=tf.tanh(x + 1), data=[x], first_n=0) * 2, 0)
     assert_compiles_only_at_first(Engines(["auto", "clustered", "dataflow"], native=True), y, batches(x))
 
 

@@ -105,11 +105,12 @@ def variables(graph, nodes):
 def host_chain(graph, nodes):
     """A chain in which every tenth op runs on the host, so that it makes many clusters."""
     y, expected, one = "x", X, graph.constant(1)
+    entries, start = graph.constant(np.arange(X.size)[:, None], np.int64), graph.constant([0], np.int64)
     while len(graph) < nodes:
         for _ in range(7):
             y, expected = graph.float_op("AddV2", y, one), expected + 1
-        # What decreases is its own regression.
-        y = graph.float_op("Neg", graph.float_op("IsotonicRegression", graph.float_op("Neg", y)))
+        # The gradient of a slice that takes every entry passes through.
+        y = graph.float_op("Neg", graph.float_op("SparseSliceGrad", graph.float_op("Neg", y), entries, start, entries))
     return y, expected
 
 

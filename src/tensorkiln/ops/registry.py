@@ -93,7 +93,7 @@ class OpDef:
     needs_host: Callable[[Attrs], bool] | None = None  # tells for which attributes `lower` will not do
     verify: Callable[[Attrs], None] | None = None  # raises for attributes with which no engine could run it
     is_repeatable: bool = False  # though it is stateful, running `host` again changes nothing
-    libraries: tuple[str, ...] = ()  # the optional ones that `host` imports
+    libraries: tuple[str, ...] = ()  # the optional ones that `lower` or `host` imports
     names_resource: bool = False  # its handles are strings, so that a program can carry them to `host`
     modules: list[str] = field(default_factory=list)  # those under `ops` that register its parts, its declarer first
 
@@ -279,6 +279,11 @@ class Registrar(ABC):
 
         return register
 
+    def needs(self, library: str, *names: str) -> None:
+        """Notes that these ops import one of the optional `libraries`, so that `inspect` can tell if it is missing."""
+        for definition in map(OPS.__getitem__, names):
+            definition.libraries += (library,)
+
     def declare(self, name: str, signature: Signature) -> None:
         """Registers an op that has no lowering or kernel yet."""
         declared = _declared[self._module]
@@ -343,11 +348,6 @@ class HostKernels(Registrar):
     A kernel must not write to its inputs. Where an op has both, the executor uses it and the compiler the lowering,
     unless `shapes` says when it is needed.
     """
-
-    def needs(self, library: str, *names: str) -> None:
-        """Notes that these ops import one of the optional `libraries`, so that `inspect` can tell if it is missing."""
-        for definition in map(OPS.__getitem__, names):
-            definition.libraries += (library,)
 
     def shapes(
         self,

@@ -671,7 +671,7 @@ def test_the_nearest_program_stays(example):
 
 
 def test_every_pass_has_an_example():
-    tested_apart = {"rng-bit-generator-expander", "fft-expander", "linalg-expander", "expand-complex", "split-weights"}
+    tested_apart = {"rng-bit-generator-expander", "fft-expander", "routine-expander", "expand-complex", "split-weights"}
     assert {x.name for x in EXAMPLES} == PASSES.keys() - tested_apart
 
 

@@ -140,6 +140,9 @@ test_sequence_examples = table(
 
 test_serializing = table(
     *(Row("SerializeTensor", x) for x in (floats(2, 3), 1, floats(0, 2), values(2, dtype=STRING))),
+    *(Row("SerializeTensor", values(3, 2, dtype=dtype)) for dtype in ordered(dtypes.ALL)),
+    *(Row("SerializeTensor", floats(*shape)) for shape in [(127,), (1, 128), (16384, 1), (2**40, 0), (1,) * 31]),
+    *(Row("SerializeTensor", x) for x in ("", ["", "a" * 127, "b" * 128, "c" * 20000], values(0, dtype=STRING))),
     rejected("ParseTensor", b"\xff", out_type=F32),
     rejected("ParseTensor", b"\x08\x03\x12\x00", out_type=F32),
 )

@@ -38,6 +38,14 @@ test_index_shuffle = table(
     ),
     Row("RandomIndexShuffle", np.array([0, 2**63], U64), np.array([7, 8, 9], U32), np.array(2**64 - 9, U64), rounds=40),
     Row("RandomIndexShuffle", np.arange(99), [4, 5, 6], np.array(10**10), rounds=8),
+    Row(
+        "RandomIndexShuffle",
+        np.array(7, U64),
+        [1, 2, 3],
+        np.array([2**bits + extra for bits in range(14, 64, 2) for extra in (-1, 0, 1, 2, 40, 5000)], U64),
+    ),
+    Row("RandomIndexShuffle", np.arange(5), [4, 5, 6], np.array(2**40), rounds=200),
+    rejected("RandomIndexShuffle", -1, [1, 2, 3], 4),
     rejected("RandomIndexShuffle", 5, [1, 2, 3], 4),
     rejected("RandomIndexShuffle", [1, 2], [1, 2, 3], [4, 5, 6]),
     rejected("RandomIndexShuffle", 1, [1, 2], 4),
@@ -46,7 +54,13 @@ test_index_shuffle = table(
 test_sobol = table(
     Row("SobolSample", 3, 9, 0, tolerance=0),
     Row("SobolSample", 500, 5, 2**29 + 12345, dtype=F64, tolerance=0),
+    *(
+        Row("SobolSample", 2, count, skip, tolerance=0)
+        for count, skip in [(1, 62), (1, 63), (127, 62), (300, 2**30 - 302)]
+    ),
     rejected("SobolSample", 0, 9, 0),
+    rejected("SobolSample", 2, 0, 0),
+    rejected("SobolSample", 2, 9, -1),
     rejected("SobolSample", 30_000, 1, 0),
     rejected("SobolSample", 2, 9, 2**31 - 5),
 )
@@ -60,6 +74,10 @@ test_binomial = table(
         for t, result in [(F64, I64), (F32, F32), (F16, I32)]
     ),
     Row("StatelessRandomBinomial", [2], SEED, np.array(5, F32), np.array([np.nan, 0.3], F32), dtype=F32),
+    *(
+        Row("StatelessRandomBinomial", [50], SEED, np.float64(n), np.float64(p))
+        for n, p in [(9, 2), (9, 0.3), (99, 0.6)]
+    ),
     rejected("StatelessRandomBinomial", [5, 2], SEED, floats(3, low=1), floats(3, low=0, high=1)),
 )
 

@@ -4,7 +4,7 @@ from support.differential import Row, floats, integers, reference, rejected, tab
 
 import tensorkiln
 from tensorkiln import errors, ops
-from tensorkiln.dtypes import C64, F16, F32, F64, I32, I64, STRING, U8
+from tensorkiln.dtypes import BOOL, C64, F16, F32, F64, I32, I64, STRING, U8
 from tensorkiln.graph.nodes import Endpoint, Function, Node
 from tensorkiln.ops.sparse.serialization import serialize_many_sparse, serialize_sparse
 from tensorkiln.runtime.session import Session
@@ -18,6 +18,7 @@ def sparse(*shape, dtype=F32, seed=0, shuffled=False):
 
 
 EMPTY = np.empty((0, 2), I64), floats(0), np.array([3, 4])
+NO_NUMBERS = EMPTY[0], integers(0), EMPTY[2]
 
 test_moving = table(
     *(Row("SparseReorder", *x) for x in (sparse(3, 4, 2, dtype=STRING, shuffled=True), EMPTY)),
@@ -48,6 +49,8 @@ OUTSIDE = [
     for indices in ([[0, 0], [1, 4]], [[0, 0], [3, 1]], [[0, -1], [1, 1]], [[-1, 0], [1, 1]])
 ]
 REPEATED = np.array([[0, 1], [0, 1], [2, 2]]), floats(3), np.array([3, 4])
+SCALAR = np.empty((1, 0), I64), floats(1), np.empty(0, I64)
+FAR_APART = np.array([[0, 2**62], [2**62, 0]]), floats(2), np.array([2**62 + 1] * 2)
 test_entries_out_of_place = table(
     *(rejected("SparseSplit", axis, *x, num_split=parts) for x in OUTSIDE for axis, parts in ((0, 1), (1, 2))),
     *(rejected(f"SparseSparse{op}", *x, *sparse(3, 4)) for x in OUTSIDE for op in ("Maximum", "Minimum")),
@@ -71,6 +74,20 @@ test_arithmetic = table(
     *(Row("SparseAdd", *sparse(5, 6), *sparse(5, 6, seed=1), threshold) for threshold in (0.0, 1.0)),
     Row("SparseAdd", *EMPTY, *EMPTY, 0.0),
     rejected("SparseAdd", *sparse(5, 6), *EMPTY, 0.0),
+    rejected("SparseAdd", *sparse(3), *EMPTY, 0.0),
+    rejected("SparseAdd", *EMPTY, *EMPTY, [0.0]),
+    rejected("SparseAdd", *SCALAR, *SCALAR, 0.0),
+    *(Row("SparseAdd", *a, *b, 9.0) for a, b in [(sparse(3, 4), EMPTY), (EMPTY, sparse(3, 4))]),
+    *(
+        Row("SparseAdd", *sparse(4, 3, 5, dtype=t), *sparse(4, 3, 5, dtype=t, seed=1), np.array(2, real))
+        for t, real in [(C64, F32), (I32, I32), (F64, F64)]
+    ),
+    Row("SparseAdd", *FAR_APART, *FAR_APART, 0.0),
+    Row("SparseAdd", [[0], [1], [2]], [np.nan, np.nan, 1], [4], [[1], [2], [3]], [1, -1, np.nan], [4], 0.0),
+    *(Row("SparseSparseMaximum", *a, *b) for a, b in [(sparse(3, 4), EMPTY), (EMPTY, sparse(3, 4)), (EMPTY, EMPTY)]),
+    *(Row("SparseSparseMinimum", *sparse(40, dtype=t), *sparse(40, dtype=t, seed=1)) for t in (F16, U8, I64)),
+    rejected("SparseSparseMinimum", *sparse(5, 6), *EMPTY),
+    rejected("SparseSparseMinimum", *SCALAR, *SCALAR),
     *(Row(f"SparseSparse{op}", *sparse(5, 6), *sparse(5, 6, seed=1)) for op in ("Maximum", "Minimum")),
     *(
         Row(f"SparseDenseCwise{op}", *sparse(3, 4), floats(*s))
@@ -106,6 +123,8 @@ test_storage = table(
     Row("SerializeManySparse", *EMPTY),
     rejected("DeserializeSparse", np.stack([STORED[0], MANY[F32][0]])[:, [2, 1, 0]], dtype=F32),
     *(Row(op, *sparse(7, 2, dtype=t)) for op in ("SerializeSparse", "SerializeManySparse") for t in (F32, STRING)),
+    *(Row("SerializeSparse", *x) for x in (EMPTY, sparse(30, 20, dtype=C64), sparse(300, dtype=STRING))),
+    rejected("SerializeSparse", *EMPTY[:2], [[3, 4]]),
     *(Row("DeserializeSparse", x, dtype=F32) for x in (STORED, STORED[0], STORED[None])),
     Row("DeserializeManySparse", STORED, dtype=F32),
     rejected("DeserializeSparse", STORED, dtype=I32),
@@ -125,6 +144,22 @@ test_sets = table(
     Row("SetSize", *sparse(2, 3, 20, dtype=I32)),
     rejected("SetSize", *sparse(3, 20, dtype=I32, shuffled=True)),
     *(Row("EditDistance", *sparse(9, 3, dtype=U8), *sparse(9, 4, dtype=U8), normalize=n) for n in (True, False)),
+    *(Row("SetSize", *x) for x in (sparse(4, 60, dtype=STRING), sparse(9, 2, dtype=U8), NO_NUMBERS)),
+    Row("SetSize", [[0, 1], [0, 0], [0, 0], [2, 0]], [5, 6, 5, 5], [3, 2], validate_indices=False),
+    Row("SetSize", *NO_NUMBERS[:2], [0, 4]),
+    *(rejected("SetSize", indices, [1, 2], shape) for indices, _, shape in OUTSIDE),
+    rejected("SetSize", REPEATED[0], [1, 2, 3], REPEATED[2]),
+    rejected("SetSize", *sparse(9, dtype=I32)),
+    *(
+        Row("EditDistance", *sparse(2, 3, 20, dtype=t), *sparse(3, 3, 30, dtype=t, seed=1))
+        for t in (STRING, BOOL, I64, F32, C64)
+    ),
+    *(Row("EditDistance", *sparse(3, a, dtype=U8), *sparse(3, b, dtype=U8, seed=1)) for a, b in [(700, 400), (9, 500)]),
+    Row("EditDistance", [[0, 0], [0, 1]], [np.nan, 0.0], [1, 2], [[0, 0], [0, 1]], [np.nan, -0.0], [1, 2]),
+    *(Row("EditDistance", *a, *b) for a, b in [(sparse(3, 4), EMPTY), (EMPTY, sparse(3, 4)), (EMPTY, EMPTY)]),
+    rejected("EditDistance", *sparse(9), *sparse(9)),
+    rejected("EditDistance", *sparse(3, 4), *sparse(3, 4, 2)),
+    rejected("EditDistance", *OUTSIDE[1], *sparse(3, 4)),
 )
 
 NESTED = [np.array([0, 2, 2, 5]), np.array([0, 1, 4, 4, 6, 7])]

@@ -22,8 +22,7 @@ from tensorkiln.hlo.ir import Parameter
 from tensorkiln.hlo.passes.invariants import split_weights
 from tensorkiln.hlo.passes.pipeline import SPLIT_WEIGHTS
 from tensorkiln.hlo.printer import to_text
-from tensorkiln.hlo.routines import Routine
-from tensorkiln.hlo.routines.linalg import MatrixRoutine
+from tensorkiln.hlo.routines import PortableRoutine, Routine
 from tensorkiln.hlo.types import tensor_type
 
 # Less work on weights than this is done again in each call, where it shares a kernel with other small work.
@@ -44,7 +43,8 @@ def translate(
 ) -> tuple[LaunchPlan, Preparation | None]:
     dumps, disabled = Dumps(flags.xla_dump_to), flags.xla_disable_hlo_passes
     dumps.hlo("input", entry)
-    if routine := next((x for x in entry.walk() if isinstance(x, Routine) and not isinstance(x, MatrixRoutine)), None):
+    routines = (x for x in entry.walk() if isinstance(x, Routine) and not isinstance(x, PortableRoutine))
+    if routine := next(routines, None):
         raise UnimplementedError("this runs only on the host", node=routine.origin)
     pipeline = gpu_pipeline(flags.rng_algorithm)
     entry = pipeline.run(entry, disabled, dumps.hlo, stop=SPLIT_WEIGHTS)

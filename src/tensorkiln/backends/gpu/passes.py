@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from tensorkiln.backends.gpu.lowering import lower_for_gpu
 from tensorkiln.hlo.passes import pipeline as shared
-from tensorkiln.hlo.passes.linalg import expand_linalg
 from tensorkiln.hlo.passes.pipeline import Pass, Pipeline
+from tensorkiln.hlo.passes.routines import expand_routines
 
 
 def gpu_pipeline(default_rng: str) -> Pipeline:
     return Pipeline(
         shared.rng_expander(default_rng),
         shared.fft_expander(None),
-        Pass("linalg-expander", expand_linalg, required=True),
+        Pass("routine-expander", expand_routines, required=True),
         shared.EXPAND_COMPLEX,
         shared.SIMPLIFY,
         shared.FORWARD_LOADS,

@@ -1,4 +1,4 @@
-"""Primitives for irregular work, such as hashing, parsing and picking elements out. Only the CPU runs them."""
+"""Primitives for irregular work, such as hashing, parsing and picking elements out. Only the CPU has kernels."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from tensorkiln.dtypes import Array, DType
-from tensorkiln.hlo.ir import Effect, Instruction, need
+from tensorkiln.hlo.ir import Effect, Instruction, Value, need
 from tensorkiln.hlo.types import Shape, shapes_agree
 
 
@@ -28,6 +28,14 @@ class Routine(Instruction):
             x.dtype == dtype and shapes_agree(x.shape, shape) for x, (dtype, shape) in zip(self.operands, types)
         )
         need(valid, "{} cannot take {}", self.opcode, [x.type for x in self.operands])
+
+
+class PortableRoutine(Routine):
+    """Can also run on a backend that has no kernel for it."""
+
+    def expansion(self, *operands: Value) -> list[Value]:
+        """Computes the results with loops of other primitives."""
+        raise NotImplementedError
 
 
 class StatefulRoutine(Routine, Effect):

@@ -16,21 +16,17 @@ from tensorkiln.hlo.linalg.householder import qr_factors
 from tensorkiln.hlo.linalg.lu import lu_factors
 from tensorkiln.hlo.linalg.svd import singular_triplets
 from tensorkiln.hlo.linalg.triangular import cholesky_factor, solve_lower, solve_upper
-from tensorkiln.hlo.routines import Routine
+from tensorkiln.hlo.routines import PortableRoutine
 from tensorkiln.hlo.sizes import Dim, agree, at_most, minimum
 from tensorkiln.hlo.types import TensorType, TupleType, Type
 
 _FEW_MATRICES = 32
 
 
-class MatrixRoutine(Routine):
+class MatrixRoutine(PortableRoutine):
     """Has a kernel for real matrices, and an expansion that defines it."""
 
     least_side: ClassVar[int] = 5  # from which the kernel is the faster on many matrices
-
-    def expansion(self, *operands: Value) -> list[Value]:
-        """Computes the results with loops of other primitives."""
-        raise NotImplementedError
 
     def evaluate(self, *operands: Array) -> Array | Sequence[Array]:
         computation = hlo.trace(self.expansion, *(x.type for x in self.operands))

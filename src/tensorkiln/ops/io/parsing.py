@@ -6,38 +6,37 @@ from functools import lru_cache
 
 import numpy as np
 
-from tensorkiln import dtypes
-from tensorkiln.dtypes import ALL, STRING, U8, Array, DType
+from tensorkiln import dtypes, hlo
+from tensorkiln.dtypes import ALL, U8, Array, DType
 from tensorkiln.errors import DataLossError, InvalidArgumentError
 from tensorkiln.formats import messages, tensors
 from tensorkiln.formats.encoding import varints
 from tensorkiln.graph.nodes import OUTPUT_SHAPES
 from tensorkiln.hlo import Value
+from tensorkiln.hlo.routines.tensor_protos import Tag, WriteTensor
 from tensorkiln.hlo.sizes import DEFAULT_HINT
 from tensorkiln.ops.context import LoweringContext
-from tensorkiln.ops.host_arrays import elements, string
+from tensorkiln.ops.host_arrays import elements
 from tensorkiln.ops.preconditions import require, require_rank
-from tensorkiln.ops.registry import HostKernels
+from tensorkiln.ops.registry import HostKernels, Lowerings
 from tensorkiln.ops.shape_rules import (
     LikelyRank,
     ResultShape,
     Unknown,
-    a_scalar,
 )
 from tensorkiln.ops.symbolic import NotCompilableError
 from tensorkiln.support import memory
 from tensorkiln.support.buffers import aligned_copy
 
+op = Lowerings(__name__, cpu_only=True)
 host_op = HostKernels(__name__)
-
-_CONTENT_TAG = 4 << 3 | 2
 
 
 @lru_cache(maxsize=1024)
 def content_header(dtype: DType, shape: tuple[int, ...], length: int) -> bytes:
     """Gives all of a TensorProto but the `length` bytes of its content, which protobuf would copy three times."""
     proto = messages.TensorProto(dtype=tensors.NUMBER_OF_DTYPE[dtype], tensor_shape=tensors.shape_fields(shape))
-    return proto.SerializeToString() + (varints(_CONTENT_TAG, length) if length else b"")
+    return proto.SerializeToString() + (varints(Tag.CONTENT, length) if length else b"")
 
 
 def parse_records(kind: type[messages.Message], serialized: Array) -> list[messages.Message]:
@@ -59,12 +58,14 @@ def parse_tensor(serialized: Array, *, out_type: DType) -> Array:
     return np.require(tensors.to_array(proto), requirements="W")  # Only what is writable counts as the request's.
 
 
-@host_op("SerializeTensor", inputs=["tensor: T"], outputs=["serialized: string"], T=ALL)
-def serialize_tensor(tensor: Array) -> Array:
-    if tensor.dtype == STRING:
-        return string(tensors.from_array(tensor).SerializeToString())
-    header = content_header(tensor.dtype, tensor.shape, tensor.nbytes)
-    return string(b"".join([header, tensor.ravel().view(U8).data]))
+def tensor_proto(x: Value, *, lists_strings: bool) -> Value:
+    parts = hlo.stack([hlo.real(x), hlo.imag(x)], x.rank) if x.dtype in dtypes.COMPLEX else x
+    return WriteTensor((parts,), tensors.NUMBER_OF_DTYPE[x.dtype], x.rank, lists_strings)
+
+
+@op("SerializeTensor", inputs=["tensor: T"], outputs=["serialized: string"], T=ALL)
+def serialize_tensor(tensor: Value) -> Value:
+    return tensor_proto(tensor, lists_strings=True)
 
 
 @host_op.shapes("ParseTensor")
@@ -73,6 +74,3 @@ def parsed_shape(serialized: Value, *, context: LoweringContext) -> ResultShape:
     if declared is None:
         raise NotCompilableError("the rank of its result comes from data")
     return LikelyRank(Unknown(size or DEFAULT_HINT) for size in declared)
-
-
-host_op.shapes("SerializeTensor")(a_scalar)

@@ -2,31 +2,18 @@
 
 from __future__ import annotations
 
-import numpy as np
-
-from tensorkiln.dtypes import F32, FLOATS, I32, REALS, Array, DType
+from tensorkiln import hlo
+from tensorkiln.dtypes import F32, FLOATS, REALS, DType
 from tensorkiln.hlo import Value
+from tensorkiln.hlo.routines.isotonic import PoolViolators
+from tensorkiln.hlo.sizes import product
 from tensorkiln.ops.preconditions import require_min_rank
-from tensorkiln.ops.registry import HostKernels
-from tensorkiln.ops.shape_rules import ResultShape
+from tensorkiln.ops.registry import Lowerings
 
-host_op = HostKernels(__name__)
-
-
-def _pools(row: list[float]) -> tuple[list[float], list[int]]:
-    """Finds the mean and the length of each run of the closest decreasing sequence."""
-    sums: list[float] = []
-    lengths: list[int] = []
-    for total in row:
-        length = 1
-        while sums and sums[-1] / lengths[-1] < total / length:
-            total, length = total + sums.pop(), length + lengths.pop()
-        sums.append(total)
-        lengths.append(length)
-    return [total / length for total, length in zip(sums, lengths)], lengths
+op = Lowerings(__name__, cpu_only=True)
 
 
-@host_op(
+@op(
     "IsotonicRegression",
     inputs=["input: T"],
     outputs=["output: output_dtype", "segments: int32"],
@@ -34,15 +21,8 @@ def _pools(row: list[float]) -> tuple[list[float], list[int]]:
     T=REALS,
     output_dtype=FLOATS,
 )
-def isotonic_regression(x: Array, *, output_dtype: DType) -> tuple[Array, Array]:
+def isotonic_regression(x: Value, *, output_dtype: DType) -> tuple[Value, Value]:
     require_min_rank("the input", x, 1)
-    fitted, segments = np.zeros(x.shape, output_dtype), np.zeros(x.shape, I32)
-    for row in np.ndindex(x.shape[:-1]) if x.size else ():
-        means, lengths = _pools(x[row].tolist())
-        fitted[row], segments[row] = np.repeat(means, lengths), np.repeat(range(len(lengths)), lengths)
-    return fitted, segments
-
-
-@host_op.shapes("IsotonicRegression")
-def regression_shapes(x: Value) -> tuple[ResultShape, ResultShape]:
-    return x.shape, x.shape
+    rows = hlo.reshape(hlo.convert(x, output_dtype), [product(x.shape[:-1]), x.shape[-1]])
+    fitted, segments = PoolViolators((rows,)).unpack()
+    return hlo.reshape(fitted, x.shape), hlo.reshape(segments, x.shape)

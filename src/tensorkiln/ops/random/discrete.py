@@ -10,6 +10,7 @@ from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import F64, FLOATS, I32, I64, INDICES, U32, Array, DType
 from tensorkiln.hlo import Dim, TensorType, Value
 from tensorkiln.hlo.rng import Stream
+from tensorkiln.hlo.routines.shuffling import Shuffle
 from tensorkiln.hlo.sizes import at_most, minimum, round_up
 from tensorkiln.ops.context import LoweringContext
 from tensorkiln.ops.preconditions import require, require_rank
@@ -86,28 +87,7 @@ def stateless_multinomial(logits: Value, num_samples: Array, seed: Value, *, out
 
 
 def random_permutation(stream: Stream, size: Dim) -> Value:
-    """Draws a Fisher-Yates permutation, whose step i swaps place i with a target at or after it.
-
-    All steps are taken at once.
-    """
-    steps = hlo.iota(I32, [size])
-    draws = Philox(stream).bits(TensorType(U32, (size,)))
-    targets = steps + hlo.convert(hlo.remainder(draws, hlo.convert(size - steps, U32)), I32)
-
-    # Step i finds in its own place what the last earlier step to aim there had found in its place, and so on back.
-    sources = hlo.scatter(steps, [hlo.select(targets > steps, targets, -1)], steps)
-
-    def jump(_: Value, sources: Value) -> list[Value]:
-        further = hlo.gather(sources, [sources])
-        return [hlo.reduce_any(further < sources), further]
-
-    _, found = hlo.while_loop(lambda has_moved, _: has_moved, jump, [hlo.constant(True), sources])
-
-    # It takes what the previous step with the same target left there, or else the target's own row.
-    targets, steps = hlo.sort([targets, steps], lambda left, right, *_: left < right)
-    previous_targets, previous_steps = (hlo.pad(x, -1, [1], [-1]) for x in (targets, steps))
-    taken = hlo.select(hlo.equal(previous_targets, targets), hlo.gather(found, [previous_steps]), targets)
-    return hlo.scatter(taken, [steps], taken)
+    return Shuffle((Philox(stream).bits(TensorType(U32, (size,))),))
 
 
 def _shuffle(stream: Stream, x: Value) -> Value:

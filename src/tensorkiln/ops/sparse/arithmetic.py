@@ -1,16 +1,15 @@
-"""Arithmetic that merges or groups the entries of sparse tensors, on the host."""
+"""Arithmetic that groups the entries of sparse tensors, on the host."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection
 
 import numpy as np
 
-from tensorkiln.dtypes import FLOATS, I64, NUMBERS, REALS, Array, DType
+from tensorkiln.dtypes import FLOATS, NUMBERS, REALS, Array, DType
 from tensorkiln.hlo import Value
 from tensorkiln.hlo.sizes import natural
-from tensorkiln.ops.host_arrays import elements, scalar
+from tensorkiln.ops.host_arrays import elements
 from tensorkiln.ops.operands import accumulator, normalize_axis
 from tensorkiln.ops.preconditions import require, require_rank, require_shape
 from tensorkiln.ops.registry import HostKernels
@@ -20,7 +19,7 @@ from tensorkiln.ops.shape_rules import (
     Unknown,
     sparse_shapes,
 )
-from tensorkiln.ops.sparse.grouping import Groups, index_keys, is_increasing
+from tensorkiln.ops.sparse.grouping import Groups, index_keys
 from tensorkiln.ops.sparse.tensors import Sparse, sparse_arguments
 
 host_op = HostKernels(__name__)
@@ -28,68 +27,6 @@ host_op = HostKernels(__name__)
 
 def _widened(values: Array) -> Array:
     return values.astype(accumulator(values.dtype), copy=False)
-
-
-def _merge(left: Array, right: Array) -> tuple[Array, Array, int]:
-    """Merges two lists of keys. Returns the place of each key in the result, and its length."""
-    if is_increasing(left) and is_increasing(right):
-        groups = Groups.of(np.concatenate([left, right]))
-        places = groups.ids
-        return places[: len(left)], places[len(left) :], len(groups.starts)
-    # A merge, unlike a sort, keeps repeated and unordered entries as TensorFlow does.
-    a, b, count = [*left.tolist(), math.inf], [*right.tolist(), math.inf], 0
-    from_a, from_b = list[int](), list[int]()
-    while (least := min(a[len(from_a)], b[len(from_b)])) < math.inf:
-        for keys, taken in (a, from_a), (b, from_b):
-            if keys[len(taken)] == least:
-                taken.append(count)
-        count += 1
-    return np.array(from_a, I64), np.array(from_b, I64), count
-
-
-def _aligned(a: Sparse, b: Sparse) -> tuple[Array, Array, Array]:
-    """Merges two sparse tensors.
-
-    Returns the places where either has an entry, the values of each there, and where both have one.
-    """
-    require(np.array_equal(a.shape, b.shape), f"the shapes {a.shape.tolist()} and {b.shape.tolist()} differ")
-    both = np.concatenate([a.indices, b.indices])
-    in_a, in_b, count = _merge(*np.split(index_keys(both), [len(a.values)]))
-    sources, values = np.empty(count, I64), np.zeros((2, count), a.values.dtype)
-    sources[in_b], values[1][in_b] = np.arange(len(a.values), len(both)), b.values
-    is_shared = np.zeros(count, bool)
-    is_shared[in_b] = True
-    sources[in_a], values[0][in_a] = np.arange(len(a.values)), a.values
-    return both.take(sources, 0), values, is_shared & (sources < len(a.values))
-
-
-@host_op(
-    "SparseAdd",
-    inputs=[*sparse_arguments("a_"), *sparse_arguments("b_"), "thresh: Treal"],
-    outputs=sparse_arguments("sum_"),
-    T=NUMBERS,
-)
-def sparse_add(*inputs: Array) -> Sparse:
-    a, b, threshold = Sparse.checked(*inputs[:3]), Sparse.checked(*inputs[3:6]), scalar("thresh", inputs[6])
-    indices, (left, right), is_shared = _aligned(a, b)
-    total = left + right
-    return Sparse(indices, total, a.shape).take(np.flatnonzero(~is_shared | (abs(total) >= threshold)))
-
-
-def _register_sparse_sparse(name: str, combine: np.ufunc) -> None:
-    @host_op(
-        name,
-        inputs=[*sparse_arguments("a_"), *sparse_arguments("b_")],
-        outputs=sparse_arguments("output_")[:2],
-        T=REALS,
-    )
-    def elementwise(*inputs: Array) -> tuple[Array, Array]:
-        indices, (left, right), _ = _aligned(Sparse.bounded(*inputs[:3]), Sparse.bounded(*inputs[3:]))
-        return indices, combine(left, right)
-
-
-_register_sparse_sparse("SparseSparseMaximum", np.maximum)
-_register_sparse_sparse("SparseSparseMinimum", np.minimum)
 
 
 def _register_reduction(name: str, combine: np.ufunc, types: Collection[DType]) -> None:
@@ -151,16 +88,6 @@ def sparse_add_grad(grad: Array, a_indices: Array, b_indices: Array, sum_indices
 def sparse_slice_grad(grad: Array, input_indices: Array, start: Array, output_indices: Array) -> Array:
     require_shape("input_start", start, input_indices.shape[1:])
     return _values_at(input_indices - start, output_indices, grad)
-
-
-@host_op.shapes("SparseAdd")
-def sum_shapes(indices: Value, values: Value, shape: Value, *others: Value) -> SparseShapes:
-    return sparse_shapes(shape.size, values.size)
-
-
-@host_op.shapes("SparseSparseMaximum", "SparseSparseMinimum")
-def union_shapes(*inputs: Value) -> tuple[ResultShape, ResultShape]:
-    return sum_shapes(*inputs)[:2]
 
 
 @host_op.shapes("SparseReduceSumSparse", "SparseReduceMaxSparse")

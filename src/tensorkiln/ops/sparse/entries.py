@@ -10,7 +10,7 @@ from tensorkiln.dtypes import I64, DType
 from tensorkiln.hlo import Dim, Value
 from tensorkiln.hlo.sizes import natural
 from tensorkiln.ops.context import LoweringContext
-from tensorkiln.ops.element_checks import Message, check_each, is_below, listed
+from tensorkiln.ops.element_checks import Message, check_each, check_values, is_below, listed
 from tensorkiln.ops.preconditions import require_rank, require_shape
 from tensorkiln.support.records import dataclass
 
@@ -35,6 +35,14 @@ def flat_positions_of(columns: Sequence[Value], sizes: Sequence[Value], count: D
     for column, size in zip(columns[1:], sizes[1:]):
         position = position * size + column
     return position
+
+
+def check_parts(indices: Value, values: Value, shape: Value) -> None:
+    """As `Entries.checked`, for a lowering that serves any rank."""
+    require_rank("values", values, 1)
+    require_rank("shape", shape, 1)
+    require_shape("indices", indices, [values.size, shape.size])
+    check_values(shape >= 0, "shape", shape, "but a size must not be negative")
 
 
 def _precedes(*pairs: Value) -> Value:
@@ -87,14 +95,23 @@ class Entries:
     def take(self, entries: Value) -> Entries:
         return Entries(hlo.gather(self.indices, [entries]), hlo.gather(self.values, [entries]), self.sizes)
 
+    def _neighbours(self, *offsets: int) -> list[Value]:
+        """Gives each column without its last entry for an offset of 0, and without its first for 1."""
+        pairs = natural(self.count - 1)
+        starts = [(self.count - pairs) * offset for offset in offsets]
+        return [hlo.slice_axis(x, 0, at, at + pairs) for x in self.columns for at in starts]
+
+    def check_order(self) -> None:
+        is_before = _precedes(*self._neighbours(0, 1))
+        check_each(is_before, lambda i: (*self.shown(i + 1), ", which is repeated or out of order"))
+
     def ordered(self) -> Entries:
         """Sorts the entries into row-major order."""
         if not self.sizes:
             return self
-        columns, positions, pairs = self.columns, hlo.iota(I64, [self.count]), natural(self.count - 1)
-        neighbours = [hlo.slice_axis(x, 0, at, at + pairs) for x in columns for at in (self.count - pairs, 0)]
+        columns, positions = self.columns, hlo.iota(I64, [self.count])
         (order,) = hlo.cond(
-            hlo.reduce_any(_precedes(*neighbours)),
+            hlo.reduce_any(_precedes(*self._neighbours(1, 0))),
             lambda: hlo.sort([*columns, positions], lambda *xs: _precedes(*xs[:-2]))[-1],
             lambda: positions,
         )

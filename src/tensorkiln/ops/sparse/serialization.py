@@ -7,23 +7,26 @@ from itertools import pairwise
 
 import numpy as np
 
+from tensorkiln import hlo
 from tensorkiln.dtypes import ALL, I64, STRING, U8, VARIANT, Array, DType
 from tensorkiln.formats import tensors
 from tensorkiln.formats.encoding import varints
 from tensorkiln.hlo import Value
 from tensorkiln.ops.host_arrays import ARRAY_OVERHEAD, elements, string, variants, vector
-from tensorkiln.ops.io.parsing import content_header, parse_tensor
+from tensorkiln.ops.io.parsing import content_header, parse_tensor, tensor_proto
 from tensorkiln.ops.preconditions import require, require_rank
-from tensorkiln.ops.registry import HostKernels, Signature
+from tensorkiln.ops.registry import HostKernels, Lowerings, Signature
 from tensorkiln.ops.shape_rules import (
     ResultShape,
     SparseShapes,
     Unknown,
     sparse_shapes,
 )
+from tensorkiln.ops.sparse.entries import check_parts
 from tensorkiln.ops.sparse.tensors import Sparse, sparse_arguments
 from tensorkiln.support import memory
 
+op = Lowerings(__name__, cpu_only=True)
 host_op = HostKernels(__name__)
 
 _SERIALIZE = Signature(
@@ -92,7 +95,13 @@ def _deserialized(column: Array, dtype: DType) -> tuple[list[tuple[int, ...]], A
     return _joined(parse_tensor(string(record), out_type=dtype) for record in records)
 
 
-@host_op("SerializeSparse", _SERIALIZE)
+@op("SerializeSparse", _SERIALIZE)
+def serialized_parts(*parts: Value) -> Value:
+    check_parts(*parts)
+    return hlo.stack([tensor_proto(part, lists_strings=False) for part in parts])
+
+
+@host_op("SerializeSparse")
 def serialize_sparse(*parts: Array, out_type: DType = STRING) -> Array:
     sparse = Sparse.checked(*parts)
     return variants(sparse) if out_type == VARIANT else vector(map(_serialized, sparse))
@@ -147,7 +156,7 @@ def deserialize_many_sparse(serialized: Array, *, dtype: DType) -> Sparse:
     return deserialize_sparse(serialized, dtype=dtype)
 
 
-@host_op.shapes("SerializeSparse")
+@host_op.shapes("SerializeSparse", when=lambda attrs: attrs["out_type"] == VARIANT)
 def triple_shape(*parts: Value) -> ResultShape:
     return (3,)
 

@@ -1,4 +1,4 @@
-"""Ops that take the last dimension of a tensor as a set or a sequence of values."""
+"""Ops that take the last dimension of a tensor as a set of values, on the host."""
 
 from __future__ import annotations
 
@@ -7,22 +7,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorkiln.dtypes import ALL, F32, I32, I64, INTEGERS, STRING, Array
+from tensorkiln.dtypes import I64, INTEGERS, STRING, Array
 from tensorkiln.hlo import Value
-from tensorkiln.hlo.sizes import is_late
-from tensorkiln.limits import MAX_RANK
 from tensorkiln.ops.host_arrays import column_ids
 from tensorkiln.ops.preconditions import require, require_choice, require_min_rank
 from tensorkiln.ops.registry import HostKernels, Signature
 from tensorkiln.ops.shape_rules import (
-    ResultShape,
     SparseShapes,
-    Unknown,
     sparse_shapes,
 )
 from tensorkiln.ops.sparse.grouping import Groups, index_keys, is_increasing, row_keys
 from tensorkiln.ops.sparse.tensors import Sparse, sparse_arguments
-from tensorkiln.ops.symbolic import NotCompilableError
 from tensorkiln.support import memory
 
 host_op = HostKernels(__name__)
@@ -34,8 +29,7 @@ _OPERATIONS: dict[str, Callable[[Array, Array], Array]] = {
     "intersection": np.logical_and,
     "union": np.logical_or,
 }
-_VALIDATED = Signature(attrs={"validate_indices": True}, T=INTEGERS | {STRING})
-_OPERATION = Signature(_VALIDATED, outputs=sparse_arguments("result_"))
+_OPERATION = Signature(outputs=sparse_arguments("result_"), attrs={"validate_indices": True}, T=INTEGERS | {STRING})
 
 
 class _Members(NamedTuple):
@@ -57,7 +51,7 @@ class _Members(NamedTuple):
         return cls(dense.shape[:-1], places, dense.ravel())
 
     @classmethod
-    def of_sparse(cls, parts: Sequence[Array], must_be_ordered: bool = False) -> _Members:
+    def of_sparse(cls, parts: Sequence[Array], must_be_ordered: bool) -> _Members:
         indices, values, shape = Sparse.bounded(*parts)
         require(shape.size >= 2, f"a sparse input has rank {shape.size}, but needs at least 2")
         require(not must_be_ordered or is_increasing(index_keys(indices)), "the indices are out of order or repeated")
@@ -108,58 +102,6 @@ def sparse_to_sparse(*parts: Array, set_operation: str, validate_indices: bool) 
     return _combine(a, b, set_operation)
 
 
-@host_op("SetSize", _VALIDATED, inputs=sparse_arguments("set_"), outputs=["size: int32"])
-def set_size(*parts: Array, validate_indices: bool) -> Array:
-    members = _Members.of_sparse(parts, validate_indices)
-    sizes, places = memory.zeros(members.shape, I32), members.places.take(members.distinct().firsts, 0)
-    sets = Groups.of(index_keys(places))
-    sizes[*places[sets.firsts].T] = sets.lengths
-    return sizes
-
-
-def _levenshtein(tokens: Array, starts: Array, lengths: Array, other_lengths: Array) -> Array:
-    """Finds the distances of all pairs at once. At each start lies a sequence of `tokens`, and then the other.
-
-    One row of each pair's table is a run of `costs`, less the column's number, which makes insertions free. Each run
-    lies below the one before it, so that one running minimum serves them all.
-    """
-    order = np.argsort(-lengths)
-    starts, lengths, widths = starts[order], lengths[order], other_lengths[order] + 1
-    ends, longest = np.cumsum(widths), int(lengths.max(initial=0))
-    bases = np.arange(len(order)) * -(longest + int(widths.max(initial=0)) + 1)
-    costs, others = bases.repeat(widths), tokens[(starts + lengths - 1).repeat(widths) + column_ids(widths)]
-    for row, count in enumerate(np.searchsorted(-lengths, -np.arange(longest))):
-        above = costs[: ends[count - 1]]
-        diagonal = above[:-1] - (tokens[starts[:count] + row].repeat(widths[:count]) == others[: len(above)])[1:]
-        above += 1
-        np.minimum(above[1:], diagonal, out=above[1:])
-        np.minimum.accumulate(above, out=above)
-    distances = np.empty_like(order)
-    distances[order] = costs[ends - 1] - bases + widths - 1
-    return distances
-
-
-@host_op(
-    "EditDistance",
-    inputs=[*sparse_arguments("hypothesis_"), *sparse_arguments("truth_")],
-    outputs=["output: float32"],
-    attrs={"normalize": True},
-    T=ALL,
-)
-def edit_distance(*parts: Array, normalize: bool) -> Array:
-    guesses, truths = _Members.of_sparse(parts[:3]), _Members.of_sparse(parts[3:])
-    require(len(guesses.shape) == len(truths.shape), "the hypothesis and the truth must have one rank")
-    distances = memory.zeros(np.maximum(guesses.shape, truths.shape), F32)
-    both = guesses.joined(truths)
-    pairs = Groups.of(index_keys(both.places))
-    guessed = pairs.reduce(np.add, (np.arange(len(both.values)) < len(guesses.values)).astype(I64))
-    true = pairs.lengths - guessed
-    found = _levenshtein(both.values[pairs.order], pairs.starts, guessed, true)
-    with np.errstate(divide="ignore"):
-        distances[*both.places[pairs.firsts].T] = found / true if normalize else found
-    return distances
-
-
 @host_op.shapes("DenseToDenseSetOperation", "DenseToSparseSetOperation")
 def shapes_by_dense(a: Value, *b: Value) -> SparseShapes:
     return sparse_shapes(a.rank, a.size)
@@ -168,10 +110,3 @@ def shapes_by_dense(a: Value, *b: Value) -> SparseShapes:
 @host_op.shapes("SparseToSparseSetOperation")
 def shapes_by_sparse(indices: Value, values: Value, shape: Value, *b: Value) -> SparseShapes:
     return sparse_shapes(shape.size, values.size)
-
-
-@host_op.shapes("SetSize", "EditDistance")
-def groups_shape(indices: Value, values: Value, shape: Value, *others: Value) -> ResultShape:
-    if is_late(shape.size) or shape.size > MAX_RANK:
-        raise NotCompilableError("cannot tell the rank of its result")
-    return [Unknown() for _ in range(int(shape.size) - 1)]

@@ -1,20 +1,20 @@
-"""Expands the routines of linear algebra into loops, for a backend that has no kernels for them."""
+"""Expands routines into loops, for a backend that has no kernels for them."""
 
 from __future__ import annotations
 
 from tensorkiln import hlo
 from tensorkiln.hlo.ir import Computation, Effect, Instruction
 from tensorkiln.hlo.passes.rewriting import Replacement, everywhere, rebuild
-from tensorkiln.hlo.routines.linalg import MatrixRoutine
+from tensorkiln.hlo.routines import PortableRoutine
 
 
 def _expanded(computation: Computation) -> Computation:
-    if not any(isinstance(x, MatrixRoutine) for x in computation.instructions):
+    if not any(isinstance(x, PortableRoutine) for x in computation.instructions):
         return computation
     with hlo.scope() as effects:
 
         def visit(it: Instruction) -> Replacement:
-            if isinstance(it, MatrixRoutine):
+            if isinstance(it, PortableRoutine):
                 return it.expansion(*it.operands)
             if not isinstance(it, Effect):
                 return None
@@ -27,4 +27,4 @@ def _expanded(computation: Computation) -> Computation:
     return Computation(rebuilt.parameters, rebuilt.results, effects.token)
 
 
-expand_linalg = everywhere(_expanded)
+expand_routines = everywhere(_expanded)
