@@ -81,6 +81,8 @@ ROWS = {
     "channels": lambda n: Row("DecodeWav", WAV, desired_channels=n),
     "palette": lambda n: Row("DecodePng", picture(n, "P", "PNG")),
     "gray palette": lambda n: Row("DecodePng", picture(n, "P", "PNG", transparency=0), channels=1),
+    "colour": lambda n: Row("DecodePng", picture(n, "RGB", "PNG")),
+    "gray and alpha": lambda n: Row("DecodePng", picture(n, "LA", "PNG")),
     "wide bits": lambda n: Row("DecodeImage", picture(n, "1", "PNG"), channels=4, dtype=F32),
     "jpeg": lambda n: Row("DecodeImage", picture(n, "L", "JPEG"), channels=3, dtype=U16),
     "inks": lambda n: Row("DecodeJpeg", picture(n, "CMYK", "JPEG")),

@@ -8,6 +8,7 @@ from types import ModuleType
 from tensorkiln.errors import UnavailableError
 
 _PROVIDERS = {
+    "imagecodecs": "tensorkiln[image]",
     "simplejpeg": "tensorkiln[image]",
     "PIL.Image": "tensorkiln[image]",
     "h5py": "tensorkiln[keras]",

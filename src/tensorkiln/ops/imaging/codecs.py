@@ -7,7 +7,6 @@ import math
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -18,28 +17,26 @@ from tensorkiln.hlo.sizes import ceil_divide
 from tensorkiln.ops.attribute_kinds import Attrs
 from tensorkiln.ops.context import HostContext
 from tensorkiln.ops.host_arrays import attribute_bytes, scalar, string
+from tensorkiln.ops.imaging.pillow import band_bytes, bands, opened
+from tensorkiln.ops.imaging.png_decoding import Png
 from tensorkiln.ops.libraries import library
 from tensorkiln.ops.preconditions import require, require_choice, require_shape
 from tensorkiln.ops.registry import HostKernels
 from tensorkiln.ops.shape_rules import LikelyRank, ResultShape, Unknown, a_scalar
 from tensorkiln.support import memory
 
-if TYPE_CHECKING:
-    from PIL.ImageFile import ImageFile
-
 host_op = HostKernels(__name__)
-
-Box = tuple[int, int, int, int]  # left, top, right, bottom
 
 _JPEG, _PNG, _GIF, _BMP = b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n", b"GIF8", b"BM"
 _MAX_SAMPLES = 2**29  # TensorFlow's limit on the size of a decoded image
-_BAND_PIXELS = 2**14
 _LIKELY_SIDE = 256
 _MAX_JPEG_SIDE = 65500
-_JPEG_PROGRESSIVE, _JPEG_SCAN = b"\xff\xc2", b"\xff\xda"
+_JPEG_SCAN = 0xFFDA
+# Sequential frames, tables, the restart interval, comments and applications' data
+_JPEG_PLAIN_SEGMENTS = {0xFFC0, 0xFFC1, 0xFFC4, 0xFFDB, 0xFFDD, 0xFFFE, *range(0xFFE0, 0xFFF0)}
 _GIF_FRAME, _GIF_EXTENSION, _GIF_END = b",!;"
-_JFIF_DENSITY_OFFSET = 13
-_PNG_DEPTH_OFFSET = 24
+_JFIF_DENSITY_OFFSET, _JFIF_END = 13, 20
+_XMP_MARKER, _XMP_NAMESPACE = b"\xff\xe1", b"http://ns.adobe.com/xap/1.0/\0"
 _PNG_GRAY_WEIGHTS = np.array([9797, 19234, 3737], U32)  # libpng's, in units of 2**-15
 _CONTENTS = ["contents: string"]
 _JPEG_ATTRS = {
@@ -64,18 +61,6 @@ def _require_room(shape: Sequence[int], dtype: DType, working: int) -> None:
     """Asks for the memory of an image of `shape`, and for the `working` bytes that its decoder holds meanwhile."""
     require(0 < math.prod(shape) < _MAX_SAMPLES, f"an image of shape {list(shape)} is empty or too large")
     memory.require(math.prod(shape) * dtype.itemsize + working)
-
-
-def _bands(height: int, width: int) -> Iterator[tuple[slice, Box]]:
-    """Yields a few rows at a time, so that converting an image takes little memory beside it."""
-    step = max(_BAND_PIXELS // width, 1)
-    for top in range(0, height, step):
-        yield slice(top, top + step), (0, top, width, min(top + step, height))
-
-
-def _band_bytes(height: int, width: int) -> int:
-    """Bounds the bytes of one band's temporaries."""
-    return min(height * width, max(_BAND_PIXELS, width)) * 64
 
 
 def _widened(pixels: Array, dtype: DType) -> Array:
@@ -108,9 +93,20 @@ def _jpeg_header(data: bytes) -> tuple[int, int, int]:
     return height, width, {"Gray": 1, "CMYK": 4, "YCCK": 4}.get(space, 3)
 
 
+def _has_one_scan(data: bytes, components: int) -> bool:
+    """Tells whether the file is sure to be sequential, with all the components in its first scan."""
+    place = 2
+    while place + 5 <= len(data):
+        marker, length, count = struct.unpack_from(">HHB", data, place)
+        if marker not in _JPEG_PLAIN_SEGMENTS or length < 2:
+            return bool(marker == _JPEG_SCAN and count == components)
+        place += 2 + length
+    return False
+
+
 def _from_inks(cmyk: Array, *, are_inverted: bool) -> Array:
     colors = np.empty((*cmyk.shape[:2], 3), U8)
-    for rows, _ in _bands(*cmyk.shape[:2]):
+    for rows, _ in bands(*cmyk.shape[:2]):
         inks = (cmyk[rows] if are_inverted else ~cmyk[rows]).astype(U16)
         colors[rows] = inks[..., :3] * inks[..., 3:] // 255
     return colors
@@ -126,9 +122,9 @@ def _decode_jpeg(data: bytes, attrs: Attrs) -> Array:
     require(height * width * components < _MAX_SAMPLES, f"an image of {height} by {width} pixels is too large")
     shape = ceil_divide(height, ratio), ceil_divide(width, ratio), channels
     # A file of several scans is first read whole, as 16-bit coefficients at its full size.
-    has_scans = _JPEG_PROGRESSIVE in data or data.count(_JPEG_SCAN) > 1
-    working = (2 * height * width * components if has_scans else 0) + _before_widening(shape, attrs["dtype"])
-    inks = 4 * shape[0] * shape[1] + _band_bytes(*shape[:2]) if components == 4 else 0
+    coefficients = 0 if _has_one_scan(data, components) else 2 * height * width * components
+    working = coefficients + _before_widening(shape, attrs["dtype"])
+    inks = 4 * shape[0] * shape[1] + band_bytes(*shape[:2]) if components == 4 else 0
     _require_room(shape, attrs["dtype"], working + inks)
     scaling = {"min_height": shape[0], "min_width": shape[1]} if ratio > 1 else {}
     with _reading("JPEG"):
@@ -141,55 +137,6 @@ def _decode_jpeg(data: bytes, attrs: Attrs) -> Array:
             **scaling,
         )
     return _from_inks(pixels, are_inverted=b"Adobe" in data) if pixels.shape[-1] == 4 else pixels
-
-
-def _open(data: bytes, kind: str) -> ImageFile:
-    pillow = library("PIL.Image")
-    try:
-        return pillow.open(io.BytesIO(data), formats=[kind])
-    except pillow.DecompressionBombError as error:
-        raise InvalidArgumentError(str(error)) from None
-
-
-def _pillow_bytes(image: ImageFile) -> int:
-    """Returns the bytes that Pillow takes: a pointer for each row, and four bytes for a colour pixel."""
-    return image.height * (8 + image.width * {"1": 1, "L": 1, "P": 1, "I;16": 2}.get(image.mode, 4))
-
-
-class _Png:
-    """A PNG file's samples at their own depth, with alpha if any are transparent."""
-
-    def __init__(self, data: bytes) -> None:
-        self._image = image = _open(data, "PNG")
-        self._layout, self._key = str(image.tile[0].args) if image.tile else "", image.info.get("transparency")
-        self.height, self.width = image.height, image.width
-        self.channels = len(image.getbands()) if image.mode != "P" else 3 if self._key is None else 4
-        self.working_bytes = _pillow_bytes(image) + _band_bytes(self.height, self.width)
-        # Pillow has no 16-bit colour. It keeps each sample's high byte, or the low one if told of the other byte order.
-        if self._layout in ("RGB;16B", "RGBA;16B"):
-            self._low_bytes = self._unpacked_as(_open(data, "PNG"), self._layout.replace("16B", "16L"))
-            self.working_bytes += _pillow_bytes(image)
-        elif self._layout == "LA;16B":
-            self._image, self.channels = self._unpacked_as(image, "RGBA"), 2
-
-    @staticmethod
-    def _unpacked_as(image: ImageFile, layout: str) -> ImageFile:
-        image.tile = [tile._replace(args=layout) for tile in image.tile]
-        return image
-
-    def samples(self, box: Box) -> Array:
-        band = self._image.crop(box)
-        if band.mode == "P":
-            return np.asarray(band.convert("RGB" if self._key is None else "RGBA"))
-        pixels = np.atleast_3d(np.asarray(band.convert("L") if band.mode == "1" else band))
-        if self._layout in ("RGB;16B", "RGBA;16B"):
-            pixels = pixels.astype(U16) << 8 | np.asarray(self._low_bytes.crop(box))
-        elif self._layout == "LA;16B":
-            pixels = pixels.view(">u2").astype(U16)
-        if self._key is None:
-            return pixels
-        alpha = (pixels != self._key).any(axis=-1, keepdims=True) * pixels.dtype.type(np.iinfo(pixels.dtype).max)
-        return np.concatenate([pixels, alpha], axis=-1)
 
 
 def _png_pixels(samples: Array, depth: int, channels: int, dtype: DType) -> Array:
@@ -206,12 +153,16 @@ def _png_pixels(samples: Array, depth: int, channels: int, dtype: DType) -> Arra
 
 def _decode_png(data: bytes, channels: int, dtype: DType) -> Array:
     with _reading("PNG"):
-        png = _Png(data)
+        png = Png(data)
         shape = png.height, png.width, channels or png.channels
-        _require_room(shape, dtype, png.working_bytes)
-        pixels = np.empty(shape, dtype)
-        for rows, box in _bands(png.height, png.width):
-            pixels[rows] = _png_pixels(png.samples(box), data[_PNG_DEPTH_OFFSET], shape[2], dtype)
+        needs_no_change = png.is_direct and png.depth <= 8 and (shape[2], dtype) == (png.channels, U8)
+        _require_room(shape, dtype, png.working_bytes + band_bytes(png.height, png.width))
+        stored = png.stored()
+    if needs_no_change:
+        return np.ascontiguousarray(stored)
+    pixels = np.empty(shape, dtype)
+    for rows, _ in bands(png.height, png.width):
+        pixels[rows] = _png_pixels(png.samples(stored[rows]), png.depth, shape[2], dtype)
     return pixels
 
 
@@ -242,14 +193,14 @@ def _decode_gif(data: bytes, dtype: DType) -> Array:
         count, height, width = _gif_extent(data)
         shape = count, height, width, 3
         # To lay one frame over another, Pillow holds up to five copies in colour.
-        canvases = height * width * (20 if count > 1 else 2) + _band_bytes(height, width)
+        canvases = height * width * (20 if count > 1 else 2) + band_bytes(height, width)
         _require_room(shape, dtype, max(canvases, _before_widening(shape, dtype)))
-        image = _open(data, "GIF")
+        image = opened(data, "GIF")
         frames = np.empty((count, image.height, image.width, 3), U8)
         for number in range(count):
             image.seek(number)
             require(image.size == frames.shape[2:0:-1], f"frame {number} of the GIF image reaches past its edge")
-            for rows, box in _bands(image.height, image.width):
+            for rows, box in bands(image.height, image.width):
                 colors, below = np.asarray(image.crop(box).convert("RGBA")), frames[number - 1, rows] if number else 0
                 frames[number, rows] = np.where(colors[..., 3:], colors[..., :3], below)
     return frames
@@ -339,14 +290,32 @@ def extract_jpeg_shape(contents: Array, *, output_type: DType) -> Array:
     return np.array(_jpeg_header(scalar("contents", contents)), output_type)
 
 
-def _encode_jpeg(image: Array, quality: int, **options: object) -> bytes:
+def _encode_jpeg(
+    image: Array, quality: int, *, progressive: bool = False, optimize: bool = False, halves_chroma: bool = True
+) -> bytes:
     require(image.shape[2:] in ((1,), (3,)), f"image has shape {list(image.shape)}, but needs 1 or 3 channels")
     require(0 < min(image.shape) <= max(image.shape) <= _MAX_JPEG_SIDE, f"JPEG cannot hold shape {list(image.shape)}")
     require(0 <= quality <= 100, f"quality is {quality}, but must be from 0 to 100")
-    buffer, is_gray = io.BytesIO(), image.shape[2] == 1
-    picture = library("PIL.Image").fromarray(image[..., 0] if is_gray else image)
-    picture.save(buffer, "JPEG", quality=quality, **options)
+    pixels = np.ascontiguousarray(image[..., 0] if image.shape[2] == 1 else image)
+    is_halved = halves_chroma and pixels.ndim == 3
+    if not progressive:
+        subsampling = "420" if is_halved else "444"
+        return bytes(library("imagecodecs").jpeg_encode(pixels, quality, subsampling=subsampling, optimize=optimize))
+    # Only Pillow writes a progressive file. It first copies the pixels into a layout of its own.
+    buffer, picture = io.BytesIO(), library("PIL.Image").fromarray(pixels)
+    picture.save(buffer, "JPEG", quality=quality, subsampling="4:2:0" if is_halved else "4:4:4", progressive=True)
     return buffer.getvalue()
+
+
+def _with_metadata(
+    jpeg: bytes, unit: str = "in", x_density: int = 300, y_density: int = 300, xmp: bytes = b""
+) -> Array:
+    density = struct.pack(">BHH", 1 if unit == "in" else 2, x_density & 0xFFFF, y_density & 0xFFFF)
+    length = 2 + len(_XMP_NAMESPACE) + len(xmp)
+    require(length < 2**16, f"xmp_metadata has {len(xmp)} bytes, which JPEG cannot hold")
+    note = _XMP_MARKER + struct.pack(">H", length) + _XMP_NAMESPACE + xmp if xmp else b""
+    header = jpeg[:_JFIF_DENSITY_OFFSET] + density + jpeg[_JFIF_DENSITY_OFFSET + len(density) : _JFIF_END]
+    return string(header + note + jpeg[_JFIF_END:])
 
 
 @host_op(
@@ -381,20 +350,20 @@ def encode_jpeg(
     require_choice("format", format, ("", "grayscale", "rgb"))
     require_choice("density_unit", density_unit, ("in", "cm"))
     require(not format or image.shape[2:] == (3 if format == "rgb" else 1,), f"the image is not {format}")
-    options = {"progressive": progressive, "optimize": optimize_size, "xmp": attribute_bytes(xmp_metadata)}
-    data = _encode_jpeg(image, quality, subsampling=-1 if chroma_downsampling else "4:4:4", **options)
-    # Pillow can only write a density in inches.
-    density = struct.pack(">BHH", 1 if density_unit == "in" else 2, x_density & 0xFFFF, y_density & 0xFFFF)
-    return string(data[:_JFIF_DENSITY_OFFSET] + density + data[_JFIF_DENSITY_OFFSET + len(density) :])
+    data = _encode_jpeg(
+        image, quality, progressive=progressive, optimize=optimize_size, halves_chroma=chroma_downsampling
+    )
+    return _with_metadata(data, density_unit, x_density, y_density, attribute_bytes(xmp_metadata))
 
 
 @host_op("EncodeJpegVariableQuality", inputs=["images: uint8", "quality: int32"], outputs=_CONTENTS)
 def encode_jpeg_variable_quality(image: Array, quality: Array) -> Array:
-    return string(_encode_jpeg(image, scalar("quality", quality), dpi=(300, 300)))
+    return _with_metadata(_encode_jpeg(image, scalar("quality", quality)))
 
 
 host_op.needs("simplejpeg", "DecodeImage", "DecodeJpeg", "DecodeAndCropJpeg", "ExtractJpegShape")
-host_op.needs("PIL.Image", "DecodeImage", "DecodePng", "DecodeGif", "EncodeJpeg", "EncodeJpegVariableQuality")
+host_op.needs("imagecodecs", "DecodeImage", "DecodePng", "EncodeJpeg", "EncodeJpegVariableQuality")
+host_op.needs("PIL.Image", "DecodeImage", "DecodePng", "DecodeGif", "EncodeJpeg")
 
 
 def _image_shape(channels: int) -> ResultShape:

@@ -7,7 +7,7 @@ import zlib
 
 import numpy as np
 
-from tensorkiln.dtypes import I8, I16, U8, U16, Array
+from tensorkiln.dtypes import I8, I16, U8, U16, U32, U64, Array
 from tensorkiln.hlo import Value
 from tensorkiln.ops.host_arrays import vector
 from tensorkiln.ops.preconditions import require
@@ -16,7 +16,7 @@ from tensorkiln.ops.shape_rules import ResultShape
 
 host_op = HostKernels(__name__)
 
-_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _COLOR_TYPES = {1: 0, 2: 4, 3: 2, 4: 6}  # by number of channels
 _BAND_BYTES = 2**16
 _CHUNK_BYTES = 8192
@@ -24,20 +24,23 @@ _ZLIB_LOOKAHEAD = 262
 _ZLIB_MAX_MEMORY = 9
 
 
-def _chunk(kind: bytes, body: bytes) -> bytes:
-    return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
+def chunk(kind: bytes, body: bytes | bytearray) -> bytes:
+    return b"".join([struct.pack(">I", len(body)), kind, body, struct.pack(">I", zlib.crc32(body, zlib.crc32(kind)))])
 
 
 def _filtered(padded: Array, pixel_bytes: int, filters: list[int]) -> Array:
     """Returns each row's best filter and its residuals. `padded` starts with the row above and a pixel of zeros."""
-    wide = padded.astype(I16)
-    x, left = wide[1:, pixel_bytes:], wide[1:, :-pixel_bytes]
-    up, corner = wide[:-1, pixel_bytes:], wide[:-1, :-pixel_bytes]
-    to_left, to_up, to_corner = abs(up - corner), abs(left - corner), abs(left + up - 2 * corner)
-    paeth = np.where(to_left <= np.minimum(to_up, to_corner), left, np.where(to_up <= to_corner, up, corner))
-    guesses = [np.zeros_like(x), left, up, (left + up) >> 1, paeth]
-    residues = np.stack([x - guesses[number] for number in filters]).astype(I8)
-    best = abs(residues).view(U8).sum(axis=2).argmin(axis=0)
+    x, left = padded[1:, pixel_bytes:], padded[1:, :-pixel_bytes]
+    up, corner = padded[:-1, pixel_bytes:], padded[:-1, :-pixel_bytes]
+    rise, run = np.subtract(up, corner, dtype=I16), np.subtract(left, corner, dtype=I16)
+    to_left, to_up, to_corner = abs(rise), abs(run), abs(rise + run)
+    # Products choose many times faster than `np.where` does.
+    paeth = corner + (up - corner) * (to_up <= to_corner)
+    paeth += (left - paeth) * (to_left <= np.minimum(to_up, to_corner))
+    guesses = [0, left, up, (left & up) + ((left ^ up) >> 1), paeth]
+    residues = np.stack([x - guesses[number] for number in filters]).view(I8)
+    total = U32 if x.shape[1] < 2**24 else U64
+    best = abs(residues).view(U8).sum(axis=2, dtype=total).argmin(axis=0)
     return np.column_stack([np.array(filters, I8)[best], residues[best, np.arange(len(x))]])
 
 
@@ -72,8 +75,8 @@ def encode_png(images: Array, *, compression: int) -> Array:
 
     def encode(rows: Array) -> bytes:
         body = _compressed(rows, channels * images.itemsize, compression)
-        chunks = (_chunk(b"IDAT", body[start : start + _CHUNK_BYTES]) for start in range(0, len(body), _CHUNK_BYTES))
-        return b"".join([_SIGNATURE, _chunk(b"IHDR", header), *chunks, _chunk(b"IEND", b"")])
+        chunks = (chunk(b"IDAT", body[start : start + _CHUNK_BYTES]) for start in range(0, len(body), _CHUNK_BYTES))
+        return b"".join([SIGNATURE, chunk(b"IHDR", header), *chunks, chunk(b"IEND", b"")])
 
     return vector(map(encode, samples)).reshape(images.shape[:-3])
 
