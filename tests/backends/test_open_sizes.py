@@ -124,6 +124,26 @@ def recurrence(xs, w):
     return state, hlo.list_to_tensor(written, xs.shape[0])
 
 
+def windows(x, starts, length):
+    """The starts are wild, in or near the rows, and near the highest integer."""
+    grid = (x.shape[0], length)
+    counter, rows = hlo.iota(starts.dtype, grid, 1), hlo.iota(dtypes.I32, grid)
+    choices = [starts, starts & 7, (starts & 63) - 20, np.iinfo(starts.dtype).max - (starts & 31)]
+    return [hlo.gather(x, [rows, hlo.broadcast(first, grid, [0]) + counter]) for first in choices]
+
+
+def masked_scatter(x, lengths, y):
+    """Drops runs of updates of all lengths, at the start of a line and at its end."""
+    steps, length = hlo.iota(dtypes.I32, y.shape, 1), hlo.broadcast(lengths & 63, y.shape, [0])
+    is_kept = hlo.equal(hlo.remainder(steps, length + 1), length) | (steps < length - 40)
+    return hlo.scatter(x, [hlo.select(is_kept, steps & 7, -1), steps & 3], y, lambda old, new: old * 3 + new)
+
+
+def blocks_to_batch(x):
+    padded = hlo.pad(x, 7, [0, 1, 1, 0], [0, 1, 1, 0])
+    return hlo.transpose(hlo.reshape(padded, [x.shape[0], 3, 2, 3, 2, x.shape[3]]), [2, 4, 0, 1, 3, 5])
+
+
 def sorted_with_positions(x):
     return hlo.sort([x, hlo.iota(dtypes.I32, x.shape, 1)], lambda a, b, i, j: a > b)
 
@@ -356,6 +376,13 @@ CASES = {
     "branch": case(lambda p, x: hlo.cond(p > 0, lambda: x, lambda: hlo.reverse(x, [0])), "s32[] f32[n0]", LENGTHS),
     "random bits": case(
         lambda state, x: hlo.rng_bit_generator(state, "philox", dtypes.U32, x.shape), "u64[3] f32[n0,n1]", PAIRS
+    ),
+    "windows that data places": case(lambda x, i: windows(x, i, 70), "f32[n0,n1] s32[n0]", PAIRS),
+    "scatter with runs dropped": case(masked_scatter, "s32[7,3] s32[n0] s32[n0,n1_200]", PAIRS),
+    "blocks moved to the batch": case(blocks_to_batch, "f32[n0_16,4,4,27]", LENGTHS[:13]),
+    "open windows that data places": case(lambda x, i: windows(x, i, x.shape[1] // 2), "f32[n0,n1] s64[n0]", PAIRS),
+    "all of a row, and of a column": case(
+        lambda x: [hlo.reduce_all((x & 63) > 0, [axis]) for axis in (0, 1)], "s32[n0,n1_100]", PAIRS
     ),
 }
 # Each case runs for this CPU, and every third for one of these too.

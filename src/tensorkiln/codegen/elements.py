@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -30,7 +31,7 @@ from tensorkiln.hlo.primitives import (
     spread,
 )
 from tensorkiln.hlo.rules import Rules
-from tensorkiln.hlo.sizes import Dim, Size, ceil_divide, fixed_factor, hint, is_fixed, product
+from tensorkiln.hlo.sizes import Dim, Size, at_most, ceil_divide, fixed_factor, hint, identical, is_fixed, product
 from tensorkiln.hlo.types import replaced
 
 Condition = k.Number | bool
@@ -193,7 +194,15 @@ def viewed(it: View, at: Position) -> Position:
             return tuple(i * step + start for i, start, step in zip(at, it.starts, it.steps))
         case Reverse():
             return tuple(i * -1 + (n - 1) if axis in it.axes else i for axis, (i, n) in enumerate(zip(at, it.shape)))
-    return unravel(ravel(at, it.shape), it.operands[0].shape)
+    return _reshaped(at, it.shape, it.operands[0].shape)
+
+
+def _reshaped(at: Position, shape: Shape, other: Shape) -> Position:
+    """Axes that hold the same elements in both shapes are mapped by themselves, so that merging needs no division."""
+    for i, j in itertools.product(range(1, len(shape)), range(1, len(other))):
+        if identical(product(shape[:i]), product(other[:j])) and identical(product(shape[i:]), product(other[j:])):
+            return unravel(ravel(at[:i], shape[:i]), other[:j]) + _reshaped(at[i:], shape[i:], other[j:])
+    return unravel(ravel(at, shape), other)
 
 
 def locate(value: Value, position: Position) -> tuple[Value, Index]:
@@ -288,26 +297,53 @@ def dynamic_slice(it: DynamicSlice, position: Position, read: Elements) -> k.Num
     return read(x, window_position(read, position, starts, it.shape, x.shape))
 
 
+def _run_start(index: Value, position: Position, read: Elements) -> k.Number | None:
+    """Gives the first lane of an index that counts up along the lanes, as in a window that data has placed."""
+    if not applies(index, hlo.add) or index.dtype not in dtypes.INDICES:
+        return None
+    for base, counter in (index.operands, index.operands[::-1]):
+        if isinstance(counter, Iota) and (lanes := position[counter.axis].lanes) > 1:
+            uniform, varying = position[counter.axis].without_lanes()
+            if varying == indexing.lanes(lanes) and (start := read(base, position)).lanes == 1:
+                return k.convert(start, I64) + uniform.emit()
+    return None
+
+
 @element(Gather)
 def gather(it: Gather, position: Position, read: Elements) -> k.Number:
     x, *indices = it.operands
     start, stop = it.axis, it.axis + indices[0].rank
-    sizes = x.shape[start : start + len(indices)]
-    chosen = [read.offset(index, position[start:stop], size) for index, size in zip(indices, sizes)]
-    source = (*position[:start], *chosen, *position[stop:])
-    has_any = indexing.ZERO.below(product(sizes))
-    return read.guarded(has_any, lanes_of(source), _reader(read, [x], source), [storage.literal(0, it.dtype)])[0]
+    sizes, at, lanes = x.shape[start : start + len(indices)], position[start:stop], lanes_of(position)
+
+    def source(*given: Index) -> Position:
+        clamped = zip(indices[: len(indices) - len(given)], sizes)
+        return (*position[:start], *(read.offset(index, at, size) for index, size in clamped), *given, *position[stop:])
+
+    has_any, result = indexing.ZERO.below(product(sizes)), [storage.literal(0, it.dtype)]
+    if at_most(sizes[-1] + 1, lanes) or (first := _run_start(indices[-1], at, read)) is None:
+        chosen = source()
+        return read.guarded(has_any, lanes_of(chosen), _reader(read, [x], chosen), result)[0]
+    # Where no lane needs clamping, they are all loaded at once.
+    is_whole = (first >= 0) & (first <= k.minimum(sizes[-1], 2**31) - lanes)
+    run = indexing.vector_start(first, sizes[-1], lanes) + indexing.lanes(lanes)
+    result = read.guarded(both(has_any, is_whole), lanes, lambda: [read(x, source(run))], result)
+    return read.guarded(both(has_any, ~is_whole), lanes, lambda: [read(x, source())], result)[0]
 
 
 class _Accumulators:
     def __init__(self, it: Reduction, read: Elements, lanes: int) -> None:
         self.reducer, self.lanes = it.reducer, lanes
         self.identities = [read(x, ()) for x in it.identities]
+        # A running "and" is held in bytes. As a mask, it would make each comparison on x86 wait for the one before.
+        root, *others = self.reducer.results
+        is_and = applies(root, hlo.logical_and) and {*root.operands} == {*self.reducer.parameters} and not others
+        self._is_in_bytes = is_and and root.dtype == dtypes.BOOL and lanes > 1
         self.totals = self._new_totals()
         self._read = read
 
     def _new_totals(self) -> list[k.NumberVariable]:
-        return [k.Variable(k.splat(x, self.lanes)) for x in self.identities]
+        starts = [k.convert(x, dtypes.U8) if self._is_in_bytes else x for x in self.identities]
+        return [k.Variable(k.splat(x, self.lanes)) for x in starts]
 
     def loop(self, count: Dim, terms: int = 1) -> Iterator[Index]:
         """Loops over range(count), where each step adds `terms` times. A long float sum goes in blocks of blocks."""
@@ -330,9 +366,12 @@ class _Accumulators:
 
     @property
     def values(self) -> list[k.Number]:
-        return [total.value for total in self.totals]
+        return [total.value.ne(0) if self._is_in_bytes else total.value for total in self.totals]
 
     def add(self, elements: Sequence[k.Number]) -> None:
+        if self._is_in_bytes:
+            self.totals[0].value = k.select(elements[0], self.totals[0].value, 0)
+            return
         for total, value in zip(self.totals, elementwise.apply_function(self.reducer, [*self.values, *elements])):
             total.value = value
 

@@ -327,3 +327,8 @@ def unravel(flat: Index, shape: Sequence[Dim]) -> Position:
         position.append(quotient if above is None else (quotient - above * size).within(0, size - 1))
         above = quotient
     return tuple(position)
+
+
+def digits(flat: Index, shape: Sequence[Dim]) -> Position:
+    """Unravels now. LLVM would leave the divisions in the innermost loop that needs them."""
+    return tuple(symbol(digit.emit(), size) for digit, size in zip(unravel(flat, shape), shape))

@@ -79,6 +79,8 @@ test_crop_and_resize = table(
         Row("CropAndResizeGradImage", floats(8, 3, 4, 3), BOXES, OWNERS, [2, 5, 7, 3], method=method, T=F32)
         for method in ("bilinear", "nearest")
     ),
+    *(Row("CropAndResizeGradImage", floats(8, n, 1, 20), BOXES, OWNERS, [2, 1, 7, 20], T=F32) for n in (1, 5)),
+    Row("CropAndResizeGradImage", floats(0, 3, 4, 3), floats(0, 4), integers(0), [2, 5, 7, 3], T=F32),
     *(Row("CropAndResizeGradBoxes", floats(8, n, 4, 3), IMAGE, BOXES, OWNERS, tolerance=1e-4) for n in (1, 3)),
     rejected("CropAndResize", IMAGE, BOXES, OWNERS + 1, [2, 2]),
     rejected("CropAndResize", IMAGE, BOXES, OWNERS[1:], [2, 2]),
@@ -100,6 +102,8 @@ test_projective_transforms = table(
 )
 
 ZERO_FILL = {"uniform_noise": False, "noise": "zero"}
+AT_CORNERS = {"centered": False, "normalized": False}
+CORNERS = np.array([[0, 0], [11, 15], [-3, 22], [15, -4]], F32)
 
 test_glimpses = table(
     *(
@@ -108,6 +112,12 @@ test_glimpses = table(
         for centered in (False, True)
         for normalized, reach in [(False, 2), (True, 0.4)]
     ),
+    *(
+        Row("ExtractGlimpseV2", floats(4, 20, 40, channels), [9, 25], CORNERS, **AT_CORNERS, **ZERO_FILL)
+        for channels in (1, 3, 20)
+    ),
+    Row("ExtractGlimpseV2", floats(2, 20, 40, 3), [9, 25], CORNERS[:2], **AT_CORNERS),
+    Row("ExtractGlimpseV2", IMAGE, [0, 2], np.full((2, 2), 9, F32)),
     Row("ExtractGlimpseV2", IMAGE, [2, 2], np.zeros((2, 2), F32)),
     rejected("ExtractGlimpseV2", IMAGE, [2, 2], floats(3, 2)),
 )

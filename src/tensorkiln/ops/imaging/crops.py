@@ -43,11 +43,11 @@ class _Samples:
     def fraction(self) -> Value:
         return hlo.expand_dims(self.at - hlo.floor(self.at), 3)
 
-    def shares(self, method: str) -> list[tuple[Value, hlo.Operand]]:
-        """Returns the pixels that a sample is made of, and their weights."""
+    def shares(self, method: str) -> tuple[Value, Value]:
+        """Returns the pixels that a sample is made of and their weights, along a fourth axis."""
         if method == "nearest":
-            return [(self.nearest, 1.0)]
-        return list(zip(self.neighbours, [1 - self.fraction, self.fraction]))
+            return hlo.expand_dims(self.nearest, 3), hlo.full_like(self.fraction, 1)
+        return hlo.stack(self.neighbours, 3), hlo.concatenate([1 - self.fraction, self.fraction], 3)
 
 
 def _steps(axis: int, count: Dim) -> Value:
@@ -137,11 +137,19 @@ def crop_and_resize_grad_image(
 ) -> Value:
     require_shape("image_size", size, (4,))
     crops = _crops_of_gradient(grads, tuple(size.tolist()), boxes, indices, method)
-    total = hlo.zeros(size, T)
-    for (row, down), (column, across) in itertools.product(crops.rows.shares(method), crops.columns.shares(method)):
-        shares = hlo.convert(hlo.select(crops.outside, 0, grads * down * across), T)
-        total = hlo.scatter(total, [crops.images, row, column], shares, hlo.add)
-    return total
+    (rows, down), (columns, across) = (samples.shares(method) for samples in (crops.rows, crops.columns))
+    # A scatter drops what is out of range.
+    rows = hlo.select(hlo.expand_dims(crops.rows.outside, 3), -1, rows)
+    columns = hlo.select(hlo.expand_dims(crops.columns.outside, 3), -1, columns)
+    grid = (*grads.shape[:3], rows.shape[3], columns.shape[3])
+
+    def spread(x: Value, shape: Shape, axis: int) -> Value:
+        return hlo.broadcast(hlo.broadcast_to(x, (*grid[:3], x.shape[3])), shape, [0, 1, 2, axis])
+
+    shape = (*grid, grads.shape[3])
+    shares = spread(grads, shape, 5) * spread(down, shape, 3) * spread(across, shape, 4)
+    places = [hlo.broadcast(indices, grid, [0]), spread(rows, grid, 3), spread(columns, grid, 4)]
+    return hlo.scatter(hlo.zeros(size, T), places, hlo.convert(shares, T), hlo.add)
 
 
 @op(

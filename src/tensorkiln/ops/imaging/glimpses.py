@@ -6,7 +6,7 @@ from tensorkiln import hlo
 from tensorkiln.dtypes import F32, I32, Array
 from tensorkiln.errors import UnimplementedError
 from tensorkiln.hlo import Dim, Value
-from tensorkiln.ops.operands import int_vector, valid_shape
+from tensorkiln.ops.operands import int_vector, is_zero, valid_shape
 from tensorkiln.ops.preconditions import require, require_choice, require_rank, require_shape
 from tensorkiln.ops.registry import Lowerings, Signature
 
@@ -38,18 +38,21 @@ def _register(name: str, always_around_offset: bool) -> None:
         require(not uniform_noise or noise in ("uniform", ""), f"uniform_noise cannot go with noise={noise!r}")
         require_rank("the input", images, 4)
         require_shape("offsets", offsets, (images.shape[0], 2))
-        grid = (images.shape[0], *valid_shape("size", int_vector("size", size, 2)))
-        indices, inside = [hlo.iota(I32, grid)], hlo.constant(True)
-        for axis in (1, 2):
-            start = corner(hlo.index_axis(offsets, 1, axis - 1), images.shape[axis], grid[axis], centered, normalized)
-            line = (grid[0], grid[axis])
-            places = hlo.broadcast(start, line, [0]) + hlo.iota(I32, line, 1)
-            indices.append(hlo.broadcast(places, grid, [0, axis]))
-            inside &= hlo.broadcast((places >= 0) & (places < images.shape[axis]), grid, [0, axis])
+        (count, *sides, channels), window = images.shape, valid_shape("size", int_vector("size", size, 2))
+        # A row of pixels is taken as one run of numbers, which can be copied whole.
+        grid = (count, window[0], window[1] * channels)
+        indices, inside, fits = [hlo.iota(I32, grid)], hlo.constant(True), hlo.constant(True)
+        for axis, side, length, unit in zip((1, 2), sides, window, (1, channels)):
+            start = corner(hlo.index_axis(offsets, 1, axis - 1), side, length, centered, normalized)
+            fits &= (start >= 0) & (start <= side - length) | is_zero(window[0] * window[1])
+            first = hlo.minimum(hlo.maximum(start, -length), side) * unit
+            indices.append(places := hlo.broadcast(first, grid, [0]) + hlo.iota(I32, grid, axis))
+            inside &= (places >= 0) & (places < side * unit)
         if noise != "zero":
             problem = 'a glimpse reaches past the image, which is supported only with noise="zero"'
-            hlo.check(hlo.reduce_all(inside), problem, error=UnimplementedError)
-        return hlo.select(hlo.expand_dims(inside, 3), hlo.gather(images, indices), 0)
+            hlo.check(hlo.reduce_all(fits), problem, error=UnimplementedError)
+        rows = hlo.gather(hlo.reshape(images, (count, sides[0], sides[1] * channels)), indices)
+        return hlo.reshape(hlo.select(inside, rows, 0), (count, *window, channels))
 
 
 _register("ExtractGlimpse", always_around_offset=True)

@@ -276,11 +276,11 @@ def _by_bands(writer: _MakeWriter, shape: Shape, axis: int, length: Dim, lanes: 
     def emit(buffers: Sequence[k.Pointer], begin: Bound, end: Bound) -> None:
         write = writer(buffers)
         for task in counting(product(tasks), begin, end):
-            before, band = unravel(task, tasks)
+            before, band = indexing.digits(task, tasks)
             first = (band * _BAND).emit()
             for along in counting(size):
                 for row in counting(count, first, k.minimum(first + _BAND, count)):
-                    for column, width, _ in strips(length, lanes):
+                    for column, width in _pieces(int(length), lanes):
                         write((before * size + along) * stride + row * length + column, width)
 
     return product(tasks), emit
@@ -298,7 +298,7 @@ def _by_tiles(writer: _MakeWriter, shape: Shape, axis: int, length: Dim, side: i
     def emit(buffers: Sequence[k.Pointer], begin: Bound, end: Bound) -> None:
         write = writer(buffers)
         for task in counting(product(tasks), begin, end):
-            before, after, block = unravel(task, tasks)
+            before, after, block = indexing.digits(task, tasks)
             start, first = before * (size * stride) + after * length, (block * _BLOCK_TILES).emit()
             for left in k.loop(0, ceil_divide(length, side), _BLOCK_TILES):
                 for band in k.loop(first, k.minimum(first + _BLOCK_TILES, bands)):

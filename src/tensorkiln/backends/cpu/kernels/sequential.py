@@ -10,7 +10,7 @@ from tensorkiln.backends.cpu.kernels.vectors import strips
 from tensorkiln.codegen import elementwise, indexing, storage
 from tensorkiln.codegen import loops as k
 from tensorkiln.codegen.elements import Elements
-from tensorkiln.codegen.indexing import Bound, Index, counting, unravel
+from tensorkiln.codegen.indexing import Bound, Index, counting, ravel, unravel
 from tensorkiln.dtypes import BOOL, I64, U64
 from tensorkiln.hlo import Computation
 from tensorkiln.hlo.primitives import Scan, Scatter
@@ -32,7 +32,7 @@ def _columns(read: Elements, length: Dim, lanes: int) -> Iterator[tuple[Index, k
 def scatter_kernel(body: Computation, root: Scatter, target: Target) -> Kernel:
     """Updates the result in place. Each row belongs to one task, which applies that row's updates in order."""
     table, updates, *indices = root.operands
-    count = indices[0].size
+    count, lines, line = indices[0].size, indices[0].shape[:-1], product(indices[0].shape[-1:])
     width, lanes = product(table.shape[len(indices) :]), 2 * costs.register_lanes(body, target)
     row_bytes, is_large = hint(width) * root.dtype.itemsize, hint(root.nbytes) > _CACHED_BYTES
     # Every thread reads all the indices, which pays only if the rows are the larger part of the work.
@@ -64,6 +64,25 @@ def scatter_kernel(body: Computation, root: Scatter, target: Target) -> Kernel:
                 (new,) = elementwise.apply_function(root.combiner, [old, new])
                 place.store(0, k.splat(storage.encode(new, root.dtype), column.lanes), mask)
 
+        def apply_line(start: Index) -> None:
+            """Graphs mask updates by sending them out of range, mostly in runs, which this skips a vector at a time."""
+            column = k.Variable(0)
+            with k.forever():
+                k.leave_if(column.value >= line)
+                update = start + indexing.symbol(column.value, line)
+                row, mine = locate(update)
+                column.value = following = column.value + 1
+                with k.when(mine, likely=True), read.scope(None):
+                    combine(update, output + row * width)
+                with k.otherwise(), k.when(following <= line - lanes):
+                    _, ahead = locate(start + indexing.vector_start(following, line, lanes) + indexing.lanes(lanes))
+                    skipped = k.trailing_zeros(k.lane_bits(k.splat(ahead, lanes)) | 1 << lanes)
+                    column.value = following + k.convert(skipped, I64)
+
+        if owners == 1 and not is_large and hint(line) >= 2 * lanes:
+            for number in counting(product(lines)):
+                apply_line(ravel(indexing.digits(number, lines), lines) * line)
+            return
         if owners == 1 and not is_large:
             for update in counting(count):
                 row, mine = locate(update)
