@@ -14,8 +14,10 @@ from tensorkiln.dtypes import F32, F64
 from tensorkiln.errors import DeadlineExceededError
 from tensorkiln.hlo.passes.routines import expand_routines
 from tensorkiln.hlo.routines import Routine
+from tensorkiln.hlo.routines.eigenvalues import Eigenvalues
 from tensorkiln.hlo.routines.linalg import Cholesky, Eigh, Lu, Qr, Svd, TriangularSolve
 from tensorkiln.hlo.sizes import symbol
+from tensorkiln.hlo.specialization import specialize
 from tensorkiln.hlo.verifier import verify
 
 COUNT, ROWS, COLUMNS = map(symbol, range(3))
@@ -28,6 +30,7 @@ PROGRAMS = {
     "solve": ([SQUARE, RECTANGLE], lambda *x: [TriangularSolve(x, *how, False) for how in TRIANGLES]),
     "qr": ([RECTANGLE], lambda *x: [Qr(x, full) for full in (False, True)]),
     "eigh": ([SQUARE], lambda *x: [Eigh(x, with_vectors) for with_vectors in (True, False)]),
+    "eig": ([SQUARE], lambda *x: [Eigenvalues(x)]),
     "svd": ([RECTANGLE], lambda *x: [Svd(x, True, False), Svd(x, True, True), Svd(x, False, False)]),
 }
 SIDES = [0, 1, 2, 3, 7, 16, 17, 33, 65, 101]
@@ -156,6 +159,22 @@ def test_eigenvalues(dtype):
 
 
 @each_dtype
+def test_general_eigenvalues(dtype):
+    """Each belongs to a matrix within roundings of the given one, and together they have its trace."""
+    for size in SIDES[1:-1]:
+        cycle = np.roll(np.eye(size, dtype=dtype), 1, 0)  # on which the usual shifts make no progress
+        a = at_all_scales(np.concatenate([awkward(size, size, dtype), cycle[None]]))
+        definition = hlo.evaluate(specialize(traced("eig", dtype), a.shape), [a]) if size < 10 else None
+        for real, imaginary, converged in filter(None, [run("eig", a), definition]):
+            assert converged.all()
+            scale = np.maximum(np.linalg.norm(a.astype(F64) / size, 2, (1, 2)), np.finfo(dtype).tiny)[:, None]
+            values, scaled = (real / scale + imaginary / scale * 1j) / size, a / scale[..., None] / size
+            distances = np.linalg.svdvals(scaled[:, None] - values[..., None, None] * np.eye(size))[..., -1:]
+            assert_small(distances, np.ones((1, 1)), dtype)
+            assert_small(abs(values.sum(1) - np.trace(scaled, 0, 1, 2))[:, None, None] / size, np.ones((1, 1)), dtype)
+
+
+@each_dtype
 def test_singular_values(dtype):
     for shape in RECTANGLES:
         a, rank = at_all_scales(awkward(*shape, dtype)), min(shape)
@@ -203,7 +222,8 @@ def test_a_large_matrix_heeds_the_deadline(name):
 @pytest.mark.parametrize("target", ["avx512", "neon"])
 def test_compiles_for_other_machines(target):
     def everything(a):
-        return [x for it in (Cholesky((a,)), Lu((a,)), Eigh((a,), True), Svd((a,), True, False)) for x in it.unpack()]
+        routines = Cholesky((a,)), Lu((a,)), Eigh((a,), True), Eigenvalues((a,)), Svd((a,), True, False)
+        return [x for it in routines for x in it.unpack()]
 
     computation = hlo.trace(everything, hlo.TensorType(F32, SQUARE))
     assert compile_image(computation, FOREIGN[target], flags.current()).code

@@ -79,6 +79,16 @@ test_qr = table(
     row("Qr", np.zeros((3, 2), F32)),
 )
 
+# Their eigenvalues come in the same order by any method.
+ORDERED = [
+    floats(3, 2, 2),
+    np.triu(floats(2, 3, 5, 5)),
+    floats(1, 1),
+    floats(0, 3, 3),
+    floats(2, 0, 0),
+    np.zeros((4, 4)),
+]
+
 test_spectra = table(
     *(row("Svd", floats(*shape, dtype=F64), full_matrices=full) for shape in RECTANGLES for full in FLAGS),
     *(row("Svd", floats(*shape)) for shape in [(3, 4, 4), (7, 3)]),
@@ -94,13 +104,23 @@ test_spectra = table(
     Row("SelfAdjointEigV2", [[np.nan]]),
     *(row("Eig", floats(*shape, dtype=C128), Tout=C128, compare=[0]) for shape in [(2, 5, 5), (0, 0)]),
     row("Eig", np.triu(floats(3, 3)), Tout=C64, compute_v=False, compare=[0]),
-    rejected("Eig", floats(2, 3), Tout=C64),
+    *(
+        row("Eig", a.astype(real), Tout=complex_, compute_v=False, compare=[0])
+        for a in ORDERED
+        for real, complex_ in [(F32, C64), (F64, C128)]
+    ),
+    row("Eig", floats(3, 3, dtype=C64), Tout=C64, compute_v=False, compare=[0]),
+    rejected("Eig", np.diag([1, np.nan, 2]).astype(F32), Tout=C64, compute_v=False),
+    *(rejected("Eig", floats(*shape), Tout=C64, compute_v=flag) for shape in [(2, 3), (3,)] for flag in FLAGS),
 )
 
 test_functions = table(
     *(row("MatrixSquareRoot", dominant(*square)) for square in SQUARES),
     *(row(op, floats(3, 4, 4, dtype=t)) for op in ("MatrixSquareRoot", "MatrixLogarithm") for t in (C64, C128)),
     row("MatrixLogarithm", floats(0, 0, dtype=C64)),
+    *(row("MatrixLogarithm", dominant(shape, t)) for shape in [(1, 1), (40, 2, 2), (2, 19, 19)] for t in (C64, C128)),
+    row("MatrixLogarithm", np.diag([0.5, 1.5, 1 + 0.5j]).astype(C64)),
+    *(rejected(op, floats(2, 3, dtype=C64)) for op in ("MatrixSquareRoot", "MatrixLogarithm")),
     rejected("MatrixSquareRoot", floats(2, 3)),
 )
 

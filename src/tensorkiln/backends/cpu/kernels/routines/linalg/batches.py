@@ -12,7 +12,7 @@ from tensorkiln.backends.cpu.kernels.routines.linalg.matrices import Matrix
 from tensorkiln.backends.cpu.kernels.subroutines import Machine
 from tensorkiln.codegen import loops as k
 from tensorkiln.codegen.indexing import Bound
-from tensorkiln.hlo.routines.linalg import MatrixRoutine
+from tensorkiln.hlo.routines import Routine
 from tensorkiln.hlo.sizes import Dim, ceil_divide, hint, minimum, product, round_up
 from tensorkiln.support.target import Target
 
@@ -40,7 +40,7 @@ def dense(data: k.Pointer, columns: Dim) -> Matrix:
 
 
 class Batch:
-    def __init__(self, it: MatrixRoutine, target: Target) -> None:
+    def __init__(self, it: Routine, target: Target) -> None:
         self._it, self._target, self._dtype = it, target, it.operands[0].dtype
         self.strip_width = 2 * target.vector_bytes // self._dtype.itemsize
         self._elements: Dim = 0
