@@ -57,7 +57,8 @@ def _eigenvalues(a: Array, values: Array) -> bool:
     eps, stop, sweeps, left = np.finfo(a.dtype).eps, len(a), 0, SWEEPS_A_ROW * len(a)
     while stop and left:
         main, below = abs(a.diagonal()[:stop]), abs(a.diagonal(-1)[: stop - 1])
-        start = 1 + max(np.flatnonzero(below <= eps * np.maximum(main[1:] + main[:-1], eps * len(a))), default=-1)
+        is_negligible = below <= eps * np.maximum(main[1:] + main[:-1], eps * len(a))
+        start = 1 + int(np.flatnonzero(is_negligible).max(initial=-1))
         if start:
             a[start, start - 1] = 0
         block = a[start:stop, start:stop]
