@@ -14,6 +14,7 @@ import grpc
 import numpy as np
 
 from tensorkiln.formats import tensors
+from tensorkiln.formats.messages import TensorProto
 from tensorkiln.serving import messages
 
 HOST = "127.0.0.1"
@@ -89,7 +90,7 @@ class Grpc:
     def answer(self, expected):
         with ExitStack() as stack:
             response = messages.PredictResponse.FromString(self._connect(stack)(self._body, PATIENCE))
-        protos = {key: tensors.TensorProto.FromString(x.SerializeToString()) for key, x in response.outputs.items()}
+        protos = {key: TensorProto.FromString(x.SerializeToString()) for key, x in response.outputs.items()}
         return {key: tensors.to_array(x) for key, x in protos.items()}
 
     def latencies(self, clients, seconds):
