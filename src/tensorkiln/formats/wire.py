@@ -1,22 +1,24 @@
-"""Reads a binary message so that its large tensors go from the file straight into arrays.
+"""Keeps the contents of large tensors away from protobuf, which would copy each of them three more times.
 
-The protobuf parser would copy each of them three more times. So large fields are walked here, and the parser gets
-what is left: the same message with a `content_key` for each large `tensor_content`.
+Large fields are walked here, and go from the file straight into arrays. The parser gets what is left: the same message
+with a `content_key` for each large `tensor_content`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
+from functools import lru_cache
 from io import BufferedReader
 from typing import TYPE_CHECKING
 
 from tensorkiln import dtypes
-from tensorkiln.dtypes import Array
+from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import DataLossError
 from tensorkiln.formats import messages
 from tensorkiln.formats.encoding import MAX_VARINT_BYTES, read_varint, varints
 from tensorkiln.formats.messages import Message, MessageClass
-from tensorkiln.formats.tensors import Contents
+from tensorkiln.formats.tensors import NUMBER_OF_DTYPE, Contents, shape_fields
 from tensorkiln.support.buffers import aligned_empty
 
 if TYPE_CHECKING:
@@ -28,6 +30,7 @@ _MAX_DEPTH = 12  # deeper than any constant lies; the parser refuses what nests 
 _VARINT, _DELIMITED = 0, 2
 _MAX_HEADER_BYTES = 2 * MAX_VARINT_BYTES
 _FIXED_SIZES = {1: 8, 5: 4}
+_CONTENT_FIELD = 4  # of a TensorProto
 
 
 def read_message(kind: MessageClass, file: BufferedReader) -> tuple[Message, Contents]:
@@ -44,6 +47,25 @@ def read_contents(file: BufferedReader, sizes: Mapping[int, int]) -> Contents:
         file.seek(start)
         contents[start] = _read_bytes(file, size)
     return contents
+
+
+@lru_cache(maxsize=1024)
+def content_header(dtype: DType, shape: tuple[int, ...], length: int) -> bytes:
+    """Gives all of a TensorProto but the `length` bytes of its content."""
+    proto = messages.TensorProto(dtype=NUMBER_OF_DTYPE[dtype], tensor_shape=shape_fields(shape))
+    return proto.SerializeToString() + (varints(_CONTENT_FIELD << 3 | _DELIMITED, length) if length else b"")
+
+
+def split_content(tensor: bytes) -> tuple[bytes, memoryview | None]:
+    """Splits off a large TensorProto's content if that is its last field, as it is when TensorFlow writes it."""
+    position = 0
+    with suppress(DataLossError):  # The parser says what is wrong.
+        for _ in range(_CONTENT_FIELD if len(tensor) >= LARGE_BYTES else 0):
+            tag, start, length = _field_header(tensor, position)
+            if tag == _CONTENT_FIELD << 3 | _DELIMITED and start < start + length == len(tensor):
+                return tensor[:position], memoryview(tensor)[start:]
+            position = start + length
+    return tensor, None
 
 
 def _without_contents(

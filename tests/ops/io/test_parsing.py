@@ -154,6 +154,17 @@ def test_tensors_that_tensorflow_serialized_parse():
         assert_matches(Row("ParseTensor", serialized, out_type=dtype))
 
 
+def test_a_large_tensor_parses_wherever_its_content_lies():
+    (serialized,) = reference(Row("SerializeTensor", floats(200, 300)))
+    (other,) = reference(Row("SerializeTensor", floats(200, 300) + 1))
+    whole, content = serialized.item(), other.item()[-(200 * 300 * 4 + 4) :]
+    version = b"\x18\x01"
+    for record in (whole, whole + version, whole + content, content + whole, version * 5 + whole):
+        assert_matches(Row("ParseTensor", record, out_type=F32))
+    for record in (whole[:-1], whole + b"\xff", b"\x12\x01\xff" + whole):
+        assert_matches(rejected("ParseTensor", record, out_type=F32))
+
+
 @pytest.mark.parametrize(
     ("record", "message"),
     [

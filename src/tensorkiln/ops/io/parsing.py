@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
-
 import numpy as np
 
 from tensorkiln import dtypes, hlo
 from tensorkiln.dtypes import ALL, U8, Array, DType
 from tensorkiln.errors import DataLossError, InvalidArgumentError
-from tensorkiln.formats import messages, tensors
-from tensorkiln.formats.encoding import varints
+from tensorkiln.formats import messages, tensors, wire
 from tensorkiln.graph.nodes import OUTPUT_SHAPES
 from tensorkiln.hlo import Value
-from tensorkiln.hlo.routines.tensor_protos import Tag, WriteTensor
+from tensorkiln.hlo.routines.tensor_protos import WriteTensor
 from tensorkiln.hlo.sizes import DEFAULT_HINT
 from tensorkiln.ops.context import LoweringContext
-from tensorkiln.ops.host_arrays import elements
+from tensorkiln.ops.host_arrays import elements, string
 from tensorkiln.ops.preconditions import require, require_rank
 from tensorkiln.ops.registry import HostKernels, Lowerings
 from tensorkiln.ops.shape_rules import (
@@ -32,13 +29,6 @@ op = Lowerings(__name__, cpu_only=True)
 host_op = HostKernels(__name__)
 
 
-@lru_cache(maxsize=1024)
-def content_header(dtype: DType, shape: tuple[int, ...], length: int) -> bytes:
-    """Gives all of a TensorProto but the `length` bytes of its content, which protobuf would copy three times."""
-    proto = messages.TensorProto(dtype=tensors.NUMBER_OF_DTYPE[dtype], tensor_shape=tensors.shape_fields(shape))
-    return proto.SerializeToString() + (varints(Tag.CONTENT, length) if length else b"")
-
-
 def parse_records(kind: type[messages.Message], serialized: Array) -> list[messages.Message]:
     try:
         return [messages.parse(kind, record) for record in elements(serialized)]
@@ -49,10 +39,11 @@ def parse_records(kind: type[messages.Message], serialized: Array) -> list[messa
 @host_op("ParseTensor", inputs=["serialized: string"], outputs=["output: out_type"], out_type=ALL)
 def parse_tensor(serialized: Array, *, out_type: DType) -> Array:
     require_rank("serialized", serialized, 0)
-    (proto,) = parse_records(messages.TensorProto, serialized)
+    head, trailing = wire.split_content(serialized.item())
+    (proto,) = parse_records(messages.TensorProto, string(head))
     dtype, shape = tensors.to_element_dtype(proto.dtype), tensors.to_known_shape(proto.tensor_shape)
     require(dtype == out_type, f"the tensor is {dtypes.name(dtype)}, not {dtypes.name(out_type)}")
-    if content := proto.tensor_content:
+    if content := trailing or proto.tensor_content:
         return aligned_copy(tensors.from_content(np.frombuffer(content, U8), dtype, shape))
     memory.require_array((2, *shape), dtype)  # A few values may be listed for a tensor of any size.
     return np.require(tensors.to_array(proto), requirements="W")  # Only what is writable counts as the request's.

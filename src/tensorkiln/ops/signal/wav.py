@@ -53,8 +53,13 @@ def encode_wav(audio: Array, sample_rate: Array) -> Array:
     rate, channels = scalar("sample_rate", sample_rate), audio.shape[1]
     require(0 < channels < 2**15 and 0 < rate * channels < 2**31, f"WAV cannot hold {channels} channels at {rate} Hz")
     # Twice the size, cut to a whole number, tells exactly whether a sample rounds away from zero.
-    halves = (np.where(np.isnan(audio), 0, audio.clip(-1, 1)) * (2 * _FULL_SCALE)).astype(I32)
-    samples = ((halves + (halves > 0)) >> 1).clip(max=_FULL_SCALE - 1).astype(I16)
+    scaled = audio.clip(-1, 1 - 1 / _FULL_SCALE)
+    scaled[np.isnan(scaled)] = 0
+    scaled *= 2 * _FULL_SCALE
+    halves = scaled.astype(I32)
+    halves += halves > 0
+    halves >>= 1
+    samples = halves.astype(I16)
     buffer = io.BytesIO()
     with wave.open(buffer, "wb") as file:
         file.setparams((channels, I16.itemsize, rate, len(samples), "NONE", ""))

@@ -11,9 +11,10 @@ from tensorkiln import hlo
 from tensorkiln.dtypes import ALL, I64, STRING, U8, VARIANT, Array, DType
 from tensorkiln.formats import tensors
 from tensorkiln.formats.encoding import varints
+from tensorkiln.formats.wire import content_header
 from tensorkiln.hlo import Value
 from tensorkiln.ops.host_arrays import ARRAY_OVERHEAD, elements, string, variants, vector
-from tensorkiln.ops.io.parsing import content_header, parse_tensor, tensor_proto
+from tensorkiln.ops.io.parsing import parse_tensor, tensor_proto
 from tensorkiln.ops.preconditions import require, require_rank
 from tensorkiln.ops.registry import HostKernels, Lowerings, Signature
 from tensorkiln.ops.shape_rules import (
