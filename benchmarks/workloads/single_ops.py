@@ -446,8 +446,8 @@ def draws():
         return [made[x.name]() if x.name in made else known.get(x.name, 2.5) for x in op.inputs]
 
     for name, op in family("random").items():
-        # TensorFlow no longer builds the first version of RandomPoisson.
-        is_left_out = name in ("RandomPoisson", "RandomIndexShuffle", "SobolSample")
+        # TensorFlow no longer builds the first version of RandomPoisson, and NonDeterministicInts has no right answer.
+        is_left_out = name in ("RandomPoisson", "NonDeterministicInts", "RandomIndexShuffle", "SobolSample")
         if op.modules[0] != "random.streams" and not is_left_out and not name.startswith(("Stateful", "Xla")):
             dtype = tf.uint32 if "FullInt" in name else tf.float32
             cases(name, lambda m, op=op: arguments(m, op), seed=1, seed2=2, dtype=dtype)
