@@ -147,7 +147,7 @@ def test_a_custom_op_may_keep_its_inputs_and_give_other_sizes(tmp_path, no_execu
         (lambda x: signal.raise_signal(signal.SIGINT), KeyboardInterrupt, None),
     ],
 )
-def test_a_failure_leaves_the_model_usable(tmp_path, no_executor, function, error, message):
+def test_a_failure_leaves_the_model_usable(tmp_path, no_executor, ctrl_c, function, error, message):
     model = with_custom_op(tmp_path, doubled_custom_op, lambda x: function(x) if x[0] < 0 else x, memory_limit=1 << 20)
     assert model.run("y:0", {"x:0": [1]}) == [4]
     with pytest.raises(error, match=message):
