@@ -11,9 +11,9 @@ import tensorflow as tf
 
 from tensorkiln import dtypes, errors
 from tensorkiln.formats import checkpoints, latest, messages
-from tensorkiln.formats.encoding import checksum, varints
 from tensorkiln.formats.table import read_table, write_table
 from tensorkiln.support import files
+from tensorkiln.support.encoding import checksum, varints
 
 VALUES = {
     **{dtypes.name(dtype): np.array([[1, 0, 77]]).astype(dtype) for dtype in dtypes.PLAIN},

@@ -232,7 +232,8 @@ def test_bad_options(original, options):
 def test_loading_imports_nothing_heavy(original):
     script = "import sys, tensorkiln; tensorkiln.load(sys.argv[1]); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", script, original], text=True, timeout=600).split()
-    assert {"tensorflow", "llvmlite.binding", "typer"}.isdisjoint(modules)
+    assert {"tensorflow", "typer"}.isdisjoint(modules)
+    assert {x for x in modules if x.startswith("llvmlite.")} <= {"llvmlite._version"}  # The cache's keys hold that.
 
 
 def test_large_variables_are_read_by_several_threads(tmp_path):

@@ -21,11 +21,11 @@ from tensorkiln.backends.disk_cache import DiskCache, remembered
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import DataLossError
 from tensorkiln.formats import messages, slices, tensors
-from tensorkiln.formats.encoding import checksum, read_varints, varints
 from tensorkiln.formats.slices import Sliced
 from tensorkiln.formats.table import read_table, write_table
 from tensorkiln.support import files
 from tensorkiln.support.buffers import aligned_empty
+from tensorkiln.support.encoding import checksum, read_varints, varints
 
 _HEADER_KEY = b""
 _DATA_FILE = re.compile(r"(?P<prefix>.*)\.data-\d{5}-of-(?P<shards>\d{5})", re.DOTALL)

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tensorkiln.errors import DataLossError
-from tensorkiln.formats.encoding import checksum
 from tensorkiln.support import files
+from tensorkiln.support.encoding import checksum
 
 _HEADER, _FOOTER = struct.Struct("<QI"), struct.Struct("<I")
 

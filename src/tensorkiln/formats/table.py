@@ -6,7 +6,7 @@ import struct
 from collections.abc import Iterable, Iterator, Mapping
 
 from tensorkiln.errors import DataLossError
-from tensorkiln.formats.encoding import checksum, read_varints, varints
+from tensorkiln.support.encoding import checksum, read_varints, varints
 
 MAGIC = struct.pack("<Q", 0xDB4775248B80FB57)
 _FOOTER_SIZE = 48

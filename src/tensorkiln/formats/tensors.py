@@ -12,10 +12,10 @@ from tensorkiln import dtypes
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import InvalidArgumentError, ResourceExhaustedError, UnimplementedError
 from tensorkiln.formats import messages
-from tensorkiln.formats.encoding import read_varints
 from tensorkiln.formats.messages import Message
 from tensorkiln.limits import MAX_RANK, MAX_REPEATED_BYTES, MAX_TENSOR_BYTES
 from tensorkiln.support.buffers import aligned_copy, aligned_empty
+from tensorkiln.support.encoding import read_varints
 from tensorkiln.support.records import dataclass
 
 Shape = tuple[int, ...]

@@ -16,10 +16,10 @@ from tensorkiln import dtypes
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import DataLossError
 from tensorkiln.formats import messages
-from tensorkiln.formats.encoding import MAX_VARINT_BYTES, read_varint, varints
 from tensorkiln.formats.messages import Message, MessageClass
 from tensorkiln.formats.tensors import NUMBER_OF_DTYPE, Contents, shape_fields
 from tensorkiln.support.buffers import aligned_empty
+from tensorkiln.support.encoding import MAX_VARINT_BYTES, read_varint, varints
 
 if TYPE_CHECKING:
     from google.protobuf.descriptor import Descriptor

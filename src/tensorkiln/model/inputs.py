@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import cache
 from typing import TypeGuard
 
 import numpy as np
@@ -21,7 +23,7 @@ def is_ready(value: object, spec: TensorSpec) -> TypeGuard[Array]:
     if type(value) is not np.ndarray or (dtype := value.dtype) != spec.dtype or not fits(value.shape, spec.shape):
         return False
     flags = value.flags
-    is_plain = _holds_only_bytes(value) if dtype.kind == "O" else spec.dtype in dtypes.PLAIN
+    is_plain = _bytes_test()(value) if dtype.kind == "O" else spec.dtype in dtypes.PLAIN
     return is_plain and flags.c_contiguous and flags.aligned
 
 
@@ -52,16 +54,17 @@ def _natural_dtype(value: object) -> DType:
     return dtypes.STRING if dtype.kind in "OSUT" else dtype if dtype.isnative else dtype.newbyteorder()
 
 
-def _holds_only_bytes(objects: Array) -> bool:
+@cache
+def _bytes_test() -> Callable[[Array], bool]:
     from tensorkiln.backends.cpu.runtime.host import holds_only_bytes  # A model that is only inspected needs none.
 
-    return holds_only_bytes(objects)
+    return holds_only_bytes
 
 
 def _strings(value: object) -> Array:
     # Not by way of NumPy's own strings, which drop trailing zero bytes.
     array = np.asarray(value, object)
-    if _holds_only_bytes(array):
+    if _bytes_test()(array):
         return array
     return np.fromiter(map(_to_bytes, array.flat), object, array.size).reshape(array.shape)
 

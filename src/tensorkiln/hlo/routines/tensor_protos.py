@@ -10,6 +10,7 @@ from tensorkiln.dtypes import COMPLEX, STRING, Array
 from tensorkiln.hlo.ir import need
 from tensorkiln.hlo.routines import Routine
 from tensorkiln.hlo.types import TensorType, Type
+from tensorkiln.support.encoding import varints
 
 
 class Tag(IntEnum):
@@ -21,12 +22,8 @@ class Tag(IntEnum):
     STRING = 8 << 3 | 2
 
 
-def _varint(number: int) -> bytes:
-    return bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + _varint(number >> 7)
-
-
 def _field(tag: Tag, contents: bytes) -> bytes:
-    return bytes([tag]) + _varint(len(contents)) + contents
+    return varints(tag, len(contents)) + contents
 
 
 class WriteTensor(Routine):
@@ -44,11 +41,11 @@ class WriteTensor(Routine):
 
     def evaluate(self, *operands: Array) -> Array:
         (x,) = operands
-        axes = (_field(Tag.AXIS, bytes([Tag.SIZE]) + _varint(size) if size else b"") for size in x.shape[: self.axes])
-        parts = [bytes([Tag.DTYPE]), _varint(self.dtype_number), _field(Tag.SHAPE, b"".join(axes))]
+        axes = (_field(Tag.AXIS, varints(Tag.SIZE, size) if size else b"") for size in x.shape[: self.axes])
+        parts = [varints(Tag.DTYPE, self.dtype_number), _field(Tag.SHAPE, b"".join(axes))]
         if x.dtype == STRING and self.lists_strings:
             parts += [_field(Tag.STRING, text) for text in x.flat]
         elif x.size:
-            content = b"".join([*map(_varint, map(len, x.flat)), *x.flat]) if x.dtype == STRING else x.tobytes()
+            content = b"".join([varints(*map(len, x.flat)), *x.flat]) if x.dtype == STRING else x.tobytes()
             parts.append(_field(Tag.CONTENT, content))
         return np.array(b"".join(parts), STRING)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from tensorkiln.dtypes import VARIANT, Array
 from tensorkiln.formats import messages, tensors
-from tensorkiln.formats.encoding import read_varint, read_varints
 from tensorkiln.formats.tensors import StoredVariant
 from tensorkiln.ops.containers.host_list_items import PersistentList
 from tensorkiln.ops.containers.host_lists import HostList
@@ -13,6 +12,7 @@ from tensorkiln.ops.host_arrays import elements, unboxed, variants
 from tensorkiln.ops.preconditions import require
 from tensorkiln.ops.registry import HostKernels
 from tensorkiln.ops.resources import HostValue
+from tensorkiln.support.encoding import read_varint, read_varints
 
 host_op = HostKernels(__name__)
 

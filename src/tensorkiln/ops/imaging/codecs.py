@@ -19,6 +19,7 @@ from tensorkiln.ops.context import HostContext
 from tensorkiln.ops.host_arrays import attribute_bytes, scalar, string
 from tensorkiln.ops.imaging.pillow import band_bytes, bands, opened
 from tensorkiln.ops.imaging.png_decoding import Png
+from tensorkiln.ops.imaging.png_encoding import SIGNATURE
 from tensorkiln.ops.libraries import library
 from tensorkiln.ops.preconditions import require, require_choice, require_shape
 from tensorkiln.ops.registry import HostKernels
@@ -27,7 +28,7 @@ from tensorkiln.support import memory
 
 host_op = HostKernels(__name__)
 
-_JPEG, _PNG, _GIF, _BMP = b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n", b"GIF8", b"BM"
+_JPEG, _PNG, _GIF, _BMP = b"\xff\xd8\xff", SIGNATURE, b"GIF8", b"BM"
 _MAX_SAMPLES = 2**29  # TensorFlow's limit on the size of a decoded image
 _LIKELY_SIDE = 256
 _MAX_JPEG_SIDE = 65500

@@ -10,10 +10,10 @@ from google.protobuf import json_format
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InvalidArgumentError
 from tensorkiln.formats import messages
-from tensorkiln.formats.encoding import varints
 from tensorkiln.ops.host_arrays import map_elements
 from tensorkiln.ops.registry import HostKernels
 from tensorkiln.ops.shape_rules import like_first
+from tensorkiln.support.encoding import varints
 
 host_op = HostKernels(__name__)
 

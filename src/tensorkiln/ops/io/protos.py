@@ -16,7 +16,6 @@ from tensorkiln import dtypes
 from tensorkiln.dtypes import BOOL, F32, F64, I32, I64, STRING, U32, U64, Array, DType
 from tensorkiln.errors import DataLossError, InvalidArgumentError
 from tensorkiln.formats import messages
-from tensorkiln.formats.encoding import read_varint, varints
 from tensorkiln.hlo import Value
 from tensorkiln.ops.context import HostContext
 from tensorkiln.ops.host_arrays import ARRAY_OVERHEAD, attribute_bytes, elements, vector
@@ -24,6 +23,7 @@ from tensorkiln.ops.preconditions import require, require_choice, require_min_ra
 from tensorkiln.ops.registry import HostKernels
 from tensorkiln.ops.shape_rules import ResultShape, Unknown
 from tensorkiln.support import memory
+from tensorkiln.support.encoding import read_varint, varints
 
 host_op = HostKernels(__name__)
 

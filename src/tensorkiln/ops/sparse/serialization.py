@@ -10,7 +10,6 @@ import numpy as np
 from tensorkiln import hlo
 from tensorkiln.dtypes import ALL, I64, STRING, U8, VARIANT, Array, DType
 from tensorkiln.formats import tensors
-from tensorkiln.formats.encoding import varints
 from tensorkiln.formats.wire import content_header
 from tensorkiln.hlo import Value
 from tensorkiln.ops.host_arrays import ARRAY_OVERHEAD, elements, string, variants, vector
@@ -26,6 +25,7 @@ from tensorkiln.ops.shape_rules import (
 from tensorkiln.ops.sparse.entries import check_parts
 from tensorkiln.ops.sparse.tensors import Sparse, sparse_arguments
 from tensorkiln.support import memory
+from tensorkiln.support.encoding import varints
 
 op = Lowerings(__name__, cpu_only=True)
 host_op = HostKernels(__name__)

@@ -36,13 +36,11 @@ _INTRINSICS = {
     Op.ROUND: "rint",
     Op.POPCOUNT: "ctpop",
 }
+_SHORT_LOOP_LINES = 100
 
 
 def _family(dtype: DType) -> int:
     return {"f": 0, "i": 1}.get(dtype.kind, 2)
-
-
-_SHORT_LOOP_LINES = 100
 
 
 def _bits(dtype: DType) -> int:

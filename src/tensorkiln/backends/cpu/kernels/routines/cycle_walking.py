@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tensorkiln.backends.cpu.kernels import services
-from tensorkiln.backends.cpu.kernels.kernel import Kernel, Phase
+from tensorkiln.backends.cpu.kernels import scanning, services
+from tensorkiln.backends.cpu.kernels.kernel import Kernel
 from tensorkiln.backends.cpu.kernels.routines import kernel
 from tensorkiln.codegen import loops as k
 from tensorkiln.codegen.indexing import Bound
 from tensorkiln.dtypes import U64
 from tensorkiln.hlo.routines.cycle_walking import KEY_WORDS, MAX_WIDTH, MIN_WIDTH, ROUND_BITS, WalkCycles
-from tensorkiln.hlo.sizes import hint
 from tensorkiln.support.target import Target
 
 _CYCLES_PER_ROUND = 16
@@ -54,4 +53,4 @@ def walk_cycles(it: WalkCycles, target: Target) -> Kernel:
                 k.leave_if(block.value <= lasts[i])
             results[i] = block.value
 
-    return Kernel([Phase(it.size, _CYCLES_PER_ROUND * it.rounds * hint(it.size), emit, it.size)])
+    return scanning.row_kernel(it.size, _CYCLES_PER_ROUND * it.rounds, emit)

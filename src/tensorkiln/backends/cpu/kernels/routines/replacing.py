@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tensorkiln.backends.cpu.kernels import text, utf8
-from tensorkiln.backends.cpu.kernels.kernel import Kernel, Phase
+from tensorkiln.backends.cpu.kernels import scanning, text, utf8
+from tensorkiln.backends.cpu.kernels.kernel import Kernel
 from tensorkiln.backends.cpu.kernels.routines import kernel
 from tensorkiln.codegen import loops as k
 from tensorkiln.codegen.indexing import Bound
 from tensorkiln.dtypes import I64
 from tensorkiln.hlo.routines.replacing import CharacterClass, ReplaceCharacters
-from tensorkiln.hlo.sizes import hint
 from tensorkiln.support.target import Target
 
 _CYCLES_PER_STRING = 400
@@ -67,4 +66,4 @@ def replace_characters(it: ReplaceCharacters, target: Target) -> Kernel:
             most = string.length if len(it.replacement) <= 1 else _replace(it, string, None)
             buffers[1][i] = heap.finish(_replace(it, string, heap.reserve(most)))
 
-    return Kernel([Phase(it.size, _CYCLES_PER_STRING * hint(it.size), emit, it.size)])
+    return scanning.row_kernel(it.size, _CYCLES_PER_STRING, emit)
